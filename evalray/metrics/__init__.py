@@ -1,0 +1,1 @@
+"""Pure functions that measure copying, and the statistics that summarise them."""
