@@ -1,0 +1,134 @@
+"""Bloom filter kernels (Bloom, 1970). Their hashing is part of the stored format.
+
+A key is a context hash and a lane from 0 to 63. Each probe picks a 64-bit word and a rotation
+from the context alone, and the lane picks the bit. One key's probes are as independent as in any
+Bloom filter, so the usual error rate holds, but a single read answers for all 64 lanes. An
+n-gram's context is its prefix with all but the low six bits of its last id, which makes listing
+the blocked ids cost a few reads per 64 ids.
+"""
+
+import math
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+Table = NDArray[np.uint64]
+Ids = NDArray[np.int64]
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ZERO, _ONE, _LANE = np.uint64(0), np.uint64(1), np.uint64(63)
+
+
+def dimensions(capacity: int, error_rate: float) -> tuple[int, int]:
+    """The 64-bit words and the probes per key that give `error_rate` at `capacity` keys."""
+    probes = max(1, round(-math.log2(error_rate)))
+    bits = -probes * capacity / math.log1p(-(error_rate ** (1 / probes)))
+    return math.ceil(bits / 64), probes
+
+
+@njit(cache=True)
+def _mix(state: np.uint64, value: int) -> np.uint64:
+    """SplitMix64's output number `value` for the seed `state`."""
+    mixed = state + (np.uint64(value) + _ONE) * _GOLDEN
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+@njit(cache=True)
+def _hash(ids: Ids, start: int, end: int) -> np.uint64:
+    state = _GOLDEN
+    for position in range(start, end):
+        state = _mix(state, ids[position])
+    return state
+
+
+@njit(cache=True)
+def _probe(table: Table, context: np.uint64, number: int) -> tuple[np.uint64, np.uint64]:
+    """The word and the rotation of one probe."""
+    mixed = _mix(context, number)
+    # The high half of a 64 x 32 bit product spreads evenly over the table without a division.
+    words, half = np.uint64(len(table)), np.uint64(32)
+    low = ((mixed & np.uint64(0xFFFFFFC0)) * words) >> half
+    return ((mixed >> half) * words + low) >> half, mixed & _LANE
+
+
+@njit(cache=True)
+def _present(table: Table, probes: int, context: np.uint64, lanes: np.uint64) -> np.uint64:
+    """Those of the bits in `lanes` whose keys the table holds."""
+    for number in range(probes):
+        index, rotation = _probe(table, context, number)
+        word = table[index]
+        lanes &= (word >> rotation) | (word << ((np.uint64(64) - rotation) & _LANE))
+        if lanes == _ZERO:
+            break
+    return lanes
+
+
+@njit(cache=True)
+def _insert(table: Table, probes: int, context: np.uint64, lane: int) -> bool:
+    """Store a key, and say whether it is new."""
+    fresh = _ZERO
+    for number in range(probes):
+        index, rotation = _probe(table, context, number)
+        bit = _ONE << ((rotation + np.uint64(lane)) & _LANE)
+        fresh |= bit & ~table[index]
+        table[index] |= bit
+    return bool(fresh != _ZERO)
+
+
+@njit(cache=True)
+def insert_windows(
+    ngrams: Table, probes: int, prefixes: Table, prefix_probes: int, ids: Ids, ends: Ids, n: int
+) -> int:
+    """Store every window of the documents that end at `ends`, and count the new ones."""
+    new, start = 0, 0
+    for end in ends:
+        for last in range(start + n - 1, end):
+            prefix = _hash(ids, last - n + 1, last)
+            _insert(prefixes, prefix_probes, prefix, 0)
+            new += _insert(ngrams, probes, _mix(prefix, ids[last] >> 6), ids[last] & 63)
+        start = end
+    return new
+
+
+@njit(cache=True)
+def has_prefix(prefixes: Table, prefix_probes: int, ids: Ids) -> bool:
+    return bool(_present(prefixes, prefix_probes, _hash(ids, 0, len(ids)), _ONE) != _ZERO)
+
+
+@njit(cache=True)
+def count_windows(
+    ngrams: Table, probes: int, prefixes: Table, prefix_probes: int, ids: Ids, n: int
+) -> int:
+    """How many windows of `ids` are stored."""
+    found = 0
+    for last in range(n - 1, len(ids)):
+        prefix = _hash(ids, last - n + 1, last)
+        if _present(prefixes, prefix_probes, prefix, _ONE) != _ZERO:
+            lane = _ONE << np.uint64(ids[last] & 63)
+            if _present(ngrams, probes, _mix(prefix, ids[last] >> 6), lane) != _ZERO:
+                found += 1
+    return found
+
+
+@njit(cache=True)
+def completions(
+    ngrams: Table, probes: int, prefixes: Table, prefix_probes: int, ids: Ids, size: int
+) -> Ids:
+    """The ids below `size` that complete the prefix `ids`, in ascending order."""
+    prefix = _hash(ids, 0, len(ids))
+    if _present(prefixes, prefix_probes, prefix, _ONE) == _ZERO:
+        return np.empty(0, np.int64)
+    found, count = np.empty(size, np.int64), 0
+    for group in range((size + 63) >> 6):
+        lanes = _present(ngrams, probes, _mix(prefix, group), ~_ZERO)
+        token = group << 6
+        while lanes != _ZERO and token < size:
+            if lanes & _ONE:
+                found[count] = token
+                count += 1
+            lanes >>= _ONE
+            token += 1
+    return found[:count].copy()

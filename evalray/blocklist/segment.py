@@ -1,0 +1,112 @@
+"""One immutable file of a quote index: whole documents and the automaton of their words."""
+
+import hashlib
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from evalray.blocklist import automaton
+from evalray.blocklist.storage import FileKind, decode, encode
+
+SEGMENT_FILE = FileKind(b"evalray.quotes\r\n", "quote index segment")
+SUFFIX = ".segment"
+TEXT_HASH_BYTES = 16
+
+
+class Entry(NamedTuple):
+    """A document as the index keeps it."""
+
+    name: str
+    text_hash: bytes
+    words: str  # Normalised, with single spaces between them.
+
+    @property
+    def size(self) -> int:
+        """Words and an end mark; bounded below by length, for scripts written without spaces."""
+        return max(self.words.count(" ") + 2, (len(self.words) + len(self.name)) // 16)
+
+    @property
+    def identity(self) -> bytes:
+        return hashlib.sha256(self.text_hash + encode(self.name)).digest()
+
+
+class Segment:
+    def __init__(self, path: Path, verify: bool) -> None:
+        header, arrays = SEGMENT_FILE.read(path, verify)
+        self.path = path
+        self.size: int = header["size"]
+        self._symbols, self._ends = arrays["symbols"], arrays["document_ends"]
+        self._states, self._edges = arrays["states"].reshape(-1, 4), arrays["edges"].reshape(-1, 2)
+        self._vocabulary = (arrays["vocabulary"], arrays["vocabulary_offsets"])
+        self._names = (arrays["names"], arrays["name_offsets"])
+        self._hashes = arrays["text_hashes"].reshape(-1, TEXT_HASH_BYTES)
+        self.documents = len(self._ends)
+        self.words = len(self._symbols) - self.documents
+
+    @classmethod
+    def write(cls, folder: Path, entries: Sequence[Entry]) -> "Segment":
+        vocabulary, symbols, ends = _number_words(entries)
+        states, edges = automaton.build(symbols)
+        arrays = {
+            "symbols": symbols,
+            "document_ends": ends,
+            "states": states.ravel(),
+            "edges": edges.ravel(),
+            "text_hashes": np.frombuffer(b"".join(entry.text_hash for entry in entries), np.uint8),
+        }
+        arrays["vocabulary"], arrays["vocabulary_offsets"] = _pack(vocabulary)
+        arrays["names"], arrays["name_offsets"] = _pack([entry.name for entry in entries])
+        # Named after its content, so that no name ever comes to mean other documents.
+        name = hashlib.sha256(b"".join(entry.identity for entry in entries)).hexdigest()[:32]
+        path = folder / f"{name}{SUFFIX}"
+        SEGMENT_FILE.write(path, {"size": sum(entry.size for entry in entries)}, arrays)
+        return cls(path, verify=False)
+
+    def match(self, text: automaton.Bytes, base: int, runs: automaton.Longs) -> None:
+        automaton.match(self._states, self._edges, *self._vocabulary, text, base, runs)
+
+    def document_at(self, position: int) -> str:
+        return _unpack(*self._names, int(self._ends.searchsorted(position)))
+
+    def names_and_hashes(self) -> Iterator[tuple[str, bytes]]:
+        for number, text_hash in enumerate(self._hashes):
+            yield _unpack(*self._names, number), text_hash.tobytes()
+
+    def entries(self) -> Iterator[Entry]:
+        size = len(self._vocabulary[1]) - 1
+        vocabulary = [_unpack(*self._vocabulary, number) for number in range(size)]
+        start = 0
+        for (name, text_hash), end in zip(self.names_and_hashes(), self._ends, strict=True):
+            symbols = self._symbols[start:end].tolist()
+            yield Entry(name, text_hash, " ".join(map(vocabulary.__getitem__, symbols)))
+            start = end + 1
+
+
+def _number_words(entries: Sequence[Entry]) -> tuple[list[str], automaton.Ints, automaton.Longs]:
+    """The sorted vocabulary, the words as places in it, and the place of each document's end."""
+    # The empty word ends each document. No text holds it, so no run crosses it.
+    numbers: dict[str, int] = defaultdict(count().__next__)
+    sequence, ends = array("i"), []
+    for entry in entries:
+        sequence.extend(map(numbers.__getitem__, entry.words.split()))
+        ends.append(len(sequence))
+        sequence.append(numbers[""])
+    # Code points sort as their UTF-8 bytes do, which is what the look-up compares.
+    vocabulary = sorted(numbers)
+    places = np.argsort([numbers[word] for word in vocabulary]).astype(np.int32)
+    return vocabulary, places[np.frombuffer(sequence, np.int32)], np.array(ends, np.int64)
+
+
+def _pack(texts: Sequence[str]) -> tuple[automaton.Bytes, automaton.Longs]:
+    encoded = [encode(text) for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+    return np.frombuffer(b"".join(encoded), np.uint8), offsets
+
+
+def _unpack(data: automaton.Bytes, offsets: automaton.Longs, number: int) -> str:
+    return decode(data[offsets[number] : offsets[number + 1]].tobytes())
