@@ -1,0 +1,172 @@
+"""95% intervals, paired tests and win rates, with the document as the unit of sampling.
+
+In every function `documents` holds an integer code per row, and NaN marks a row to leave out.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from evalray.errors import InputError
+from evalray.metrics.bootstrap import TAIL, DocumentBootstrap, Floats, sum_by_document
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value over `n` rows and its 95% interval; None where the rows cannot give one."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+    n: int
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A mean difference over `n` pairs; None where the pairs cannot give a part of it.
+
+    The 95% interval leaves out zero exactly when the two-sided `p_value` is under 0.05.
+    """
+
+    value: float | None
+    low: float | None
+    high: float | None
+    n: int
+    p_value: float
+
+
+def mean_estimate(
+    values: ArrayLike,
+    documents: ArrayLike,
+    bounds: tuple[float | None, float | None] = (None, None),
+) -> Estimate:
+    """The mean over rows, kept within the metric's `bounds`. An interval needs two documents."""
+    values, documents = _present_rows(values, documents)
+    if not len(values):
+        return Estimate(None, None, None, 0)
+    floor = -math.inf if bounds[0] is None else float(bounds[0])
+    ceiling = math.inf if bounds[1] is None else float(bounds[1])
+    sums, sizes = sum_by_document(values, documents)
+    value = min(max(_mean(values, sums), floor), ceiling)
+    if len(sizes) < 2:
+        return Estimate(value, None, None, len(values))
+    if value in (floor, ceiling) and math.isfinite(ceiling - floor):
+        # A rate of 0 in 12 is no proof of a rate of 0, but resampling cannot show that. This is
+        # the Clopper-Pearson limit on the share of documents that could lie at the other bound.
+        unseen = (1 - TAIL ** (1 / _effective_documents(sizes))) * (ceiling - floor)
+        low, high = value - unseen, value + unseen
+    else:
+        low, high = DocumentBootstrap(value, sums, sizes).interval()
+    return Estimate(value, max(low, floor), min(high, ceiling), len(values))
+
+
+def quantile_estimate(values: ArrayLike, documents: ArrayLike, q: float) -> Estimate:
+    """The `q` quantile of the rows, with an interval between two order statistics.
+
+    Rows of one document count as a single draw, so for q = 0.99 an interval needs 368 documents.
+    """
+    if not 0 <= q <= 1:
+        raise InputError(f"q must be between 0 and 1, not {q}. The 99th percentile is 0.99.")
+    values, documents = _present_rows(values, documents)
+    rows = len(values)
+    if not rows:
+        return Estimate(None, None, None, 0)
+    ordered = np.sort(values)
+    value = float(np.quantile(ordered, q))
+    draws = round(_effective_documents(np.unique(documents, return_counts=True)[1]))
+    first, last = _binomial_quantile(TAIL, draws, q) - 1, _binomial_quantile(1 - TAIL, draws, q)
+    if first < 0 or last >= draws:
+        return Estimate(value, None, None, rows)
+    low, high = ordered[first * rows // draws], ordered[math.ceil((last + 1) * rows / draws) - 1]
+    return Estimate(value, float(low), float(high), rows)
+
+
+def paired_difference(a: ArrayLike, b: ArrayLike, documents: ArrayLike) -> Difference:
+    """The mean of `b - a` over the rows that have both. Under two documents the p-value is 1."""
+    a, b = _numbers(a), _numbers(b)
+    if a.shape != b.shape:
+        raise InputError(f"a has {a.size} values and b has {b.size}. Join them by id first.")
+    changes, documents = _present_rows(b - a, documents)
+    if not len(changes):
+        return Difference(None, None, None, 0, 1.0)
+    sums, sizes = sum_by_document(changes, documents)
+    value = _mean(changes, sums)
+    if len(sizes) < 2:
+        return Difference(value, None, None, len(changes), 1.0)
+    bootstrap = DocumentBootstrap(value, sums, sizes)
+    low, high = bootstrap.interval()
+    # However alike k changes are, chance alone sends them all one way once in 2^(k-1) times.
+    one_way = 2.0 ** (1 - int(np.count_nonzero(sums)))
+    p_value = min(1.0, max(bootstrap.p_value(), one_way))
+    if p_value >= 2 * TAIL:
+        low, high = min(low, 0.0), max(high, 0.0)
+    return Difference(value, low, high, len(changes), p_value)
+
+
+def holm(p_values: Iterable[float]) -> list[float]:
+    """The p-values corrected for their number (Holm, 1979), in the order given."""
+    raw = np.array(list(p_values), np.float64)
+    if not np.all((raw >= 0) & (raw <= 1)):
+        raise InputError(f"p-values must be between 0 and 1, but these are {raw.tolist()}.")
+    order = np.argsort(raw)
+    corrected = np.empty_like(raw)
+    corrected[order] = np.maximum.accumulate(raw[order] * np.arange(len(raw), 0, -1))
+    return [min(1.0, float(p_value)) for p_value in corrected]
+
+
+def win_scores(values: ArrayLike, lower_wins: bool = True) -> Floats:
+    """For an [examples, methods] array, the share of the other methods that each strictly beats.
+
+    An example that is NaN for one method is NaN for all: a failure neither wins nor loses.
+    """
+    table = _numbers(values)
+    if table.ndim != 2 or table.shape[1] < 2:
+        raise InputError(
+            "Win rates need a row per example and a column for each of two or more methods, "
+            f"not an array of shape {table.shape}."
+        )
+    beats = np.less if lower_wins else np.greater
+    scores = np.zeros(table.shape)
+    for rival in table.T:
+        scores += beats(table, rival[:, None])
+    scores[np.isnan(table).any(axis=1)] = np.nan
+    scores /= table.shape[1] - 1
+    return scores
+
+
+def _numbers(values: ArrayLike) -> Floats:
+    numbers = np.asarray(values, np.float64)
+    if np.isinf(numbers).any():
+        raise InputError("A value is infinite. Replace it with NaN to leave its row out.")
+    return numbers
+
+
+def _present_rows(values: ArrayLike, documents: ArrayLike) -> tuple[Floats, NDArray[np.int64]]:
+    values, documents = _numbers(values), np.asarray(documents)
+    if values.ndim != 1 or values.shape != documents.shape:
+        raise InputError(
+            f"The values have shape {values.shape} and the documents {documents.shape}. "
+            "Give one value and one document code for each row."
+        )
+    present = ~np.isnan(values)
+    return values[present], documents[present]
+
+
+def _mean(values: Floats, sums: Floats) -> float:
+    # Clipped so that rounding cannot move the mean of equal values.
+    return float(np.clip(sums.sum() / len(values), values.min(), values.max()))
+
+
+def _effective_documents(sizes: Floats) -> float:
+    """How many documents of equal size would weigh as evenly as these do (Kish, 1965)."""
+    return float(sizes.sum() ** 2 / np.square(sizes).sum())
+
+
+def _binomial_quantile(level: float, trials: int, chance: float) -> int:
+    from scipy.special import betainc
+
+    return bisect_left(range(trials), level, key=lambda k: betainc(trials - k, k + 1, 1 - chance))
