@@ -1,0 +1,20 @@
+"""One reader for every suite: files, folders, object stores and hub data sets become rows."""
+
+from evalray.data.documents import PASSAGES, Document, read_documents
+from evalray.data.layouts import TEXT, Field, Layout
+from evalray.data.locations import list_files
+from evalray.data.rows import Row, read_rows
+from evalray.data.source import Source
+
+__all__ = [
+    "PASSAGES",
+    "TEXT",
+    "Document",
+    "Field",
+    "Layout",
+    "Row",
+    "Source",
+    "list_files",
+    "read_documents",
+    "read_rows",
+]

@@ -1,0 +1,158 @@
+"""CSV and its relatives, as spreadsheets and people write them."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from evalray.data.layouts import ColumnMatcher, Records
+from evalray.errors import InputError
+
+_DELIMITERS = ",\t;|"
+# A lone surrogate splits nothing, so the cells of a one-column file may hold bare commas.
+_NO_DELIMITER = "\udfff"
+_HEADER_SEARCH_LINES = 50
+_HEADER_MAX_CHARS = 1 << 16
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
+_QUOTING = 'Put double quotes round a cell that holds separators or quotes, and write " as "".'
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip() for cell in self.cells]
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.names))
+
+    @property
+    def spaced(self) -> bool:
+        """Typed by hand as `id, text`, so the space after a separator is no part of a cell."""
+        first, *others = self.cells
+        return bool(others) and first == first.lstrip() and all(c[:1] == " " for c in others)
+
+
+def starts_with_header(text: str, matcher: ColumnMatcher) -> bool:
+    """Whether a file that is not named like a table is one all the same."""
+    line = text.partition("\n")[0]
+    headers = (_Header(0, delimiter, _split(line, delimiter)) for delimiter in _DELIMITERS)
+    return any(
+        header.filled > 1
+        and (header.delimiter == "\t" or " " not in line)
+        and matcher.recognised(header.names)
+        for header in headers
+    )
+
+
+def read_delimited(chunks: Iterator[str], name: str, matcher: ColumnMatcher) -> Records:
+    csv.field_size_limit(2**31 - 1)
+    lines = _lines(chunks)
+    top = list(islice(lines, _HEADER_SEARCH_LINES))
+    header = _find_header(top, matcher)
+    if header is None:
+        return
+    names = header.names
+    indices = {field: names.index(column) for field, column in matcher.choose(names, name).items()}
+    named_width = max(index for index, column in enumerate(names) if column) + 1
+    body = chain(top[header.line + 1 :], lines)
+    for origin, cells in _parse(body, header, name):
+        if all(not cell or cell.isspace() for cell in cells):
+            continue
+        if cells == header.cells and header.filled > 1:  # files joined end to end
+            continue
+        if len(cells) < named_width or any(cell.strip() for cell in cells[len(names) :]):
+            raise InputError(
+                f"{origin} has {len(cells)} cell(s), but the header has {len(names)}. "
+                f"Complete or remove the row. {_QUOTING}"
+            )
+        yield origin, {field: cells[index] for field, index in indices.items()}
+
+
+def _lines(chunks: Iterator[str]) -> Iterator[str]:
+    pending: list[str] = []
+    for chunk in chunks:
+        *whole, rest = chunk.split("\n")
+        for line in whole:
+            yield "".join([*pending, line, "\n"])
+            pending.clear()
+        pending.append(rest)
+    if last := "".join(pending):
+        yield last
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line[:_HEADER_MAX_CHARS].rstrip("\n")], delimiter=delimiter), [])
+    # A space before the opening quote hides it from the parser.
+    return [re.sub(r'^( +)"(.*)" *$', r"\1\2", cell) for cell in cells]
+
+
+def _find_header(top: list[str], matcher: ColumnMatcher) -> _Header | None:
+    """The line that names the most known columns; failing that, the likeliest one to report."""
+    delimiters, first = _DELIMITERS, 0
+    if top and (declared := _SEPARATOR_LINE.fullmatch(top[0])):
+        delimiters, first = declared[1], 1
+    best, best_rank = None, (0, 0)
+    for delimiter in delimiters:
+        widest_above = 0
+        for line in range(first, len(top)):
+            header = _Header(line, delimiter, _split(top[line], delimiter))
+            known = matcher.recognised(header.names)
+            # Title rows are narrower than the table. Below a row as wide as itself, a line that
+            # happens to hold a word like "article" is data.
+            plausible = header.filled > widest_above or (known == header.filled > 1)
+            if known == header.filled == 1 and widest_above == 1:
+                plausible = not top[line - 1].strip(_DELIMITERS + " \n")
+            if known and plausible and (known, len(header.cells)) > best_rank:
+                best, best_rank = header, (known, len(header.cells))
+            widest_above = max(widest_above, header.filled)
+            if top[line].count('"') % 2:  # the lines that follow are inside a cell
+                break
+    if best is not None:
+        return best
+    filled = [line for line in range(first, len(top)) if top[line].strip(_DELIMITERS + '" \n')]
+    guesses = [_Header(line, d, _split(top[line], d)) for line in filled[:4] for d in delimiters]
+    tables = [h for h in guesses if h.filled > 1 and all(len(cell) <= 40 for cell in h.cells)]
+    return next(iter(tables or guesses), None)
+
+
+def _parse(lines: Iterator[str], header: _Header, name: str) -> Iterator[tuple[str, list[str]]]:
+    """Each row's cells, numbered as a spreadsheet shows them."""
+    consumed: list[str] = []
+
+    def feed() -> Iterator[str]:
+        for line in lines:
+            consumed.append(line)
+            yield line
+
+    width = len(header.cells)
+    delimiter = header.delimiter if width > 1 else _NO_DELIMITER
+    reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=header.spaced, strict=True)
+    row = line = header.line + 2
+    while True:
+        origin = f"{name}, row {row}" + (f" (line {line})" if line != row else "")
+        # Many TSV files never quote: a line is a row, and a quote is just a character.
+        try:
+            cells = next(reader, None)
+            broken = delimiter == "\t" and len(consumed) > 1 and _all_rows(consumed, width)
+        except csv.Error as error:
+            cells = consumed[0].rstrip("\n").split("\t")
+            unquoted = delimiter == "\t" and len(consumed) == 1 and "end of data" not in str(error)
+            broken = not unquoted
+        if broken:
+            raise InputError(f"{origin} has a quote that is not closed properly. {_QUOTING}")
+        if cells is None:
+            return
+        yield origin, cells
+        row, line = row + 1, line + len(consumed)
+        consumed.clear()
+
+
+def _all_rows(lines: list[str], width: int) -> bool:
+    return all(line.count("\t") == width - 1 for line in lines)

@@ -1,0 +1,147 @@
+"""Deciding which column fills which field."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from evalray.errors import InputError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    aliases: tuple[str, ...] = ()
+    required: bool = True
+
+
+Layout = tuple[Field, ...]
+
+# What each format yields: (origin, cells by field name).
+Records = Iterator[tuple[str, dict[str, object]]]
+
+ID = Field("id", required=False)
+TEXT = Field("text", ("story_text", "document", "content", "article", "body", "full_text"))
+
+# CoTaEval's forget and retain sets keep each article in `answer`. Only the empty `question` tells
+# them from real questions and answers, so it is read under this key and checked on every row.
+EMPTY_QUESTION = " question"
+UNLEARNING_COLUMNS = ("answer", "question")
+
+_COLUMNS_SHOWN = 30
+
+
+class ColumnMatcher:
+    """Matches the tables of one source. The first table settles the layout for the rest."""
+
+    def __init__(self, layouts: Sequence[Layout], named: Mapping[str, str]) -> None:
+        fields = list(dict.fromkeys([*(f.name for layout in layouts for f in layout), ID.name]))
+        for name in named:
+            if name not in fields:
+                raise InputError(
+                    f"--column names the unknown field {name!r}.{did_you_mean(name, fields)} "
+                    f"Write --column FIELD=NAME, where FIELD is one of: {', '.join(fields)}."
+                )
+        self._named = named
+        self._layouts = [
+            layout for layout in layouts if set(named) <= {f.name for f in (*layout, ID)}
+        ]
+        if not self._layouts:
+            raise InputError(
+                f"The fields {', '.join(named)} do not go together. Use {_describe(layouts)}."
+            )
+        self.numbers_rows = named.get(ID.name) == ""
+
+    def recognised(self, columns: Sequence[str]) -> int:
+        """How many of the columns would be used; 0 when no layout fits."""
+        match = self._match(columns)
+        return len(match[1]) if match else 0
+
+    def choose(self, columns: Sequence[str], table: str) -> dict[str, str]:
+        """The column of each field that has one."""
+        match = self._match(columns)
+        if match is None:
+            raise self.mismatch(columns, table)
+        layout, chosen = match
+        for name, column in chosen.items():
+            twins = [other for other in columns if _plain(other) == _plain(column)]
+            if len(twins) > 1 and twins.count(self._named.get(name, "")) != 1:
+                raise InputError(
+                    f"{table} has {len(twins)} columns for '{name}': {_listed(twins)}. Rename "
+                    f"one, or give the exact name with --column {name}=NAME."
+                )
+        self._layouts = [layout]
+        return chosen
+
+    def mismatch(self, columns: Sequence[str], table: str) -> InputError:
+        """The error for columns that fit no layout."""
+        present = f"Its columns are: {_listed(columns)}."
+        for name, column in self._named.items():
+            if column and _find(column, columns) is None:
+                return InputError(
+                    f"{table} has no column {column!r}.{did_you_mean(column, columns)} {present} "
+                    f"Name one of them with --column {name}=NAME."
+                )
+        missing = min(
+            (_missing(layout, self._assign(layout, columns)) for layout in self._layouts), key=len
+        )
+        flags = " ".join(f"--column {shlex.quote(name + '=NAME')}" for name in missing)
+        return InputError(
+            f"{table} needs columns for {_describe(self._layouts)}. {present} "
+            f"Say which to use with {flags or '--column text=NAME'}."
+        )
+
+    def _match(self, columns: Sequence[str]) -> tuple[Layout, dict[str, str]] | None:
+        if any(column and _find(column, columns) is None for column in self._named.values()):
+            return None
+        for layout in self._layouts:
+            chosen = self._assign(layout, columns)
+            if not _missing(layout, chosen):
+                return layout, chosen
+        if not self._named and tuple(sorted(columns)) == UNLEARNING_COLUMNS:
+            for layout in self._layouts:
+                if _missing(layout, {}) == [TEXT.name]:
+                    return layout, {TEXT.name: "answer", EMPTY_QUESTION: "question"}
+        return None
+
+    def _assign(self, layout: Layout, columns: Sequence[str]) -> dict[str, str]:
+        chosen = {
+            name: column
+            for name, wanted in self._named.items()
+            if wanted and (column := _find(wanted, columns)) is not None
+        }
+        for field in (*layout, ID):
+            if field.name in self._named:
+                continue
+            free = [column for column in columns if column not in chosen.values()]
+            for alias in (field.name, *field.aliases):
+                if (column := _find(alias, free)) is not None:
+                    chosen[field.name] = column
+                    break
+        return chosen
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().casefold())
+
+
+def _find(name: str, columns: Sequence[str]) -> str | None:
+    if name in columns:
+        return name
+    plain = _plain(name)
+    return next((column for column in columns if _plain(column) == plain), None)
+
+
+def _missing(layout: Layout, chosen: Mapping[str, str]) -> list[str]:
+    return [field.name for field in layout if field.required and field.name not in chosen]
+
+
+def _describe(layouts: Sequence[Layout]) -> str:
+    return ", or ".join(" and ".join(map(repr, _missing(layout, {}))) for layout in layouts)
+
+
+def _listed(columns: Sequence[str]) -> str:
+    """Short and escaped, since a file without a header offers its first article as a name."""
+    shown = [repr(name if len(name) <= 60 else name[:57] + "...") for name in columns]
+    more = ", ..." if len(shown) > _COLUMNS_SHOWN else ""
+    return ", ".join(shown[:_COLUMNS_SHOWN]) + more or "none"

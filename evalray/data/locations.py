@@ -1,0 +1,219 @@
+"""What a location stands for: a hub data set, or files in reading order."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
+from urllib.parse import urlsplit
+
+from evalray.data.notices import warn_once
+from evalray.errors import InputError, describe, did_you_mean
+
+DELIMITED_SUFFIXES = {".csv", ".tsv", ".tab"}
+JSON_LINES_SUFFIXES = {".jsonl", ".ndjson"}
+JSON_SUFFIXES = {".json", *JSON_LINES_SUFFIXES}
+PARQUET_SUFFIXES = {".parquet", ".pq"}
+_TABLE_SUFFIXES = DELIMITED_SUFFIXES | JSON_SUFFIXES | PARQUET_SUFFIXES
+_TEXT_SUFFIXES = {".txt", ".text", ".md", ".markdown", ".rst", ""}
+# These may well hold protected text, so passing over one would leave a hole in an audit.
+UNREADABLE_SUFFIXES = {
+    *(".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".xls", ".xlsx", ".ods"),
+    *(".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".arrow"),
+}
+
+_EXAMPLES = Path(__file__).parent / "examples"
+_ARROW_SCHEMES = {"s3", "gs", "gcs", "abfs", "abfss", "hdfs"}
+_URL = re.compile(r"[A-Za-z][\w+]+://")
+_HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
+_WILDCARD = re.compile(r"[*?\[]")
+_LITTER = re.compile(
+    r"\..*|~\$.*|.*~|__MACOSX|\$RECYCLE\.BIN|Thumbs\.db|desktop\.ini|Icon\r|_SUCCESS"
+    r"|_(common_)?metadata|.*:Zone\.Identifier",
+    re.IGNORECASE,
+)
+_PAPERWORK = re.compile(r"(README|LICEN[CS]E|NOTICE)(\.\w+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: str
+    name: str
+    """The path below the folder that was named, or else the file's own name."""
+    open: Callable[[], BinaryIO]
+    alone: bool
+    """Named by itself, rather than found in a folder or by a glob."""
+
+
+def suffix_of(name: str) -> str:
+    return PurePosixPath(name.lower().removesuffix(".gz")).suffix
+
+
+def hub_name(location: str) -> str | None:
+    """The hub data set meant, if any. What may be a mistyped path never leaves the machine."""
+    name = location.removeprefix("hf://datasets/")
+    if not _HUB_NAME.fullmatch(name):
+        return None
+    if name != location:
+        return name
+    known_suffixes = {".gz", *_TABLE_SUFFIXES, *_TEXT_SUFFIXES, *UNREADABLE_SUFFIXES} - {""}
+    path = Path(location)
+    is_path = path.suffix.lower() in known_suffixes or os.path.lexists(path.parent)
+    return None if is_path else name
+
+
+def list_files(location: str) -> list[str]:
+    """The local files that a location stands for, in reading order; none if it is remote."""
+    if hub_name(location) or _URL.match(location.removeprefix("file://")):
+        return []
+    return [file.path for file in find_files(location)]
+
+
+def find_files(location: str) -> list[DataFile]:
+    """At least one file."""
+    location = location.removeprefix("file://")
+    if not location.strip():
+        raise InputError("The data location is empty. Name a file, a folder or example:news.")
+    if location.startswith("example:"):
+        return _local_files(_example(location.removeprefix("example:")))
+    if _URL.match(location):
+        return _remote_files(location)
+    try:
+        return _local_files(Path(location).expanduser())
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"Cannot read {location}: {describe(error)}") from error
+
+
+def _example(name: str) -> Path:
+    known = {path.stem: path for path in sorted(_EXAMPLES.glob("*.jsonl"))}
+    if name not in known:
+        names = ", ".join(f"example:{stem}" for stem in known)
+        raise InputError(f"There is no example called {name!r}. The examples are: {names}.")
+    return known[name]
+
+
+def _local_files(path: Path) -> list[DataFile]:
+    def opener(file: str) -> BinaryIO:
+        return Path(file).open("rb")
+
+    if path.is_file():
+        return [DataFile(str(path), path.name, partial(opener, str(path)), alone=True)]
+    if path.is_dir():
+        return _select(str(path), str(path), _walk(path, ()), opener, by_glob=False)
+    if path.exists():
+        raise InputError(f"{path} is a pipe or device, which reads only once. Save it as a file.")
+    if _WILDCARD.search(str(path)):
+        matches = glob.iglob(str(path), recursive=True)  # noqa: PTH207 (the pattern may be absolute)
+        files = (match for match in matches if Path(match).is_file())
+        return _select(str(path), _glob_root(str(path)), files, opener, by_glob=True)
+    siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
+    hint = did_you_mean(path.name, (Path(sibling).name for sibling in siblings))
+    if not hint and not path.suffix:
+        hint = " A hub data set is written OWNER/NAME or hf://datasets/OWNER/NAME."
+    raise InputError(f"There is no file or folder {path}.{hint}")
+
+
+def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[str]:
+    real = folder.resolve()
+    if real in above:  # a link back up the tree
+        return
+    for entry in folder.iterdir():
+        if _LITTER.fullmatch(entry.name):
+            continue
+        if entry.is_dir():
+            yield from _walk(entry, (*above, real))
+        elif entry.is_file() or not entry.exists():  # a broken link is reported when it is opened
+            yield str(entry)
+
+
+def _remote_files(url: str) -> list[DataFile]:
+    # Keys and tokens travel before the host and in the query.
+    shown = re.sub(r"://[^?]*?:[^?]*@", "://", url).partition("?")[0]
+    if shown.lower().startswith(("http://", "https://")):
+        raise InputError(
+            f"{shown} is a web address. Download the file first, or name a hub data set as "
+            "OWNER/NAME."
+        )
+    try:
+        store, path = _connect(url)
+        if _WILDCARD.search(path):
+            entries = store.glob(path, detail=True)
+            files = [name for name, entry in entries.items() if entry["type"] == "file"]
+            return _select(shown, _glob_root(path), files, store.open, by_glob=True)
+        if store.info(path)["type"] == "directory":
+            return _select(shown, path, store.find(path), store.open, by_glob=False)
+        return [DataFile(path, PurePosixPath(path).name, partial(store.open, path), alone=True)]
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"There is no file or folder {shown}.") from None
+    except Exception as error:  # every store has exceptions of its own
+        reason = describe(error).replace(url, shown)
+        raise InputError(f"Cannot read {shown}: {reason}") from None
+
+
+def _connect(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    if urlsplit(url).scheme not in _ARROW_SCHEMES:
+        store, path = fsspec.url_to_fs(url)
+        return store, path
+    # Arrow has these stores built in, where fsspec needs a further package for each.
+    from fsspec.implementations.arrow import ArrowFSWrapper
+    from pyarrow.fs import FileSystem
+
+    store, path = FileSystem.from_uri(url)
+    return ArrowFSWrapper(store), path
+
+
+def _glob_root(pattern: str) -> str:
+    return str(PurePosixPath(_WILDCARD.split(pattern)[0] + "*").parent)
+
+
+def _select(
+    shown: str, root: str, paths: Iterable[str], opener: Callable[[str], BinaryIO], *, by_glob: bool
+) -> list[DataFile]:
+    """The data among the files found: all tables or all texts."""
+    files = [
+        DataFile(path, str(relative), partial(opener, path), alone=False)
+        for path in sorted(set(paths), key=lambda path: path.split("/"))
+        for relative in [PurePosixPath(path).relative_to(root)]
+        if not any(map(_LITTER.fullmatch, relative.parts))
+    ]
+    tables, texts, others = [], [], []
+    for file in files:
+        suffix = suffix_of(file.name)
+        if suffix in UNREADABLE_SUFFIXES:
+            raise InputError(
+                f"{shown} includes {file.name}, and {suffix} files cannot be read. Convert it to "
+                "text or CSV, or choose the other files with a glob such as 'FOLDER/*.txt'."
+            )
+        if suffix in _TABLE_SUFFIXES:
+            tables.append(file)
+        elif by_glob or suffix in _TEXT_SUFFIXES:
+            texts.append(file)
+        else:
+            others.append(file)
+    if tables:
+        texts = [file for file in texts if not _PAPERWORK.fullmatch(PurePosixPath(file.name).name)]
+    if tables and texts:
+        raise InputError(
+            f"{shown} includes both tables ({tables[0].name}) and texts ({texts[0].name}). "
+            f"Choose one kind with a glob such as 'FOLDER/*{PurePosixPath(tables[0].name).suffix}'."
+        )
+    if not tables and not texts:
+        raise InputError(
+            f"No file matches {shown}."
+            if by_glob
+            else f"{shown} holds no CSV, TSV, JSON, Parquet or text files. To read other files as "
+            "text, name them with a glob such as 'FOLDER/*.tex'."
+        )
+    if others:
+        warn_once(
+            f"{shown}: passing over {len(others)} file(s) of other kinds, such as "
+            f"{others[0].name!r}. A glob reads any file as text."
+        )
+    return tables or texts

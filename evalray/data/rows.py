@@ -1,0 +1,157 @@
+"""Turning the records of any format into rows of text, each with an id of its own."""
+
+import math
+import re
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from evalray.data.formats import read_file
+from evalray.data.hub import read_hub
+from evalray.data.layouts import (
+    EMPTY_QUESTION,
+    ID,
+    UNLEARNING_COLUMNS,
+    ColumnMatcher,
+    Layout,
+    Records,
+)
+from evalray.data.locations import find_files, hub_name
+from evalray.data.source import Source
+from evalray.errors import InputError
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0")
+_FIX_IDS = "name another column with --column id=NAME, or number the rows with --column id="
+
+
+@dataclass(frozen=True)
+class Row:
+    id: str
+    origin: str
+    """Where to find it, for messages: "news.csv, row 12"."""
+    values: Mapping[str, str | None]
+    """By field, for the fields that have a column. None is a null or an absent key."""
+
+
+def read_rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
+    """Stream the rows, always in the same order, under the first layout that the columns fit."""
+    seen = _HashSet()
+    first_has_id: bool | None = None
+    for position, (row, has_id) in enumerate(_rows(source, layouts)):
+        if first_has_id is None:
+            first_has_id = has_id
+        if has_id != first_has_id:
+            raise InputError(
+                f"{row.origin} has {'an' if has_id else 'no'} id, unlike the rows before it. "
+                f"Give every row an id, {_FIX_IDS}"
+            )
+        if not row.id:
+            raise InputError(f"{row.origin} has an empty id. Fill it in, {_FIX_IDS}")
+        if has_id and not seen.add(row.id):
+            # Only hashes are kept, so reading again finds the other row or clears this one.
+            for earlier, _ in islice(_rows(source, layouts), position):
+                if earlier.id == row.id:
+                    raise InputError(
+                        f"{row.origin} has the same id, {row.id[:80]!r}, as {earlier.origin}. "
+                        f"Make the ids unique, {_FIX_IDS}"
+                    )
+        yield row
+
+
+def _rows(source: Source, layouts: Sequence[Layout]) -> Iterator[tuple[Row, bool]]:
+    """Each row, and whether the input gave it its id."""
+    matcher = ColumnMatcher(layouts, source.columns)
+    for position, (origin, cells) in enumerate(_records(source, matcher)):
+        origin = _encodable(origin)
+        values = {name: _as_text(cell, name, origin) for name, cell in cells.items()}
+        if (values.pop(EMPTY_QUESTION, None) or "").strip():
+            raise matcher.mismatch(UNLEARNING_COLUMNS, origin)
+        has_id = ID.name in values
+        row_id = (values.pop(ID.name) or "").strip() if has_id else str(position)
+        if _WHOLE_FLOAT.fullmatch(row_id):
+            row_id = row_id.removesuffix(".0")
+        yield Row(row_id, origin, values), has_id
+
+
+def _records(source: Source, matcher: ColumnMatcher) -> Records:
+    if name := hub_name(source.location):
+        yield from read_hub(name, source, matcher)
+        return
+    files = find_files(source.location)
+    if source.config is not None:
+        raise InputError(f"--data-config is for hub data sets, but {files[0].name} is a file.")
+    empty = True
+    for file in files:
+        for record in read_file(file, source, matcher):
+            empty = False
+            yield record
+    if empty:
+        others = ", nor do the files beside it" if len(files) > 1 else ""
+        raise InputError(f"{files[0].name} holds no rows{others}.")
+
+
+def _as_text(cell: object, field: str, origin: str) -> str | None:
+    match cell:
+        case str():
+            return _encodable(cell)
+        case None:
+            return None
+        case bool():
+            return str(cell).lower()
+        case float() if math.isnan(cell):
+            return None
+        case float() if cell.is_integer():
+            return str(int(cell))
+        case bytes():
+            try:
+                return cell.decode()
+            except UnicodeDecodeError:
+                problem = "bytes that are not UTF-8"
+        case list() | tuple():
+            problem = "a list"
+        case dict():
+            problem = "an object"
+        case _:
+            return str(cell)
+    raise InputError(
+        f"{origin}: '{field.strip()}' holds {problem}, not text. Save one text per row, or name "
+        f"another column with --column {field.strip()}=NAME."
+    )
+
+
+def _encodable(text: str) -> str:
+    """Replace lone surrogates, which neither Arrow nor a tokenizer can take."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+class _HashSet:
+    """The hashes of strings in 16 to 32 bytes each; a built-in set of them takes about 80."""
+
+    def __init__(self) -> None:
+        self._slots = array("q", [0]) * 1024
+        self._size = 0
+
+    def add(self, text: str) -> bool:
+        """False when the hash was there already."""
+        if 2 * self._size >= len(self._slots):
+            old, self._slots = self._slots, array("q", [0]) * (2 * len(self._slots))
+            for code in filter(None, old):
+                self._slots[self._slot(code)] = code
+        code = hash(text) or 1
+        slot = self._slot(code)
+        if self._slots[slot]:
+            return False
+        self._slots[slot] = code
+        self._size += 1
+        return True
+
+    def _slot(self, code: int) -> int:
+        mask = len(self._slots) - 1
+        slot = code & mask
+        while self._slots[slot] not in (0, code):
+            slot = (slot + 1) & mask
+        return slot

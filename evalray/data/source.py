@@ -1,0 +1,18 @@
+"""What the user asked to have read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str
+    """A file, folder, glob, object-store URL, hub data set or `example:NAME`."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """The column of each field. `id` is always a field; an empty name numbers the rows."""
+    config: str | None = None
+    """The configuration of a hub data set."""
+    split: str | None = None
+    """The split of a hub data set, or one of several lists in a JSON object."""
+    encoding: str | None = None
+    """Needed only when the guess is wrong."""
