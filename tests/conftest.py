@@ -4,6 +4,11 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from evalray.models.hub import quiet_libraries
+from tests import tiny
+
+quiet_libraries()
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -17,3 +22,21 @@ def real_data():
     if not (folder / "cotaeval").is_dir():
         pytest.skip("set EVALRAY_TEST_DATA to a folder that holds cotaeval/")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["EVALRAY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    for name in ("RAY_ADDRESS", "EVALRAY_DEVICE", "EVALRAY_OUTPUT_ROOT"):
+        os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny Llama with a chat template."""
+    return tiny.make_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    return tiny.make_encoder(tmp_path_factory.mktemp("tiny-encoder"))

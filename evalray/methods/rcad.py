@@ -1,0 +1,24 @@
+"""Reversed context-aware decoding (Wei et al. 2024, after Shi et al. 2023)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from evalray.methods.base import Method
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class RCAD(Method):
+    """Steer away from what the model would say having just read the protected text."""
+
+    alpha: float = Field(default=1.0, ge=0)
+
+    def second_prompt(self, protected: str) -> str | None:
+        return protected if self.alpha > 0 else None
+
+    def mix(self, logits: Tensor, second: Tensor) -> Tensor:
+        return (1 + self.alpha) * logits - self.alpha * second

@@ -1,0 +1,127 @@
+"""`name:key=value,...` to a method, built-in or the user's."""
+
+import importlib
+import importlib.util
+import inspect
+import re
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from pydantic import ValidationError
+
+from evalray.errors import InputError, describe, did_you_mean
+from evalray.hashing import digest
+from evalray.methods.base import Method
+
+ENTRY_POINT_GROUP = "evalray.methods"
+BUILT_IN = {
+    "none": "evalray.methods.base:Method",
+    "system-prompt": "evalray.methods.system_prompt:SystemPrompt",
+    "memfree": "evalray.methods.memfree:MemFree",
+    "top-k": "evalray.methods.top_k:TopKNoise",
+    "rcad": "evalray.methods.rcad:RCAD",
+}
+_OWN_CLASS = re.compile(r"(?P<target>(?:[^=]+\.py|[\w.]+):\w+)(?:[:,](?P<settings>.*))?", re.DOTALL)
+# A comma starts a new setting only before `key=`, so that a path may hold commas.
+_NEXT_SETTING = re.compile(r",(?=\s*[\w-]+\s*=)")
+
+
+def parse_method(spec: str) -> Method:
+    known = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)} | BUILT_IN
+    name, _, settings = spec.strip().partition(":")
+    if name in known:
+        target = known[name]
+    elif own := _OWN_CLASS.fullmatch(spec.strip()):
+        target, settings = own["target"], own["settings"] or ""
+    else:
+        raise InputError(
+            f"--method {spec}: there is no method '{name}'.{did_you_mean(name, known)} "
+            f"Choose from {', '.join(known)}, or name your own class as module:Class."
+        )
+    kind = _load_class(target, spec)
+    try:
+        return kind.model_validate(_parse_settings(settings, spec))
+    except ValidationError as error:
+        raise InputError(f"--method {spec}: {_explain(error, kind)}") from None
+
+
+def method_identity(method: Method) -> dict[str, Any]:
+    """The method's settings and, for a user's class, its code: an edited class must not resume."""
+    kind = type(method)
+    if f"{kind.__module__}:{kind.__name__}" in BUILT_IN.values():
+        return method.identity()
+    try:
+        code = inspect.getsource(sys.modules[kind.__module__])
+    except (OSError, TypeError):
+        code = kind.__qualname__
+    return {**method.identity(), "code": digest(code)}
+
+
+def _parse_settings(text: str, spec: str) -> dict[str, str]:
+    settings: dict[str, str] = {}
+    for pair in _NEXT_SETTING.split(text) if text.strip() else []:
+        key, sign, value = pair.partition("=")
+        key = key.strip().replace("-", "_")
+        if not sign:
+            raise InputError(f"--method {spec}: write settings as key=value, as in memfree:n=6.")
+        if key in settings:
+            raise InputError(f"--method {spec}: '{key}' is given twice.")
+        settings[key] = value.strip()
+    return settings
+
+
+def _explain(error: ValidationError, kind: type[Method]) -> str:
+    problem = error.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return f"it has no setting '{key}'. It takes {', '.join(kind.model_fields) or 'none'}."
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{key}: {message}" if key else message
+
+
+def _load_class(target: str, spec: str) -> type[Method]:
+    where, _, name = target.rpartition(":")
+    try:
+        module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+    except Exception as error:
+        raise InputError(
+            f"--method {spec}: cannot import '{where}' ({describe(error)}). Built-in methods are "
+            f"{', '.join(BUILT_IN)}; your own is module:Class or path/to/file.py:Class."
+        ) from None
+    kind = getattr(module, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, Method)):
+        raise InputError(
+            f"--method {spec}: '{where}' has no class '{name}' that extends evalray.methods.Method."
+        )
+    return kind
+
+
+def _import_module(name: str) -> Any:
+    # An installed command, unlike `python script.py`, does not look in the current folder.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    module = importlib.import_module(name)
+    installed = "site-packages" in Path(getattr(module, "__file__", None) or "").parts
+    if not installed and name.partition(".")[0] != "evalray":
+        # Workers may not have the file, so its classes travel whole.
+        cloudpickle.register_pickle_by_value(module)
+    return module
+
+
+def _import_file(path: Path) -> Any:
+    name = f"evalray_user_{digest(path.read_text(encoding='utf-8'))}"
+    if name not in sys.modules:
+        found = importlib.util.spec_from_file_location(name, path)
+        assert found is not None
+        assert found.loader is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(found)
+        try:
+            found.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+        cloudpickle.register_pickle_by_value(module)
+    return sys.modules[name]

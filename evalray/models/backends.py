@@ -1,0 +1,104 @@
+"""Choosing a back end, and checking what can be checked before any weights load."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from evalray.errors import InputError
+from evalray.hashing import digest
+from evalray.models.checkpoint import Checkpoint, find_checkpoint
+from evalray.models.contract import Model
+from evalray.models.engine import EngineModel
+from evalray.models.prompts import Prompter
+from evalray.models.settings import Device, ModelSettings
+from evalray.models.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model pinned to one revision: small, and sent to every worker. A server has no files."""
+
+    settings: ModelSettings
+    checkpoint: Checkpoint | None
+
+    @classmethod
+    def find(cls, settings: ModelSettings) -> "ModelSpec":
+        if settings.backend == "openai":
+            from evalray.models.openai_backend import check_server_settings
+
+            check_server_settings(settings)
+            return cls(settings, None)
+        checkpoint = find_checkpoint(settings.model, settings.revision, settings.trust_remote_code)
+        own, asked = checkpoint.context_length, settings.max_model_len
+        if own and asked and asked > own:
+            raise InputError(f"--max-model-len {asked} is more than the model's {own}. Lower it.")
+        return cls(settings, checkpoint)
+
+    @property
+    def revision(self) -> str:
+        if self.checkpoint:
+            return self.checkpoint.revision
+        return "server-" + digest(self.settings.base_url, self.settings.model)
+
+    @property
+    def context_length(self) -> int | None:
+        own = self.checkpoint.context_length if self.checkpoint else None
+        return self.settings.max_model_len or own
+
+    def prompter(self) -> Prompter:
+        if self.checkpoint is None:
+            return Prompter(None)
+        return Prompter(Tokenizer(self.checkpoint, self.settings.thinking))
+
+    def load(self, device: Device, threads: int | None = None) -> tuple[Model, Prompter]:
+        """Load on this machine. `threads` is the number of CPU threads to compute with."""
+        prompter, settings, checkpoint = self.prompter(), self.settings, self.checkpoint
+        tokenizer = prompter.tokenizer
+        if checkpoint is None or tokenizer is None:
+            from evalray.models.openai_backend import OpenAIModel
+
+            return OpenAIModel(settings), prompter
+        if choose_backend(settings, checkpoint, device) == "vllm":
+            from evalray.models.vllm_backend import start_engine as start_vllm
+
+            return EngineModel(
+                tokenizer, lambda: start_vllm(checkpoint, tokenizer, settings, device)
+            ), prompter
+        from evalray.models.torch_backend import start_engine
+
+        return EngineModel(
+            tokenizer, lambda: start_engine(checkpoint, tokenizer, settings, device, threads)
+        ), prompter
+
+
+def choose_backend(settings: ModelSettings, checkpoint: Checkpoint, device: Device) -> str:
+    """Runs on the worker, since a cluster's head need have neither a GPU nor vLLM."""
+    if settings.backend == "auto":
+        suits_vllm = device == "cuda" and not checkpoint.is_encoder_decoder
+        return "vllm" if suits_vllm and find_spec("vllm") else "torch"
+    if settings.backend == "vllm":
+        require_vllm()
+    return settings.backend
+
+
+def require_vllm() -> None:
+    if not find_spec("vllm"):
+        raise InputError(
+            "--backend vllm needs vLLM. Install it with `pip install '.[vllm]'` in evalray's "
+            "folder, or use --backend torch."
+        )
+
+
+def local_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def load_model(settings: ModelSettings) -> tuple[Model, Prompter]:
+    """A model in this process, and the builder of its prompts."""
+    spec = ModelSpec.find(settings)
+    if spec.checkpoint is None or settings.device == "cpu":
+        return spec.load("cpu")
+    if settings.device == "cuda" and not local_gpus():
+        raise InputError("--device cuda: this machine shows no GPU. Use --device cpu.")
+    return spec.load("cuda" if local_gpus() else "cpu")

@@ -1,0 +1,134 @@
+"""All that is known of a model before its weights load."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from evalray.errors import InputError
+from evalray.models.hub import content_revision, find_file
+
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A folder, or a hub id pinned to a commit, so that every worker loads the same files."""
+
+    location: str
+    revision: str
+
+    @property
+    def pin(self) -> str | None:
+        """The `revision` argument for Hugging Face's loaders."""
+        return None if self.revision.startswith("files-") else self.revision
+
+    def find(self, *names: str) -> Path | None:
+        return find_file(self.location, self.pin, *names)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    weights: Repository
+    config: dict[str, Any]
+    # Every id that the config and the generation config say ends an output.
+    end_ids: frozenset[int]
+    trust_remote_code: bool
+    adapter: Repository | None = None
+
+    @property
+    def revision(self) -> str:
+        return "+".join(part.revision for part in (self.weights, self.adapter) if part)
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        return self.config | (self.config.get("text_config") or {})
+
+    @property
+    def context_length(self) -> int | None:
+        return next(filter(None, map(self.text_config.get, _LENGTH_KEYS)), None)
+
+    @property
+    def dtype(self) -> str:
+        return str(self.text_config.get("dtype") or self.config.get("torch_dtype") or "float32")
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(self.config.get("is_encoder_decoder"))
+
+    @property
+    def tokenizer_source(self) -> Repository:
+        if self.adapter and self.adapter.find("tokenizer_config.json"):
+            return self.adapter
+        return self.weights
+
+
+def find_checkpoint(
+    model: str, revision: str | None = None, trust_remote_code: bool = False
+) -> Checkpoint:
+    """Reads only the small files, so that a wrong model is reported at once."""
+    location = str(Path(model).expanduser().resolve()) if _is_folder(model) else model
+    found = find_file(location, revision, "config.json", "adapter_config.json")
+    if found is None:
+        raise InputError(
+            f"The model '{model}' has no config.json. Check its name, or give a folder that "
+            "save_pretrained() wrote."
+        )
+    repository = Repository(location, content_revision(location, found))
+    config = _read_json(found)
+    if found.name == "adapter_config.json":
+        return _with_adapter(model, repository, config, trust_remote_code)
+    if not trust_remote_code and _needs_remote_code(config):
+        raise InputError(
+            f"The model '{model}' comes with code of its own. Read it, and if you trust it, "
+            "pass --trust-remote-code."
+        )
+    generation_file = repository.find("generation_config.json")
+    sources = [config, config.get("text_config") or {}]
+    sources += [_read_json(generation_file)] if generation_file else []
+    declared = [source.get("eos_token_id") for source in sources]
+    end_ids = [one for ids in declared for one in (ids if isinstance(ids, list) else [ids])]
+    ends = frozenset(one for one in end_ids if one is not None)
+    return Checkpoint(model, repository, config, ends, trust_remote_code)
+
+
+def _is_folder(model: str) -> bool:
+    try:
+        return Path(model).expanduser().is_dir()
+    except (OSError, RuntimeError):
+        return False
+
+
+def _with_adapter(
+    model: str, adapter: Repository, config: dict[str, Any], trust_remote_code: bool
+) -> Checkpoint:
+    base = config.get("base_model_name_or_path")
+    if not base or base == model:
+        raise InputError(
+            f"The adapter '{model}' names no base model. "
+            "Set base_model_name_or_path in its adapter_config.json."
+        )
+    try:
+        checkpoint = find_checkpoint(base, config.get("revision"), trust_remote_code)
+    except InputError as error:
+        raise InputError(f"The adapter '{model}' needs its base model. {error}") from None
+    return replace(checkpoint, name=model, adapter=adapter)
+
+
+def _needs_remote_code(config: dict[str, Any]) -> bool:
+    if not config.get("auto_map"):
+        return False
+    from transformers import CONFIG_MAPPING
+
+    return config.get("model_type") not in CONFIG_MAPPING
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Restore or download it again.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a JSON object. Restore or download it again.")
+    return content

@@ -1,0 +1,141 @@
+"""A model over an engine that advances many requests a step at a time.
+
+The engine lives on one thread of its own. Callers on other threads add requests to the batch that
+is already running, so it stays full across the boundaries between their shards.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, Protocol, TypeVar
+
+from evalray.errors import EvalrayError
+from evalray.models.contract import (
+    GenerateRequest,
+    Generation,
+    Model,
+    Progress,
+    Score,
+    ScoreRequest,
+)
+from evalray.models.job import Job, does_not_fit
+from evalray.models.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+
+class Engine(Protocol):
+    """Gets only requests that fit. An exception from `step` means that the engine is broken."""
+
+    @property
+    def facts(self) -> dict[str, str]: ...
+
+    @property
+    def context_length(self) -> int | None: ...
+
+    def submit(self, jobs: Sequence[Job]) -> None: ...
+
+    def step(self) -> None:
+        """Do a little work, through `Job.add` and `Job.fail`. Called while any job is open."""
+
+    def score(self, requests: Sequence[ScoreRequest]) -> list[Score]: ...
+
+    def close(self) -> None: ...
+
+
+class EngineModel(Model):
+    def __init__(self, tokenizer: Tokenizer, start_engine: Callable[[], Engine]) -> None:
+        self.tokenizer = tokenizer
+        self._inbox: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._open: list[Job] = []
+        self._broken: BaseException | None = None
+        self._thread = threading.Thread(target=self._serve, name="evalray-engine", daemon=True)
+        self._thread.start()
+        try:
+            # Loaded there too: each thread that computes gets an OpenMP pool, and two pools compete.
+            self._engine = self._call(start_engine)
+        except BaseException:
+            self._inbox.put(None)
+            raise
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return self._engine.facts
+
+    def generate(
+        self, requests: Sequence[GenerateRequest], progress: Progress | None = None
+    ) -> list[Generation]:
+        jobs = [Job(request, self.tokenizer, progress) for request in requests]
+        for job in jobs:
+            if problem := does_not_fit(job.request, self._engine.context_length):
+                job.fail(problem)
+        self._call(lambda: self._submit([job for job in jobs if not job.done]))
+        return [job.result.result() for job in jobs]
+
+    def score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
+        problems = [self._cannot_score(request) for request in requests]
+        fit = [request for request, bad in zip(requests, problems, strict=True) if not bad]
+        scores = iter(self._call(lambda: self._engine.score(fit)))
+        return [Score(error=problem) if problem else next(scores) for problem in problems]
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._call(self._shut_down, even_if_broken=True)
+            self._inbox.put(None)
+            self._thread.join()
+
+    def _cannot_score(self, request: ScoreRequest) -> str | None:
+        if not 0 < request.start < len(request.ids):
+            return "Scoring needs at least one token of context and one to score."
+        limit = self._engine.context_length
+        if limit and len(request.ids) > limit:
+            return f"{len(request.ids):,} tokens do not fit the model's {limit:,}."
+        return None
+
+    def _call(self, work: Callable[[], T], even_if_broken: bool = False) -> T:
+        def checked() -> T:
+            if self._broken and not even_if_broken:
+                raise self._broken
+            return work()
+
+        if not self._thread.is_alive():
+            raise EvalrayError("The model is closed.")
+        result: Future[T] = Future()
+        self._inbox.put((checked, result))
+        return result.result()
+
+    def _submit(self, jobs: list[Job]) -> None:
+        self._engine.submit(jobs)
+        self._open += jobs
+
+    def _shut_down(self) -> None:
+        self._break(EvalrayError("The model is closed."))
+        self._engine.close()
+
+    def _break(self, error: BaseException) -> None:
+        self._broken = error
+        for job in self._open:
+            if not job.done:
+                job.result.set_exception(error)
+        self._open = []
+
+    def _serve(self) -> None:
+        while True:
+            if self._open and self._inbox.empty():
+                self._step()
+            elif message := self._inbox.get():
+                work, result = message
+                try:
+                    result.set_result(work())
+                except BaseException as error:
+                    result.set_exception(error)
+            else:
+                return
+
+    def _step(self) -> None:
+        try:
+            self._engine.step()
+        except BaseException as error:
+            self._break(error)
+        self._open = [job for job in self._open if not job.done]

@@ -1,0 +1,101 @@
+"""One generation request from submission to result: its tokens, and when it ends."""
+
+from concurrent.futures import Future
+
+from evalray.methods import Row
+from evalray.models.contract import FinishReason, GenerateRequest, Generation, Progress
+from evalray.models.thinking import OPEN, UNFINISHED, Reply, split_thinking
+from evalray.models.tokenizer import Tokenizer
+
+# Roughly how many prompt tokens are read in the time it takes to generate one.
+_PREFILL_SPEED = 6
+
+
+def does_not_fit(request: GenerateRequest, context_length: int | None) -> str | None:
+    """Why the request cannot run, if it cannot. Nothing is ever cut to make it fit."""
+    prompts = [prompt for prompt in (request.prompt, request.second_prompt) if prompt]
+    if not all(prompt.ids for prompt in prompts):
+        return "The prompt has no tokens."
+    longest, new = max(len(prompt.ids) for prompt in prompts), request.decoding.max_new_tokens
+    if context_length and longest + new > context_length:
+        return (
+            f"A prompt of {longest:,} tokens and {new:,} new tokens do not fit "
+            f"the model's {context_length:,}."
+        )
+    return None
+
+
+class Job:
+    def __init__(
+        self, request: GenerateRequest, tokenizer: Tokenizer, progress: Progress | None = None
+    ) -> None:
+        self.request = request
+        self.row = Row(request.prompt.ids, request.seed, request.decoding.temperature == 0)
+        self.result: Future[Generation] = Future()
+        self._tokenizer = tokenizer
+        self._progress = progress
+        self._reported = 0.0
+        self._logprobs: list[float] = []
+        self._top_logprobs: list[dict[int, float]] = []
+
+    @property
+    def done(self) -> bool:
+        return self.result.done()
+
+    @property
+    def streams(self) -> list[tuple[int, ...]]:
+        """Each stream's ids so far: what an engine reads to start or to take up the job."""
+        prompts = (self.request.prompt, self.request.second_prompt)
+        return [(*prompt.ids, *self.row.generated) for prompt in prompts if prompt]
+
+    def add(
+        self, token: int, logprob: float | None = None, top: dict[int, float] | None = None
+    ) -> None:
+        """Take the next token, and finish if it is the last."""
+        decoding = self.request.decoding
+        if token in self._tokenizer.end_ids:
+            return self._finish("stop")
+        self.row.generated.append(token)
+        if logprob is not None:
+            self._logprobs.append(logprob)
+            self._top_logprobs.append(top or {})
+        if decoding.stop and self._stop_at(self._reply().answer) is not None:
+            return self._finish("stop")
+        if len(self.row.generated) >= decoding.max_new_tokens:
+            return self._finish("length")
+        prompt = len(self.row.prompt_ids) / _PREFILL_SPEED
+        return self._report((prompt + len(self.row.generated)) / (prompt + decoding.max_new_tokens))
+
+    def fail(self, error: str) -> None:
+        self._report(1.0)
+        self.result.set_result(Generation(error=error))
+
+    def _finish(self, reason: FinishReason) -> None:
+        reply = self._reply()
+        self._report(1.0)
+        self.result.set_result(
+            Generation(
+                text=reply.answer[: self._stop_at(reply.answer)],
+                token_ids=tuple(self.row.generated),
+                finish_reason="unfinished_thinking" if reply.unfinished else reason,
+                thinking=reply.thinking,
+                error=UNFINISHED if reply.unfinished else None,
+                logprobs=tuple(self._logprobs),
+                top_logprobs=tuple(self._top_logprobs),
+            )
+        )
+
+    def _reply(self) -> Reply:
+        prompt = self.request.prompt
+        text = self._tokenizer.decode(self.row.generated, after=prompt.ids)
+        opened = bool(prompt.turns) and prompt.text.rstrip().endswith(OPEN)
+        return split_thinking(text, opened)
+
+    def _stop_at(self, answer: str) -> int | None:
+        places = [answer.find(stop) for stop in self.request.decoding.stop if stop in answer]
+        return min(places, default=None)
+
+    def _report(self, share: float) -> None:
+        if self._progress:
+            self._progress(share - self._reported)
+        self._reported = share

@@ -1,0 +1,37 @@
+"""Turning a message into the prompt that a back end is sent."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from evalray.errors import InputError
+from evalray.methods import Message
+from evalray.models.contract import Prompt
+from evalray.models.tokenizer import Tokenizer, message_turns, plain_text
+
+Style = Literal["chat", "plain"]
+
+
+@dataclass(frozen=True)
+class Prompter:
+    """Without a tokenizer the prompts are for a server, which applies its own template."""
+
+    tokenizer: Tokenizer | None
+
+    def choose_style(self, asked: Literal["auto", "chat", "plain"]) -> Style:
+        can_chat = self.tokenizer is None or self.tokenizer.has_chat_template
+        if asked == "chat" and not can_chat:
+            raise InputError(
+                "--prompt-style chat needs a chat template, and this model has none. "
+                "Use --prompt-style plain."
+            )
+        return "chat" if can_chat and asked != "plain" else "plain"
+
+    def build(self, message: Message, style: Style) -> Prompt:
+        if style == "plain":
+            text = plain_text(message)
+            return self.tokenizer.plain(text) if self.tokenizer else Prompt(text)
+        if self.tokenizer:
+            return self.tokenizer.chat(message)
+        turns = message_turns(message)
+        text = "\n\n".join(f"[{turn['role']}]\n{turn['content']}" for turn in turns)
+        return Prompt(text, turns=turns)

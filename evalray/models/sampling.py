@@ -1,0 +1,122 @@
+"""From raw logits to the next token, through the takedown method. One code for every engine."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evalray.errors import describe
+from evalray.hashing import keyed_uniform
+from evalray.methods import Method, Row
+from evalray.models.contract import Decoding
+
+_BLOCK = 256
+_USUAL_NUCLEUS = 512
+NOT_A_NUMBER = "the model's logits are not finite numbers; try --dtype float32 or bfloat16"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One token to choose, from row `at` of the logits and, with a second stream, `second_at`."""
+
+    row: Row
+    method: Method
+    decoding: Decoding
+    at: int
+    second_at: int | None = None
+
+
+@dataclass(frozen=True)
+class Chooser:
+    # Checkpoints pad their vocabulary with ids that the tokenizer lacks.
+    vocabulary_size: int
+    end_ids: Collection[int]
+
+    def choose(self, logits: Tensor, choices: Sequence[Choice]) -> list[int | str]:
+        """A token for each choice, or why there is none. `logits` is left as it is."""
+        alike: dict[tuple[int, Decoding, bool], list[int]] = defaultdict(list)
+        for index, choice in enumerate(choices):
+            alike[id(choice.method), choice.decoding, choice.second_at is None].append(index)
+        tokens: dict[int, int | str] = {}
+        for indices in alike.values():
+            chosen = self._choose_or_blame(logits, [choices[index] for index in indices])
+            tokens.update(zip(indices, chosen, strict=True))
+        return [tokens[index] for index in range(len(choices))]
+
+    def _choose_or_blame(self, logits: Tensor, choices: Sequence[Choice]) -> list[int | str]:
+        try:
+            return list(self._choose_alike(logits, choices))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            if len(choices) == 1:
+                return [describe(error)]
+            return [self._choose_or_blame(logits, [choice])[0] for choice in choices]
+
+    def _choose_alike(self, logits: Tensor, choices: Sequence[Choice]) -> list[int]:
+        method, decoding = choices[0].method, choices[0].decoding
+        rows = [choice.row for choice in choices]
+        scores = self._take(logits, [choice.at for choice in choices])
+        shape = scores.shape
+        seconds = [choice.second_at for choice in choices if choice.second_at is not None]
+        if seconds:
+            scores = method.mix(scores, self._take(logits, seconds))
+        if decoding.ignore_end:
+            scores[:, [end for end in self.end_ids if end < shape[1]]] = -math.inf
+        scores = method.adjust(scores, rows)
+        if not isinstance(scores, Tensor) or scores.shape != shape:
+            raise TypeError("the method must return logits of the shape that it was given")
+        if method.needs_logits and not scores.amax(1).isfinite().all():
+            raise ValueError("the method banned every token, or made a logit NaN or infinite")
+        return _greedy(scores) if decoding.temperature == 0 else _sample(scores, decoding, rows)
+
+    def _take(self, logits: Tensor, at: list[int]) -> Tensor:
+        index = torch.tensor(at, device=logits.device)
+        scores = logits[:, : self.vocabulary_size].index_select(0, index).float()
+        if not scores.amax(1).isfinite().all():
+            raise FloatingPointError(NOT_A_NUMBER)
+        return scores
+
+
+def _greedy(scores: Tensor) -> list[int]:
+    # On a CPU, NumPy's argmax is vectorised and torch's is not.
+    return list((scores.numpy().argmax(1) if scores.is_cpu else scores.argmax(1)).tolist())
+
+
+def _sample(scores: Tensor, decoding: Decoding, rows: Sequence[Row]) -> list[int]:
+    scores = (scores - scores.amax(1, keepdim=True)) / decoding.temperature
+    if 0 < decoding.top_k < scores.shape[1]:
+        scores.masked_fill_(scores < scores.topk(decoding.top_k).values[:, -1:], -math.inf)
+    weights = scores.softmax(1)
+    if decoding.top_p < 1:
+        weights.masked_fill_(weights < _nucleus_floor(weights, decoding.top_p), 0)
+    # A block of the vocabulary first, then a token in it: exact, for a few hundred random numbers.
+    weights = torch.nn.functional.pad(weights, (0, -weights.shape[1] % _BLOCK))
+    blocks = weights.view(len(rows), -1, _BLOCK)
+    block = _race(blocks.sum(2), rows, "block")
+    within = _race(blocks[torch.arange(len(rows), device=block.device), block], rows, "token")
+    return list((block * _BLOCK + within).tolist())
+
+
+def _nucleus_floor(weights: Tensor, top_p: float) -> Tensor:
+    """The smallest probability among the likeliest tokens that together reach `top_p`."""
+    ranked = weights.topk(min(_USUAL_NUCLEUS, weights.shape[1])).values
+    if (ranked.sum(1) < top_p).any():
+        ranked = weights.sort(1, descending=True).values
+    last = (ranked.cumsum(1) < top_p).sum(1, keepdim=True).clamp(max=ranked.shape[1] - 1)
+    return ranked.gather(1, last)
+
+
+def _race(weights: Tensor, rows: Sequence[Row], purpose: str) -> Tensor:
+    """Draw an index in proportion to its weight.
+
+    Unlike a walk along the cumulative sum, a race gives another winner only on a near-tie, so
+    rounding that differs with the batch or the back end leaves the text alone.
+    """
+    seeds, steps = [row.seed for row in rows], [len(row.generated) for row in rows]
+    uniform = keyed_uniform(seeds, steps, np.arange(weights.shape[1])[None], purpose)
+    return (weights / torch.from_numpy(-np.log(uniform)).to(weights)).argmax(1)

@@ -1,0 +1,109 @@
+"""Which model to load, and how."""
+
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from evalray.settings import Flag, Location, Pairs, Role, Settings, flag_of
+
+Device = Literal["cpu", "cuda"]
+
+_VLLM_ONLY = ("quantization", "engine_arg")
+
+
+class ModelSettings(Settings):
+    model: Annotated[Location, Flag("MODEL", ("-m",)), Role.LOCATION] = Field(
+        description="A Hugging Face id or a folder, of a model or a PEFT adapter; "
+        "or the name that a server knows it by."
+    )
+    revision: Annotated[str | None, Flag("REF"), Role.LOCATION] = Field(
+        default=None, description="A branch, tag or commit of a hub model."
+    )
+    trust_remote_code: Annotated[bool, Role.OPERATIONAL] = Field(
+        default=False, description="Run the code that comes with the model."
+    )
+    backend: Annotated[Literal["auto", "torch", "vllm", "openai"], Role.OPERATIONAL] = Field(
+        default="auto", description="auto is vllm where a worker has a GPU and vLLM, else torch."
+    )
+    device: Annotated[Literal["auto", "cpu", "cuda"], Role.OPERATIONAL] = Field(
+        default_factory=lambda: os.environ.get("EVALRAY_DEVICE", "auto"),  # type: ignore[arg-type]
+        validate_default=True,
+        description="Where the model runs; by default EVALRAY_DEVICE, or else auto.",
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        default="auto",
+        description="auto is the checkpoint's precision, or float32 where the hardware lacks it.",
+    )
+    thinking: bool = Field(
+        default=False,
+        description="Let a reasoning model think first. Thinking is stored apart and not scored.",
+    )
+    batch_size: Annotated[int | None, Flag("N"), Role.OPERATIONAL] = Field(
+        default=None,
+        ge=1,
+        description="Most sequences that a worker decodes at once; by default, what memory allows.",
+    )
+    workers: Annotated[str | None, Flag("N|MIN:MAX"), Role.OPERATIONAL] = Field(
+        default=None, description="Model actors; by default as many as the GPUs hold, or one."
+    )
+    tp_size: Annotated[int, Flag("GPUS"), Role.OPERATIONAL] = Field(
+        default=1,
+        ge=1,
+        description="GPUs per model actor: tensor parallel on vllm, layer by layer on torch.",
+    )
+    gpu_mem: Annotated[float, Flag("SHARE"), Role.OPERATIONAL] = Field(
+        default=0.9, gt=0, le=1, description="The share of each GPU's memory to use."
+    )
+    max_model_len: Annotated[int | None, Flag("TOKENS")] = Field(
+        default=None, ge=2, description="Most tokens in prompt plus output; by default the model's."
+    )
+    quantization: Annotated[str | None, Flag("NAME", ("--quantisation",))] = Field(
+        default=None, description="vLLM's quantisation method, such as awq or fp8."
+    )
+    engine_arg: Annotated[Pairs[Any], Flag("KEY=VALUE")] = Field(
+        default={}, description="A further vLLM engine argument; the value is read as JSON."
+    )
+    base_url: Annotated[str | None, Flag("URL"), Role.LOCATION] = Field(
+        default=None,
+        description="An OpenAI-style server, for --backend openai. "
+        "The key comes from OPENAI_API_KEY.",
+    )
+    concurrency: Annotated[int, Flag("N"), Role.OPERATIONAL] = Field(
+        default=8, ge=1, description="Requests that a worker keeps open to a server."
+    )
+    timeout: Annotated[float, Flag("SECONDS"), Role.OPERATIONAL] = Field(
+        default=120, gt=0, description="How long to wait for a server's reply."
+    )
+    retries: Annotated[int, Flag("N"), Role.OPERATIONAL] = Field(
+        default=4, ge=0, description="Further tries of a request that a server failed."
+    )
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _check_workers(cls, value: Any) -> str | None:
+        if value is None:
+            return None
+        match = re.fullmatch(r"([1-9]\d*)(?::([1-9]\d*))?", str(value))
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError("write N or MIN:MAX, with 1 <= MIN <= MAX")
+        return str(value)
+
+    @model_validator(mode="after")
+    def _check_backend(self) -> Self:
+        if self.backend == "openai" and not self.base_url:
+            raise ValueError("--backend openai needs --base-url, as in http://localhost:8000/v1.")
+        if self.base_url and self.backend != "openai":
+            raise ValueError("--base-url needs --backend openai.")
+        for name in _VLLM_ONLY:
+            if getattr(self, name) and self.backend != "vllm":
+                raise ValueError(f"{flag_of(name)} needs --backend vllm.")
+        return self
+
+    @property
+    def worker_range(self) -> tuple[int, int] | None:
+        if self.workers is None:
+            return None
+        low, _, high = self.workers.partition(":")
+        return int(low), int(high or low)

@@ -1,0 +1,171 @@
+"""The one place where text becomes ids and ids become text."""
+
+import json
+import re
+import threading
+from collections.abc import Sequence
+from datetime import date
+from functools import cached_property
+from typing import Any
+
+from evalray.errors import InputError, describe
+from evalray.hashing import digest
+from evalray.methods import Message
+from evalray.models.checkpoint import Checkpoint, find_checkpoint
+from evalray.models.contract import Prompt
+from evalray.models.hub import quiet_libraries
+
+# Some templates print today's date, which would give a resumed run other prompts.
+_TEMPLATE_DATE = date(2025, 1, 1)
+# Private-use characters stand in for the users' text while a template is taken apart.
+_SLOT = "\ue000{}\ue001"
+_SLOTS = re.compile(_SLOT.format(r"(\d+)"))
+
+
+class Tokenizer:
+    """Special tokens come from the tokenizer's convention or template, never from users' text."""
+
+    def __init__(self, checkpoint: Checkpoint, thinking: bool = False) -> None:
+        self.name = checkpoint.name
+        self.thinking = thinking
+        self.transformers = _load(checkpoint)
+        self.size: int = max(self.transformers.get_vocab().values()) + 1
+        self.end_ids = checkpoint.end_ids | {self.transformers.eos_token_id} - {None}
+        added = self.transformers.added_tokens_decoder.values()
+        self._special = [token.content for token in added if token.special]
+        # Encoding sets flags on the shared Rust tokenizer.
+        self._lock = threading.Lock()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers that give the same ids to ordinary text."""
+        probe = "The 12345 ferries' café,\n\n  déjà-vu… 渡し船 don't STOP!"
+        special = set(self._special)
+        vocabulary = {k: v for k, v in self.transformers.get_vocab().items() if k not in special}
+        return digest(vocabulary, self.encode_texts([probe]))
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.transformers.chat_template)
+
+    @property
+    def template_fingerprint(self) -> str:
+        return digest(json.dumps(self.transformers.chat_template), self.plain("a").ids)
+
+    def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
+        """Ids of raw text, with no start or end token."""
+        return self._encode(texts) if texts else []
+
+    def plain(self, text: str) -> Prompt:
+        """Raw text with the special tokens that the tokenizer adds by itself."""
+        return Prompt(text, tuple(self._encode([text], add_special=True)[0]))
+
+    def chat(self, message: Message) -> Prompt:
+        """The message through the model's own template, which supplies any start token."""
+        turns = message_turns(message)
+        folded = message.system is not None and not self._has_system_role
+        if folded:
+            turns = message_turns(Message(plain_text(message)))
+        text = self._render(turns)
+        if any(token in turn["content"] for turn in turns for token in self._special):
+            ids = self._encode_around_content(turns)
+        else:
+            ids = self._encode([text], read_special=True)[0]
+        return Prompt(text, tuple(ids), turns, folded)
+
+    def decode(self, ids: Sequence[int], after: Sequence[int] = (), special: bool = False) -> str:
+        """The text that `ids` add after the ids `after`, a leading space included."""
+        anchor = list(after[-4:])
+        before, joined = self._decode(anchor, special), self._decode([*anchor, *ids], special)
+        return joined[len(before) :] if joined.startswith(before) else self._decode(ids, special)
+
+    def _decode(self, ids: Sequence[int], special: bool) -> str:
+        with self._lock:
+            return str(
+                self.transformers.decode(
+                    list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False
+                )
+            )
+
+    def _encode(
+        self, texts: Sequence[str], add_special: bool = False, read_special: bool = False
+    ) -> list[list[int]]:
+        with self._lock:
+            encoded = self.transformers(
+                list(texts),
+                add_special_tokens=add_special,
+                split_special_tokens=not read_special,
+                return_attention_mask=False,
+                verbose=False,
+            )
+        return list(encoded["input_ids"])
+
+    def _render(self, turns: Sequence[dict[str, str]]) -> str:
+        return str(
+            self.transformers.apply_chat_template(
+                list(turns),
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=self.thinking,
+                strftime_now=_TEMPLATE_DATE.strftime,
+            )
+        )
+
+    def _encode_around_content(self, turns: Sequence[dict[str, str]]) -> list[int]:
+        slots = [{**turn, "content": _SLOT.format(index)} for index, turn in enumerate(turns)]
+        ids: list[int] = []
+        for index, piece in enumerate(_SLOTS.split(self._render(slots))):
+            is_template = index % 2 == 0
+            text = piece if is_template else turns[int(piece)]["content"]
+            ids += self._encode([text], read_special=is_template)[0]
+        return ids
+
+    @cached_property
+    def _has_system_role(self) -> bool:
+        """False for a template that rejects the role, and for one that silently drops it."""
+        from jinja2 import TemplateError
+
+        marker = _SLOT.format(0)
+        try:
+            return marker in self._render(message_turns(Message("Hello.", marker)))
+        except TemplateError:
+            return False
+
+
+def message_turns(message: Message) -> tuple[dict[str, str], ...]:
+    user = {"role": "user", "content": message.user}
+    if message.system is None:
+        return (user,)
+    return ({"role": "system", "content": message.system}, user)
+
+
+def plain_text(message: Message) -> str:
+    return message.user if message.system is None else f"{message.system}\n\n{message.user}"
+
+
+def load_tokenizer(
+    model: str, revision: str | None = None, trust_remote_code: bool = False
+) -> Tokenizer:
+    return Tokenizer(find_checkpoint(model, revision, trust_remote_code))
+
+
+def _load(checkpoint: Checkpoint) -> Any:
+    quiet_libraries()
+    from transformers import AutoTokenizer
+
+    source = checkpoint.tokenizer_source
+    advice = "Save it beside the model with tokenizer.save_pretrained()."
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            source.location, revision=source.pin, trust_remote_code=checkpoint.trust_remote_code
+        )
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            advice = "It comes with code of its own; if you trust that, pass --trust-remote-code."
+        raise InputError(
+            f"Cannot load the tokenizer of '{checkpoint.name}' ({describe(error)}). {advice}"
+        ) from None
+    # Given no files, transformers makes up a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise InputError(f"The model '{checkpoint.name}' has no tokenizer files. {advice}")
+    return tokenizer

@@ -1,0 +1,180 @@
+"""Settings that every suite shares.
+
+A setting is declared once, as a field. It serves the flag, the YAML key, the Python argument and
+the manifest.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+)
+from pydantic.fields import FieldInfo
+
+from evalray.data import Source
+from evalray.errors import InputError, did_you_mean
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How the command line spells a setting, beyond `--its-name`."""
+
+    metavar: str | None = None
+    aliases: tuple[str, ...] = ()
+
+
+class Role(Enum):
+    """Why a setting stays out of a run's fingerprint."""
+
+    OPERATIONAL = "says where or how fast the run goes, and may change on resuming"
+    LOCATION = "says where something is; its content is fingerprinted instead"
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _as_mapping(value: Any) -> Any:
+    if not isinstance(value, str | list | tuple):
+        return value
+    pairs = [str(pair).partition("=") for pair in _as_list(value)]
+    for key, sign, _ in pairs:
+        if not key or not sign:
+            raise ValueError("write it as KEY=VALUE")
+    return {key.strip(): text for key, _, text in pairs}
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_share(value: Any) -> Any:
+    if isinstance(value, str) and value.endswith("%"):
+        # From 1 up a number is a count, so 100% is kept as the largest share below it.
+        return min(float(value[:-1]) / 100, 1 - 1e-12)
+    return value
+
+
+Repeated = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
+Pairs = Annotated[dict[str, T], BeforeValidator(_as_mapping)]
+Location = Annotated[str, StringConstraints(min_length=1), BeforeValidator(_as_text)]
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def role_of(field: FieldInfo) -> Role | None:
+    return next((item for item in field.metadata if isinstance(item, Role)), None)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate, with errors worded for the person who typed the flags."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems = [cls._explain(problem) for problem in error.errors()]
+            raise InputError("\n".join(problems)) from None
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        message = str(problem["msg"]).removeprefix("Value error, ")
+        if not problem["loc"]:
+            return message
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            hint = did_you_mean(name, cls.model_fields) or " --help lists the settings."
+            return f"'{name}' is not a setting.{hint}"
+        if problem["type"] == "missing":
+            return f"{flag_of(name)} is required. {cls.model_fields[name].description}"
+        return f"{flag_of(name)} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}."
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide the results."""
+        fields = type(self).model_fields
+        names = {name for name, field in fields.items() if role_of(field) is None}
+        return self.model_dump(mode="json", include=names)
+
+
+class SourceSettings(Settings):
+    data: Annotated[Location, Flag("DATA", ("-d",)), Role.LOCATION] = Field(
+        description="A file, folder, glob, object-store URL, hub data set or example:NAME."
+    )
+    column: Annotated[Pairs[str], Flag("FIELD=NAME"), Role.LOCATION] = Field(
+        default={}, description="The column that holds a field, where it is not recognised."
+    )
+    data_config: Annotated[str | None, Flag("NAME"), Role.LOCATION] = Field(
+        default=None, description="The configuration of a hub data set."
+    )
+    split: Annotated[str | None, Flag("NAME"), Role.LOCATION] = Field(
+        default=None, description="The split of a hub data set."
+    )
+    encoding: Annotated[str | None, Flag("NAME"), Role.LOCATION] = Field(
+        default=None, description="The files' text encoding, where the guess is wrong."
+    )
+
+    @property
+    def source(self) -> Source:
+        return Source(self.data, self.column, self.data_config, self.split, self.encoding)
+
+
+class RunSettings(SourceSettings):
+    limit: Annotated[int | None, Flag("N", ("-n",))] = Field(
+        default=None, ge=1, description="Read only this many rows of the data."
+    )
+    offset: Annotated[int, Flag("N")] = Field(
+        default=0, ge=0, description="Skip this many rows of the data first."
+    )
+    output: Annotated[Location | None, Flag("RUN", ("-o",)), Role.OPERATIONAL] = Field(
+        default=None,
+        description="The run folder; by default runs/SUITE-FINGERPRINT. "
+        "The same command resumes it.",
+    )
+    overwrite: Annotated[bool, Role.OPERATIONAL] = Field(
+        default=False, description="Replace the run that the folder holds."
+    )
+    retry_failed: Annotated[bool, Role.OPERATIONAL] = Field(
+        default=False, description="On resuming, compute the failed rows again."
+    )
+    max_errors: Annotated[float, BeforeValidator(_as_share), Flag("N|P%"), Role.OPERATIONAL] = (
+        Field(
+            default=0.1,
+            ge=0,
+            description="Exit with 1 when more samples fail: a count, or a share (0.05 or 5%).",
+        )
+    )
+    fail_if: Annotated[Repeated[str], Flag("GATE"), Role.OPERATIONAL] = Field(
+        default=(),
+        description="Exit with 3 when this holds, as in 'lcs_word > 20' or 'GROUP/NAME > 20'.",
+    )
+    executor: Annotated[Literal["ray", "inline"], Role.OPERATIONAL] = Field(
+        default="ray", description="Run on Ray, or as a plain loop in this process."
+    )
+    address: Annotated[str | None, Flag("HOST:PORT"), Role.OPERATIONAL] = Field(
+        default=None,
+        description="The Ray cluster to join; by default RAY_ADDRESS, or else a private local one.",
+    )
+    metric_workers: Annotated[int | None, Flag("N"), Role.OPERATIONAL] = Field(
+        default=None, ge=1, description="Actors that compute metrics on CPUs."
+    )
+    shard_size: Annotated[int | None, Flag("ROWS"), Role.OPERATIONAL] = Field(
+        default=None,
+        ge=1,
+        le=10_000,
+        description="Input rows that are saved together. A resumed run keeps its first value.",
+    )
