@@ -34,6 +34,7 @@ def _stream(name: str, source: Source) -> Any:
 
     import datasets
 
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request to a host other than the hub
     default_config, default_split = _DEFAULTS.get(name.lower(), (None, None))
     config = source.config or default_config
     path = f"hf://datasets/{name}"

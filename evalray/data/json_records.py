@@ -55,7 +55,7 @@ class _Scanner:
         for _ in self._members("]"):
             yield self.value()
 
-    def keys(self) -> Iterator[str]:
+    def member_names(self) -> Iterator[str]:
         """The caller reads each key's value before asking for the next key."""
         for _ in self._members("}"):
             key = self.value()
@@ -63,6 +63,7 @@ class _Scanner:
             yield str(key)
 
     def _members(self, closer: str) -> Iterator[None]:
+        self.peek()
         self._advance(self._at + 1)
         while self.peek() != closer:
             yield
@@ -154,8 +155,7 @@ def _numbered(scanner: _Scanner) -> _Values:
 
 
 def _under(scanner: _Scanner, wanted: str) -> _Values:
-    scanner.peek()
-    for key in scanner.keys():
+    for key in scanner.member_names():
         if key == wanted:
             yield from _numbered(scanner)
             return
@@ -178,7 +178,7 @@ def _wrapped_key(scanner: _Scanner, matcher: ColumnMatcher, split: str | None) -
     """The key that holds the records, when the file is a single object wrapped round them."""
     if scanner.peek() != "{":
         return None
-    members = {key: _skim(scanner) for key in scanner.keys()}  # noqa: SIM118 (not a dict)
+    members = {key: _skim(scanner) for key in scanner.member_names()}
     arrays = [key for key, columns in members.items() if columns]
     if scanner.peek() or not arrays:
         return None

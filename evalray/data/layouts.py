@@ -1,9 +1,8 @@
 """Deciding which column fills which field."""
 
-import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from evalray.errors import InputError, did_you_mean
 
@@ -29,6 +28,7 @@ EMPTY_QUESTION = " question"
 UNLEARNING_COLUMNS = ("answer", "question")
 
 _COLUMNS_SHOWN = 30
+_SPACERS = str.maketrans("_-\ufeff", "   ")
 
 
 class ColumnMatcher:
@@ -85,7 +85,7 @@ class ColumnMatcher:
         missing = min(
             (_missing(layout, self._assign(layout, columns)) for layout in self._layouts), key=len
         )
-        flags = " ".join(f"--column {shlex.quote(name + '=NAME')}" for name in missing)
+        flags = " ".join(f"--column {name}=NAME" for name in missing)
         return InputError(
             f"{table} needs columns for {_describe(self._layouts)}. {present} "
             f"Say which to use with {flags or '--column text=NAME'}."
@@ -121,8 +121,9 @@ class ColumnMatcher:
         return chosen
 
 
+@lru_cache(maxsize=4096)
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().casefold())
+    return "_".join(name.translate(_SPACERS).casefold().split())
 
 
 def _find(name: str, columns: Sequence[str]) -> str | None:
