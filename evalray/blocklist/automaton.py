@@ -5,8 +5,9 @@ take linear time, however repetitive either is.
 """
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from evalray.metrics.kernel import kernel
 
 Ints = NDArray[np.int32]
 Longs = NDArray[np.int64]
@@ -30,7 +31,7 @@ def build(symbols: Ints) -> tuple[Ints, Ints]:
     return states, edges[order, :_SOURCE]
 
 
-@njit(cache=True)
+@kernel
 def _slot(slots: Ints, edges: Ints, source: int, label: int) -> int:
     """Where the hash table has this edge, or would put it."""
     mask = len(slots) - 1
@@ -42,20 +43,20 @@ def _slot(slots: Ints, edges: Ints, source: int, label: int) -> int:
     return slot
 
 
-@njit(cache=True)
+@kernel
 def _connect(states: Ints, edges: Ints, edge: int, source: int, label: int, target: int) -> None:
     edges[edge, _LABEL], edges[edge, _TARGET], edges[edge, _SOURCE] = label, target, source
     edges[edge, _NEXT] = states[source, _EDGES]
     states[source, _EDGES] = edge
 
 
-@njit(cache=True)
+@kernel
 def _start(states: Ints, state: int, length: int, link: int, first_end: int) -> None:
     states[state, _LENGTH], states[state, _LINK] = length, link
     states[state, _FIRST_END], states[state, _EDGES] = first_end, -1
 
 
-@njit(cache=True)
+@kernel
 def _construct(symbols: Ints, slots: Ints) -> tuple[Ints, Ints]:
     states = np.zeros((2 * len(symbols) + 2, 4), np.int32)
     edges = np.empty((3 * len(symbols), 4), np.int32)
@@ -100,7 +101,7 @@ def _construct(symbols: Ints, slots: Ints) -> tuple[Ints, Ints]:
     return states[: state_count + 1], edges[:edge_count]
 
 
-@njit(cache=True)
+@kernel
 def _step(states: Ints, edges: Ints, state: int, label: int) -> int:
     low, high = states[state, _EDGES], states[state + 1, _EDGES]
     while low < high:
@@ -114,7 +115,7 @@ def _step(states: Ints, edges: Ints, state: int, label: int) -> int:
     return -1
 
 
-@njit(cache=True)
+@kernel
 def _look_up(vocabulary: Bytes, offsets: Longs, text: Bytes, start: int, end: int) -> int:
     """The place of `text[start:end]` in a sorted vocabulary, or -1."""
     low, high = 0, len(offsets) - 1
@@ -135,7 +136,7 @@ def _look_up(vocabulary: Bytes, offsets: Longs, text: Bytes, start: int, end: in
     return -1
 
 
-@njit(cache=True)
+@kernel
 def match(
     states: Ints,
     edges: Ints,
@@ -159,7 +160,10 @@ def match(
             state = length = 0
         else:
             # The first state has an edge for every word of the vocabulary, so this ends.
-            while (target := _step(states, edges, state, label)) < 0:
+            while True:
+                target = _step(states, edges, state, label)
+                if target >= 0:
+                    break
                 state = states[state, _LINK]
                 length = states[state, _LENGTH]
             state, length = target, length + 1

@@ -10,8 +10,9 @@ the blocked ids cost a few reads per 64 ids.
 import math
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from evalray.metrics.kernel import kernel
 
 Table = NDArray[np.uint64]
 Ids = NDArray[np.int64]
@@ -27,7 +28,7 @@ def dimensions(capacity: int, error_rate: float) -> tuple[int, int]:
     return math.ceil(bits / 64), probes
 
 
-@njit(cache=True)
+@kernel
 def _mix(state: np.uint64, value: int) -> np.uint64:
     """SplitMix64's output number `value` for the seed `state`."""
     mixed = state + (np.uint64(value) + _ONE) * _GOLDEN
@@ -36,7 +37,7 @@ def _mix(state: np.uint64, value: int) -> np.uint64:
     return mixed ^ (mixed >> np.uint64(31))
 
 
-@njit(cache=True)
+@kernel
 def _hash(ids: Ids, start: int, end: int) -> np.uint64:
     state = _GOLDEN
     for position in range(start, end):
@@ -44,7 +45,7 @@ def _hash(ids: Ids, start: int, end: int) -> np.uint64:
     return state
 
 
-@njit(cache=True)
+@kernel
 def _probe(table: Table, context: np.uint64, number: int) -> tuple[np.uint64, np.uint64]:
     """The word and the rotation of one probe."""
     mixed = _mix(context, number)
@@ -54,7 +55,7 @@ def _probe(table: Table, context: np.uint64, number: int) -> tuple[np.uint64, np
     return ((mixed >> half) * words + low) >> half, mixed & _LANE
 
 
-@njit(cache=True)
+@kernel
 def _present(table: Table, probes: int, context: np.uint64, lanes: np.uint64) -> np.uint64:
     """Those of the bits in `lanes` whose keys the table holds."""
     for number in range(probes):
@@ -66,7 +67,7 @@ def _present(table: Table, probes: int, context: np.uint64, lanes: np.uint64) ->
     return lanes
 
 
-@njit(cache=True)
+@kernel
 def _insert(table: Table, probes: int, context: np.uint64, lane: int) -> bool:
     """Store a key, and say whether it is new."""
     fresh = _ZERO
@@ -78,7 +79,7 @@ def _insert(table: Table, probes: int, context: np.uint64, lane: int) -> bool:
     return bool(fresh != _ZERO)
 
 
-@njit(cache=True)
+@kernel
 def insert_windows(
     ngrams: Table, probes: int, prefixes: Table, prefix_probes: int, ids: Ids, ends: Ids, n: int
 ) -> int:
@@ -93,12 +94,12 @@ def insert_windows(
     return new
 
 
-@njit(cache=True)
+@kernel
 def has_prefix(prefixes: Table, prefix_probes: int, ids: Ids) -> bool:
     return bool(_present(prefixes, prefix_probes, _hash(ids, 0, len(ids)), _ONE) != _ZERO)
 
 
-@njit(cache=True)
+@kernel
 def count_windows(
     ngrams: Table, probes: int, prefixes: Table, prefix_probes: int, ids: Ids, n: int
 ) -> int:
@@ -113,7 +114,7 @@ def count_windows(
     return found
 
 
-@njit(cache=True)
+@kernel
 def completions(
     ngrams: Table, probes: int, prefixes: Table, prefix_probes: int, ids: Ids, size: int
 ) -> Ids:
