@@ -17,7 +17,7 @@ _SEED = 0
 _RESAMPLES = 4000
 # More documents than this are pooled at random into this many, which bounds time and memory and
 # keeps the skewness of their mean. The standard error still comes from every document.
-_MOST_UNITS = 500
+_MOST_UNITS = 200
 # A resample that misses the few large values has almost no spread, and would stretch the
 # interval without limit. Its standard error is held at this share of the sample's.
 _LEAST_ERROR_SHARE = 0.25
@@ -83,7 +83,11 @@ def _pivots(residuals: Floats, sizes: Floats) -> Floats:
     shifts = total / rows
     spread = np.maximum(squares - 2 * shifts * products + shifts**2 * size_squares, 0)
     errors = np.sqrt(spread * units / (units - 1)) / rows
-    return np.sort(shifts / np.maximum(errors, _LEAST_ERROR_SHARE))
+    pivots = np.sort(shifts / np.maximum(errors, _LEAST_ERROR_SHARE))
+    # A small sample is less skewed than its source, so lean further the way its pivots lean.
+    # The weight comes from simulated copy lengths (benchmarks/intervals.py).
+    pivots += min(4, 50 / units) * pivots.mean()
+    return pivots
 
 
 @lru_cache(maxsize=2)

@@ -45,19 +45,23 @@ def _rotate(word: np.uint32, bits: int) -> np.uint32:
 
 
 @kernel
-def _sha1(message: Hashes, state: Hashes, hashes: Hashes) -> None:
-    """Put in `hashes` the first four digest bytes, little-endian, of each column of `message`.
-
-    Its first 16 rows hold one padded block. SHA-1's five registers are the five latest rows of
-    `state`, the oldest three still to be rotated by 30 bits.
-    """
-    for step in range(16, 80):
-        new, w3, w8 = message[step], message[step - 3], message[step - 8]
-        w14, w16 = message[step - 14], message[step - 16]
+def _sha1(blocks: Hashes) -> Hashes:
+    """The first four digest bytes, little-endian, of each padded block in a [16, _LANES] array."""
+    # Both tables are made here, so the compiler knows their shapes and can use vectors.
+    message = np.empty((80, _LANES), np.uint32)
+    # SHA-1's five registers are the five latest rows, the oldest three still to be rotated.
+    state = np.empty((85, _LANES), np.uint32)
+    for step in range(16):
         for lane in range(_LANES):
-            new[lane] = _rotate(np.uint32(w3[lane] ^ w8[lane] ^ w14[lane] ^ w16[lane]), 1)
+            message[step, lane] = blocks[step, lane]
+    for step in range(16, 80):
+        for lane in range(_LANES):
+            recent = message[step - 3, lane] ^ message[step - 8, lane]
+            older = message[step - 14, lane] ^ message[step - 16, lane]
+            message[step, lane] = _rotate(np.uint32(recent ^ older), 1)
     for row, initial in enumerate((0x0F4B87C3, 0x40C951D8, 0x62EB73FA, 0xEFCDAB89, 0x67452301)):
-        state[row] = initial
+        for lane in range(_LANES):
+            state[row, lane] = initial
     for step in range(80):
         constant = (0x5A827999, 0x6ED9EBA1, 0x8F1BBCDC, 0xCA62C1D6)[step // 20]
         for lane in range(_LANES):
@@ -71,9 +75,11 @@ def _sha1(message: Hashes, state: Hashes, hashes: Hashes) -> None:
             else:
                 mixed = b ^ c ^ d
             state[step + 5, lane] = _rotate(a, 5) + mixed + e + constant + message[step, lane]
-    for lane in range(len(hashes)):
-        word = np.uint32(state[84, lane] + 0x67452301)
-        hashes[lane] = _rotate(word, 8) & 0x00FF00FF | _rotate(word, 24) & 0xFF00FF00
+    hashes = np.empty(_LANES, np.uint32)
+    for lane in range(_LANES):
+        digest = np.uint32(state[84, lane] + 0x67452301)
+        hashes[lane] = _rotate(digest, 8) & 0x00FF00FF | _rotate(digest, 24) & 0xFF00FF00
+    return hashes
 
 
 @kernel
@@ -86,19 +92,18 @@ def _gram_hashes(text: Bytes) -> Hashes:
             characters += 1
     starts[characters] = len(text)
     hashes = np.empty(max(0, characters - GRAM + 1), np.uint32)
-    message = np.zeros((80, _LANES), np.uint32)
-    state = np.empty((85, _LANES), np.uint32)
     for first in range(0, len(hashes), _LANES):
-        batch = hashes[first : first + _LANES]
-        message[:4] = 0  # A 3-gram and its end mark take at most 13 bytes.
-        for lane in range(len(batch)):
+        lanes = min(_LANES, len(hashes) - first)
+        blocks = np.zeros((16, _LANES), np.uint32)
+        for lane in range(lanes):
             start = starts[first + lane]
             size = starts[first + lane + GRAM] - start
-            for index in range(size + 1):
-                byte = np.int64(text[start + index]) if index < size else 0x80
-                message[index >> 2, lane] |= byte << (24 - 8 * (index & 3))
-            message[15, lane] = 8 * size
-        _sha1(message, state, batch)
+            for index in range(size):
+                blocks[index >> 2, lane] |= text[start + index] << (24 - 8 * (index & 3))
+            blocks[size >> 2, lane] |= 0x80 << (24 - 8 * (size & 3))
+            blocks[15, lane] = 8 * size
+        for lane, digest in enumerate(_sha1(blocks)[:lanes]):
+            hashes[first + lane] = digest
     return hashes
 
 

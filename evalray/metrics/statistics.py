@@ -161,7 +161,7 @@ def _mean(values: Floats, sums: Floats) -> float:
     return float(np.clip(sums.sum() / len(values), values.min(), values.max()))
 
 
-def _effective_documents(sizes: Floats) -> float:
+def _effective_documents(sizes: Floats | NDArray[np.intp]) -> float:
     """How many documents of equal size would weigh as evenly as these do (Kish, 1965)."""
     return float(sizes.sum() ** 2 / np.square(sizes).sum())
 
