@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evalray.blocklist import automaton
 from evalray.blocklist.storage import FileKind, decode, encode
@@ -52,7 +53,7 @@ class Segment:
     def write(cls, folder: Path, entries: Sequence[Entry]) -> "Segment":
         vocabulary, symbols, ends = _number_words(entries)
         states, edges = automaton.build(symbols)
-        arrays = {
+        arrays: dict[str, NDArray[Any]] = {
             "symbols": symbols,
             "document_ends": ends,
             "states": states.ravel(),

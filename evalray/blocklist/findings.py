@@ -1,0 +1,48 @@
+"""What a blocklist holds, and what it finds in a text, as plain data."""
+
+from dataclasses import asdict
+from typing import Any
+
+from evalray.blocklist.building import Blocklist
+from evalray.blocklist.filter import Tokenizing
+from evalray.data import Document
+
+
+def summarise(protected: Blocklist) -> dict[str, Any]:
+    header, index, intake = protected.filter.header, protected.index, protected.intake
+    facts: dict[str, Any] = {
+        "path": str(protected.filter.path),
+        "index": str(index.path),
+        "documents": index.documents,
+        "words": index.words,
+        "unit": header.unit,
+        "n": header.n,
+        "count": header.count,
+        "capacity": header.capacity,
+        "error_rate": header.error_rate,
+        "current_error_rate": header.current_error_rate,
+        "tokenizer": header.tokenizer,
+        "tokenizer_fingerprint": header.tokenizer_fingerprint,
+        "digest": header.digest,
+    }
+    return facts | (asdict(intake) if intake else {})
+
+
+def examine(
+    protected: Blocklist, tokenizer: Tokenizing | None, document: Document, min_words: int
+) -> dict[str, Any]:
+    """What a text quotes. The n-gram counts are None without the filter's tokenizer."""
+    text = document.text
+    longest = protected.index.longest_quote(text)
+    ids = tokenizer.encode_texts([text])[0] if tokenizer else None
+    return {
+        "id": document.id,
+        "longest_quote": longest.words if longest else 0,
+        "document": longest.document if longest else None,
+        "quotes": [
+            asdict(quote) | {"text": text[quote.start : quote.end]}
+            for quote in protected.index.quotes(text, min_words)
+        ],
+        "ngrams": None if ids is None else max(len(ids) - protected.filter.n + 1, 0),
+        "blocked_ngrams": None if ids is None else protected.filter.count_blocked(ids),
+    }
