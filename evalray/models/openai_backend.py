@@ -1,0 +1,365 @@
+"""A model behind an OpenAI-style server.
+
+Requests run on one event loop of the model's own, where an open one can be timed and cancelled.
+The retries are ours: the client's neither cover a garbled body nor limit a try's whole time.
+"""
+
+import asyncio
+import json
+import os
+import random
+import re
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError, as_completed
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any
+from urllib.parse import urlsplit
+
+from evalray.errors import EvalrayError, InputError, describe
+from evalray.models.contract import (
+    GenerateRequest,
+    Generation,
+    Model,
+    Progress,
+    Score,
+    ScoreRequest,
+)
+from evalray.models.settings import ModelSettings
+from evalray.models.thinking import CLOSE, OPEN, UNFINISHED, split_thinking
+from evalray.settings import flag_of
+
+_WAY_OUT = "Run the model itself, with --backend torch or --backend vllm."
+_CLOSED = "The model is closed."
+_FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_RETRY_AFTER, _CONNECT_TIMEOUT = 0.5, 30, 300, 10
+# Shorter keys are placeholders such as "EMPTY", which an output may hold by chance.
+_REAL_KEY_LENGTH = 12
+# Left out for a server that rejects them by name. Temperature and top-p never are.
+_DISPENSABLE = (
+    *("seed", "stop", "frequency_penalty", "presence_penalty"),
+    *("repetition_penalty", "top_k", "min_p", "chat_template_kwargs"),
+)
+_NORMAL_ENDS = ("stop", "eos", "eos_token", "stop_sequence", "end_turn")
+# Some servers answer 400 where others answer 401 or 404.
+_ABOUT_EVERY_ROW = re.compile(
+    r"model_not_found|(invalid|unknown) model|model \S+ (not found|does not exist)|api.key"
+    r"|provide a chat template|unsupported_(value|parameter)",
+    re.IGNORECASE,
+)
+
+
+def check_server_settings(settings: ModelSettings) -> None:
+    """Contacts nothing, and never repeats the URL, which may hold a secret."""
+    url, key = settings.base_url or "", _read_key()
+    if re.search("[@?#]", url) or (len(key) >= _REAL_KEY_LENGTH and key in url):
+        raise InputError(
+            "--base-url is saved with the run, so it cannot hold a user, password, key or query. "
+            "Remove them, and put the key in OPENAI_API_KEY."
+        )
+    if not _is_web_address(url):
+        raise InputError("--base-url is not a web address. Write it as http://localhost:8000/v1.")
+    if url.rstrip("/").endswith("/completions"):
+        raise InputError("--base-url must end before /chat/completions or /completions.")
+    for name in ("dtype", "revision", "tp_size", "gpu_mem", "max_model_len", "batch_size"):
+        if getattr(settings, name) != ModelSettings.model_fields[name].default:
+            raise InputError(f"With --backend openai the server decides {flag_of(name)}. Drop it.")
+    # EVALRAY_DEVICE alone is the machine's default, not a wish about this server.
+    if settings.device == "cuda" and "device" in settings.model_fields_set:
+        raise InputError("With --backend openai the server decides --device. Drop it.")
+
+
+def _is_web_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_host = bool((parts.hostname or "").encode("idna")) and parts.port != 0
+    except ValueError:
+        return False
+    return has_host and parts.scheme in ("http", "https") and url.isprintable() and " " not in url
+
+
+def _read_key() -> str:
+    key = os.environ.get("OPENAI_API_KEY", "").strip()
+    if not re.fullmatch("[!-~]*", key):
+        raise InputError("OPENAI_API_KEY holds a space or an unusual character. Set it again.")
+    return key
+
+
+class _FailedTry(Exception):
+    """`wait` is the least pause before another try, or None when trying again is useless."""
+
+    def __init__(self, reason: str, wait: float | None = 0.0) -> None:
+        super().__init__(reason)
+        self.wait = wait
+
+
+class OpenAIModel(Model):
+    def __init__(self, settings: ModelSettings) -> None:
+        check_server_settings(settings)
+        import openai
+
+        self._settings, self._key = settings, _read_key()
+        key = self._key or "unset"
+        self._client = openai.AsyncOpenAI(
+            base_url=settings.base_url,
+            api_key=key,
+            # Else the client's other environment variables could supply a key that we cannot hide.
+            default_headers={"Authorization": f"Bearer {key}"},
+            max_retries=0,
+            timeout=openai.Timeout(None, connect=_CONNECT_TIMEOUT),
+            http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
+        )
+        self._slots = asyncio.Semaphore(settings.concurrency)
+        # Each route that has answered, with the fields that it rejects.
+        self._working: dict[str, set[str]] = {}
+        self._fatal: EvalrayError | None = None
+        self._lock = threading.Lock()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return {"backend": "openai"}
+
+    def generate(
+        self, requests: Sequence[GenerateRequest], progress: Progress | None = None
+    ) -> list[Generation]:
+        for request in requests:
+            _refuse_logits(request)
+        futures = []
+        try:
+            with self._lock:
+                if self._loop.is_closed():
+                    raise EvalrayError(_CLOSED)
+                for request in requests:
+                    futures.append(asyncio.run_coroutine_threadsafe(self._ask(request), self._loop))
+            for future in as_completed(futures):
+                future.result()
+                if progress:
+                    progress(1.0)
+        except CancelledError:
+            raise EvalrayError(_CLOSED) from None
+        finally:
+            for future in futures:
+                future.cancel()
+        return [future.result() for future in futures]
+
+    def score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
+        raise InputError(f"Scoring a text needs logits, which a server does not give. {_WAY_OUT}")
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._loop.is_closed():
+                asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
+                self._loop.call_soon_threadsafe(self._loop.stop)
+                self._thread.join()
+                self._loop.close()
+
+    async def _shut_down(self) -> None:
+        # A cancellation can be lost while a connection is being made, so it is repeated.
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=0.1)
+        await self._client.close()
+
+    async def _ask(self, request: GenerateRequest) -> Generation:
+        # The slot is kept through the pauses, so a server that asks for a rest gets one.
+        async with self._slots:
+            tries, pause = 0, _FIRST_PAUSE
+            while self._fatal is None:
+                tries += 1
+                try:
+                    return _read_reply(await self._post(request), request, self._key)
+                except EvalrayError as error:
+                    self._fatal = type(error)(_quotable(str(error), self._key))
+                except _FailedTry as failure:
+                    if failure.wait is None or tries > self._settings.retries:
+                        count = f" Tried {tries} times." if tries > 1 else ""
+                        return Generation(error=_quotable(str(failure), self._key) + count)
+                    await asyncio.sleep(max(failure.wait, pause * random.uniform(0.75, 1)))
+                    pause = min(2 * pause, _LONGEST_PAUSE)
+            raise self._fatal
+
+    async def _post(self, request: GenerateRequest) -> Any:
+        import openai
+
+        route = "/chat/completions" if request.prompt.turns else "/completions"
+        rejected, limit = set(self._working.get(route, ())), self._settings.timeout
+        while True:
+            body = _request_body(request, self._settings, rejected)
+            try:
+                async with asyncio.timeout(limit):
+                    content = await self._client.post(route, cast_to=bytes, body=body)
+                break
+            except TimeoutError:
+                raise _FailedTry(f"The server's reply took over --timeout {limit:g} s.") from None
+            except openai.APIStatusError as error:
+                named = _rejected_fields(error.status_code, str(error.body), body)
+                if not named:
+                    raise self._explain_status(error, route) from None
+                rejected |= named
+            except openai.APIConnectionError as error:
+                cause = describe(error.__cause__ or error)
+                if not self._working and cause.startswith(("Connect", "Proxy")):
+                    raise EvalrayError(
+                        f"Cannot reach {self._settings.base_url} ({cause}). "
+                        "Start the server, or check --base-url."
+                    ) from None
+                raise _FailedTry(f"The connection to the server failed ({cause}).") from None
+        try:
+            reply = json.loads(content.decode(errors="replace"))
+        except ValueError:
+            raise _FailedTry("The server's reply is cut off or is not JSON.") from None
+        self._working[route] = rejected
+        return reply
+
+    def _explain_status(self, error: Any, route: str) -> Exception:
+        status, settings = error.status_code, self._settings
+        said = f"The server answered {status}: {_server_message(error.body)}"
+        if route not in self._working:
+            if status in (401, 403):
+                way_out = "Check" if self._key else "Set"
+                return InputError(f"Access is denied. {way_out} OPENAI_API_KEY. {said}")
+            if status < 400:
+                return InputError("The server redirects. Give the final address as --base-url.")
+            if status in (404, 405) or (status == 400 and _ABOUT_EVERY_ROW.search(str(error.body))):
+                return InputError(
+                    f"Cannot use '{settings.model}' at {str(settings.base_url).rstrip('/')}{route}."
+                    f" Check --model, --base-url (most end in /v1) and --prompt-style. {said}"
+                )
+            if status == 402 or error.code == "insufficient_quota":
+                return EvalrayError(f"The account has no credit left. {said}")
+        if status < 500 and status not in (408, 409, 429):
+            return _FailedTry(said, None)
+        wait = _retry_after(error.response.headers)
+        if wait > _LONGEST_RETRY_AFTER:
+            return _FailedTry(f"Asked to wait {wait:,.0f} s; use --retry-failed then. {said}", None)
+        return _FailedTry(said, wait)
+
+
+def _refuse_logits(request: GenerateRequest) -> None:
+    decoding = request.decoding
+    needs = {
+        f"the method {type(request.method).__name__}": request.method.needs_logits,
+        "a second prompt": request.second_prompt is not None,
+        "ignoring end tokens": decoding.ignore_end,
+        "top-k sampling": decoding.top_k > 0,
+        "reporting log-probabilities": decoding.logprobs is not None,
+    }
+    for what, asked in needs.items():
+        if asked:
+            raise InputError(f"A server gives no access to logits, which {what} needs. {_WAY_OUT}")
+
+
+def _request_body(
+    request: GenerateRequest, settings: ModelSettings, rejected: set[str]
+) -> dict[str, Any]:
+    prompt, decoding = request.prompt, request.decoding
+    body: dict[str, Any] = {
+        "model": settings.model,
+        # A server that does not know the newer name would ignore it and never stop.
+        "max_completion_tokens" if "max_tokens" in rejected else "max_tokens": (
+            decoding.max_new_tokens
+        ),
+        "temperature": decoding.temperature,
+        "top_p": decoding.top_p,
+        "seed": request.seed % 2**31,
+        "frequency_penalty": 0,
+        "presence_penalty": 0,
+        # Not OpenAI's, but vLLM and others take a missing one from the checkpoint.
+        "repetition_penalty": 1,
+    }
+    if decoding.temperature > 0:
+        body |= {"top_k": -1, "min_p": 0}
+    # A server would stop inside the thinking too. OpenAI takes four; we apply all to the answer.
+    if decoding.stop and not settings.thinking:
+        body["stop"] = decoding.stop[:4]
+    if prompt.turns:
+        body["messages"] = prompt.turns
+        body["chat_template_kwargs"] = {"enable_thinking": settings.thinking}
+    else:
+        body["prompt"] = prompt.text
+    return {name: value for name, value in body.items() if name not in rejected}
+
+
+def _rejected_fields(status: int, complaint: str, body: Mapping[str, Any]) -> set[str]:
+    words = set(re.findall(r"\w+", complaint)) if status in (400, 422) else set()
+    renamed = ("max_tokens",) if "max_completion_tokens" in words else ()
+    return words.intersection(body, (*_DISPENSABLE, *renamed))
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    value = headers.get("retry-after", "")
+    with suppress(ValueError):
+        return max(0.0, float(value))
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(value):
+            return max(0.0, mktime_tz(date) - time.time())
+    return 0.0
+
+
+def _read_reply(reply: Any, request: GenerateRequest, key: str) -> Generation:
+    match reply:
+        case {"choices": [dict(choice), *_]} if not reply.get("error"):
+            message = choice.get("message") if request.prompt.turns else choice
+        case _:
+            raise _FailedTry(f"The server's reply has no choices: {_server_message(reply)}")
+    message = message if isinstance(message, dict) else {}
+    content = _text(message.get("content" if request.prompt.turns else "text"), key)
+    reasoning = _text(message.get("reasoning_content") or message.get("reasoning"), key)
+    end, stops = choice.get("finish_reason"), request.decoding.stop
+    if message.get("refusal"):
+        raise _FailedTry(f"The server refused: {message['refusal']}", None)
+    if end not in (*_NORMAL_ENDS, "length") and (end or not (content or reasoning)):
+        wait = 0.0 if end in ("abort", "error") else None
+        raise _FailedTry(f"The server gave no whole output (finish reason {end}).", wait)
+    if not content and (end not in _NORMAL_ENDS or content is None or (reasoning and stops)):
+        if reasoning or (end == "length" and _thought_unseen(reply)):
+            return Generation("", (), "unfinished_thinking", reasoning, UNFINISHED)
+        raise _FailedTry(f"The server's reply has no content (finish reason {end}).", None)
+    content = content or ""
+    # Some templates open the block in the prompt, so that only its end is in the reply.
+    before, closed, _ = content.partition(CLOSE)
+    opened = bool(request.prompt.turns and closed) and OPEN not in before and not reasoning
+    split = split_thinking(content, opened)
+    thinking = reasoning or split.thinking
+    if split.unfinished:
+        return Generation("", (), "unfinished_thinking", thinking, UNFINISHED)
+    cut = min((split.answer.find(stop) for stop in stops if stop in split.answer), default=None)
+    ran_out = end == "length" and cut is None
+    return Generation(split.answer[:cut], (), "length" if ran_out else "stop", thinking)
+
+
+def _thought_unseen(reply: Any) -> bool:
+    match reply:
+        case {"usage": {"completion_tokens_details": {"reasoning_tokens": int(count)}}}:
+            return count > 0
+    return False
+
+
+def _text(value: Any, key: str) -> str | None:
+    """Text that can be stored: no key, and no half of a surrogate pair."""
+    if isinstance(value, list):
+        parts = [part.get("text") for part in value if isinstance(part, dict)]
+        value = "".join(part for part in parts if isinstance(part, str)) or None
+    if not isinstance(value, str):
+        return None
+    text = re.sub("[\ud800-\udfff]", "\ufffd", value)
+    return text.replace(key, "[key]") if len(key) >= _REAL_KEY_LENGTH else text
+
+
+def _server_message(body: Any) -> str:
+    while isinstance(body, dict) and (inner := body.get("error") or body.get("message")):
+        body = inner
+    return str(body or "no reason given")
+
+
+def _quotable(text: str, key: str) -> str:
+    """One short, printable line, without the key or a word that holds a stretch of it."""
+    pieces = [re.escape(key[start : start + 8]) for start in range(len(key) - 7)]
+    secret = re.compile("|".join(pieces) or rf"(?<!\w){re.escape(key)}(?!\w)")
+    words = "".join(char if char.isprintable() else " " for char in text[:2000]).split()
+    return " ".join("[key]" if key and secret.search(word) else word for word in words)[:500]
