@@ -23,7 +23,8 @@ _WINDOWS_PAGES = [
     *("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
     *("cp932", "gb18030", "cp949", "cp950"),
 ]
-_CONTROL = re.compile(rb"[\x00-\x08]")
+_CONTROL = re.compile(rb"[\x00-\x09\x0e-\x1f]")
+_BINARY = re.compile(rb"[\x01-\x08]")
 _WORD_BEYOND_ASCII = re.compile(rb"(?<![^\s,;])[^\s,;\x80-\xff]*+[\x80-\xff][^\s,;]*")
 # What other alphabets look like when read as Western European: a run of accented letters, or
 # a symbol inside a word.
@@ -83,8 +84,9 @@ def _initial_encoding(start: bytes, name: str, requested: str | None) -> str | N
         return _unmarked_utf16(sample) or "utf-16-le"
     if encoding_found := requested or _unmarked_utf16(sample):
         return encoding_found
-    controls = len(_CONTROL.findall(sample))
-    if controls > max(8, len(sample) // 50):
+    if 50 * len(_BINARY.findall(sample)) > max(400, len(sample)) or 2 * sample.count(0) > len(
+        sample
+    ):
         raise InputError(
             f"{name} is not text. Use CSV, TSV, JSON, Parquet or plain text; if it is one of "
             "them, name its encoding with --encoding."
@@ -96,6 +98,10 @@ def _unmarked_utf16(sample: bytes) -> str | None:
     """Text in any script has ASCII separators, which in UTF-16 put zeros on one side."""
     even, odd = sample[0::2].count(0), sample[1::2].count(0)
     if max(even, odd) < 2 or min(even, odd) * 2 > max(even, odd):
+        return None
+    # UTF-16 passes for UTF-8 only in the alphabets where every other byte is a control code.
+    is_utf8 = "\ufffd" not in sample.decode("utf-8", "replace")[:-1]
+    if is_utf8 and 3 * len(_CONTROL.findall(sample)) < len(sample):
         return None
     encoding = "utf-16-le" if odd > even else "utf-16-be"
     # In other encodings a stray NUL is rare beside the spaces and line ends that have none.

@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 from evalray.data.layouts import ColumnMatcher, Records
 from evalray.errors import InputError
@@ -13,8 +13,10 @@ _DELIMITERS = ",\t;|"
 # A lone surrogate splits nothing, so the cells of a one-column file may hold bare commas.
 _NO_DELIMITER = "\udfff"
 _HEADER_SEARCH_LINES = 50
+_TITLE_LINES = 4
 _HEADER_MAX_CHARS = 1 << 16
-_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
+_SEPARATOR_LINE = re.compile(r'"?sep=([^\w "\n])"?[,;\t]*\n?', re.IGNORECASE)
+_COLUMN_NAME = re.compile(r"([A-Za-z_][\w.-]*)?", re.ASCII)
 _QUOTING = 'Put double quotes round a cell that holds separators or quotes, and write " as "".'
 
 
@@ -31,6 +33,11 @@ class _Header:
     @property
     def filled(self) -> int:
         return sum(map(bool, self.names))
+
+    @property
+    def width(self) -> int:
+        """Up to the last name: spreadsheets add empty columns on the right."""
+        return max((index for index, name in enumerate(self.names, 1) if name), default=0)
 
     @property
     def spaced(self) -> bool:
@@ -60,14 +67,16 @@ def read_delimited(chunks: Iterator[str], name: str, matcher: ColumnMatcher) -> 
         return
     names = header.names
     indices = {field: names.index(column) for field, column in matcher.choose(names, name).items()}
-    named_width = max(index for index, column in enumerate(names) if column) + 1
+    width = header.width
     body = chain(top[header.line + 1 :], lines)
     for origin, cells in _parse(body, header, name):
         if all(not cell or cell.isspace() for cell in cells):
             continue
+        if cells == ["```"] and top[0].startswith("```"):  # pasted from a chat
+            continue
         if cells == header.cells and header.filled > 1:  # files joined end to end
             continue
-        if len(cells) < named_width or any(cell.strip() for cell in cells[len(names) :]):
+        if len(cells) < width or any(cell.strip() for cell in cells[len(names) :]):
             raise InputError(
                 f"{origin} has {len(cells)} cell(s), but the header has {len(names)}. "
                 f"Complete or remove the row. {_QUOTING}"
@@ -98,28 +107,37 @@ def _find_header(top: list[str], matcher: ColumnMatcher) -> _Header | None:
     delimiters, first = _DELIMITERS, 0
     if top and (declared := _SEPARATOR_LINE.fullmatch(top[0])):
         delimiters, first = declared[1], 1
-    best, best_rank = None, (0, 0)
-    for delimiter in delimiters:
-        widest_above = 0
-        for line in range(first, len(top)):
-            header = _Header(line, delimiter, _split(top[line], delimiter))
-            known = matcher.recognised(header.names)
-            # Title rows are narrower than the table. Below a row as wide as itself, a line that
-            # happens to hold a word like "article" is data.
-            plausible = header.filled > widest_above or (known == header.filled > 1)
-            if known == header.filled == 1 and widest_above == 1:
-                plausible = not top[line - 1].strip(_DELIMITERS + " \n")
-            if known and plausible and (known, len(header.cells)) > best_rank:
-                best, best_rank = header, (known, len(header.cells))
-            widest_above = max(widest_above, header.filled)
-            if top[line].count('"') % 2:  # the lines that follow are inside a cell
-                break
-    if best is not None:
-        return best
     filled = [line for line in range(first, len(top)) if top[line].strip(_DELIMITERS + '" \n')]
-    guesses = [_Header(line, d, _split(top[line], d)) for line in filled[:4] for d in delimiters]
-    tables = [h for h in guesses if h.filled > 1 and all(len(cell) <= 40 for cell in h.cells)]
-    return next(iter(tables or guesses), None)
+    readings = [[_Header(line, d, _split(top[line], d)) for line in filled] for d in delimiters]
+    # A table below shows that a lone word such as "Content" is a title, not a column.
+    tables = [
+        row
+        for rows in readings
+        for row, below in pairwise(rows[: _TITLE_LINES + 2])
+        if 1 < row.width == below.width and all(map(_COLUMN_NAME.fullmatch, row.cells))
+    ]
+    best, best_rank = None, (0, 0, 0)
+    for rows in readings:
+        widest_above = 0
+        for index, row in enumerate(rows):
+            known = matcher.recognised(row.names)
+            if len(row.cells) == 1:
+                plausible = index <= _TITLE_LINES and not tables
+            else:
+                # Title rows are narrower than the table. Below a row as wide as itself, a line
+                # that happens to hold a word like "article" is data.
+                plausible = row.width > widest_above or known == row.filled
+            rank = (known, row.width, len(row.cells))
+            if known and plausible and rank > best_rank:
+                best, best_rank = row, rank
+            widest_above = max(widest_above, row.width)
+            if top[row.line].count('"') % 2:  # the lines that follow are inside a cell
+                break
+    if best or not filled:
+        return best
+    return min(tables, key=lambda row: row.line, default=None) or max(
+        (rows[0] for rows in readings), key=lambda row: row.width
+    )
 
 
 def _parse(lines: Iterator[str], header: _Header, name: str) -> Iterator[tuple[str, list[str]]]:

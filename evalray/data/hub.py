@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from evalray.data.layouts import ColumnMatcher, Records
@@ -37,7 +38,7 @@ def _stream(name: str, source: Source) -> Any:
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request to a host other than the hub
     default_config, default_split = _DEFAULTS.get(name.lower(), (None, None))
     config = source.config or default_config
-    path = f"hf://datasets/{name}"
+    path = f"hf://datasets/{name}" if Path(name).exists() else name
     try:
         builder = datasets.load_dataset_builder(path, config, revision=revision)
     except ValueError:
@@ -83,7 +84,8 @@ def _explain(name: str, error: Exception) -> str:
     causes: list[BaseException] = [error]
     while causes[-1].__cause__ is not None:
         causes.append(causes[-1].__cause__)
-    if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
+    # `datasets` drops the cause of this one.
+    if isinstance(error, errors.GatedRepoError) or "is a gated dataset" in str(error):
         return (
             f"The hub data set {name} is gated. Ask for access on its page, then run "
             "'hf auth login' or set HF_TOKEN."

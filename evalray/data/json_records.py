@@ -123,7 +123,13 @@ def read_json(
     for origin, record in chain(sample, records):
         if not record.keys() <= columns.keys():
             columns |= dict.fromkeys(record)
-            chosen = matcher.choose(list(columns), origin) | chosen
+            before, chosen = chosen, matcher.choose(list(columns), origin)
+            for field, column in before.items():
+                if chosen.get(field) != column:
+                    raise InputError(
+                        f"{origin} has {chosen.get(field)!r} where earlier records have "
+                        f"{column!r}. Use one key throughout, or choose with --column {field}=NAME."
+                    )
         yield origin, {field: record.get(column) for field, column in chosen.items()}
 
 

@@ -1,5 +1,6 @@
 """Deciding which column fills which field."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -28,7 +29,6 @@ EMPTY_QUESTION = " question"
 UNLEARNING_COLUMNS = ("answer", "question")
 
 _COLUMNS_SHOWN = 30
-_SPACERS = str.maketrans("_-\ufeff", "   ")
 
 
 class ColumnMatcher:
@@ -121,9 +121,9 @@ class ColumnMatcher:
         return chosen
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _plain(name: str) -> str:
-    return "_".join(name.translate(_SPACERS).casefold().split())
+    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().casefold())
 
 
 def _find(name: str, columns: Sequence[str]) -> str | None:

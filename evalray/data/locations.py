@@ -109,8 +109,8 @@ def _local_files(path: Path) -> list[DataFile]:
         matches = glob.iglob(str(path), recursive=True)  # noqa: PTH207 (the pattern may be absolute)
         files = (match for match in matches if Path(match).is_file())
         return _select(str(path), _glob_root(str(path)), files, opener, by_glob=True)
-    siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
-    hint = did_you_mean(path.name, (Path(sibling).name for sibling in siblings))
+    siblings = path.parent.iterdir() if path.parent.is_dir() else ()
+    hint = did_you_mean(path.name, (sibling.name for sibling in siblings))
     if not hint and not path.suffix:
         hint = " A hub data set is written OWNER/NAME or hf://datasets/OWNER/NAME."
     raise InputError(f"There is no file or folder {path}.{hint}")
