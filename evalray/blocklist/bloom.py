@@ -17,6 +17,7 @@ from evalray.metrics.kernel import kernel
 Table = NDArray[np.uint64]
 Ids = NDArray[np.int64]
 
+_KEYS_AT_ONCE = 64
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ZERO, _ONE, _LANE = np.uint64(0), np.uint64(1), np.uint64(63)
 
@@ -68,15 +69,30 @@ def _present(table: Table, probes: int, context: np.uint64, lanes: np.uint64) ->
 
 
 @kernel
-def _insert(table: Table, probes: int, context: np.uint64, lane: int) -> bool:
-    """Store a key, and say whether it is new."""
-    fresh = _ZERO
-    for number in range(probes):
-        index, rotation = _probe(table, context, number)
-        bit = _ONE << ((rotation + np.uint64(lane)) & _LANE)
-        fresh |= bit & ~table[index]
-        table[index] |= bit
-    return bool(fresh != _ZERO)
+def _insert(table: Table, probes: int, contexts: Table, lanes: Ids) -> int:
+    """Store keys, and count the new ones."""
+    indices = np.empty(_KEYS_AT_ONCE * probes, np.uint64)
+    bits = np.empty(_KEYS_AT_ONCE * probes, np.uint64)
+    new = 0
+    for first in range(0, len(contexts), _KEYS_AT_ONCE):
+        keys = min(_KEYS_AT_ONCE, len(contexts) - first)
+        for key in range(keys):
+            for number in range(probes):
+                index, rotation = _probe(table, contexts[first + key], number)
+                indices[key * probes + number] = index
+                bits[key * probes + number] = _ONE << (
+                    (rotation + np.uint64(lanes[first + key])) & _LANE
+                )
+        # In a loop that does nothing else, the cache misses of a large table overlap.
+        for place in range(keys * probes):
+            bits[place] &= ~table[indices[place]]
+        for key in range(keys):
+            fresh = _ZERO
+            for place in range(key * probes, (key + 1) * probes):
+                fresh |= bits[place] & ~table[indices[place]]
+                table[indices[place]] |= bits[place]
+            new += int(fresh != _ZERO)
+    return new
 
 
 @kernel
@@ -84,14 +100,16 @@ def insert_windows(
     ngrams: Table, probes: int, prefixes: Table, prefix_probes: int, ids: Ids, ends: Ids, n: int
 ) -> int:
     """Store every window of the documents that end at `ends`, and count the new ones."""
-    new, start = 0, 0
+    starts, contexts = np.empty(len(ids), np.uint64), np.empty(len(ids), np.uint64)
+    lanes, count, start = np.empty(len(ids), np.int64), 0, 0
     for end in ends:
         for last in range(start + n - 1, end):
-            prefix = _hash(ids, last - n + 1, last)
-            _insert(prefixes, prefix_probes, prefix, 0)
-            new += _insert(ngrams, probes, _mix(prefix, ids[last] >> 6), ids[last] & 63)
+            starts[count] = _hash(ids, last - n + 1, last)
+            contexts[count], lanes[count] = _mix(starts[count], ids[last] >> 6), ids[last] & 63
+            count += 1
         start = end
-    return new
+    _insert(prefixes, prefix_probes, starts[:count], np.zeros(count, np.int64))
+    return _insert(ngrams, probes, contexts[:count], lanes)
 
 
 @kernel

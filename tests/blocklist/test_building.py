@@ -4,6 +4,7 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from hashlib import sha256
 from itertools import count
 from pathlib import Path
 
@@ -226,3 +227,11 @@ def test_a_missing_or_mismatched_index_is_refused(small, path, numbers, document
     assert holds(build_blocklist(path, documents("1 1 1"), numbers, 3, overwrite=True), "1 1 1")
     with pytest.raises(InputError, match="no blocklist at"):
         Blocklist.open(path.with_name("absent"))
+
+
+def test_format_1_is_unchanged(small):
+    """Files outlive releases: another hashing or layout needs another format number."""
+    tables = b"".join(table.tobytes() for table in small.filter.tables.values())
+    assert sha256(tables).hexdigest()[:16] == "dd367fd540c89035"
+    assert small.filter.digest[:16] == "acb7cb06f75c24a9"
+    assert sha256(small.index.segments[0].path.read_bytes()).hexdigest()[:16] == "a10ab8598a9fef41"

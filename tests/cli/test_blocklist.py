@@ -1,0 +1,147 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from evalray.cli.blocklist import blocklist
+from evalray.errors import InputError
+from tests import tiny
+
+FERRY = "The old ferry crossed the grey river at noon, with seven crates of pears."
+LAMP = "A keeper carried the lamp to the northern tower and painted the ladder."
+BAKER = "The baker opened a quiet school in the valley in winter."
+
+
+def run(*arguments, **options):
+    words = [str(argument) for argument in arguments]
+    result = CliRunner().invoke(blocklist, words, catch_exceptions=False, **options)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def answer(*arguments, **options):
+    return json.loads(run(*arguments, "--json", **options).stdout)
+
+
+def save(path, *rows):
+    path.write_text("\n".join(json.dumps(row) for row in rows))
+    return path
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return save(tmp_path / "corpus.jsonl", {"text": FERRY}, {"text": LAMP})
+
+
+@pytest.fixture
+def file(tmp_path, corpus, tiny_model):
+    run("build", "-d", corpus, "-m", tiny_model, "--n", 4, "-o", tmp_path / "list")
+    return tmp_path / "list"
+
+
+def test_info_tells_what_was_built(file, tiny_model):
+    facts = answer("info", file)
+    assert facts == answer("info", "--blocklist", file)
+    expected = {"n": 4, "documents": 2, "words": 27, "error_rate": 1e-6, "tokenizer": tiny_model}
+    assert expected.items() <= facts.items()
+    assert facts["digest"] in run("info", file).stdout
+
+
+def test_check_finds_quotes_and_counts_blocked_ngrams(file):
+    whole = answer("check", file, FERRY)
+    assert (whole["longest_quote"], whole["document"]) == (14, "0")
+    assert whole["blocked_ngrams"] == whole["ngrams"] > 0
+    assert answer("check", file, BAKER)["blocked_ngrams"] == 0
+
+    text = "Then: CARRIED the lamp to the sea."
+    found = answer("check", file, text)
+    assert found["quotes"] == [
+        {"words": 5, "document": "1", "start": 6, "end": 29, "text": "CARRIED the lamp to the"}
+    ]
+    assert found == answer("check", "--blocklist", file, *text.split())
+    assert found == answer("check", file, "--text", text)
+    assert found == answer("check", file, input=text)
+    assert found == answer("check", file, "-", input=text)
+    assert "Longest quote: 5 words, from document 1" in run("check", file, text).stdout
+
+
+def test_check_reads_data(file, tmp_path):
+    outputs = save(tmp_path / "out.jsonl", {"reply": "Zebra!"}, {"reply": LAMP})
+    arguments = ("check", file, "-d", outputs, "--column", "text=reply")
+    found = answer(*arguments)
+    assert found["longest_quote"] == 13
+    assert [(text["id"], text["document"]) for text in found["texts"]] == [("0", None), ("1", "1")]
+    assert "Text 1\n  Longest quote: 13 words" in run(*arguments).stdout
+
+
+def test_add_names_sources_apart_and_counts_a_text_once(file, tmp_path):
+    more = save(tmp_path / "more.jsonl", {"text": BAKER}, {"text": FERRY})
+    facts = answer("add", file, "-d", more)
+    assert (facts["added"], facts["repeated"], facts["documents"]) == (1, 1, 3)
+    found = answer("check", file, BAKER)
+    assert (found["document"], found["blocked_ngrams"]) == ("more.jsonl:0", found["ngrams"])
+    assert "shorter than n=4" in run("add", file, "--text", "a").stderr
+
+
+def test_a_moved_or_other_tokenizer(tmp_path, corpus, tiny_model, monkeypatch):
+    file, model = tmp_path / "list", shutil.copytree(tiny_model, tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    assert answer("build", file, "-d", corpus, "-m", "model")["tokenizer"] == str(model)
+    shutil.rmtree(model)
+
+    result = run("check", file, FERRY, "--json")
+    assert "pass -m" in result.stderr
+    found = json.loads(result.stdout)
+    assert (found["longest_quote"], found["blocked_ngrams"]) == (14, None)
+    with pytest.raises(InputError, match="with -m"):
+        run("add", file, BAKER)
+    assert answer("add", file, BAKER, "-m", tiny_model)["added"] == 1
+
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["erry"])
+    other = tiny.make_model(tmp_path / "other", tokenizer=tokenizer)
+    for command in ("add", "check"):
+        with pytest.raises(InputError, match="tokenises differently"):
+            run(command, file, "Some text.", "-m", other)
+
+
+def test_an_overfull_blocklist_warns(file, corpus, tiny_model):
+    result = run("build", file, "-d", corpus, "-m", tiny_model, "--capacity", 5, "--overwrite")
+    assert "past its capacity" in result.stderr
+    assert "past its capacity" in answer("info", file)["warning"]
+
+
+def test_text_from_data_cannot_drive_the_terminal(file, tmp_path):
+    text = "[bold]one two \x1b]0;x\x07 three \x9b2J four \u202efive"
+    run("add", file, "-d", save(tmp_path / "odd.jsonl", {"id": "\x1b[31m\rid", "text": text}))
+    shown = run("check", file, text, color=True).stdout
+    assert shown.replace("\n", "").isprintable()
+    assert r"document \x1b[31m\rid: bold]one two \x1b]0;x\x07" in shown
+
+
+def test_bad_input_names_the_way_out(file, corpus, tiny_model):
+    for arguments, message in [
+        (["info"], "Name the blocklist"),
+        (["info", file, file], "one blocklist"),
+        (["info", corpus], "not a blocklist"),
+        (["check", file], "no text"),
+        (["check", file, corpus], "Read it with -d"),
+        (["add", file, corpus], "Read it with -d"),
+        (["add", file, "--text", " "], "no text"),
+        (["add", file, "--text", "a", "-d", corpus], "one way only"),
+        (["build", "-o", file, "-d", corpus, "-m", tiny_model], "--overwrite"),
+        (["build", "-o", corpus, "-d", corpus, "-m", tiny_model, "--overwrite"], "never"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            run(*arguments)
+    with pytest.raises(InputError, match="not UTF-8"):
+        run("check", file, input=FERRY.encode("utf-16"))
+
+
+def test_importing_the_commands_loads_nothing_heavy():
+    heavy = "{'numba', 'ray', 'torch', 'transformers'}"
+    script = f"import sys, evalray.cli.blocklist; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
