@@ -14,6 +14,7 @@ import click
 from evalray.cli.options import source_options
 
 from evalray.errors import InputError
+from evalray.terminal import printable
 
 if TYPE_CHECKING:
     from evalray.blocklist import Blocklist, Tokenizing
@@ -309,5 +310,4 @@ def _warn(message: str | None) -> None:
 
 
 def _say(line: str, err: bool = False) -> None:
-    """Print a line in which control characters from the data show as escapes."""
-    click.echo("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), err=err)
+    click.echo(printable(line.replace("\n", " ")), err=err)
