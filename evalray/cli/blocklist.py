@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from evalray.cli.options import source_options
 
+from evalray.cli.options import source_options
 from evalray.errors import InputError
 from evalray.terminal import printable
 
