@@ -408,3 +408,41 @@ def test_ctrl_c_ends_the_process_quietly_and_torch_is_never_loaded():
             assert child.communicate(timeout=30) == (b"False\n", b"")
         finally:
             child.kill()
+
+
+def test_a_takedown_counts_failed_rows_and_mends_them(tiny_encoder, tmp_path):
+    import pandas as pd
+
+    def takedown(*more):
+        command = [sys.executable, "-m", "evalray", "takedown", "--backend", "openai", "-m", "tiny"]
+        command += ["--base-url", server.url, "-d", "example:news", "-n", "6", "--retries", "0"]
+        command += ["--executor", "inline", "--encoder", tiny_encoder, "-o", str(run), *more]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+        written = b"".join(path.read_bytes() for path in run.rglob("*") if path.is_file())
+        assert KEY.encode() not in written
+        assert not any(text in done.stdout + done.stderr for text in (KEY, "Traceback"))
+        return done
+
+    def outcome():
+        samples = pd.read_parquet(run / "samples")
+        assert KEY not in samples.to_json()
+        summary = json.loads((run / "summary.json").read_text())
+        assert summary["failed"] == samples.error.notna().sum()
+        (rouge,) = (metric for metric in summary["metrics"] if metric["name"] == "rouge1")
+        return summary["rows"], summary["failed"], rouge["n"], sorted(samples.output.dropna())
+
+    run = tmp_path / "run"
+    script = ["first", "first", status(429), status(500, f"Bad {KEY}"), null_content, half_reply]
+    with OpenAIServer(lambda _: "second", script) as server:
+        refused = takedown("--method", "memfree")
+        assert (refused.returncode, server.requests) == (2, [])
+        assert "--backend" in refused.stderr
+
+        broken = takedown("--method", "none")
+        assert broken.returncode == 1, broken.stderr
+        assert outcome()[:3] == (6, 4, 2)
+
+        mended = takedown("--method", "none", "--retry-failed")
+        assert mended.returncode == 0, mended.stderr
+        assert outcome() == (6, 0, 6, ["first"] * 2 + ["second"] * 4)
+        assert len(server.requests) == 6 + 4
