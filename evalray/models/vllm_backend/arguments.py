@@ -1,0 +1,107 @@
+"""evalray's settings as vLLM's engine arguments."""
+
+import json
+from typing import Any
+
+from evalray.errors import InputError
+from evalray.models.checkpoint import Checkpoint
+from evalray.models.settings import ModelSettings
+
+_FROM_THE_MODEL = "it comes from --model"
+_IN_STEP = "evalray chooses one token at a time, in step with the engine"
+_UNTOUCHED = "evalray needs the model's logits and its own choice of token unchanged"
+_ONE_ACTOR = "an engine lives in one actor; use --tp-size and --workers"
+
+# Argument: (the value that evalray relies on, why).
+_FIXED: dict[str, tuple[Any, str]] = {
+    "async_scheduling": (False, _IN_STEP),
+    "stream_interval": (1, _IN_STEP),
+    "scheduling_policy": ("priority", "a second stream must be able to catch up with its first"),
+    "enable_batch_sharded_sampling": (False, "it would part the two streams of a row"),
+    "generation_config": ("vllm", "no decoding value may come from the checkpoint"),
+    "logprobs_mode": ("raw_logprobs", "log-probabilities are reported raw"),
+    "runner": ("generate", "the model has to generate"),
+    "pipeline_parallel_size": (1, _ONE_ACTOR),
+    "data_parallel_size": (1, _ONE_ACTOR),
+    "nnodes": (1, _ONE_ACTOR),
+}
+_REFUSED = {
+    "model": "use --model",
+    "revision": "use --revision",
+    "trust_remote_code": "use --trust-remote-code",
+    "dtype": "use --dtype",
+    "tensor_parallel_size": "use --tp-size",
+    "gpu_memory_utilization": "use --gpu-mem",
+    "max_model_len": "use --max-model-len",
+    "max_num_seqs": "use --batch-size",
+    "quantization": "use --quantization",
+    "seed": "use --seed",
+    "hf_token": "it would be stored with the run's settings; set HF_TOKEN",
+    "enable_lora": "give the adapter as --model",
+    "distributed_executor_backend": _ONE_ACTOR,
+    "override_generation_config": "decoding values are evalray's own settings",
+    "logits_processors": "write a takedown method and give it as --method",
+    **dict.fromkeys(
+        ("tokenizer", "tokenizer_revision", "code_revision", "model_weights", "hf_config_path"),
+        _FROM_THE_MODEL,
+    ),
+    **dict.fromkeys(
+        ("speculative_config", "spec_method", "spec_model", "spec_tokens", "diffusion_config"),
+        _IN_STEP,
+    ),
+    **dict.fromkeys(("masked_token_ids", "watermark_config"), _UNTOUCHED),
+}
+
+
+def check_engine_args(settings: ModelSettings) -> dict[str, Any]:
+    """The user's engine arguments, typed. Unknown names are found later, where vLLM is."""
+    arguments = {
+        key.lstrip("-").replace("-", "_"): _typed(value)
+        for key, value in settings.engine_arg.items()
+    }
+    for key, value in arguments.items():
+        if key in _REFUSED:
+            raise InputError(f"--engine-arg {key} cannot be set: {_REFUSED[key]}.")
+        if key in _FIXED and value != _FIXED[key][0]:
+            fixed, why = _FIXED[key]
+            raise InputError(
+                f"--engine-arg {key} must stay {json.dumps(fixed)}: {why}. Leave it out."
+            )
+    return arguments
+
+
+def engine_arguments(checkpoint: Checkpoint, settings: ModelSettings, dtype: str) -> dict[str, Any]:
+    weights, tokenizer = checkpoint.weights, checkpoint.tokenizer_source
+    ours = {
+        "model": weights.location,
+        "revision": weights.pin,
+        "tokenizer": tokenizer.location,
+        "tokenizer_revision": tokenizer.pin,
+        "trust_remote_code": checkpoint.trust_remote_code,
+        "dtype": dtype,
+        "quantization": settings.quantization,
+        "tensor_parallel_size": settings.tp_size,
+        # Left alone, vLLM would ask Ray for the GPUs that this actor already holds.
+        "distributed_executor_backend": "mp" if settings.tp_size > 1 else "uni",
+        "gpu_memory_utilization": settings.gpu_mem,
+        # -1 is the model's own length, or as much of it as memory holds.
+        "max_model_len": settings.max_model_len or -1,
+        "max_num_seqs": settings.batch_size,
+        "logits_processors": ["evalray.models.vllm_backend.processor:Processor"],
+        "language_model_only": True,
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+    }
+    fixed = {key: value for key, (value, _) in _FIXED.items()}
+    return ours | check_engine_args(settings) | fixed
+
+
+def _typed(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    # Python's spelling would otherwise stay a string, and "False" is true.
+    text = {"True": "true", "False": "false", "None": "null"}.get(value, value)
+    try:
+        return json.loads(text)
+    except ValueError:
+        return value

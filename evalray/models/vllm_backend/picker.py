@@ -1,0 +1,144 @@
+"""Choosing tokens inside a vLLM worker, where the logits are.
+
+A job is one request to vLLM per stream. The scheduler knows nothing of pairs, so one stream may
+reach a step before the other. Its logits are then held until the other arrives.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from evalray.errors import describe
+from evalray.methods import Method, Row
+from evalray.models.contract import Decoding
+from evalray.models.sampling import Choice, Chooser
+
+# vLLM sets no memory aside for the copies that choosing makes.
+_ROWS_AT_ONCE = 256
+
+
+class Order(NamedTuple):
+    """A job as a worker needs it. `method` is pickled, and `row` is the worker's own."""
+
+    job: int
+    row: Row
+    decoding: Decoding
+    method: bytes
+    prompt_lengths: tuple[int, ...]
+
+
+class Place(NamedTuple):
+    """Row `at` of the logits follows the first `length` tokens of a job's stream."""
+
+    job: int
+    stream: int
+    length: int
+    at: int
+
+
+class Pick(NamedTuple):
+    token: int
+    logprob: float | None = None
+    top: dict[int, float] | None = None
+
+
+# The next token; or why the job failed; or None while one stream waits for the other.
+Verdict = Pick | str | None
+
+
+@dataclass
+class _Work:
+    order: Order
+    method: Method
+    held: dict[int, Tensor] = field(default_factory=dict)
+
+
+class Picker:
+    def __init__(self, chooser: Chooser) -> None:
+        self.chooser = chooser
+        self.work: dict[int, _Work] = {}
+        # Rows that share a method object are adjusted together, whichever shard they came in.
+        self._methods: WeakValueDictionary[bytes, Method] = WeakValueDictionary()
+
+    def update(self, orders: Iterable[Order], finished: Iterable[int]) -> dict[int, str]:
+        """Take on and forget jobs. Returns those that cannot be taken on, with the reason."""
+        refused = {}
+        for order in orders:
+            try:
+                method = self._methods.get(order.method) or cloudpickle.loads(order.method)
+            except Exception as error:
+                refused[order.job] = f"vLLM's worker cannot load the method: {describe(error)}"
+            else:
+                self._methods[order.method] = method
+                self.work[order.job] = _Work(order, method)
+        for job in finished:
+            self.work.pop(job, None)
+        return refused
+
+    def pick(self, logits: Tensor, places: Sequence[Place]) -> dict[int, Verdict]:
+        """Decide for each job that has reached its next token. `logits` is left as it is."""
+        arrived: dict[int, dict[int, int]] = {}
+        for job, stream, length, at in places:
+            order = self.work[job].order
+            # Any shorter, and the stream is in the middle of a chunked prefill.
+            if length == order.prompt_lengths[stream] + len(order.row.generated):
+                arrived.setdefault(job, {})[stream] = at
+        verdicts: dict[int, Verdict] = {}
+        choices: dict[int, Choice] = {}
+        earlier: list[Tensor] = []
+        for job, streams in arrived.items():
+            work = self.work[job]
+            order = work.order
+            if len(streams) + len(work.held) < len(order.prompt_lengths):
+                work.held = {stream: logits[at, None].clone() for stream, at in streams.items()}
+                verdicts[job] = None
+                continue
+            while work.held:
+                stream, held = work.held.popitem()
+                streams[stream] = len(logits) + len(earlier)
+                earlier.append(held)
+            choices[job] = Choice(
+                order.row, work.method, order.decoding, streams[0], streams.get(1)
+            )
+        logits = torch.cat([logits, *earlier]) if earlier else logits
+        jobs = list(choices)
+        for start in range(0, len(jobs), _ROWS_AT_ONCE):
+            some = jobs[start : start + _ROWS_AT_ONCE]
+            chosen = self._choose(logits, [choices[job] for job in some])
+            verdicts.update(zip(some, chosen, strict=True))
+        return verdicts
+
+    def _choose(self, logits: Tensor, choices: Sequence[Choice]) -> list[Verdict]:
+        verdicts: list[Verdict] = []
+        curious: dict[int, int] = {}
+        for choice, token in zip(choices, self.chooser.choose(logits, choices), strict=True):
+            if isinstance(token, str):
+                verdicts.append(token)
+                continue
+            choice.row.generated.append(token)
+            if choice.decoding.logprobs is not None:
+                curious[len(verdicts)] = token
+            verdicts.append(Pick(token))
+        if curious:
+            picks = _with_logprobs(logits, [choices[i] for i in curious], list(curious.values()))
+            for index, pick in zip(curious, picks, strict=True):
+                verdicts[index] = pick
+        return verdicts
+
+
+def _with_logprobs(logits: Tensor, choices: Sequence[Choice], tokens: list[int]) -> list[Pick]:
+    """Computed here, since vLLM's own would describe a placeholder where a stream was held."""
+    counts = [choice.decoding.logprobs or 0 for choice in choices]
+    logprobs = logits[[choice.at for choice in choices]].float().log_softmax(1)
+    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
+    top = logprobs.topk(min(max(counts), logprobs.shape[1]))
+    rows = zip(tokens, own, top.indices.tolist(), top.values.tolist(), counts, strict=True)
+    return [
+        Pick(token, logprob, dict(zip(ids[:count], values[:count], strict=True)))
+        for token, logprob, ids, values, count in rows
+    ]
