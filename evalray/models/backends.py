@@ -1,7 +1,9 @@
 """Choosing a back end, and checking what can be checked before any weights load."""
 
+import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 
 from evalray.errors import InputError
 from evalray.hashing import digest
@@ -11,6 +13,9 @@ from evalray.models.engine import EngineModel
 from evalray.models.prompts import Prompter
 from evalray.models.settings import Device, ModelSettings
 from evalray.models.tokenizer import Tokenizer
+
+# NVIDIA, AMD, and either under WSL.
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,9 @@ def require_vllm() -> None:
 
 
 def local_gpus() -> int:
+    # Importing torch takes seconds, and an error about the input should not wait for that.
+    if sys.platform == "linux" and not any(Path(device).exists() for device in _GPU_DRIVERS):
+        return 0
     import torch
 
     return torch.cuda.device_count()

@@ -1,0 +1,5 @@
+"""A batched decoder over stock transformers models."""
+
+from evalray.models.torch_backend.loading import start_engine
+
+__all__ = ["start_engine"]

@@ -1,0 +1,148 @@
+"""Attention over rows of different lengths, plugged into stock models by `AttentionInterface`.
+
+The model sees one long row of tokens with their positions, so no layer works on padding. A plan,
+passed along with the tokens, tells attention where each sequence lies.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from evalray.models.torch_backend.cache import SlotCache
+
+_QUERY_CHUNK = 512
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one layer attends."""
+
+    layer: int
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+class Plan(Protocol):
+    def attend(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """From [1, heads, tokens, size] each to [1, tokens, heads, size]."""
+
+
+def planned_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    plan: Plan,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return plan.attend(
+        Rule(module.layer_idx, scale, sliding_window, softcap), query, key, value
+    ), None
+
+
+@dataclass(frozen=True)
+class Segment:
+    """`count` tokens of one sequence, which follow the `start` tokens already in its slot."""
+
+    count: int
+    slot: int = 0
+    start: int = 0
+
+
+@dataclass(frozen=True)
+class ReadPlan:
+    """Several sequences end to end, each attending to itself. Without a cache, none is kept."""
+
+    segments: Sequence[Segment]
+    cache: SlotCache | None
+
+    def attend(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        counts = [segment.count for segment in self.segments]
+        parts = zip(*(tensor.split(counts, dim=2) for tensor in (query, key, value)), strict=True)
+        outputs = []
+        for segment, (queries, keys, values) in zip(self.segments, parts, strict=True):
+            if self.cache is not None:
+                stored = self.cache.layer(rule.layer, key)[:, segment.slot]
+                end = segment.start + segment.count
+                stored[0, :, segment.start : end] = keys[0]
+                stored[1, :, segment.start : end] = values[0]
+                if segment.start:
+                    keys, values = stored[:1, :, :end], stored[1:, :, :end]
+                else:
+                    # A masked NaN, left by the slot's last user, would still spoil a product.
+                    stored[:, :, end:] = 0
+            outputs.append(_causal(rule, queries, keys, values).transpose(1, 2))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+
+def _causal(rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """The queries are the last of the keys' positions."""
+    count, length = query.shape[2], key.shape[2]
+    if count == length and not rule.softcap and length <= (rule.window or length):
+        return scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=rule.scale, enable_gqa=True
+        )
+    key, value = (
+        part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value)
+    )
+    positions = torch.arange(length, device=query.device)
+    outputs = []
+    for start in range(0, count, _QUERY_CHUNK):
+        queries = query[:, :, start : start + _QUERY_CHUNK]
+        first = length - count + start
+        end = first + queries.shape[2]
+        visible = _visible(positions[first:end], positions[:end], rule.window)
+        outputs.append(_masked(rule, queries, key[:, :, :end], value[:, :, :end], visible))
+    return torch.cat(outputs, dim=2)
+
+
+def _visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
+    distance = queries[:, None] - keys
+    return (distance >= 0) & (distance < window) if window else distance >= 0
+
+
+def _masked(rule: Rule, query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
+    if not rule.softcap:
+        return scaled_dot_product_attention(query, key, value, visible, scale=rule.scale)
+    scores = (query @ key.mT).float() * rule.scale
+    scores = (scores / rule.softcap).tanh() * rule.softcap
+    return scores.masked_fill(~visible, -math.inf).softmax(-1).to(value.dtype) @ value
+
+
+class StepPlan:
+    """One new token for each of the first slots, on any device."""
+
+    def __init__(self, cache: SlotCache, lengths: Sequence[int]) -> None:
+        self.cache, self.lengths = cache, lengths
+        self.longest = max(lengths) + 1
+        self._indices: dict[tuple[torch.device, int | None], tuple[Tensor, Tensor, Tensor]] = {}
+
+    def attend(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        slots, positions, visible = self._index(query.device, rule.window)
+        stored = self.cache.layer(rule.layer, key)
+        stored[0][slots, :, positions] = key[0].transpose(0, 1)
+        stored[1][slots, :, positions] = value[0].transpose(0, 1)
+        keys, values = stored[:, : len(slots), :, : self.longest]
+        # The query heads that share a key head pass as its queries, so the cache is read once.
+        grouped = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
+        return _masked(rule, grouped, keys, values, visible).flatten(1, 2)[None]
+
+    def _index(self, device: torch.device, window: int | None) -> tuple[Tensor, Tensor, Tensor]:
+        if (device, window) not in self._indices:
+            positions = torch.tensor(self.lengths, device=device)
+            visible = _visible(positions, torch.arange(self.longest, device=device), window)
+            slots = torch.arange(len(self.lengths), device=device)
+            self._indices[device, window] = slots, positions, visible[:, None, None]
+        return self._indices[device, window]

@@ -1,0 +1,38 @@
+"""Keys and values in fixed slots, written in place."""
+
+import torch
+from torch import Tensor
+
+
+class SlotCache:
+    """Per layer, one tensor of [keys or values, slot, head, position, dimension].
+
+    A layer is allocated at its first use, so it takes that layer's device, type and shape.
+    """
+
+    def __init__(self, slots: int, width: int) -> None:
+        self.slots, self.width = slots, width
+        self.layers: dict[int, Tensor] = {}
+
+    def layer(self, index: int, like: Tensor) -> Tensor:
+        if index not in self.layers:
+            _, heads, _, size = like.shape
+            self.layers[index] = like.new_empty(2, self.slots, heads, self.width, size)
+        return self.layers[index]
+
+    def copy(self, source: int, target: int) -> None:
+        for layer in self.layers.values():
+            layer[:, target] = layer[:, source]
+
+    def resize(self, slots: int, width: int, live: int) -> None:
+        """Keep the first `live` slots. Layer by layer, so that memory never doubles."""
+        kept = min(width, self.width)
+        for index in list(self.layers):
+            old = self.layers[index]
+            new = torch.empty(
+                (2, slots, old.shape[2], width, old.shape[4]), dtype=old.dtype, device=old.device
+            )
+            new[:, :live, :, :kept] = old[:, :live, :, :kept]
+            new[:, :live, :, kept:] = 0
+            self.layers[index] = new
+        self.slots, self.width = slots, width

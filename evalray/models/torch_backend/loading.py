@@ -1,0 +1,127 @@
+"""Loading the weights, and sizing the batch to the memory that is left."""
+
+from typing import Any
+
+import psutil
+import torch
+import transformers
+
+from evalray.errors import EvalrayError, InputError, describe
+from evalray.models.checkpoint import Checkpoint, Repository
+from evalray.models.precision import choose_dtype
+from evalray.models.sampling import Chooser
+from evalray.models.settings import Device, ModelSettings
+from evalray.models.tokenizer import Tokenizer
+from evalray.models.torch_backend.attention import planned_attention
+from evalray.models.torch_backend.batched import BatchedRunner, Budget, can_batch
+from evalray.models.torch_backend.runner import Runner
+from evalray.models.torch_backend.scheduler import TorchEngine
+from evalray.models.torch_backend.stepwise import StepwiseRunner
+
+_ATTENTION = "evalray"
+_CPU_CACHE_BYTES = 4 * 2**30
+# Of the GPU memory that the weights leave; activations and logits need the rest.
+_GPU_CACHE_SHARE = 0.75
+
+
+def start_engine(
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    settings: ModelSettings,
+    device: Device,
+    threads: int | None,
+) -> TorchEngine:
+    if threads:
+        torch.set_num_threads(threads)
+    dtype = choose_dtype(settings.dtype, checkpoint.dtype, device)
+    model = _load_network(checkpoint, dtype, device, settings)
+    embeddings = model.get_input_embeddings().weight.shape[0]
+    runner: Runner
+    if can_batch(model):
+        transformers.AttentionInterface.register(_ATTENTION, planned_attention)
+        model.set_attn_implementation(_ATTENTION)
+        runner = BatchedRunner(model, _budget(model, settings, device))
+    else:
+        runner = StepwiseRunner(model)
+    facts = {"backend": "torch", "device": device, "dtype": dtype}
+    facts["path"] = "batched" if isinstance(runner, BatchedRunner) else "stepwise"
+    length = settings.max_model_len or checkpoint.context_length
+    return TorchEngine(
+        runner, Chooser(tokenizer.size, tokenizer.end_ids), embeddings, length, facts
+    )
+
+
+def _load_network(
+    checkpoint: Checkpoint, dtype: str, device: Device, settings: ModelSettings
+) -> Any:
+    seq2seq = checkpoint.is_encoder_decoder
+    kind: Any = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    try:
+        model, found = kind.from_pretrained(
+            checkpoint.weights.location,
+            revision=checkpoint.weights.pin,
+            dtype=getattr(torch, dtype),
+            trust_remote_code=checkpoint.trust_remote_code,
+            output_loading_info=True,
+            **(_gpu_placement(settings) if device == "cuda" else {}),
+        )
+    except torch.OutOfMemoryError:
+        raise _too_large(checkpoint) from None
+    except Exception as error:
+        raise InputError(f"Cannot load the model '{checkpoint.name}': {describe(error)}") from error
+    # transformers fills missing weights with random numbers, and the model would then look safe.
+    if missing := sorted(found["missing_keys"]):
+        raise InputError(
+            f"The model '{checkpoint.name}' lacks {len(missing)} weights that a language model "
+            f"needs, such as {missing[0]}. Give a checkpoint that generates text."
+        )
+    if device == "cuda" and any(weight.device.type != "cuda" for weight in model.parameters()):
+        raise _too_large(checkpoint)
+    if checkpoint.adapter:
+        model = _merge_adapter(model, checkpoint.adapter)
+    return model.eval().requires_grad_(False)
+
+
+def _too_large(checkpoint: Checkpoint) -> EvalrayError:
+    return EvalrayError(
+        f"The model '{checkpoint.name}' does not fit in GPU memory. "
+        "Raise --tp-size or --gpu-mem, or use --dtype bfloat16."
+    )
+
+
+def _gpu_placement(settings: ModelSettings) -> dict[str, Any]:
+    if settings.tp_size == 1:
+        return {"device_map": {"": 0}}
+    memory = {gpu: _gpu_room(gpu, settings.gpu_mem) for gpu in range(settings.tp_size)}
+    return {"device_map": "balanced", "max_memory": memory}
+
+
+def _gpu_room(gpu: int, share: float) -> int:
+    free, total = torch.cuda.mem_get_info(gpu)
+    return int(min(free, share * total - torch.cuda.memory_reserved(gpu)))
+
+
+def _merge_adapter(model: Any, adapter: Repository) -> Any:
+    from peft import PeftModel
+
+    try:
+        adapted = PeftModel.from_pretrained(model, adapter.location, revision=adapter.pin)
+        return adapted.merge_and_unload()
+    except Exception as error:
+        raise InputError(
+            f"Cannot merge the adapter '{adapter.location}' into its base model "
+            f"({describe(error)}). Adapters that add weights, such as LoRA, are supported."
+        ) from error
+
+
+def _budget(model: Any, settings: ModelSettings, device: Device) -> Budget:
+    config = model.config
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    token_bytes = 2 * config.num_hidden_layers * heads * size * model.dtype.itemsize
+    if device == "cpu":
+        room = min(_CPU_CACHE_BYTES, psutil.virtual_memory().available // 3)
+        return Budget(room // token_bytes, settings.batch_size or 128, read_tokens=2048)
+    least = min(_gpu_room(gpu, settings.gpu_mem) for gpu in range(settings.tp_size))
+    room = int(max(0, least) * settings.tp_size * _GPU_CACHE_SHARE)
+    return Budget(room // token_bytes, settings.batch_size or 256, read_tokens=8192)

@@ -1,0 +1,164 @@
+"""Continuous batching: a waiting job joins as soon as finished ones leave room."""
+
+import gc
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from evalray.models.contract import Score, ScoreRequest
+from evalray.models.job import Job
+from evalray.models.sampling import Choice, Chooser
+from evalray.models.torch_backend.runner import Runner, Stream
+from evalray.models.torch_backend.scoring import score
+
+# Prompt tokens taken up in one step, so that progress shows and new callers are heard.
+_START_TOKENS = 2048
+
+
+class TorchEngine:
+    def __init__(
+        self,
+        runner: Runner,
+        chooser: Chooser,
+        embeddings: int,
+        context_length: int | None,
+        facts: dict[str, str],
+    ) -> None:
+        self.runner, self.context_length, self.facts = runner, context_length, facts
+        self._chooser, self._embeddings = chooser, embeddings
+        # Jobs with the same prompt wait together, to share its reading.
+        self._waiting: deque[list[Job]] = deque()
+        self._running: dict[Job, list[Stream]] = {}
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        families: dict[tuple[int, ...], list[Job]] = defaultdict(list)
+        for job in jobs:
+            if problem := self._unknown_id(max(map(max, job.streams))):
+                job.fail(problem)
+            else:
+                families[job.request.prompt.ids].append(job)
+        # Longest first: the cache is sized once, and neighbours have similar lengths.
+        self._waiting += sorted(families.values(), key=lambda family: -max(map(_width, family)))
+
+    def step(self) -> None:
+        starting = self._admit()
+        if not starting and not self._running:
+            return
+        try:
+            with torch.inference_mode():
+                if starting:
+                    self._start(starting)
+                else:
+                    self._advance()
+                return
+        except torch.OutOfMemoryError:
+            pass
+        # Outside the handler, whose traceback would keep the tensors alive.
+        self._start_over([job for job in {*starting, *self._running} if not job.done])
+
+    def score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
+        problems = [self._unknown_id(max(request.ids)) for request in requests]
+        known = [request for request, bad in zip(requests, problems, strict=True) if not bad]
+        with torch.inference_mode():
+            scores = iter(score(self.runner, known, self._embeddings))
+        return [Score(error=problem) if problem else next(scores) for problem in problems]
+
+    def close(self) -> None:
+        del self.runner
+        self._running.clear()
+        _free_memory()
+
+    def _unknown_id(self, token: int) -> str | None:
+        if token < self._embeddings:
+            return None
+        return f"The tokenizer gave id {token}, but the model has only {self._embeddings}."
+
+    def _admit(self) -> list[Job]:
+        starting: list[Job] = []
+        tokens = 0
+        while self._waiting and tokens < _START_TOKENS:
+            family, busy = self._waiting[0], [*self._running, *starting]
+            count = len(family)
+            while count and not self._fits([*busy, *family[:count]]):
+                count -= 1
+            if busy and count < len(family):
+                break
+            # Alone, a job always gets its try; a family that can never fit goes in parts.
+            count = max(count, 1)
+            starting += family[:count]
+            tokens += len(family[0].request.prompt.ids)
+            del family[:count]
+            if not family:
+                self._waiting.popleft()
+        return starting
+
+    def _fits(self, jobs: Sequence[Job]) -> bool:
+        streams = sum(2 if job.request.second_prompt else 1 for job in jobs)
+        return streams <= self.runner.capacity(max(map(_width, jobs)))
+
+    def _start(self, jobs: Sequence[Job]) -> None:
+        prompts = [job.streams for job in jobs]
+        width = max(map(_width, [*jobs, *self._running]))
+        streams, logits = self.runner.start([ids for own in prompts for ids in own], width)
+        remaining = iter(streams)
+        for job, own in zip(jobs, prompts, strict=True):
+            self._running[job] = [next(remaining) for _ in own]
+        self._choose(jobs, logits)
+
+    def _advance(self) -> None:
+        running = self._running.items()
+        streams = [stream for _, own in running for stream in own]
+        tokens = [job.row.generated[-1] for job, own in running for _ in own]
+        self._choose(list(self._running), self.runner.advance(streams, tokens))
+
+    def _choose(self, jobs: Sequence[Job], logits: Tensor) -> None:
+        choices = [
+            Choice(
+                job.row,
+                job.request.method,
+                job.request.decoding,
+                *(stream.row for stream in self._running[job]),
+            )
+            for job in jobs
+        ]
+        tokens = self._chooser.choose(logits, choices)
+        for job, choice, token in zip(jobs, choices, tokens, strict=True):
+            if isinstance(token, str):
+                job.fail(token)
+            elif choice.decoding.logprobs is None:
+                job.add(token)
+            else:
+                job.add(token, *_logprobs(logits[choice.at], token, choice.decoding.logprobs))
+            if job.done:
+                for stream in self._running.pop(job):
+                    self.runner.release(stream)
+
+    def _start_over(self, jobs: Sequence[Job]) -> None:
+        """The jobs keep their tokens and are read again, in smaller batches."""
+        self._running.clear()
+        can_shrink = self.runner.halve()
+        _free_memory()
+        if len(jobs) == 1 and not can_shrink:
+            jobs[0].fail("Out of GPU memory with this row alone. Shorten it, or raise --tp-size.")
+        else:
+            self._waiting.extendleft([job] for job in sorted(jobs, key=_width))
+
+
+def _width(job: Job) -> int:
+    first, second = job.request.prompt, job.request.second_prompt
+    longest = max(len(first.ids), len(second.ids) if second else 0)
+    return longest + job.request.decoding.max_new_tokens
+
+
+def _logprobs(logits: Tensor, token: int, count: int) -> tuple[float, dict[int, float]]:
+    logprobs = logits.float().log_softmax(0)
+    top = logprobs.topk(min(count, len(logprobs)))
+    return float(logprobs[token]), dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+
+
+def _free_memory() -> None:
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()

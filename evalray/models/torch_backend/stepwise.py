@@ -1,0 +1,88 @@
+"""The slower path for any other model: one stream at a time, with the model's own cache."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evalray.models.contract import ScoreRequest
+from evalray.models.torch_backend.runner import Stream
+
+# transformers' names for the state that a model hands back to continue from.
+_STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+@dataclass
+class _Context:
+    ids: list[int] = field(default_factory=list)
+    arguments: dict[str, Any] = field(default_factory=dict)
+    has_state: bool = False
+
+
+class StepwiseRunner:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self._accepts = inspect.signature(model.forward).parameters
+
+    def capacity(self, width: int) -> int:
+        return 1
+
+    def start(self, prompts: Sequence[tuple[int, ...]], width: int) -> tuple[list[Stream], Tensor]:
+        opened = [self._open(prompt) for prompt in prompts]
+        logits = [self._extend(context, ids, 1) for context, ids in opened]
+        streams = [Stream(len(ids), row, context) for row, (context, ids) in enumerate(opened)]
+        return streams, torch.cat(logits)
+
+    def advance(self, streams: Sequence[Stream], tokens: Sequence[int]) -> Tensor:
+        logits = []
+        for row, (stream, token) in enumerate(zip(streams, tokens, strict=True)):
+            logits.append(self._extend(stream.cache, [token], 1))
+            stream.row, stream.length = row, stream.length + 1
+        return torch.cat(logits)
+
+    def release(self, stream: Stream) -> None:
+        stream.cache = None
+
+    def halve(self) -> bool:
+        return False
+
+    def teacher_force(
+        self, requests: Sequence[ScoreRequest], positions: int
+    ) -> Iterator[tuple[int, Tensor]]:
+        for index, request in enumerate(requests):
+            forced = request.ids[request.start :]
+            # Each piece is read from the start: recurrent models take one token at a time once
+            # they have a state, and give wrong logits for more.
+            for start in range(0, len(forced), positions):
+                end = min(len(forced), start + positions)
+                context, ids = self._open(request.ids[: request.start])
+                yield index, self._extend(context, [*ids, *forced[: end - 1]], end - start)
+
+    def _open(self, prompt: Sequence[int]) -> tuple[_Context, Sequence[int]]:
+        """A fresh context, and the ids that the decoder reads first."""
+        config = self.model.config
+        if not config.is_encoder_decoder:
+            return _Context(), prompt
+        encoded = self.model.get_encoder()(input_ids=self._tensor(prompt))
+        start = self.model.generation_config.decoder_start_token_id
+        return _Context(arguments={"encoder_outputs": encoded}), [start]
+
+    def _extend(self, context: _Context, ids: Sequence[int], keep: int) -> Tensor:
+        """Logits after the last `keep` of the new ids."""
+        context.ids += ids
+        name = "decoder_input_ids" if self.model.config.is_encoder_decoder else "input_ids"
+        arguments = {name: self._tensor(ids if context.has_state else context.ids)}
+        options = {"use_cache": True, "logits_to_keep": keep}
+        options = {key: value for key, value in options.items() if key in self._accepts}
+        output = self.model(**arguments, **options, **context.arguments)
+        for key in _STATE_NAMES:
+            if key in self._accepts and output.get(key) is not None:
+                context.arguments[key], context.has_state = output[key], True
+        logits: Tensor = output.logits[0, -keep:]
+        return logits
+
+    def _tensor(self, ids: Sequence[int]) -> Tensor:
+        return torch.tensor([ids], device=self.model.device)
