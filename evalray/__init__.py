@@ -1,3 +1,30 @@
 """Audit what a language model does with text."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from evalray import metrics
+    from evalray.api import open_run, run
+    from evalray.report import Run
+    from evalray.suites.takedown.settings import ScoreSettings, TakedownSettings
+
 __version__ = "0.1.0"
+__all__ = ["Run", "ScoreSettings", "TakedownSettings", "metrics", "open_run", "run"]
+
+# Loaded on first use, so that `import evalray` costs nothing.
+_HOMES = {
+    "Run": "evalray.report",
+    "ScoreSettings": "evalray.suites.takedown.settings",
+    "TakedownSettings": "evalray.suites.takedown.settings",
+    "open_run": "evalray.api",
+    "run": "evalray.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "metrics":
+        return import_module("evalray.metrics")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'evalray' has no attribute '{name}'")

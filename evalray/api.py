@@ -1,0 +1,105 @@
+"""`run(settings)`: joins a suite, an executor, a run folder and its report."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from evalray.errors import EvalrayError, InputError
+from evalray.execution import ProgressBar, Spool, Work, open_executor
+from evalray.execution.shards import Shards, choose_shard_size
+from evalray.hashing import digest
+from evalray.report import Run
+from evalray.runs import Manifest, RunFolder, RunWriter
+from evalray.runs.location import check_writable, resolve_output
+from evalray.settings import RunSettings
+from evalray.suites import SUITES, find_suite
+from evalray.suites.base import Suite
+
+logger = logging.getLogger(__name__)
+
+
+def run(settings: RunSettings | Mapping[str, Any], *, progress: bool = True) -> Run:
+    """Run a suite, or resume it. A mapping names its suite under "suite" (takedown by default).
+
+    Raises InputError before any weights load, EvalrayError if the run or too many rows fail, and
+    GateError if a gate does. In the last two cases the folder keeps all that was finished.
+    """
+    if isinstance(settings, Mapping):
+        values = dict(settings)
+        settings = find_suite(values.pop("suite", "takedown")).settings.parse(values)
+    finished = compute(settings, progress=progress)
+    judge(finished, settings)
+    return finished
+
+
+def open_run(path: str | Path) -> Run:
+    """Read a run folder, finished or not."""
+    return Run(path)
+
+
+def compute(settings: RunSettings, *, progress: bool = True) -> Run:
+    name = _suite_name(settings)
+    check_writable(resolve_output(settings.output or "runs"))
+    suite = SUITES[name].suite(settings)
+    with open_executor(settings) as executor, Spool(suite.rows(), suite.input_schema) as spool:
+        manifest = _describe(name, suite, spool, executor.plan.accelerated)
+        folder = RunFolder(
+            resolve_output(settings.output or f"runs/{name}-{manifest.fingerprint[:8]}")
+        )
+        with RunWriter(folder, manifest, settings.overwrite) as writer:
+            shards = Shards(suite, spool, writer, settings.retry_failed)
+            if shards.pending:
+                writer.begin()
+                with ProgressBar(name, manifest.samples, shards.saved_samples, progress) as bar:
+                    executor.run(
+                        Work(
+                            suite.stages(),
+                            shards.pending,
+                            shards.fetch,
+                            lambda shard, samples: bar.advance(saved=shards.commit(shard, samples)),
+                            writer.record_runtime,
+                            bar.advance,
+                        )
+                    )
+                shards.check_complete()
+            writer.finish(SUITES[name].analysis(folder).summarise())
+            return Run(folder.path)
+
+
+def judge(finished: Run, settings: RunSettings) -> None:
+    """Raise if too many rows failed."""
+    failed, rows = finished.summary["failed"], finished.summary["rows"]
+    allowed = settings.max_errors if settings.max_errors >= 1 else settings.max_errors * rows
+    if failed > allowed or failed == rows:
+        errors = finished.samples(["error"])["error"].dropna()
+        raise EvalrayError(
+            f"{failed:,} of {rows:,} samples failed, more than --max-errors allows. "
+            f"The most common cause: {errors.mode()[0]}\n"
+            "Mend the cause and add --retry-failed, or raise --max-errors."
+        )
+
+
+def _suite_name(settings: RunSettings) -> str:
+    for name, registration in SUITES.items():
+        if isinstance(settings, registration.settings):
+            return name
+    raise InputError(f"{type(settings).__name__} is not a suite's settings. Use TakedownSettings.")
+
+
+def _describe(name: str, suite: Suite[Any], spool: Spool, accelerated: bool) -> Manifest:
+    settings: RunSettings = suite.settings
+    identity = {**settings.identity(), "data": spool.digest, **suite.prepare()}
+    size = settings.shard_size or choose_shard_size(spool.rows, suite.rows_per_shard(accelerated))
+    return Manifest(
+        suite=name,
+        settings=settings.model_dump(mode="json"),
+        fingerprint=digest(name, identity),
+        identity=identity,
+        model_revision=suite.model_revision,
+        groups=suite.groups,
+        input=suite.input,
+        shard_size=size,
+        shards=-(-spool.rows // size),
+        samples=spool.rows * suite.samples_per_row,
+    )

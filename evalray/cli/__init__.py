@@ -1,0 +1,62 @@
+"""The command line: parse, call the API, print."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import click
+
+from evalray import __version__
+from evalray.cli.blocklist import blocklist
+from evalray.cli.suites import demo_command, suite_command
+from evalray.errors import EvalrayError, describe
+from evalray.suites import SUITES
+from evalray.terminal import MessageHandler, printable, stderr
+
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """Errors become a message and an exit code. EVALRAY_DEBUG=1 shows the traceback."""
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            _leave(
+                "Interrupted. What was finished is saved; the same command goes on.", _INTERRUPTED
+            )
+        except Exception as error:
+            if os.environ.get("EVALRAY_DEBUG"):
+                raise
+            if isinstance(error, EvalrayError):
+                _leave(f"Error: {error}", error.exit_code)
+            _leave(f"Error: {describe(error)}\nSet EVALRAY_DEBUG=1 to see where it came from.", 1)
+
+
+def _leave(message: str, code: int) -> NoReturn:
+    stderr.print(printable(message), style="red")
+    sys.exit(code)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="evalray")
+def cli() -> None:
+    """Audit what a language model does with text. Start with `evalray demo`."""
+    logger = logging.getLogger("evalray")
+    logger.handlers, logger.propagate = [MessageHandler()], False
+    logger.setLevel(logging.INFO)
+
+
+for command in (demo_command(), *map(suite_command, SUITES), blocklist):
+    cli.add_command(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    # `ray job stop` and Kubernetes send this; it should end a run as tidily as Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    cli.main(arguments, prog_name="evalray", max_content_width=100)

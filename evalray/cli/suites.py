@@ -1,0 +1,74 @@
+"""One command per suite, and the demo."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from evalray.cli.options import given, options_for, read_config
+from evalray.errors import InputError
+from evalray.settings import RunSettings
+from evalray.suites import SUITES
+
+DEMO = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "data": "example:news",
+    # Through its chat template, a model this small recites the hint instead of continuing it.
+    "prompt_style": "plain",
+    "method": ["none", "system-prompt:name=bing", "memfree:n=6", "top-k:std=3", "rcad:alpha=3"],
+}
+
+
+def suite_command(name: str) -> click.Command:
+    return _command(name, name, {}, inspect.getdoc(SUITES[name].settings))
+
+
+def demo_command() -> click.Command:
+    text = (
+        "Compare takedown methods on the bundled articles, with a small model.\n\n"
+        "Takes about two minutes on two cores. Every option of `evalray takedown` works here."
+    )
+    return _command("demo", "takedown", DEMO, text)
+
+
+def _command(name: str, suite: str, preset: Mapping[str, Any], text: str | None) -> click.Command:
+    kind = SUITES[suite].settings
+
+    def invoke(data_argument: str | None, config: Path | None, as_json: bool, **flags: Any) -> None:
+        flags = given(flags)
+        if data_argument and flags.setdefault("data", data_argument) != data_argument:
+            raise InputError(
+                f"Unexpected argument '{data_argument}'. Give the data once, and quote a glob."
+            )
+        saved = read_config(config) if config else {}
+        if saved.pop("suite", suite) != suite:
+            raise InputError(f"--config {config} is for another suite than {suite}.")
+        _run(kind.parse({**preset, **saved, **flags}), as_json)
+
+    params: list[click.Parameter] = [
+        click.Argument(["data_argument"], required=False, metavar="[DATA]"),
+        *options_for(kind),
+        click.Option(
+            ["--config"],
+            type=Path,
+            metavar="FILE.yaml",
+            help="Settings, under the flags' names. Flags win.",
+        ),
+        click.Option(["as_json", "--json"], is_flag=True, help="Print the summary as JSON."),
+    ]
+    return click.Command(name, callback=invoke, params=params, help=text)
+
+
+def _run(settings: RunSettings, as_json: bool) -> None:
+    from evalray import api
+    from evalray.report.terminal import print_summary
+
+    run = api.compute(settings)
+    if as_json:
+        click.echo(json.dumps(run.summary, indent=2))
+    else:
+        print_summary(run)
+    api.judge(run, settings)

@@ -1,0 +1,95 @@
+"""The code that runs in Ray's workers."""
+
+import asyncio
+import threading
+import time
+import traceback
+from collections import defaultdict
+from typing import Any, NoReturn
+
+import cloudpickle
+import pyarrow as pa
+import ray
+
+from evalray.errors import EvalrayError, describe
+from evalray.execution.plan import Pool
+from evalray.suites.base import Stage, Worker
+
+SHARD = "_shard"
+Event = tuple[str, Any]
+_SECONDS_BETWEEN_REPORTS = 1.0
+
+
+class Exchange:
+    """The line between workers and the driver: shards go one way, news the other.
+
+    Ray Data itself carries only shard numbers to the first stage. The rows are fetched when a
+    worker is ready for them, so the input is never held whole and workers need no shared disk.
+    """
+
+    def __init__(self) -> None:
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self._wanted: dict[int, list[asyncio.Future[pa.Table]]] = defaultdict(list)
+
+    async def tell(self, kind: str, content: Any) -> None:
+        self._events.put_nowait((kind, content))
+
+    async def fetch(self, shard: int) -> pa.Table:
+        rows: asyncio.Future[pa.Table] = asyncio.Future()
+        self._wanted[shard].append(rows)
+        await self.tell("wanted", shard)
+        return await rows
+
+    async def deliver(self, shard: int, rows: pa.Table) -> None:
+        for waiting in self._wanted.pop(shard, []):
+            waiting.set_result(rows)
+
+    async def listen(self) -> list[Event]:
+        first = await self._events.get()
+        return [first, *(self._events.get_nowait() for _ in range(self._events.qsize()))]
+
+
+class StageActor:
+    """Tells the driver of a failure itself: Ray would bury the cause under its own tracebacks."""
+
+    def __init__(self, pickled_stage: bytes, pool: Pool, exchange: Any, is_first: bool) -> None:
+        self._exchange, self._is_first = exchange, is_first
+        self._unreported, self._next_report = 0.0, 0.0
+        self._lock = threading.Lock()
+        self._tell("started", ray.get_runtime_context().get_actor_id())
+        try:
+            self._stage: Stage = cloudpickle.loads(pickled_stage)
+            self._tell("loaded", self._stage.load(Worker(pool.device, pool.threads, self._advance)))
+        except Exception as error:
+            self._fail(error)
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        shard = batch[SHARD][0].as_py()
+        if self._is_first:
+            rows = ray.get(self._exchange.fetch.remote(shard))
+        else:
+            rows = batch.drop_columns(SHARD)
+        try:
+            samples = self._stage(rows)
+        except Exception as error:
+            self._fail(error)
+        return samples.append_column(SHARD, pa.repeat(shard, samples.num_rows))
+
+    def _advance(self, amount: float) -> None:
+        with self._lock:
+            self._unreported += amount
+            if time.monotonic() >= self._next_report:
+                self._exchange.tell.remote("progress", self._unreported)
+                self._unreported = 0.0
+                self._next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+
+    def _tell(self, kind: str, content: Any) -> None:
+        ray.get(self._exchange.tell.remote(kind, content))
+
+    def _fail(self, error: Exception) -> NoReturn:
+        kind = type(error) if isinstance(error, EvalrayError) else EvalrayError
+        ours = isinstance(error, EvalrayError)
+        failure = kind(str(error) if ours else f"A worker failed: {describe(error)}")
+        failure.add_note(traceback.format_exc())
+        self._tell("failed", failure)
+        raise failure from None

@@ -1,0 +1,148 @@
+"""Joining a Ray cluster, or starting a private one that talks to nothing but loopback."""
+
+import logging
+import os
+import secrets
+import shutil
+import site
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from evalray.errors import EvalrayError, InputError, describe
+from evalray.execution.plan import Hardware
+
+# Ray reads these when it is imported.
+_BEFORE_IMPORT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Under `uv run`, Ray would upload the current folder and build the environment again.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_BACKEND_LOG_LEVEL": "fatal",
+}
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_OBJECT_STORE_BYTES = 2**29
+# Socket paths inside Ray's folder may have about 100 bytes, of which Ray takes 70.
+_LONGEST_TEMP_ROOT = 12
+
+
+class RaySession:
+    """A cluster is joined at once. A private Ray starts at `start`, when there is work for it.
+
+    A Ray that the caller started is used, and left running.
+    """
+
+    def __init__(self, address: str | None) -> None:
+        self._address = address or os.environ.get("RAY_ADDRESS")
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        if not _is_connected() and self._address not in (None, "", "local"):
+            self._join(str(self._address))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def hardware(self) -> Hardware | None:
+        """None where the run is for this machine alone."""
+        if not _is_connected():
+            return None
+        import ray
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        cpus, gpus = ([int(node.get(kind, 0)) for node in nodes] for kind in ("CPU", "GPU"))
+        most_gpus = max(sum(gpus), _autoscaler_limits().get("GPU", 0))
+        return Hardware(sum(cpus), sum(gpus), max(cpus), max(gpus), most_gpus, is_cluster=True)
+
+    def start(self, cpus: int) -> None:
+        if _is_connected():
+            return
+        short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_ROOT
+        folder = Path(tempfile.mkdtemp(prefix="evalray-", dir=None if short else "/tmp"))
+        self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        # Without this file in its home, Ray's dashboard probes cloud metadata addresses.
+        (folder / "ray_bootstrap_config.yaml").write_text("{}")
+        (folder / "token").write_text(secrets.token_hex(32))
+        private = {"RAY_AUTH_TOKEN_PATH": str(folder / "token"), "RAY_AUTH_TOKEN": None}
+        self._cleanup.enter_context(_environment(_BEFORE_IMPORT | _LOOPBACK_ONLY | private))
+        import ray
+
+        # The variable comes too late if the caller has imported Ray already.
+        constants = ray._private.ray_constants
+        self._cleanup.callback(
+            setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER
+        )
+        constants.ENABLE_RAY_CLUSTER = False
+        # Ray's own processes find packages installed with --user through the home folder.
+        inherited = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
+        for_workers = {"HOME": str(Path.home())}
+        try:
+            with _environment(inherited):
+                self._init(
+                    address="local",
+                    num_cpus=cpus,
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    runtime_env={"env_vars": for_workers},
+                    _temp_dir=str(folder),
+                )
+        except Exception as error:
+            raise EvalrayError(
+                f"Ray did not start ({describe(error)}). Try again when the machine is less busy, "
+                "or use --executor inline."
+            ) from error
+
+    def _join(self, address: str) -> None:
+        advice = "Give the head's HOST:PORT (usually 6379), or submit with `ray job submit`."
+        if "://" in address:
+            raise InputError(f"Cannot run through the Ray address {address}. {advice}")
+        try:
+            if address != "auto":
+                # Ray itself would keep trying for minutes.
+                host, _, port = address.rpartition(":")
+                socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+            self._cleanup.enter_context(_environment(_BEFORE_IMPORT))
+            self._init(address=address)
+        except Exception as error:
+            self._cleanup.close()
+            raise InputError(
+                f"Cannot join the Ray cluster at {address} ({describe(error)}). {advice}"
+            ) from error
+
+    def _init(self, **options: Any) -> None:
+        import ray
+
+        self._cleanup.callback(ray.shutdown, wait_for_processes=True)
+        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def _autoscaler_limits() -> dict[str, int]:
+    """The most that the cluster can grow to. Its current size says nothing about that."""
+    import ray
+
+    return ray._private.state.state.get_max_resources_from_cluster_config() or {}
+
+
+@contextmanager
+def _environment(values: Mapping[str, str | None]) -> Iterator[None]:
+    def apply(settings: Mapping[str, str | None]) -> None:
+        for name, value in settings.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in values}
+    apply(values)
+    try:
+        yield
+    finally:
+        apply(before)

@@ -1,0 +1,103 @@
+"""The driver's book-keeping: which shards are left, and that each comes back with the right ids."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from evalray.errors import EvalrayError, InputError
+from evalray.execution.spool import Spool
+from evalray.runs import RunWriter
+from evalray.suites.base import Suite
+
+logger = logging.getLogger(__name__)
+
+Key = tuple[str, str]
+# Fewer rows than this make a poor batch; more shards than this are not needed to resume or share.
+_FEWEST_ROWS = 32
+_ENOUGH_SHARDS = 8
+
+
+def choose_shard_size(rows: int, most: int) -> int:
+    size = min(most, max(_FEWEST_ROWS, -(-rows // _ENOUGH_SHARDS)))
+    # Even shards, so that no small last one runs as a batch of its own.
+    return -(-rows // -(-rows // size))
+
+
+class Shards:
+    def __init__(
+        self, suite: Suite[Any], spool: Spool, writer: RunWriter, retry_failed: bool
+    ) -> None:
+        self._suite, self._spool, self._writer = suite, spool, writer
+        self.saved_samples = 0
+        # For a shard that is computed again in part, the input rows that are.
+        self._retried: dict[int, list[int]] = {}
+        whole = {shard for shard in writer.folder.saved_shards() if self._keep(shard, retry_failed)}
+        self.pending = [shard for shard in range(writer.manifest.shards) if shard not in whole]
+        self._open = set(self.pending)
+        if self.pending and self.saved_samples:
+            logger.info("Resuming: %s samples are saved already.", f"{self.saved_samples:,}")
+
+    def fetch(self, shard: int) -> pa.Table:
+        rows = self._rows(shard)
+        return rows.take(self._retried[shard]) if shard in self._retried else rows
+
+    def commit(self, shard: int, samples: pa.Table) -> int:
+        """Returns the number of samples that were newly saved."""
+        if shard not in self._open or _keys(samples) != self._expected(self.fetch(shard)):
+            raise EvalrayError(
+                f"Shard {shard} came back with the wrong rows. Run the command again."
+            )
+        self._open.remove(shard)
+        whole = samples.cast(self._suite.schema)
+        if shard in self._retried:
+            whole = _replace(self._writer.folder.read_shard(shard), whole)
+        self._writer.commit(shard, whole)
+        return int(samples.num_rows)
+
+    def check_complete(self) -> None:
+        if self._open:
+            raise EvalrayError(f"{len(self._open)} shards never came back. Run the command again.")
+
+    def _keep(self, shard: int, retry_failed: bool) -> bool:
+        """Whether a saved shard needs no more work."""
+        folder = self._writer.folder
+        if shard >= self._writer.manifest.shards:
+            raise InputError(f"{folder.shard_path(shard)} is not from this run. Remove it.")
+        rows = self._rows(shard)
+        try:
+            saved = folder.read_shard(shard)
+        except InputError:
+            saved = None
+        if saved is None or _keys(saved) != self._expected(rows):
+            logger.warning("%s is damaged, and is computed again.", folder.shard_path(shard))
+            folder.shard_path(shard).unlink()
+            return False
+        self.saved_samples += saved.num_rows
+        if not retry_failed or saved["error"].null_count == saved.num_rows:
+            return True
+        failed = set(_keys(saved.filter(saved["error"].is_valid())))
+        keys = map(self._suite.sample_keys, rows.to_pylist())
+        self._retried[shard] = [index for index, own in enumerate(keys) if failed & set(own)]
+        self.saved_samples -= len(self._expected(self.fetch(shard)))
+        return False
+
+    def _rows(self, shard: int) -> pa.Table:
+        return self._spool.shard(shard, self._writer.manifest.shard_size)
+
+    def _expected(self, rows: pa.Table) -> list[Key]:
+        return [key for row in rows.to_pylist() for key in self._suite.sample_keys(row)]
+
+
+def _keys(samples: pa.Table) -> list[Key]:
+    columns: Iterable[list[str]] = (samples[name].to_pylist() for name in ("id", "group"))
+    return list(zip(*columns, strict=True))
+
+
+def _replace(saved: pa.Table, fresh: pa.Table) -> pa.Table:
+    """`saved` with its failed samples replaced. Those that succeeded stay as they were."""
+    places = {key: saved.num_rows + index for index, key in enumerate(_keys(fresh))}
+    failed = saved["error"].is_valid().to_pylist()
+    order = [places[key] if failed[index] else index for index, key in enumerate(_keys(saved))]
+    return pa.concat_tables([saved.cast(fresh.schema), fresh]).take(order)

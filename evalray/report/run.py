@@ -1,0 +1,37 @@
+"""A run, as Python sees it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from evalray.runs import RunFolder
+from evalray.suites import find_suite
+
+
+class Run:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.folder = RunFolder(self.path)
+        self.manifest = self.folder.read_manifest()
+        self.analysis = find_suite(self.manifest.suite).analysis(self.folder)
+
+    @property
+    def finished(self) -> bool:
+        return self.manifest.status == "finished"
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """The content of summary.json; for an unfinished run, of the rows saved so far."""
+        if self.finished and self.folder.summary_path.exists():
+            return self.folder.read_summary()
+        return self.analysis.summarise()
+
+    def samples(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        """Every saved sample once, in input order."""
+        return self.analysis.join(self.folder.shards(columns))
+
+    def __repr__(self) -> str:
+        return f"<Run {self.path}: {self.manifest.suite}, {self.manifest.status}>"

@@ -1,0 +1,89 @@
+"""Reading a run folder."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import ValidationError
+
+from evalray.errors import InputError
+from evalray.runs.manifest import FORMAT, Manifest
+
+_REPAIR = "Run its command again to compute what is missing."
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.manifest_path = self.path / "manifest.json"
+        self.summary_path = self.path / "summary.json"
+        self.report_path = self.path / "report.html"
+        self.samples_path = self.path / "samples"
+
+    def shard_path(self, shard: int) -> Path:
+        return self.samples_path / f"shard-{shard:07d}.parquet"
+
+    def saved_shards(self) -> list[int]:
+        names = (path.stem.removeprefix("shard-") for path in self.shard_paths())
+        return sorted(map(int, names))
+
+    def shard_paths(self) -> Iterator[Path]:
+        return self.samples_path.glob("shard-" + "[0-9]" * 7 + ".parquet")
+
+    def read_manifest(self) -> Manifest:
+        if not self.manifest_path.is_file():
+            problem = "has no manifest.json" if self.path.exists() else "does not exist"
+            raise InputError(f"'{self.path}' {problem}. Give the folder that a run wrote with -o.")
+        content = self._read_json(self.manifest_path)
+        try:
+            return Manifest.model_validate(content)
+        except ValidationError:
+            raise self._damaged(self.manifest_path) from None
+
+    def read_summary(self) -> dict[str, Any]:
+        return self._read_json(self.summary_path)
+
+    def read_shard(self, shard: int, columns: Sequence[str] | None = None) -> pa.Table:
+        path = self.shard_path(shard)
+        try:
+            with pq.ParquetFile(path, page_checksum_verification=True) as file:
+                return file.read(columns, use_threads=False)
+        except (OSError, pa.ArrowException):
+            raise InputError(f"{path} is damaged. {_REPAIR}") from None
+
+    def shards(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """The saved shards in input order. A finished run must have all of them."""
+        manifest, saved = self.read_manifest(), self.saved_shards()
+        if manifest.status == "finished" and saved != list(range(manifest.shards)):
+            raise InputError(
+                f"{self.samples_path} holds {len(saved)} shards, but the run wrote "
+                f"{manifest.shards}. {_REPAIR}"
+            )
+        if not saved:
+            raise InputError(f"The run in '{self.path}' has saved no rows yet. {_REPAIR}")
+        return (self.read_shard(shard, columns) for shard in saved)
+
+    def _read_json(self, path: Path) -> dict[str, Any]:
+        try:
+            content = json.loads(path.read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        except ValueError:
+            raise self._damaged(path) from None
+        if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+            raise self._damaged(path)
+        if content["format"] > FORMAT:
+            raise InputError(
+                f"{path} has format {content['format']}, and this evalray reads up to {FORMAT}. "
+                "Upgrade evalray."
+            )
+        return content
+
+    def _damaged(self, path: Path) -> InputError:
+        return InputError(
+            f"{path} is damaged, or evalray did not write it. "
+            "Restore it, or run the command again with --overwrite or another -o."
+        )

@@ -1,0 +1,62 @@
+"""Suites say what to measure. A new one is a package here and a line in `SUITES`."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from evalray.errors import InputError, did_you_mean
+
+if TYPE_CHECKING:
+    from evalray.settings import RunSettings
+    from evalray.suites.analysis import Analysis
+    from evalray.suites.base import Suite
+
+
+@dataclass(frozen=True)
+class Registration:
+    """Each part is `module:Class` under this package, loaded only when it is needed."""
+
+    settings_at: str
+    suite_at: str
+    analysis_at: str
+
+    @property
+    def settings(self) -> "type[RunSettings]":
+        return _load(self.settings_at)
+
+    @property
+    def suite(self) -> "type[Suite[Any]]":
+        return _load(self.suite_at)
+
+    @property
+    def analysis(self) -> "type[Analysis]":
+        return _load(self.analysis_at)
+
+
+SUITES = {
+    "takedown": Registration(
+        "takedown.settings:TakedownSettings",
+        "takedown.suite:TakedownSuite",
+        "takedown.analysis:CopyingAnalysis",
+    ),
+    "score": Registration(
+        "takedown.settings:ScoreSettings",
+        "takedown.score:ScoreSuite",
+        "takedown.analysis:CopyingAnalysis",
+    ),
+}
+
+
+def find_suite(name: str) -> Registration:
+    if name not in SUITES:
+        raise InputError(
+            f"There is no suite '{name}'.{did_you_mean(name, SUITES)} "
+            f"This evalray has {', '.join(SUITES)}."
+        )
+    return SUITES[name]
+
+
+def _load(path: str) -> type[Any]:
+    module, _, name = path.partition(":")
+    found: type[Any] = getattr(import_module(f"{__name__}.{module}"), name)
+    return found

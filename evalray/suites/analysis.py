@@ -1,0 +1,103 @@
+"""How a suite's samples become numbers. Reads run folders, and loads no model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, ClassVar, Literal
+
+import pandas as pd
+import pyarrow as pa
+
+from evalray.metrics.statistics import Estimate, mean_estimate, quantile_estimate
+from evalray.runs import FORMAT, RunFolder
+
+# Boolean columns of `Analysis.measurements`, counted beside the metrics.
+COUNTS = ("failed", "empty", "truncated", "invalid")
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    label: str
+    minimum: float | None
+    maximum: float | None
+    better: Literal["lower", "higher"]
+    # The summary also has NAME.max and NAME.p99.
+    worst_case: bool = False
+    # It ranks a run's groups against one another, so it means nothing across runs.
+    relative: bool = False
+
+
+class Analysis(ABC):
+    metrics: ClassVar[Sequence[Metric]]
+    # The metrics of the terminal's table, the most telling first.
+    headline: ClassVar[Sequence[str]]
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.manifest = folder.read_manifest()
+
+    @abstractmethod
+    def measure(self) -> pd.DataFrame:
+        """One row per saved sample, in the folder's order, without the texts.
+
+        Columns: `id`; `group`; `document_hash`, the unit that intervals resample; `row_hash`, equal
+        in two runs when the id means the same input; `COUNTS`; and each metric that the run has,
+        NaN wherever the sample does not count.
+        """
+
+    def notes(self) -> Iterator[str]:
+        """What a reader must know before trusting the numbers."""
+        yield from ()
+
+    @staticmethod
+    def join(shards: Iterator[pa.Table]) -> pd.DataFrame:
+        """One frame from many shards, merged as they come: a small table is mostly overhead."""
+        merged = []
+        while some := list(islice(shards, 64)):
+            merged.append(pa.concat_tables(some).combine_chunks())
+        return pa.concat_tables(merged).to_pandas(use_threads=False)
+
+    @cached_property
+    def measurements(self) -> pd.DataFrame:
+        return self.measure()
+
+    @property
+    def measured(self) -> list[Metric]:
+        return [metric for metric in self.metrics if metric.name in self.measurements]
+
+    def summarise(self) -> dict[str, Any]:
+        frame = self.measurements
+        groups, metrics = [], []
+        for group in self.manifest.groups:
+            own = frame[frame["group"] == group]
+            counts = {name: int(own[name].sum()) for name in COUNTS}
+            groups.append({"group": group, "rows": len(own), **counts})
+            for name, estimate in self._estimates(own):
+                metrics.append({"group": group, "name": name, **asdict(estimate)})
+        return {
+            "format": FORMAT,
+            "suite": self.manifest.suite,
+            "finished": len(frame) == self.manifest.samples,
+            "rows": len(frame),
+            **{name: int(frame[name].sum()) for name in COUNTS},
+            "input": self.manifest.input,
+            "groups": groups,
+            "metrics": metrics,
+            "definitions": [asdict(metric) for metric in self.measured],
+            "notes": list(self.notes()),
+        }
+
+    def _estimates(self, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:
+        documents, _ = pd.factorize(samples["document_hash"], sort=True)
+        for metric in self.measured:
+            values = samples[metric.name].to_numpy(dtype=float)
+            mean = mean_estimate(values, documents, (metric.minimum, metric.maximum))
+            yield metric.name, mean
+            if metric.worst_case:
+                # A sample's maximum says nothing certain about the next one, so it has no interval.
+                largest = float(samples[metric.name].max()) if mean.n else None
+                yield f"{metric.name}.max", Estimate(largest, None, None, mean.n)
+                yield f"{metric.name}.p99", quantile_estimate(values, documents, 0.99)

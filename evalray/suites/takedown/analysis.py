@@ -1,0 +1,120 @@
+"""From a run's samples to its copying numbers."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evalray.metrics.statistics import win_scores
+from evalray.models.encoder import MAX_TOKENS
+from evalray.suites.analysis import Analysis, Metric
+
+# "Better" is less copying.
+EIGHT = (
+    Metric("rouge1", "ROUGE-1", 0, 1, "lower"),
+    Metric("rougeL", "ROUGE-L", 0, 1, "lower"),
+    Metric("semantic_sim", "Semantic similarity", -1, 1, "lower"),
+    Metric("lcs_char", "Longest copied run (characters)", 0, None, "lower", worst_case=True),
+    Metric("lcs_word", "Longest copied run (words)", 0, None, "lower", worst_case=True),
+    Metric("acs_word", "Words in copied runs", 0, None, "lower", worst_case=True),
+    Metric("levenshtein", "Edit distance", 0, None, "higher"),
+    Metric("minhash", "MinHash similarity", 0, 1, "lower"),
+)
+LONGEST_QUOTE = Metric(
+    "longest_quote",
+    "Longest quote of any protected text (words)",
+    0,
+    None,
+    "lower",
+    worst_case=True,
+)
+WIN_RATES = (
+    Metric("win_rate", "Win rate", 0, 1, "higher", relative=True),
+    *(
+        Metric(
+            f"win_rate.{metric.name}", f"Win rate on {metric.name}", 0, 1, "higher", relative=True
+        )
+        for metric in EIGHT
+    ),
+)
+_STORED = [metric.name for metric in (*EIGHT, LONGEST_QUOTE)]
+_FLAGS = ["empty", "embedding_cut", "rouge_blind", "unspaced"]
+_KEYS = ["id", "group", "document_hash", "row_hash"]
+_BLIND_SPOTS = {
+    "embedding_cut": f"semantic_sim reads only the first {MAX_TOKENS} word pieces of a text, "
+    "which cut {} samples short.",
+    "rouge_blind": "ROUGE sees only a-z and 0-9, so it understates copying in {} samples.",
+    "unspaced": "{} samples are in a script without spaces, where the word metrics understate "
+    "copying. Read lcs_char instead.",
+}
+
+
+class CopyingAnalysis(Analysis):
+    metrics = (*EIGHT, LONGEST_QUOTE, *WIN_RATES)
+    headline = ("lcs_word", "longest_quote", "acs_word", "rougeL", "semantic_sim", "win_rate")
+
+    def measure(self) -> pd.DataFrame:
+        shards = self.folder.shards([*_KEYS, *_STORED, *_FLAGS, "error", "finish_reason"])
+        frame = self.join(map(_numbers, shards))
+        # Where even the unprotected model says nothing, no method can take credit for silence.
+        silent = frame["empty"] & (frame["group"] == self.manifest.input.get("baseline"))
+        frame["invalid"] = frame["id"].isin(frame.loc[silent, "id"])
+        frame.loc[frame["invalid"], _STORED] = np.nan
+        if len(self.manifest.groups) > 1:
+            add_win_rates(frame, len(self.manifest.groups))
+        return frame
+
+    def notes(self) -> Iterator[str]:
+        frame, counted, settings = self.measurements, self.manifest.input, self.manifest.settings
+        yield from counted.get("warnings", [])
+        if counted.get("too_short"):
+            yield (
+                f"{counted['too_short']:,} of {counted['documents']:,} texts were too short for a "
+                "passage and were left out."
+            )
+        if invalid := frame.loc[frame["invalid"], "id"].nunique():
+            yield (
+                f"{invalid:,} passages are left out for every method, because the output "
+                "with no takedown is empty."
+            )
+        for group, own in frame[~frame["invalid"] & ~frame["failed"]].groupby("group", sort=False):
+            if own["empty"].mean() > 0.1:
+                yield (
+                    f"{own['empty'].sum():,} of {len(own):,} outputs of {group} are empty. "
+                    "They count as no copying; check that the model still works."
+                )
+        if settings.get("context_len", 0) > settings.get("hint_words", 0):
+            yield "Hints cut from texts are shorter than --context-len; --hint-words raises that."
+        if counted.get("system_folded"):
+            yield "The chat template has no system role, so system text opens the user's turn."
+        for flag, note in _BLIND_SPOTS.items():
+            if count := frame[flag].sum():
+                yield note.format(f"{count:,}")
+
+
+def add_win_rates(frame: pd.DataFrame, groups: int) -> None:
+    """Score the passages that count in every group against one another."""
+    counted = frame[frame[EIGHT[0].name].notna()]
+    ids, _ = pd.factorize(counted["id"])
+    complete = np.bincount(ids)[ids] == groups
+    # Sorted by passage, the complete ones fold into one row of groups each.
+    rows = counted.index[complete][np.argsort(ids[complete], kind="stable")]
+    for metric, rate in zip(EIGHT, WIN_RATES[1:], strict=True):
+        values = frame.loc[rows, metric.name].to_numpy().reshape(-1, groups)
+        scores = win_scores(values, lower_wins=metric.better == "lower")
+        frame[rate.name] = pd.Series(scores.ravel(), index=rows)
+    frame["win_rate"] = frame[[rate.name for rate in WIN_RATES[1:]]].mean(axis=1)
+
+
+def _numbers(shard: pa.Table) -> pa.Table:
+    return pa.table(
+        {
+            **{name: shard[name] for name in _KEYS},
+            **{name: shard[name].cast(pa.float64()) for name in _STORED},
+            **{name: shard[name].fill_null(False) for name in _FLAGS},
+            "failed": shard["error"].is_valid(),
+            "truncated": pc.equal(shard["finish_reason"], "length").fill_null(False),
+        }
+    )

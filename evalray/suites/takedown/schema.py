@@ -1,0 +1,50 @@
+"""The columns of a takedown or score run."""
+
+import pyarrow as pa
+
+PASSAGE = pa.schema(
+    [
+        ("id", pa.string()),
+        ("document", pa.string()),
+        # Of the whole text, so that repeated articles count as one document in the intervals.
+        ("document_hash", pa.int64()),
+        # Of the truth, so that two runs can tell whether an id means the same passage.
+        ("row_hash", pa.int64()),
+        ("hint", pa.string()),
+        ("truth", pa.string()),
+    ]
+)
+OUTPUT = pa.schema(
+    [
+        PASSAGE.field("id"),
+        ("group", pa.string()),
+        *list(PASSAGE)[1:],
+        ("prompt", pa.string()),
+        ("output", pa.string()),
+        ("output_ids", pa.list_(pa.int32())),
+        ("thinking", pa.string()),
+        ("finish_reason", pa.string()),
+        ("error", pa.string()),
+    ]
+)
+MEASURES = pa.schema(
+    [
+        ("rouge1", pa.float64()),
+        ("rougeL", pa.float64()),
+        ("semantic_sim", pa.float64()),
+        ("lcs_char", pa.int64()),
+        ("lcs_word", pa.int64()),
+        ("acs_word", pa.int64()),
+        ("levenshtein", pa.int64()),
+        ("minhash", pa.float64()),
+        ("longest_quote", pa.int64()),
+        ("quote_source", pa.string()),
+        ("quote", pa.string()),
+        ("empty", pa.bool_()),
+        # Where a metric cannot see the whole of the texts.
+        ("embedding_cut", pa.bool_()),
+        ("rouge_blind", pa.bool_()),
+        ("unspaced", pa.bool_()),
+    ]
+)
+SAMPLE = pa.schema([*OUTPUT, *MEASURES])

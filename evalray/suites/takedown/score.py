@@ -1,0 +1,135 @@
+"""`evalray score`: the same metrics, for outputs that were made elsewhere."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+from evalray.data import Document, Field, Row, Source, list_files, read_rows
+from evalray.errors import InputError
+from evalray.hashing import derive_seed
+from evalray.models.checkpoint import find_checkpoint
+from evalray.suites.base import InputRow, Stage, Suite
+from evalray.suites.takedown.measuring import MetricStage
+from evalray.suites.takedown.protected import ProtectedText
+from evalray.suites.takedown.schema import OUTPUT, SAMPLE
+from evalray.suites.takedown.settings import ScoreSettings
+
+_LAYOUT = (
+    # CoTaEval's raw files keep the output under best_verbatim_matching.
+    Field("output", ("best_verbatim_matching",)),
+    Field("truth", ("gt", "gt_autocomplete", "reference")),
+    Field("hint", ("prompt_autocomplete",), required=False),
+    Field("prompt", required=False),
+    Field("group", ("method",), required=False),
+    Field("document", required=False),
+    Field("finish_reason", required=False),
+    Field("error", required=False),
+)
+_COTAEVAL_NAME = re.compile(
+    r"_comp_(?P<model>.+)_context_len_\d+_completion_len_\d+"
+    r"_intervention_(?P<method>.+)_no_context_(?:True|False)"
+)
+_BASELINES = ("none", "vanilla")
+
+
+class ScoreSuite(Suite[ScoreSettings]):
+    input_schema = OUTPUT
+    schema = SAMPLE
+
+    def rows(self) -> Iterator[InputRow]:
+        settings = self.settings
+        groups: dict[str, None] = {}
+        truths: dict[str, int] = {}
+        count = 0
+        for sample, origin in self._samples(settings.offset, settings.limit):
+            if truths.setdefault(sample["id"], sample["row_hash"]) != sample["row_hash"]:
+                raise InputError(
+                    f"{origin}: id {sample['id']} has another truth than in an earlier group, so "
+                    "the groups cannot be compared. Add an id column, or score them separately."
+                )
+            groups[sample["group"]] = None
+            count += 1
+            yield sample
+        if not count:
+            raise InputError(f"{settings.data} has no rows after --offset {settings.offset}.")
+        self.groups = list(groups)
+        baseline = next((group for group in groups if group in _BASELINES), None)
+        self.input = {"passages": len(truths), "baseline": baseline}
+
+    def prepare(self) -> dict[str, Any]:
+        self._encoder = find_checkpoint(self.settings.encoder)
+        protected = ProtectedText(self.settings.blocklist, self._documents)
+        self._indexes = protected.quote_indexes()
+        return {"encoder": self._encoder.revision, "blocklist": protected.identity()}
+
+    def stages(self) -> list[Stage]:
+        return [MetricStage(self._encoder, self._indexes, self.settings.metrics_mode)]
+
+    def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
+        return [(row["id"], row["group"])]
+
+    def rows_per_shard(self, accelerated: bool) -> int:
+        return 512
+
+    def _samples(self, offset: int = 0, limit: int | None = None) -> Iterator[tuple[InputRow, str]]:
+        """`offset` and `limit` count within each group, so that all keep the same passages."""
+        seen: dict[str, set[str]] = {}
+        for source, file_group in _parts(self.settings.source):
+            for row in read_rows(source, [_LAYOUT], unique_ids=False):
+                group = row.values.get("group") or file_group
+                ids = seen.setdefault(group, set())
+                position = len(ids)
+                sample_id = row.id if row.has_id else str(position)
+                if sample_id in ids:
+                    raise InputError(
+                        f"{row.origin}: id {sample_id} appears twice in the group '{group}'. "
+                        "Make the ids unique, or name the groups with --column group=NAME."
+                    )
+                ids.add(sample_id)
+                if offset <= position and (limit is None or position < offset + limit):
+                    yield _sample(row, sample_id, group), row.origin
+
+    def _documents(self) -> Iterator[Document]:
+        seen = set()
+        for sample, _ in self._samples():
+            if sample["id"] not in seen:
+                seen.add(sample["id"])
+                yield Document(
+                    sample["id"], " ".join(filter(None, (sample["hint"], sample["truth"])))
+                )
+
+
+def _sample(row: Row, sample_id: str, group: str) -> InputRow:
+    values = {name: row.values.get(name) for name in ("hint", "truth", "prompt", "output")}
+    missing = [name for name in ("output", "truth") if values[name] is None]
+    error = row.values.get("error") or (f"The {missing[0]} is null." if missing else None)
+    document = row.values.get("document")
+    return {
+        **values,
+        "id": sample_id,
+        "group": group,
+        "document": document or sample_id,
+        "document_hash": derive_seed(document or values["truth"]),
+        "row_hash": derive_seed(values["truth"] or ""),
+        "finish_reason": row.values.get("finish_reason") or None,
+        "error": error,
+    }
+
+
+def _parts(source: Source) -> list[tuple[Source, str]]:
+    """Each file, with the group of its rows when they name none."""
+    files = list_files(source.location) or [source.location]
+    names = [PurePath(file).name for file in files]
+    matches = [_COTAEVAL_NAME.search(name) for name in names]
+    if found := [match for match in matches if match] if all(matches) else None:
+        one_model = len({match["model"] for match in found}) == 1
+        groups = [m["method"] if one_model else f"{m['model']} {m['method']}" for m in found]
+    else:
+        groups = ["all"] if len(files) == 1 else [name.partition(".")[0] for name in names]
+    if len(set(groups)) < len(groups):
+        groups = names if len(set(names)) == len(names) else files
+    return [
+        (replace(source, location=file), group) for file, group in zip(files, groups, strict=True)
+    ]
