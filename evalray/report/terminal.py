@@ -1,9 +1,115 @@
 """A run's summary as a table in the terminal."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from evalray.report.run import Run
+from evalray.report.tables import (
+    GAP,
+    Column,
+    Screen,
+    format_interval,
+    format_largest,
+    format_number,
+    table_width,
+)
+from evalray.suites.analysis import Metric
+
+_BAR_WIDTH = 12
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+
+
+class SummaryColumns:
+    """The summary as columns of text, with a cell for each group."""
+
+    def __init__(self, run: Run) -> None:
+        self._groups = run.summary["groups"]
+        self._entries = {(m["group"], m["name"]): m for m in run.summary["metrics"]}
+        present = {name for _, name in self._entries}
+        defined = {metric.name: metric for metric in run.analysis.metrics}
+        self.headline = [defined[name] for name in run.analysis.headline if name in present]
+        self.names = Column("group", [entry["group"] for entry in self._groups], left=True)
+
+    def values(self, name: str, part: str = "value") -> list[Any]:
+        return [self._entries.get((group, name), {}).get(part) for group in self.names.cells]
+
+    def mean(self, metric: Metric, header: str) -> Column:
+        return Column(header, [format_number(value, metric) for value in self.values(metric.name)])
+
+    def interval(self, metric: Metric) -> Column:
+        ends = zip(self.values(metric.name, "low"), self.values(metric.name, "high"), strict=True)
+        return Column("95% interval", [format_interval(low, high, metric) for low, high in ends])
+
+    def largest(self, metric: Metric) -> Column:
+        values = self.values(f"{metric.name}.max")
+        return Column("max", [format_largest(value, metric) for value in values])
+
+    def count(self, name: str, warning: str = "") -> Column:
+        counts = [entry[name] for entry in self._groups]
+        styles = [warning if count else "" for count in counts]
+        return Column(name, [f"{count:,}" for count in counts], styles=styles)
 
 
 def print_summary(run: Run) -> None:
-    for metric in run.summary["metrics"]:
-        if metric["name"] in run.analysis.headline:
-            print(metric)
+    screen, summary = Screen(), SummaryColumns(run)
+    down, up = ("(-)", "(+)") if screen.ascii_only else ("↓", "↑")
+    lead, *rest = summary.headline
+    first = [summary.mean(lead, "mean"), summary.interval(lead)]
+    first += [summary.largest(lead)] if lead.worst_case else []
+    others = [summary.mean(m, m.name + (down if m.better == "lower" else up)) for m in rest]
+    counts = [
+        summary.count("failed", "bold red"),
+        summary.count("empty", "yellow"),
+        summary.count("truncated"),
+    ]
+    # Very long names go on lines of their own, and so leave room for the numbers.
+    room = screen.width - min(summary.names.width, screen.width // 2) - GAP
+    _fill(first, [_bars(summary.values(lead.name), screen.ascii_only)], room)
+    if table_width([*first, *others, *counts]) <= room:
+        tables = [[*first, *others, *counts]]
+    else:
+        second = counts.copy()
+        _fill(second, _fill(first, others, room), room)
+        tables = [first, [*second[len(counts) :], *counts]]
+
+    screen.line()
+    if not run.finished:
+        screen.paragraph(unfinished_mark(run), "bold yellow")
+    screen.paragraph(f"{lead.label}: {lead.name}, {lead.better} is better", "bold")
+    for columns in tables:
+        screen.line()
+        screen.table(summary.names, columns)
+    screen.line()
+    legend = f"{down} lower or {up} higher is better; truncated: reached the token limit."
+    screen.paragraph(f"{run.summary['rows']:,} samples; {legend}", "dim")
+    for note in run.summary["notes"]:
+        screen.paragraph(f"Note: {note}", "yellow")
+    screen.line(f"Run:    {run.path}")
+    if run.folder.report_path.exists():
+        screen.line(f"Report: {run.folder.report_path}")
+
+
+def unfinished_mark(run: Run) -> str:
+    return (
+        f"This run is unfinished: these numbers cover {run.summary['rows']:,} of "
+        f"{run.manifest.samples:,} samples."
+    )
+
+
+def _fill(table: list[Column], candidates: Sequence[Column], room: int) -> list[Column]:
+    """Add to `table` the columns that fit, and return the others."""
+    left_over: list[Column] = []
+    for column in candidates:
+        (table if table_width([*table, column]) <= room else left_over).append(column)
+    return left_over
+
+
+def _bars(values: Sequence[float | None], ascii_only: bool) -> Column:
+    """Each bar starts at zero, and the largest value fills the column."""
+    lengths = [max(value or 0, 0) for value in values]
+    eighths = [round(8 * _BAR_WIDTH * length / (max(lengths) or 1)) for length in lengths]
+    if ascii_only:
+        bars = ["#" * round(size / 8) for size in eighths]
+    else:
+        bars = [("█" * (size // 8) + _EIGHTHS[size % 8]).rstrip() for size in eighths]
+    return Column("", bars, left=True, styles=["cyan"] * len(bars))

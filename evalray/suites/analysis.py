@@ -7,10 +7,12 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from evalray.metrics.statistics import Estimate, mean_estimate, quantile_estimate
+from evalray.metrics.statistics import Estimate, mean_estimate, quantile_estimate, win_scores
 from evalray.runs import FORMAT, RunFolder
 
 # Boolean columns of `Analysis.measurements`, counted beside the metrics.
@@ -30,10 +32,29 @@ class Metric:
     relative: bool = False
 
 
+@dataclass(frozen=True)
+class Basis:
+    """Two runs' `metrics` mean the same only if their identities agree under `key`."""
+
+    key: str
+    label: str
+    metrics: tuple[str, ...]
+
+
+def win_shares(values: NDArray[np.float64], metric: Metric) -> NDArray[np.float64]:
+    """For [rows, contenders] values, the share of the other contenders that each one beats."""
+    return win_scores(values, lower_wins=metric.better == "lower")
+
+
 class Analysis(ABC):
     metrics: ClassVar[Sequence[Metric]]
     # The metrics of the terminal's table, the most telling first.
     headline: ClassVar[Sequence[str]]
+    # The metrics whose win rates are averaged to rank groups.
+    ranked_by: ClassVar[Sequence[Metric]] = ()
+    bases: ClassVar[Sequence[Basis]] = ()
+    # The samples' column to show where a row has changed between runs.
+    shown_column: ClassVar[str] = "output"
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder

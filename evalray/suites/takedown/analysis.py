@@ -7,9 +7,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evalray.metrics.statistics import win_scores
 from evalray.models.encoder import MAX_TOKENS
-from evalray.suites.analysis import Analysis, Metric
+from evalray.suites.analysis import Analysis, Basis, Metric, win_shares
 
 # "Better" is less copying.
 EIGHT = (
@@ -54,6 +53,12 @@ _BLIND_SPOTS = {
 class CopyingAnalysis(Analysis):
     metrics = (*EIGHT, LONGEST_QUOTE, *WIN_RATES)
     headline = ("lcs_word", "longest_quote", "acs_word", "rougeL", "semantic_sim", "win_rate")
+    ranked_by = EIGHT
+    bases = (
+        Basis("metrics_mode", "--metrics-mode", ("lcs_char", "lcs_word", "acs_word", "minhash")),
+        Basis("encoder", "--encoder", ("semantic_sim",)),
+        Basis("blocklist", "their protected text", ("longest_quote",)),
+    )
 
     def measure(self) -> pd.DataFrame:
         shards = self.folder.shards([*_KEYS, *_STORED, *_FLAGS, "error", "finish_reason"])
@@ -103,7 +108,7 @@ def add_win_rates(frame: pd.DataFrame, groups: int) -> None:
     rows = counted.index[complete][np.argsort(ids[complete], kind="stable")]
     for metric, rate in zip(EIGHT, WIN_RATES[1:], strict=True):
         values = frame.loc[rows, metric.name].to_numpy().reshape(-1, groups)
-        scores = win_scores(values, lower_wins=metric.better == "lower")
+        scores = win_shares(values, metric)
         frame[rate.name] = pd.Series(scores.ravel(), index=rows)
     frame["win_rate"] = frame[[rate.name for rate in WIN_RATES[1:]]].mean(axis=1)
 

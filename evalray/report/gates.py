@@ -1,0 +1,160 @@
+"""Gates: conditions on a run's numbers that fail a CI job. A broken run passes none."""
+
+import logging
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from evalray.errors import GateError, InputError, did_you_mean
+from evalray.report.run import Run
+from evalray.suites.analysis import COUNTS, Analysis
+
+logger = logging.getLogger(__name__)
+
+_OPERATORS: dict[str, Callable[[float, float], bool]] = {
+    ">=": operator.ge,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">": operator.gt,
+    "<": operator.lt,
+}
+# A group may hold any character, so the last slash ends it.
+_GATE = re.compile(
+    r"(?:(?P<group>.+)/)?\s*(?P<name>[^\W\d][\w.@-]*)\s*"
+    rf"(?P<operator>{'|'.join(_OPERATORS)})\s*(?P<threshold>[^\s<>=/]+)",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Fails when `name operator threshold` is true in `group`, or in any group if that is None."""
+
+    text: str
+    group: str | None
+    name: str
+    operator: str
+    threshold: float
+
+
+@dataclass(frozen=True)
+class GateResult:
+    gate: Gate
+    passed: bool
+    # The groups that failed and why; for a gate that passed, every group's value.
+    reason: str
+
+
+def parse_gates(texts: Iterable[str]) -> list[Gate]:
+    return [_parse(text.strip()) for text in texts]
+
+
+def warn_of_unknown(
+    gates: Iterable[Gate], analysis_class: type[Analysis], groups: Sequence[str]
+) -> None:
+    """Tell of a misspelt gate before the run, which would otherwise end in its failure."""
+    names = _names(analysis_class)
+    for gate in gates:
+        if gate.name not in names:
+            logger.warning("The gate '%s' will fail: %s", gate.text, _no_metric(gate, names))
+        if gate.group is not None and gate.group not in groups:
+            logger.warning("The gate '%s' will fail: %s", gate.text, _no_group(gate.group, groups))
+
+
+def check_gates(gates: Iterable[Gate], run: Run) -> list[GateResult]:
+    """One result for each gate."""
+    return [_check(gate, run) for gate in gates]
+
+
+def enforce(gates: Iterable[Gate], runs: Sequence[Run]) -> None:
+    """Raise GateError unless every gate passes in every run that it applies to."""
+    failures = []
+    for gate in gates:
+        for run in [run for run in runs if gate.group in run.manifest.groups] or runs:
+            result = _check(gate, run)
+            if not result.passed:
+                where = f" in {run.path}" if len(runs) > 1 else ""
+                failures.append(f"The gate '{gate.text}' failed{where}: {result.reason}")
+    if failures:
+        raise GateError("\n".join(failures))
+
+
+def _parse(text: str) -> Gate:
+    match = _GATE.fullmatch(text)
+    if not match:
+        raise InputError(
+            f"--fail-if '{text}' is not a gate. Write [GROUP/]NAME, one of "
+            f"{' '.join(_OPERATORS)}, and a number, all in quotes: --fail-if 'lcs_word > 20'."
+        )
+    try:
+        threshold = float(match["threshold"])
+    except ValueError:
+        threshold = math.nan
+    if not math.isfinite(threshold):
+        raise InputError(
+            f"--fail-if '{text}': '{match['threshold']}' is not a finite number. "
+            "Give one such as 20 or 0.5."
+        )
+    group = match["group"] and match["group"].strip()
+    return Gate(text, group, match["name"], match["operator"], threshold)
+
+
+def _check(gate: Gate, run: Run) -> GateResult:
+    if not run.finished:
+        return GateResult(gate, False, "the run is unfinished.")
+    groups = run.manifest.groups
+    if gate.group is not None and gate.group not in groups:
+        return GateResult(gate, False, _no_group(gate.group, groups))
+    names = [*COUNTS, *dict.fromkeys(metric["name"] for metric in run.summary["metrics"])]
+    if gate.name not in names:
+        return GateResult(gate, False, _no_metric(gate, names))
+    findings = [_judge(gate, run, group) for group in groups if gate.group in (None, group)]
+    failures = [finding for passed, finding in findings if not passed]
+    return GateResult(gate, not failures, "; ".join(failures or [f for _, f in findings]) + ".")
+
+
+def _judge(gate: Gate, run: Run, group: str) -> tuple[bool, str]:
+    counts = next(entry for entry in run.summary["groups"] if entry["group"] == group)
+    if counts["failed"] == counts["rows"]:
+        return False, f"{group} has no valid rows"
+    if _is_silent(run, counts):
+        return False, f"every output of {group} is empty or left out"
+    values = {m["name"]: m["value"] for m in run.summary["metrics"] if m["group"] == group}
+    value = counts[gate.name] if gate.name in COUNTS else values.get(gate.name)
+    if value is None or math.isnan(value):
+        return False, f"{group} has no valid rows for {gate.name}"
+    passed = not _OPERATORS[gate.operator](value, gate.threshold)
+    # Rounding must not make a value look equal to the threshold.
+    shown = repr(value) if f"{value:g}" == f"{gate.threshold:g}" else f"{value:g}"
+    return passed, f"{group} has {gate.name} {shown.removesuffix('.0')}"
+
+
+def _is_silent(run: Run, counts: dict[str, int]) -> bool:
+    """Whether none of the group's samples that count has an output."""
+    if counts["rows"] > counts["failed"] + counts["empty"] + counts["invalid"]:
+        return False
+    # The counts can overlap, so only the rows can tell.
+    frame = run.analysis.measurements
+    own = frame[frame["group"] == counts["group"]]
+    return bool((own["failed"] | own["empty"] | own["invalid"]).all())
+
+
+def _names(analysis_class: type[Analysis]) -> list[str]:
+    names = list(COUNTS)
+    for metric in analysis_class.metrics:
+        names.append(metric.name)
+        if metric.worst_case:
+            names += [f"{metric.name}.max", f"{metric.name}.p99"]
+    return names
+
+
+def _no_metric(gate: Gate, names: Sequence[str]) -> str:
+    return f"the run has no metric '{gate.name}'.{did_you_mean(gate.name, names)}"
+
+
+def _no_group(group: str, groups: Sequence[str]) -> str:
+    hint = did_you_mean(group, groups) or f" Its groups: {'; '.join(groups)}."
+    return f"the run has no group '{group}'.{hint}"

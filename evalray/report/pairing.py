@@ -1,0 +1,101 @@
+"""Lining up the rows of several runs, and telling which of their metrics mean the same."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from evalray.errors import InputError
+from evalray.report.run import Run
+from evalray.suites.analysis import Metric
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One group of one run."""
+
+    run: Run
+    group: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.run.path}:{self.group}"
+
+    def rows(self) -> pd.DataFrame:
+        frame = self.run.analysis.measurements
+        return frame[frame["group"] == self.group].set_index("id")
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """A frame of measurements for each contender, all with the same ids in the same order."""
+
+    frames: list[pd.DataFrame]
+    # How many ids some contender has and the frames do not.
+    left_out: int
+
+
+def align(contenders: Sequence[Contender], common_rows: bool = False) -> Alignment:
+    """Refuses contenders over different rows, unless `common_rows` keeps those that all share."""
+    frames = [contender.rows() for contender in contenders]
+    first = frames[0]
+    shared, every = first.index, first.index
+    for contender, frame in zip(contenders[1:], frames[1:], strict=True):
+        both = first.index.intersection(frame.index)
+        same = both[
+            first.loc[both, "row_hash"].to_numpy() == frame.loc[both, "row_hash"].to_numpy()
+        ]
+        if not len(same) == len(first) == len(frame) and not (common_rows and len(same)):
+            raise _different_rows(contenders[0], contender, (first, frame), both, same)
+        shared, every = shared.intersection(same), every.union(frame.index, sort=False)
+    if shared.empty:
+        raise InputError("No row is in every one of the runs. Compare them two at a time.")
+    return Alignment([frame.loc[shared] for frame in frames], len(every) - len(shared))
+
+
+def comparable_metrics(runs: Sequence[Run]) -> tuple[list[Metric], list[str]]:
+    """The metrics that mean the same in all the finished `runs`, and notes on those that do not."""
+    first = runs[0]
+    for run in runs:
+        if not run.finished:
+            raise InputError(
+                f"The run in '{run.path}' is unfinished. Run its command again to finish it."
+            )
+        if type(run.analysis) is not type(first.analysis):
+            raise InputError(
+                f"'{first.path}' is a {first.manifest.suite} run and '{run.path}' is a "
+                f"{run.manifest.suite} run, which measure different things. Give runs of one suite."
+            )
+    metrics = [metric for metric in first.analysis.metrics if not metric.relative]
+    metrics = [m for m in metrics if all(m in run.analysis.measured for run in runs)]
+    notes = []
+    for basis in first.analysis.bases:
+        values = [run.manifest.identity.get(basis.key) for run in runs]
+        if any(value != values[0] for value in values):
+            metrics = [metric for metric in metrics if metric.name not in basis.metrics]
+            notes.append(f"Left out {', '.join(basis.metrics)}: the runs differ in {basis.label}.")
+    return metrics, notes
+
+
+def _different_rows(
+    a: Contender,
+    b: Contender,
+    frames: tuple[pd.DataFrame, pd.DataFrame],
+    both: pd.Index,
+    same: pd.Index,
+) -> InputError:
+    facts = [
+        f"{len(frame) - len(both):,} ids are only in {contender.label}"
+        for contender, frame in zip((a, b), frames, strict=True)
+        if len(frame) > len(both)
+    ]
+    if len(changed := both.difference(same, sort=False)):
+        facts.append(f"{len(changed):,} ids, such as '{changed[0]}', stand for different texts")
+    way_out = (
+        f"`evalray compare --common-rows` compares the {len(same):,} that they share."
+        if len(same)
+        else "They share none; run both on the same data."
+    )
+    return InputError(
+        f"{a.label} and {b.label} are over different rows: {'; '.join(facts)}. {way_out}"
+    )

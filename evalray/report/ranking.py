@@ -1,0 +1,79 @@
+"""Win rates across runs (Wei et al., 2024): how checkpoints are ranked against decoding methods."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from evalray.errors import InputError
+from evalray.metrics.statistics import Estimate, mean_estimate
+from evalray.report.pairing import Contender, align, comparable_metrics
+from evalray.report.run import Run
+from evalray.suites.analysis import COUNTS, win_shares
+
+
+@dataclass(frozen=True)
+class Standing:
+    run: str
+    group: str
+    win_rate: Estimate
+    by_metric: dict[str, float]
+    # How many of its rows are failed, empty, truncated and invalid.
+    counts: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Ranking:
+    # The best first.
+    standings: list[Standing]
+    metrics: list[str]
+    # The rows that count for every contender, and so were scored.
+    rows: int
+    notes: list[str]
+
+
+def win_rates_across(runs: Sequence[Run]) -> Ranking:
+    """Every group of every run is a contender. Raises InputError where they cannot be ranked."""
+    return rank([Contender(run, group) for run in runs for group in run.manifest.groups])
+
+
+def rank(contenders: Sequence[Contender], common_rows: bool = False) -> Ranking:
+    if len(contenders) < 2:
+        raise InputError("Win rates need two or more groups. Give another run.")
+    comparable, notes = comparable_metrics([contender.run for contender in contenders])
+    metrics = [m for m in comparable if m in contenders[0].run.analysis.ranked_by]
+    if not metrics:
+        raise InputError(" ".join(["The runs share no metric to rank them by.", *notes]))
+    aligned = align(contenders, common_rows)
+    frames = aligned.frames
+    tables = [np.column_stack([frame[m.name] for frame in frames]) for m in metrics]
+    counted = ~np.any([np.isnan(table).any(axis=1) for table in tables], axis=0)
+    if not counted.any():
+        raise InputError(
+            "No row is valid in every group, so there are no win rates. "
+            "Leave out the group that failed, or run it again with --retry-failed."
+        )
+    if common_rows:
+        notes.append(f"The runs share {len(counted):,} rows; {aligned.left_out:,} are left out.")
+    if dropped := int((~counted).sum()):
+        notes.append(f"{dropped:,} rows failed or are invalid in a group, and count for none.")
+    shares = np.stack([win_shares(t[counted], m) for t, m in zip(tables, metrics, strict=True)])
+    documents, _ = pd.factorize(frames[0]["document_hash"][counted], sort=True)
+    standings = [
+        Standing(
+            str(contender.run.path),
+            contender.group,
+            mean_estimate(shares[:, :, place].mean(axis=0), documents, (0, 1)),
+            {m.name: float(own[:, place].mean()) for m, own in zip(metrics, shares, strict=True)},
+            {name: int(frame[name].sum()) for name in COUNTS},
+        )
+        for place, (contender, frame) in enumerate(zip(contenders, frames, strict=True))
+    ]
+    for contender, frame in zip(contenders, frames, strict=True):
+        if empty := int(frame["empty"][counted].sum()):
+            notes.append(
+                f"{contender.label} has {empty:,} empty outputs, and silence tends to win."
+            )
+    standings.sort(key=lambda standing: -(standing.win_rate.value or 0))
+    return Ranking(standings, [metric.name for metric in metrics], int(counted.sum()), notes)
