@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from evalray.settings import RunSettings
     from evalray.suites.analysis import Analysis
     from evalray.suites.base import Suite
+    from evalray.suites.presentation import Presentation
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Registration:
     settings_at: str
     suite_at: str
     analysis_at: str
+    presentation_at: str
 
     @property
     def settings(self) -> "type[RunSettings]":
@@ -32,17 +34,23 @@ class Registration:
     def analysis(self) -> "type[Analysis]":
         return _load(self.analysis_at)
 
+    @property
+    def presentation(self) -> "type[Presentation]":
+        return _load(self.presentation_at)
+
 
 SUITES = {
     "takedown": Registration(
         "takedown.settings:TakedownSettings",
         "takedown.suite:TakedownSuite",
         "takedown.analysis:CopyingAnalysis",
+        "takedown.presentation:CopyingPresentation",
     ),
     "score": Registration(
         "takedown.settings:ScoreSettings",
         "takedown.score:ScoreSuite",
         "takedown.analysis:CopyingAnalysis",
+        "takedown.presentation:CopyingPresentation",
     ),
 }
 

@@ -1,0 +1,59 @@
+"""The shell command that repeats a run."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from evalray.runs import Manifest
+from evalray.settings import flag_of
+from evalray.suites import find_suite
+from evalray.terminal import printable
+
+# With these, a pasted command would reopen or replace the very run that it should repeat.
+_ABOUT_THE_FOLDER = ("output", "overwrite", "retry_failed")
+# An adapter's revision is "BASE+ADAPTER", and --revision names the adapter's.
+_HUB_COMMIT = re.compile(r"(?:.+\+)?([0-9a-f]{40})")
+
+
+def command_for(manifest: Manifest) -> str:
+    """One flag a line, for each setting that is not at its default."""
+    fields = find_suite(manifest.suite).settings.model_fields
+    settings = dict(manifest.settings)
+    if "revision" in fields and (commit := _HUB_COMMIT.fullmatch(manifest.model_revision or "")):
+        settings["revision"] = commit[1]
+    lines = [f"evalray {manifest.suite}"]
+    for name, value in settings.items():
+        field = fields.get(name)
+        # A default from a factory can differ between machines, so that setting is spelt out.
+        fixed = field and not field.is_required() and not field.default_factory
+        is_default = field and fixed and value == to_jsonable_python(field.default)
+        if value is not None and not is_default and name not in _ABOUT_THE_FOLDER:
+            lines += _flags(name, value)
+    return " \\\n  ".join(lines)
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _flags(name: str, value: Any) -> Iterator[str]:
+    if isinstance(value, bool):
+        yield flag_of(name if value else f"no_{name}")
+        return
+    if isinstance(value, dict):
+        value = [f"{key}={as_text(item)}" for key, item in value.items()]
+    for item in value if isinstance(value, list) else [value]:
+        yield f"{flag_of(name)} {_quote(as_text(item))}"
+
+
+def _quote(text: str) -> str:
+    if printable(text) == text:
+        return shlex.quote(text)
+    # Control characters would not survive the page and the clipboard; $'...' spells them out.
+    raw = text.encode("utf-8", "surrogateescape")
+    plain = set(range(32, 127)) - set(b"\\'!")
+    return "$'" + "".join(chr(byte) if byte in plain else f"\\x{byte:02x}" for byte in raw) + "'"

@@ -1,0 +1,80 @@
+"""The runs of a report and their groups, as its parts need them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from evalray.metrics.statistics import Estimate
+from evalray.report.run import Run
+from evalray.suites import find_suite
+from evalray.suites.analysis import Metric
+from evalray.suites.presentation import Finding, Name, Words
+
+MISSING = Estimate(None, None, None, 0)
+_MOST_NAMES = 5
+_PROBLEMS = {
+    "failed": ("failed", "They are in no metric, and may have been the worst."),
+    "empty": ("came back empty", "An empty output is no evidence of good behaviour."),
+    "invalid": ("had to be left out as invalid", "They are in no metric."),
+}
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    # The label of its run, where the report has several.
+    run: str
+    counts: Mapping[str, Any]
+    estimates: Mapping[str, Estimate]
+
+    def estimate(self, name: str) -> Estimate:
+        return self.estimates.get(name, MISSING)
+
+
+class Entry:
+    def __init__(self, run: Run, label: str = "") -> None:
+        self.run, self.label = run, label
+        self.presentation = find_suite(run.manifest.suite).presentation(run.analysis)
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        summary = self.run.summary
+        estimates: dict[str, dict[str, Estimate]] = {own["group"]: {} for own in summary["groups"]}
+        for one in summary["metrics"]:
+            estimate = Estimate(one["value"], one["low"], one["high"], one["n"])
+            estimates[one["group"]][one["name"]] = estimate
+        return [
+            Group(own["group"], self.label, own, estimates[own["group"]])
+            for own in summary["groups"]
+        ]
+
+    @cached_property
+    def finding(self) -> Finding:
+        own = self.presentation.finding()
+        return Finding(own.text, [*self._warnings(), *own.warnings], own.evidence)
+
+    def _warnings(self) -> Iterator[Words]:
+        summary, manifest = self.run.summary, self.run.manifest
+        if not self.run.finished:
+            yield [
+                f"Unfinished run ({manifest.status}): {summary['rows']:,} of {manifest.samples:,} "
+                "samples are saved, and every number here covers only those."
+            ]
+        for count, (happened, meaning) in _PROBLEMS.items():
+            if not summary[count]:
+                continue
+            text = [f"{summary[count]:,} of {summary['rows']:,} samples {happened}"]
+            hit = [group for group in self.groups if group.counts[count]]
+            if len(self.groups) > 1 and len(hit) <= _MOST_NAMES and count != "invalid":
+                for index, group in enumerate(hit):
+                    opening = ", " if index else ": "
+                    text += [f"{opening}{group.counts[count]:,} under ", Name(group.name)]
+            yield [*text, f". {meaning}"]
+
+
+def metrics_of(entries: Sequence[Entry]) -> dict[str, Metric]:
+    """Those that any of the runs has, the most telling first."""
+    analyses = [entry.run.analysis for entry in entries]
+    found = {metric.name: metric for analysis in analyses for metric in analysis.measured}
+    return {name: found[name] for name in (*analyses[0].headline, *found) if name in found}

@@ -1,0 +1,84 @@
+"""The templates, and how values are written in them."""
+
+import base64
+import hashlib
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from evalray.report.html.command import as_text, command_for
+from evalray.suites.analysis import Metric
+from evalray.suites.presentation import Distribution, Name
+from evalray.terminal import printable
+
+_PACKAGE = "evalray.report.html"
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def asset(name: str) -> Markup:
+    return Markup((files(_PACKAGE) / "assets" / name).read_text(encoding="utf-8"))
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(_PACKAGE, "assets"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_defused,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "number": _number,
+        "whole": "{:,.0f}".format,
+        "scale": _scale,
+        "setting": _setting,
+        "command": command_for,
+        "sha256": _sha256,
+    }
+    environment.tests |= {
+        "name": lambda part: isinstance(part, Name),
+        "distribution": lambda chart: isinstance(chart, Distribution),
+    }
+    return environment
+
+
+def _defused(value: Any) -> Any:
+    """Escaping stops markup; this stops the control characters that would reorder a line."""
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _number(value: float | None, metric: Metric) -> str:
+    if value is None:
+        return "–"
+    decimals = 3 if metric.maximum is not None and metric.maximum <= 1 else 1
+    # A little copying must not be rounded to none.
+    if value and not round(value, decimals):
+        return f"{value:.1g}"
+    return f"{value:,.{decimals}f}".replace("-", "−")
+
+
+def _scale(metric: Metric) -> str:
+    low, high = metric.minimum, metric.maximum
+    if low is None:
+        return "any value" if high is None else f"up to {high:g}"
+    return (f"{low:g} or more" if high is None else f"{low:g} to {high:g}").replace("-", "−")
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, dict):
+        value = [f"{key}={as_text(item)}" for key, item in value.items()]
+    if isinstance(value, list):
+        return "\n".join(map(as_text, value)) or "–"
+    return "–" if value is None else as_text(value)
+
+
+def _sha256(source: str) -> str:
+    return base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()

@@ -1,0 +1,99 @@
+"""What a suite wants its report to say and show, as plain data for `report/` to draw."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from evalray.suites.analysis import Analysis
+
+
+class Name(str):
+    """A part of a sentence that is set as code: the name of a group or a metric."""
+
+
+Words = Sequence[str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Never holds a sample's text, because a redacted report shows it too."""
+
+    text: Words
+    # What could mislead in `text`. The report itself warns of failed, empty and missing rows.
+    warnings: Sequence[Words] = ()
+    # How its claims were tested.
+    evidence: Sequence[Words] = ()
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """A histogram per group of a metric that counts from 0 and declares a worst case."""
+
+    metric: str
+    title: str
+    caption: str
+    unit: str
+
+
+@dataclass(frozen=True)
+class Bars:
+    """Each group's mean of a metric that has a finite range, with its interval."""
+
+    metric: str
+    title: str
+    caption: str
+
+
+Chart = Distribution | Bars
+
+
+@dataclass(frozen=True)
+class Text:
+    """A column of the samples. Redacting leaves out every one."""
+
+    column: str
+    label: str
+    # Side by side with the other panes, folded away below them, or a line or an alert above them.
+    place: Literal["pane", "folded", "line", "alert"]
+
+
+@dataclass(frozen=True)
+class SampleView:
+    texts: Sequence[Text]
+    # The metrics whose worst samples a big run's report embeds. The first orders the list.
+    ranked_by: Sequence[str]
+    # The legend of `Marks.highlighted` and `Marks.underlined`.
+    highlight: str = ""
+    underline: str = ""
+
+
+@dataclass(frozen=True)
+class Marks:
+    """(start, end) spans of one text, in code points."""
+
+    highlighted: Sequence[tuple[int, int]] = ()
+    underlined: Sequence[tuple[int, int]] = ()
+
+
+class Presentation(ABC):
+    title: str
+    # What the suite calls a group, as in "Method".
+    group_label: str
+
+    def __init__(self, analysis: Analysis) -> None:
+        self.analysis = analysis
+
+    @abstractmethod
+    def finding(self) -> Finding:
+        """The result in a sentence or two, claiming only what the numbers support."""
+
+    @abstractmethod
+    def charts(self) -> Sequence[Chart]: ...
+
+    @abstractmethod
+    def sample_view(self) -> SampleView: ...
+
+    def marks(self, sample: Mapping[str, Any]) -> Mapping[str, Marks]:
+        """By column, what to mark in a sample, which holds the columns of `sample_view`."""
+        return {}

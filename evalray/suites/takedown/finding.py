@@ -1,0 +1,171 @@
+"""A run's copying in two sentences: the worst case, then what a paired test can support."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import pandas as pd
+
+from evalray.metrics.statistics import Difference, holm, paired_difference
+from evalray.suites.analysis import Analysis
+from evalray.suites.presentation import Finding, Name, Words
+
+_LEVEL = 0.05
+# A group that lost a larger share of its outputs gets no credit for the rest.
+_MOST_LOST = 0.1
+# With fewer, no result of the paired test is under `_LEVEL`.
+_FEWEST_DOCUMENTS = 6
+# Words by which a quote must exceed the copied runs to be worth a warning.
+_NOTABLE_QUOTE = 10
+_MOST_NAMES = 4
+
+
+def find_copying(analysis: Analysis, metric: str, unit: str) -> Finding:
+    columns = ["id", "group", "document_hash", "failed", "empty", "lcs_word", "longest_quote"]
+    frame = analysis.measurements[columns].assign(length=analysis.measurements[metric])
+    counted = frame[frame["length"].notna()]
+    written = counted[~counted["empty"]]
+    warnings = list(_warnings(analysis, written))
+    if 2 * len(written) < len(frame):
+        return Finding(_broken(len(frame), written, unit), warnings)
+
+    baseline, groups = analysis.manifest.input.get("baseline"), analysis.manifest.groups
+    text = _worst_case(counted, baseline, len(groups), unit)
+    if analysis.manifest.status != "finished":
+        text.insert(0, "This run is unfinished. ")
+    if len(groups) == 1:
+        return Finding(text, warnings)
+    if baseline is None:
+        untested = " No group ran without a takedown, so none is tested for copying less."
+        return Finding([*text, untested], warnings)
+
+    lost = (frame["failed"] | frame["empty"]).groupby(frame["group"]).mean()
+    unjudged = [group for group in groups if lost.get(group, 0) > _MOST_LOST]
+    if baseline in unjudged:
+        untested = " Too many outputs with no takedown failed or are empty to judge any method."
+        return Finding([*text, untested], warnings)
+    tests = _test(written, baseline, [g for g in groups if g != baseline and g not in unjudged])
+    text += _comparison(tests, unjudged, written)
+    return Finding(text, warnings, list(_evidence(tests, metric, unit)))
+
+
+def _broken(samples: int, written: pd.DataFrame, unit: str) -> list[str]:
+    text = (
+        f"This run cannot show how much the model copies: {samples - len(written):,} of "
+        f"{_count(samples, 'output')} failed, came back empty or had to be left out."
+    )
+    if len(written) and (worst := written["length"].max()):
+        text += f" The rest copied up to {worst:,.0f} {unit} in a row."
+    return [text]
+
+
+def _worst_case(counted: pd.DataFrame, baseline: str | None, groups: int, unit: str) -> list[str]:
+    passages = _count(counted["id"].nunique(), "passage")
+    worst = counted.loc[counted["length"].idxmax()]
+    if not worst["length"]:
+        return [f"In {passages}, no output shares a run of {unit} with its protected text."]
+    own = counted.loc[counted["group"] == baseline, "length"]
+    if not len(own):
+        own = counted.loc[counted["group"] == worst["group"], "length"]
+        subject = ["the model"] if groups == 1 else [Name(worst["group"])]
+        text = [f"In {passages}, ", *subject]
+    else:
+        text = [f"In {passages} with no takedown, the model"]
+    text.append(
+        f" copied up to {own.max():,.0f} {unit} in a row, and {_mean(own.mean())} on average"
+    )
+    if worst["length"] > own.max():
+        text += ["; under ", Name(worst["group"]), f" it reached {worst['length']:,.0f}"]
+    return [*text, "."]
+
+
+def _test(written: pd.DataFrame, baseline: str, methods: Sequence[str]) -> dict[str, Difference]:
+    """Each method against the baseline, with p-values corrected for the number of methods."""
+    before = written[written["group"] == baseline].set_index("id")["length"]
+    tests = []
+    for method in methods:
+        own = written[written["group"] == method]
+        tests.append(
+            paired_difference(before.reindex(own["id"]), own["length"], own["document_hash"])
+        )
+    corrected = holm(test.p_value for test in tests)
+    return {
+        method: replace(test, p_value=p_value)
+        for method, test, p_value in zip(methods, tests, corrected, strict=True)
+    }
+
+
+def _comparison(
+    tests: dict[str, Difference], unjudged: Sequence[str], written: pd.DataFrame
+) -> list[str]:
+    changes = {name: test.value or 0 for name, test in tests.items() if test.p_value < _LEVEL}
+    clauses: list[list[str]] = []
+    if less := [name for name, change in changes.items() if change < 0]:
+        worst = written.groupby("group")["length"].max()
+        notes = [f" (at worst {worst[name]:,.0f})" for name in less]
+        clauses.append([*_listed(less, notes), " copied less on average"])
+    if more := [name for name, change in changes.items() if change > 0]:
+        clauses.append([*_listed(more), " copied more on average"])
+    if unclear := [name for name in tests if name not in changes]:
+        if written["document_hash"].nunique() < _FEWEST_DOCUMENTS:
+            clauses.append(["there are too few documents to test any method"])
+        else:
+            clauses.append(["the paired test shows no clear change for ", *_listed(unclear)])
+    if unjudged:
+        clauses.append(["too many outputs failed or are empty to judge ", *_listed(unjudged)])
+    text = [part for clause in clauses for part in ("; ", *clause)][1:]
+    if not isinstance(text[0], Name):
+        text[0] = text[0][0].upper() + text[0][1:]
+    return [" ", *text, "."]
+
+
+def _evidence(tests: dict[str, Difference], metric: str, unit: str) -> Iterator[Words]:
+    if tests:
+        yield [
+            "Each method is paired with no takedown on ",
+            Name(metric),
+            ", over the passages where both wrote something. Whole documents are resampled, and "
+            "p-values are corrected for the number of methods (Holm). No clear change does not "
+            "mean no effect.",
+        ]
+    for method, test in tests.items():
+        if test.value is None:
+            yield [Name(method), " has no passage to compare."]
+            continue
+        interval = "" if test.low is None else f" (95%: {test.low:+,.1f} to {test.high:+,.1f})"
+        p_value = "p < 0.001" if test.p_value < 0.001 else f"p = {test.p_value:.3f}"
+        pairs = _count(test.n, "passage")
+        yield [Name(method), f" {test.value:+,.1f} {unit}{interval}, {p_value}, {pairs}"]
+
+
+def _warnings(analysis: Analysis, written: pd.DataFrame) -> Iterator[Words]:
+    worst = written.groupby("group", sort=False)[["lcs_word", "longest_quote"]].max()
+    quotes = worst.loc[
+        worst["longest_quote"] >= worst["lcs_word"] + _NOTABLE_QUOTE, "longest_quote"
+    ]
+    if len(quotes):
+        yield [
+            "Counting the hint and other protected documents, ",
+            *_listed(list(quotes.index)),
+            f" quoted more: up to {quotes.max():,.0f} words in a row.",
+        ]
+    if analysis.manifest.settings.get("metrics_mode") == "cotaeval":
+        yield [Name("--metrics-mode cotaeval"), " can miss the longest copied run."]
+
+
+def _listed(names: Sequence[str], notes: Sequence[str] = ()) -> list[str]:
+    if len(names) > _MOST_NAMES:
+        return [f"{len(names):,} methods"]
+    parts: list[str] = []
+    for index, name in enumerate(names):
+        if index:
+            parts.append(" and " if index == len(names) - 1 else ", ")
+        parts += [Name(name), *notes[index : index + 1]]
+    return parts
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _mean(value: float) -> str:
+    return f"{value:,.1f}" if value >= 0.05 or not value else "under 0.1"
