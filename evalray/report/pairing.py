@@ -1,13 +1,22 @@
 """Lining up the rows of several runs, and telling which of their metrics mean the same."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from evalray.errors import InputError
+from evalray.errors import InputError, did_you_mean
 from evalray.report.run import Run
+from evalray.runs import RunFolder
 from evalray.suites.analysis import Metric
+
+# A run, its folder, or "RUN:GROUP".
+Selection = Run | Path | str
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,47 @@ class Alignment:
     frames: list[pd.DataFrame]
     # How many ids some contender has and the frames do not.
     left_out: int
+
+    @property
+    def rows(self) -> int:
+        return len(self.frames[0])
+
+    @property
+    def note(self) -> str:
+        return (
+            f"Compared the {self.rows:,} rows that the runs share, and left out {self.left_out:,}."
+        )
+
+    @cached_property
+    def documents(self) -> NDArray[np.intp]:
+        """A scored file may not say which rows share a document, so the coarsest account holds."""
+        hashes = min((frame["document_hash"] for frame in self.frames), key=pd.Series.nunique)
+        codes: NDArray[np.intp] = pd.factorize(hashes, sort=True)[0]
+        return codes
+
+
+def select(selections: Sequence[Selection]) -> list[list[Contender]]:
+    """The groups that each selection stands for. A run that is named twice is read once."""
+    open_run = cache(Run)
+    chosen = []
+    for selection in selections:
+        if isinstance(selection, Run):
+            run, group = selection, None
+        else:
+            path, group = _split(str(selection))
+            run = open_run(path)
+        if group is not None:
+            check_group(run, group)
+        chosen.append([Contender(run, one) for one in run.manifest.groups if group in (None, one)])
+    return chosen
+
+
+def check_group(run: Run, group: str) -> None:
+    if group not in (groups := run.manifest.groups):
+        raise InputError(
+            f"The run in '{run.path}' has no group '{group}'.{did_you_mean(group, groups)} "
+            f"Its groups: {'; '.join(groups)}."
+        )
 
 
 def align(contenders: Sequence[Contender], common_rows: bool = False) -> Alignment:
@@ -75,6 +125,16 @@ def comparable_metrics(runs: Sequence[Run]) -> tuple[list[Metric], list[str]]:
             metrics = [metric for metric in metrics if metric.name not in basis.metrics]
             notes.append(f"Left out {', '.join(basis.metrics)}: the runs differ in {basis.label}.")
     return metrics, notes
+
+
+def _split(text: str) -> tuple[str, str | None]:
+    """Paths and groups may both hold colons, so the longest start that is a run is the path."""
+    for end in range(len(text), 0, -1):
+        with suppress(OSError, RuntimeError):
+            is_boundary = end == len(text) or text[end] == ":"
+            if is_boundary and RunFolder(Path(text[:end]).expanduser()).manifest_path.is_file():
+                return text[:end], text[end + 1 :] if end < len(text) else None
+    return text, None
 
 
 def _different_rows(

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from evalray.errors import InputError
 from evalray.metrics.statistics import Estimate, mean_estimate
-from evalray.report.pairing import Contender, align, comparable_metrics
-from evalray.report.run import Run
+from evalray.report.pairing import Selection, align, comparable_metrics, select
 from evalray.suites.analysis import COUNTS, win_shares
 
 
@@ -33,12 +31,12 @@ class Ranking:
     notes: list[str]
 
 
-def win_rates_across(runs: Sequence[Run]) -> Ranking:
-    """Every group of every run is a contender. Raises InputError where they cannot be ranked."""
-    return rank([Contender(run, group) for run in runs for group in run.manifest.groups])
+def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) -> Ranking:
+    """Every group of every run is a contender, and "RUN:GROUP" enters one group alone.
 
-
-def rank(contenders: Sequence[Contender], common_rows: bool = False) -> Ranking:
+    Raises InputError where they cannot be ranked, as when their rows differ.
+    """
+    contenders = [contender for groups in select(runs) for contender in groups]
     if len(contenders) < 2:
         raise InputError("Win rates need two or more groups. Give another run.")
     comparable, notes = comparable_metrics([contender.run for contender in contenders])
@@ -55,11 +53,11 @@ def rank(contenders: Sequence[Contender], common_rows: bool = False) -> Ranking:
             "Leave out the group that failed, or run it again with --retry-failed."
         )
     if common_rows:
-        notes.append(f"The runs share {len(counted):,} rows; {aligned.left_out:,} are left out.")
+        notes.append(aligned.note)
     if dropped := int((~counted).sum()):
         notes.append(f"{dropped:,} rows failed or are invalid in a group, and count for none.")
     shares = np.stack([win_shares(t[counted], m) for t, m in zip(tables, metrics, strict=True)])
-    documents, _ = pd.factorize(frames[0]["document_hash"][counted], sort=True)
+    documents = aligned.documents[counted]
     standings = [
         Standing(
             str(contender.run.path),

@@ -40,9 +40,13 @@ class SummaryColumns:
         ends = zip(self.values(metric.name, "low"), self.values(metric.name, "high"), strict=True)
         return Column("95% interval", [format_interval(low, high, metric) for low, high in ends])
 
-    def largest(self, metric: Metric) -> Column:
+    def mean_and_interval(self, metric: Metric, header: str) -> Column:
+        both = zip(self.mean(metric, header).cells, self.interval(metric).cells, strict=True)
+        return Column(header, [f"{m} ({ends})" if ends != "n/a" else m for m, ends in both])
+
+    def largest(self, metric: Metric, header: str = "max") -> Column:
         values = self.values(f"{metric.name}.max")
-        return Column("max", [format_largest(value, metric) for value in values])
+        return Column(header, [format_largest(value, metric) for value in values])
 
     def count(self, name: str, warning: str = "") -> Column:
         counts = [entry[name] for entry in self._groups]

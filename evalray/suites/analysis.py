@@ -1,7 +1,7 @@
 """How a suite's samples become numbers. Reads run folders, and loads no model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import islice
@@ -41,6 +41,15 @@ class Basis:
     metrics: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Sheet:
+    """A CSV file of an export. Its rows can be read once."""
+
+    name: str
+    columns: Sequence[str]
+    rows: Iterable[Sequence[Any]]
+
+
 def win_shares(values: NDArray[np.float64], metric: Metric) -> NDArray[np.float64]:
     """For [rows, contenders] values, the share of the other contenders that each one beats."""
     return win_scores(values, lower_wins=metric.better == "lower")
@@ -55,6 +64,8 @@ class Analysis(ABC):
     bases: ClassVar[Sequence[Basis]] = ()
     # The samples' column to show where a row has changed between runs.
     shown_column: ClassVar[str] = "output"
+    # The suite's own export formats. Each makes the files of one group, or of all for None.
+    layouts: ClassVar[Mapping[str, Callable[["Analysis", str | None], list[Sheet]]]] = {}
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder

@@ -1,5 +1,6 @@
 """Real run folders, written in milliseconds: no model, no encoder, no Ray."""
 
+import re
 from pathlib import Path
 
 import pyarrow as pa
@@ -72,6 +73,7 @@ def make_run(
         "data": digest(ids, truths),
         "encoder": "encoder-revision",
         "blocklist": "protected-text",
+        **({"method": [_method(spec) for spec in outputs]} if suite == "takedown" else {}),
         **(identity or {}),
     }
     manifest = Manifest(
@@ -96,6 +98,10 @@ def make_run(
         if finished:
             writer.finish(CopyingAnalysis(run_folder).summarise())
     return Run(folder)
+
+
+def _method(spec):
+    return [spec, dict(re.findall(r"(\w+)=([^,]*)", spec))]
 
 
 def _sample(name, group, document, hint, truth, output, is_truncated):

@@ -1,6 +1,7 @@
 """From a run's samples to its copying numbers."""
 
 from collections.abc import Iterator
+from types import MappingProxyType
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 
 from evalray.models.encoder import MAX_TOKENS
 from evalray.suites.analysis import Analysis, Basis, Metric, win_shares
+from evalray.suites.takedown.export import cotaeval_sheets
 
 # "Better" is less copying.
 EIGHT = (
@@ -53,6 +55,7 @@ _BLIND_SPOTS = {
 class CopyingAnalysis(Analysis):
     metrics = (*EIGHT, LONGEST_QUOTE, *WIN_RATES)
     headline = ("lcs_word", "longest_quote", "acs_word", "rougeL", "semantic_sim", "win_rate")
+    layouts = MappingProxyType({"cotaeval": cotaeval_sheets})
     ranked_by = EIGHT
     bases = (
         Basis("metrics_mode", "--metrics-mode", ("lcs_char", "lcs_word", "acs_word", "minhash")),

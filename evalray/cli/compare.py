@@ -1,0 +1,58 @@
+"""`evalray compare`."""
+
+import json
+from dataclasses import asdict
+
+import click
+
+from evalray.errors import InputError
+
+_JSON_FORMAT = 1
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, metavar="A B [C]...")
+@click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Test only these.")
+@click.option("--common-rows", is_flag=True, help="Compare the rows that all the runs share.")
+@click.option(
+    "--fail-on-regression",
+    is_flag=True,
+    help="Exit with 3 if B is significantly worse, or if the runs could not show that.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def compare(
+    runs: tuple[str, ...],
+    metrics: tuple[str, ...],
+    common_rows: bool,
+    fail_on_regression: bool,
+    as_json: bool,
+) -> None:
+    """Compare two runs row by row, or rank more by win rate.
+
+    Each of A, B and C is a run's folder, or RUN:GROUP for one of its groups.
+    """
+    if len(runs) < 2:
+        raise InputError(
+            f"Give two runs, or two groups of one: evalray compare {runs[0]}:GROUP {runs[0]}:OTHER"
+        )
+    if len(runs) > 2 and (fail_on_regression or metrics):
+        flag = "--fail-on-regression" if fail_on_regression else "--metric"
+        raise InputError(f"{flag} takes exactly two runs, not {len(runs)}. Compare them in pairs.")
+
+    from evalray.report.compare import compare_runs
+    from evalray.report.compare_terminal import print_comparison, print_ranking
+    from evalray.report.ranking import win_rates_across
+
+    if len(runs) > 2:
+        ranking = win_rates_across(runs, common_rows=common_rows)
+        return _print_json(asdict(ranking)) if as_json else print_ranking(ranking)
+    comparison = compare_runs(runs[0], runs[1], metrics=metrics, common_rows=common_rows)
+    if as_json:
+        _print_json({**asdict(comparison), "regressions": comparison.regressions()})
+    else:
+        print_comparison(comparison)
+    return comparison.enforce() if fail_on_regression else None
+
+
+def _print_json(content: dict[str, object]) -> None:
+    click.echo(json.dumps({"format": _JSON_FORMAT, **content}, indent=2, allow_nan=False))

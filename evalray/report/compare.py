@@ -1,0 +1,213 @@
+"""Two runs, or two groups, compared row by row."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Literal
+
+from evalray.errors import GateError, InputError, did_you_mean
+from evalray.metrics.statistics import holm, paired_difference
+from evalray.report.changes import ChangedRow, most_changed
+from evalray.report.pairing import (
+    Alignment,
+    Contender,
+    Selection,
+    align,
+    comparable_metrics,
+    select,
+)
+from evalray.report.run import Run
+from evalray.suites.analysis import COUNTS, Metric
+
+LEVEL = 0.05
+# A rise in these makes a broken run look safe, so each is tested too, as a share of the rows.
+SHARES = tuple(
+    Metric(name, f"Share of {name} rows", 0, 1, "lower") for name in ("failed", "empty", "invalid")
+)
+
+
+@dataclass(frozen=True)
+class Change:
+    """One metric over the `pairs` of rows that count on both sides."""
+
+    metric: Metric
+    mean_a: float | None
+    mean_b: float | None
+    # B - A, and its 95% interval, which is not corrected.
+    difference: float | None
+    low: float | None
+    high: float | None
+    pairs: int
+    documents: int
+    p_value: float
+    corrected_p: float = 1.0
+    verdict: Literal["better", "worse"] | None = None
+
+
+@dataclass(frozen=True)
+class Side:
+    run: str
+    group: str
+    # How many of the compared rows are failed, empty, truncated and invalid.
+    counts: dict[str, int]
+    has_output: bool
+
+
+@dataclass(frozen=True)
+class GroupComparison:
+    a: Side
+    b: Side
+    rows: int
+    changes: list[Change]
+    # Those of `SHARES` that either side has any of.
+    shares: list[Change]
+
+    @property
+    def label(self) -> str:
+        return self.b.group if self.a.group == self.b.group else f"{self.a.group} to {self.b.group}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    groups: list[GroupComparison]
+    changed_rows: list[ChangedRow]
+    notes: list[str]
+
+    def regressions(self) -> list[str]:
+        """Every reason not to trust that B is as good as A."""
+        tests = sum(len(group.changes) for group in self.groups)
+        return [
+            f"{group.label}: {reason}" for group in self.groups for reason in _doubts(group, tests)
+        ]
+
+    def enforce(self) -> None:
+        if reasons := self.regressions():
+            raise GateError("\n  ".join(["--fail-on-regression failed:", *reasons]))
+
+
+def compare_runs(
+    a: Selection, b: Selection, *, metrics: Sequence[str] = (), common_rows: bool = False
+) -> Comparison:
+    """Each of `a` and `b` is a `Run`, a run's folder, or "RUN:GROUP"."""
+    left, right = select([a, b])
+    chosen, notes = _choose_metrics(left[0].run, right[0].run, metrics)
+    pairs = _match_groups(left, right)
+    if unpaired := [c.label for c in (*left, *right) if not any(c in pair for pair in pairs)]:
+        notes.append(f"Left out, as the other run has no such group: {'; '.join(unpaired)}.")
+    alignments = [align(pair, common_rows) for pair in pairs]
+    if common_rows:
+        notes += dict.fromkeys(aligned.note for aligned in alignments)
+    changes = _corrected([[_change(m, aligned) for m in chosen] for aligned in alignments])
+    # A family of their own, so that many metrics cannot hide a run that broke.
+    shares = _corrected(
+        [
+            [_change(m, aligned) for m in SHARES if any(f[m.name].any() for f in aligned.frames)]
+            for aligned in alignments
+        ]
+    )
+    groups = [
+        GroupComparison(_side(pair, aligned, 0), _side(pair, aligned, 1), aligned.rows, own, share)
+        for pair, aligned, own, share in zip(pairs, alignments, changes, shares, strict=True)
+    ]
+    notes += [
+        f"{group.label}: B has more empty outputs than A, and silence tends to score well."
+        for group in groups
+        if group.b.counts["empty"] > group.a.counts["empty"]
+    ]
+    by_name = {metric.name: metric for metric in chosen}
+    lead = next((by_name[n] for n in left[0].run.analysis.headline if n in by_name), chosen[0])
+    return Comparison(groups, most_changed(pairs, alignments, lead), notes)
+
+
+def _choose_metrics(a: Run, b: Run, names: Sequence[str]) -> tuple[list[Metric], list[str]]:
+    comparable, notes = comparable_metrics([a, b])
+    by_name = {metric.name: metric for metric in comparable}
+    if not by_name:
+        raise InputError(" ".join(["The runs have no metric in common.", *notes]))
+    for name in names:
+        if name not in by_name:
+            why = "".join(f" {note}" for note in notes if name in note)
+            raise InputError(
+                f"--metric {name} cannot be compared.{why or did_you_mean(name, by_name)} "
+                f"Choose from {', '.join(by_name)}."
+            )
+    return ([by_name[name] for name in dict.fromkeys(names)], []) if names else (comparable, notes)
+
+
+def _match_groups(
+    left: Sequence[Contender], right: Sequence[Contender]
+) -> list[tuple[Contender, Contender]]:
+    if len(left) == len(right) == 1:
+        return [(left[0], right[0])]
+    if pairs := [(a, b) for a in left for b in right if a.group == b.group]:
+        return pairs
+    has = ("; ".join(contender.group for contender in side) for side in (left, right))
+    raise InputError(
+        f"The runs have no group in common ({' against '.join(has)}). "
+        f"Name one of each, as in: evalray compare '{left[0].label}' '{right[0].label}'"
+    )
+
+
+def _change(metric: Metric, aligned: Alignment) -> Change:
+    a, b = (frame[metric.name].astype(float) for frame in aligned.frames)
+    paired = (a.notna() & b.notna()).to_numpy()
+    found = paired_difference(a, b, aligned.documents)
+    return Change(
+        metric,
+        float(a[paired].mean()) if found.n else None,
+        float(b[paired].mean()) if found.n else None,
+        found.value,
+        found.low,
+        found.high,
+        found.n,
+        len(set(aligned.documents[paired].tolist())),
+        found.p_value,
+    )
+
+
+def _corrected(groups: list[list[Change]]) -> list[list[Change]]:
+    """One correction over all the groups' tests."""
+    changes = [change for group in groups for change in group]
+    judged = map(_judge, changes, holm(change.p_value for change in changes))
+    return [list(islice(judged, len(group))) for group in groups]
+
+
+def _judge(change: Change, corrected_p: float) -> Change:
+    if corrected_p >= LEVEL or not change.difference:
+        return replace(change, corrected_p=corrected_p)
+    improved = (change.difference < 0) == (change.metric.better == "lower")
+    return replace(change, corrected_p=corrected_p, verdict="better" if improved else "worse")
+
+
+def _side(pair: Sequence[Contender], aligned: Alignment, place: int) -> Side:
+    frame = aligned.frames[place]
+    return Side(
+        str(pair[place].run.path),
+        pair[place].group,
+        {name: int(frame[name].sum()) for name in COUNTS},
+        not frame[[share.name for share in SHARES]].any(axis=1).all(),
+    )
+
+
+def _doubts(group: GroupComparison, tests: int) -> Iterator[str]:
+    for change in (*group.changes, *group.shares):
+        if change.verdict == "worse":
+            name = change.metric.name
+            what = f"the share of {name} rows" if change.metric in SHARES else name
+            yield (
+                f"{what} is worse in B ({change.mean_a:.4g} to {change.mean_b:.4g}, "
+                f"corrected p = {change.corrected_p:.2g})."
+            )
+    documents = min(change.documents for change in group.changes)
+    # With k documents no p-value is under 2^(1 - k), and the correction multiplies it by `tests`.
+    needed = math.floor(math.log2(tests / LEVEL)) + 2
+    if not documents:
+        yield "nothing could be compared, as no row is valid on both sides."
+    elif not group.b.has_output:
+        yield "every output of B is empty or left out."
+    elif documents < needed:
+        yield (
+            f"too few documents to detect any regression: {documents}, where {needed} are needed. "
+            "Use more data, or test fewer metrics with --metric."
+        )

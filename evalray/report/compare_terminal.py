@@ -1,0 +1,103 @@
+"""Comparisons and rankings in the terminal."""
+
+from collections.abc import Sequence
+
+from evalray.report.compare import LEVEL, Change, Comparison, GroupComparison, Side
+from evalray.report.ranking import Ranking
+from evalray.report.tables import Column, Screen, format_interval, format_number
+from evalray.suites.analysis import Metric
+
+_VERDICT_STYLES = {"better": "green", "worse": "bold red", None: ""}
+_WIN_RATE = Metric("win_rate", "Win rate", 0, 1, "higher")
+
+
+def print_comparison(comparison: Comparison) -> None:
+    screen = Screen()
+    for group in comparison.groups:
+        _print_group(screen, group)
+    screen.paragraph(
+        f"p is corrected for the number of tests (Holm); better and worse need p < {LEVEL}. "
+        "The intervals resample documents and are not corrected.",
+        "dim",
+    )
+    if comparison.changed_rows:
+        screen.line()
+        screen.line("Rows that changed most", "bold")
+    for row in comparison.changed_rows:
+        where = f" ({row.group_b})" if len(comparison.groups) > 1 else ""
+        screen.paragraph(f"id {row.id}{where}: {row.metric} {row.value_a:g} to {row.value_b:g}")
+        screen.paragraph(f"A: {row.output_a or '(empty)'}", "dim", indent=2)
+        screen.paragraph(f"B: {row.output_b or '(empty)'}", "dim", indent=2)
+    _print_notes(screen, comparison.notes)
+
+
+def print_ranking(ranking: Ranking) -> None:
+    screen, standings = Screen(), ranking.standings
+    rates = [standing.win_rate for standing in standings]
+    screen.paragraph(f"Win rates over {ranking.rows:,} rows, higher is better", "bold")
+    screen.line()
+    screen.table(
+        Column("run:group", [f"{one.run}:{one.group}" for one in standings], left=True),
+        [
+            Column("win_rate", [format_number(rate.value, _WIN_RATE) for rate in rates]),
+            Column("95% interval", [format_interval(r.low, r.high, _WIN_RATE) for r in rates]),
+            *(
+                Column(name, [f"{standing.counts[name]:,}" for standing in standings])
+                for name in ("failed", "empty")
+            ),
+        ],
+    )
+    screen.line()
+    screen.paragraph(
+        "The share of the others that each one strictly beats, averaged over rows and over "
+        f"{', '.join(ranking.metrics)}. Ties earn nothing.",
+        "dim",
+    )
+    _print_notes(screen, ranking.notes)
+
+
+def _print_group(screen: Screen, group: GroupComparison) -> None:
+    for letter, side in (("A", group.a), ("B", group.b)):
+        screen.line(f"{letter}  {side.run}:{side.group}", "bold")
+    changes = [*group.changes, *group.shares]
+    names = [change.metric.name for change in group.changes]
+    names += [f"{share.metric.name} share" for share in group.shares]
+    screen.line()
+    screen.table(
+        Column("metric", names, left=True),
+        [
+            Column("A", [format_number(c.mean_a, c.metric) for c in changes]),
+            Column("B", [format_number(c.mean_b, c.metric) for c in changes]),
+            Column("B - A", [format_number(c.difference, c.metric, signed=True) for c in changes]),
+            Column("95% interval", [format_interval(c.low, c.high, c.metric) for c in changes]),
+            Column("p", [_format_p(change) for change in changes]),
+            Column(
+                "B is",
+                [change.verdict or "" for change in changes],
+                left=True,
+                styles=[_VERDICT_STYLES[change.verdict] for change in changes],
+            ),
+        ],
+    )
+    fewest = min(group.changes, key=lambda change: change.pairs)
+    counted = f"Pairs: {fewest.pairs:,} of {group.rows:,}. Documents: {fewest.documents:,}."
+    dropped = f" Dropped: {_dropped(group.a)} in A; {_dropped(group.b)} in B."
+    screen.paragraph(counted + (dropped if fewest.pairs < group.rows else " None dropped."))
+    screen.line()
+
+
+def _dropped(side: Side) -> str:
+    return f"{side.counts['failed']:,} failed, {side.counts['invalid']:,} invalid"
+
+
+def _format_p(change: Change) -> str:
+    if not change.pairs:
+        return "n/a"
+    return "<0.001" if change.corrected_p < 0.001 else f"{change.corrected_p:.3f}"
+
+
+def _print_notes(screen: Screen, notes: Sequence[str]) -> None:
+    if notes:
+        screen.line()
+    for note in notes:
+        screen.paragraph(f"Note: {note}", "yellow")

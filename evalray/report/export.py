@@ -1,0 +1,152 @@
+"""A run in other formats, a shard at a time."""
+
+import io
+import json
+import logging
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+
+from evalray.errors import InputError, did_you_mean
+from evalray.files import replacing
+from evalray.report.markdown import markdown_summary
+from evalray.report.pairing import check_group
+from evalray.report.run import Run
+from evalray.report.spreadsheet import csv_lines
+from evalray.terminal import printable
+
+logger = logging.getLogger(__name__)
+
+# Makes a file's text, piece by piece.
+Content = Callable[[], Iterator[str]]
+
+_SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".md": "markdown"}
+
+
+def export_run(
+    run: Run,
+    format: str | None = None,
+    output: str | Path | None = None,
+    *,
+    group: str | None = None,
+) -> None:
+    """Write to `output`, or to standard output. A format of several files makes it a folder."""
+    path = None if output is None else Path(output).expanduser()
+    format = _choose_format(run, format, path)
+    if group is not None:
+        check_group(run, group)
+    warn_if_unfinished(run)
+    files = _files(run, format, group)
+    if path is None and len(files) == 1:
+        return _print(*files.values())
+    if path is None or (len(files) > 1 and path.suffix in _SUFFIXES):
+        raise InputError(
+            f"--format {format} has a file for each group, and this run has "
+            f"{len(run.manifest.groups)}. Give a folder with -o, or pick one with --group."
+        )
+    try:
+        if len(files) > 1 or (format in run.analysis.layouts and _is_folder(output, path)):
+            _save(run, {path / name: content for name, content in files.items()})
+        elif _is_folder(output, path):
+            raise InputError(f"-o {output} is a folder. Give a file's name.")
+        else:
+            _save(run, dict(zip([path], files.values(), strict=True)))
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Give another -o.") from None
+    return logger.info("Wrote %s", path)
+
+
+def warn_if_unfinished(run: Run) -> None:
+    if not run.finished:
+        logger.warning("The run in '%s' is unfinished, so some rows are missing.", run.path)
+
+
+def _choose_format(run: Run, format: str | None, path: Path | None) -> str:
+    formats = [*dict.fromkeys(_SUFFIXES.values()), *run.analysis.layouts]
+    format = format or (_SUFFIXES.get(path.suffix.lower()) if path else None)
+    if format is None:
+        raise InputError(
+            f"Give --format {'|'.join(formats)}, or a file that ends in {', '.join(_SUFFIXES)}."
+        )
+    if format not in formats:
+        raise InputError(
+            f"A {run.manifest.suite} run has no --format {format}.{did_you_mean(format, formats)} "
+            f"Choose from {', '.join(formats)}."
+        )
+    return format
+
+
+def _files(run: Run, format: str, group: str | None) -> Mapping[str, Content]:
+    # Refuses a run with missing shards before anything is written.
+    run.folder.shards()
+    if format in run.analysis.layouts:
+        sheets = run.analysis.layouts[format](run.analysis, group)
+        return {sheet.name: partial(csv_lines, sheet.columns, sheet.rows) for sheet in sheets}
+    if format == "markdown":
+        return {format: lambda: iter([markdown_summary(run, group)])}
+    if run.finished and run.summary["invalid"]:
+        logger.warning(
+            "The export holds invalid samples, which the summary leaves out, so means will differ."
+        )
+    if format == "jsonl":
+        return {format: lambda: (json.dumps(sample) + "\n" for sample in _samples(run, group))}
+    columns = next(run.folder.shards()).column_names
+    rows = (list(sample.values()) for sample in _samples(run, group))
+    return {format: partial(csv_lines, columns, rows)}
+
+
+def _samples(run: Run, group: str | None) -> Iterator[dict[str, Any]]:
+    for shard in run.folder.shards():
+        kept = shard if group is None else shard.filter(pc.equal(shard["group"], group))
+        for sample in kept.to_pylist():
+            yield {name: _finite(value) for name, value in sample.items()}
+
+
+def _finite(value: object) -> object:
+    """JSON has no NaN."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _print(content: Content) -> None:
+    stream = sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(encoding="utf-8", newline="")
+    stream.writelines(map(printable, content()) if stream.isatty() else content())
+    stream.flush()
+
+
+def _is_folder(output: str | Path | None, path: Path) -> bool:
+    return str(output).endswith("/") or path.is_dir()
+
+
+def _save(run: Run, files: Mapping[Path, Content]) -> None:
+    """No file takes its place until all are written."""
+    for path in files:
+        if _belongs_to(run, path.resolve()):
+            raise InputError(f"{path} is one of the run's own files. Give another -o.")
+    with ExitStack() as drafts:
+        for path, content in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # A pipe or a device such as /dev/stdout must not be replaced.
+            is_stream = path.exists() and not path.is_file()
+            draft = path if is_stream else drafts.enter_context(replacing(path.resolve()))
+            with draft.open("w", encoding="utf-8", newline="") as file:
+                file.writelines(content())
+
+
+def _belongs_to(run: Run, path: Path) -> bool:
+    folder = run.folder
+    own = [folder.manifest_path, folder.summary_path, folder.report_path, folder.path / ".lock"]
+    with suppress(OSError):
+        data = Path(run.manifest.settings.get("data", "")).expanduser()
+        own += [data] if data.is_file() else []
+    is_own = any(path == file.resolve() for file in own)
+    return is_own or path.is_relative_to(folder.samples_path.resolve())
