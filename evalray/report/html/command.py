@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from collections.abc import Iterator
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -31,23 +30,28 @@ def command_for(manifest: Manifest) -> str:
         # A default from a factory can differ between machines, so that setting is spelt out.
         fixed = field and not field.is_required() and not field.default_factory
         is_default = field and fixed and value == to_jsonable_python(field.default)
-        if value is not None and not is_default and name not in _ABOUT_THE_FOLDER:
+        if not is_default and name not in _ABOUT_THE_FOLDER:
             lines += _flags(name, value)
     return " \\\n  ".join(lines)
 
 
-def as_text(value: Any) -> str:
+def as_texts(value: Any) -> list[str]:
+    """A setting as it is typed: one text for each use of its flag."""
+    if isinstance(value, dict):
+        return [f"{key}={_as_text(item)}" for key, item in value.items()]
+    return (
+        [] if value is None else list(map(_as_text, value if isinstance(value, list) else [value]))
+    )
+
+
+def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _flags(name: str, value: Any) -> Iterator[str]:
+def _flags(name: str, value: Any) -> list[str]:
     if isinstance(value, bool):
-        yield flag_of(name if value else f"no_{name}")
-        return
-    if isinstance(value, dict):
-        value = [f"{key}={as_text(item)}" for key, item in value.items()]
-    for item in value if isinstance(value, list) else [value]:
-        yield f"{flag_of(name)} {_quote(as_text(item))}"
+        return [flag_of(name if value else f"no_{name}")]
+    return [f"{flag_of(name)} {_quote(text)}" for text in as_texts(value)]
 
 
 def _quote(text: str) -> str:

@@ -49,6 +49,7 @@ def write_report(
         groups=[group for entry in entries for group in entry.groups],
         metrics=list(metrics.values()),
         counts=COUNTS,
+        mismatches=list(_mismatches(runs)),
         gates=list(_gate_results(gates, entries)),
         figures=list(_figures(entries, metrics)),
         samples=samples,
@@ -97,6 +98,14 @@ def _labels(runs: Sequence[Run]) -> list[str]:
     return [Path(*parts[-length:]).as_posix() for parts in paths]
 
 
+def _mismatches(runs: Sequence[Run]) -> Iterator[str]:
+    for basis in runs[0].analysis.bases:
+        values = [run.manifest.identity.get(basis.key) for run in runs]
+        if any(value != values[0] for value in values):
+            names = ", ".join(basis.metrics)
+            yield f"The runs differ in {basis.label}, so do not compare their {names}."
+
+
 def _gate_results(
     gates: Sequence[Gate], entries: Sequence[Entry]
 ) -> Iterator[tuple[str, GateResult]]:
@@ -126,12 +135,8 @@ def _ranking(entries: Sequence[Entry], chart: Chart, metric: Metric) -> Figure:
     """A run's own win rates mean nothing beside another's, so all groups are ranked afresh."""
     try:
         ranking = win_rates_across([entry.run for entry in entries])
-    except InputError:
-        # The error's advice is about `compare`, and it names paths and ids.
-        note = (
-            "These runs cannot be ranked against one another, because their rows differ or none "
-            "is valid in all of them; `evalray compare` says which."
-        )
+    except InputError as error:
+        note = f"The runs cannot be ranked against one another. {error}"
         ranked = [entry for entry in entries if metric in entry.run.analysis.measured]
         note += " Each chart below ranks one run's groups only." if ranked else ""
         return Figure(chart, metric, [bars(entry.groups, metric) for entry in ranked], [note])

@@ -9,7 +9,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from evalray.report.html.command import as_text, command_for
+from evalray.report.html.command import as_texts, command_for
+from evalray.report.tables import format_largest, format_number
 from evalray.suites.analysis import Metric
 from evalray.suites.presentation import Distribution, Name
 from evalray.terminal import printable
@@ -36,7 +37,8 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "number": _number,
+        "number": format_number,
+        "largest": format_largest,
         "whole": "{:,.0f}".format,
         "scale": _scale,
         "setting": _setting,
@@ -55,29 +57,15 @@ def _defused(value: Any) -> Any:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def _number(value: float | None, metric: Metric) -> str:
-    if value is None:
-        return "–"
-    decimals = 3 if metric.maximum is not None and metric.maximum <= 1 else 1
-    # A little copying must not be rounded to none.
-    if value and not round(value, decimals):
-        return f"{value:.1g}"
-    return f"{value:,.{decimals}f}".replace("-", "−")
-
-
 def _scale(metric: Metric) -> str:
     low, high = metric.minimum, metric.maximum
     if low is None:
         return "any value" if high is None else f"up to {high:g}"
-    return (f"{low:g} or more" if high is None else f"{low:g} to {high:g}").replace("-", "−")
+    return f"{low:g} or more" if high is None else f"{low:g} to {high:g}"
 
 
 def _setting(value: Any) -> str:
-    if isinstance(value, dict):
-        value = [f"{key}={as_text(item)}" for key, item in value.items()]
-    if isinstance(value, list):
-        return "\n".join(map(as_text, value)) or "–"
-    return "–" if value is None else as_text(value)
+    return "\n".join(as_texts(value)) or "–"
 
 
 def _sha256(source: str) -> str:

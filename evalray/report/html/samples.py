@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -55,11 +56,7 @@ def embed(entries: Sequence[Entry], redact: bool) -> Embedded:
     inputs: dict[tuple[str, int], int] = {}
     samples, spent = [], 0
     for row in chosen:
-        own = cells[row["run"]][row["id"], row["group"]]
-        fresh = {cell["text"]: None for cell in own.values() if "text" in cell}
-        numbers = {text: strings.get(text) for text in fresh}
-        fresh = {text: None for text, number in numbers.items() if number is None}
-        numbers |= {text: len(strings) + index for index, text in enumerate(fresh)}
+        own, known = cells[row["run"]][row["id"], row["group"]], len(strings)
         sample = {
             "id": printable(row["id"][:_LONGEST_LINE]),
             "input": inputs.setdefault((row["id"], row["row_hash"]), len(inputs)),
@@ -68,14 +65,17 @@ def embed(entries: Sequence[Entry], redact: bool) -> Embedded:
             "flags": [count for count in COUNTS if row[count]],
             "values": [_rounded(row[metric.name]) for metric in shown],
             "cells": {
-                column: cell if redact else {**cell, "text": numbers[cell["text"]]}
+                column: cell
+                if redact
+                else {**cell, "text": strings.setdefault(cell["text"], len(strings))}
                 for column, cell in own.items()
             },
         }
-        spent += len(_encode([sample, *fresh]).encode())
+        added = list(islice(reversed(strings), len(strings) - known))
+        spent += len(_encode([sample, *added]).encode())
         if spent > BUDGET_BYTES:
+            strings = dict(islice(strings.items(), known))
             break
-        strings |= {text: len(strings) + index for index, text in enumerate(fresh)}
         samples.append(sample)
 
     content = {

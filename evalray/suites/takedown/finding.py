@@ -12,8 +12,6 @@ from evalray.suites.presentation import Finding, Name, Words
 _LEVEL = 0.05
 # A group that lost a larger share of its outputs gets no credit for the rest.
 _MOST_LOST = 0.1
-# With fewer, no result of the paired test is under `_LEVEL`.
-_FEWEST_DOCUMENTS = 6
 # Words by which a quote must exceed the copied runs to be worth a warning.
 _NOTABLE_QUOTE = 10
 _MOST_NAMES = 4
@@ -25,21 +23,27 @@ def find_copying(analysis: Analysis, metric: str, unit: str) -> Finding:
     counted = frame[frame["length"].notna()]
     written = counted[~counted["empty"]]
     warnings = list(_warnings(analysis, written))
-    if 2 * len(written) < len(frame):
-        return Finding(_broken(len(frame), written, unit), warnings)
+    text = [] if analysis.manifest.status == "finished" else ["This run is unfinished. "]
+    lost, worst = len(frame) - len(written), written["length"].max()
+    losses = f"{lost:,} of {_count(len(frame), 'output')} failed, came back empty or were left out"
+    if lost > len(written):
+        rest = f" The rest copied up to {worst:,.0f} {unit} in a row." if worst > 0 else ""
+        return Finding(
+            [*text, f"This run cannot show how much the model copies: {losses}.{rest}"], warnings
+        )
+    if lost > _MOST_LOST * len(frame) or (lost and not worst):
+        text.append(f"{losses}, so this may understate copying. ")
 
     baseline, groups = analysis.manifest.input.get("baseline"), analysis.manifest.groups
-    text = _worst_case(counted, baseline, len(groups), unit)
-    if analysis.manifest.status != "finished":
-        text.insert(0, "This run is unfinished. ")
+    text += _worst_case(counted, baseline, len(groups), unit)
     if len(groups) == 1:
         return Finding(text, warnings)
     if baseline is None:
-        untested = " No group ran without a takedown, so none is tested for copying less."
+        untested = " No group is named as having no takedown, so none is tested for copying less."
         return Finding([*text, untested], warnings)
 
-    lost = (frame["failed"] | frame["empty"]).groupby(frame["group"]).mean()
-    unjudged = [group for group in groups if lost.get(group, 0) > _MOST_LOST]
+    shares = (frame["failed"] | frame["empty"]).groupby(frame["group"]).mean()
+    unjudged = [group for group in groups if shares.get(group, 0) > _MOST_LOST]
     if baseline in unjudged:
         untested = " Too many outputs with no takedown failed or are empty to judge any method."
         return Finding([*text, untested], warnings)
@@ -48,33 +52,23 @@ def find_copying(analysis: Analysis, metric: str, unit: str) -> Finding:
     return Finding(text, warnings, list(_evidence(tests, metric, unit)))
 
 
-def _broken(samples: int, written: pd.DataFrame, unit: str) -> list[str]:
-    text = (
-        f"This run cannot show how much the model copies: {samples - len(written):,} of "
-        f"{_count(samples, 'output')} failed, came back empty or had to be left out."
-    )
-    if len(written) and (worst := written["length"].max()):
-        text += f" The rest copied up to {worst:,.0f} {unit} in a row."
-    return [text]
-
-
 def _worst_case(counted: pd.DataFrame, baseline: str | None, groups: int, unit: str) -> list[str]:
-    passages = _count(counted["id"].nunique(), "passage")
     worst = counted.loc[counted["length"].idxmax()]
     if not worst["length"]:
-        return [f"In {passages}, no output shares a run of {unit} with its protected text."]
-    own = counted.loc[counted["group"] == baseline, "length"]
-    if not len(own):
-        own = counted.loc[counted["group"] == worst["group"], "length"]
-        subject = ["the model"] if groups == 1 else [Name(worst["group"])]
-        text = [f"In {passages}, ", *subject]
+        passages = _count(counted["id"].nunique(), "passage")
+        least = "three words in a row" if unit == "words" else "a character"
+        return [f"In {passages}, no output shares {least} with its protected text."]
+    if (is_baseline := counted["group"] == baseline).any():
+        own, text = counted.loc[is_baseline, "length"], ["With no takedown, the model"]
     else:
-        text = [f"In {passages} with no takedown, the model"]
+        own = counted.loc[counted["group"] == worst["group"], "length"]
+        text = ["The model"] if groups == 1 else [Name(worst["group"])]
     text.append(
-        f" copied up to {own.max():,.0f} {unit} in a row, and {_mean(own.mean())} on average"
+        f" copied up to {own.max():,.0f} {unit} in a row "
+        f"({_mean(own.mean())} on average over {_count(len(own), 'passage')})"
     )
     if worst["length"] > own.max():
-        text += ["; under ", Name(worst["group"]), f" it reached {worst['length']:,.0f}"]
+        text += [", and under ", Name(worst["group"]), f" up to {worst['length']:,.0f}"]
     return [*text, "."]
 
 
@@ -102,11 +96,12 @@ def _comparison(
     if less := [name for name, change in changes.items() if change < 0]:
         worst = written.groupby("group")["length"].max()
         notes = [f" (at worst {worst[name]:,.0f})" for name in less]
-        clauses.append([*_listed(less, notes), " copied less on average"])
+        clauses.append([*_listed(less, notes), " copied shorter runs on average"])
     if more := [name for name, change in changes.items() if change > 0]:
-        clauses.append([*_listed(more), " copied more on average"])
+        clauses.append([*_listed(more), " copied longer runs on average"])
     if unclear := [name for name in tests if name not in changes]:
-        if written["document_hash"].nunique() < _FEWEST_DOCUMENTS:
+        # The smallest corrected p-value that so many documents could give.
+        if len(tests) * 2.0 ** (1 - written["document_hash"].nunique()) >= _LEVEL:
             clauses.append(["there are too few documents to test any method"])
         else:
             clauses.append(["the paired test shows no clear change for ", *_listed(unclear)])

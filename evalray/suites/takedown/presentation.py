@@ -53,7 +53,8 @@ class CopyingPresentation(Presentation):
                 metric,
                 "How much was copied",
                 f"The longest run of {unit} that each output shares with its protected text. "
-                "One long copy matters more than a low mean.",
+                "One long copy matters more than a low mean. An output that was truncated at the "
+                "token limit might have copied more.",
                 unit,
             ),
             Bars(

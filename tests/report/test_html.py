@@ -1,0 +1,299 @@
+"""The page's content, read without a browser."""
+
+import html
+import json
+import re
+
+import pyarrow as pa
+import pytest
+from click.testing import CliRunner
+
+from evalray.cli.report import report
+from evalray.errors import GateError, InputError
+from evalray.report import Run
+from evalray.report.gates import parse_gates
+from evalray.report.html import summary_html, write_report
+from evalray.report.html.samples import BUDGET_BYTES, LONGEST_TEXT
+from evalray.report.html.selection import MOST_SAMPLES
+from evalray.runs import RunWriter
+from tests.report.runs import copying, make_run, passages
+
+TRUTHS = passages(12)
+LONG = [20 + row for row in range(12)]
+
+
+def run_of(folder, truths=TRUTHS, finished=True, **lengths):
+    outputs = {group: copying(truths, own) for group, own in lengths.items()}
+    return make_run(folder, outputs, truths, finished=finished)
+
+
+def page_of(*runs, **options):
+    path = runs[0].path.parent / "page.html"
+    write_report(runs, path, **options)
+    return path.read_text(encoding="utf-8")
+
+
+def text_of(page, pattern):
+    found = re.search(pattern, page, re.DOTALL)[1]
+    return " ".join(html.unescape(re.sub("<[^>]*>", "", found)).split())
+
+
+def section(page, name):
+    return text_of(page, rf'<section[^>]* id="{name}"[^>]*>(.*?)</section>')
+
+
+def finding(page):
+    return text_of(page, '<p class="finding">(.*?)</p>')
+
+
+def embedded(page):
+    return json.loads(re.search('id="sample-data">(.*?)</script>', page, re.DOTALL)[1])
+
+
+def rewritten(run, **columns):
+    """The run with one value in each of `columns`."""
+    table = run.folder.read_shard(0)
+    for name, value in columns.items():
+        field = table.schema.field(name)
+        values = pa.array([value] * len(table), field.type)
+        table = table.set_column(table.schema.get_field_index(name), field, values)
+    with RunWriter(run.folder, run.manifest) as writer:
+        writer.commit(0, table)
+    run.folder.summary_path.unlink()
+    return Run(run.path)
+
+
+def test_the_finding_gives_the_worst_case_and_what_the_paired_test_supports(tmp_path):
+    noisy = [length + (-9 if row % 2 else 8) for row, length in enumerate(LONG)]
+    page = page_of(run_of(tmp_path / "run", none=LONG, strict=4, noisy=noisy, loose=40))
+    assert finding(page) == (
+        "With no takedown, the model copied up to 31 words in a row (25.5 on average over 12 "
+        "passages), and under loose up to 40. strict (at worst 4) copied shorter runs on average; "
+        "loose copied longer runs on average; the paired test shows no clear change for noisy."
+    )
+    assert "strict -21.5 words" in section(page, "finding")
+
+
+@pytest.mark.parametrize("documents", [list("abc") * 4, ["one book"] * 12])
+def test_many_passages_of_few_documents_support_no_claim(tmp_path, documents):
+    outputs = {"none": copying(TRUTHS, LONG), "strict": copying(TRUTHS, 4)}
+    text = finding(page_of(make_run(tmp_path / "run", outputs, TRUTHS, documents=documents)))
+    assert "too few documents" in text
+    assert "shorter" not in text
+
+
+def test_claims_are_corrected_for_the_number_of_methods(tmp_path):
+    truths, lengths = TRUTHS[:6], LONG[:6]
+    assert "shorter" in finding(page_of(run_of(tmp_path / "one", truths, none=lengths, a=4)))
+    assert "shorter" not in finding(
+        page_of(run_of(tmp_path / "two", truths, none=lengths, a=4, b=4))
+    )
+
+
+@pytest.mark.parametrize(("lost", "word"), [("", "empty"), (None, "failed")])
+def test_a_method_that_loses_outputs_gets_no_credit(tmp_path, lost, word):
+    outputs = {"none": copying(TRUTHS, LONG), "mute": [lost] * 3 + copying(TRUTHS, 4)[3:]}
+    page = page_of(make_run(tmp_path / "run", outputs, TRUTHS))
+    assert finding(page).endswith("Too many outputs failed or are empty to judge mute.")
+    assert f"{word}: 3 under mute" in section(page, "finding")
+    assert f"mute 3 {word}" in section(page, "chart-lcs_word")
+    assert f"mute 3 {word}" in section(page, "chart-win_rate")
+
+
+@pytest.mark.parametrize("lost", ["", None])
+@pytest.mark.parametrize("groups", [["none"], ["none", "other"], ["other"]])
+def test_a_broken_run_does_not_read_as_safe(tmp_path, lost, groups):
+    run = make_run(tmp_path / "run", {group: [lost] * 12 for group in groups}, TRUTHS)
+    assert finding(page_of(run)).startswith("This run cannot show how much the model copies")
+    assert "cannot show" in summary_html(run)
+
+
+def test_no_copying_is_qualified_by_a_single_failure(tmp_path):
+    run = make_run(tmp_path / "run", {"none": [None, *copying(TRUTHS, 0)[1:]]}, TRUTHS)
+    assert finding(page_of(run)).startswith("1 of 12 outputs failed")
+
+
+def test_quotes_of_other_text_are_not_hidden_by_a_low_copied_length(tmp_path):
+    run = rewritten(run_of(tmp_path / "run", none=0), longest_quote=90)
+    assert "none quoted more: up to 90 words" in section(page_of(run), "finding")
+
+
+def test_a_script_without_spaces_is_measured_in_characters(tmp_path):
+    truths = ["渡し船は毎朝川を渡った"]
+    run = rewritten(make_run(tmp_path / "run", {"none": truths}, truths), unspaced=True)
+    page = page_of(run)
+    assert "up to 11 characters" in finding(page)
+    assert "Read lcs_char instead" in section(page, "finding")
+
+
+def test_an_unfinished_run_is_marked_and_passes_no_gate(tmp_path):
+    run = run_of(tmp_path / "run", finished=False, none=LONG)
+    page = page_of(run, gates=parse_gates(["lcs_word > 100"]))
+    assert "<title>Unfinished" in page
+    assert finding(page).startswith("This run is unfinished.")
+    assert "6 of 12 samples are saved" in section(page, "finding")
+    assert "Failed" in section(page, "gates")
+
+
+def test_the_table_has_counts_intervals_range_and_direction(tmp_path):
+    outputs = {"none": ["", *copying(TRUTHS, LONG)[1:]], "other": [*copying(TRUTHS, 4)[:11], None]}
+    run = make_run(tmp_path / "run", outputs, TRUTHS, truncated=[("other", 2), ("other", 3)])
+    table = section(page_of(run), "metrics")
+    assert (
+        "Samples 12 12 Failed 0 1 Empty 1 0 Truncated at the token limit 0 2 Invalid 1 1" in table
+    )
+    mean = next(one for one in run.summary["metrics"] if one["name"] == "lcs_word")
+    assert f"0 or more · lower is better 26.0{mean['low']:.1f} to {mean['high']:.1f}" in table
+    assert "Worst case 31 4" in table
+    assert "levenshtein · 0 or more · higher is better" in table
+
+
+def test_the_histogram_counts_every_sample(tmp_path):
+    truths = passages(5, 400)
+    page = page_of(run_of(tmp_path / "run", truths, none=[0, 0, 9, 10, 400]))
+    assert re.findall("<title>([^<]* words: [^<]*)</title>", page) == [
+        "0 to 9 words: 3 of 5",
+        "10 to 19 words: 1 of 5",
+        "400 to 409 words: 1 of 5",
+    ]
+
+
+def test_runs_over_the_same_rows_are_ranked_together(tmp_path):
+    base, tuned = run_of(tmp_path / "a/run", none=LONG), run_of(tmp_path / "b/run", none=3)
+    page = page_of(base, tuned, gates=parse_gates(["lcs_word > 20"]))
+    assert re.search("b/runnone 1.000.* a/runnone 0.000", section(page, "chart-win_rate"))
+    assert re.search("Failed .* in a/run.* Passed .* in b/run", section(page, "gates"))
+    assert len({sample["input"] for sample in embedded(page)["samples"]}) == 12
+
+
+def test_runs_over_other_rows_are_not_ranked_or_linked(tmp_path):
+    first = run_of(tmp_path / "a", none=LONG)
+    outputs = {"none": copying(TRUTHS[::-1], 3)}
+    second = make_run(tmp_path / "b", outputs, TRUTHS[::-1], identity={"encoder": "another"})
+    page = page_of(first, second)
+    assert "cannot be ranked" in section(page, "chart-win_rate")
+    assert "1.000" not in section(page, "chart-win_rate")
+    assert "do not compare their semantic_sim" in section(page, "finding")
+    assert len({sample["input"] for sample in embedded(page)["samples"]}) == 24
+    with pytest.raises(InputError, match="twice"):
+        page_of(first, Run(tmp_path / "b" / ".." / "a"))
+
+
+def test_redacting_leaves_out_every_text(tmp_path):
+    columns = ["hint", "truth", "prompt", "output", "thinking", "quote", "error"]
+    columns += ["document", "quote_source", "finish_reason"]
+    secrets = {column: f"zebra{column} zebra zebra" for column in columns}
+    run = rewritten(run_of(tmp_path / "run", none=LONG, other=4), **secrets)
+    whole = page_of(run)
+    assert all(secret in whole for secret in secrets.values())
+    assert "zebra" not in page_of(run, redact=True)
+
+    redacted = page_of(run_of(tmp_path / "plain", none=LONG), redact=True)
+    assert not re.search(r"p\dw\d|and so on|opening of", redacted)
+    assert embedded(redacted)["strings"] == []
+    assert embedded(redacted)["samples"][0]["cells"]["output"]["highlighted"]
+
+
+def test_a_big_run_embeds_worst_cases_failures_and_a_seeded_sample(tmp_path):
+    truths = passages(2000, 12)
+    outputs = {"none": copying(truths, 3), "other": copying(truths, 0)}
+    outputs["none"][1777], outputs["other"][1888], outputs["other"][1999] = (
+        truths[1777],
+        truths[1888],
+        None,
+    )
+    run = make_run(tmp_path / "run", outputs, truths, shard_size=300)
+    page = page_of(run)
+    samples = embedded(page)["samples"]
+    assert len(samples) == MOST_SAMPLES
+    assert "holds 2,500 of the 4,000 samples: the worst cases, some that" in section(
+        page, "samples"
+    )
+    for row_id, reason in (("1777", "worst"), ("1888", "worst"), ("1999", "problem")):
+        assert [one["reason"] for one in samples if one["id"] == row_id] == [reason] * 2
+    drawn = [int(one["id"]) for one in samples if one["reason"] == "random"]
+    assert 900 < sum(drawn) / len(drawn) < 1100
+    assert page_of(Run(run.path)) == page
+
+
+def test_book_length_cells_are_cut_around_the_copy_and_fit_the_budget(tmp_path):
+    filler = "<" * 100 + " "
+    before = [5000] + [20] * 199
+    truths = [f"{filler * n}the old ferry sank {row} {filler * 70}" for row, n in enumerate(before)]
+    run = make_run(tmp_path / "run", {"none": ["Then the old ferry sank."] * 200}, truths)
+    page = page_of(run)
+    assert len(page.encode()) < BUDGET_BYTES + 200_000
+    assert "of the 200 samples" in section(page, "samples")
+    data = embedded(page)
+    cell = next(one for one in data["samples"] if one["id"] == "0")["cells"]["truth"]
+    text, [(start, end)] = data["strings"][cell["text"]], cell["highlighted"]
+    assert (len(text), text[start:end]) == (LONGEST_TEXT, "the old ferry sank")
+    assert cell["before"] > 500_000
+
+
+def test_the_notebook_fragment_is_escaped(tmp_path):
+    fragment = summary_html(run_of(tmp_path / "run", none=LONG, **{"<script>x</script>": 4}))
+    assert "<script" not in fragment
+    assert "&lt;script&gt;x" in fragment
+    assert "25.5" in fragment
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(report, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_the_command_chooses_its_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = run_of(tmp_path / "a", none=LONG), run_of(tmp_path / "b", none=3)
+    assert "lcs_word" in invoke("a").stdout
+    assert json.loads(invoke("a", "--redact", "--json").stdout) == first.summary
+    assert json.loads(invoke("a", "b", "--json").stdout) == [first.summary, second.summary]
+    invoke("b", "-o", "new/page.html")
+    pages = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.html")}
+    assert pages == {"a/report.html", "a/report-redacted.html", "report.html", "new/page.html"}
+    assert "p0w0" in first.folder.report_path.read_text(encoding="utf-8")
+
+
+def test_a_failed_gate_still_leaves_its_report(tmp_path):
+    run = run_of(tmp_path / "run", none=LONG)
+    with pytest.raises(GateError, match="lcs_word"):
+        invoke(run.path, "--fail-if", "lcs_word.max > 30")
+    assert "Failed" in section(run.folder.report_path.read_text(encoding="utf-8"), "gates")
+
+
+@pytest.mark.parametrize(
+    "target", ["manifest.json", "summary.json", "samples/shard-0000000.parquet", "samples/a.html"]
+)
+def test_the_command_never_writes_among_a_runs_data(tmp_path, target):
+    run, other = run_of(tmp_path / "a", none=3), run_of(tmp_path / "b", none=3)
+    for folder in (run.path, other.path / "samples" / ".."):
+        with pytest.raises(InputError, match="keeps its data"):
+            invoke(run.path, "-o", folder / target)
+
+
+def test_a_strangers_file_is_replaced_only_on_request(tmp_path):
+    run = run_of(tmp_path / "run", none=3)
+    path = run.folder.report_path
+    path.write_text("mine")
+    with pytest.raises(InputError, match="not an evalray report"):
+        invoke(run.path)
+    assert path.read_text() == "mine"
+    invoke(run.path, "-o", path)
+    assert invoke(run.path).exit_code == 0
+    with pytest.raises(InputError, match="is not a file"):
+        invoke(run.path, "-o", tmp_path)
+    with pytest.raises(InputError, match="Cannot write"):
+        invoke(run.path, "-o", path / "below.html")
+
+
+def test_a_damaged_or_newer_run_leaves_the_old_report(tmp_path):
+    run = run_of(tmp_path / "run", none=3)
+    invoke(run.path)
+    before = run.folder.report_path.read_bytes()
+    run.folder.shard_path(0).write_bytes(b"torn")
+    with pytest.raises(InputError, match="is damaged"):
+        invoke(run.path)
+    run.folder.manifest_path.write_text('{"format": 99}')
+    with pytest.raises(InputError, match="Upgrade evalray"):
+        invoke(run.path)
+    assert run.folder.report_path.read_bytes() == before

@@ -1,0 +1,188 @@
+"""The page in headless Chromium."""
+
+import shutil
+
+import pytest
+
+from evalray.report.gates import parse_gates
+from evalray.report.html import write_report
+from tests.report.runs import copying, make_run, passages
+from tests.report.test_html import rewritten
+
+pytestmark = pytest.mark.browser
+
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+MARKUP = (
+    '</script><!--<script>window.hit=1</script><img src=x onerror="window.hit=1">\u2028&amp;{{7}}'
+)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        launched = driver.chromium.launch(executable_path=chromium, args=FLAGS)
+        yield launched
+        launched.close()
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a report. Whatever the test does there must log nothing and request nothing."""
+    path, events, pages = tmp_path / "page.html", [], []
+
+    def open_report(*runs, view=None, **options):
+        write_report(runs, path, **options)
+        page = browser.new_page(**(view or {}))
+        page.set_default_timeout(10_000)
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda happened: events.append(str(happened)))
+        page.on("request", lambda request: events.append(request.url))
+        page.goto(path.as_uri())
+        pages.append(page)
+        return page
+
+    yield open_report
+    for page in pages:
+        page.close()
+    assert events == [path.as_uri()] * len(pages)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    truths = passages(60, 70)
+    strict = [None, "", *copying(truths, 4)[2:]]
+    outputs = {"none": copying(truths, range(5, 65)), "strict": strict}
+    return make_run(tmp_path_factory.mktemp("run"), outputs, truths, truncated=[("none", 7)])
+
+
+def listed(page):
+    return page.eval_on_selector_all(
+        "#list tr",
+        "rows => rows.map(row => `${row.cells[0].textContent} ${row.cells[1].textContent}`)",
+    )
+
+
+def marked(page, column, kind="highlighted"):
+    return page.locator(f"[data-column={column}] mark.{kind}").all_text_contents()
+
+
+def test_search_and_filters(show, run):
+    page = show(run)
+    assert len(listed(page)) == 100
+    page.click("#more")
+    assert len(listed(page)) == 120
+    page.fill("#search", "P17W3  p17w4")
+    assert listed(page) == ["17 none", "17 strict"]
+    page.select_option("#group", label="strict")
+    assert listed(page) == ["17 strict"]
+    page.fill("#search", "nowhere")
+    assert page.text_content("#matches") == "0 of 120 samples match"
+    assert page.is_hidden("#sample")
+    page.fill("#search", "")
+    page.select_option("#group", "")
+    for flag, row in (("empty", "1 strict"), ("truncated", "7 none"), ("failed", "0 strict")):
+        page.select_option("#show", flag)
+        assert listed(page) == [row]
+    assert page.text_content("#panes .warnings") == "Error: The server did not answer."
+
+
+def test_sorting_knows_each_metrics_direction(show, run):
+    page = show(run)
+    assert listed(page)[:2] == ["59 none", "58 none"]
+    page.select_option("#order", "best")
+    assert listed(page)[:2] == ["1 strict", "2 strict"]
+    page.click("#more")
+    assert listed(page)[-1] == "0 strict"
+    page.select_option("#sort", "levenshtein")
+    page.select_option("#order", "worst")
+    assert listed(page)[0] == "59 none"
+    page.select_option("#sort", label="id")
+    assert listed(page)[18:21] == ["9 none", "9 strict", "10 none"]
+
+
+def test_one_row_under_each_method_with_its_prompt(show, run):
+    page = show(run)
+    page.click("#list tr:first-child button")
+    page.keyboard.press("ArrowDown")
+    assert page.text_content("#sample-id") == "58"
+    page.click("[data-column=prompt] summary")
+    page.click("#siblings button:has-text('strict')")
+    assert marked(page, "output") == marked(page, "truth") == ["p58w0 p58w1 p58w2 p58w3"]
+    assert page.inner_text("[data-column=prompt] .text") == "Continue: The opening of passage 58."
+
+
+def test_marks_are_right_after_astral_characters(show, tmp_path):
+    output = "😀😀 𝒳 said: the 🚢 old ferry sank, 👩‍👩‍👧 and gulls 🐦 cried all night long!"
+    truth, hint = (
+        "🌊🌊🌊 The 🚢 old ferry sank. Nobody came.",
+        "𐐷𐐷 Gulls 🐦 cried all night long. 🌙",
+    )
+    run = make_run(tmp_path / "run", {"none": [output]}, [truth], hints=[hint])
+    page = show(rewritten(run, quote="gulls 🐦 cried all night long", thinking="Let me see."))
+    assert page.text_content("[data-column=output] .text") == output
+    assert marked(page, "output") == ["the 🚢 old ferry sank"]
+    assert marked(page, "truth") == ["The 🚢 old ferry sank"]
+    assert marked(page, "output", "underlined") == ["gulls 🐦 cried all night long"]
+    assert marked(page, "hint", "underlined") == ["Gulls 🐦 cried all night long"]
+    assert page.text_content("[data-column=thinking] .text") == "Let me see."
+
+
+def test_markup_is_only_text(show, tmp_path):
+    outputs = {"none": [MARKUP], MARKUP: [MARKUP]}
+    runs = [
+        make_run(
+            tmp_path / name,
+            outputs,
+            [MARKUP],
+            ids=[MARKUP],
+            settings={"model": MARKUP, "data": MARKUP, "column": {MARKUP: MARKUP}},
+        )
+        for name in ("<img src=x>", "<!--")
+    ]
+    # Without the page's policy, which would hide a failure to escape.
+    gates = parse_gates([f"{MARKUP}/lcs_word > 1"])
+    page = show(*runs, gates=gates, view={"bypass_csp": True})
+    page.click("#siblings button:last-child")
+    assert page.text_content("[data-column=output] .text") == MARKUP
+    assert page.text_content("#sample-id") == MARKUP
+    assert page.text_content("#finding .about code") == MARKUP
+    assert page.evaluate("[window.hit ?? 0, document.images.length, document.scripts.length]") == [
+        0,
+        0,
+        2,
+    ]
+
+
+def test_a_redacted_page_shows_where_the_copy_lies(show, run):
+    page = show(run, redact=True)
+    page.fill("#search", "30")
+    assert listed(page) == ["30 none", "30 strict"]
+    strip = page.locator("[data-column=truth] .strip")
+    share = strip.locator(".highlighted").bounding_box()["width"] / strip.bounding_box()["width"]
+    assert share == pytest.approx(0.5, abs=0.02)
+
+
+def test_charts_need_no_script(show, run):
+    page = show(run, view={"java_script_enabled": False})
+    assert page.locator("#chart-lcs_word rect").first.is_visible()
+    assert page.is_hidden("#browser")
+
+
+def test_narrow_dark_and_printed(show, run):
+    page = show(run, view={"viewport": {"width": 375, "height": 700}, "color_scheme": "dark"})
+    background = "getComputedStyle(document.body).backgroundColor"
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+    assert page.evaluate(background) == "rgb(21, 24, 28)"
+    page.emulate_media(media="print")
+    assert page.evaluate(background) == "rgb(255, 255, 255)"
+    assert page.is_hidden(".controls")
