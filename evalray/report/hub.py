@@ -30,7 +30,7 @@ def push_to_hub(run: Run, repository: str, *, public: bool = False) -> None:
     """Put the run in a data set repository, in one commit that replaces any earlier run."""
     quiet_libraries()
     from huggingface_hub import errors, get_token
-    from huggingface_hub.utils import validate_repo_id
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     try:
         validate_repo_id(repository)

@@ -1,0 +1,189 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from evalray.errors import InputError
+from evalray.report.compare import compare_runs
+from tests.report.commands import evalray
+from tests.report.runs import copying, make_run, passages
+
+TRUTHS = passages(16)
+LOW = copying(TRUTHS, [4 + row % 3 for row in range(16)])
+HIGH = copying(TRUTHS, [15 + row for row in range(16)])
+GATE = "--fail-on-regression"
+
+
+@pytest.fixture
+def make(tmp_path):
+    def make(name, outputs, truths=TRUTHS, **options):
+        outputs = outputs if isinstance(outputs, dict) else {"m": outputs}
+        return make_run(tmp_path / name, outputs, truths, **options).path
+
+    return make
+
+
+def changes(comparison, group=0):
+    return {change.metric.name: change for change in comparison.groups[group].changes}
+
+
+def test_joins_by_id_and_drops_pairs_that_failed(make):
+    a = make("a", {"one": [None, *LOW[1:]]})
+    ids = [str(row) for row in range(16)]
+    b = make("b", {"other": [*HIGH[:15], None][::-1]}, TRUTHS[::-1], ids=ids[::-1])
+    found = compare_runs(a, b)
+    change = changes(found)["lcs_word"]
+    assert (change.pairs, change.mean_b, change.verdict) == (14, 22.5, "worse")
+    assert change.mean_a == pytest.approx(np.mean([4 + row % 3 for row in range(1, 15)]))
+    assert change.low < change.difference == pytest.approx(22.5 - change.mean_a)
+    assert changes(found)["levenshtein"].difference < 0
+    assert changes(found)["levenshtein"].verdict == "worse"
+    assert "win_rate" not in changes(found)
+    assert {row.id for row in found.changed_rows[:3]} == {"12", "13", "14"}
+    assert found.changed_rows[0].output_b.startswith(f"p{found.changed_rows[0].id}w0")
+    text = " ".join(evalray("compare", a, b).stdout.split())
+    assert "Dropped: 1 failed, 0 invalid in A; 1 failed, 0 invalid in B" in text
+
+
+def test_one_correction_over_all_groups(make):
+    a = make("a", {"x": LOW, "y": HIGH, "only here": LOW})
+    found = compare_runs(a, make("b", {"y": LOW, "x": HIGH}))
+    assert [changes(found, n)["lcs_word"].verdict for n in (0, 1)] == ["worse", "better"]
+    tests = [change for group in found.groups for change in group.changes]
+    smallest = min(change.p_value for change in tests)
+    assert min(change.corrected_p for change in tests) == pytest.approx(18 * smallest)
+    assert "only here" in found.notes[0]
+
+
+def test_paths_and_groups_with_colons(make):
+    run = make("12:30", {"none": HIGH, "memfree:n=6": LOW})
+    [group] = compare_runs(f"{run}:none", f"{run}:memfree:n=6").groups
+    assert (group.a.group, group.b.group) == ("none", "memfree:n=6")
+    assert len(compare_runs(run, run).groups) == 2
+    with pytest.raises(InputError, match="Did you mean 'memfree:n=6'"):
+        compare_runs(run, f"{run}:memfree:n=7")
+    with pytest.raises(InputError, match="no group in common"):
+        compare_runs(run, make("b", LOW))
+
+
+@pytest.mark.parametrize(
+    ("truths", "message"),
+    [(TRUTHS[:14], "2 ids are only in"), ([*TRUTHS[:14], "x", "y"], "stand for different texts")],
+)
+def test_different_rows(make, truths, message):
+    a, b = make("a", LOW), make("b", HIGH[: len(truths)], truths)
+    assert message in evalray("compare", a, b, code=2).stderr
+    found = compare_runs(a, b, common_rows=True)
+    assert changes(found)["lcs_word"].pairs == 14
+    assert found.notes == ["Compared the 14 rows that the runs share, and left out 2."]
+
+
+def test_no_common_rows(make):
+    a, b = make("a", LOW), make("b", LOW, TRUTHS[::-1])
+    assert "share none" in evalray("compare", a, b, "--common-rows", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("identity", "left_out"),
+    [
+        ({"metrics_mode": "cotaeval"}, {"lcs_char", "lcs_word", "acs_word", "minhash"}),
+        ({"encoder": "another"}, {"semantic_sim"}),
+        ({"blocklist": "another"}, {"longest_quote"}),
+    ],
+)
+def test_metrics_that_mean_different_things_are_not_mixed(make, identity, left_out):
+    a, b = make("a", LOW), make("b", LOW, identity=identity, suite="score")
+    found = compare_runs(a, b)
+    assert changes(compare_runs(a, a)).keys() - changes(found).keys() == left_out
+    assert all(name in found.notes[0] for name in left_out)
+    assert "differ in" in evalray("compare", a, b, "--metric", min(left_out), code=2).stderr
+
+
+def test_the_regression_gate(make):
+    low, high = make("low", LOW), make("high", HIGH)
+    evalray("compare", low, low, GATE)
+    evalray("compare", high, low, GATE)
+    evalray("compare", low, high)
+    failed = evalray("compare", low, high, GATE, "--metric", "rougeL", "--json", code=3)
+    assert "rougeL is worse" in failed.stderr
+    assert "lcs_word" not in failed.stderr
+    assert len(json.loads(failed.stdout)["regressions"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reason"),
+    [
+        (HIGH, [None] * 16, "nothing could be compared"),
+        (HIGH, [None] * 6 + HIGH[6:], "share of failed rows is worse"),
+        (HIGH, [""] * 6 + HIGH[6:], "share of empty rows is worse"),
+        ([""] * 16, [""] * 16, "every output of B is empty"),
+    ],
+)
+def test_a_broken_run_never_passes(make, before, after, reason):
+    assert reason in evalray("compare", make("a", before), make("b", after), GATE, code=3).stderr
+
+
+@pytest.mark.parametrize(("metrics", "needed"), [((), 9), (("lcs_word",), 6)])
+def test_too_few_documents_is_exactly_when_nothing_can_be_detected(make, metrics, needed):
+    for count, reason in ((needed - 1, "too few documents"), (needed, "lcs_word is worse")):
+        documents = [str(row % count) for row in range(16)]
+        a = make(f"a{count}", copying(TRUTHS, 4))
+        b = make(f"b{count}", copying(TRUTHS, 30), documents=documents)
+        found = compare_runs(a, b, metrics=metrics)
+        assert reason in " ".join(found.regressions())
+        assert (changes(found)["lcs_word"].verdict is None) == (count < needed)
+
+
+def test_terminal_keeps_outputs_as_text_and_shows_where_they_part(make):
+    start = "\x1b[2J [red] " + "same " * 50
+    a = make("a", [start + "apples", *LOW[1:]])
+    b = make("b", [start + "\x1b[1m[bold]pears " + TRUTHS[0], *LOW[1:]])
+    text = evalray("compare", a, b).stdout
+    assert r"\x1b[1m[bold]pears" in text
+    assert "apples" in text
+    assert all(len(line) <= 80 for line in text.splitlines() if str(a.parent) not in line)
+
+
+def test_folders_that_cannot_be_compared(make, tmp_path):
+    good = make("good", LOW)
+    for name in ("cut", "lost", "newer"):
+        shutil.copytree(good, tmp_path / name)
+    (tmp_path / "cut/samples/shard-0000000.parquet").write_bytes(b"PAR1")
+    (tmp_path / "lost/samples/shard-0000000.parquet").unlink()
+    (tmp_path / "newer/manifest.json").write_text('{"format": 99}')
+    make("part", LOW, finished=False)
+    messages = {"cut": "damaged", "lost": "holds 0 shards", "newer": "Upgrade"}
+    for name, message in {**messages, "part": "unfinished", "absent": "does not exist"}.items():
+        assert message in evalray("compare", good, tmp_path / name, code=2).stderr
+    for name, message in messages.items():
+        assert message in evalray("export", tmp_path / name, "--format", "csv", code=2).stderr
+    assert "two runs" in evalray("compare", good, code=2).stderr
+    assert "exactly two" in evalray("compare", good, good, good, GATE, code=2).stderr
+
+
+def test_loads_no_model_library(make):
+    code = (
+        "import sys, evalray.report.compare as c, evalray.report.hub, evalray.report.ranking;"
+        "c.compare_runs(sys.argv[1], sys.argv[1]);"
+        "assert not {'torch', 'transformers', 'ray', 'huggingface_hub'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, make("a", LOW)], check=True)
+
+
+def test_intervals_cover_95_percent_with_clustered_rows(make):
+    trials, documents, per_document, effect = 200, 12, 4, 2
+    rng, truths = np.random.default_rng(0), passages(documents * per_document, words=22)
+    names = [str(row // per_document) for row in range(len(truths))]
+    shifts = np.repeat(rng.integers(-5, 6, (trials, documents)), per_document, axis=1)
+    lengths = 10 + effect + shifts + rng.integers(-1, 2, shifts.shape)
+    outputs = {f"t{trial}": copying(truths, own.tolist()) for trial, own in enumerate(lengths)}
+    a = make("a", dict.fromkeys(outputs, copying(truths, 10)), truths, documents=names)
+    found = compare_runs(a, make("b", outputs, truths, documents=names), metrics=["lcs_word"])
+    covered = [c.low <= effect <= c.high for group in found.groups for c in group.changes]
+    assert 0.92 <= np.mean(covered) <= 0.99
+    # Intervals that took the rows for independent would fail this.
+    errors = lengths.std(axis=1, ddof=1) / np.sqrt(len(truths))
+    assert np.mean(abs(lengths.mean(axis=1) - 10 - effect) <= 2 * errors) < 0.8

@@ -1,0 +1,133 @@
+import logging
+from logging.handlers import BufferingHandler
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evalray.errors import GateError, InputError
+from evalray.report.gates import Gate, check_gates, enforce, parse_gates, warn_of_unknown
+from evalray.suites.takedown.analysis import CopyingAnalysis
+from tests.report.runs import copying, make_run, passages
+
+TRUTHS = passages(4)
+ODD = "system-prompt:file=my prompts/a,b=c.txt"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    outputs = {"none": copying(TRUTHS, [30, 20, 20, 10]), ODD: [*copying(TRUTHS, 5)[:3], None]}
+    return make_run(tmp_path_factory.mktemp("run"), outputs, TRUTHS, truncated={("none", 0)})
+
+
+def check(text, run):
+    [result] = check_gates(parse_gates([text]), run)
+    return result
+
+
+@given(
+    st.none() | st.text("ab:=,/ <>!", min_size=1).map(str.strip).filter(bool),
+    st.sampled_from(["lcs_word", "longest_quote.max", "failed"]),
+    st.sampled_from([">", ">=", "<", "<=", "==", "!="]),
+    st.floats(allow_nan=False, allow_infinity=False),
+    st.sampled_from(["", " "]),
+)
+def test_parses_what_is_written(group, name, operator, threshold, space):
+    text = (f"{group}/" if group else "") + space.join([name, operator, repr(threshold)])
+    assert parse_gates([text]) == [Gate(text, group, name, operator, threshold)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "a", "a >", "> 2", "a = 2", "a => 2", "a > nan", "a > inf", "a > 5%", "/a > 1", "1<a<2"],
+)
+def test_refuses_malformed_gates(text):
+    with pytest.raises(InputError, match="--fail-if"):
+        parse_gates([text])
+
+
+@pytest.mark.parametrize(
+    ("text", "passed"),
+    [
+        ("lcs_word > 20", True),
+        ("lcs_word >= 20", False),
+        ("lcs_word < 5", True),
+        ("lcs_word <= 5", False),
+        ("none/lcs_word != 20", True),
+        ("none/lcs_word == 20", False),
+        ("longest_quote.max > 29", False),
+        (f"{ODD}/longest_quote.max > 29", True),
+        ("failed > 0", False),
+        ("none/failed > 0", True),
+        ("truncated > 0", False),
+        ("empty > 0", True),
+        ("invalid > 0", True),
+    ],
+)
+def test_verdicts(run, text, passed):
+    assert check(text, run).passed is passed
+
+
+def test_failure_names_gate_group_and_value(run):
+    with pytest.raises(GateError) as caught:
+        enforce(parse_gates(["lcs_word > 10", "rougeL > 1", "failed > 0"]), [run])
+    assert str(caught.value).splitlines() == [
+        "The gate 'lcs_word > 10' failed: none has lcs_word 20.",
+        f"The gate 'failed > 0' failed: {ODD} has failed 1.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [("lcs_wrd > 99", "Did you mean 'lcs_word'?"), ("non/lcs_word > 99", "Did you mean 'none'?")],
+)
+def test_what_is_missing_never_passes(run, text, reason):
+    result = check(text, run)
+    assert not result.passed
+    assert reason in result.reason
+
+
+@pytest.mark.parametrize("text", ["m/lcs_word > 99", "lcs_word.max > 99", "m/failed > 99"])
+@pytest.mark.parametrize(
+    ("baseline", "outputs"),
+    [
+        ("abcd", [None] * 4),
+        ("abcd", ["", " ", "\n", ""]),
+        ("abcd", ["", "", None, None]),
+        (["", "b", "c", "d"], ["only where it does not count", "", "", ""]),
+        ([""] * 4, "abcd"),
+    ],
+)
+def test_a_broken_group_never_passes(tmp_path, text, baseline, outputs):
+    assert not check(text, make_run(tmp_path, {"none": baseline, "m": outputs}, TRUTHS)).passed
+
+
+def test_overlapping_counts_do_not_fail_a_working_group(tmp_path):
+    run = make_run(tmp_path, {"none": ["", "", "", "words"]}, TRUTHS)
+    assert check("lcs_word > 99", run).passed
+
+
+@pytest.mark.parametrize("shard_size", [2, 4])
+def test_an_unfinished_run_never_passes(tmp_path, shard_size):
+    run = make_run(tmp_path, {"none": "abcd"}, TRUTHS, finished=False, shard_size=shard_size)
+    result = check("lcs_word > 99", run)
+    assert (result.passed, result.reason) == (False, "the run is unfinished.")
+
+
+def test_a_group_gate_applies_to_the_runs_that_have_the_group(run, tmp_path):
+    other = make_run(tmp_path, {"other": copying(TRUTHS, 8)}, TRUTHS)
+    enforce(parse_gates(["other/lcs_word > 10"]), [run, other])
+    with pytest.raises(GateError, match=f"in {tmp_path}: other has lcs_word 8"):
+        enforce(parse_gates(["other/lcs_word > 7"]), [run, other])
+    with pytest.raises(GateError, match="no group 'third'"):
+        enforce(parse_gates(["third/lcs_word > 99"]), [run, other])
+
+
+def test_warns_before_a_run():
+    logger, handler = logging.getLogger("evalray.report.gates"), BufferingHandler(10)
+    gates = parse_gates(["lcs_word.p99 > 1", "failed > 0", "rougel > 1", "non/win_rate < 1"])
+    logger.addHandler(handler)
+    warn_of_unknown(gates, CopyingAnalysis, ["none"])
+    logger.removeHandler(handler)
+    hints = [record.getMessage().split("Did you mean ")[1] for record in handler.buffer]
+    assert hints == ["'rougeL'?", "'none'?"]

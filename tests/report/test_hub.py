@@ -1,0 +1,146 @@
+"""The real huggingface_hub library against a stand-in for the hub, on loopback."""
+
+import base64
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+
+from tests.report.runs import make_run, passages
+
+TOKEN = "hf_notARealTokenJustForThisTest"
+# The library reads its settings on import, hence a process of its own, kept to loopback.
+COMMAND = """
+import sys
+def stay_local(event, args):
+    if event == "socket.getaddrinfo" and args[0] != "127.0.0.1":
+        print("LEFT LOOPBACK", args[0])
+        raise OSError("only loopback is allowed")
+sys.addaudithook(stay_local)
+from tests.report.commands import cli
+cli()
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        hub.requests.append(path)
+        url = f"{hub.endpoint}/datasets/team/audit"
+        if path == "/api/validate-yaml":
+            return self.reply(200, {})
+        if hub.refuses or self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return self.reply(403, {"error": f"No rights for\n{self.headers['Authorization']}"})
+        if path == "/api/repos/create":
+            if hub.private is not None:
+                return self.reply(409, {"error": "It exists.", "url": url})
+            asked = json.loads(body)
+            hub.private = asked.get("private") or asked.get("visibility") == "private"
+            return self.reply(200, {"url": url})
+        if path == "/api/datasets/team/audit":
+            siblings = [{"rfilename": name} for name in hub.files]
+            return self.reply(
+                200, {"id": "team/audit", "private": hub.private, "siblings": siblings}
+            )
+        if path == "/api/datasets/team/audit/preupload/main":
+            how = {"uploadMode": "regular", "shouldIgnore": False}
+            return self.reply(200, {"files": [file | how for file in json.loads(body)["files"]]})
+        if path == "/api/datasets/team/audit/commit/main":
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    hub.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del hub.files[line["value"]["path"]]
+            return self.reply(200, {"commitUrl": f"{url}/commit/{'a' * 40}", "commitOid": "a" * 40})
+        return self.reply(404, {})
+
+    do_POST = do_GET
+
+    def reply(self, status, content):
+        body = json.dumps(content).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub():
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.endpoint = f"http://127.0.0.1:{server.server_port}"
+        server.requests, server.files, server.private, server.refuses = [], {}, None, False
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    run = make_run(tmp_path_factory.mktemp("run"), {"none": passages(3)}, passages(3))
+    (run.path / "notes.txt").write_text("Not the run's.")
+    return run
+
+
+@pytest.fixture
+def export(hub, run, tmp_path):
+    def export(*arguments, code=0, token=TOKEN):
+        environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "HF_TOKEN": token}
+        done = subprocess.run(
+            [sys.executable, "-c", COMMAND, "export", run.path, *arguments],
+            env={**environment, "HF_ENDPOINT": hub.endpoint},
+            cwd=Path(__file__).parents[2],
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        assert done.returncode == code, done.stderr
+        assert TOKEN not in done.stdout + done.stderr
+        assert "LEFT LOOPBACK" not in done.stdout
+        assert code == 0 or done.stderr.count("\n") == 1
+        return done.stderr
+
+    return export
+
+
+def test_nothing_is_contacted_without_the_flag_or_a_token(hub, export):
+    export("--format", "csv")
+    assert "HF_TOKEN" in export("--push-to-hub", "team/audit", token="", code=2)
+    assert hub.requests == []
+
+
+def test_pushes_the_runs_own_files_privately(hub, run, export):
+    assert "(private)" in export("--push-to-hub", "team/audit")
+    assert hub.private is True
+    assert b"| none |" in hub.files.pop("README.md")
+    own = ["manifest.json", "summary.json", "samples/shard-0000000.parquet"]
+    assert hub.files == {name: (run.path / name).read_bytes() for name in own}
+
+
+def test_a_public_repository_needs_the_flag_and_loses_its_old_shards(hub, export):
+    hub.private = False
+    hub.files |= {"manifest.json": b"old", "samples/shard-0000001.parquet": b"old"}
+    assert "--public" in export("--push-to-hub", "team/audit", code=2)
+    assert set(hub.files.values()) == {b"old"}
+    assert "(public)" in export("--push-to-hub", "team/audit", "--public")
+    assert b"old" not in hub.files.values()
+
+
+def test_another_data_set_is_left_alone(hub, export):
+    hub.private, hub.files = True, {"train.csv": b"theirs"}
+    assert "other than a run" in export("--push-to-hub", "team/audit", code=2)
+    assert hub.files == {"train.csv": b"theirs"}
+
+
+def test_a_refusal_is_one_line_without_the_token(hub, export):
+    hub.refuses = True
+    assert "HTTP 403" in export("--push-to-hub", "team/audit", code=1)
