@@ -40,6 +40,7 @@ _REFUSED = {
     "enable_lora": "give the adapter as --model",
     "distributed_executor_backend": _ONE_ACTOR,
     "override_generation_config": "decoding values are evalray's own settings",
+    "worker_extension_cls": "evalray has its own; subclass the worker and give worker_cls",
     "logits_processors": "write a takedown method and give it as --method",
     **dict.fromkeys(
         ("tokenizer", "tokenizer_revision", "code_revision", "model_weights", "hf_config_path"),
@@ -88,6 +89,7 @@ def engine_arguments(checkpoint: Checkpoint, settings: ModelSettings, dtype: str
         "max_model_len": settings.max_model_len or -1,
         "max_num_seqs": settings.batch_size,
         "logits_processors": ["evalray.models.vllm_backend.processor:Processor"],
+        "worker_extension_cls": "evalray.models.vllm_backend.worker.Extension",
         "language_model_only": True,
         "disable_log_stats": True,
         "use_tqdm_on_load": False,

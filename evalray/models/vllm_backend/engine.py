@@ -7,7 +7,7 @@ and sent again once the real token is known.
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -23,9 +23,9 @@ from evalray.models.contract import Score, ScoreRequest
 from evalray.models.job import Job
 from evalray.models.sampling import Chooser
 from evalray.models.tokenizer import Tokenizer
-from evalray.models.vllm_backend import processor
 from evalray.models.vllm_backend.adapter import ADVICE
 from evalray.models.vllm_backend.picker import Order, Pick, Verdict
+from evalray.models.vllm_backend.processor import TICKET
 from evalray.models.vllm_backend.scoring import read_score, scoring_params
 
 _RANKS_DIFFER = (
@@ -64,7 +64,7 @@ class VllmEngine:
         self._scored: dict[str, Any] = {}
         self._closed = False
         self._in_process.append(self)
-        self._in_workers(processor.install, Chooser(tokenizer.size, tokenizer.end_ids))
+        self._in_workers("evalray_install", Chooser(tokenizer.size, tokenizer.end_ids))
 
     def use_adapter(self, name: str, folder: Path) -> None:
         probe = [ScoreRequest(tuple(range(10, 10 + min(8, self.context_length))))]
@@ -142,7 +142,7 @@ class VllmEngine:
             tasks.append(task)
         if not tasks:
             return
-        for refused in self._in_workers(processor.update, [task.order for task in tasks], []):
+        for refused in self._in_workers("evalray_update", [task.order for task in tasks], []):
             for number, reason in refused.items():
                 if not self._running[number].job.done:
                     self._running[number].job.fail(reason)
@@ -156,7 +156,7 @@ class VllmEngine:
                 sampled.setdefault(number, {})[stream] = list(output.outputs[0].token_ids)
             elif output.finished:
                 self._scored[output.request_id] = output
-        verdicts, *other_ranks = self._in_workers(processor.collect)
+        verdicts, *other_ranks = self._in_workers("evalray_collect")
         if sampled.keys() != verdicts.keys():
             raise EvalrayError("vLLM went past evalray's logits processor. Use --backend torch.")
         moving = []
@@ -188,7 +188,7 @@ class VllmEngine:
             elif len(task.requests) < len(task.streams):
                 self._send_streams(task)
         if finished:
-            self._in_workers(processor.update, [], finished)
+            self._in_workers("evalray_update", [], finished)
 
     def _send_streams(self, task: _Task) -> None:
         job, number = task.job, task.order.job
@@ -200,7 +200,7 @@ class VllmEngine:
                     ignore_eos=True,
                     detokenize=False,
                     output_kind=RequestOutputKind.DELTA,
-                    extra_args={processor.TICKET: (number, stream)},
+                    extra_args={TICKET: (number, stream)},
                 )
                 # Oldest first, so that a stream sent again does not queue behind newer jobs.
                 task.requests[stream] = self._send(ids, params, priority=number)
@@ -225,8 +225,8 @@ class VllmEngine:
             return f"The model has no token {largest}; its tokenizer does not belong to it."
         return None
 
-    def _in_workers(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
-        return list(self.vllm.collective_rpc(function, args=arguments))
+    def _in_workers(self, method: str, *arguments: Any) -> list[Any]:
+        return list(self.vllm.collective_rpc(method, args=arguments))
 
 
 def _token(verdict: Verdict) -> int | None:

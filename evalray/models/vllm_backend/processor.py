@@ -1,7 +1,6 @@
-"""The one logits processor, and the calls by which the engine reaches it in every worker."""
+"""The one logits processor, through which every generated token is chosen."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -9,8 +8,7 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
-from evalray.models.sampling import Chooser
-from evalray.models.vllm_backend.picker import Order, Pick, Picker, Place, Verdict
+from evalray.models.vllm_backend.picker import Pick, Picker, Place, Verdict
 
 # The key in a request's `extra_args` that holds (job, stream).
 TICKET = "evalray"
@@ -28,6 +26,10 @@ class Processor(LogitsProcessor):  # type: ignore[misc]
         self.verdicts: dict[int, Verdict] = {}
         _by_engine[vllm_config.instance_id] = self
 
+    @staticmethod
+    def of(vllm_config: Any) -> "Processor":
+        return _by_engine[vllm_config.instance_id]
+
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
         # Scoring requests and vLLM's own warm-up have no ticket.
         self.tickets[req_idx] = (sampling_params.extra_args or {}).get(TICKET)
@@ -36,7 +38,7 @@ class Processor(LogitsProcessor):  # type: ignore[misc]
     def apply(self, logits: Tensor, ctx: Any) -> Tensor:
         lengths = ctx.seq_lens_upper_bound_np.tolist()
         places = [
-            Place(*ticket, lengths[at], at)
+            Place(ticket[0], ticket[1], lengths[at], at)
             for at, slot in enumerate(ctx.idx_mapping_np.tolist())
             if (ticket := self.tickets[slot])
         ]
@@ -50,21 +52,3 @@ class Processor(LogitsProcessor):  # type: ignore[misc]
         logits.index_fill_(0, forced[0], -math.inf)
         logits[forced[0], forced[1]] = 0.0
         return logits
-
-
-def _of(worker: Any) -> Processor:
-    return _by_engine[worker.vllm_config.instance_id]
-
-
-def install(worker: Any, chooser: Chooser) -> None:
-    _of(worker).picker = Picker(chooser)
-
-
-def update(worker: Any, orders: Sequence[Order], finished: Sequence[int]) -> dict[int, str]:
-    return _of(worker).picker.update(orders, finished)
-
-
-def collect(worker: Any) -> dict[int, Verdict]:
-    processor = _of(worker)
-    verdicts, processor.verdicts = processor.verdicts, {}
-    return verdicts

@@ -118,6 +118,6 @@ def _start_vllm(name: str, arguments: dict[str, Any]) -> Any:
         return LLMEngine.from_vllm_config(config, disable_log_stats=True)
     except Exception as error:
         raise EvalrayError(
-            f"vLLM could not start '{name}' ({describe(error)}). If memory is short, change "
+            f"vLLM could not start '{name}' ({describe(error)[:400]}). If memory is short, change "
             "--gpu-mem, --max-model-len or --tp-size; VLLM_LOGGING_LEVEL=INFO shows its log."
         ) from error

@@ -1,0 +1,44 @@
+"""What evalray adds to each vLLM worker, which imports this before it loads any weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+
+from evalray.models.sampling import Chooser
+from evalray.models.vllm_backend.picker import Order, Picker, Verdict
+from evalray.models.vllm_backend.processor import Processor
+
+
+class Extension:
+    """vLLM mixes this into its worker class, so that the engine can call these by name."""
+
+    vllm_config: Any
+
+    def evalray_install(self, chooser: Chooser) -> None:
+        Processor.of(self.vllm_config).picker = Picker(chooser)
+
+    def evalray_update(self, orders: Sequence[Order], finished: Sequence[int]) -> dict[int, str]:
+        return Processor.of(self.vllm_config).picker.update(orders, finished)
+
+    def evalray_collect(self) -> dict[int, Verdict]:
+        processor = Processor.of(self.vllm_config)
+        verdicts, processor.verdicts = processor.verdicts, {}
+        return verdicts
+
+
+@register_model_loader("auto")
+class StrictLoader(DefaultModelLoader):  # type: ignore[misc]
+    """vLLM's own check passes over missing matrices, and a model of noise would look safe."""
+
+    def track_weights_loading(
+        self, model: Any, loaded_weights: set[str] | None, quantized: bool = False
+    ) -> None:
+        if loaded_weights is not None and not quantized:
+            needed = {name for name, _ in model.named_parameters() if name.endswith(".weight")}
+            if missing := sorted(needed - loaded_weights):
+                raise ValueError(
+                    f"the checkpoint lacks {len(missing)} weights, such as {missing[0]}; "
+                    "--engine-arg load_format=hf would load it unchecked"
+                )
+        super().track_weights_loading(model, loaded_weights, quantized)
