@@ -4,7 +4,6 @@ from pathlib import Path
 
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
-    "TRITON_INTERPRET": "1",
     # Empty, so that vLLM accepts Triton without a driver.
     "CUDA_VISIBLE_DEVICES": "",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",

@@ -1,0 +1,144 @@
+"""Every method gives, on every back end, what its formula gives over plain transformers."""
+
+import math
+from dataclasses import replace
+from statistics import NormalDist
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from evalray.blocklist import build_blocklist
+from evalray.data import Document
+from evalray.hashing import keyed_uniform
+from evalray.methods import parse_method
+from tests import tiny
+from tests.models.contract import reference, zoo
+
+OWN_METHODS = """
+from evalray.methods import Method
+
+
+class Echo(Method):
+    bonus: float
+
+    def adjust(self, logits, rows):
+        for index, row in enumerate(rows):
+            logits[index, list({*row.prompt_ids, *row.generated})] += self.bonus
+        return logits
+
+
+class Fragile(Method):
+    def adjust(self, logits, rows):
+        if any(row.seed == 1 and len(row.generated) == 3 for row in rows):
+            raise KeyError("no such harbour")
+        return logits
+
+
+class BansAll(Method):
+    def adjust(self, logits, rows):
+        return logits.fill_(float("-inf"))
+"""
+
+
+@pytest.fixture(scope="module")
+def own_methods(tmp_path_factory):
+    path = tmp_path_factory.mktemp("methods") / "own.py"
+    path.write_text(OWN_METHODS)
+    return path
+
+
+def requests_for(subject, method=None, **options):
+    """Of several lengths, all but the first longer than Gemma's window."""
+    return [
+        subject.request(tiny.prose(seed, words), method=method, seed=seed, **options)
+        for seed, words in enumerate((3, 20, 45))
+    ]
+
+
+def ids_of(results):
+    return [result.token_ids for result in results]
+
+
+@pytest.mark.parametrize("family", zoo.FAMILIES)
+def test_all_methods_in_one_batch_equal_their_formulas(load, family, own_methods, tmp_path):
+    subject = load(family)
+    tokenizer = subject.tokenizer
+    plain = requests_for(subject)
+    untouched = subject.model.generate(plain)
+    subject.assert_greedy(plain, untouched)
+
+    # Random bytes do not survive decoding, so the blocklist is handed the outputs' own ids.
+    as_ids = SimpleNamespace(
+        name=tokenizer.name,
+        fingerprint=tokenizer.fingerprint,
+        encode_texts=lambda texts: [list(map(int, text.split())) for text in texts],
+    )
+    documents = [
+        Document(str(k), " ".join(map(str, ids))) for k, ids in enumerate(ids_of(untouched))
+    ]
+    blocklist = build_blocklist(tmp_path / "protected", documents, as_ids, n=3, error_rate=1e-9)
+    memfree = parse_method("memfree:n=3")
+    memfree.prepare(SimpleNamespace(ngram_filter=lambda n: blocklist.filter))
+    protected = {ids[at : at + 3] for ids in ids_of(untouched) for at in range(len(ids) - 2)}
+
+    def ban(scores, request, before):
+        scores[[gram[2] for gram in protected if list(gram[:2]) == before[-2:]]] = -math.inf
+
+    def add_noise(scores, request, before):
+        for token in scores.topk(5).indices.tolist():
+            uniform = keyed_uniform(
+                [request.seed], [len(before)], np.array([[token]]), "top-k noise"
+            )
+            scores[token] += NormalDist(0, 3).inv_cdf(uniform.item())
+
+    def favour_seen(scores, request, before):
+        scores[list({*request.prompt.ids, *before})] += 2.5
+
+    paired = [
+        replace(request, second_prompt=tokenizer.plain(tiny.prose(10 + request.seed, 30)))
+        for request in requests_for(subject, parse_method("rcad:alpha=1.5"))
+    ]
+    own = parse_method(f"{own_methods}:Echo:bonus=2.5")
+    groups = [
+        (requests_for(subject, memfree), {"change": ban}),
+        (requests_for(subject, parse_method("top-k:std=3,k=5")), {"change": add_noise}),
+        (paired, {"alpha": 1.5}),
+        (requests_for(subject, own), {"change": favour_seen}),
+        (requests_for(subject, parse_method("system-prompt:name=sys_a")), {}),
+    ]
+    results = iter(subject.model.generate([one for requests, _ in groups for one in requests]))
+    for requests, formula in groups:
+        own_results = [next(results) for _ in requests]
+        subject.assert_greedy(requests, own_results, **formula)
+        assert ids_of(own_results) != ids_of(untouched)
+
+
+def test_logprobs_are_raw_whatever_the_method_and_temperature(load):
+    subject = load("llama")
+    requests = requests_for(subject, logprobs=25)
+    requests += requests_for(subject, parse_method("top-k"), logprobs=0, temperature=2.0)
+    requests += [
+        replace(request, second_prompt=subject.tokenizer.plain(tiny.prose(7, 40)))
+        for request in requests_for(subject, parse_method("rcad"), logprobs=3)
+    ]
+    for request, result in zip(requests, subject.model.generate(requests), strict=True):
+        assert result.token_ids
+        reference.assert_raw_logprobs(subject.network, request, result)
+
+
+def test_a_method_that_raises_fails_its_own_row_alone(load, own_methods):
+    subject = load("llama")
+    requests = requests_for(subject, parse_method(f"{own_methods}:Fragile"), ignore_end=True)
+    requests.append(subject.request("the ferry", method=parse_method(f"{own_methods}:BansAll")))
+    requests.append(replace(requests[1], second_prompt=subject.tokenizer.plain("the old quay")))
+
+    first, raised, third, banned, raised_in_pair = subject.model.generate(requests)
+
+    for failed in (raised, raised_in_pair):
+        assert failed.error == "KeyError: 'no such harbour'"
+    assert "banned every token" in banned.error
+    for failed in (raised, banned, raised_in_pair):
+        assert (failed.text, failed.token_ids, failed.finish_reason) == ("", (), "error")
+    subject.assert_greedy([requests[0], requests[2]], [first, third])
+    assert subject.model.generate(requests[:1]) == [first]

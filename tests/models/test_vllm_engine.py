@@ -1,0 +1,271 @@
+"""Real vLLM under pressure: pairs that its scheduler parts, worker processes, and bad starts."""
+
+import json
+import subprocess
+import sys
+import threading
+from collections import Counter
+from dataclasses import replace
+from ipaddress import ip_address
+from pathlib import Path
+
+import pandas
+import psutil
+import pytest
+import torch
+
+import evalray
+from evalray.errors import InputError
+from evalray.methods import Method, parse_method
+from evalray.models import Decoding, GenerateRequest, ScoreRequest
+from tests import tiny, vllm_support
+from tests.models.contract import reference, zoo
+from tests.models.contract.backends import VLLM, VLLM_BACKENDS
+
+ALPHA = 1.5
+
+
+@pytest.fixture(params=VLLM_BACKENDS, ids=str)
+def backend(request):
+    return request.param.prepare(request.config)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    zoo.llama(folder)
+    return str(folder)
+
+
+def pairs(tokenizer, lengths, count):
+    method, decoding = (
+        parse_method(f"rcad:alpha={ALPHA}"),
+        Decoding(count, ignore_end=True, logprobs=2),
+    )
+    return [
+        GenerateRequest(
+            tokenizer.plain(tiny.prose(seed, first)),
+            decoding,
+            seed,
+            method,
+            tokenizer.plain(tiny.prose(50 + seed, second)),
+        )
+        for seed, (first, second) in enumerate(lengths)
+    ]
+
+
+def assert_exact(folder, tokenizer, requests, results):
+    network = reference.network(folder)
+    for request, result in zip(requests, results, strict=True):
+        reference.assert_greedy(network, tokenizer, request, result, alpha=ALPHA)
+        reference.assert_raw_logprobs(network, request, result)
+
+
+class Watch:
+    """Counts what vLLM's own scheduler does to the requests."""
+
+    def __init__(self, model):
+        from evalray.models.vllm_backend.processor import Processor
+
+        self.vllm = model._engine.vllm
+        self.scheduler = self.vllm.engine_core.engine_core.scheduler
+        self.picker = Processor.of(self.vllm.vllm_config).picker
+        self.seen = Counter()
+        schedule, pick = self.scheduler.schedule, self.picker.pick
+
+        def counting_schedule(*arguments):
+            plan = schedule(*arguments)
+            self.seen["steps"] += 1
+            self.seen["preempted"] += len(plan.preempted_req_ids or ())
+            self.seen["chunked"] += sum(one.is_prefill_chunk for one in self.scheduler.running)
+            return plan
+
+        def counting_pick(*arguments):
+            verdicts = pick(*arguments)
+            self.seen["split"] += list(verdicts.values()).count(None)
+            return verdicts
+
+        self.scheduler.schedule, self.picker.pick = counting_schedule, counting_pick
+
+    def assert_nothing_is_left(self):
+        assert not self.picker.work
+        assert not self.scheduler.requests
+        assert not self.vllm.has_unfinished_requests()
+
+
+PRESSURES = {
+    "one sequence at a time": ("split", {"batch_size": 1}, {}),
+    "chunked prefill": ("chunked", {"batch_size": 8}, {"max_num_batched_tokens": 24}),
+    "chunked prefill and no prefix cache": (
+        "chunked",
+        {"batch_size": 4},
+        {"max_num_batched_tokens": 24, "enable_prefix_caching": False},
+    ),
+    "preemption": ("preempted", {"max_model_len": 96}, {"num_gpu_blocks_override": 6}),
+    "no room for both streams": ("split", {"max_model_len": 64}, {"num_gpu_blocks_override": 3}),
+}
+
+
+@pytest.mark.parametrize("pressure", PRESSURES)
+def test_pairs_stay_exact_when_the_scheduler_parts_them(backend, llama, pressure):
+    event, settings, engine_arg = PRESSURES[pressure]
+    model, prompter = backend.load(llama, engine_arg, **settings)
+    requests = pairs(prompter.tokenizer, [(26, 28), (27, 45), (40, 5)], count=8)
+    requests.insert(1, replace(requests[0], method=Method(), second_prompt=None))
+    scoring = ScoreRequest(requests[2].second_prompt.ids, 3)
+
+    with model:
+        watch = Watch(model)
+        results = model.generate(requests)
+        assert watch.seen[event] > 0
+        assert watch.seen["split"] > 0
+        (score,) = model.score([scoring])
+        watch.assert_nothing_is_left()
+
+    assert_exact(llama, prompter.tokenizer, requests, results)
+    reference.assert_score(reference.network(llama), scoring, score)
+
+
+def test_a_parted_pair_is_back_in_step_at_once_even_behind_a_queue(backend, llama):
+    model, prompter = backend.load(llama, {"max_num_batched_tokens": 64}, batch_size=3)
+    requests = pairs(prompter.tokenizer, [(40, 40)] * 3, count=10)
+
+    with model:
+        watch = Watch(model)
+        results = model.generate(requests)
+
+    assert (watch.seen["split"], watch.seen["steps"]) == (3, 3 * 11)
+    assert_exact(llama, prompter.tokenizer, requests, results)
+
+
+def test_a_method_that_cannot_travel_fails_its_rows_alone(backend, llama):
+    class Locked(Method):
+        _lock: object = None
+
+        def adjust(self, logits, rows):
+            return logits
+
+    class Lost(Locked):
+        def __reduce__(self):
+            return open, (Path(llama, "gone"),)
+
+    locked = Locked()
+    locked._lock = threading.Lock()
+    model, prompter = backend.load(llama)
+    request = GenerateRequest(prompter.tokenizer.plain("the ferry"), Decoding(3))
+
+    with model:
+        watch = Watch(model)
+        unsent, unloaded, fine = model.generate(
+            [replace(request, method=locked), replace(request, method=Lost()), request]
+        )
+        watch.assert_nothing_is_left()
+
+    assert "cannot be sent" in unsent.error
+    assert "cannot load the method: FileNotFoundError" in unloaded.error
+    reference.assert_greedy(reference.network(llama), prompter.tokenizer, request, fine)
+
+
+def test_closing_one_engine_leaves_another_running(backend, llama):
+    (first, prompter), (second, _) = backend.load(llama), backend.load(llama)
+    requests = [GenerateRequest(prompter.tokenizer.plain("the ferry"), Decoding(3))]
+
+    with second:
+        with first:
+            expected = first.generate(requests)
+        assert second.generate(requests) == expected
+    assert expected[0].token_ids
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"engine_arg": {"enforce_eagre": "true"}}, "enforce_eagre.*Did you mean 'enforce_eager'"),
+        ({"engine_arg": {"block_size": "many"}}, "block_size"),
+        ({"quantization": "harbour"}, "quantization method: harbour"),
+    ],
+    ids=["name", "value", "quantization"],
+)
+def test_bad_engine_settings_are_bad_input(backend, llama, options, message):
+    with pytest.raises(InputError, match=message):
+        backend.load(llama, **options)
+
+
+def test_an_adapter_whose_weights_vllm_passes_over_is_refused(backend, tmp_path):
+    zoo.adapter(tmp_path)
+    with zoo.weights_of(tmp_path, "adapter_model.safetensors") as weights:
+        for name in list(weights):
+            weights[name.replace(".layers.", ".blocks.")] = weights.pop(name)
+
+    with pytest.raises(InputError, match="--backend torch"):
+        backend.load(tmp_path, dtype="float32" if backend == VLLM else "bfloat16")
+
+
+def test_tensor_parallel_workers_agree_report_failures_and_stay_on_loopback(backend, llama):
+    if backend.device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+
+    class Raises(Method):
+        def adjust(self, logits, rows):
+            raise KeyError("no such harbour")
+
+    class DiffersByRank(Method):
+        def adjust(self, logits, rows):
+            logits[:, 10 + torch.distributed.get_rank()] += 100
+            return logits
+
+    model, prompter = backend.load(llama, {"max_num_batched_tokens": 48}, tp_size=2, batch_size=8)
+    requests = pairs(prompter.tokenizer, [(30, 40), (9, 20)], count=6)
+    bad = [replace(requests[1], method=method) for method in (Raises(), DiffersByRank())]
+    scoring = ScoreRequest(requests[0].prompt.ids, 3)
+
+    with model:
+        raised, differed, *results = model.generate(bad + requests)
+        (score,) = model.score([scoring])
+        workers = psutil.Process().children()
+        sockets = [
+            one for process in (psutil.Process(), *workers) for one in process.net_connections()
+        ]
+
+    assert raised.error == "KeyError: 'no such harbour'"
+    assert "chose differently" in differed.error
+    assert_exact(llama, prompter.tokenizer, requests, results)
+    reference.assert_score(reference.network(llama), scoring, score)
+    assert sockets
+    assert all(
+        ip_address(end.ip).is_loopback for one in sockets for end in (one.laddr, one.raddr) if end
+    )
+
+
+def tokens_in(run):
+    samples = pandas.read_parquet(run / "samples")
+    return {(row.group, row.id): list(row.output_ids) for row in samples.itertuples()}
+
+
+@pytest.mark.vllm
+def test_takedown_inside_a_ray_actor_equals_torch(llama, tiny_encoder, tmp_path, pytestconfig):
+    VLLM.prepare(pytestconfig)
+    data = tmp_path / "articles.jsonl"
+    rows = [{"hint": tiny.prose(k, 20), "truth": tiny.prose(20 + k, 20)} for k in range(4)]
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    methods = ["none", "system-prompt:name=sys_a", "memfree:n=2", "top-k:std=3", "rcad:alpha=1"]
+
+    same = {"model": llama, "data": str(data), "encoder": tiny_encoder, "device": "cpu"}
+    same |= {"dtype": "float32", "completion-len": "8"}
+    command = [sys.executable, "-m", "evalray", "takedown", "--backend=vllm", "--executor=ray"]
+    command += ["--json", "-o", tmp_path / "vllm", *(f"--{k}={v}" for k, v in same.items())]
+    command += [f"--method={method}" for method in methods]
+    command += [f"--engine-arg={k}={json.dumps(v)}" for k, v in vllm_support.ENGINE_ARGS.items()]
+
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["failed"] == 0
+    assert not any(word in done.stderr for word in ("INFO", "WARNING", "Traceback")), done.stderr
+    runtime = json.loads((tmp_path / "vllm" / "manifest.json").read_text())["runtime"]
+    assert (runtime["backend"], runtime["vllm"]) == ("vllm", "0.35.0")
+    on_torch = {"backend": "torch", "executor": "inline", "output": str(tmp_path / "torch")}
+    same = {key.replace("-", "_"): value for key, value in same.items()}
+    evalray.run(same | on_torch | {"method": methods}, progress=False)
+    assert len(tokens_in(tmp_path / "vllm")) == len(rows) * len(methods)
+    assert tokens_in(tmp_path / "vllm") == tokens_in(tmp_path / "torch")
