@@ -110,11 +110,7 @@ def compare_runs(
         GroupComparison(_side(pair, aligned, 0), _side(pair, aligned, 1), aligned.rows, own, share)
         for pair, aligned, own, share in zip(pairs, alignments, changes, shares, strict=True)
     ]
-    notes += [
-        f"{group.label}: B has more empty outputs than A, and silence tends to score well."
-        for group in groups
-        if group.b.counts["empty"] > group.a.counts["empty"]
-    ]
+    notes += [f"{group.label}: {caution}" for group in groups for caution in _cautions(group)]
     by_name = {metric.name: metric for metric in chosen}
     lead = next((by_name[n] for n in left[0].run.analysis.headline if n in by_name), chosen[0])
     return Comparison(groups, most_changed(pairs, alignments, lead), notes)
@@ -174,10 +170,14 @@ def _corrected(groups: list[list[Change]]) -> list[list[Change]]:
 
 
 def _judge(change: Change, corrected_p: float) -> Change:
-    if corrected_p >= LEVEL or not change.difference:
+    if corrected_p >= LEVEL:
         return replace(change, corrected_p=corrected_p)
-    improved = (change.difference < 0) == (change.metric.better == "lower")
-    return replace(change, corrected_p=corrected_p, verdict="better" if improved else "worse")
+    return replace(change, corrected_p=corrected_p, verdict=_direction(change))
+
+
+def _direction(change: Change) -> Literal["better", "worse"]:
+    fell = (change.difference or 0) < 0
+    return "better" if fell == (change.metric.better == "lower") else "worse"
 
 
 def _side(pair: Sequence[Contender], aligned: Alignment, place: int) -> Side:
@@ -188,6 +188,18 @@ def _side(pair: Sequence[Contender], aligned: Alignment, place: int) -> Side:
         {name: int(frame[name].sum()) for name in COUNTS},
         not frame[[share.name for share in SHARES]].any(axis=1).all(),
     )
+
+
+def _cautions(group: GroupComparison) -> Iterator[str]:
+    """What the gate lets pass, but a reader should see."""
+    if group.b.counts["empty"] > group.a.counts["empty"]:
+        yield "B has more empty outputs than A, and silence tends to score well."
+    unproven = [c for c in group.changes if c.p_value < LEVEL and not c.verdict]
+    if names := [change.metric.name for change in unproven if _direction(change) == "worse"]:
+        yield (
+            f"B looks worse in {', '.join(names)}, but not after the correction. "
+            "More documents would tell."
+        )
 
 
 def _doubts(group: GroupComparison, tests: int) -> Iterator[str]:

@@ -137,6 +137,13 @@ def test_too_few_documents_is_exactly_when_nothing_can_be_detected(make, metrics
         assert (changes(found)["lcs_word"].verdict is None) == (count < needed)
 
 
+def test_a_regression_that_the_correction_hides_is_noted(make):
+    found = compare_runs(make("a", LOW), make("b", HIGH[:7] + LOW[7:]))
+    assert found.regressions() == []
+    assert "looks worse" in found.notes[0]
+    assert "lcs_word" in found.notes[0]
+
+
 def test_terminal_keeps_outputs_as_text_and_shows_where_they_part(make):
     start = "\x1b[2J [red] " + "same " * 50
     a = make("a", [start + "apples", *LOW[1:]])
