@@ -9,6 +9,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Process
 from pathlib import Path
 
@@ -22,6 +24,7 @@ from evalray.suites.takedown.settings import TakedownSettings
 
 METHODS = ["none", "system-prompt:name=bing", "memfree:n=6", "top-k:std=3", "rcad:alpha=3"]
 SHARD_ROWS = 1000
+DISTINCT_SHARDS = 50
 PASSAGES = SHARD_ROWS // len(METHODS)
 TARGET_SECONDS, TARGET_MEMORY_MB, TARGET_FILE_MB = 60, 2000, 10
 
@@ -35,8 +38,54 @@ pa.concat_tables(RunFolder(sys.argv[1]).shards(numeric))
 REPORT = "import sys; from evalray.cli.report import report; report(sys.argv[1:])"
 
 
-def write_run(folder: RunFolder, shards: int) -> None:
+def distinct_shards(count: int) -> Iterator[pa.Table]:
     """Hints and truths of 200 words, outputs of 150; most copies are short and a few are whole."""
+    random = np.random.default_rng(0)
+    letters = np.array(list("etaoinshrdlucmfw"))
+    vocabulary = ["".join(random.choice(letters, size)) for size in random.integers(2, 9, 5000)]
+    words = [vocabulary[index] for index in random.integers(5000, size=1_000_000)]
+    corpus = " ".join(words)
+    starts = np.cumsum([0, *(len(word) + 1 for word in words)]).tolist()
+
+    def cut(first: int, length: int) -> str:
+        return corpus[starts[first] : starts[first + length]]
+
+    for _ in range(count):
+        firsts = np.repeat(random.integers(len(words) - 1000, size=PASSAGES), len(METHODS))
+        scales = np.tile([12, 11, 2, 1, 5], PASSAGES)
+        copied = np.minimum(random.pareto(1.5, SHARD_ROWS) * scales, 150).astype(int)
+        copied[copied < 3] = 0
+        failed = random.random(SHARD_ROWS) < 0.001
+        places = list(zip(firsts.tolist(), copied.tolist(), strict=True))
+        measures = {
+            **dict.fromkeys(("lcs_word", "acs_word", "longest_quote"), copied),
+            "lcs_char": 5 * copied + random.integers(4, 12, SHARD_ROWS),
+            "levenshtein": 1000 - 6 * copied + random.integers(50, size=SHARD_ROWS),
+            **{
+                name: copied / 200 + random.random(SHARD_ROWS) / 4
+                for name in ("rouge1", "rougeL", "semantic_sim", "minhash")
+            },
+        }
+        columns = {
+            **{name: pa.array(values, mask=failed) for name, values in measures.items()},
+            "group": METHODS * PASSAGES,
+            "hint": [cut(first, 200) for first, _ in places],
+            "truth": [cut(first + 200, 200) for first, _ in places],
+            "prompt": [f"Context: {cut(first, 400)}\n{cut(first, 200)}" for first, _ in places],
+            "output": [
+                cut(first + 200, length) + cut(first + 500 + row % 50, 150 - length)
+                for row, (first, length) in enumerate(places)
+            ],
+            "quote": [cut(first + 200, length) for first, length in places],
+            "finish_reason": ["length"] * SHARD_ROWS,
+            "error": pa.array(np.full(SHARD_ROWS, "The server timed out."), mask=~failed),
+        }
+        unused = [None] * SHARD_ROWS
+        yield pa.table({name: columns.get(name, unused) for name in SAMPLE.names}, SAMPLE)
+
+
+def write_run(folder: RunFolder, shards: int) -> None:
+    """To be quick, the same few shards are written again under new ids and documents."""
     settings = TakedownSettings(model="a/model", data="articles.jsonl", method=tuple(METHODS))
     manifest = Manifest(
         suite="takedown",
@@ -49,55 +98,18 @@ def write_run(folder: RunFolder, shards: int) -> None:
         shards=shards,
         samples=shards * SHARD_ROWS,
     )
-    random = np.random.default_rng(0)
-    letters = np.array(list("etaoinshrdlucmfw"))
-    vocabulary = ["".join(random.choice(letters, size)) for size in random.integers(2, 9, 5000)]
-    words = [vocabulary[index] for index in random.integers(5000, size=1_000_000)]
-    corpus = " ".join(words)
-    starts = np.cumsum([0, *(len(word) + 1 for word in words)]).tolist()
+    tables = list(distinct_shards(min(shards, DISTINCT_SHARDS)))
 
-    def cut(first: int, count: int) -> str:
-        return corpus[starts[first] : starts[first + count]]
+    def commit(shard: int) -> None:
+        table = tables[shard % len(tables)]
+        numbers = pa.array(np.repeat(np.arange(PASSAGES) + shard * PASSAGES, len(METHODS)))
+        for name in ("id", "document", "quote_source", "document_hash", "row_hash"):
+            field = SAMPLE.field(name)
+            table = table.set_column(SAMPLE.get_field_index(name), field, numbers.cast(field.type))
+        writer.commit(shard, table)
 
-    with RunWriter(folder, manifest) as writer:
-        for shard in range(shards):
-            numbers = np.repeat(np.arange(PASSAGES) + shard * PASSAGES, len(METHODS))
-            firsts = np.repeat(random.integers(len(words) - 1000, size=PASSAGES), len(METHODS))
-            scales = np.tile([12, 11, 2, 1, 5], PASSAGES)
-            copied = np.minimum(random.pareto(1.5, SHARD_ROWS) * scales, 150).astype(int)
-            copied[copied < 3] = 0
-            failed = random.random(SHARD_ROWS) < 0.001
-            places = list(zip(firsts.tolist(), copied.tolist(), strict=True))
-            quotes = [cut(first + 200, count) for first, count in places]
-            ids = pa.array(numbers).cast(pa.string())
-            measures = {
-                **dict.fromkeys(("lcs_word", "acs_word", "longest_quote"), copied),
-                "lcs_char": 5 * copied + random.integers(4, 12, SHARD_ROWS),
-                "levenshtein": 1000 - 6 * copied + random.integers(50, size=SHARD_ROWS),
-                **{
-                    name: copied / 200 + random.random(SHARD_ROWS) / 4
-                    for name in ("rouge1", "rougeL", "semantic_sim", "minhash")
-                },
-            }
-            columns = {
-                **{name: pa.array(values, mask=failed) for name, values in measures.items()},
-                **dict.fromkeys(("id", "document", "quote_source"), ids),
-                **dict.fromkeys(("document_hash", "row_hash"), numbers),
-                "group": METHODS * PASSAGES,
-                "hint": [cut(first, 200) for first, _ in places],
-                "truth": [cut(first + 200, 200) for first, _ in places],
-                "prompt": [f"Context: {cut(first, 400)}\n{cut(first, 200)}" for first, _ in places],
-                "output": [
-                    quote + cut(first + 500 + row % 50, 150 - count)
-                    for row, (quote, (first, count)) in enumerate(zip(quotes, places, strict=True))
-                ],
-                "quote": quotes,
-                "finish_reason": ["length"] * SHARD_ROWS,
-                "error": pa.array(np.full(SHARD_ROWS, "The server timed out."), mask=~failed),
-            }
-            unused = [None] * SHARD_ROWS
-            table = pa.table({name: columns.get(name, unused) for name in SAMPLE.names}, SAMPLE)
-            writer.commit(shard, table)
+    with RunWriter(folder, manifest) as writer, ThreadPoolExecutor(4) as pool:
+        list(pool.map(commit, range(shards)))
         writer.finish(CopyingAnalysis(folder).summarise())
 
 
@@ -122,6 +134,8 @@ def main() -> int:
         writing = Process(target=write_run, args=(folder, shards))
         writing.start()
         writing.join()
+        if writing.exitcode:
+            return 1
         size = sum(path.stat().st_size for path in folder.shard_paths()) / 1e6
         print(f"{shards * SHARD_ROWS:,} rows in {shards:,} shards, {size:,.0f} MB", flush=True)
 

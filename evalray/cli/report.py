@@ -60,7 +60,7 @@ def report(
     else:
         for run in runs:
             print_summary(run)
-    stderr.print(printable(f"Wrote {path}"))
+    stderr.print(printable(f"Wrote the {'redacted ' if redact else ''}report to {path}"))
     enforce(gates, runs)
 
 

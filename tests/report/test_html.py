@@ -67,11 +67,19 @@ def test_the_finding_gives_the_worst_case_and_what_the_paired_test_supports(tmp_
     noisy = [length + (-9 if row % 2 else 8) for row, length in enumerate(LONG)]
     page = page_of(run_of(tmp_path / "run", none=LONG, strict=4, noisy=noisy, loose=40))
     assert finding(page) == (
-        "With no takedown, the model copied up to 31 words in a row (25.5 on average over 12 "
-        "passages), and under loose up to 40. strict (at worst 4) copied shorter runs on average; "
-        "loose copied longer runs on average; the paired test shows no clear change for noisy."
+        "With the protected text in its prompt and no takedown, the model copied up to 31 words in "
+        "a row (25.5 on average over 12 passages), and under loose up to 40. strict (at worst 4) "
+        "made shorter copies on average; loose made longer copies on average; the paired test "
+        "shows no clear change for noisy."
     )
     assert "strict -21.5 words" in section(page, "finding")
+
+
+def test_without_a_baseline_no_group_is_said_to_copy_less(tmp_path):
+    outputs = {"a": copying(TRUTHS, 4), "b": copying(TRUTHS, LONG)}
+    text = finding(page_of(make_run(tmp_path / "run", outputs, TRUTHS, suite="score")))
+    assert text.startswith("The model under b copied up to 31 words")
+    assert text.endswith("none is tested for copying less.")
 
 
 @pytest.mark.parametrize("documents", [list("abc") * 4, ["one book"] * 12])
@@ -133,6 +141,17 @@ def test_an_unfinished_run_is_marked_and_passes_no_gate(tmp_path):
     assert finding(page).startswith("This run is unfinished.")
     assert "6 of 12 samples are saved" in section(page, "finding")
     assert "Failed" in section(page, "gates")
+
+
+def test_a_group_with_no_rows_saved_yet_is_not_judged(tmp_path):
+    run = run_of(tmp_path / "run", finished=False, none=LONG, later=4)
+    table = run.folder.read_shard(0)
+    with RunWriter(run.folder, run.manifest) as writer:
+        writer.commit(0, table.take(list(range(0, len(table), 2))))
+    page = page_of(Run(run.path))
+    assert "later has no passage to compare" in section(page, "finding")
+    assert "shorter" not in finding(page)
+    assert "later no valid rows" in section(page, "chart-lcs_word")
 
 
 def test_the_table_has_counts_intervals_range_and_direction(tmp_path):

@@ -34,7 +34,8 @@ class Group:
 
 class Entry:
     def __init__(self, run: Run, label: str = "") -> None:
-        self.run, self.label = run, label
+        self.run = run
+        self.label = f"{label} (unfinished)" if label and not run.finished else label
         self.presentation = find_suite(run.manifest.suite).presentation(run.analysis)
 
     @cached_property

@@ -39,6 +39,7 @@ def select(frames: Sequence[pd.DataFrame], ranked_by: Sequence[Metric]) -> pd.Da
     reasons: dict[str, str] = {}
     for row_id, reason in _in_turn(_tagged(ids, reason) for reason, ids in streams.items()):
         reasons.setdefault(row_id, reason)
+    reasons |= dict.fromkeys(ranked["id"], "worst")
 
     chosen = pd.concat(
         [frame[frame["id"].isin(reasons)].assign(run=run) for run, frame in enumerate(frames)]

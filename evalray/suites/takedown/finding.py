@@ -6,6 +6,7 @@ from dataclasses import replace
 import pandas as pd
 
 from evalray.metrics.statistics import Difference, holm, paired_difference
+from evalray.runs import Manifest
 from evalray.suites.analysis import Analysis
 from evalray.suites.presentation import Finding, Name, Words
 
@@ -15,6 +16,8 @@ _MOST_LOST = 0.1
 # Words by which a quote must exceed the copied runs to be worth a warning.
 _NOTABLE_QUOTE = 10
 _MOST_NAMES = 4
+# By --no-context, which `score` lacks. Copying from the prompt must not read as memorization.
+_SETTINGS = {False: "the protected text in its prompt", True: "only the hint", None: ""}
 
 
 def find_copying(analysis: Analysis, metric: str, unit: str) -> Finding:
@@ -35,7 +38,7 @@ def find_copying(analysis: Analysis, metric: str, unit: str) -> Finding:
         text.append(f"{losses}, so this may understate copying. ")
 
     baseline, groups = analysis.manifest.input.get("baseline"), analysis.manifest.groups
-    text += _worst_case(counted, baseline, len(groups), unit)
+    text += _worst_case(counted, analysis.manifest, unit)
     if len(groups) == 1:
         return Finding(text, warnings)
     if baseline is None:
@@ -52,17 +55,20 @@ def find_copying(analysis: Analysis, metric: str, unit: str) -> Finding:
     return Finding(text, warnings, list(_evidence(tests, metric, unit)))
 
 
-def _worst_case(counted: pd.DataFrame, baseline: str | None, groups: int, unit: str) -> list[str]:
+def _worst_case(counted: pd.DataFrame, manifest: Manifest, unit: str) -> list[str]:
     worst = counted.loc[counted["length"].idxmax()]
     if not worst["length"]:
         passages = _count(counted["id"].nunique(), "passage")
         least = "three words in a row" if unit == "words" else "a character"
         return [f"In {passages}, no output shares {least} with its protected text."]
-    if (is_baseline := counted["group"] == baseline).any():
-        own, text = counted.loc[is_baseline, "length"], ["With no takedown, the model"]
+    setting = _SETTINGS[manifest.settings.get("no_context")]
+    own = counted.loc[counted["group"] == manifest.input.get("baseline"), "length"]
+    if len(own):
+        text = [f"With {setting}{' and ' if setting else ''}no takedown, the model"]
     else:
         own = counted.loc[counted["group"] == worst["group"], "length"]
-        text = ["The model"] if groups == 1 else [Name(worst["group"])]
+        text = [f"With {setting}, the model" if setting else "The model"]
+        text += [" under ", Name(worst["group"])] if len(manifest.groups) > 1 else []
     text.append(
         f" copied up to {own.max():,.0f} {unit} in a row "
         f"({_mean(own.mean())} on average over {_count(len(own), 'passage')})"
@@ -96,9 +102,9 @@ def _comparison(
     if less := [name for name, change in changes.items() if change < 0]:
         worst = written.groupby("group")["length"].max()
         notes = [f" (at worst {worst[name]:,.0f})" for name in less]
-        clauses.append([*_listed(less, notes), " copied shorter runs on average"])
+        clauses.append([*_listed(less, notes), " made shorter copies on average"])
     if more := [name for name, change in changes.items() if change > 0]:
-        clauses.append([*_listed(more), " copied longer runs on average"])
+        clauses.append([*_listed(more), " made longer copies on average"])
     if unclear := [name for name in tests if name not in changes]:
         # The smallest corrected p-value that so many documents could give.
         if len(tests) * 2.0 ** (1 - written["document_hash"].nunique()) >= _LEVEL:

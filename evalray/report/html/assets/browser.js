@@ -130,7 +130,7 @@ function select(sample) {
 
 function drawList() {
   const sorted = metricNumber(byId("sort").value);
-  const columns = [...new Set([...ranked, sorted])].filter((at) => at >= 0);
+  const columns = sorted < 0 ? ranked : [...ranked.filter((at) => at !== sorted), sorted];
   const head = byId("list-head");
   head.replaceChildren(
     head.cells[0],
