@@ -23,7 +23,8 @@ from itertools import takewhile
 
 print(*takewhile(lambda line: not line.startswith("torch"), requires("vllm")), sep="\n")
 PYTHON
-install -r "$here/requirements.txt" -r "$venv/vllm-common.txt" --editable "$root"
+# With the dev extra, since pytest imports every test file before it selects.
+install -r "$here/requirements.txt" -r "$venv/vllm-common.txt" --editable "${root}[dev]"
 # Triton reads this on import, and transformers imports Triton before any test starts.
 packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 echo 'import os; os.environ.setdefault("TRITON_INTERPRET", "1")' > "$packages/triton-on-cpu.pth"
