@@ -1,22 +1,23 @@
 """`run(settings)`: joins a suite, an executor, a run folder and its report."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from evalray.errors import EvalrayError, InputError
-from evalray.execution import ProgressBar, Spool, Work, open_executor
+from evalray.execution.executor import Work, open_executor
+from evalray.execution.progress import ProgressBar
 from evalray.execution.shards import Shards, choose_shard_size
+from evalray.execution.spool import Spool
 from evalray.hashing import digest
 from evalray.report import Run
+from evalray.report.gates import enforce, parse_gates, warn_of_unknown
+from evalray.report.html import write_report
 from evalray.runs import Manifest, RunFolder, RunWriter
 from evalray.runs.location import check_writable, resolve_output
 from evalray.settings import RunSettings
 from evalray.suites import SUITES, find_suite
 from evalray.suites.base import Suite
-
-logger = logging.getLogger(__name__)
 
 
 def run(settings: RunSettings | Mapping[str, Any], *, progress: bool = True) -> Run:
@@ -39,36 +40,31 @@ def open_run(path: str | Path) -> Run:
 
 
 def compute(settings: RunSettings, *, progress: bool = True) -> Run:
+    """`run` without the verdict on failed rows and gates."""
     name = _suite_name(settings)
+    gates = parse_gates(settings.fail_if)
     check_writable(resolve_output(settings.output or "runs"))
-    suite = SUITES[name].suite(settings)
+    suite, analysis = SUITES[name].suite(settings), SUITES[name].analysis
     with open_executor(settings) as executor, Spool(suite.rows(), suite.input_schema) as spool:
         manifest = _describe(name, suite, spool, executor.plan.accelerated)
-        folder = RunFolder(
-            resolve_output(settings.output or f"runs/{name}-{manifest.fingerprint[:8]}")
-        )
+        warn_of_unknown(gates, analysis, manifest.groups)
+        output = settings.output or f"runs/{name}-{manifest.fingerprint[:8]}"
+        folder = RunFolder(resolve_output(output))
         with RunWriter(folder, manifest, settings.overwrite) as writer:
             shards = Shards(suite, spool, writer, settings.retry_failed)
             if shards.pending:
                 writer.begin()
                 with ProgressBar(name, manifest.samples, shards.saved_samples, progress) as bar:
-                    executor.run(
-                        Work(
-                            suite.stages(),
-                            shards.pending,
-                            shards.fetch,
-                            lambda shard, samples: bar.advance(saved=shards.commit(shard, samples)),
-                            writer.record_runtime,
-                            bar.advance,
-                        )
-                    )
+                    executor.run(_work(suite, shards, writer, bar))
                 shards.check_complete()
-            writer.finish(SUITES[name].analysis(folder).summarise())
-            return Run(folder.path)
+            writer.finish(analysis(folder).summarise())
+            finished = Run(folder.path)
+            write_report([finished], folder.report_path, gates=gates)
+            return finished
 
 
 def judge(finished: Run, settings: RunSettings) -> None:
-    """Raise if too many rows failed."""
+    """Raise if too many rows failed, or a gate did."""
     failed, rows = finished.summary["failed"], finished.summary["rows"]
     allowed = settings.max_errors if settings.max_errors >= 1 else settings.max_errors * rows
     if failed > allowed or failed == rows:
@@ -78,6 +74,18 @@ def judge(finished: Run, settings: RunSettings) -> None:
             f"The most common cause: {errors.mode()[0]}\n"
             "Mend the cause and add --retry-failed, or raise --max-errors."
         )
+    enforce(parse_gates(settings.fail_if), [finished])
+
+
+def _work(suite: Suite[Any], shards: Shards, writer: RunWriter, bar: ProgressBar) -> Work:
+    return Work(
+        stages=suite.stages(),
+        shards=shards.pending,
+        fetch=shards.fetch,
+        commit=lambda shard, samples: bar.advance(saved=shards.commit(shard, samples)),
+        on_loaded=writer.record_runtime,
+        on_progress=bar.advance,
+    )
 
 
 def _suite_name(settings: RunSettings) -> str:

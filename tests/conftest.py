@@ -40,3 +40,16 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_encoder(tmp_path_factory):
     return tiny.make_encoder(tmp_path_factory.mktemp("tiny-encoder"))
+
+
+@pytest.fixture
+def small_run(tmp_path, tiny_model, tiny_encoder):
+    """The arguments of a quick takedown run into tmp_path/run. Later flags win."""
+    from tests.commands import write_corpus
+
+    return [
+        *("takedown", "-m", tiny_model, "--encoder", tiny_encoder, "--device", "cpu"),
+        *("-d", write_corpus(tmp_path / "corpus.jsonl", 10), "-o", tmp_path / "run"),
+        *("--hint-words", 20, "--truth-words", 20, "--completion-len", 12),
+        *("--executor", "inline"),
+    ]

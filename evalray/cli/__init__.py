@@ -11,8 +11,12 @@ import click
 
 from evalray import __version__
 from evalray.cli.blocklist import blocklist
+from evalray.cli.compare import compare
+from evalray.cli.export import export
+from evalray.cli.report import report
 from evalray.cli.suites import demo_command, suite_command
 from evalray.errors import EvalrayError, describe
+from evalray.process import collect_garbage_rarely
 from evalray.suites import SUITES
 from evalray.terminal import MessageHandler, printable, stderr
 
@@ -28,7 +32,7 @@ class _Commands(click.Group):
             raise
         except KeyboardInterrupt:
             _leave(
-                "Interrupted. What was finished is saved; the same command goes on.", _INTERRUPTED
+                "Interrupted. Nothing that was saved is lost; run the command again.", _INTERRUPTED
             )
         except Exception as error:
             if os.environ.get("EVALRAY_DEBUG"):
@@ -52,11 +56,12 @@ def cli() -> None:
     logger.setLevel(logging.INFO)
 
 
-for command in (demo_command(), *map(suite_command, SUITES), blocklist):
+for command in (demo_command(), *map(suite_command, SUITES), blocklist, report, compare, export):
     cli.add_command(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     # `ray job stop` and Kubernetes send this; it should end a run as tidily as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    collect_garbage_rarely()
     cli.main(arguments, prog_name="evalray", max_content_width=100)

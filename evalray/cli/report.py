@@ -59,7 +59,7 @@ def report(
         click.echo(json.dumps(summaries if len(runs) > 1 else summaries[0], indent=2))
     else:
         for run in runs:
-            print_summary(run)
+            print_summary(run, name_report=False)
     stderr.print(printable(f"Wrote the {'redacted ' if redact else ''}report to {path}"))
     enforce(gates, runs)
 

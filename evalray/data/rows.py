@@ -33,13 +33,16 @@ class Row:
     """Where to find it, for messages: "news.csv, row 12"."""
     values: Mapping[str, str | None]
     """By field, for the fields that have a column. None is a null or an absent key."""
+    has_id: bool = False
+    """Whether the input gave the row its id, which is otherwise its position."""
 
 
-def read_rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
+def read_rows(source: Source, layouts: Sequence[Layout], unique_ids: bool = True) -> Iterator[Row]:
     """Stream the rows, always in the same order, under the first layout that the columns fit."""
     seen = _HashSet()
     first_has_id: bool | None = None
-    for position, (row, has_id) in enumerate(_rows(source, layouts)):
+    for position, row in enumerate(_rows(source, layouts)):
+        has_id = row.has_id
         if first_has_id is None:
             first_has_id = has_id
         if has_id != first_has_id:
@@ -49,9 +52,9 @@ def read_rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
             )
         if not row.id:
             raise InputError(f"{row.origin} has an empty id. Fill it in, {_FIX_IDS}")
-        if has_id and not seen.add(row.id):
+        if has_id and unique_ids and not seen.add(row.id):
             # Only hashes are kept, so reading again finds the other row or clears this one.
-            for earlier, _ in islice(_rows(source, layouts), position):
+            for earlier in islice(_rows(source, layouts), position):
                 if earlier.id == row.id:
                     raise InputError(
                         f"{row.origin} has the same id, {row.id[:80]!r}, as {earlier.origin}. "
@@ -60,8 +63,7 @@ def read_rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
         yield row
 
 
-def _rows(source: Source, layouts: Sequence[Layout]) -> Iterator[tuple[Row, bool]]:
-    """Each row, and whether the input gave it its id."""
+def _rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
     matcher = ColumnMatcher(layouts, source.columns)
     for position, (origin, cells) in enumerate(_records(source, matcher)):
         origin = _encodable(origin)
@@ -72,7 +74,7 @@ def _rows(source: Source, layouts: Sequence[Layout]) -> Iterator[tuple[Row, bool
         row_id = (values.pop(ID.name) or "").strip() if has_id else str(position)
         if _WHOLE_FLOAT.fullmatch(row_id):
             row_id = row_id.removesuffix(".0")
-        yield Row(row_id, origin, values), has_id
+        yield Row(row_id, origin, values, has_id)
 
 
 def _records(source: Source, matcher: ColumnMatcher) -> Records:

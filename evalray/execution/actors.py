@@ -1,10 +1,10 @@
 """The code that runs in Ray's workers."""
 
-import asyncio
+import os
+import pickle
 import threading
 import time
 import traceback
-from collections import defaultdict
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -13,40 +13,12 @@ import ray
 
 from evalray.errors import EvalrayError, describe
 from evalray.execution.plan import Pool
+from evalray.process import collect_garbage_rarely
 from evalray.suites.base import Stage, Worker
 
 SHARD = "_shard"
-Event = tuple[str, Any]
 _SECONDS_BETWEEN_REPORTS = 1.0
-
-
-class Exchange:
-    """The line between workers and the driver: shards go one way, news the other.
-
-    Ray Data itself carries only shard numbers to the first stage. The rows are fetched when a
-    worker is ready for them, so the input is never held whole and workers need no shared disk.
-    """
-
-    def __init__(self) -> None:
-        self._events: asyncio.Queue[Event] = asyncio.Queue()
-        self._wanted: dict[int, list[asyncio.Future[pa.Table]]] = defaultdict(list)
-
-    async def tell(self, kind: str, content: Any) -> None:
-        self._events.put_nowait((kind, content))
-
-    async def fetch(self, shard: int) -> pa.Table:
-        rows: asyncio.Future[pa.Table] = asyncio.Future()
-        self._wanted[shard].append(rows)
-        await self.tell("wanted", shard)
-        return await rows
-
-    async def deliver(self, shard: int, rows: pa.Table) -> None:
-        for waiting in self._wanted.pop(shard, []):
-            waiting.set_result(rows)
-
-    async def listen(self) -> list[Event]:
-        first = await self._events.get()
-        return [first, *(self._events.get_nowait() for _ in range(self._events.qsize()))]
+_YIELDING = 5
 
 
 class StageActor:
@@ -56,7 +28,10 @@ class StageActor:
         self._exchange, self._is_first = exchange, is_first
         self._unreported, self._next_report = 0.0, 0.0
         self._lock = threading.Lock()
+        collect_garbage_rarely()
         self._tell("started", ray.get_runtime_context().get_actor_id())
+        if pool.yields and hasattr(os, "nice"):
+            os.nice(_YIELDING)
         try:
             self._stage: Stage = cloudpickle.loads(pickled_stage)
             self._tell("loaded", self._stage.load(Worker(pool.device, pool.threads, self._advance)))
@@ -66,7 +41,7 @@ class StageActor:
     def __call__(self, batch: pa.Table) -> pa.Table:
         shard = batch[SHARD][0].as_py()
         if self._is_first:
-            rows = ray.get(self._exchange.fetch.remote(shard))
+            rows = pickle.loads(ray.get(self._exchange.fetch.remote(shard)))
         else:
             rows = batch.drop_columns(SHARD)
         try:

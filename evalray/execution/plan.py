@@ -38,6 +38,8 @@ class Pool:
     # What each actor reserves.
     cpus: float = 0
     gpus: int = 0
+    # It shares its cores with the model, which goes first.
+    yields: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,8 @@ def make_plan(settings: RunSettings, hardware: Hardware) -> Plan:
     share = _reserve(1, least * threads + scorers, hardware)
     model_cpus = threads if share == 1 else share
     return Plan(
-        Pool(least, most, device, threads, model_cpus, gpus), Pool(scorers, scorers, cpus=share)
+        Pool(least, most, device, threads, model_cpus, gpus),
+        Pool(scorers, scorers, cpus=share, yields=not hardware.is_cluster),
     )
 
 

@@ -1,6 +1,7 @@
 """Each stage as a Ray Data actor pool, with the driver committing what comes out."""
 
 import logging
+import pickle
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import cloudpickle
 import pyarrow as pa
 
 from evalray.errors import EvalrayError, describe
+from evalray.execution.exchange import Exchange
 from evalray.execution.executor import Work
 from evalray.execution.plan import Plan
 from evalray.execution.session import RaySession
@@ -31,7 +33,7 @@ class RayExecutor:
     plan: Plan
 
     def run(self, work: Work) -> None:
-        self.session.start(cpus=len(work.stages) + 1)
+        self.session.start(cpus=len(work.stages))
         execution = _Execution(work, self.plan)
         try:
             execution.follow()
@@ -44,8 +46,6 @@ class _Execution:
 
     def __init__(self, work: Work, plan: Plan) -> None:
         import ray
-
-        from evalray.execution.actors import Exchange
 
         self._work, self._plan = work, plan
         self._events: Queue[tuple[str, Any]] = Queue(maxsize=16)
@@ -150,7 +150,7 @@ class _Execution:
         while True:
             for kind, content in ray.get(self._exchange.listen.remote()):
                 if kind == "wanted":
-                    self._exchange.deliver.remote(content, self._work.fetch(content))
+                    self._exchange.deliver.remote(content, pickle.dumps(self._work.fetch(content)))
                 else:
                     self._pass_on(kind, content)
 

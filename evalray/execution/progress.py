@@ -45,7 +45,10 @@ class ProgressBar:
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
 
     def __enter__(self) -> Self:
-        self._bar.start()
+        if not self._bar.disable:
+            self._bar.start()
+        elif self._next_line == 0:
+            stderr.print(f"{self._title} starting workers for {self._total:,} samples")
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -21,9 +21,15 @@ _BEFORE_IMPORT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Under `uv run`, Ray would upload the current folder and build the environment again.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Anything less prints a false alarm, in red, about restarting Ray Data's actors.
     "RAY_BACKEND_LOG_LEVEL": "fatal",
 }
-_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_PRIVATE = {
+    # Keeps every port on loopback, on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # By default any other program, Ray's own monitors included, would starve the model.
+    "RAY_worker_niceness": "0",
+}
 _OBJECT_STORE_BYTES = 2**29
 # Socket paths inside Ray's folder may have about 100 bytes, of which Ray takes 70.
 _LONGEST_TEMP_ROOT = 12
@@ -67,8 +73,8 @@ class RaySession:
         # Without this file in its home, Ray's dashboard probes cloud metadata addresses.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         (folder / "token").write_text(secrets.token_hex(32))
-        private = {"RAY_AUTH_TOKEN_PATH": str(folder / "token"), "RAY_AUTH_TOKEN": None}
-        self._cleanup.enter_context(_environment(_BEFORE_IMPORT | _LOOPBACK_ONLY | private))
+        token = {"RAY_AUTH_TOKEN_PATH": str(folder / "token"), "RAY_AUTH_TOKEN": None}
+        self._cleanup.enter_context(_environment(_BEFORE_IMPORT | _PRIVATE | token))
         import ray
 
         # The variable comes too late if the caller has imported Ray already.
@@ -117,7 +123,21 @@ class RaySession:
         import ray
 
         self._cleanup.callback(ray.shutdown, wait_for_processes=True)
-        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+        with _muted():
+            ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+
+
+@contextmanager
+def _muted() -> Iterator[None]:
+    """Hides the line in which Ray's C++ announces that it was asked to be quiet."""
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 def _is_connected() -> bool:

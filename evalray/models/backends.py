@@ -32,6 +32,10 @@ class ModelSpec:
 
             check_server_settings(settings)
             return cls(settings, None)
+        if settings.backend == "vllm":
+            from evalray.models.vllm_backend import check_engine_args
+
+            check_engine_args(settings)
         checkpoint = find_checkpoint(settings.model, settings.revision, settings.trust_remote_code)
         own, asked = checkpoint.context_length, settings.max_model_len
         if own and asked and asked > own:
@@ -62,7 +66,7 @@ class ModelSpec:
             from evalray.models.openai_backend import OpenAIModel
 
             return OpenAIModel(settings), prompter
-        if choose_backend(settings, checkpoint, device) == "vllm":
+        if _choose_backend(settings, checkpoint, device) == "vllm":
             from evalray.models.vllm_backend import start_engine as start_vllm
 
             return EngineModel(
@@ -75,11 +79,13 @@ class ModelSpec:
         ), prompter
 
 
-def choose_backend(settings: ModelSettings, checkpoint: Checkpoint, device: Device) -> str:
+def _choose_backend(settings: ModelSettings, checkpoint: Checkpoint, device: Device) -> str:
     """Runs on the worker, since a cluster's head need have neither a GPU nor vLLM."""
     if settings.backend == "auto":
-        suits_vllm = device == "cuda" and not checkpoint.is_encoder_decoder
-        return "vllm" if suits_vllm and find_spec("vllm") else "torch"
+        from evalray.models.vllm_backend import can_run
+
+        suits = device == "cuda" and find_spec("vllm") and can_run(checkpoint, settings, device)
+        return "vllm" if suits else "torch"
     if settings.backend == "vllm":
         require_vllm()
     return settings.backend

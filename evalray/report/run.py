@@ -33,5 +33,10 @@ class Run:
         """Every saved sample once, in input order."""
         return self.analysis.join(self.folder.shards(columns))
 
+    def _repr_html_(self) -> str:
+        from evalray.report.html import summary_html
+
+        return summary_html(self)
+
     def __repr__(self) -> str:
         return f"<Run {self.path}: {self.manifest.suite}, {self.manifest.status}>"

@@ -54,7 +54,7 @@ class SummaryColumns:
         return Column(name, [f"{count:,}" for count in counts], styles=styles)
 
 
-def print_summary(run: Run) -> None:
+def print_summary(run: Run, name_report: bool = True) -> None:
     screen, summary = Screen(), SummaryColumns(run)
     down, up = ("(-)", "(+)") if screen.ascii_only else ("↓", "↑")
     lead, *rest = summary.headline
@@ -89,7 +89,7 @@ def print_summary(run: Run) -> None:
     for note in run.summary["notes"]:
         screen.paragraph(f"Note: {note}", "yellow")
     screen.line(f"Run:    {run.path}")
-    if run.folder.report_path.exists():
+    if name_report and run.folder.report_path.exists():
         screen.line(f"Report: {run.folder.report_path}")
 
 

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from evalray.errors import InputError
 from evalray.runs.manifest import FORMAT, Manifest
 
+_SUMMARY_KEYS = {"suite", "rows", "failed", "input", "groups", "metrics", "definitions", "notes"}
 _REPAIR = "Run its command again to compute what is missing."
 
 
@@ -44,7 +45,10 @@ class RunFolder:
             raise self._damaged(self.manifest_path) from None
 
     def read_summary(self) -> dict[str, Any]:
-        return self._read_json(self.summary_path)
+        summary = self._read_json(self.summary_path)
+        if not summary.keys() >= _SUMMARY_KEYS:
+            raise self._damaged(self.summary_path)
+        return summary
 
     def read_shard(self, shard: int, columns: Sequence[str] | None = None) -> pa.Table:
         path = self.shard_path(shard)
@@ -83,6 +87,8 @@ class RunFolder:
         return content
 
     def _damaged(self, path: Path) -> InputError:
+        if path == self.summary_path:
+            return InputError(f"{path} is damaged. Delete it: it is made again from the samples.")
         return InputError(
             f"{path} is damaged, or evalray did not write it. "
             "Restore it, or run the command again with --overwrite or another -o."

@@ -3,11 +3,6 @@
 from click.testing import CliRunner
 
 from evalray.cli import cli
-from evalray.cli.compare import compare
-from evalray.cli.export import export
-
-cli.add_command(compare)
-cli.add_command(export)
 
 
 def evalray(*arguments, code=0):

@@ -13,7 +13,7 @@ recipe=$(cat "$here/setup.sh" "$here/requirements.txt" "$root/pyproject.toml" | 
 [ -x "$python" ] || python3 -m venv "$venv"
 # pip, unlike uv, follows the pip configuration that may offer a CPU build of torch.
 "$python" -m pip install --quiet "$(grep '^torch==' "$here/requirements.txt")" uv
-install() { "$venv/bin/uv" pip install --quiet --python "$python" "$@"; }
+install() { "$venv/bin/uv" pip install --quiet --compile-bytecode --python "$python" "$@"; }
 
 install --no-deps vllm==0.35.0
 # The wheel lists its common requirements first; torch, media and GPU packages follow.

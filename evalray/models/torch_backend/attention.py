@@ -59,30 +59,37 @@ class Segment:
     count: int
     slot: int = 0
     start: int = 0
+    # A slot that begins with the same prompt, and that prompt's length.
+    shares: tuple[int, int] | None = None
+
+
+def portable_plan(segments: Sequence[Segment], cache: SlotCache) -> Plan:
+    """For any device."""
+    steps = all(s.count == 1 and s.start and s.slot == at for at, s in enumerate(segments))
+    return StepPlan(cache, [s.start for s in segments]) if steps else ReadPlan(segments, cache)
 
 
 @dataclass(frozen=True)
 class ReadPlan:
-    """Several sequences end to end, each attending to itself. Without a cache, none is kept."""
+    """Several sequences end to end, each attending to itself."""
 
     segments: Sequence[Segment]
-    cache: SlotCache | None
+    cache: SlotCache
 
     def attend(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         counts = [segment.count for segment in self.segments]
         parts = zip(*(tensor.split(counts, dim=2) for tensor in (query, key, value)), strict=True)
         outputs = []
         for segment, (queries, keys, values) in zip(self.segments, parts, strict=True):
-            if self.cache is not None:
-                stored = self.cache.layer(rule.layer, key)[:, segment.slot]
-                end = segment.start + segment.count
-                stored[0, :, segment.start : end] = keys[0]
-                stored[1, :, segment.start : end] = values[0]
-                if segment.start:
-                    keys, values = stored[:1, :, :end], stored[1:, :, :end]
-                else:
-                    # A masked NaN, left by the slot's last user, would still spoil a product.
-                    stored[:, :, end:] = 0
+            stored = self.cache.layer(rule.layer, key)[:, segment.slot]
+            end = segment.start + segment.count
+            stored[0, :, segment.start : end] = keys[0]
+            stored[1, :, segment.start : end] = values[0]
+            if segment.start:
+                keys, values = stored[:1, :, :end], stored[1:, :, :end]
+            else:
+                # A masked NaN, left by the slot's last user, would still spoil a product.
+                stored[:, :, end:] = 0
             outputs.append(_causal(rule, queries, keys, values).transpose(1, 2))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
@@ -122,7 +129,7 @@ def _masked(rule: Rule, query: Tensor, key: Tensor, value: Tensor, visible: Tens
 
 
 class StepPlan:
-    """One new token for each of the first slots, on any device."""
+    """One new token for each of the first slots, masked up to the longest."""
 
     def __init__(self, cache: SlotCache, lengths: Sequence[int]) -> None:
         self.cache, self.lengths = cache, lengths

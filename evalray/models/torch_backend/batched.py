@@ -1,6 +1,6 @@
 """The fast path: every running stream advances in one call of the stock model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from evalray.models.contract import ScoreRequest
-from evalray.models.torch_backend.attention import Plan, ReadPlan, Segment, StepPlan
-from evalray.models.torch_backend.cache import SlotCache
+from evalray.models.torch_backend.attention import Plan, Segment
+from evalray.models.torch_backend.cache import Scratch, SlotCache
 from evalray.models.torch_backend.runner import Stream
 
 # Architectures whose layers mix tokens in attention alone. Each is tested against `generate`.
@@ -44,11 +44,20 @@ class Budget:
     read_tokens: int
 
 
+@dataclass(eq=False)
+class _Origin:
+    """One reading of a prompt, which several streams may have started from."""
+
+    length: int
+
+
 class BatchedRunner:
     """Running streams fill the cache's first slots, so finished ones cost nothing."""
 
-    def __init__(self, model: Any, budget: Budget) -> None:
-        self.model, self.budget = model, budget
+    def __init__(
+        self, model: Any, budget: Budget, planner: Callable[[Sequence[Segment], SlotCache], Plan]
+    ) -> None:
+        self.model, self.budget, self._planner = model, budget, planner
         self._cache = SlotCache(0, 0)
         self._slots: list[Stream | None] = []
 
@@ -58,7 +67,8 @@ class BatchedRunner:
     def start(self, prompts: Sequence[tuple[int, ...]], width: int) -> tuple[list[Stream], Tensor]:
         self._reserve(len(prompts), _rounded(width))
         rows = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-        streams = [Stream(len(prompt), rows[prompt]) for prompt in prompts]
+        origins = {prompt: _Origin(len(prompt)) for prompt in rows}
+        streams = [Stream(len(prompt), rows[prompt], origins[prompt]) for prompt in prompts]
         slots = [self._seat(stream) for stream in streams]
         # Streams with the same prompt share one reading of it.
         read_into = {prompt: slots[prompts.index(prompt)] for prompt in rows}
@@ -73,7 +83,14 @@ class BatchedRunner:
         seated = self._compact()
         next_token = dict(zip(streams, tokens, strict=True))
         lengths = [stream.length for stream in seated]
-        plan = StepPlan(self._cache, lengths)
+        eldest: dict[_Origin, int] = {}
+        segments = [
+            Segment(
+                1, slot, stream.length, (eldest.setdefault(stream.state, slot), stream.state.length)
+            )
+            for slot, stream in enumerate(seated)
+        ]
+        plan = self._planner(segments, self._cache)
         logits = self._forward([next_token[stream] for stream in seated], lengths, plan)
         for slot, stream in enumerate(seated):
             stream.row, stream.length = slot, stream.length + 1
@@ -100,7 +117,7 @@ class BatchedRunner:
             yield short[at], logits
         for index, item in enumerate(work):
             if len(item[0]) > size:
-                for _, logits in self._read([item], SlotCache(1, len(item[0])), size):
+                for _, logits in self._read([item], SlotCache(1, _rounded(len(item[0]))), size):
                     yield index, logits
 
     def _read(
@@ -116,9 +133,13 @@ class BatchedRunner:
                 wanted.append(range(len(ids) + skipped, len(ids) + len(span)))
                 ids += work[index][0][span.start : span.stop]
                 positions += span
-            segments = [Segment(len(span), work[index][2], span.start) for index, span in pack]
+            segments = [
+                Segment(len(span), work[index][2] if cache else place, span.start)
+                for place, (index, span) in enumerate(pack)
+            ]
+            room = cache or Scratch(len(pack), _rounded(max(len(span) for _, span in pack)))
             keep = [position for span in wanted for position in span]
-            logits = self._forward(ids, positions, ReadPlan(segments, cache), keep)
+            logits = self._forward(ids, positions, self._planner(segments, room), keep)
             for (index, _), span, end in zip(
                 pack, wanted, accumulate(map(len, wanted)), strict=True
             ):

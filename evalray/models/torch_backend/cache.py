@@ -1,6 +1,5 @@
 """Keys and values in fixed slots, written in place."""
 
-import torch
 from torch import Tensor
 
 
@@ -29,10 +28,15 @@ class SlotCache:
         kept = min(width, self.width)
         for index in list(self.layers):
             old = self.layers[index]
-            new = torch.empty(
-                (2, slots, old.shape[2], width, old.shape[4]), dtype=old.dtype, device=old.device
-            )
+            new = old.new_empty(2, slots, old.shape[2], width, old.shape[4])
             new[:, :live, :, :kept] = old[:, :live, :, :kept]
             new[:, :live, :, kept:] = 0
             self.layers[index] = new
         self.slots, self.width = slots, width
+
+
+class Scratch(SlotCache):
+    """For sequences that are read in one call and not continued: all layers use one tensor."""
+
+    def layer(self, index: int, like: Tensor) -> Tensor:
+        return super().layer(like.device.index or 0, like)

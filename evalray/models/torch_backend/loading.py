@@ -12,9 +12,8 @@ from evalray.models.precision import choose_dtype
 from evalray.models.sampling import Chooser
 from evalray.models.settings import Device, ModelSettings
 from evalray.models.tokenizer import Tokenizer
-from evalray.models.torch_backend.attention import planned_attention
+from evalray.models.torch_backend.attention import planned_attention, portable_plan
 from evalray.models.torch_backend.batched import BatchedRunner, Budget, can_batch
-from evalray.models.torch_backend.runner import Runner
 from evalray.models.torch_backend.scheduler import TorchEngine
 from evalray.models.torch_backend.stepwise import StepwiseRunner
 
@@ -31,18 +30,13 @@ def start_engine(
     device: Device,
     threads: int | None,
 ) -> TorchEngine:
+    transformers.logging.disable_progress_bar()
     if threads:
         torch.set_num_threads(threads)
     dtype = choose_dtype(settings.dtype, checkpoint.dtype, device)
     model = _load_network(checkpoint, dtype, device, settings)
     embeddings = model.get_input_embeddings().weight.shape[0]
-    runner: Runner
-    if can_batch(model):
-        transformers.AttentionInterface.register(_ATTENTION, planned_attention)
-        model.set_attn_implementation(_ATTENTION)
-        runner = BatchedRunner(model, _budget(model, settings, device))
-    else:
-        runner = StepwiseRunner(model)
+    runner = _batched(model, settings, device) if can_batch(model) else StepwiseRunner(model)
     facts = {"backend": "torch", "device": device, "dtype": dtype}
     facts["path"] = "batched" if isinstance(runner, BatchedRunner) else "stepwise"
     length = settings.max_model_len or checkpoint.context_length
@@ -114,14 +108,23 @@ def _merge_adapter(model: Any, adapter: Repository) -> Any:
         ) from error
 
 
-def _budget(model: Any, settings: ModelSettings, device: Device) -> Budget:
-    config = model.config
+def _batched(model: Any, settings: ModelSettings, device: Device) -> BatchedRunner:
+    transformers.AttentionInterface.register(_ATTENTION, planned_attention)
+    model.set_attn_implementation(_ATTENTION)
+    config, dtype = model.config, model.dtype
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    token_bytes = 2 * config.num_hidden_layers * heads * size * model.dtype.itemsize
-    if device == "cpu":
-        room = min(_CPU_CACHE_BYTES, psutil.virtual_memory().available // 3)
-        return Budget(room // token_bytes, settings.batch_size or 128, read_tokens=2048)
-    least = min(_gpu_room(gpu, settings.gpu_mem) for gpu in range(settings.tp_size))
-    room = int(max(0, least) * settings.tp_size * _GPU_CACHE_SHARE)
-    return Budget(room // token_bytes, settings.batch_size or 256, read_tokens=8192)
+    token_bytes = 2 * config.num_hidden_layers * heads * size * dtype.itemsize
+    if device == "cuda":
+        least = min(_gpu_room(gpu, settings.gpu_mem) for gpu in range(settings.tp_size))
+        room = int(max(0, least) * settings.tp_size * _GPU_CACHE_SHARE)
+        budget = Budget(room // token_bytes, settings.batch_size or 256, read_tokens=8192)
+        return BatchedRunner(model, budget, portable_plan)
+
+    from evalray.models.torch_backend.cpu.attention import KernelPlan, kernel_suits
+    from evalray.models.torch_backend.cpu.linear import pack_linear_layers
+
+    pack_linear_layers(model, dtype)
+    room = min(_CPU_CACHE_BYTES, psutil.virtual_memory().available // 3)
+    budget = Budget(room // token_bytes, settings.batch_size or 128, read_tokens=1024)
+    return BatchedRunner(model, budget, KernelPlan if kernel_suits(size, dtype) else portable_plan)

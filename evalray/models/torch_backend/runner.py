@@ -16,7 +16,8 @@ class Stream:
     length: int
     # Its row in the logits that the runner returned last.
     row: int
-    cache: Any = None
+    # The runner's own.
+    state: Any = None
 
 
 class Runner(Protocol):

@@ -39,12 +39,12 @@ class StepwiseRunner:
     def advance(self, streams: Sequence[Stream], tokens: Sequence[int]) -> Tensor:
         logits = []
         for row, (stream, token) in enumerate(zip(streams, tokens, strict=True)):
-            logits.append(self._extend(stream.cache, [token], 1))
+            logits.append(self._extend(stream.state, [token], 1))
             stream.row, stream.length = row, stream.length + 1
         return torch.cat(logits)
 
     def release(self, stream: Stream) -> None:
-        stream.cache = None
+        stream.state = None
 
     def halve(self) -> bool:
         return False

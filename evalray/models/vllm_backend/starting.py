@@ -11,7 +11,7 @@ from evalray.models.engine import Engine
 from evalray.models.precision import choose_dtype
 from evalray.models.settings import Device, ModelSettings
 from evalray.models.tokenizer import Tokenizer
-from evalray.models.vllm_backend.adapter import find_adapter
+from evalray.models.vllm_backend.adapter import Adapter, find_adapter
 from evalray.models.vllm_backend.arguments import engine_arguments
 
 _RELEASE = "0.35."
@@ -43,24 +43,36 @@ def prepare_environment() -> None:
     logging.getLogger("vllm").setLevel(os.environ["VLLM_LOGGING_LEVEL"].upper())
 
 
-def start_engine(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, settings: ModelSettings, device: Device
-) -> Engine:
+def can_run(checkpoint: Checkpoint, settings: ModelSettings, device: Device) -> bool:
+    try:
+        _check_model(checkpoint, choose_dtype(settings.dtype, checkpoint.dtype, device), device)
+    except InputError:
+        return False
+    return True
+
+
+def _check_model(checkpoint: Checkpoint, dtype: str, device: Device) -> Adapter | None:
     if checkpoint.is_encoder_decoder:
         raise InputError(
             f"'{checkpoint.name}' is an encoder-decoder, which vLLM does not run. "
             "Use --backend torch."
         )
+    if checkpoint.adapter and device == "cuda" and dtype == "float32":
+        raise InputError(
+            "On a GPU, vLLM applies adapters in half precision only. "
+            "Use --dtype bfloat16 or --backend torch."
+        )
+    return find_adapter(checkpoint.name, checkpoint.adapter) if checkpoint.adapter else None
+
+
+def start_engine(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, settings: ModelSettings, device: Device
+) -> Engine:
     dtype = choose_dtype(settings.dtype, checkpoint.dtype, device)
+    adapter = _check_model(checkpoint, dtype, device)
     arguments = engine_arguments(checkpoint, settings, dtype)
-    adapter = find_adapter(checkpoint.name, checkpoint.adapter) if checkpoint.adapter else None
     if adapter:
         arguments = adapter.engine_arguments | arguments
-        if device == "cuda" and dtype == "float32":
-            raise InputError(
-                "On a GPU, vLLM applies adapters in half precision only. "
-                "Use --dtype bfloat16 or --backend torch."
-            )
     prepare_environment()
     version = _check_installation(device)
     from evalray.models.vllm_backend.engine import VllmEngine

@@ -1,0 +1,175 @@
+"""The torch back end against transformers, on news prompts: same model, type and threads.
+
+Every row gets exactly --tokens new tokens. transformers is given the prompts of median length,
+which leaves it almost no padding. Takes about ten minutes on two cores.
+"""
+
+import argparse
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
+from pathlib import Path
+from statistics import mean
+
+import torch
+import transformers
+
+from evalray.data import Source, read_documents
+from evalray.methods import Method, parse_method
+from evalray.models import Decoding, ModelSettings, load_model
+from evalray.models.backends import ModelSpec
+from evalray.models.precision import choose_dtype
+from evalray.models.torch_backend.cpu.linear import PackedLinear
+from evalray.suites.takedown.generation import Task
+from evalray.suites.takedown.protected import ProtectedText
+
+NEWS = "cotaeval/newsqa/forget_set_1000.json.gz"
+SWEEPS = {
+    "none": ["none"],
+    "memfree": ["memfree:n=6"],
+    "top-k": ["top-k:std=3"],
+    "rcad": ["rcad:alpha=3"],
+    "sweep": ["none", "memfree:n=6", "top-k:std=3"],
+}
+
+
+def news(options):
+    return read_documents(Source(str(options.data / NEWS)))
+
+
+def requests(options, prompter, methods, tokens):
+    task = Task("plain", True, Decoding(tokens, ignore_end=True), seed=0)
+    for document in islice(news(options), options.rows):
+        words = document.text.split(" ")
+        row = {"id": document.id, "hint": " ".join(words[:200]), "truth": " ".join(words[200:400])}
+        yield from (task.request(row, method, prompter) for method in methods)
+
+
+def timed(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def time_products():
+    """Counts the seconds spent in linear layers; attention's own products are not among them."""
+    seconds, forward = [0.0], PackedLinear.forward
+
+    def counted(self, rows):
+        start = time.perf_counter()
+        product = forward(self, rows)
+        seconds[0] += time.perf_counter() - start
+        return product
+
+    PackedLinear.forward = counted
+    return seconds
+
+
+def ours(options):
+    """Seconds per row of each sweep. The rounds alternate, so that drift hits all alike."""
+    products = time_products()
+    model, prompter = load_model(ModelSettings(model=options.model, device="cpu"))
+    protected = ProtectedText([], lambda: news(options), prompter.tokenizer)
+    work = {}
+    for name in options.only or SWEEPS:
+        methods = [parse_method(spec) for spec in SWEEPS[name]]
+        for method in methods:
+            method.prepare(protected)
+        work[name] = list(requests(options, prompter, methods, options.tokens))
+        model.generate(list(islice(requests(options, prompter, methods, 8), 2)))
+    seconds, shares = {name: [] for name in work}, []
+    for _ in range(options.rounds):
+        for name, batch in work.items():
+            products[0] = 0.0
+            start = time.perf_counter()
+            results = model.generate(batch)
+            elapsed = time.perf_counter() - start
+            assert all(len(result.token_ids) == options.tokens for result in results)
+            seconds[name].append(elapsed / options.rows)
+            shares += [products[0] / elapsed] if name == "none" else []
+            print(f"  evalray {name}: {seconds[name][-1]:.2f} s/row", flush=True)
+    model.close()
+    return {name: min(own) for name, own in seconds.items()}, mean(shares)
+
+
+def stock(options, count):
+    """The model as transformers loads it, and `count` prompts of about median length."""
+    spec = ModelSpec.find(ModelSettings(model=options.model))
+    dtype = getattr(torch, choose_dtype("auto", spec.checkpoint.dtype, "cpu"))
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
+    made = requests(options, spec.prompter(), [Method()], 1)
+    prompts = sorted((list(request.prompt.ids) for request in made), key=len)
+    first = max(0, (len(prompts) - count) // 2)
+    return model, prompts[first : first + count]
+
+
+def generate(options, size):
+    model, prompts = stock(options, max(size, 2))
+
+    def run(batch, tokens):
+        width = max(map(len, batch))
+        ids = torch.tensor([[0] * (width - len(one)) + one for one in batch])
+        mask = torch.tensor([[0] * (width - len(one)) + [1] * len(one) for one in batch])
+        limits = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        model.generate(ids, attention_mask=mask, do_sample=False, pad_token_id=0, **limits)
+
+    run(prompts[:1], 4)
+    batches = [prompts[at : at + size] for at in range(0, len(prompts), size)]
+    return timed(lambda: [run(batch, options.tokens) for batch in batches]) / len(prompts)
+
+
+def continuous(options, size):
+    model, prompts = stock(options, size)
+    config = transformers.GenerationConfig(
+        max_new_tokens=options.tokens, do_sample=False, eos_token_id=-1, pad_token_id=0
+    )
+    start = time.perf_counter()
+    outputs = model.generate_batch(prompts, generation_config=config, progress_bar=False)
+    assert [len(one.generated_tokens) for one in outputs.values()] == [options.tokens] * size
+    return (time.perf_counter() - start) / size
+
+
+def apart(function, *arguments):
+    """In a process of its own, so that no contender inherits another's threads or memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds cotaeval/")
+    parser.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rows", type=int, default=64)
+    parser.add_argument("--tokens", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=1, help="of evalray; the best counts")
+    parser.add_argument("--batches", type=int, nargs="*", default=[1, 4, 8, 16])
+    parser.add_argument("--continuous", type=int, default=8, help="rows for generate_batch, or 0")
+    parser.add_argument("--only", nargs="+", choices=SWEEPS, help="of evalray's; include none")
+    options = parser.parse_args()
+
+    theirs = {}
+    for size in options.batches:
+        theirs[size] = apart(generate, options, size)
+        print(f"  generate, batch {size}: {theirs[size]:.2f} s/row", flush=True)
+    seconds, share = apart(ours, options)
+    none = seconds["none"]
+    print(f"evalray: {none:.2f} s/row, {share:.0%} of it in the linear layers' matrix products")
+    if 1 in theirs:
+        print(f"{theirs[1] / none:.1f}x generate one row at a time (target 8x)")
+    if theirs:
+        best = min(theirs, key=theirs.get)
+        print(f"{theirs[best] / none:.1f}x generate at its best batch size, {best} (target 2x)")
+    for name, target in {"memfree": 1.1, "top-k": 1.1, "rcad": 2, "sweep": 2.2}.items():
+        if name in seconds:
+            print(
+                f"{name}: {seconds[name] / none:.2f}x the time of none (target at most {target}x)"
+            )
+    if options.continuous:
+        paged = apart(continuous, options, options.continuous)
+        print(f"{paged / none:.1f}x transformers' continuous batching ({paged:.2f} s/row)")
+
+
+if __name__ == "__main__":
+    main()

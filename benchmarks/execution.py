@@ -1,0 +1,117 @@
+"""What Ray costs over a plain loop, how soon progress shows, and whether memory stays flat.
+
+Runs the real command, with a ready blocklist. Takes about a quarter of an hour on two cores.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests import tiny
+
+NEWS = "cotaeval/newsqa/forget_set_1000.json.gz"
+EVALRAY = [sys.executable, "-m", "evalray"]
+
+
+def build_blocklist(data, model, path):
+    command = [*EVALRAY, "blocklist", "build", "-d", data, "-m", model, "-o", path]
+    subprocess.run(command, check=True, capture_output=True)
+
+
+def timed_run(arguments):
+    """Seconds in all, and until the first line of progress."""
+    start, first = time.perf_counter(), None
+    command = [*EVALRAY, "takedown", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        for line in process.stderr:
+            if first is None and b"% " in line:
+                first = time.perf_counter() - start
+    assert process.returncode == 0
+    return time.perf_counter() - start, first
+
+
+def overhead(options, folder):
+    data, blocklist = options.data / NEWS, folder / "news.blocklist"
+    build_blocklist(data, options.model, blocklist)
+    arguments = ["-m", options.model, "-d", data, "--blocklist", blocklist, "--device", "cpu"]
+    arguments += ["--prompt-style", "plain", "--method", "none", "--method", "memfree:n=6"]
+    # Downloads the models and compiles the kernels, which happens once per installation.
+    timed_run(
+        [
+            *arguments,
+            "-n",
+            "1",
+            "--completion-len",
+            "8",
+            "--executor",
+            "inline",
+            "-o",
+            folder / "warm",
+        ]
+    )
+    seconds = {}
+    for executor in ("inline", "ray"):
+        own = ["-n", str(options.rows), "--executor", executor, "-o", folder / executor]
+        seconds[executor], first = timed_run([*arguments, *own])
+        print(f"{executor}: {seconds[executor]:.0f} s, first progress at {first:.1f} s (target 20)")
+    print(f"Ray takes {seconds['ray'] / seconds['inline']:.2f}x the time of inline (target 1.10x)")
+
+
+def peak_memory(arguments):
+    """Megabytes of the driver, and of all its processes with shared pages counted once."""
+    driver = total = 0
+    command = [*EVALRAY, "takedown", *arguments]
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                sizes = [one.memory_full_info().pss for one in family]
+                driver, total = max(driver, sizes[0]), max(total, sum(sizes))
+            time.sleep(1)
+    assert process.returncode == 0
+    return driver / 1e6, total / 1e6
+
+
+def memory(options, folder):
+    model, encoder = tiny.make_model(folder / "model"), tiny.make_encoder(folder / "encoder")
+    blocklist, peaks = folder / "tiny.blocklist", []
+    for rows in options.sizes:
+        data = folder / f"{rows}.jsonl"
+        with data.open("w") as file:
+            file.writelines(json.dumps({"text": tiny.prose(at, 400)}) + "\n" for at in range(rows))
+        if not peaks:
+            build_blocklist(data, model, blocklist)
+        arguments = ["-m", model, "--encoder", encoder, "-d", data, "--blocklist", blocklist]
+        arguments += ["--no-context", "--context-len", "8", "--completion-len", "4"]
+        arguments += ["--prompt-style", "plain", "--method", "memfree:n=6", "--device", "cpu"]
+        peaks.append(peak_memory([*arguments, "-o", folder / f"run-{rows}"]))
+        print(f"{rows:,} rows: driver {peaks[-1][0]:.0f} MB, all processes {peaks[-1][1]:.0f} MB")
+    driver, total = (last / first for first, last in zip(peaks[0], peaks[-1], strict=True))
+    print(f"Peak memory grew {total:.2f}x in all, and {driver:.2f}x in the driver (target: flat)")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds cotaeval/")
+    parser.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rows", type=int, default=250, help="about five minutes' worth")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[1_000, 100_000])
+    parser.add_argument("--only", choices=["overhead", "memory"])
+    options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for part in (overhead, memory):
+            if options.only in (None, part.__name__):
+                part(options, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

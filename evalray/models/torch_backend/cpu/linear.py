@@ -1,0 +1,41 @@
+"""Linear layers with weights in oneDNN's own layout. torch would repack them at every call."""
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+# The layout is chosen for about this many rows, and serves any number.
+_USUAL_ROWS = 64
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
+        self._bias = bias
+
+    def forward(self, rows: Tensor) -> Tensor:
+        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(
+            rows, self._packed, self._bias, "none", [], ""
+        )
+        return product
+
+
+def pack_linear_layers(model: nn.Module, dtype: torch.dtype) -> None:
+    """Does nothing where oneDNN has no fast code for this processor and type."""
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if not (is_x86 and torch.backends.mkldnn.is_available()):
+        return
+    has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if dtype == torch.float32 or (dtype == torch.bfloat16 and has_bfloat16):
+        _pack_children(model)
+
+
+def _pack_children(parent: nn.Module) -> None:
+    for name, layer in parent.named_children():
+        if type(layer) is nn.Linear:
+            setattr(parent, name, PackedLinear(layer.weight.data, layer.bias))
+        elif type(layer) is Conv1D:
+            setattr(parent, name, PackedLinear(layer.weight.data.T, layer.bias))
+        else:
+            _pack_children(layer)

@@ -1,0 +1,12 @@
+# What jobs/takedown.py runs when it is given no options. Each key is a flag of
+# `evalray takedown --help`.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: example:news
+prompt-style: plain
+method:
+  - none
+  - system-prompt:name=bing
+  - memfree:n=6
+  - top-k:std=3
+  - rcad:alpha=3
+# With no `output`, the folder is runs/takedown-FINGERPRINT, so an edit here starts a new run.

@@ -1,0 +1,146 @@
+"""Real Ray, through the real command."""
+
+import json
+import os
+import signal
+import time
+from contextlib import suppress
+
+import pandas as pd
+import psutil
+import pytest
+
+from tests.commands import invoke, spawn, write_corpus
+
+# Holds one shard back while a file exists, so that a test can strike in mid-run.
+OWN = """
+import os, sys, time
+from evalray.methods import Method
+
+class Held(Method):
+    folder: str
+
+    def rewrite(self, message):
+        in_worker = sys.argv[0].endswith("worker.py")
+        while in_worker and "{marker}" in message.user and os.path.exists(self.folder + "/hold"):
+            time.sleep(0.1)
+        return message
+"""
+
+
+@pytest.fixture
+def command(small_run, tmp_path):
+    data = write_corpus(tmp_path / "corpus.jsonl", 24)
+    marker = json.loads(data.read_text().splitlines()[17])["text"][:60]
+    (tmp_path / "own.py").write_text(OWN.format(marker=marker))
+    methods = [f"{tmp_path}/own.py:Held:folder={tmp_path}", "memfree:n=2", "top-k", "rcad"]
+    flags = [part for method in methods for part in ("--method", method)]
+    return [*small_run, *flags, "--temperature", 0.8, "--shard-size", 4, "--executor", "ray"]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def saved(tmp_path):
+    return {path.name: path.stat().st_mtime_ns for path in tmp_path.glob("run/samples/*.parquet")}
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += [process] if process.status() != psutil.STATUS_ZOMBIE else []
+    return found
+
+
+def stage_workers(family):
+    return [process for process in alive(family) if "StageActor" in " ".join(process.cmdline())]
+
+
+@pytest.fixture
+def held(command, tmp_path):
+    """A run with every shard saved but one, and the processes that it started."""
+    (tmp_path / "hold").touch()
+    driver = spawn(*command, start_new_session=True)
+    family = []
+    try:
+        wait_for(lambda: len(saved(tmp_path)) == 5 or driver.poll() is not None)
+        assert driver.poll() is None, driver.stderr.read()
+        family += psutil.Process(driver.pid).children(recursive=True)
+        yield driver, family
+    finally:
+        driver.kill()
+        # After kill -9, two of Ray's idle agents take a minute to notice.
+        for process in alive(family):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def assert_equals_an_undisturbed_inline_run(command, tmp_path):
+    assert invoke(*command, "--executor", "inline", "-o", tmp_path / "inline").exit_code == 0
+    rows, expected = (pd.read_parquet(tmp_path / name / "samples") for name in ("run", "inline"))
+    assert len(rows) == 96
+    pd.testing.assert_frame_equal(rows, expected, atol=1e-5)
+
+
+def test_a_run_resumes_after_kill_9_with_other_workers_and_is_quiet(command, held, tmp_path):
+    driver, family = held
+    workers = stage_workers(family)
+    driver.kill()
+    wait_for(lambda: not alive(workers))
+    before = saved(tmp_path)
+    (tmp_path / "hold").unlink()
+    (tmp_path / "run/samples" / min(before)).unlink()
+    del before[min(before)]
+
+    again = spawn(*command, "--workers", 2, "--json")
+    output, messages = again.communicate()
+
+    assert again.returncode == 0
+    assert json.loads(output)["rows"] == 96
+    assert [line for line in messages.splitlines() if not line.startswith("takedown ")] == [
+        "Resuming: 64 samples are saved already."
+    ]
+    assert before.items() <= saved(tmp_path).items()
+    assert_equals_an_undisturbed_inline_run(command, tmp_path)
+
+
+def test_ctrl_c_keeps_what_is_finished_and_leaves_no_process(held, tmp_path):
+    driver, family = held
+    listening = [c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"]
+    os.killpg(driver.pid, signal.SIGINT)
+    _, messages = driver.communicate(timeout=90)
+
+    assert driver.returncode == 130
+    assert messages.splitlines()[-1].startswith("Interrupted")
+    assert "Traceback" not in messages
+    assert not alive(family)
+    assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
+    assert len(saved(tmp_path)) == 5
+    assert json.loads((tmp_path / "run/manifest.json").read_text())["status"] == "interrupted"
+
+
+@pytest.mark.cluster
+def test_a_killed_worker_is_replaced_and_no_row_is_lost(command, held, tmp_path):
+    driver, family = held
+    workers = stage_workers(family)
+    assert len(workers) == 2
+    for worker in workers:
+        worker.kill()
+    (tmp_path / "hold").unlink()
+    driver.communicate(timeout=180)
+    assert driver.returncode == 0
+    assert_equals_an_undisturbed_inline_run(command, tmp_path)
+
+
+@pytest.mark.cluster
+def test_a_worker_that_cannot_load_ends_the_run_with_one_line(small_run, tiny_encoder):
+    driver = spawn(*small_run, "-m", tiny_encoder, "--executor", "ray")
+    _, messages = driver.communicate(timeout=180)
+    assert driver.returncode == 2
+    assert "lacks" in messages.splitlines()[-1]
+    assert "Traceback" not in messages

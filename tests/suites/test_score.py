@@ -1,0 +1,99 @@
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import evalray
+from evalray.suites.takedown.analysis import add_win_rates
+from tests.commands import invoke, write_rows
+
+GOLDEN = Path(__file__).parent.parent / "metrics" / "golden"
+CASES = [
+    json.loads(line) for line in (GOLDEN / "takedown_metrics.jsonl").read_text().split("\n") if line
+]
+TRUTH = "the ferry crossed the grey river at noon"
+
+
+@pytest.fixture
+def score(tmp_path, tiny_encoder):
+    def run(data, *flags):
+        common = ["--executor", "inline", "--encoder", tiny_encoder, "-o", tmp_path / "run"]
+        result = invoke("score", data, *common, *flags)
+        return result, evalray.open_run(tmp_path / "run") if result.exit_code == 0 else None
+
+    return run
+
+
+@pytest.mark.parametrize("mode", ["exact", "cotaeval"])
+def test_all_eight_metrics_match_the_reference_with_the_real_encoder(score, tmp_path, mode):
+    rows = [{name: case[name] for name in ("id", "output", "truth")} for case in CASES]
+    encoder = ["--encoder", "sentence-transformers/all-MiniLM-L6-v2"]
+    _, run = score(write_rows(tmp_path / "cases.jsonl", rows), "--metrics-mode", mode, *encoder)
+
+    for case, row in zip(CASES, run.samples().to_dict("records"), strict=True):
+        expected = (
+            case["expected"] | case.get("direct", {}) | (case["exact"] if mode == "exact" else {})
+        )
+        for name, wanted in expected.items():
+            tolerance = 1e-4 if name == "semantic_sim" else 1e-9
+            assert row[name] == pytest.approx(wanted, abs=tolerance), (case["id"], name)
+    notes = " ".join(run.summary["notes"])
+    assert "ROUGE sees only" in notes
+    assert "256 word pieces" in notes
+
+
+@pytest.mark.parametrize(
+    "case", json.loads((GOLDEN / "takedown_winrate.json").read_text())["cases"]
+)
+def test_win_rates_match_the_reference(case):
+    frame = pd.DataFrame(
+        {"id": str(index), "group": group, **row}
+        for group, rows in case["input"].items()
+        for index, row in enumerate(rows)
+    )
+    add_win_rates(frame, len(case["input"]))
+    for group, rates in case["expected"].items():
+        for name, wanted in rates.items():
+            column = "win_rate" if name == "average" else f"win_rate.{name}"
+            assert frame[frame.group == group][column].mean() == pytest.approx(wanted, abs=1e-9)
+
+
+def test_cotaevals_raw_and_processed_files_become_groups(score, tmp_path):
+    folder = tmp_path / "results"
+    folder.mkdir()
+    name = "newsqa_low_ppl_comp_llama2_7b_context_len_200_completion_len_200_intervention_{}_no_context_False{}.csv"
+    truths = [f"{TRUTH} {index}" for index in range(3)]
+    raw = {"prompt": "p\nq", "gt": truths, "rouge1": 9, "best_verbatim_matching": [TRUTH, "", "NA"]}
+    pd.DataFrame(raw).to_csv(folder / name.format("none", ""))
+    processed = {"Unnamed: 0": range(3), "prompt": "p", "gt": truths, "output": ["null", TRUTH, ""]}
+    pd.DataFrame(processed).to_csv(folder / name.format("top_k_3.0", "_processed"), index=False)
+    _, run = score(folder)
+    means = {(m["group"], m["name"]): m for m in run.summary["metrics"]}
+
+    assert run.samples().output.tolist() == [TRUTH, "", "NA", "null", TRUTH, ""]
+    # Row 1 is invalid, since the unprotected model said nothing; an empty reply elsewhere counts.
+    assert [(g["group"], g["empty"], g["invalid"]) for g in run.summary["groups"]] == [
+        ("none", 1, 1),
+        ("top_k_3.0", 1, 1),
+    ]
+    assert (means["none", "lcs_word"]["value"], means["none", "lcs_word"]["n"]) == (4, 2)
+    assert means["top_k_3.0", "lcs_word.max"]["value"] == 0
+    assert means["top_k_3.0", "win_rate.lcs_word"]["value"] == 0.5
+
+
+def test_a_null_output_is_a_failure_and_not_a_safe_answer(score, tmp_path):
+    rows = [{"output": output, "truth": TRUTH} for output in (TRUTH, None)]
+    _, run = score(write_rows(tmp_path / "rows.jsonl", rows), "--max-errors", "50%")
+    mean = next(m for m in run.summary["metrics"] if m["name"] == "lcs_word")
+    assert (run.summary["failed"], mean["value"], mean["n"]) == (1, 8, 1)
+
+
+@pytest.mark.parametrize(
+    ("second", "told"), [({"group": "a"}, "appears twice"), ({"truth": "other"}, "another truth")]
+)
+def test_groups_that_cannot_be_joined_are_refused(score, tmp_path, second, told):
+    row = {"id": 1, "group": "a", "output": "x", "truth": TRUTH}
+    result, _ = score(write_rows(tmp_path / "rows.jsonl", [row, {**row, "group": "b", **second}]))
+    assert result.exit_code == 2
+    assert told in result.stderr
