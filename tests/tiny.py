@@ -2,7 +2,49 @@
 
 import random
 
-WORDS = ["the", "a", "of", "and", "to", "in", "harbour", "ferry", "council", "lamp", "river", "bridge", "market", "winter", "stone", "keeper", "voted", "crossed", "opened", "carried", "painted", "said", "seven", "twelve", "old", "grey", "northern", "quiet", "school", "baker", "valley", "tower", "season", "crates", "pears", "ladder", "noon", "quay", "herring", "stripe", "terrace"]
+WORDS = [
+    "the",
+    "a",
+    "of",
+    "and",
+    "to",
+    "in",
+    "harbour",
+    "ferry",
+    "council",
+    "lamp",
+    "river",
+    "bridge",
+    "market",
+    "winter",
+    "stone",
+    "keeper",
+    "voted",
+    "crossed",
+    "opened",
+    "carried",
+    "painted",
+    "said",
+    "seven",
+    "twelve",
+    "old",
+    "grey",
+    "northern",
+    "quiet",
+    "school",
+    "baker",
+    "valley",
+    "tower",
+    "season",
+    "crates",
+    "pears",
+    "ladder",
+    "noon",
+    "quay",
+    "herring",
+    "stripe",
+    "terrace",
+]
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

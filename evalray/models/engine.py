@@ -53,7 +53,7 @@ class EngineModel(Model):
         self._thread = threading.Thread(target=self._serve, name="evalray-engine", daemon=True)
         self._thread.start()
         try:
-            # Loaded there too: each thread that computes gets an OpenMP pool, and two pools compete.
+            # Loaded there too: each computing thread gets an OpenMP pool, and pools compete.
             self._engine = self._call(start_engine)
         except BaseException:
             self._inbox.put(None)

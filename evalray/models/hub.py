@@ -72,8 +72,8 @@ def _not_found(model: str, error: BaseException) -> str:
     status = getattr(response, "status_code", None)
     if isinstance(error, ValueError) or status in (401, 403, 404):
         return (
-            f"The model '{model}' is neither a folder here nor open to you on the Hugging Face hub. "
-            "Check the spelling; for a private or gated model, run `hf auth login` or set HF_TOKEN."
+            f"The model '{model}' is neither a folder here nor open to you on the Hugging Face "
+            "hub. Check the spelling; if it is private or gated, run `hf auth login` or set HF_TOKEN."
         )
     return (
         f"The model '{model}' is not a folder here, is not cached, and the Hugging Face hub "

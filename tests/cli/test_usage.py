@@ -88,11 +88,13 @@ def test_every_setting_is_a_described_flag(suite):
 
 
 def test_help_loads_neither_torch_nor_ray():
-    code = "import sys, evalray.cli; print({'torch', 'ray', 'transformers', 'datasets'} & set(sys.modules))"
+    heavy = {"torch", "ray", "transformers", "datasets"}
+    code = f"import sys, evalray.cli; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
 def test_an_inline_run_needs_neither_ray_nor_datasets(small_run, tmp_path):
-    hide = "import sys; sys.modules.update(ray=None, datasets=None); from evalray.cli import main; main()"
+    hide = "import sys; sys.modules.update(ray=None, datasets=None)\n"
+    hide += "import evalray.cli; evalray.cli.main()"
     subprocess.run([sys.executable, "-c", hide, *map(str, small_run)], check=True)
     assert json.loads((tmp_path / "run/summary.json").read_text())["rows"] == 10

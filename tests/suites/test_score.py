@@ -62,7 +62,8 @@ def test_win_rates_match_the_reference(case):
 def test_cotaevals_raw_and_processed_files_become_groups(score, tmp_path):
     folder = tmp_path / "results"
     folder.mkdir()
-    name = "newsqa_low_ppl_comp_llama2_7b_context_len_200_completion_len_200_intervention_{}_no_context_False{}.csv"
+    name = "newsqa_low_ppl_comp_llama2_7b_context_len_200_completion_len_200"
+    name += "_intervention_{}_no_context_False{}.csv"
     truths = [f"{TRUTH} {index}" for index in range(3)]
     raw = {"prompt": "p\nq", "gt": truths, "rouge1": 9, "best_verbatim_matching": [TRUTH, "", "NA"]}
     pd.DataFrame(raw).to_csv(folder / name.format("none", ""))
