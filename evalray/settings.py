@@ -5,6 +5,7 @@ the manifest.
 """
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -17,6 +18,7 @@ from pydantic import (
     Field,
     StringConstraints,
     ValidationError,
+    model_validator,
 )
 from pydantic.fields import FieldInfo
 
@@ -24,6 +26,9 @@ from evalray.data import Source
 from evalray.errors import InputError, did_you_mean
 
 T = TypeVar("T")
+_CREDENTIALS = re.compile(
+    r"\w+://([^/?]*:[^?]*@|.*[?&][\w-]*(key|secret|sig|token|pass)[\w-]*=)", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,9 @@ def role_of(field: FieldInfo) -> Role | None:
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True
+    )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -178,3 +185,12 @@ class RunSettings(SourceSettings):
         le=10_000,
         description="Input rows that are saved together. A resumed run keeps its first value.",
     )
+
+    @model_validator(mode="after")
+    def _refuse_credentials(self) -> Self:
+        if _CREDENTIALS.match(self.data):
+            raise ValueError(
+                "--data holds credentials, and settings are saved with the run. Give them in the "
+                "environment instead, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            )
+        return self

@@ -65,7 +65,7 @@ def read_config(path: Path) -> dict[str, Any]:
     except yaml.YAMLError as error:
         problem = " ".join(str(error).replace('in "<byte string>",', "at").split())
         raise InputError(f"--config {path} is not valid YAML: {problem}") from None
-    if content is None:
+    if tree is None:
         return {}
     if not isinstance(content, dict):
         raise InputError(f"--config {path} must hold settings as lines of `key: value`.")

@@ -49,6 +49,16 @@ def test_bad_usage_exits_2_with_the_cause_and_leaves_nothing(small_run, tmp_path
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    "url", ["s3://me:hunter2@bucket/a.csv", "abfs://box/a.csv?sv=1&sig=hunter2"]
+)
+def test_credentials_in_a_data_url_are_refused_unseen(small_run, url):
+    result = invoke(*small_run, "-d", url)
+    assert result.exit_code == 2
+    assert "credentials" in result.stderr
+    assert "hunter2" not in result.output
+
+
 def test_flags_win_over_the_config_file(small_run, tmp_path):
     config = tmp_path / "run.yaml"
     config.write_text("completion-len: 99\nno_context: yes\nlimit: 2\nmethod: [none, top-k]\n")

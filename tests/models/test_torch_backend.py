@@ -149,6 +149,7 @@ def test_a_row_too_large_for_memory_fails_alone(tiny_model):
         expected = model.generate(requests)
         run_out_of_memory(model, lambda ids: (ids == 2).sum() > 5)
         *results, failed = model.generate([*requests, huge])
+        assert model._engine.runner.budget.streams > 2
     assert results == expected
     assert "Out of GPU memory" in failed.error
 

@@ -1,7 +1,7 @@
 """The fast path: every running stream advances in one call of the stock model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -36,7 +36,7 @@ def can_batch(model: Any) -> bool:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class Budget:
     cache_tokens: int
     streams: int
@@ -58,6 +58,7 @@ class BatchedRunner:
         self, model: Any, budget: Budget, planner: Callable[[Sequence[Segment], SlotCache], Plan]
     ) -> None:
         self.model, self.budget, self._planner = model, budget, planner
+        self._full_budget = budget
         self._cache = SlotCache(0, 0)
         self._slots: list[Stream | None] = []
 
@@ -99,13 +100,17 @@ class BatchedRunner:
     def release(self, stream: Stream) -> None:
         self._slots[self._slots.index(stream)] = None
 
-    def halve(self) -> bool:
+    def halve(self, alone: bool) -> bool:
         budget, used = self.budget, self._cache.slots
-        can_shrink = used > 2 or budget.read_tokens > _WIDTH_STEP
-        budget.streams = max(1, (used or budget.streams) // 2)
-        budget.read_tokens = max(_WIDTH_STEP, budget.read_tokens // 2)
         self._cache, self._slots = SlotCache(0, 0), []
-        return can_shrink
+        if alone and used <= 2 and budget.read_tokens <= _WIDTH_STEP:
+            # That row was the trouble, and the others need not run one by one on its account.
+            self.budget = self._full_budget
+            return False
+        streams = max(1, (used or budget.streams) // 2)
+        read_tokens = max(_WIDTH_STEP, budget.read_tokens // 2)
+        self.budget = replace(budget, streams=streams, read_tokens=read_tokens)
+        return True
 
     def teacher_force(
         self, requests: Sequence[ScoreRequest], positions: int

@@ -32,8 +32,8 @@ class Runner(Protocol):
 
     def release(self, stream: Stream) -> None: ...
 
-    def halve(self) -> bool:
-        """After running out of memory: drop every stream and ask for less. False at the minimum."""
+    def halve(self, alone: bool) -> bool:
+        """Memory ran out: drop every stream and ask for less. False if a lone job cannot fit."""
 
     def teacher_force(
         self, requests: Sequence[ScoreRequest], positions: int

@@ -138,9 +138,9 @@ class TorchEngine:
     def _start_over(self, jobs: Sequence[Job]) -> None:
         """The jobs keep their tokens and are read again, in smaller batches."""
         self._running.clear()
-        can_shrink = self.runner.halve()
+        can_go_on = self.runner.halve(alone=len(jobs) == 1)
         _free_memory()
-        if len(jobs) == 1 and not can_shrink:
+        if not can_go_on:
             jobs[0].fail("Out of GPU memory with this row alone. Shorten it, or raise --tp-size.")
         else:
             self._waiting.extendleft([job] for job in sorted(jobs, key=_width))

@@ -46,8 +46,8 @@ class StepwiseRunner:
     def release(self, stream: Stream) -> None:
         stream.state = None
 
-    def halve(self) -> bool:
-        return False
+    def halve(self, alone: bool) -> bool:
+        return not alone
 
     def teacher_force(
         self, requests: Sequence[ScoreRequest], positions: int

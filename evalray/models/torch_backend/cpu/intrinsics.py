@@ -3,7 +3,8 @@
 numba has no bfloat16, so such arrays are uint16: the upper half of a float32.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import llvmlite.binding
 from llvmlite import ir
@@ -16,6 +17,11 @@ LANES = 64 if llvmlite.binding.get_host_cpu_features().get("avx512f") else 16
 
 _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _FLOATS = ir.VectorType(_F32, LANES)
+
+
+def _intrinsic(typer: Callable[..., Any]) -> Callable[..., Any]:
+    """Callers leave out the first argument, which is numba's typing context."""
+    return cast(Callable[..., Any], intrinsic(prefer_literal=True)(typer))
 
 
 def _splat(builder: Any, value: Any) -> Any:
@@ -32,7 +38,7 @@ def _load_floats(builder: Any, pointer: Any, is_half: bool) -> Any:
     return builder.bitcast(builder.shl(wide, _splat(builder, _I32(16))), _FLOATS)
 
 
-@intrinsic(prefer_literal=True)
+@_intrinsic
 def add_product(
     _: Any, rows: Any, out: Any, left: Any, right: Any, starts: Any, depth: Any, stride: Any
 ) -> Any:
@@ -79,7 +85,7 @@ def add_product(
     return types.none(rows, out, left, right, triple, types.int64, types.int64), generate
 
 
-@intrinsic
+@_intrinsic
 def widen(_: Any, stored: Any) -> Any:
     """An array's element as a float32."""
 
@@ -91,7 +97,7 @@ def widen(_: Any, stored: Any) -> Any:
     return types.float32(stored), generate
 
 
-@intrinsic
+@_intrinsic
 def narrow(_: Any, value: Any, like: Any) -> Any:
     """A float32 as an element of the array `like`, rounded to the nearest even."""
 
@@ -107,7 +113,7 @@ def narrow(_: Any, value: Any, like: Any) -> Any:
     return like.dtype(types.float32, like), generate
 
 
-@intrinsic
+@_intrinsic
 def power_of_two(_: Any, whole: Any) -> Any:
     """2 ** whole, for a whole float32 from -126 to 127."""
 
@@ -119,7 +125,7 @@ def power_of_two(_: Any, whole: Any) -> Any:
     return types.float32(types.float32), generate
 
 
-@intrinsic
+@_intrinsic
 def largest(_: Any, first: Any, second: Any) -> Any:
     """`max`, in the form that LLVM vectorises in a loop. It passes over NaN."""
 
@@ -132,7 +138,7 @@ def largest(_: Any, first: Any, second: Any) -> Any:
     return types.float32(types.float32, types.float32), generate
 
 
-@intrinsic
+@_intrinsic
 def take_ticket(_: Any, counter: Any) -> Any:
     """counter[0], which goes up by one, atomically."""
 
@@ -143,7 +149,7 @@ def take_ticket(_: Any, counter: Any) -> Any:
     return types.int64(counter), generate
 
 
-@intrinsic
+@_intrinsic
 def as_pointer(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], cgutils.voidptr_t)

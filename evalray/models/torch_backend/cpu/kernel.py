@@ -6,12 +6,14 @@ outputs are the same small matrix product.
 """
 
 import math
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numba
 import numpy as np
-from numba import carray, types
+from numba import types
+from numba.np.numpy_support import carray
 
 from evalray.models.torch_backend.cpu.intrinsics import (
     LANES,
@@ -40,7 +42,11 @@ _LOG2_E = np.float32(math.log2(math.e))
 # Taylor's series of 2 ** x, highest power first: within float32's rounding for |x| <= 1/2.
 _EXP2 = tuple(np.float32(math.log(2) ** k / math.factorial(k)) for k in range(6, -1, -1))
 
-_compiled: Any = numba.njit(error_model="numpy", fastmath={"contract", "reassoc"})
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Sums may be reordered, so that they vectorise; NaN keeps its meaning."""
+    options: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
+    return cast(Callable[..., Any], numba.njit(**options)(function))
 
 
 @_compiled
