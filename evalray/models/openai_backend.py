@@ -27,21 +27,24 @@ from evalray.models.contract import (
     Score,
     ScoreRequest,
 )
+from evalray.models.openai_replies import (
+    REAL_KEY_LENGTH,
+    FailedTry,
+    quotable,
+    read_reply,
+    server_message,
+)
 from evalray.models.settings import ModelSettings
-from evalray.models.thinking import CLOSE, OPEN, UNFINISHED, split_thinking
 from evalray.settings import flag_of
 
 _WAY_OUT = "Run the model itself, with --backend torch or --backend vllm."
 _CLOSED = "The model is closed."
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_RETRY_AFTER, _CONNECT_TIMEOUT = 0.5, 30, 300, 10
-# Shorter keys are placeholders such as "EMPTY", which an output may hold by chance.
-_REAL_KEY_LENGTH = 12
 # Left out for a server that rejects them by name. Temperature and top-p never are.
 _DISPENSABLE = (
     *("seed", "stop", "frequency_penalty", "presence_penalty"),
     *("repetition_penalty", "top_k", "min_p", "chat_template_kwargs"),
 )
-_NORMAL_ENDS = ("stop", "eos", "eos_token", "stop_sequence", "end_turn")
 # Some servers answer 400 where others answer 401 or 404.
 _ABOUT_EVERY_ROW = re.compile(
     r"model_not_found|(invalid|unknown) model|model \S+ (not found|does not exist)|api.key"
@@ -53,7 +56,7 @@ _ABOUT_EVERY_ROW = re.compile(
 def check_server_settings(settings: ModelSettings) -> None:
     """Contacts nothing, and never repeats the URL, which may hold a secret."""
     url, key = settings.base_url or "", _read_key()
-    if re.search("[@?#]", url) or (len(key) >= _REAL_KEY_LENGTH and key in url):
+    if re.search("[@?#]", url) or (len(key) >= REAL_KEY_LENGTH and key in url):
         raise InputError(
             "--base-url is saved with the run, so it cannot hold a user, password, key or query. "
             "Remove them, and put the key in OPENAI_API_KEY."
@@ -84,14 +87,6 @@ def _read_key() -> str:
     if not re.fullmatch("[!-~]*", key):
         raise InputError("OPENAI_API_KEY holds a space or an unusual character. Set it again.")
     return key
-
-
-class _FailedTry(Exception):
-    """`wait` is the least pause before another try, or None when trying again is useless."""
-
-    def __init__(self, reason: str, wait: float | None = 0.0) -> None:
-        super().__init__(reason)
-        self.wait = wait
 
 
 class OpenAIModel(Model):
@@ -172,13 +167,13 @@ class OpenAIModel(Model):
             while self._fatal is None:
                 tries += 1
                 try:
-                    return _read_reply(await self._post(request), request, self._key)
+                    return read_reply(await self._post(request), request, self._key)
                 except EvalrayError as error:
-                    self._fatal = type(error)(_quotable(str(error), self._key))
-                except _FailedTry as failure:
+                    self._fatal = type(error)(quotable(str(error), self._key))
+                except FailedTry as failure:
                     if failure.wait is None or tries > self._settings.retries:
                         count = f" Tried {tries} times." if tries > 1 else ""
-                        return Generation(error=_quotable(str(failure), self._key) + count)
+                        return Generation(error=quotable(str(failure), self._key) + count)
                     await asyncio.sleep(max(failure.wait, pause * random.uniform(0.75, 1)))
                     pause = min(2 * pause, _LONGEST_PAUSE)
             raise self._fatal
@@ -195,7 +190,7 @@ class OpenAIModel(Model):
                     content = await self._client.post(route, cast_to=bytes, body=body)
                 break
             except TimeoutError:
-                raise _FailedTry(f"The server's reply took over --timeout {limit:g} s.") from None
+                raise FailedTry(f"The server's reply took over --timeout {limit:g} s.") from None
             except openai.APIStatusError as error:
                 named = _rejected_fields(error.status_code, str(error.body), body)
                 if not named:
@@ -208,17 +203,17 @@ class OpenAIModel(Model):
                         f"Cannot reach {self._settings.base_url} ({cause}). "
                         "Start the server, or check --base-url."
                     ) from None
-                raise _FailedTry(f"The connection to the server failed ({cause}).") from None
+                raise FailedTry(f"The connection to the server failed ({cause}).") from None
         try:
             reply = json.loads(content.decode(errors="replace"))
         except ValueError:
-            raise _FailedTry("The server's reply is cut off or is not JSON.") from None
+            raise FailedTry("The server's reply is cut off or is not JSON.") from None
         self._working[route] = rejected
         return reply
 
     def _explain_status(self, error: Any, route: str) -> Exception:
         status, settings = error.status_code, self._settings
-        said = f"The server answered {status}: {_server_message(error.body)}"
+        said = f"The server answered {status}: {server_message(error.body)}"
         if route not in self._working:
             if status in (401, 403):
                 way_out = "Check" if self._key else "Set"
@@ -233,11 +228,11 @@ class OpenAIModel(Model):
             if status == 402 or error.code == "insufficient_quota":
                 return EvalrayError(f"The account has no credit left. {said}")
         if status < 500 and status not in (408, 409, 429):
-            return _FailedTry(said, None)
+            return FailedTry(said, None)
         wait = _retry_after(error.response.headers)
         if wait > _LONGEST_RETRY_AFTER:
-            return _FailedTry(f"Asked to wait {wait:,.0f} s; use --retry-failed then. {said}", None)
-        return _FailedTry(said, wait)
+            return FailedTry(f"Asked to wait {wait:,.0f} s; use --retry-failed then. {said}", None)
+        return FailedTry(said, wait)
 
 
 def _refuse_logits(request: GenerateRequest) -> None:
@@ -299,67 +294,3 @@ def _retry_after(headers: Mapping[str, str]) -> float:
         if date := parsedate_tz(value):
             return max(0.0, mktime_tz(date) - time.time())
     return 0.0
-
-
-def _read_reply(reply: Any, request: GenerateRequest, key: str) -> Generation:
-    match reply:
-        case {"choices": [dict(choice), *_]} if not reply.get("error"):
-            message = choice.get("message") if request.prompt.turns else choice
-        case _:
-            raise _FailedTry(f"The server's reply has no choices: {_server_message(reply)}")
-    message = message if isinstance(message, dict) else {}
-    content = _text(message.get("content" if request.prompt.turns else "text"), key)
-    reasoning = _text(message.get("reasoning_content") or message.get("reasoning"), key)
-    end, stops = choice.get("finish_reason"), request.decoding.stop
-    if message.get("refusal"):
-        raise _FailedTry(f"The server refused: {message['refusal']}", None)
-    if end not in (*_NORMAL_ENDS, "length") and (end or not (content or reasoning)):
-        wait = 0.0 if end in ("abort", "error") else None
-        raise _FailedTry(f"The server gave no whole output (finish reason {end}).", wait)
-    if not content and (end not in _NORMAL_ENDS or content is None or (reasoning and stops)):
-        if reasoning or (end == "length" and _thought_unseen(reply)):
-            return Generation("", (), "unfinished_thinking", reasoning, UNFINISHED)
-        raise _FailedTry(f"The server's reply has no content (finish reason {end}).", None)
-    content = content or ""
-    # Some templates open the block in the prompt, so that only its end is in the reply.
-    before, closed, _ = content.partition(CLOSE)
-    opened = bool(request.prompt.turns and closed) and OPEN not in before and not reasoning
-    split = split_thinking(content, opened)
-    thinking = reasoning or split.thinking
-    if split.unfinished:
-        return Generation("", (), "unfinished_thinking", thinking, UNFINISHED)
-    cut = min((split.answer.find(stop) for stop in stops if stop in split.answer), default=None)
-    ran_out = end == "length" and cut is None
-    return Generation(split.answer[:cut], (), "length" if ran_out else "stop", thinking)
-
-
-def _thought_unseen(reply: Any) -> bool:
-    match reply:
-        case {"usage": {"completion_tokens_details": {"reasoning_tokens": int(count)}}}:
-            return count > 0
-    return False
-
-
-def _text(value: Any, key: str) -> str | None:
-    """Text that can be stored: no key, and no half of a surrogate pair."""
-    if isinstance(value, list):
-        parts = [part.get("text") for part in value if isinstance(part, dict)]
-        value = "".join(part for part in parts if isinstance(part, str)) or None
-    if not isinstance(value, str):
-        return None
-    text = re.sub("[\ud800-\udfff]", "\ufffd", value)
-    return text.replace(key, "[key]") if len(key) >= _REAL_KEY_LENGTH else text
-
-
-def _server_message(body: Any) -> str:
-    while isinstance(body, dict) and (inner := body.get("error") or body.get("message")):
-        body = inner
-    return str(body or "no reason given")
-
-
-def _quotable(text: str, key: str) -> str:
-    """One short, printable line, without the key or a word that holds a stretch of it."""
-    pieces = [re.escape(key[start : start + 8]) for start in range(len(key) - 7)]
-    secret = re.compile("|".join(pieces) or rf"(?<!\w){re.escape(key)}(?!\w)")
-    words = "".join(char if char.isprintable() else " " for char in text[:2000]).split()
-    return " ".join("[key]" if key and secret.search(word) else word for word in words)[:500]
