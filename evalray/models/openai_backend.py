@@ -6,6 +6,7 @@ The retries are ours: the client's neither cover a garbled body nor limit a try'
 
 import asyncio
 import json
+import logging
 import os
 import random
 import re
@@ -36,6 +37,8 @@ from evalray.models.openai_replies import (
 )
 from evalray.models.settings import ModelSettings
 from evalray.settings import flag_of
+
+logger = logging.getLogger(__name__)
 
 _WAY_OUT = "Run the model itself, with --backend torch or --backend vllm."
 _CLOSED = "The model is closed."
@@ -208,8 +211,19 @@ class OpenAIModel(Model):
             reply = json.loads(content.decode(errors="replace"))
         except ValueError:
             raise FailedTry("The server's reply is cut off or is not JSON.") from None
-        self._working[route] = rejected
+        self._remember(route, rejected)
         return reply
+
+    def _remember(self, route: str, rejected: set[str]) -> None:
+        known = self._working.setdefault(route, set())
+        # The limit is only renamed, and stop strings are applied to the reply anyway.
+        if lost := rejected - known - {"max_tokens", "stop"}:
+            logger.warning(
+                "The server rejects %s, so its own defaults apply.%s",
+                ", ".join(sorted(lost)),
+                " --seed cannot make its samples repeat." if "seed" in lost else "",
+            )
+        known |= rejected
 
     def _explain_status(self, error: Any, route: str) -> Exception:
         status, settings = error.status_code, self._settings

@@ -117,6 +117,20 @@ def test_fields_that_a_server_rejects_are_learnt_once():
     assert len(server.requests) == 3 + 3
 
 
+def test_a_field_that_is_left_out_is_named_once(caplog, monkeypatch):
+    def seedless(request):
+        return status(400, "Unknown fields: seed, stop.") if "seed" in request.body else "ok"
+
+    monkeypatch.setattr(openai_backend.logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(openai_backend.logger, "propagate", False)
+    with served(seedless) as (_, model):
+        results = model.generate([ask(temperature=1, stop=(".",))] * 20)
+    assert [result.text for result in results] == ["ok"] * 20
+    (warning,) = caplog.messages
+    assert "rejects seed, so" in warning
+    assert "--seed" in warning
+
+
 def test_a_long_prompt_fails_alone_and_changes_no_other_request():
     complaint = status(400, "'max_tokens' or 'max_completion_tokens' is too large.")
     with served(lambda r: complaint if r.text == "long" else "ok", concurrency=1) as (
