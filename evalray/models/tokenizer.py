@@ -33,6 +33,7 @@ class Tokenizer:
         self.end_ids = checkpoint.end_ids | {self.transformers.eos_token_id} - {None}
         added = self.transformers.added_tokens_decoder.values()
         self._special = [token.content for token in added if token.special]
+        self._continues_prompt = not checkpoint.is_encoder_decoder
         # Encoding sets flags on the shared Rust tokenizer.
         self._lock = threading.Lock()
 
@@ -58,7 +59,11 @@ class Tokenizer:
 
     def plain(self, text: str) -> Prompt:
         """Raw text with the special tokens that the tokenizer adds by itself."""
-        return Prompt(text, tuple(self._encode([text], add_special=True)[0]))
+        ids = self._encode([text], add_special=True)[0]
+        # A tokenizer saved from training may close the text, and the model would begin another.
+        if self._continues_prompt and ids[1:] and ids[-1] == self.transformers.eos_token_id:
+            ids.pop()
+        return Prompt(text, tuple(ids))
 
     def chat(self, message: Message) -> Prompt:
         """The message through the model's own template, which supplies any start token."""

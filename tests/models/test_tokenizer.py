@@ -1,0 +1,19 @@
+"""Tokenizers whose habits would change a prompt or an output unseen."""
+
+import pytest
+from tokenizers import processors
+
+from evalray.models.tokenizer import load_tokenizer
+from tests import tiny
+
+
+@pytest.mark.parametrize(("family", "end"), [("llama", ""), ("t5", "</s>")])
+def test_only_an_encoder_is_given_an_end_token_after_the_prompt(tmp_path, family, end):
+    saved = tiny.make_tokenizer()
+    saved.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
+    tokenizer = load_tokenizer(tiny.make_model(tmp_path, family, saved))
+
+    for text in ("the ferry", "the ferry</s>"):
+        assert tokenizer.decode(tokenizer.plain(text).ids, special=True) == f"<s>{text}{end}"
