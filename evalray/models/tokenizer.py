@@ -14,6 +14,7 @@ from evalray.methods import Message
 from evalray.models.checkpoint import Checkpoint, find_checkpoint
 from evalray.models.contract import Prompt
 from evalray.models.hub import quiet_libraries
+from evalray.models.thinking import CLOSE, OPEN
 
 # Some templates print today's date, which would give a resumed run other prompts.
 _TEMPLATE_DATE = date(2025, 1, 1)
@@ -31,8 +32,12 @@ class Tokenizer:
         self.transformers = _load(checkpoint)
         self.size: int = max(self.transformers.get_vocab().values()) + 1
         self.end_ids = checkpoint.end_ids | {self.transformers.eos_token_id} - {None}
-        added = self.transformers.added_tokens_decoder.values()
-        self._special = [token.content for token in added if token.special]
+        added = self.transformers.added_tokens_decoder.items()
+        special = {number: token.content for number, token in added if token.special}
+        self._special = list(special.values())
+        # Thinking tags are special in some tokenizers, and a reply cannot be read without them.
+        tags = {number for number, text in special.items() if text in (OPEN, CLOSE)}
+        self._hidden = {*special, *self.transformers.all_special_ids} - tags
         self._continues_prompt = not checkpoint.is_encoder_decoder
         # Encoding sets flags on the shared Rust tokenizer.
         self._lock = threading.Lock()
@@ -85,12 +90,9 @@ class Tokenizer:
         return joined[len(before) :] if joined.startswith(before) else self._decode(ids, special)
 
     def _decode(self, ids: Sequence[int], special: bool) -> str:
+        shown = [token for token in ids if special or token not in self._hidden]
         with self._lock:
-            return str(
-                self.transformers.decode(
-                    list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False
-                )
-            )
+            return str(self.transformers.decode(shown, clean_up_tokenization_spaces=False))
 
     def _encode(
         self, texts: Sequence[str], add_special: bool = False, read_special: bool = False
