@@ -85,8 +85,13 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = (), special: bool = False) -> str:
         """The text that `ids` add after the ids `after`, a leading space included."""
-        anchor = list(after[-4:])
-        before, joined = self._decode(anchor, special), self._decode([*anchor, *ids], special)
+        # An anchor that starts inside a character would spoil the byte tokens that follow it.
+        for length in range(4, 8):
+            anchor = after[-length:]
+            before = self._decode(anchor, special)
+            if not before.startswith("\ufffd"):
+                break
+        joined = self._decode([*anchor, *ids], special)
         return joined[len(before) :] if joined.startswith(before) else self._decode(ids, special)
 
     def _decode(self, ids: Sequence[int], special: bool) -> str:

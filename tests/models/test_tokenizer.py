@@ -1,7 +1,8 @@
 """Tokenizers whose habits would change a prompt or an output unseen."""
 
 import pytest
-from tokenizers import processors
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import PreTrainedTokenizerFast
 
 from evalray.methods import Message
 from evalray.models import Decoding, GenerateRequest
@@ -34,3 +35,16 @@ def test_thinking_is_found_where_its_tags_are_special_tokens(tmp_path, opened):
 
     result = job.result.result(0)
     assert (result.thinking, result.text, result.error) == ("lamp", " river noon", None)
+
+
+@pytest.mark.parametrize("prompt", ["a", "a渡し", "aé船", "a🚢é", "a渡🚢"])
+def test_an_output_in_byte_tokens_survives_a_prompt_that_ends_in_them(tmp_path, prompt):
+    names = ["<s>", "</s>", "a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    core = Tokenizer(models.BPE({name: k for k, name in enumerate(names)}, [], byte_fallback=True))
+    core.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    saved = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    tokenizer = load_tokenizer(tiny.make_model(tmp_path, tokenizer=saved))
+
+    before, output = tokenizer.encode_texts([prompt, "\n船は a"])
+
+    assert tokenizer.decode(output, after=before) == "\n船は a"
