@@ -8,6 +8,7 @@ from typing import Any
 from evalray.errors import InputError
 from evalray.models.hub import content_revision, find_file
 
+_ADAPTER_CONFIG = "adapter_config.json"
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
@@ -68,17 +69,28 @@ def find_checkpoint(
     model: str, revision: str | None = None, trust_remote_code: bool = False
 ) -> Checkpoint:
     """Reads only the small files, so that a wrong model is reported at once."""
+    repository, file = _find_config(model, revision)
+    if file.name == _ADAPTER_CONFIG:
+        return _with_adapter(model, repository, _read_json(file), trust_remote_code)
+    return _without_adapter(model, repository, _read_json(file), trust_remote_code)
+
+
+def _find_config(model: str, revision: str | None) -> tuple[Repository, Path]:
     location = str(Path(model).expanduser().resolve()) if _is_folder(model) else model
-    found = find_file(location, revision, "config.json", "adapter_config.json")
+    found = find_file(location, revision, "config.json", _ADAPTER_CONFIG)
     if found is None:
         raise InputError(
             f"The model '{model}' has no config.json. Check its name, or give a folder that "
             "save_pretrained() wrote."
         )
     repository = Repository(location, content_revision(location, found))
-    config = _read_json(found)
-    if found.name == "adapter_config.json":
-        return _with_adapter(model, repository, config, trust_remote_code)
+    # Some trainers save the base model's config.json beside an adapter.
+    return repository, repository.find(_ADAPTER_CONFIG) or found
+
+
+def _without_adapter(
+    model: str, repository: Repository, config: dict[str, Any], trust_remote_code: bool
+) -> Checkpoint:
     if not trust_remote_code and _needs_remote_code(config):
         raise InputError(
             f"The model '{model}' comes with code of its own. Read it, and if you trust it, "
@@ -110,7 +122,10 @@ def _with_adapter(
             "Set base_model_name_or_path in its adapter_config.json."
         )
     try:
-        checkpoint = find_checkpoint(base, config.get("revision"), trust_remote_code)
+        weights, file = _find_config(base, config.get("revision"))
+        if file.name == _ADAPTER_CONFIG:
+            raise InputError(f"'{base}' is an adapter too. Merge it into a folder, and name that.")
+        checkpoint = _without_adapter(base, weights, _read_json(file), trust_remote_code)
     except InputError as error:
         raise InputError(f"The adapter '{model}' needs its base model. {error}") from None
     return replace(checkpoint, name=model, adapter=adapter)
