@@ -49,17 +49,17 @@ def _download(model: str, revision: str | None, name: str) -> Path | None:
     except errors.RevisionNotFoundError:
         raise InputError(f"The model '{model}' has no revision '{revision}'.") from None
     except (errors.HfHubHTTPError, errors.HFValidationError, OSError) as error:
-        if _known_to_be_absent(model, revision, name):
+        if _is_cached(model, revision):
             return None
         raise InputError(_not_found(model, error)) from None
 
 
-def _known_to_be_absent(model: str, revision: str | None, name: str) -> bool:
-    """Offline, a cached model simply lacks the optional files that were never fetched."""
+def _is_cached(model: str, revision: str | None) -> bool:
+    """Offline, a cached model simply lacks the files that were never fetched."""
     from huggingface_hub import errors, try_to_load_from_cache
 
     try:
-        return name != "config.json" and any(
+        return any(
             isinstance(try_to_load_from_cache(model, config, revision=revision), str)
             for config in ("config.json", "adapter_config.json")
         )
@@ -73,7 +73,7 @@ def _not_found(model: str, error: BaseException) -> str:
     if isinstance(error, ValueError) or status in (401, 403, 404):
         return (
             f"The model '{model}' is neither a folder here nor open to you on the Hugging Face "
-            "hub. Check the spelling; if it is private or gated, run `hf auth login` or set HF_TOKEN."
+            "hub. Check the spelling. If it is private or gated, set HF_TOKEN."
         )
     return (
         f"The model '{model}' is not a folder here, is not cached, and the Hugging Face hub "

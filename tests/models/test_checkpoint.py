@@ -31,3 +31,16 @@ def test_an_adapter_on_an_adapter_is_refused(tmp_path, tiny_model, base):
 
     with pytest.raises(InputError, match="is an adapter too"):
         find_checkpoint(str(second))
+
+
+def test_a_cached_adapter_is_found_offline(tmp_path, tiny_model, monkeypatch):
+    cached, commit = tmp_path / "models--harbour--adapter", "c0ffee" + "0" * 34
+    write_adapter(cached / "snapshots" / commit, tiny_model)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    assert find_checkpoint("harbour/adapter").adapter.revision == commit
+    with pytest.raises(InputError, match="not cached"):
+        find_checkpoint("harbour/other")
