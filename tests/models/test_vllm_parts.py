@@ -11,7 +11,7 @@ from evalray.methods import Method, Row, parse_method
 from evalray.models import Decoding, ModelSettings
 from evalray.models.checkpoint import Checkpoint, Repository, find_checkpoint
 from evalray.models.sampling import Chooser
-from evalray.models.vllm_backend import check_engine_args
+from evalray.models.vllm_backend import can_run, check_engine_args
 from evalray.models.vllm_backend.adapter import find_adapter
 from evalray.models.vllm_backend.arguments import engine_arguments
 from evalray.models.vllm_backend.picker import Order, Picker, Place
@@ -101,6 +101,17 @@ def test_an_adapter_that_vllm_would_apply_in_part_is_refused(tmp_path, options):
 
     with pytest.raises(InputError, match="--backend torch"):
         find_adapter("mine", find_checkpoint(str(tmp_path)).adapter)
+
+
+@pytest.mark.parametrize(("version", "suits"), [("0.35.1", True), ("0.29.0", False)])
+def test_auto_passes_over_another_release_of_vllm(tmp_path, monkeypatch, version, suits):
+    installed = tmp_path / f"vllm-{version}.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    checkpoint = Checkpoint("m", Repository("harbour/model", "c0ffee"), {}, frozenset(), False)
+
+    assert can_run(checkpoint, settings(dtype="bfloat16"), "cuda") == suits
 
 
 def logits_of(job, stream, generated):

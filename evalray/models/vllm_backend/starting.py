@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import fields
+from importlib import metadata
 from typing import Any
 
 from evalray.errors import EvalrayError, InputError, describe, did_you_mean
@@ -46,9 +47,9 @@ def prepare_environment() -> None:
 def can_run(checkpoint: Checkpoint, settings: ModelSettings, device: Device) -> bool:
     try:
         _check_model(checkpoint, choose_dtype(settings.dtype, checkpoint.dtype, device), device)
-    except InputError:
+        return metadata.version("vllm").startswith(_RELEASE)
+    except (InputError, metadata.PackageNotFoundError):
         return False
-    return True
 
 
 def _check_model(checkpoint: Checkpoint, dtype: str, device: Device) -> Adapter | None:
