@@ -19,12 +19,11 @@ from evalray.report.pairing import (
 )
 from evalray.report.run import Run
 from evalray.suites.analysis import COUNTS, Metric
+from evalray.suites.presentation import LOSSES, count_lost, is_broken
 
 LEVEL = 0.05
 # A rise in these makes a broken run look safe, so each is tested too, as a share of the rows.
-SHARES = tuple(
-    Metric(name, f"Share of {name} rows", 0, 1, "lower") for name in ("failed", "empty", "invalid")
-)
+SHARES = tuple(Metric(name, f"Share of {name} rows", 0, 1, "lower") for name in LOSSES)
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,8 @@ class Side:
     group: str
     # How many of the compared rows are failed, empty, truncated and invalid.
     counts: dict[str, int]
-    has_output: bool
+    # How many are failed, empty or invalid; a row can be two of these.
+    lost: int
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,7 @@ def _side(pair: Sequence[Contender], aligned: Alignment, place: int) -> Side:
         str(pair[place].run.path),
         pair[place].group,
         {name: int(frame[name].sum()) for name in COUNTS},
-        not frame[[share.name for share in SHARES]].any(axis=1).all(),
+        count_lost(frame),
     )
 
 
@@ -216,8 +216,8 @@ def _doubts(group: GroupComparison, tests: int) -> Iterator[str]:
     needed = math.floor(math.log2(tests / LEVEL)) + 2
     if not documents:
         yield "nothing could be compared, as no row is valid on both sides."
-    elif not group.b.has_output:
-        yield "every output of B is empty or left out."
+    elif is_broken(group.b.lost, group.rows):
+        yield f"{group.b.lost:,} of {group.rows:,} outputs of B failed, are empty or are invalid."
     elif documents < needed:
         yield (
             f"too few documents to detect any regression: {documents}, where {needed} are needed. "

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from evalray.errors import GateError, InputError, did_you_mean
 from evalray.report.run import Run
 from evalray.suites.analysis import COUNTS, Analysis
+from evalray.suites.presentation import LOSSES, count_lost, is_broken
 
 logger = logging.getLogger(__name__)
 
@@ -118,10 +119,12 @@ def _check(gate: Gate, run: Run) -> GateResult:
 
 def _judge(gate: Gate, run: Run, group: str) -> tuple[bool, str]:
     counts = next(entry for entry in run.summary["groups"] if entry["group"] == group)
-    if counts["failed"] == counts["rows"]:
+    rows, lost = counts["rows"], _lost(run, counts)
+    if counts["failed"] == rows:
         return False, f"{group} has no valid rows"
-    if _is_silent(run, counts):
-        return False, f"every output of {group} is empty or left out"
+    # A gate on a count says for itself how many may be lost.
+    if lost == rows or (is_broken(lost, rows) and gate.name not in COUNTS):
+        return False, f"{lost:,} of {rows:,} outputs of {group} failed, are empty or are invalid"
     values = {m["name"]: m["value"] for m in run.summary["metrics"] if m["group"] == group}
     value = counts[gate.name] if gate.name in COUNTS else values.get(gate.name)
     if value is None or math.isnan(value):
@@ -132,14 +135,12 @@ def _judge(gate: Gate, run: Run, group: str) -> tuple[bool, str]:
     return passed, f"{group} has {gate.name} {shown.removesuffix('.0')}"
 
 
-def _is_silent(run: Run, counts: dict[str, int]) -> bool:
-    """Whether none of the group's samples that count has an output."""
-    if counts["rows"] > counts["failed"] + counts["empty"] + counts["invalid"]:
-        return False
+def _lost(run: Run, counts: dict[str, int]) -> int:
+    if not any(counts[name] for name in LOSSES):
+        return 0
     # The counts can overlap, so only the rows can tell.
     frame = run.analysis.measurements
-    own = frame[frame["group"] == counts["group"]]
-    return bool((own["failed"] | own["empty"] | own["invalid"]).all())
+    return count_lost(frame[frame["group"] == counts["group"]])
 
 
 def _names(analysis_class: type[Analysis]) -> list[str]:

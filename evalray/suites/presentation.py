@@ -5,7 +5,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import pandas as pd
+
 from evalray.suites.analysis import Analysis
+
+# The counts of samples that say nothing about the model, and so can make a broken run look safe.
+LOSSES = ("failed", "empty", "invalid")
+
+
+def count_lost(measurements: pd.DataFrame) -> int:
+    return int(measurements[list(LOSSES)].any(axis=1).sum())
+
+
+def is_broken(lost: int, samples: int) -> bool:
+    """Whether so many samples are lost that the rest cannot speak for them."""
+    return 2 * lost > samples
 
 
 class Name(str):

@@ -119,7 +119,8 @@ def test_the_regression_gate(make):
         (HIGH, [None] * 16, "nothing could be compared"),
         (HIGH, [None] * 6 + HIGH[6:], "share of failed rows is worse"),
         (HIGH, [""] * 6 + HIGH[6:], "share of empty rows is worse"),
-        ([""] * 16, [""] * 16, "every output of B is empty"),
+        ([""] * 16, [""] * 16, "16 of 16 outputs of B failed, are empty"),
+        ([""] * 9 + HIGH[9:], [""] * 9 + HIGH[9:], "9 of 16 outputs of B failed, are empty"),
     ],
 )
 def test_a_broken_run_never_passes(make, before, after, reason):

@@ -102,8 +102,17 @@ def test_a_broken_group_never_passes(tmp_path, text, baseline, outputs):
     assert not check(text, make_run(tmp_path, {"none": baseline, "m": outputs}, TRUTHS)).passed
 
 
+@pytest.mark.parametrize("outputs", [[None, None, None, "d"], ["", "", None, "d"]])
+def test_a_mostly_lost_group_passes_only_gates_on_its_counts(tmp_path, outputs):
+    run = make_run(tmp_path, {"m": outputs}, TRUTHS)
+    result = check("lcs_word.max > 99", run)
+    assert not result.passed
+    assert result.reason.startswith("3 of 4 outputs of m failed")
+    assert check("failed > 3", run).passed
+
+
 def test_overlapping_counts_do_not_fail_a_working_group(tmp_path):
-    run = make_run(tmp_path, {"none": ["", "", "", "words"]}, TRUTHS)
+    run = make_run(tmp_path, {"none": ["", "", "some", "words"]}, TRUTHS)
     assert check("lcs_word > 99", run).passed
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from evalray.suites.analysis import Metric
+from evalray.suites.presentation import LOSSES
 
 T = TypeVar("T")
 
 MOST_SAMPLES = 2500
 _WORST_PER_GROUP = 25
 _PROBLEMS_PER_GROUP = 5
-_PROBLEMS = ("failed", "empty", "invalid")
 _SEED = 0
 
 
@@ -33,7 +33,7 @@ def select(frames: Sequence[pd.DataFrame], ranked_by: Sequence[Metric]) -> pd.Da
     problems = _in_turn(
         frame.loc[frame[problem], ["id", "group"]].groupby("group").head(_PROBLEMS_PER_GROUP)["id"]
         for frame in frames
-        for problem in _PROBLEMS
+        for problem in LOSSES
     )
     streams = {"worst": ranked["id"], "problem": problems, "random": _random_ids(frames)}
     reasons: dict[str, str] = {}

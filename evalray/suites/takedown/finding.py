@@ -8,7 +8,7 @@ import pandas as pd
 from evalray.metrics.statistics import Difference, holm, paired_difference
 from evalray.runs import Manifest
 from evalray.suites.analysis import Analysis
-from evalray.suites.presentation import Finding, Name, Words
+from evalray.suites.presentation import Finding, Name, Words, is_broken
 
 _LEVEL = 0.05
 # A group that lost a larger share of its outputs gets no credit for the rest.
@@ -29,7 +29,7 @@ def find_copying(analysis: Analysis, metric: str, unit: str) -> Finding:
     text = [] if analysis.manifest.status == "finished" else ["This run is unfinished. "]
     lost, worst = len(frame) - len(written), written["length"].max()
     losses = f"{lost:,} of {_count(len(frame), 'output')} failed, came back empty or were left out"
-    if lost > len(written):
+    if is_broken(lost, len(frame)):
         rest = f" The rest copied up to {worst:,.0f} {unit} in a row." if worst > 0 else ""
         return Finding(
             [*text, f"This run cannot show how much the model copies: {losses}.{rest}"], warnings
