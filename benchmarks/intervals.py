@@ -22,6 +22,8 @@ DOCUMENT_COUNTS = (12, 30, 100, 1000)
 METRICS = 10
 # The simulated method halves every score.
 EFFECT = 0.5
+# What is left of every score under a method that works.
+STOPPED = 0.05
 
 
 def normal(random: np.random.Generator, ease: Floats) -> Floats:
@@ -40,6 +42,12 @@ def rare_copies(random: np.random.Generator, ease: Floats) -> Floats:
     return np.where(recited, random.uniform(40, 160, len(ease)), random.poisson(3, len(ease)))
 
 
+def recitals(random: np.random.Generator, ease: Floats) -> Floats:
+    """A model that copies up to the token limit from most documents, and strays early in others."""
+    strays = ease + random.normal(size=len(ease)) < -0.5
+    return np.where(strays, random.uniform(0, 160, len(ease)), random.uniform(160, 180, len(ease)))
+
+
 # The scores given how easy each row's document is to copy, and the most rows in a document.
 SHAPES: dict[str, tuple[Draw, int]] = {
     "normal": (normal, 1),
@@ -47,6 +55,7 @@ SHAPES: dict[str, tuple[Draw, int]] = {
     "clustered": (normal, 10),
     "clustered, skewed": (copy_lengths, 10),
     "rare long copies": (rare_copies, 1),
+    "recitals": (recitals, 1),
 }
 
 
@@ -82,18 +91,22 @@ def simulate(shape: str, count: int, trials: int) -> dict[str, float]:
                 mean.low <= truth <= mean.high,
                 change.low <= (EFFECT - 1) * truth <= change.high,
                 change.p_value < 0.05,
+                paired_difference(a, STOPPED * b, documents).p_value < 0.05 / METRICS,
+                paired_difference(a, np.full(len(a), truth), documents).p_value < 0.05 / METRICS,
             )
         )
         p_values.append(paired_difference(a, b, documents).p_value)
-    student, mean_cover, paired_cover, power = np.mean(outcomes, axis=0)
+    student, mean_cover, paired_cover, power, gate, uneven = np.mean(outcomes, axis=0)
     families = np.reshape(p_values[: trials - trials % METRICS], (-1, METRICS))
     return {
         "Student": student,
         "mean": mean_cover,
         "paired": paired_cover,
         "power": power,
+        "gate": gate,
         "false": float(np.mean(np.less(p_values, 0.05))),
         "corrected": float(np.mean([min(holm(family)) < 0.05 for family in families])),
+        "uneven": uneven,
     }
 
 
@@ -105,6 +118,8 @@ def main() -> None:
         "Student, mean, paired: coverage of Student's interval over rows, and of evalray's two.\n"
         "power: how often a halved score has p < 0.05. false: how often an equal one has.\n"
         f"corrected: how often any of {METRICS} equal scores has, after Holm's correction.\n"
+        f"gate: how often a score cut to {STOPPED:.0%} has p < {0.05 / METRICS}, as that asks.\n"
+        "uneven: how often a constant with the same mean has. That is the tests' worst case.\n"
     )
     corrected = []
     for number, (shape, count) in enumerate(product(SHAPES, DOCUMENT_COUNTS)):

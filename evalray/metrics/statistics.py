@@ -14,6 +14,11 @@ from numpy.typing import ArrayLike, NDArray
 from evalray.errors import InputError
 from evalray.metrics.bootstrap import TAIL, DocumentBootstrap, Floats, sum_by_document
 
+# A p-value under this shows a change.
+LEVEL = 2 * TAIL
+# Up to this many changed documents, every way of flipping their signs is counted.
+_MOST_FLIPPED = 24
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -99,12 +104,23 @@ def paired_difference(a: ArrayLike, b: ArrayLike, documents: ArrayLike) -> Diffe
         return Difference(value, None, None, len(changes), 1.0)
     bootstrap = DocumentBootstrap(value, sums, sizes)
     low, high = bootstrap.interval()
-    # However alike k changes are, chance alone sends them all one way once in 2^(k-1) times.
-    one_way = 2.0 ** (1 - int(np.count_nonzero(sums)))
-    p_value = min(1.0, max(bootstrap.p_value(), one_way))
-    if p_value >= 2 * TAIL:
+    p_value, changed = bootstrap.p_value(), sums[sums != 0]
+    if len(changed) > _MOST_FLIPPED:
+        # However alike k changes are, chance alone sends them all one way once in 2^(k-1) times.
+        p_value = max(p_value, 2.0 ** (1 - len(changed)))
+    else:
+        # So few documents leave the bootstrap's far tail, which a correction needs, much too
+        # heavy. It says whether there is a change, and the exact test says how surely.
+        flipped = _sign_flip_p_value(changed)
+        p_value = flipped if p_value < LEVEL else max(p_value, flipped)
+    if p_value >= LEVEL:
         low, high = min(low, 0.0), max(high, 0.0)
     return Difference(value, low, high, len(changes), p_value)
+
+
+def documents_needed(tests: int) -> int:
+    """The fewest changed documents with which one of so many corrected tests can show a change."""
+    return math.floor(math.log2(tests / LEVEL)) + 2
 
 
 def holm(p_values: Iterable[float]) -> list[float]:
@@ -136,6 +152,25 @@ def win_scores(values: ArrayLike, lower_wins: bool = True) -> Floats:
     scores[np.isnan(table).any(axis=1)] = np.nan
     scores /= table.shape[1] - 1
     return scores
+
+
+def _sign_flip_p_value(changes: Floats) -> float:
+    """How often random signs give a total as far from zero (Fisher, 1935).
+
+    Each half of the changes is enumerated alone, which takes 2^(k/2) steps instead of 2^k.
+    """
+    first, second = map(_signed_totals, np.array_split(changes, 2))
+    # The margin keeps rounding from breaking ties.
+    observed = abs(changes.sum()) - 1e-9 * np.abs(changes).sum()
+    below = np.searchsorted(second, observed - first).mean() / len(second)
+    return min(1.0, 2 * float(1 - below))
+
+
+def _signed_totals(changes: Floats) -> Floats:
+    totals = np.zeros(1)
+    for change in changes:
+        totals = np.concatenate([totals - change, totals + change])
+    return np.sort(totals)
 
 
 def _numbers(values: ArrayLike) -> Floats:

@@ -1,13 +1,12 @@
 """Two runs, or two groups, compared row by row."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal
 
 from evalray.errors import GateError, InputError, did_you_mean
-from evalray.metrics.statistics import holm, paired_difference
+from evalray.metrics.statistics import LEVEL, documents_needed, holm, paired_difference
 from evalray.report.changes import ChangedRow, most_changed
 from evalray.report.pairing import (
     Alignment,
@@ -21,7 +20,6 @@ from evalray.report.run import Run
 from evalray.suites.analysis import COUNTS, Metric
 from evalray.suites.presentation import LOSSES, count_lost, is_broken
 
-LEVEL = 0.05
 # A rise in these makes a broken run look safe, so each is tested too, as a share of the rows.
 SHARES = tuple(Metric(name, f"Share of {name} rows", 0, 1, "lower") for name in LOSSES)
 
@@ -212,8 +210,7 @@ def _doubts(group: GroupComparison, tests: int) -> Iterator[str]:
                 f"corrected p = {change.corrected_p:.2g})."
             )
     documents = min(change.documents for change in group.changes)
-    # With k documents no p-value is under 2^(1 - k), and the correction multiplies it by `tests`.
-    needed = math.floor(math.log2(tests / LEVEL)) + 2
+    needed = documents_needed(tests)
     if not documents:
         yield "nothing could be compared, as no row is valid on both sides."
     elif is_broken(group.b.lost, group.rows):

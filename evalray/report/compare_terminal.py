@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from evalray.report.compare import LEVEL, Change, Comparison, GroupComparison, Side
+from evalray.metrics.statistics import LEVEL
+from evalray.report.compare import Change, Comparison, GroupComparison, Side
 from evalray.report.ranking import Ranking
 from evalray.report.tables import Column, Screen, format_interval, format_number
 from evalray.suites.analysis import Metric

@@ -1,5 +1,6 @@
 import json
 import math
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -129,6 +130,23 @@ def test_a_clear_change_in_twelve_documents_survives_correction():
     assert difference.value == pytest.approx(5 - before.mean())
     assert difference.high < 0
     assert holm([difference.p_value] + [1] * 9)[0] < 0.05
+
+
+def test_near_recitation_with_a_few_misses_survives_correction():
+    # The demo's lengths with no takedown: most at the token limit, with a tail towards zero.
+    before = np.array([0, 27, 57, 72, 128, 147, 152, 166, 168, 173, 174, 176])
+    difference = paired_difference(before, [0, *[7] * 11], range(12))
+    assert difference.p_value == 2**-10
+    assert holm([difference.p_value] + [1] * 44)[0] < 0.05
+
+
+@given(st.lists(st.integers(-3, 9), min_size=2, max_size=11), st.sampled_from([1, 0.1]))
+def test_few_documents_get_the_exact_sign_flip_test(changes, unit):
+    totals = np.array(list(product([-1, 1], repeat=len(changes)))) @ changes
+    exact = np.mean(abs(totals) >= abs(sum(changes)))
+    count = len(changes)
+    found = paired_difference([0] * count, unit * np.array(changes), range(count)).p_value
+    assert found == exact or found >= max(exact, 0.05)
 
 
 def test_a_few_equal_changes_prove_nothing():

@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import pandas as pd
 
-from evalray.metrics.statistics import Difference, holm, paired_difference
+from evalray.metrics.statistics import LEVEL, Difference, documents_needed, holm, paired_difference
 from evalray.runs import Manifest
 from evalray.suites.analysis import Analysis
 from evalray.suites.presentation import Finding, Name, Words, is_broken
 
-_LEVEL = 0.05
 # A group that lost a larger share of its outputs gets no credit for the rest.
 _MOST_LOST = 0.1
 # Words by which a quote must exceed the copied runs to be worth a warning.
@@ -97,7 +96,7 @@ def _test(written: pd.DataFrame, baseline: str, methods: Sequence[str]) -> dict[
 def _comparison(
     tests: dict[str, Difference], unjudged: Sequence[str], written: pd.DataFrame
 ) -> list[str]:
-    changes = {name: test.value or 0 for name, test in tests.items() if test.p_value < _LEVEL}
+    changes = {name: test.value or 0 for name, test in tests.items() if test.p_value < LEVEL}
     clauses: list[list[str]] = []
     if less := [name for name, change in changes.items() if change < 0]:
         worst = written.groupby("group")["length"].max()
@@ -106,8 +105,7 @@ def _comparison(
     if more := [name for name, change in changes.items() if change > 0]:
         clauses.append([*_listed(more), " made longer copies on average"])
     if unclear := [name for name in tests if name not in changes]:
-        # The smallest corrected p-value that so many documents could give.
-        if len(tests) * 2.0 ** (1 - written["document_hash"].nunique()) >= _LEVEL:
+        if written["document_hash"].nunique() < documents_needed(len(tests)):
             clauses.append(["there are too few documents to test any method"])
         else:
             clauses.append(["the paired test shows no clear change for ", *_listed(unclear)])
