@@ -71,12 +71,16 @@ class Comparison:
     groups: list[GroupComparison]
     changed_rows: list[ChangedRow]
     notes: list[str]
+    # The groups of A that B's run does not have.
+    missing_groups: list[str]
 
     def regressions(self) -> list[str]:
         """Every reason not to trust that B is as good as A."""
         tests = sum(len(group.changes) for group in self.groups)
-        return [
-            f"{group.label}: {reason}" for group in self.groups for reason in _doubts(group, tests)
+        doubts = [f"{g.label}: {reason}" for g in self.groups for reason in _doubts(g, tests)]
+        return doubts + [
+            f"{group}: B has no such group. To compare only some, name them as RUN:GROUP."
+            for group in self.missing_groups
         ]
 
     def enforce(self) -> None:
@@ -111,7 +115,9 @@ def compare_runs(
     notes += [f"{group.label}: {caution}" for group in groups for caution in _cautions(group)]
     by_name = {metric.name: metric for metric in chosen}
     lead = next((by_name[n] for n in left[0].run.analysis.headline if n in by_name), chosen[0])
-    return Comparison(groups, most_changed(pairs, alignments, lead), notes)
+    covered = {*(a.group for a, _ in pairs), *right[0].run.manifest.groups}
+    missing = [contender.group for contender in left if contender.group not in covered]
+    return Comparison(groups, most_changed(pairs, alignments, lead), notes, missing)
 
 
 def _choose_metrics(a: Run, b: Run, names: Sequence[str]) -> tuple[list[Metric], list[str]]:

@@ -113,6 +113,14 @@ def test_the_regression_gate(make):
     assert len(json.loads(failed.stdout)["regressions"]) == 1
 
 
+def test_a_group_that_b_lacks_fails_the_gate(make):
+    a = make("a", {"none": HIGH, "memfree:n=6": LOW})
+    b = make("b", {"none": HIGH, "memfree:n=60": HIGH})
+    assert "memfree:n=6: B has no such group" in evalray("compare", a, b, GATE, code=3).stderr
+    evalray("compare", f"{a}:none", b, GATE)
+    evalray("compare", a, f"{a}:none", GATE)
+
+
 @pytest.mark.parametrize(
     ("before", "after", "reason"),
     [
