@@ -50,7 +50,8 @@ def report(
     runs = [Run(folder) for folder in folders]
     if output:
         path = output.expanduser()
-        _refuse_run_data(path)
+        if path.exists() and not path.is_file():
+            raise InputError(f"-o {path} is not a file. Give a name such as report.html.")
     else:
         path = _default_path(runs[0].path if len(runs) == 1 else Path(), redact)
     write_report(runs, path, redact=redact, gates=gates)
@@ -71,19 +72,3 @@ def _default_path(folder: Path, redact: bool) -> Path:
     if path.exists() and not is_report(path):
         raise InputError(f"{path} is not an evalray report. Move it, or name a file with -o.")
     return path
-
-
-def _refuse_run_data(path: Path) -> None:
-    """Of any run, whether or not it is being reported."""
-    from evalray.runs import RunFolder
-
-    if path.exists() and not path.is_file():
-        raise InputError(f"-o {path} is not a file. Give a name such as report.html.")
-    target = path.resolve()
-    for folder in map(RunFolder, target.parents):
-        data = (folder.manifest_path, folder.summary_path, folder.samples_path)
-        is_run = folder.manifest_path.is_file() and folder.samples_path.is_dir()
-        if is_run and any(map(target.is_relative_to, data)):
-            raise InputError(
-                f"-o {path} is where the run in '{folder.path}' keeps its data. Give another file."
-            )

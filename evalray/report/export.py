@@ -6,7 +6,7 @@ import logging
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from evalray.errors import InputError, did_you_mean
 from evalray.files import replacing
+from evalray.report.destination import refuse_run_data
 from evalray.report.markdown import markdown_summary
 from evalray.report.pairing import check_group
 from evalray.report.run import Run
@@ -130,8 +131,9 @@ def _is_folder(output: str | Path | None, path: Path) -> bool:
 def _save(run: Run, files: Mapping[Path, Content]) -> None:
     """No file takes its place until all are written."""
     for path in files:
-        if _belongs_to(run, path.resolve()):
-            raise InputError(f"{path} is one of the run's own files. Give another -o.")
+        refuse_run_data(path, [run])
+        if path.resolve() == run.folder.report_path.resolve():
+            raise InputError(f"-o {path} is the run's report. Give another file.")
     with ExitStack() as drafts:
         for path, content in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -140,13 +142,3 @@ def _save(run: Run, files: Mapping[Path, Content]) -> None:
             draft = path if is_stream else drafts.enter_context(replacing(path.resolve()))
             with draft.open("w", encoding="utf-8", newline="") as file:
                 file.writelines(content())
-
-
-def _belongs_to(run: Run, path: Path) -> bool:
-    folder = run.folder
-    own = [folder.manifest_path, folder.summary_path, folder.report_path, folder.path / ".lock"]
-    with suppress(OSError):
-        data = Path(run.manifest.settings.get("data", "")).expanduser()
-        own += [data] if data.is_file() else []
-    is_own = any(path == file.resolve() for file in own)
-    return is_own or path.is_relative_to(folder.samples_path.resolve())

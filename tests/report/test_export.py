@@ -3,6 +3,7 @@ import io
 import json
 import os
 import threading
+from itertools import product
 
 import pandas as pd
 import pyarrow.parquet as pq
@@ -140,15 +141,18 @@ def test_bad_usage(run, tmp_path, monkeypatch, arguments, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_never_onto_the_runs_own_files(tmp_path):
+def test_neither_an_export_nor_a_report_replaces_a_runs_data(tmp_path):
     data = tmp_path / "data.csv"
     data.write_text("text")
     run = make_run(tmp_path / "run", OUTPUTS, TRUTHS, settings={"data": str(data)})
     (tmp_path / "link.csv").symlink_to(run.folder.summary_path)
-    own = ["manifest.json", "report.html", "samples/x.csv", "../link.csv", "../data.csv"]
-    for name in own:
-        result = evalray("export", run.path, "--format", "csv", "-o", run.path / name, code=2)
-        assert "own files" in result.stderr
+    make_run(tmp_path / "other", OUTPUTS, TRUTHS)
+    export = ["export", run.path, "--format", "csv"]
+    kept = ["manifest.json", "samples/x.csv", "../link.csv", "../data.csv", "../other/summary.json"]
+    for name, command in product(kept, (export, ["report", run.path])):
+        assert "keeps its data" in evalray(*command, "-o", run.path / name, code=2).stderr
+    assert "run's report" in evalray(*export, "-o", run.folder.report_path, code=2).stderr
+    assert data.read_text() == "text"
     evalray("export", run.path, "-o", run.path / "samples.csv")
 
 

@@ -10,6 +10,7 @@ from evalray import __version__
 from evalray.errors import InputError
 from evalray.files import replacing
 from evalray.metrics.statistics import Estimate
+from evalray.report.destination import refuse_run_data
 from evalray.report.gates import Gate, GateResult, check_gates
 from evalray.report.html.charts import Plot, bars, histograms
 from evalray.report.html.entries import Entry, Group, metrics_of
@@ -39,6 +40,7 @@ def write_report(
     """`path` gets the whole report or stays as it was. `redact` leaves out every sample's texts."""
     if not runs:
         raise InputError("A report needs a run. Give one or more run folders.")
+    refuse_run_data(path, runs)
     entries = list(map(Entry, runs, _labels(runs)))
     metrics, samples = metrics_of(entries), embed(entries, redact)
     page = render(
