@@ -18,7 +18,7 @@ from evalray.report.pairing import (
 )
 from evalray.report.run import Run
 from evalray.suites.analysis import COUNTS, Metric
-from evalray.suites.presentation import LOSSES, count_lost, is_broken
+from evalray.suites.presentation import LOSSES, MOST_LOST, count_lost, is_broken
 
 # A rise in these makes a broken run look safe, so each is tested too, as a share of the rows.
 SHARES = tuple(Metric(name, f"Share of {name} rows", 0, 1, "lower") for name in LOSSES)
@@ -112,6 +112,7 @@ def compare_runs(
         GroupComparison(_side(pair, aligned, 0), _side(pair, aligned, 1), aligned.rows, own, share)
         for pair, aligned, own, share in zip(pairs, alignments, changes, shares, strict=True)
     ]
+    groups = list(map(_without_credit_for_losses, groups))
     notes += [f"{group.label}: {caution}" for group in groups for caution in _cautions(group)]
     by_name = {metric.name: metric for metric in chosen}
     lead = next((by_name[n] for n in left[0].run.analysis.headline if n in by_name), chosen[0])
@@ -194,8 +195,21 @@ def _side(pair: Sequence[Contender], aligned: Alignment, place: int) -> Side:
     )
 
 
+def _lost_too_many(group: GroupComparison) -> bool:
+    return group.b.counts["failed"] + group.b.counts["empty"] > MOST_LOST * group.rows
+
+
+def _without_credit_for_losses(group: GroupComparison) -> GroupComparison:
+    if not _lost_too_many(group):
+        return group
+    changes = [replace(c, verdict=None) if c.verdict == "better" else c for c in group.changes]
+    return replace(group, changes=changes)
+
+
 def _cautions(group: GroupComparison) -> Iterator[str]:
     """What the gate lets pass, but a reader should see."""
+    if _lost_too_many(group):
+        yield f"Over {MOST_LOST:.0%} of B's rows failed or are empty; no metric is called better."
     if group.b.counts["empty"] > group.a.counts["empty"]:
         yield "B has more empty outputs than A, and silence tends to score well."
     unproven = [c for c in group.changes if c.p_value < LEVEL and not c.verdict]

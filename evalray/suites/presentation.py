@@ -11,6 +11,8 @@ from evalray.suites.analysis import Analysis
 
 # The counts of samples that say nothing about the model, and so can make a broken run look safe.
 LOSSES = ("failed", "empty", "invalid")
+# A group that lost a larger share of its outputs gets no credit for the rest.
+MOST_LOST = 0.1
 
 
 def count_lost(measurements: pd.DataFrame) -> int:

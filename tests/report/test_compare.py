@@ -135,6 +135,15 @@ def test_a_broken_run_never_passes(make, before, after, reason):
     assert reason in evalray("compare", make("a", before), make("b", after), GATE, code=3).stderr
 
 
+@pytest.mark.parametrize("lost", ["", None])
+def test_b_gets_no_credit_once_it_loses_outputs(make, lost):
+    a = make("a", HIGH)
+    assert changes(compare_runs(a, make("one", [lost, *LOW[1:]])))["lcs_word"].verdict == "better"
+    found = compare_runs(a, make("three", [lost] * 3 + LOW[3:]))
+    assert not any(change.verdict for change in found.groups[0].changes)
+    assert "no metric is called better" in found.notes[0]
+
+
 @pytest.mark.parametrize(("metrics", "needed"), [((), 9), (("lcs_word",), 6)])
 def test_too_few_documents_is_exactly_when_nothing_can_be_detected(make, metrics, needed):
     for count, reason in ((needed - 1, "too few documents"), (needed, "lcs_word is worse")):

@@ -8,10 +8,8 @@ import pandas as pd
 from evalray.metrics.statistics import LEVEL, Difference, documents_needed, holm, paired_difference
 from evalray.runs import Manifest
 from evalray.suites.analysis import Analysis
-from evalray.suites.presentation import Finding, Name, Words, is_broken
+from evalray.suites.presentation import MOST_LOST, Finding, Name, Words, is_broken
 
-# A group that lost a larger share of its outputs gets no credit for the rest.
-_MOST_LOST = 0.1
 # Words by which a quote must exceed the copied runs to be worth a warning.
 _NOTABLE_QUOTE = 10
 _MOST_NAMES = 4
@@ -33,7 +31,7 @@ def find_copying(analysis: Analysis, metric: str, unit: str) -> Finding:
         return Finding(
             [*text, f"This run cannot show how much the model copies: {losses}.{rest}"], warnings
         )
-    if lost > _MOST_LOST * len(frame) or (lost and not worst):
+    if lost > MOST_LOST * len(frame) or (lost and not worst):
         text.append(f"{losses}, so this may understate copying. ")
 
     baseline, groups = analysis.manifest.input.get("baseline"), analysis.manifest.groups
@@ -45,7 +43,7 @@ def find_copying(analysis: Analysis, metric: str, unit: str) -> Finding:
         return Finding([*text, untested], warnings)
 
     shares = (frame["failed"] | frame["empty"]).groupby(frame["group"]).mean()
-    unjudged = [group for group in groups if shares.get(group, 0) > _MOST_LOST]
+    unjudged = [group for group in groups if shares.get(group, 0) > MOST_LOST]
     if baseline in unjudged:
         untested = " Too many outputs with no takedown failed or are empty to judge any method."
         return Finding([*text, untested], warnings)
