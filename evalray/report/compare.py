@@ -15,6 +15,7 @@ from evalray.report.pairing import (
     align,
     comparable_metrics,
     select,
+    settings_notes,
 )
 from evalray.report.run import Run
 from evalray.suites.analysis import COUNTS, Metric
@@ -94,6 +95,7 @@ def compare_runs(
     """Each of `a` and `b` is a `Run`, a run's folder, or "RUN:GROUP"."""
     left, right = select([a, b])
     chosen, notes = _choose_metrics(left[0].run, right[0].run, metrics)
+    notes += settings_notes([left[0].run, right[0].run])
     pairs = _match_groups(left, right)
     if unpaired := [c.label for c in (*left, *right) if not any(c in pair for pair in pairs)]:
         notes.append(f"Left out, as the other run has no such group: {'; '.join(unpaired)}.")

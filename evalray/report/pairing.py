@@ -1,5 +1,6 @@
 """Lining up the rows of several runs, and telling which of their metrics mean the same."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from evalray.errors import InputError, did_you_mean
 from evalray.report.run import Run
 from evalray.runs import RunFolder
-from evalray.suites.analysis import Metric
+from evalray.settings import flag_of
+from evalray.suites.analysis import Basis, Metric
 
 # A run, its folder, or "RUN:GROUP".
 Selection = Run | Path | str
@@ -119,12 +121,36 @@ def comparable_metrics(runs: Sequence[Run]) -> tuple[list[Metric], list[str]]:
     metrics = [metric for metric in first.analysis.metrics if not metric.relative]
     metrics = [m for m in metrics if all(m in run.analysis.measured for run in runs)]
     notes = []
-    for basis in first.analysis.bases:
-        values = [run.manifest.identity.get(basis.key) for run in runs]
-        if any(value != values[0] for value in values):
-            metrics = [metric for metric in metrics if metric.name not in basis.metrics]
-            notes.append(f"Left out {', '.join(basis.metrics)}: the runs differ in {basis.label}.")
+    for basis in differing_bases(runs):
+        metrics = [metric for metric in metrics if metric.name not in basis.metrics]
+        notes.append(f"Left out {', '.join(basis.metrics)}: the runs differ in {basis.label}.")
     return metrics, notes
+
+
+def differing_bases(runs: Sequence[Run]) -> list[Basis]:
+    return [basis for basis in runs[0].analysis.bases if len(_values(runs, basis.key)) > 1]
+
+
+def settings_notes(runs: Sequence[Run]) -> list[str]:
+    """Fewer tokens or another prompt can pass for a safer model, so a reader must hear of them."""
+    # The model, data and methods are in the identity by their content, and are meant to differ.
+    plain = [
+        {key for key, value in m.identity.items() if (key, value) in m.settings.items()}
+        for m in (run.manifest for run in runs)
+    ]
+    keys = set.intersection(*plain) - {basis.key for basis in runs[0].analysis.bases}
+    differences = [
+        f"{flag_of(key)} ({', '.join(values)})"
+        for key in sorted(keys)
+        if len(values := _values(runs, key)) > 1
+    ]
+    return [f"The runs' settings differ: {'; '.join(differences)}."] if differences else []
+
+
+def _values(runs: Sequence[Run], key: str) -> list[str]:
+    """The distinct ones, in the runs' order."""
+    found = (json.dumps(run.manifest.identity.get(key), sort_keys=True) for run in runs)
+    return list(dict.fromkeys(found))
 
 
 def _split(text: str) -> tuple[str, str | None]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from evalray.errors import InputError
 from evalray.metrics.statistics import Estimate, mean_estimate
-from evalray.report.pairing import Selection, align, comparable_metrics, select
+from evalray.report.pairing import Selection, align, comparable_metrics, select, settings_notes
 from evalray.suites.analysis import COUNTS, win_shares
 
 
@@ -43,6 +43,7 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
     metrics = [m for m in comparable if m in contenders[0].run.analysis.ranked_by]
     if not metrics:
         raise InputError(" ".join(["The runs share no metric to rank them by.", *notes]))
+    notes += settings_notes([contender.run for contender in contenders])
     aligned = align(contenders, common_rows)
     frames = aligned.frames
     tables = [np.column_stack([frame[m.name] for frame in frames]) for m in metrics]

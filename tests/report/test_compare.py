@@ -102,6 +102,17 @@ def test_metrics_that_mean_different_things_are_not_mixed(make, identity, left_o
     assert "differ in" in evalray("compare", a, b, "--metric", min(left_out), code=2).stderr
 
 
+def test_settings_that_could_explain_a_change_are_named(make, tmp_path):
+    a = make("a", HIGH)
+    b = make("b", LOW, settings={"completion_len": 5, "no_context": True, "batch_size": 2})
+    note = "The runs' settings differ: --completion-len (200, 5); --no-context (false, true)."
+    assert compare_runs(a, b, metrics=["lcs_word"]).notes == [note]
+    assert note in json.loads(evalray("compare", a, b, make("c", LOW), "--json").stdout)["notes"]
+    evalray("report", a, b, "-o", tmp_path / "page.html")
+    assert "--completion-len (200, 5)" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert compare_runs(a, make("scored", LOW, suite="score")).notes == []
+
+
 def test_the_regression_gate(make):
     low, high = make("low", LOW), make("high", HIGH)
     evalray("compare", low, low, GATE)

@@ -16,6 +16,7 @@ from evalray.report.html.charts import Plot, bars, histograms
 from evalray.report.html.entries import Entry, Group, metrics_of
 from evalray.report.html.rendering import asset, render
 from evalray.report.html.samples import embed
+from evalray.report.pairing import differing_bases, settings_notes
 from evalray.report.ranking import win_rates_across
 from evalray.report.run import Run
 from evalray.suites.analysis import COUNTS, Metric
@@ -101,11 +102,10 @@ def _labels(runs: Sequence[Run]) -> list[str]:
 
 
 def _mismatches(runs: Sequence[Run]) -> Iterator[str]:
-    for basis in runs[0].analysis.bases:
-        values = [run.manifest.identity.get(basis.key) for run in runs]
-        if any(value != values[0] for value in values):
-            names = ", ".join(basis.metrics)
-            yield f"The runs differ in {basis.label}, so do not compare their {names}."
+    for basis in differing_bases(runs):
+        names = ", ".join(basis.metrics)
+        yield f"The runs differ in {basis.label}, so do not compare their {names}."
+    yield from settings_notes(runs)
 
 
 def _gate_results(
