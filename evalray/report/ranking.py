@@ -39,6 +39,13 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
     contenders = [contender for groups in select(runs) for contender in groups]
     if len(contenders) < 2:
         raise InputError("Win rates need two or more groups. Give another run.")
+    keys = [(contender.run.path.resolve(), contender.group) for contender in contenders]
+    for contender, key in zip(contenders, keys, strict=True):
+        if keys.count(key) > 1:
+            raise InputError(
+                f"{contender.label} is given twice, which would shift every win rate. "
+                "A run's folder stands for all its groups; give each once."
+            )
     comparable, notes = comparable_metrics([contender.run for contender in contenders])
     metrics = [m for m in comparable if m in contenders[0].run.analysis.ranked_by]
     if not metrics:

@@ -55,6 +55,7 @@ def test_refuses_what_cannot_be_ranked(tmp_path):
     part = make_run(tmp_path / "part", {"m": [""] * 7}, TRUTHS[:7])
     failed = make_run(tmp_path / "failed", {"m": [None] * 10}, TRUTHS)
     cases = {"different rows": [whole, part], "No row is valid": [whole, failed], "two": [whole]}
+    cases["twice"] = [whole, f"{whole.path}/../whole:m"]
     for message, runs in cases.items():
         with pytest.raises(InputError, match=message):
             win_rates_across(runs)
