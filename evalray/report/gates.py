@@ -44,6 +44,7 @@ class Gate:
 @dataclass(frozen=True)
 class GateResult:
     gate: Gate
+    run: Run
     passed: bool
     # The groups that failed and why; for a gate that passed, every group's value.
     reason: str
@@ -65,20 +66,22 @@ def warn_of_unknown(
             logger.warning("The gate '%s' will fail: %s", gate.text, _no_group(gate.group, groups))
 
 
-def check_gates(gates: Iterable[Gate], run: Run) -> list[GateResult]:
-    """One result for each gate."""
-    return [_check(gate, run) for gate in gates]
+def check_gates(gates: Iterable[Gate], runs: Sequence[Run]) -> list[GateResult]:
+    """Each gate in each run. A gate on a group applies to the runs that have it, if any has."""
+    return [
+        GateResult(gate, run, *_check(gate, run))
+        for gate in gates
+        for run in [run for run in runs if gate.group in run.manifest.groups] or runs
+    ]
 
 
 def enforce(gates: Iterable[Gate], runs: Sequence[Run]) -> None:
     """Raise GateError unless every gate passes in every run that it applies to."""
     failures = []
-    for gate in gates:
-        for run in [run for run in runs if gate.group in run.manifest.groups] or runs:
-            result = _check(gate, run)
-            if not result.passed:
-                where = f" in {run.path}" if len(runs) > 1 else ""
-                failures.append(f"The gate '{gate.text}' failed{where}: {result.reason}")
+    for result in check_gates(gates, runs):
+        if not result.passed:
+            where = f" in {result.run.path}" if len(runs) > 1 else ""
+            failures.append(f"The gate '{result.gate.text}' failed{where}: {result.reason}")
     if failures:
         raise GateError("\n".join(failures))
 
@@ -103,18 +106,18 @@ def _parse(text: str) -> Gate:
     return Gate(text, group, match["name"], match["operator"], threshold)
 
 
-def _check(gate: Gate, run: Run) -> GateResult:
+def _check(gate: Gate, run: Run) -> tuple[bool, str]:
     if not run.finished:
-        return GateResult(gate, False, "the run is unfinished.")
+        return False, "the run is unfinished."
     groups = run.manifest.groups
     if gate.group is not None and gate.group not in groups:
-        return GateResult(gate, False, _no_group(gate.group, groups))
+        return False, _no_group(gate.group, groups)
     names = [*COUNTS, *dict.fromkeys(metric["name"] for metric in run.summary["metrics"])]
     if gate.name not in names:
-        return GateResult(gate, False, _no_metric(gate, names))
+        return False, _no_metric(gate, names)
     findings = [_judge(gate, run, group) for group in groups if gate.group in (None, group)]
     failures = [finding for passed, finding in findings if not passed]
-    return GateResult(gate, not failures, "; ".join(failures or [f for _, f in findings]) + ".")
+    return not failures, "; ".join(failures or [f for _, f in findings]) + "."
 
 
 def _judge(gate: Gate, run: Run, group: str) -> tuple[bool, str]:

@@ -21,7 +21,7 @@ def run(tmp_path_factory):
 
 
 def check(text, run):
-    [result] = check_gates(parse_gates([text]), run)
+    [result] = check_gates(parse_gates([text]), [run])
     return result
 
 

@@ -11,7 +11,7 @@ from evalray.errors import InputError
 from evalray.files import replacing
 from evalray.metrics.statistics import Estimate
 from evalray.report.destination import refuse_run_data
-from evalray.report.gates import Gate, GateResult, check_gates
+from evalray.report.gates import Gate, check_gates
 from evalray.report.html.charts import Plot, bars, histograms
 from evalray.report.html.entries import Entry, Group, metrics_of
 from evalray.report.html.rendering import asset, render
@@ -43,6 +43,7 @@ def write_report(
         raise InputError("A report needs a run. Give one or more run folders.")
     refuse_run_data(path, runs)
     entries = list(map(Entry, runs, _labels(runs)))
+    labels = {entry.run: entry.label for entry in entries}
     metrics, samples = metrics_of(entries), embed(entries, redact)
     page = render(
         "page.html.j2",
@@ -53,7 +54,7 @@ def write_report(
         metrics=list(metrics.values()),
         counts=COUNTS,
         mismatches=list(_mismatches(runs)),
-        gates=list(_gate_results(gates, entries)),
+        gates=[(labels[result.run], result) for result in check_gates(gates, runs)],
         figures=list(_figures(entries, metrics)),
         samples=samples,
         samples_json=Markup(samples.json),
@@ -106,15 +107,6 @@ def _mismatches(runs: Sequence[Run]) -> Iterator[str]:
         names = ", ".join(basis.metrics)
         yield f"The runs differ in {basis.label}, so do not compare their {names}."
     yield from settings_notes(runs)
-
-
-def _gate_results(
-    gates: Sequence[Gate], entries: Sequence[Entry]
-) -> Iterator[tuple[str, GateResult]]:
-    for gate in gates:
-        # As in `enforce`, a gate on a group applies to the runs that have that group.
-        for entry in [e for e in entries if gate.group in e.run.manifest.groups] or entries:
-            yield entry.label, check_gates([gate], entry.run)[0]
 
 
 def _figures(entries: Sequence[Entry], metrics: dict[str, Metric]) -> Iterator[Figure]:
