@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from evalray.metrics.statistics import LEVEL
-from evalray.report.compare import Change, Comparison, GroupComparison, Side
+from evalray.report.compare import Comparison, GroupComparison, Side
 from evalray.report.ranking import Ranking
-from evalray.report.tables import Column, Screen, format_interval, format_number
+from evalray.report.tables import Column, Screen
 from evalray.suites.analysis import Metric
+from evalray.suites.formatting import format_interval, format_number, format_p
 
 _VERDICT_STYLES = {"better": "green", "worse": "bold red", None: ""}
 _WIN_RATE = Metric("win_rate", "Win rate", 0, 1, "higher")
@@ -71,7 +72,7 @@ def _print_group(screen: Screen, group: GroupComparison) -> None:
             Column("B", [format_number(c.mean_b, c.metric) for c in changes]),
             Column("B - A", [format_number(c.difference, c.metric, signed=True) for c in changes]),
             Column("95% interval", [format_interval(c.low, c.high, c.metric) for c in changes]),
-            Column("p", [_format_p(change) for change in changes]),
+            Column("p", [format_p(c.corrected_p) if c.pairs else "n/a" for c in changes]),
             Column(
                 "B is",
                 [change.verdict or "" for change in changes],
@@ -89,12 +90,6 @@ def _print_group(screen: Screen, group: GroupComparison) -> None:
 
 def _dropped(side: Side) -> str:
     return f"{side.counts['failed']:,} failed, {side.counts['invalid']:,} invalid"
-
-
-def _format_p(change: Change) -> str:
-    if not change.pairs:
-        return "n/a"
-    return "<0.001" if change.corrected_p < 0.001 else f"{change.corrected_p:.3f}"
 
 
 def _print_notes(screen: Screen, notes: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""Tables and numbers for standard output. No cell is ever cut, and text stays text."""
+"""Tables for standard output. No cell is ever cut, and text stays text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,32 +7,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from evalray.suites.analysis import Metric
 from evalray.terminal import printable
 
 GAP = 2
-
-
-def format_number(value: float | None, metric: Metric, signed: bool = False) -> str:
-    """Three decimals for a metric with a fixed range, one for a length or count."""
-    if value is None:
-        return "n/a"
-    decimals = 1 if metric.maximum is None or metric.maximum > 1 else 3
-    # A value that is not zero never reads as zero.
-    while 1e-6 <= abs(value) <= 0.5 * 10**-decimals:
-        decimals += 1
-    return f"{value:{'+' if signed else ''}z,.{decimals}f}"
-
-
-def format_interval(low: float | None, high: float | None, metric: Metric) -> str:
-    if low is None or high is None:
-        return "n/a"
-    return f"{format_number(low, metric)} to {format_number(high, metric)}"
-
-
-def format_largest(value: float | None, metric: Metric) -> str:
-    """The largest of whole numbers is whole."""
-    return f"{value:,.0f}" if value is not None and value % 1 == 0 else format_number(value, metric)
 
 
 def one_line(text: str) -> str:

@@ -4,16 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from evalray.report.run import Run
-from evalray.report.tables import (
-    GAP,
-    Column,
-    Screen,
-    format_interval,
-    format_largest,
-    format_number,
-    table_width,
-)
+from evalray.report.tables import GAP, Column, Screen, table_width
 from evalray.suites.analysis import Metric
+from evalray.suites.formatting import format_interval, format_largest, format_number
 
 _BAR_WIDTH = 12
 _EIGHTHS = " ▏▎▍▌▋▊▉"

@@ -4,8 +4,8 @@ import re
 import pytest
 from rich.cells import cell_len
 
-from evalray.report.tables import format_number
 from evalray.report.terminal import print_summary
+from evalray.suites.formatting import format_number, format_p
 from evalray.suites.takedown.analysis import EIGHT
 from tests.report.runs import copying, make_run, passages
 
@@ -82,3 +82,7 @@ def test_an_ascii_terminal(tmp_path, monkeypatch):
 
 def test_a_small_value_does_not_read_as_zero():
     assert [format_number(v, EIGHT[4]) for v in (0, 0.03, 0.004)] == ["0.0", "0.03", "0.004"]
+
+
+def test_a_p_value_stays_on_its_side_of_the_level():
+    assert list(map(format_p, [0.0009, 0.0499, 0.05, 1])) == ["<0.001", "0.049", "0.050", "1.000"]

@@ -10,8 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from evalray.report.html.command import as_texts, command_for
-from evalray.report.tables import format_largest, format_number
 from evalray.suites.analysis import Metric
+from evalray.suites.formatting import format_largest, format_number
 from evalray.suites.presentation import Distribution, Name
 from evalray.terminal import printable
 

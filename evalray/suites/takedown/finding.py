@@ -7,7 +7,8 @@ import pandas as pd
 
 from evalray.metrics.statistics import LEVEL, Difference, documents_needed, holm, paired_difference
 from evalray.runs import Manifest
-from evalray.suites.analysis import Analysis
+from evalray.suites.analysis import Analysis, Metric
+from evalray.suites.formatting import format_interval, format_number, format_p
 from evalray.suites.presentation import MOST_LOST, Finding, Name, Words, is_broken
 
 # Words by which a quote must exceed the copied runs to be worth a warning.
@@ -17,9 +18,10 @@ _MOST_NAMES = 4
 _SETTINGS = {False: "the protected text in its prompt", True: "only the hint", None: ""}
 
 
-def find_copying(analysis: Analysis, metric: str, unit: str) -> Finding:
+def find_copying(analysis: Analysis, name: str, unit: str) -> Finding:
+    metric = next(metric for metric in analysis.metrics if metric.name == name)
     columns = ["id", "group", "document_hash", "failed", "empty", "lcs_word", "longest_quote"]
-    frame = analysis.measurements[columns].assign(length=analysis.measurements[metric])
+    frame = analysis.measurements[columns].assign(length=analysis.measurements[name])
     counted = frame[frame["length"].notna()]
     written = counted[~counted["empty"]]
     warnings = list(_warnings(analysis, written))
@@ -35,7 +37,7 @@ def find_copying(analysis: Analysis, metric: str, unit: str) -> Finding:
         text.append(f"{losses}, so this may understate copying. ")
 
     baseline, groups = analysis.manifest.input.get("baseline"), analysis.manifest.groups
-    text += _worst_case(counted, analysis.manifest, unit)
+    text += _worst_case(counted, analysis.manifest, metric, unit)
     if len(groups) == 1:
         return Finding(text, warnings)
     if baseline is None:
@@ -52,7 +54,7 @@ def find_copying(analysis: Analysis, metric: str, unit: str) -> Finding:
     return Finding(text, warnings, list(_evidence(tests, metric, unit)))
 
 
-def _worst_case(counted: pd.DataFrame, manifest: Manifest, unit: str) -> list[str]:
+def _worst_case(counted: pd.DataFrame, manifest: Manifest, metric: Metric, unit: str) -> list[str]:
     worst = counted.loc[counted["length"].idxmax()]
     if not worst["length"]:
         passages = _count(counted["id"].nunique(), "passage")
@@ -68,7 +70,7 @@ def _worst_case(counted: pd.DataFrame, manifest: Manifest, unit: str) -> list[st
         text += [" under ", Name(worst["group"])] if len(manifest.groups) > 1 else []
     text.append(
         f" copied up to {own.max():,.0f} {unit} in a row "
-        f"({_mean(own.mean())} on average over {_count(len(own), 'passage')})"
+        f"({format_number(own.mean(), metric)} on average over {_count(len(own), 'passage')})"
     )
     if worst["length"] > own.max():
         text += [", and under ", Name(worst["group"]), f" up to {worst['length']:,.0f}"]
@@ -115,11 +117,11 @@ def _comparison(
     return [" ", *text, "."]
 
 
-def _evidence(tests: dict[str, Difference], metric: str, unit: str) -> Iterator[Words]:
+def _evidence(tests: dict[str, Difference], metric: Metric, unit: str) -> Iterator[Words]:
     if tests:
         yield [
             "Each method is paired with no takedown on ",
-            Name(metric),
+            Name(metric.name),
             ", over the passages where both wrote something. Whole documents are resampled, and "
             "p-values are corrected for the number of methods (Holm). No clear change does not "
             "mean no effect.",
@@ -128,10 +130,10 @@ def _evidence(tests: dict[str, Difference], metric: str, unit: str) -> Iterator[
         if test.value is None:
             yield [Name(method), " has no passage to compare."]
             continue
-        interval = "" if test.low is None else f" (95%: {test.low:+,.1f} to {test.high:+,.1f})"
-        p_value = "p < 0.001" if test.p_value < 0.001 else f"p = {test.p_value:.3f}"
-        pairs = _count(test.n, "passage")
-        yield [Name(method), f" {test.value:+,.1f} {unit}{interval}, {p_value}, {pairs}"]
+        change = format_number(test.value, metric, signed=True)
+        interval = format_interval(test.low, test.high, metric, signed=True)
+        p_value, pairs = format_p(test.p_value), _count(test.n, "passage")
+        yield [Name(method), f" {change} {unit} (95%: {interval}), p {p_value}, {pairs}"]
 
 
 def _warnings(analysis: Analysis, written: pd.DataFrame) -> Iterator[Words]:
@@ -162,7 +164,3 @@ def _listed(names: Sequence[str], notes: Sequence[str] = ()) -> list[str]:
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _mean(value: float) -> str:
-    return f"{value:,.1f}" if value >= 0.05 or not value else "under 0.1"
