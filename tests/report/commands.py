@@ -1,11 +1,13 @@
-"""Running a command in this process, with the real handling of errors and warnings."""
+"""A command that must end with a given exit code, on a screen of a fixed width."""
 
-from click.testing import CliRunner
+import pytest
 
-from evalray.cli import cli
+from tests.commands import invoke
 
 
 def evalray(*arguments, code=0):
-    result = CliRunner().invoke(cli, list(map(str, arguments)), env={"COLUMNS": "80"})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COLUMNS", "80")
+        result = invoke(*arguments)
     assert result.exit_code == code, result.output
     return result

@@ -6,16 +6,15 @@ import re
 
 import pyarrow as pa
 import pytest
-from click.testing import CliRunner
 
-from evalray.cli.report import report
-from evalray.errors import GateError, InputError
+from evalray.errors import InputError
 from evalray.report import Run
 from evalray.report.gates import parse_gates
 from evalray.report.html import summary_html, write_report
 from evalray.report.html.samples import BUDGET_BYTES, LONGEST_TEXT
 from evalray.report.html.selection import MOST_SAMPLES
 from evalray.runs import RunWriter
+from tests.report.commands import evalray
 from tests.report.runs import copying, make_run, passages
 
 TRUTHS = passages(12)
@@ -257,17 +256,16 @@ def test_the_notebook_fragment_is_escaped(tmp_path):
     assert "25.5" in fragment
 
 
-def invoke(*arguments):
-    return CliRunner().invoke(report, list(map(str, arguments)), catch_exceptions=False)
-
-
 def test_the_command_chooses_its_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, second = run_of(tmp_path / "a", none=LONG), run_of(tmp_path / "b", none=3)
-    assert "lcs_word" in invoke("a").stdout
-    assert json.loads(invoke("a", "--redact", "--json").stdout) == first.summary
-    assert json.loads(invoke("a", "b", "--json").stdout) == [first.summary, second.summary]
-    invoke("b", "-o", "new/page.html")
+    assert "lcs_word" in evalray("report", "a").stdout
+    assert json.loads(evalray("report", "a", "--redact", "--json").stdout) == first.summary
+    assert json.loads(evalray("report", "a", "b", "--json").stdout) == [
+        first.summary,
+        second.summary,
+    ]
+    evalray("report", "b", "-o", "new/page.html")
     pages = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.html")}
     assert pages == {"a/report.html", "a/report-redacted.html", "report.html", "new/page.html"}
     assert "p0w0" in first.folder.report_path.read_text(encoding="utf-8")
@@ -275,8 +273,9 @@ def test_the_command_chooses_its_file(tmp_path, monkeypatch):
 
 def test_a_failed_gate_still_leaves_its_report(tmp_path):
     run = run_of(tmp_path / "run", none=LONG)
-    with pytest.raises(GateError, match="lcs_word"):
-        invoke(run.path, "--fail-if", "lcs_word.max > 30")
+    assert (
+        "lcs_word" in evalray("report", run.path, "--fail-if", "lcs_word.max > 30", code=3).stderr
+    )
     assert "Failed" in section(run.folder.report_path.read_text(encoding="utf-8"), "gates")
 
 
@@ -286,33 +285,27 @@ def test_a_failed_gate_still_leaves_its_report(tmp_path):
 def test_the_command_never_writes_among_a_runs_data(tmp_path, target):
     run, other = run_of(tmp_path / "a", none=3), run_of(tmp_path / "b", none=3)
     for folder in (run.path, other.path / "samples" / ".."):
-        with pytest.raises(InputError, match="keeps its data"):
-            invoke(run.path, "-o", folder / target)
+        assert "keeps its data" in evalray("report", run.path, "-o", folder / target, code=2).stderr
 
 
 def test_a_strangers_file_is_replaced_only_on_request(tmp_path):
     run = run_of(tmp_path / "run", none=3)
     path = run.folder.report_path
     path.write_text("mine")
-    with pytest.raises(InputError, match="not an evalray report"):
-        invoke(run.path)
+    assert "not an evalray report" in evalray("report", run.path, code=2).stderr
     assert path.read_text() == "mine"
-    invoke(run.path, "-o", path)
-    assert invoke(run.path).exit_code == 0
-    with pytest.raises(InputError, match="is not a file"):
-        invoke(run.path, "-o", tmp_path)
-    with pytest.raises(InputError, match="Cannot write"):
-        invoke(run.path, "-o", path / "below.html")
+    evalray("report", run.path, "-o", path)
+    evalray("report", run.path)
+    assert "is not a file" in evalray("report", run.path, "-o", tmp_path, code=2).stderr
+    assert "Cannot write" in evalray("report", run.path, "-o", path / "below.html", code=2).stderr
 
 
 def test_a_damaged_or_newer_run_leaves_the_old_report(tmp_path):
     run = run_of(tmp_path / "run", none=3)
-    invoke(run.path)
+    evalray("report", run.path)
     before = run.folder.report_path.read_bytes()
     run.folder.shard_path(0).write_bytes(b"torn")
-    with pytest.raises(InputError, match="is damaged"):
-        invoke(run.path)
+    assert "is damaged" in evalray("report", run.path, code=2).stderr
     run.folder.manifest_path.write_text('{"format": 99}')
-    with pytest.raises(InputError, match="Upgrade evalray"):
-        invoke(run.path)
+    assert "Upgrade evalray" in evalray("report", run.path, code=2).stderr
     assert run.folder.report_path.read_bytes() == before

@@ -22,7 +22,7 @@ def stay_local(event, args):
         print("LEFT LOOPBACK", args[0])
         raise OSError("only loopback is allowed")
 sys.addaudithook(stay_local)
-from tests.report.commands import cli
+from evalray.cli import cli
 cli()
 """
 
