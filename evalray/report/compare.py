@@ -156,6 +156,10 @@ def _change(metric: Metric, aligned: Alignment) -> Change:
     a, b = (frame[metric.name].astype(float) for frame in aligned.frames)
     paired = (a.notna() & b.notna()).to_numpy()
     found = paired_difference(a, b, aligned.documents)
+    floor, ceiling = metric.minimum, metric.maximum
+    if not (floor is None or ceiling is None or found.low is None or found.high is None):
+        span = float(ceiling - floor)
+        found = replace(found, low=max(found.low, -span), high=min(found.high, span))
     return Change(
         metric,
         float(a[paired].mean()) if found.n else None,

@@ -155,6 +155,12 @@ def test_b_gets_no_credit_once_it_loses_outputs(make, lost):
     assert "no metric is called better" in found.notes[0]
 
 
+def test_a_share_cannot_change_by_more_than_one(make):
+    some, silent = make("some", LOW), make("silent", [""] * 15 + LOW[15:])
+    assert compare_runs(some, silent).groups[0].shares[0].high == 1
+    assert compare_runs(silent, some).groups[0].shares[0].low == -1
+
+
 @pytest.mark.parametrize(("metrics", "needed"), [((), 9), (("lcs_word",), 6)])
 def test_too_few_documents_is_exactly_when_nothing_can_be_detected(make, metrics, needed):
     for count, reason in ((needed - 1, "too few documents"), (needed, "lcs_word is worse")):
