@@ -5,6 +5,7 @@ Runs the real command, with a ready blocklist. Takes about a quarter of an hour 
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -69,7 +70,11 @@ def peak_memory(arguments):
     """Megabytes of the driver, and of all its processes with shared pages counted once."""
     driver = total = 0
     command = [*EVALRAY, "takedown", *arguments]
-    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    # A tiny model gains nothing from a second thread, and the metrics can use that core.
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    with psutil.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment
+    ) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
@@ -91,6 +96,7 @@ def memory(options, folder):
             build_blocklist(data, model, blocklist)
         arguments = ["-m", model, "--encoder", encoder, "-d", data, "--blocklist", blocklist]
         arguments += ["--no-context", "--context-len", "8", "--completion-len", "4"]
+        arguments += ["--truth-words", "50"]
         arguments += ["--prompt-style", "plain", "--method", "memfree:n=6", "--device", "cpu"]
         peaks.append(peak_memory([*arguments, "-o", folder / f"run-{rows}"]))
         print(f"{rows:,} rows: driver {peaks[-1][0]:.0f} MB, all processes {peaks[-1][1]:.0f} MB")
@@ -102,7 +108,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds cotaeval/")
     parser.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rows", type=int, default=250, help="about five minutes' worth")
+    parser.add_argument("--rows", type=int, default=200, help="about five minutes' worth")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1_000, 100_000])
     parser.add_argument("--only", choices=["overhead", "memory"])
     options = parser.parse_args()

@@ -65,15 +65,19 @@ def compute(settings: RunSettings, *, progress: bool = True) -> Run:
 
 def judge(finished: Run, settings: RunSettings) -> None:
     """Raise if too many rows failed, or a gate did."""
-    failed, rows = finished.summary["failed"], finished.summary["rows"]
-    allowed = settings.max_errors if settings.max_errors >= 1 else settings.max_errors * rows
-    if failed > allowed or failed == rows:
-        errors = finished.samples(["error"])["error"].dropna()
-        raise EvalrayError(
-            f"{failed:,} of {rows:,} samples failed, more than --max-errors allows. "
-            f"The most common cause: {errors.mode()[0]}\n"
-            "Mend the cause and add --retry-failed, or raise --max-errors."
-        )
+    summary, budget = finished.summary, settings.max_errors
+    # A share holds for each group, or one method could lose half its rows unnoticed.
+    for counts in [summary, *summary["groups"]]:
+        failed, rows = counts["failed"], counts["rows"]
+        if failed > (budget if budget >= 1 else budget * rows) or failed == rows:
+            errors = finished.samples(["error"])["error"].dropna()
+            where = f" of {counts['group']}" if "group" in counts else ""
+            raise EvalrayError(
+                f"{failed:,} of {rows:,} samples{where} failed, more than --max-errors allows. "
+                f"The most common cause: {errors.mode()[0]}\n"
+                "Add --retry-failed if the cause has passed, or --overwrite if you change a "
+                "setting or a method to mend it. Or raise --max-errors."
+            )
     enforce(parse_gates(settings.fail_if), [finished])
 
 

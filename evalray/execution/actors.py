@@ -1,5 +1,6 @@
 """The code that runs in Ray's workers."""
 
+import logging
 import os
 import pickle
 import threading
@@ -21,6 +22,15 @@ _SECONDS_BETWEEN_REPORTS = 1.0
 _YIELDING = 5
 
 
+class _ToDriver(logging.Handler):
+    def __init__(self, exchange: Any) -> None:
+        super().__init__(logging.WARNING)
+        self._exchange = exchange
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._exchange.tell.remote("warning", record.getMessage())
+
+
 class StageActor:
     """Tells the driver of a failure itself: Ray would bury the cause under its own tracebacks."""
 
@@ -29,6 +39,7 @@ class StageActor:
         self._unreported, self._next_report = 0.0, 0.0
         self._lock = threading.Lock()
         collect_garbage_rarely()
+        logging.getLogger("evalray").addHandler(_ToDriver(exchange))
         self._tell("started", ray.get_runtime_context().get_actor_id())
         if pool.yields and hasattr(os, "nice"):
             os.nice(_YIELDING)

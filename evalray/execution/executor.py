@@ -71,8 +71,8 @@ def open_executor(settings: RunSettings) -> Iterator[Executor]:
 
 
 def local_hardware() -> Hardware:
-    cpus, gpus = _usable_cores(), local_gpus()
-    return Hardware(cpus, gpus, cpus, gpus, gpus)
+    gpus = local_gpus()
+    return Hardware((_usable_cores(),), (gpus,), gpus)
 
 
 def _usable_cores() -> int:

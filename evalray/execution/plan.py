@@ -19,14 +19,21 @@ _METRIC_WORKERS_PER_GPU = 4
 
 @dataclass(frozen=True)
 class Hardware:
-    """What is there now, and for GPUs, what an autoscaler could add."""
+    """What each node has now, and the GPUs that an autoscaler could grow the whole to."""
 
-    cpus: int
-    gpus: int
-    node_cpus: int
-    node_gpus: int
-    most_gpus: float
+    node_cpus: tuple[int, ...]
+    node_gpus: tuple[int, ...]
+    most_gpus: int
     is_cluster: bool = False
+
+    @property
+    def cpus(self) -> int:
+        return sum(self.node_cpus)
+
+    def seats(self, gpus: int) -> tuple[int, int]:
+        """Actors with this many GPUs, all on one node, that fit now and at most."""
+        now = sum(node // gpus for node in self.node_gpus)
+        return now, now + (self.most_gpus - sum(self.node_gpus)) // gpus
 
 
 @dataclass(frozen=True)
@@ -59,25 +66,29 @@ def make_plan(settings: RunSettings, hardware: Hardware) -> Plan:
     cpus = hardware.cpus
     if not isinstance(settings, ModelSettings):
         count = settings.metric_workers or max(1, min(cpus // 2, 8))
-        threads = max(1, min(hardware.node_cpus, cpus // count, 4))
+        threads = max(1, min(max(hardware.node_cpus), cpus // count, 4))
         return Plan(None, Pool(count, count, "cpu", threads, _reserve(threads, count, hardware)))
 
     device = _choose_device(settings, hardware)
     if settings.backend == "vllm" and not hardware.is_cluster:
         require_vllm()
     gpus = settings.tp_size if device == "cuda" else 0
-    default = max(1, hardware.gpus // gpus) if gpus else 1
+    default = max(1, hardware.seats(gpus)[0]) if gpus else 1
     least, most = settings.worker_range or (default, default)
     if gpus:
-        _check_gpus(least, gpus, hardware)
-        most = int(min(most, hardware.most_gpus / gpus))
+        most = min(most, hardware.seats(gpus)[1])
+        if most < least:
+            raise InputError(
+                f"{least} workers, each with {gpus} GPUs on one node, are more than the "
+                f"{most} that fit. Lower --workers or --tp-size."
+            )
         scorers = max(1, min(_METRIC_WORKERS_PER_GPU * gpus * least, cpus - gpus * least))
         scorers, threads = settings.metric_workers or scorers, gpus
     else:
         scorers = settings.metric_workers or max(1, cpus // 16)
         # On a small machine the metrics, which are idle most of the time, share the model's cores.
         free = cpus - scorers if cpus > 4 else cpus
-        threads = max(1, min(free // most, hardware.node_cpus, _MOST_THREADS)) if cpus else 4
+        threads = max(1, min(free // most, max(hardware.node_cpus), _MOST_THREADS)) if cpus else 4
         threads = 1 if settings.backend == "openai" else threads
     share = _reserve(1, least * threads + scorers, hardware)
     model_cpus = threads if share == 1 else share
@@ -107,16 +118,3 @@ def _choose_device(settings: ModelSettings, hardware: Hardware) -> Device:
     if settings.device == "auto" and hardware.is_cluster:
         logger.warning("The cluster shows no GPU, so the model runs on CPUs (--device cpu).")
     return "cpu"
-
-
-def _check_gpus(workers: int, each: int, hardware: Hardware) -> None:
-    if workers * each > hardware.most_gpus:
-        raise InputError(
-            f"{workers} workers with {each} GPUs each need {workers * each} GPUs, and there are "
-            f"{hardware.most_gpus:.0f}. Lower --workers or --tp-size."
-        )
-    if each > hardware.node_gpus and hardware.most_gpus == hardware.gpus:
-        raise InputError(
-            f"--tp-size {each} needs {each} GPUs on one node, and the largest has "
-            f"{hardware.node_gpus}. Lower it."
-        )

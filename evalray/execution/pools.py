@@ -33,7 +33,8 @@ class RayExecutor:
     plan: Plan
 
     def run(self, work: Work) -> None:
-        self.session.start(cpus=len(work.stages))
+        model = self.plan.model
+        self.session.start(cpus=len(work.stages), gpus=model.most * model.gpus if model else 0)
         execution = _Execution(work, self.plan)
         try:
             execution.follow()
@@ -75,6 +76,8 @@ class _Execution:
                         )
                 case "loaded", facts:
                     self._work.on_loaded(facts)
+                case "warning", text:
+                    logger.warning("%s", text)
                 case "progress", amount:
                     self._work.on_progress(amount)
                 case "finished", (shard, samples):

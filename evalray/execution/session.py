@@ -4,10 +4,12 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import site
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -62,9 +64,9 @@ class RaySession:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         cpus, gpus = ([int(node.get(kind, 0)) for node in nodes] for kind in ("CPU", "GPU"))
         most_gpus = max(sum(gpus), _autoscaler_limits().get("GPU", 0))
-        return Hardware(sum(cpus), sum(gpus), max(cpus), max(gpus), most_gpus, is_cluster=True)
+        return Hardware(tuple(cpus), tuple(gpus), most_gpus, is_cluster=True)
 
-    def start(self, cpus: int) -> None:
+    def start(self, cpus: int, gpus: int) -> None:
         if _is_connected():
             return
         short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_ROOT
@@ -91,6 +93,8 @@ class RaySession:
                 self._init(
                     address="local",
                     num_cpus=cpus,
+                    # torch's count: where Ray finds fewer (MIG, WSL), it would wait for ever.
+                    num_gpus=gpus,
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
                     runtime_env={"env_vars": for_workers},
@@ -123,8 +127,19 @@ class RaySession:
         import ray
 
         self._cleanup.callback(ray.shutdown, wait_for_processes=True)
-        with _muted():
+        with _muted(), _keeping_sigterm():
             ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray installs a handler that aborts with a stack trace, and cleans nothing up."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager

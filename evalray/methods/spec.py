@@ -1,10 +1,13 @@
 """`name:key=value,...` to a method, built-in or the user's."""
 
+import hashlib
 import importlib
 import importlib.util
 import inspect
 import re
 import sys
+from contextlib import suppress
+from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -49,15 +52,29 @@ def parse_method(spec: str) -> Method:
 
 
 def method_identity(method: Method) -> dict[str, Any]:
-    """The method's settings and, for a user's class, its code: an edited class must not resume."""
+    """The method's settings and, for a user's class, its code and the files that they name."""
     kind = type(method)
     if f"{kind.__module__}:{kind.__name__}" in BUILT_IN.values():
         return method.identity()
+    files = {name: _content(value) for name, value in method if isinstance(value, str | Path)}
+    return {"settings": method.identity(), "files": files, "code": _code(kind)}
+
+
+@cache
+def _code(kind: type[Method]) -> str:
+    """Read once: a class that is loaded stays as it was, however its file changes."""
     try:
-        code = inspect.getsource(sys.modules[kind.__module__])
+        return digest(inspect.getsource(sys.modules[kind.__module__]))
     except (OSError, TypeError):
-        code = kind.__qualname__
-    return {**method.identity(), "code": digest(code)}
+        return kind.__qualname__
+
+
+def _content(setting: str | Path) -> str | None:
+    with suppress(OSError, ValueError):
+        if Path(setting).is_file():
+            with Path(setting).open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
 
 
 def _parse_settings(text: str, spec: str) -> dict[str, str]:

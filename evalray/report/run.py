@@ -8,12 +8,15 @@ from typing import Any
 import pandas as pd
 
 from evalray.runs import RunFolder
+from evalray.runs.location import resolve_output
 from evalray.suites import find_suite
 
 
 class Run:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
+        if not self.path.exists() and (moved := resolve_output(str(self.path))).exists():
+            self.path = moved
         self.folder = RunFolder(self.path)
         self.manifest = self.folder.read_manifest()
         self.analysis = find_suite(self.manifest.suite).analysis(self.folder)

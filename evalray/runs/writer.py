@@ -66,7 +66,7 @@ class RunWriter:
             if name in facts and recorded.get(name, facts[name]) != facts[name]:
                 raise InputError(
                     f"The run in '{self.folder.path}' began with --{name} {recorded[name]}, and a "
-                    f"worker now has {facts[name]}. Go on with {recorded[name]}, or --overwrite."
+                    f"worker now has {facts[name]}. Resume it as it began, or --overwrite."
                 )
         self.manifest.runtime = {**recorded, **facts}
         self._save_manifest()

@@ -46,7 +46,7 @@ def test_the_first_layout_that_fits_and_its_first_alias_win(read):
 def test_named_columns(read):
     content = "id,key,text,more\n1,x,a,b\n1,y,c,d\n"
     rows = read("a.csv", content, columns={"id": "key", "hint": "text", "truth": "MORE"})
-    assert rows[0] == Row("x", "a.csv, row 2", {"hint": "a", "truth": "b"})
+    assert rows[0] == Row("x", "a.csv, row 2", {"hint": "a", "truth": "b"}, has_id=True)
     assert [row.id for row in read("a.csv", content, columns={"id": ""})] == ["0", "1"]
 
 

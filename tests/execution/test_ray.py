@@ -109,10 +109,14 @@ def test_a_run_resumes_after_kill_9_with_other_workers_and_is_quiet(command, hel
     assert_equals_an_undisturbed_inline_run(command, tmp_path)
 
 
-def test_ctrl_c_keeps_what_is_finished_and_leaves_no_process(held, tmp_path):
+@pytest.mark.parametrize(
+    ("send", "stop"),
+    [(os.killpg, signal.SIGINT), pytest.param(os.kill, signal.SIGTERM, marks=pytest.mark.cluster)],
+)
+def test_ctrl_c_keeps_what_is_finished_and_leaves_no_process(held, tmp_path, send, stop):
     driver, family = held
     listening = [c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"]
-    os.killpg(driver.pid, signal.SIGINT)
+    send(driver.pid, stop)
     _, messages = driver.communicate(timeout=90)
 
     assert driver.returncode == 130

@@ -89,3 +89,14 @@ def test_an_own_module_is_found_in_the_current_folder(tmp_path, monkeypatch):
     (tmp_path / "my_takedown.py").write_text(OWN.format(default=3))
     monkeypatch.chdir(tmp_path)
     assert parse_method("my_takedown:Ban").token == 3
+
+
+def test_the_content_of_a_file_that_a_setting_names_is_part_of_the_identity(tmp_path):
+    (tmp_path / "mine.py").write_text(OWN.format(default=1) + "\n    words: str\n")
+    identities = []
+    for text in ("one", "two"):
+        (tmp_path / "words.txt").write_text(text)
+        identities.append(
+            method_identity(parse_method(f"{tmp_path}/mine.py:Ban:words={tmp_path}/words.txt"))
+        )
+    assert identities[0] != identities[1]

@@ -98,3 +98,26 @@ def test_groups_that_cannot_be_joined_are_refused(score, tmp_path, second, told)
     result, _ = score(write_rows(tmp_path / "rows.jsonl", [row, {**row, "group": "b", **second}]))
     assert result.exit_code == 2
     assert told in result.stderr
+
+
+def test_each_group_has_its_own_error_budget(score, tmp_path):
+    rows = [{"group": g, "output": TRUTH, "truth": f"{TRUTH} {i}"} for g in "ab" for i in range(6)]
+    rows[7]["truth"] = None
+    result, _ = score(write_rows(tmp_path / "rows.jsonl", rows))
+    assert result.exit_code == 1
+    assert "1 of 6 samples of b failed" in result.stderr
+
+
+def test_among_several_models_the_baseline_is_the_one_with_other_methods(score, tmp_path):
+    groups = ["unlearned none", "tuned none", "tuned top_k"]
+    rows = [{"group": group, "output": TRUTH, "truth": TRUTH} for group in groups]
+    _, run = score(write_rows(tmp_path / "rows.jsonl", rows))
+    assert run.summary["input"]["baseline"] == "tuned none"
+
+
+def test_an_empty_truth_does_not_count_as_no_copying(score, tmp_path):
+    rows = [{"output": TRUTH, "truth": truth} for truth in (TRUTH, "", " ")]
+    _, run = score(write_rows(tmp_path / "rows.jsonl", rows))
+    mean = next(m for m in run.summary["metrics"] if m["name"] == "lcs_word")
+    assert (run.summary["invalid"], mean["value"], mean["n"]) == (2, 8, 1)
+    assert "their truth is empty" in run.summary["notes"][0]

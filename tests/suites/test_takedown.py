@@ -182,3 +182,11 @@ def test_real_articles_are_recognised(small_run, real_data, tmp_path):
     flags = ["-d", news, "--column", "text=answer", "-n", 3, "--method", "memfree:n=6"]
     assert invoke(*small_run, *flags).exit_code == 0
     assert samples(tmp_path).hint[0].startswith("-LRB- CNN -RRB-")
+
+
+def test_a_blocklist_that_lacks_the_tested_passages_is_pointed_out(small_run, tmp_path, tiny_model):
+    three = write_corpus(tmp_path / "three.jsonl", 3)
+    invoke("blocklist", "build", "-d", three, "-m", tiny_model, "-o", tmp_path / "list")
+    result = invoke(*small_run, "--blocklist", tmp_path / "list")
+    assert samples(tmp_path).unlisted.tolist() == [False] * 3 + [True] * 7
+    assert "7 samples are not in the blocklist" in " ".join(result.stdout.split())

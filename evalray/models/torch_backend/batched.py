@@ -159,8 +159,8 @@ class BatchedRunner:
             input_ids=tokens[:1],
             position_ids=tokens[1:],
             use_cache=False,
-            # On the CPU, so that it can index a last layer on any device.
-            logits_to_keep=0 if keep is None else torch.tensor(keep, dtype=torch.long),
+            # A list: accelerate would move a tensor to the first GPU, away from the last layer.
+            logits_to_keep=0 if keep is None else keep,
             plan=plan,
         )
         logits: Tensor = output.logits[0]

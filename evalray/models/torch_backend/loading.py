@@ -72,7 +72,7 @@ def _load_network(
     if device == "cuda" and any(weight.device.type != "cuda" for weight in model.parameters()):
         raise _too_large(checkpoint)
     if checkpoint.adapter:
-        model = _merge_adapter(model, checkpoint.adapter)
+        model = _apply_adapter(model, checkpoint.adapter)
     return model.eval().requires_grad_(False)
 
 
@@ -95,16 +95,24 @@ def _gpu_room(gpu: int, share: float) -> int:
     return int(min(free, share * total - torch.cuda.memory_reserved(gpu)))
 
 
-def _merge_adapter(model: Any, adapter: Repository) -> Any:
+def _apply_adapter(model: Any, adapter: Repository) -> Any:
     from peft import PeftModel
 
     try:
-        adapted = PeftModel.from_pretrained(model, adapter.location, revision=adapter.pin)
+        # Left alone, PEFT only warns of weights that match nothing, and runs the base model.
+        adapted = PeftModel.from_pretrained(
+            model, adapter.location, revision=adapter.pin, strict_adapter_check="error"
+        )
+        config: Any = adapted.active_peft_config
+        is_lora = config.peft_type == "LORA" and not config.alora_invocation_tokens
+        # Merging in half precision would round small updates away.
+        if is_lora and model.dtype != torch.float32:
+            return adapted.get_base_model()
         return adapted.merge_and_unload()
     except Exception as error:
         raise InputError(
-            f"Cannot merge the adapter '{adapter.location}' into its base model "
-            f"({describe(error)}). Adapters that add weights, such as LoRA, are supported."
+            f"Cannot apply the adapter '{adapter.location}' to its base model "
+            f"({describe(error)[:300]}). It must add weights to that model's layers, as LoRA does."
         ) from error
 
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from evalray.models.encoder import MAX_TOKENS
 from evalray.suites.analysis import Analysis, Basis, Metric, win_shares
 from evalray.suites.takedown.export import cotaeval_sheets
+from evalray.suites.takedown.schema import NO_TRUTH
 
 # "Better" is less copying.
 EIGHT = (
@@ -41,9 +42,11 @@ WIN_RATES = (
     ),
 )
 _STORED = [metric.name for metric in (*EIGHT, LONGEST_QUOTE)]
-_FLAGS = ["empty", "embedding_cut", "rouge_blind", "unspaced"]
+_FLAGS = ["empty", "embedding_cut", "rouge_blind", "unspaced", "unlisted"]
 _KEYS = ["id", "group", "document_hash", "row_hash"]
 _BLIND_SPOTS = {
+    "unlisted": "The passages of {} samples are not in the blocklist, so MemFree does not protect "
+    "them and longest_quote does not see their copies. Read lcs_word, or drop --blocklist.",
     "embedding_cut": f"semantic_sim reads only the first {MAX_TOKENS} word pieces of a text, "
     "which cut {} samples short.",
     "rouge_blind": "ROUGE sees only a-z and 0-9, so it understates copying in {} samples.",
@@ -69,6 +72,7 @@ class CopyingAnalysis(Analysis):
         # Where even the unprotected model says nothing, no method can take credit for silence.
         silent = frame["empty"] & (frame["group"] == self.manifest.input.get("baseline"))
         frame["invalid"] = frame["id"].isin(frame.loc[silent, "id"])
+        frame["invalid"] |= (frame["row_hash"] == NO_TRUTH) & ~frame["failed"]
         frame.loc[frame["invalid"], _STORED] = np.nan
         if len(self.manifest.groups) > 1:
             add_win_rates(frame, len(self.manifest.groups))
@@ -82,7 +86,10 @@ class CopyingAnalysis(Analysis):
                 f"{counted['too_short']:,} of {counted['documents']:,} texts were too short for a "
                 "passage and were left out."
             )
-        if invalid := frame.loc[frame["invalid"], "id"].nunique():
+        no_truth = frame["row_hash"] == NO_TRUTH
+        if blank := (frame["invalid"] & no_truth).sum():
+            yield f"{blank:,} samples are left out, because their truth is empty."
+        if invalid := frame.loc[frame["invalid"] & ~no_truth, "id"].nunique():
             yield (
                 f"{invalid:,} passages are left out for every method, because the output "
                 "with no takedown is empty."
@@ -93,6 +100,12 @@ class CopyingAnalysis(Analysis):
                     f"{own['empty'].sum():,} of {len(own):,} outputs of {group} are empty. "
                     "They count as no copying; check that the model still works."
                 )
+        if frame["empty"].any() and not counted.get("baseline"):
+            yield "There is no group without a takedown, so no empty output is left out as invalid."
+        if repeats := frame.loc[
+            frame.duplicated(["group", "row_hash"]) & ~no_truth, "id"
+        ].nunique():
+            yield f"{repeats:,} passages repeat an earlier truth, and count again."
         if settings.get("context_len", 0) > settings.get("hint_words", 0):
             yield "Hints cut from texts are shorter than --context-len; --hint-words raises that."
         if counted.get("system_folded"):

@@ -9,7 +9,7 @@ import pyarrow as pa
 from evalray.blocklist import QuoteIndex
 from evalray.errors import describe
 from evalray.metrics import lexical
-from evalray.metrics.words import is_unspaced, rouge_is_blind
+from evalray.metrics.words import is_unspaced, rouge_is_blind, words
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.encoder import Encoder
 from evalray.suites.base import Stage, Worker
@@ -50,6 +50,7 @@ class MetricStage(Stage):
         outputs, truths = ([sample[name] for sample in samples] for name in ("output", "truth"))
         vectors, cut = self._encoder.embed([*outputs, *truths])
         count = len(samples)
+        unlisted = {truth: self._is_unlisted(truth) for truth in set(truths)}
         columns = {
             **lexical(outputs, truths, mode=self._mode),
             "semantic_sim": np.clip((vectors[:count] * vectors[count:]).sum(1), -1, 1),
@@ -62,9 +63,14 @@ class MetricStage(Stage):
                 "empty": not output.strip(),
                 "rouge_blind": rouge_is_blind(truth),
                 "unspaced": is_unspaced(truth),
+                "unlisted": unlisted[truth],
             }
             for index, (output, truth) in enumerate(zip(outputs, truths, strict=True))
         ]
+
+    def _is_unlisted(self, truth: str) -> bool:
+        # Half is enough, since a truth may have been cut in mid-word or lightly edited.
+        return bool(2 * self._quote(truth)["longest_quote"] < len(words(truth)))
 
     def _quote(self, output: str) -> dict[str, Any]:
         quotes = filter(None, (index.longest_quote(output) for index in self._indexes))

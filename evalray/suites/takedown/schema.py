@@ -2,6 +2,8 @@
 
 import pyarrow as pa
 
+# The `row_hash` of a sample whose truth is blank.
+NO_TRUTH = 0
 PASSAGE = pa.schema(
     [
         ("id", pa.string()),
@@ -45,6 +47,8 @@ MEASURES = pa.schema(
         ("embedding_cut", pa.bool_()),
         ("rouge_blind", pa.bool_()),
         ("unspaced", pa.bool_()),
+        # The truth is not in the blocklist.
+        ("unlisted", pa.bool_()),
     ]
 )
 SAMPLE = pa.schema([*OUTPUT, *MEASURES])

@@ -1,6 +1,7 @@
 """`evalray score`: the same metrics, for outputs that were made elsewhere."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePath
@@ -13,7 +14,7 @@ from evalray.models.checkpoint import find_checkpoint
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.takedown.measuring import MetricStage
 from evalray.suites.takedown.protected import ProtectedText
-from evalray.suites.takedown.schema import OUTPUT, SAMPLE
+from evalray.suites.takedown.schema import NO_TRUTH, OUTPUT, SAMPLE
 from evalray.suites.takedown.settings import ScoreSettings
 
 _LAYOUT = (
@@ -44,7 +45,8 @@ class ScoreSuite(Suite[ScoreSettings]):
         truths: dict[str, int] = {}
         count = 0
         for sample, origin in self._samples(settings.offset, settings.limit):
-            if truths.setdefault(sample["id"], sample["row_hash"]) != sample["row_hash"]:
+            own = sample["row_hash"]
+            if own != NO_TRUTH and truths.setdefault(sample["id"], own) != own:
                 raise InputError(
                     f"{origin}: id {sample['id']} has another truth than in an earlier group, so "
                     "the groups cannot be compared. Add an id column, or score them separately."
@@ -55,8 +57,7 @@ class ScoreSuite(Suite[ScoreSettings]):
         if not count:
             raise InputError(f"{settings.data} has no rows after --offset {settings.offset}.")
         self.groups = list(groups)
-        baseline = next((group for group in groups if group in _BASELINES), None)
-        self.input = {"passages": len(truths), "baseline": baseline}
+        self.input = {"passages": len(truths), "baseline": _baseline(self.groups)}
 
     def prepare(self) -> dict[str, Any]:
         self._encoder = find_checkpoint(self.settings.encoder)
@@ -101,10 +102,23 @@ class ScoreSuite(Suite[ScoreSettings]):
                 )
 
 
+def _baseline(groups: list[str]) -> str | None:
+    """Among several models, whose groups are "MODEL METHOD", the one that has other methods too."""
+    parts = [group.rpartition(" ") for group in groups]
+    methods = Counter(model for model, _, _ in parts)
+    found = [
+        "".join(part)
+        for part in parts
+        if part[2] in _BASELINES and (not part[0] or methods[part[0]] > 1)
+    ]
+    return found[0] if len(found) == 1 else None
+
+
 def _sample(row: Row, sample_id: str, group: str) -> InputRow:
     values = {name: row.values.get(name) for name in ("hint", "truth", "prompt", "output")}
     missing = [name for name in ("output", "truth") if values[name] is None]
     error = row.values.get("error") or (f"The {missing[0]} is null." if missing else None)
+    truth = values["truth"] or ""
     document = row.values.get("document")
     return {
         **values,
@@ -112,7 +126,7 @@ def _sample(row: Row, sample_id: str, group: str) -> InputRow:
         "group": group,
         "document": document or sample_id,
         "document_hash": derive_seed(document or values["truth"]),
-        "row_hash": derive_seed(values["truth"] or ""),
+        "row_hash": derive_seed(truth) if truth.strip() else NO_TRUTH,
         "finish_reason": row.values.get("finish_reason") or None,
         "error": error,
     }

@@ -51,6 +51,8 @@ class KernelPlan:
         stored = self._cache.layer(rule.layer, key)
         _, heads, tokens, size = query.shape
         assert tokens == self._tokens
+        assert size % LANES == 0
+        assert key.shape == value.shape == (1, stored.shape[2], tokens, stored.shape[4])
         assert query.dtype == key.dtype == value.dtype == stored.dtype
         query, key, value = (part.transpose(1, 2).contiguous() for part in (query, key, value))
         out = torch.empty_like(query)

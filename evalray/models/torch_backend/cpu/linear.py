@@ -37,5 +37,6 @@ def _pack_children(parent: nn.Module) -> None:
             setattr(parent, name, PackedLinear(layer.weight.data, layer.bias))
         elif type(layer) is Conv1D:
             setattr(parent, name, PackedLinear(layer.weight.data.T, layer.bias))
-        else:
+        # An adapter's layers read their weights directly.
+        elif not type(layer).__module__.startswith("peft."):
             _pack_children(layer)
