@@ -3,7 +3,7 @@
 import logging
 import pickle
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -59,6 +59,11 @@ class _Execution:
         )
         self._dataset: Any = None
         self._threads: list[threading.Thread] = []
+        # Ray Data lets a quick stage run far ahead of a slow one, and an interruption would lose
+        # all that. So a worker gets a new shard only while few are unsaved.
+        self._unsaved: set[int] = set()
+        self._wanted: deque[int] = deque()
+        self._most_unsaved = 2 * sum(plan.pool_for(stage).most for stage in work.stages) + 1
 
     def follow(self) -> None:
         self._dataset = self._pipeline()
@@ -74,6 +79,10 @@ class _Execution:
                             "A worker keeps dying, most likely for want of memory. Lower "
                             "--batch-size or --workers, or see the cause with --executor inline."
                         )
+                case "wanted", shard if shard in self._unsaved:
+                    self._deliver(shard)
+                case "wanted", shard if shard not in self._wanted:
+                    self._wanted.append(shard)
                 case "loaded", facts:
                     self._work.on_loaded(facts)
                 case "warning", text:
@@ -82,11 +91,18 @@ class _Execution:
                     self._work.on_progress(amount)
                 case "finished", (shard, samples):
                     self._work.commit(shard, samples)
+                    self._unsaved.discard(shard)
                     starts.clear()
                 case "failed", error:
                     raise error
                 case "end", _:
                     return
+            while self._wanted and len(self._unsaved) < self._most_unsaved:
+                self._deliver(self._wanted.popleft())
+
+    def _deliver(self, shard: int) -> None:
+        self._unsaved.add(shard)
+        self._exchange.deliver.remote(shard, pickle.dumps(self._work.fetch(shard)))
 
     def stop(self) -> None:
         import ray
@@ -140,6 +156,9 @@ class _Execution:
             try:
                 return self._events.get(timeout=_PATIENCE_SECONDS)
             except Empty:
+                if self._wanted:
+                    # Ray may need that waiting worker to compute a lost shard again.
+                    self._deliver(self._wanted.popleft())
                 pool = self._plan.model or self._plan.metrics
                 logger.info(
                     "Still waiting for a worker (%g CPUs, %d GPUs) to start, load or answer.",
@@ -152,10 +171,7 @@ class _Execution:
 
         while True:
             for kind, content in ray.get(self._exchange.listen.remote()):
-                if kind == "wanted":
-                    self._exchange.deliver.remote(content, pickle.dumps(self._work.fetch(content)))
-                else:
-                    self._pass_on(kind, content)
+                self._pass_on(kind, content)
 
     def _collect(self) -> None:
         from evalray.execution.actors import SHARD
