@@ -72,9 +72,7 @@ def peak_memory(arguments):
     command = [*EVALRAY, "takedown", *arguments]
     # A tiny model gains nothing from a second thread, and the metrics can use that core.
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    with psutil.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment
-    ) as process:
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
