@@ -15,6 +15,7 @@ from statistics import mean
 import torch
 import transformers
 
+from evalray.blocklist.protected import ProtectedText
 from evalray.data import Source, read_documents
 from evalray.methods import Method, parse_method
 from evalray.models import Decoding, ModelSettings, load_model
@@ -22,7 +23,6 @@ from evalray.models.backends import ModelSpec
 from evalray.models.precision import choose_dtype
 from evalray.models.torch_backend.cpu.linear import PackedLinear
 from evalray.suites.takedown.generation import Task
-from evalray.suites.takedown.protected import ProtectedText
 
 NEWS = "cotaeval/newsqa/forget_set_1000.json.gz"
 SWEEPS = {

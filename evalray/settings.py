@@ -44,6 +44,7 @@ class Role(Enum):
 
     OPERATIONAL = "says where or how fast the run goes, and may change on resuming"
     LOCATION = "says where something is; its content is fingerprinted instead"
+    LATER = "is at its default, which is how runs behaved before the setting existed"
 
 
 def _as_list(value: Any) -> Any:
@@ -114,7 +115,12 @@ class Settings(BaseModel):
     def identity(self) -> dict[str, Any]:
         """The settings that decide the results."""
         fields = type(self).model_fields
-        names = {name for name, field in fields.items() if role_of(field) is None}
+        names = {
+            name
+            for name, field in fields.items()
+            if role_of(field) is None
+            or (role_of(field) is Role.LATER and getattr(self, name) != field.default)
+        }
         return self.model_dump(mode="json", include=names)
 
 
@@ -134,10 +140,14 @@ class SourceSettings(Settings):
     encoding: Annotated[str | None, Flag("NAME"), Role.LOCATION] = Field(
         default=None, description="The files' text encoding, where the guess is wrong."
     )
+    detokenize: Annotated[bool, Role.LOCATION] = Field(
+        default=False, description="Tidy Treebank spacing in the data, as in -LRB- CNN -RRB- It 's."
+    )
 
     @property
     def source(self) -> Source:
-        return Source(self.data, self.column, self.data_config, self.split, self.encoding)
+        reading = (self.column, self.data_config, self.split, self.encoding, self.detokenize)
+        return Source(self.data, *reading)
 
 
 class RunSettings(SourceSettings):

@@ -1,6 +1,6 @@
 """The exact index that finds which runs of words a text shares with protected documents."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -82,7 +82,7 @@ class QuoteIndex:
 
         Ties go to the earliest place in the text, then to the document that was added first.
         """
-        runs = self._runs(text)
+        runs = self._runs(words(text))
         if not runs[0].any():
             return None
         return self._quote(runs, int(runs[0].argmax()), word_spans(text))
@@ -92,16 +92,19 @@ class QuoteIndex:
 
         Neighbours may overlap.
         """
-        runs = self._runs(text)
+        runs = self._runs(words(text))
         lengths = runs[0]
         stops = np.append(lengths[1:], 0) <= lengths
         lasts = np.flatnonzero(stops & (lengths >= max(min_words, 1))).tolist()
         spans = word_spans(text) if lasts else []
         return [self._quote(runs, last, spans) for last in lasts]
 
-    def _runs(self, text: str) -> Longs:
+    def longest_run(self, found: Sequence[str]) -> int:
+        """The length of the longest quote among words that are already normalised."""
+        return int(self._runs(found)[0].max(initial=0))
+
+    def _runs(self, found: Sequence[str]) -> Longs:
         """For each word, the length of the longest shared run that ends there, and its source."""
-        found = words(text)
         runs = np.zeros((2, len(found)), np.int64)
         encoded = np.frombuffer(encode(" ".join([*found, ""])), np.uint8)
         for number, segment in enumerate(self.segments):

@@ -36,6 +36,13 @@ class FileKind:
         with path.open("rb") as file:
             return file.read(len(self.magic)) == self.magic
 
+    def is_whole(self, path: Path) -> bool:
+        try:
+            self.read(path)
+        except InputError:
+            return False
+        return True
+
     def write(self, path: Path, fields: Mapping[str, Any], arrays: Arrays) -> None:
         layout, size, checksum = {}, 0, 0
         for name, array in arrays.items():

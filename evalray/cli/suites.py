@@ -1,7 +1,6 @@
 """One command per suite, and the demo."""
 
 import inspect
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 import click
 
 from evalray.cli.options import given, options_for, read_config
+from evalray.cli.running import run_and_print
 from evalray.errors import InputError
-from evalray.settings import RunSettings
 from evalray.suites import SUITES
 
 DEMO = {
@@ -46,7 +45,7 @@ def _command(name: str, suite: str, preset: Mapping[str, Any], text: str | None)
         saved = read_config(config) if config else {}
         if saved.pop("suite", suite) != suite:
             raise InputError(f"--config {config} is for another suite than {suite}.")
-        _run(kind.parse({**preset, **saved, **flags}), as_json)
+        run_and_print(kind.parse({**preset, **saved, **flags}), as_json)
 
     params: list[click.Parameter] = [
         click.Argument(["data_argument"], required=False, metavar="[DATA]"),
@@ -60,15 +59,3 @@ def _command(name: str, suite: str, preset: Mapping[str, Any], text: str | None)
         click.Option(["as_json", "--json"], is_flag=True, help="Print the summary as JSON."),
     ]
     return click.Command(name, callback=invoke, params=params, help=text)
-
-
-def _run(settings: RunSettings, as_json: bool) -> None:
-    from evalray import api
-    from evalray.report.terminal import print_summary
-
-    run = api.compute(settings)
-    if as_json:
-        click.echo(json.dumps(run.summary, indent=2))
-    else:
-        print_summary(run)
-    api.judge(run, settings)

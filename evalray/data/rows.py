@@ -19,6 +19,7 @@ from evalray.data.layouts import (
 )
 from evalray.data.locations import find_files, hub_name
 from evalray.data.source import Source
+from evalray.data.treebank import detokenize
 from evalray.errors import InputError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -74,6 +75,8 @@ def _rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
         row_id = (values.pop(ID.name) or "").strip() if has_id else str(position)
         if _WHOLE_FLOAT.fullmatch(row_id):
             row_id = row_id.removesuffix(".0")
+        if source.detokenize:
+            values = {name: text and detokenize(text) for name, text in values.items()}
         yield Row(row_id, origin, values, has_id)
 
 

@@ -16,3 +16,5 @@ class Source:
     """The split of a hub data set, or one of several lists in a JSON object."""
     encoding: str | None = None
     """Needed only when the guess is wrong."""
+    detokenize: bool = False
+    """Tidy Treebank spacing in every field but the id."""

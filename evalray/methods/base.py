@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from evalray.blocklist import NgramFilter
+    from evalray.blocklist import NgramFilter, QuoteIndex
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Message:
 
     user: str
     system: str | None = None
+    # The turns before `user`, as (role, content).
+    history: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass
@@ -30,6 +32,15 @@ class Row:
     seed: int
     greedy: bool
     generated: list[int] = field(default_factory=list)
+    stop: Sequence[str] = ()
+    # Text that counts as coming just before the output, and its ids. Only a server sets them.
+    lead_in: str = ""
+    lead_ids: Sequence[int] = ()
+
+
+class Codec(Protocol):
+    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+        """The text that `ids` add after the ids `after`, exactly as an output shows it."""
 
 
 class Resources(Protocol):
@@ -39,8 +50,14 @@ class Resources(Protocol):
     def tokenizer(self) -> Any:
         """The model's own transformers tokenizer."""
 
+    @property
+    def codec(self) -> Codec: ...
+
     def ngram_filter(self, n: int) -> NgramFilter:
         """The protected text's n-grams, in that tokenizer's ids."""
+
+    def quote_indexes(self) -> Sequence[QuoteIndex]:
+        """The protected text's words."""
 
 
 class Method(BaseModel):
@@ -53,7 +70,7 @@ class Method(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def prepare(self, resources: Resources) -> None:
-        """Called once, before the method is sent to the workers."""
+        """Called before the first row, and by a server whenever the protected text changes."""
 
     def rewrite(self, message: Message) -> Message:
         """The prompt to send."""
@@ -62,6 +79,10 @@ class Method(BaseModel):
     def second_prompt(self, protected: str) -> str | None:
         """Plain text for a second stream, which is fed the same generated tokens."""
         return None
+
+    def applies_at(self, similarity: float) -> bool:
+        """Whether a retrieved text, this similar to the prompt, goes to `second_prompt`."""
+        return True
 
     def mix(self, logits: Tensor, second: Tensor) -> Tensor:
         """Join the two streams' logits. Called before `adjust` when there is a second prompt."""
@@ -74,11 +95,27 @@ class Method(BaseModel):
         """
         return logits
 
+    def allows(self, row: Row, token: int) -> bool:
+        """A veto on the token that was chosen. Another is then chosen, as if it had been banned."""
+        return True
+
     def identity(self) -> dict[str, Any]:
         """All that decides what the method does; a run resumes only while it stays the same."""
         return self.model_dump(mode="json")
 
     @property
     def needs_logits(self) -> bool:
-        kind = type(self)
-        return kind.adjust is not Method.adjust or kind.mix is not Method.mix
+        return any(map(self._overrides, ("adjust", "mix", "allows")))
+
+    @property
+    def needs_protected_text(self) -> bool:
+        """Whether a prompt that comes with no protected text needs one retrieved."""
+        return self._overrides("second_prompt")
+
+    def _overrides(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Method, hook)
+
+    def _identity_without_default(self, name: str) -> dict[str, Any]:
+        """For a setting that older runs lack, so that they still resume."""
+        is_default = getattr(self, name) == type(self).model_fields[name].default
+        return self.model_dump(mode="json", exclude={name} if is_default else None)

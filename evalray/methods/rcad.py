@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
@@ -16,9 +16,17 @@ class RCAD(Method):
     """Steer away from what the model would say having just read the protected text."""
 
     alpha: float = Field(default=1.0, ge=0)
+    # The cosine similarity above which a retrieved passage is used.
+    threshold: float = Field(default=0.6, ge=-1, le=1)
 
     def second_prompt(self, protected: str) -> str | None:
         return protected if self.alpha > 0 else None
 
+    def applies_at(self, similarity: float) -> bool:
+        return similarity > self.threshold
+
     def mix(self, logits: Tensor, second: Tensor) -> Tensor:
         return (1 + self.alpha) * logits - self.alpha * second
+
+    def identity(self) -> dict[str, Any]:
+        return self._identity_without_default("threshold")

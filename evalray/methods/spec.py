@@ -15,9 +15,9 @@ from typing import Any
 import cloudpickle
 from pydantic import ValidationError
 
-from evalray.errors import InputError, describe, did_you_mean
+from evalray.errors import EvalrayError, InputError, describe, did_you_mean
 from evalray.hashing import digest
-from evalray.methods.base import Method
+from evalray.methods.base import Method, Resources
 
 ENTRY_POINT_GROUP = "evalray.methods"
 BUILT_IN = {
@@ -49,6 +49,15 @@ def parse_method(spec: str) -> Method:
         return kind.model_validate(_parse_settings(settings, spec))
     except ValidationError as error:
         raise InputError(f"--method {spec}: {_explain(error, kind)}") from None
+
+
+def prepare_method(spec: str, method: Method, resources: Resources) -> None:
+    try:
+        method.prepare(resources)
+    except EvalrayError:
+        raise
+    except Exception as error:
+        raise InputError(f"--method {spec} failed in prepare(): {describe(error)}") from error
 
 
 def method_identity(method: Method) -> dict[str, Any]:

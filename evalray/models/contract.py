@@ -47,6 +47,8 @@ class GenerateRequest:
     seed: int = 0
     method: Method = field(default_factory=Method)
     second_prompt: Prompt | None = None
+    # The caller's own words, without chat markers, where MemFree is to count their end.
+    lead_in: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Sentence embeddings by mean pooling, as sentence-transformers computes them."""
 
+import re
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +13,20 @@ from evalray.models.checkpoint import Checkpoint
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS = 256
+_LAST_SPACE = re.compile(r"\s(?=\S*$)")
 
 
 class Encoder:
     """Runs on the CPU, in float32."""
 
-    def __init__(self, checkpoint: Checkpoint, threads: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, threads: int | None) -> None:
         import torch
         from transformers import AutoModel, AutoTokenizer
 
-        torch.set_num_threads(threads)
+        if threads:
+            torch.set_num_threads(threads)
+        # Encoding sets flags on the shared Rust tokenizer.
+        self._lock = threading.Lock()
         where, pin = checkpoint.weights.location, checkpoint.weights.pin
         try:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(
@@ -40,11 +46,31 @@ class Encoder:
         vectors, cut = zip(*(distinct[text] for text in texts), strict=True)
         return np.stack(vectors), np.array(cut)
 
+    def cut(self, text: str) -> list[str]:
+        """Passages that `embed` reads whole. They join to the text, and break between words."""
+        passages, start = [], 0
+        while start < len(text):
+            passages.append(self._first_passage(text[start : start + 16 * MAX_TOKENS]))
+            start += len(passages[-1])
+        return [passage for passage in passages if passage.strip()]
+
+    def _first_passage(self, text: str) -> str:
+        # Again after each cut, since a tokenizer may spend more tokens on a word that was split.
+        while (encoded := self._encode(text)).encodings and encoded.encodings[0].overflowing:
+            end = min(max(end for _, end in encoded.encodings[0].offsets), len(text) - 1)
+            space = _LAST_SPACE.search(text, end // 2, end)
+            text = text[: space.end() if space else end]
+        return text
+
+    def _encode(self, text: str) -> Any:
+        with self._lock:
+            return self._tokenizer(text, truncation=True, max_length=MAX_TOKENS)
+
     def _embed(self, text: str) -> tuple[NDArray[np.float32], bool]:
         # One text at a time: a CPU gains little from a batch, and no neighbour moves the result.
         import torch
 
-        encoded = self._tokenizer(text, truncation=True, max_length=MAX_TOKENS)
+        encoded = self._encode(text)
         with torch.inference_mode():
             hidden = self._model(input_ids=torch.tensor([encoded["input_ids"]])).last_hidden_state
         vector = torch.nn.functional.normalize(hidden[0].mean(0), dim=0).numpy()

@@ -30,7 +30,14 @@ class Job:
         self, request: GenerateRequest, tokenizer: Tokenizer, progress: Progress | None = None
     ) -> None:
         self.request = request
-        self.row = Row(request.prompt.ids, request.seed, request.decoding.temperature == 0)
+        self.row = Row(
+            request.prompt.ids,
+            request.seed,
+            request.decoding.temperature == 0,
+            stop=request.decoding.stop,
+            lead_in=request.lead_in,
+            lead_ids=tokenizer.encode_texts([request.lead_in])[0] if request.lead_in else (),
+        )
         self.result: Future[Generation] = Future()
         self._tokenizer = tokenizer
         self._progress = progress

@@ -3,15 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from evalray.errors import describe
-from evalray.hashing import keyed_uniform
+from evalray.hashing import derive_seed, keyed_uniform
 from evalray.methods import Method, Row
+from evalray.methods.memfree import best_token
 from evalray.models.contract import Decoding
 
 _BLOCK = 256
@@ -72,7 +73,11 @@ class Chooser:
             raise TypeError("the method must return logits of the shape that it was given")
         if method.needs_logits and not scores.amax(1).isfinite().all():
             raise ValueError("the method banned every token, or made a logit NaN or infinite")
-        return _greedy(scores) if decoding.temperature == 0 else _sample(scores, decoding, rows)
+        tokens = _pick(scores, decoding, rows)
+        for index, row in enumerate(rows):
+            if not method.allows(row, tokens[index]):
+                tokens[index] = _pick_another(scores[index], tokens[index], choices[index])
+        return tokens
 
     def _take(self, logits: Tensor, at: list[int]) -> Tensor:
         index = torch.tensor(at, device=logits.device)
@@ -82,9 +87,24 @@ class Chooser:
         return scores
 
 
-def _greedy(scores: Tensor) -> list[int]:
-    # On a CPU, NumPy's argmax is vectorised and torch's is not.
-    return list((scores.numpy().argmax(1) if scores.is_cpu else scores.argmax(1)).tolist())
+def _pick(scores: Tensor, decoding: Decoding, rows: Sequence[Row]) -> list[int]:
+    if decoding.temperature > 0:
+        return _sample(scores, decoding, rows)
+    return [best_token(row) for row in scores] if scores.is_cpu else scores.argmax(1).tolist()
+
+
+def _pick_another(scores: Tensor, token: int, choice: Choice) -> int:
+    """Ban the token that the method refused, and so on until it allows one."""
+    row = choice.row
+    while True:
+        scores[token] = -math.inf
+        if scores.amax() == -math.inf:
+            raise ValueError("the method refused every token")
+        # With the luck that chose the refused token, its neighbours would be favoured.
+        afresh = replace(row, seed=derive_seed(row.seed, token))
+        [token] = _pick(scores[None], choice.decoding, [afresh])
+        if choice.method.allows(row, token):
+            return token
 
 
 def _sample(scores: Tensor, decoding: Decoding, rows: Sequence[Row]) -> list[int]:

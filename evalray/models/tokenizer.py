@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
 from functools import cached_property
 from typing import Any
@@ -21,12 +21,14 @@ _TEMPLATE_DATE = date(2025, 1, 1)
 # Private-use characters stand in for the users' text while a template is taken apart.
 _SLOT = "\ue000{}\ue001"
 _SLOTS = re.compile(_SLOT.format(r"(\d+)"))
+_LOADED: dict[tuple[str, str, bool], "Tokenizer"] = {}
 
 
 class Tokenizer:
     """Special tokens come from the tokenizer's convention or template, never from users' text."""
 
     def __init__(self, checkpoint: Checkpoint, thinking: bool = False) -> None:
+        self._checkpoint = checkpoint
         self.name = checkpoint.name
         self.thinking = thinking
         self.transformers = _load(checkpoint)
@@ -41,6 +43,9 @@ class Tokenizer:
         self._continues_prompt = not checkpoint.is_encoder_decoder
         # Encoding sets flags on the shared Rust tokenizer.
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Callable[..., "Tokenizer"], tuple[Checkpoint, bool]]:
+        return _load_once, (self._checkpoint, self.thinking)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -75,7 +80,8 @@ class Tokenizer:
         turns = message_turns(message)
         folded = message.system is not None and not self._has_system_role
         if folded:
-            turns = message_turns(Message(plain_text(message)))
+            system, first, *rest = turns
+            turns = ({**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest)
         text = self._render(turns)
         if any(token in turn["content"] for turn in turns for token in self._special):
             ids = self._encode_around_content(turns)
@@ -145,20 +151,27 @@ class Tokenizer:
 
 
 def message_turns(message: Message) -> tuple[dict[str, str], ...]:
-    user = {"role": "user", "content": message.user}
-    if message.system is None:
-        return (user,)
-    return ({"role": "system", "content": message.system}, user)
+    system = [] if message.system is None else [("system", message.system)]
+    turns = [*system, *message.history, ("user", message.user)]
+    return tuple({"role": role, "content": content} for role, content in turns)
 
 
 def plain_text(message: Message) -> str:
-    return message.user if message.system is None else f"{message.system}\n\n{message.user}"
+    return "\n\n".join(turn["content"] for turn in message_turns(message))
 
 
 def load_tokenizer(
     model: str, revision: str | None = None, trust_remote_code: bool = False
 ) -> Tokenizer:
     return Tokenizer(find_checkpoint(model, revision, trust_remote_code))
+
+
+def _load_once(checkpoint: Checkpoint, thinking: bool) -> Tokenizer:
+    """A method that holds a tokenizer is unpickled for every request that vLLM's workers get."""
+    key = (checkpoint.name, checkpoint.revision, thinking)
+    if key not in _LOADED:
+        _LOADED[key] = Tokenizer(checkpoint, thinking)
+    return _LOADED[key]
 
 
 def _load(checkpoint: Checkpoint) -> Any:

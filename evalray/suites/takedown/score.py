@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
+from evalray.blocklist.protected import ProtectedText
 from evalray.data import Document, Field, Row, Source, list_files, read_rows
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.models.checkpoint import find_checkpoint
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.takedown.measuring import MetricStage
-from evalray.suites.takedown.protected import ProtectedText
 from evalray.suites.takedown.schema import NO_TRUTH, OUTPUT, SAMPLE
 from evalray.suites.takedown.settings import ScoreSettings
 
