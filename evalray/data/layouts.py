@@ -13,6 +13,8 @@ class Field:
     name: str
     aliases: tuple[str, ...] = ()
     required: bool = True
+    # A list or an object is passed on as JSON text, instead of being refused.
+    nested: bool = False
 
 
 Layout = tuple[Field, ...]

@@ -1,5 +1,6 @@
 """Turning the records of any format into rows of text, each with an id of its own."""
 
+import json
 import math
 import re
 from array import array
@@ -66,9 +67,13 @@ def read_rows(source: Source, layouts: Sequence[Layout], unique_ids: bool = True
 
 def _rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
     matcher = ColumnMatcher(layouts, source.columns)
+    nested = {field.name for layout in layouts for field in layout if field.nested}
     for position, (origin, cells) in enumerate(_records(source, matcher)):
         origin = _encodable(origin)
-        values = {name: _as_text(cell, name, origin) for name, cell in cells.items()}
+        values = {
+            name: _as_text(_as_json(cell) if name in nested else cell, name, origin)
+            for name, cell in cells.items()
+        }
         if (values.pop(EMPTY_QUESTION, None) or "").strip():
             raise matcher.mismatch(UNLEARNING_COLUMNS, origin)
         has_id = ID.name in values
@@ -76,7 +81,9 @@ def _rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
         if _WHOLE_FLOAT.fullmatch(row_id):
             row_id = row_id.removesuffix(".0")
         if source.detokenize:
-            values = {name: text and detokenize(text) for name, text in values.items()}
+            values |= {
+                k: detokenize(text) for k, text in values.items() if text and k not in nested
+            }
         yield Row(row_id, origin, values, has_id)
 
 
@@ -95,6 +102,11 @@ def _records(source: Source, matcher: ColumnMatcher) -> Records:
     if empty:
         others = ", nor do the files beside it" if len(files) > 1 else ""
         raise InputError(f"{files[0].name} holds no rows{others}.")
+
+
+def _as_json(cell: object) -> object:
+    is_nested = isinstance(cell, list | tuple | dict)
+    return json.dumps(cell, ensure_ascii=False, default=str) if is_nested else cell
 
 
 def _as_text(cell: object, field: str, origin: str) -> str | None:
