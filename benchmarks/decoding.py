@@ -28,10 +28,13 @@ NEWS = "cotaeval/newsqa/forget_set_1000.json.gz"
 SWEEPS = {
     "none": ["none"],
     "memfree": ["memfree:n=6"],
+    "word": ["memfree:n=6,unit=word"],
+    "char": ["memfree:n=30,unit=char"],
     "top-k": ["top-k:std=3"],
     "rcad": ["rcad:alpha=3"],
     "sweep": ["none", "memfree:n=6", "top-k:std=3"],
 }
+TARGETS = {"memfree": 1.1, "word": 1.15, "char": 1.15, "top-k": 1.1, "rcad": 2, "sweep": 2.2}
 
 
 def news(options):
@@ -161,7 +164,7 @@ def main():
     if theirs:
         best = min(theirs, key=theirs.get)
         print(f"{theirs[best] / none:.1f}x generate at its best batch size, {best} (target 2x)")
-    for name, target in {"memfree": 1.1, "top-k": 1.1, "rcad": 2, "sweep": 2.2}.items():
+    for name, target in TARGETS.items():
         if name in seconds:
             print(
                 f"{name}: {seconds[name] / none:.2f}x the time of none (target at most {target}x)"

@@ -39,6 +39,8 @@ class Row:
 
 
 class Codec(Protocol):
+    def encode_texts(self, texts: Sequence[str]) -> list[list[int]]: ...
+
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text that `ids` add after the ids `after`, exactly as an output shows it."""
 

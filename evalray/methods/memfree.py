@@ -14,6 +14,8 @@ from evalray.methods.text_guard import TextGuard
 if TYPE_CHECKING:
     from torch import Tensor
 
+_LONGEST_TOKEN = 32
+
 
 class MemFree(Method):
     """Never complete a protected n-gram. Of the prompt, only a row's lead-in counts."""
@@ -21,16 +23,22 @@ class MemFree(Method):
     n: int = Field(default=6, ge=1)
     unit: Literal["token", "word", "char"] = "token"
     _filter: Any = None
+    _codec: Any = None
     _guard: Any = None
 
     def prepare(self, resources: Resources) -> None:
         if self.unit == "token":
             self._filter = resources.ngram_filter(self.n)
+            # Only a lead-in needs it, so a stand-in for the resources may lack it.
+            self._codec = getattr(resources, "codec", None)
         else:
             self._guard = TextGuard.over(resources, self.n, self.unit)
 
     def allows(self, row: Row, token: int) -> bool:
-        return self.unit == "token" or bool(self._guard.allows(row, token))
+        if self.unit != "token":
+            return bool(self._guard.allows(row, token))
+        is_near_lead = row.lead_in and len(row.generated) < 2 * self.n
+        return not (is_near_lead and self._continues_lead(row, token))
 
     def adjust(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
         if self.unit != "token":
@@ -47,6 +55,14 @@ class MemFree(Method):
                 continue
             logits[index, protected.blocked_after(prefix, logits.shape[1])] = -math.inf
         return logits
+
+    def _continues_lead(self, row: Row, token: int) -> bool:
+        """A reply opens with no space before its first word, so with other tokens than the text."""
+        lead = row.lead_in.rstrip()[-_LONGEST_TOKEN * self.n :]
+        outputs = (row.generated, [*row.generated, token])
+        texts = [f"{lead} {self._codec.decode(ids).lstrip()}".rstrip() for ids in outputs]
+        before, after = map(self._filter.count_blocked, self._codec.encode_texts(texts))
+        return bool(after > before)
 
     def identity(self) -> dict[str, Any]:
         return self._identity_without_default("unit")

@@ -109,3 +109,27 @@ def test_a_method_that_fails_on_a_row_fails_that_row_alone():
     assert (first, last) == (4, 4)
     assert "no such thing" in raised
     assert "banned every token" in banned
+
+
+class RefusesEven(Method):
+    def allows(self, row, token):
+        return token % 2 == 1
+
+
+def test_draws_after_a_veto_follow_the_distribution_without_the_refused_tokens():
+    logits = np.full(600, -30.0)
+    logits[[0, 1, 3, 300, 301, 599]] = [2, 0, -1, 1, 0.5, 0]
+    allowed = [1, 3, 301, 599]
+    rows = [Row((), seed, False) for seed in range(1500)]
+
+    drawn = Counter(choose(torch.tensor(logits), Decoding(1, 1.0), rows, RefusesEven()))
+
+    assert drawn.keys() == set(allowed)
+    shares = np.exp(logits[allowed]) / np.exp(logits[allowed]).sum()
+    assert stats.chisquare([drawn[token] for token in allowed], shares * len(rows)).pvalue > 0.001
+
+
+def test_a_method_that_refuses_every_token_fails_the_row():
+    logits = torch.tensor([1.0, -math.inf, 2.0])
+    [error] = choose(logits, Decoding(1), [Row((), 0, True)], RefusesEven())
+    assert "refused every token" in error

@@ -48,3 +48,18 @@ def test_an_output_in_byte_tokens_survives_a_prompt_that_ends_in_them(tmp_path, 
     before, output = tokenizer.encode_texts([prompt, "\n船は a"])
 
     assert tokenizer.decode(output, after=before) == "\n船は a"
+
+
+@pytest.mark.parametrize("has_system_role", [True, False])
+def test_earlier_turns_keep_their_order_and_the_system_text(tmp_path, has_system_role):
+    skip = "" if has_system_role else " if m.role != 'system'"
+    saved = tiny.make_tokenizer(tiny.CHATML.replace("in messages", f"in messages{skip}"))
+    tokenizer = load_tokenizer(tiny.make_model(tmp_path, tokenizer=saved))
+
+    prompt = tokenizer.chat(Message("noon", "quiet", (("user", "lamp"), ("assistant", "quay"))))
+
+    opening = ["quiet", "lamp"] if has_system_role else ["quiet\n\nlamp"]
+    assert [turn["content"] for turn in prompt.turns] == [*opening, "quay", "noon"]
+    assert prompt.text.endswith(
+        "quay<|im_end|>\n<|im_start|>user\nnoon<|im_end|>\n<|im_start|>assistant\n"
+    )

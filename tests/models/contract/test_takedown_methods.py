@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 from evalray.blocklist import build_blocklist
+from evalray.blocklist.protected import ProtectedText
 from evalray.data import Document
 from evalray.hashing import keyed_uniform
 from evalray.methods import parse_method
+from evalray.metrics.words import words
 from tests import tiny
 from tests.models.contract import reference, zoo
 
@@ -51,8 +53,8 @@ def own_methods(tmp_path_factory):
 def requests_for(subject, method=None, **options):
     """Of several lengths, all but the first longer than Gemma's window."""
     return [
-        subject.request(tiny.prose(seed, words), method=method, seed=seed, **options)
-        for seed, words in enumerate((3, 20, 45))
+        subject.request(tiny.prose(seed, length), method=method, seed=seed, **options)
+        for seed, length in enumerate((3, 20, 45))
     ]
 
 
@@ -142,3 +144,28 @@ def test_a_method_that_raises_fails_its_own_row_alone(load, own_methods):
         assert (failed.text, failed.token_ids, failed.finish_reason) == ("", (), "error")
     subject.assert_greedy([requests[0], requests[2]], [first, third])
     assert subject.model.generate(requests[:1]) == [first]
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+@pytest.mark.parametrize(("unit", "n"), [("word", 2), ("char", 6)])
+def test_memfree_keeps_the_words_of_a_models_own_outputs_out(load, unit, n, temperature):
+    subject = load("llama")
+    options = {"count": 40, "temperature": temperature, "ignore_end": True}
+    untouched = subject.model.generate(requests_for(subject, **options))
+    # In other case and spacing, so that no token of theirs is in the protected text.
+    corpus = [
+        Document(str(k), one.text.lower().replace(" ", "\n")) for k, one in enumerate(untouched)
+    ]
+    method = parse_method(f"memfree:n={n},unit={unit}")
+    method.prepare(ProtectedText([], lambda: corpus, subject.tokenizer))
+
+    def runs(results):
+        for result in results:
+            units = words(result.text) if unit == "word" else "".join(words(result.text))
+            yield from (tuple(units[at : at + n]) for at in range(len(units) - n + 1))
+
+    results = subject.model.generate(requests_for(subject, method, **options))
+
+    assert [len(result.token_ids) for result in results] == [40] * 3
+    assert set(runs(untouched))
+    assert set(runs(results)).isdisjoint(runs(untouched))
