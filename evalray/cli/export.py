@@ -1,14 +1,12 @@
 """`evalray export`."""
 
-from pathlib import Path
-
 import click
 
 from evalray.errors import InputError
 
 
 @click.command()
-@click.argument("folder", type=Path, metavar="RUN")
+@click.argument("folder", metavar="RUN")
 @click.option(
     "--format",
     "layout",
@@ -27,7 +25,7 @@ from evalray.errors import InputError
 )
 @click.option("--public", is_flag=True, help="Let everyone read it, protected text included.")
 def export(
-    folder: Path,
+    folder: str,
     layout: str | None,
     output: str | None,
     group: str | None,

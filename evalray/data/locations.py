@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from evalray.data.notices import warn_once
+from evalray.data.s3 import S3Path, StoreError
 from evalray.errors import InputError, describe, did_you_mean
 
 DELIMITED_SUFFIXES = {".csv", ".tsv", ".tab"}
@@ -28,6 +29,8 @@ UNREADABLE_SUFFIXES = {
 _EXAMPLES = Path(__file__).parent / "examples"
 _ARROW_SCHEMES = {"s3", "gs", "gcs", "abfs", "abfss", "hdfs"}
 _URL = re.compile(r"[A-Za-z][\w+]+://")
+# With keys or options in the URL, it is for Arrow to read.
+_PLAIN_S3 = re.compile(r"s3://[^:@?/]+(/[^?]*)?", re.IGNORECASE)
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
 _WILDCARD = re.compile(r"[*?\[]")
 _LITTER = re.compile(
@@ -138,6 +141,8 @@ def _remote_files(url: str) -> list[DataFile]:
             "OWNER/NAME."
         )
     try:
+        if _PLAIN_S3.fullmatch(url):
+            return _s3_files(url)
         store, path = _connect(url)
         if _WILDCARD.search(path):
             entries = store.glob(path, detail=True)
@@ -148,11 +153,35 @@ def _remote_files(url: str) -> list[DataFile]:
         return [DataFile(path, PurePosixPath(path).name, partial(store.open, path), alone=True)]
     except InputError:
         raise
+    except StoreError as error:
+        raise InputError(str(error)) from None
     except FileNotFoundError:
         raise InputError(f"There is no file or folder {shown}.") from None
     except Exception as error:  # every store has exceptions of its own
         reason = describe(error).replace(url, shown)
         raise InputError(f"Cannot read {shown}: {reason}") from None
+
+
+def _s3_files(url: str) -> list[DataFile]:
+    from fsspec.utils import glob_translate
+
+    path = S3Path.parse(url)
+
+    def opener(key: str) -> BinaryIO:
+        return S3Path(path.bucket, key).open()
+
+    if path.is_file():
+        return [DataFile(path.key, path.name, path.open, alone=True)]
+    if keys := [file.key for file in path.walk()]:
+        return _select(url, path.key, keys, opener, by_glob=False)
+    if _WILDCARD.search(path.key):
+        pattern = re.compile(glob_translate(path.key))
+        files = S3Path(path.bucket).walk(_WILDCARD.split(path.key)[0])
+        keys = [file.key for file in files if pattern.match(file.key)]
+        return _select(url, _glob_root(path.key), keys, opener, by_glob=True)
+    if unquote(url) != url:
+        return _s3_files(unquote(url))
+    raise FileNotFoundError(url)
 
 
 def _connect(url: str) -> tuple[Any, str]:

@@ -2,31 +2,32 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from evalray.errors import InputError
 from evalray.report.run import Run
-from evalray.runs import RunFolder
+from evalray.runs import RunFolder, locks
+from evalray.runs.places import Place, as_place
 
 
-def refuse_run_data(path: Path, runs: Sequence[Run]) -> None:
+def refuse_run_data(path: Place, runs: Sequence[Run]) -> None:
     """Refuses the input of `runs`, and the results of any run, whether or not it is among them."""
-    target = path.resolve()
-    for folder, kept in _kept(target, runs):
-        if target.is_relative_to(kept.resolve()):
-            raise InputError(
-                f"-o {path} is where the run in '{folder}' keeps its data. Give another file."
-            )
+    for folder in _keepers(path.resolve(), runs):
+        raise InputError(
+            f"-o {path} is where the run in '{folder}' keeps its data. Give another file."
+        )
 
 
-def _kept(target: Path, runs: Sequence[Run]) -> Iterator[tuple[Path, Path]]:
+def _keepers(target: Place, runs: Sequence[Run]) -> Iterator[Place]:
+    """Names are compared first, so that no store is asked about anything but `target`."""
     for run in runs:
-        # The setting may as well be a URL or a glob, too long for a path.
-        with suppress(OSError, RuntimeError):
-            if (data := Path(run.manifest.settings.get("data", "")).expanduser()).is_file():
-                yield run.path, data
-    for folder in (*(run.folder for run in runs), *map(RunFolder, target.parents)):
-        if folder.manifest_path.is_file() and folder.samples_path.is_dir():
-            for kept in (folder.manifest_path, folder.summary_path, folder.samples_path):
-                yield folder.path, kept
-            yield folder.path, folder.path / ".lock"
+        # The setting may as well be another store's URL, or a glob that is too long for a path.
+        with suppress(InputError, OSError, RuntimeError):
+            data = as_place(run.manifest.settings.get("data") or "")
+            if data.resolve() == target and target.is_file():
+                yield run.path
+    above = (target, *target.parents)
+    for folder in (*(run.folder for run in runs), *map(RunFolder, above[1:])):
+        kept = (folder.manifest_path, folder.summary_path, folder.samples_path)
+        is_kept = any(one.resolve() in above for one in (*kept, folder.path / locks.NAME))
+        if is_kept and folder.manifest_path.is_file() and folder.samples_path.is_dir():
+            yield folder.path

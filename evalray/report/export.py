@@ -14,12 +14,12 @@ from typing import Any
 import pyarrow.compute as pc
 
 from evalray.errors import InputError, did_you_mean
-from evalray.files import replacing
 from evalray.report.destination import refuse_run_data
 from evalray.report.markdown import markdown_summary
 from evalray.report.pairing import check_group
 from evalray.report.run import Run
 from evalray.report.spreadsheet import csv_lines
+from evalray.runs.places import Place, as_place, writing
 from evalray.terminal import printable
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def export_run(
     group: str | None = None,
 ) -> None:
     """Write to `output`, or to standard output. A format of several files makes it a folder."""
-    path = None if output is None else Path(output).expanduser()
+    path = None if output is None else as_place(output)
     format = _choose_format(run, format, path)
     if group is not None:
         check_group(run, group)
@@ -70,7 +70,7 @@ def warn_if_unfinished(run: Run) -> None:
         logger.warning("The run in '%s' is unfinished, so some rows are missing.", run.path)
 
 
-def _choose_format(run: Run, format: str | None, path: Path | None) -> str:
+def _choose_format(run: Run, format: str | None, path: Place | None) -> str:
     formats = [*dict.fromkeys(_SUFFIXES.values()), *run.analysis.layouts]
     format = format or (_SUFFIXES.get(path.suffix.lower()) if path else None)
     if format is None:
@@ -124,11 +124,11 @@ def _print(content: Content) -> None:
     stream.flush()
 
 
-def _is_folder(output: str | Path | None, path: Path) -> bool:
+def _is_folder(output: str | Path | None, path: Place) -> bool:
     return str(output).endswith("/") or path.is_dir()
 
 
-def _save(run: Run, files: Mapping[Path, Content]) -> None:
+def _save(run: Run, files: Mapping[Place, Content]) -> None:
     """No file takes its place until all are written."""
     for path in files:
         refuse_run_data(path, [run])
@@ -136,9 +136,10 @@ def _save(run: Run, files: Mapping[Path, Content]) -> None:
             raise InputError(f"-o {path} is the run's report. Give another file.")
     with ExitStack() as drafts:
         for path, content in files.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
             # A pipe or a device such as /dev/stdout must not be replaced.
-            is_stream = path.exists() and not path.is_file()
-            draft = path if is_stream else drafts.enter_context(replacing(path.resolve()))
+            if isinstance(path, Path) and path.exists() and not path.is_file():
+                draft = path
+            else:
+                draft = drafts.enter_context(writing(path.resolve()))
             with draft.open("w", encoding="utf-8", newline="") as file:
                 file.writelines(content())

@@ -2,23 +2,26 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from evalray.data.s3 import StoreError
+from evalray.errors import InputError
 from evalray.runs import RunFolder
-from evalray.runs.location import resolve_output
+from evalray.runs.location import find_run
+from evalray.runs.places import Place
 from evalray.suites import find_suite
 
 
 class Run:
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
-        if not self.path.exists() and (moved := resolve_output(str(self.path))).exists():
-            self.path = moved
-        self.folder = RunFolder(self.path)
-        self.manifest = self.folder.read_manifest()
+    def __init__(self, path: str | Place) -> None:
+        try:
+            self.path = find_run(path)
+            self.folder = RunFolder(self.path)
+            self.manifest = self.folder.read_manifest()
+        except StoreError as error:
+            raise InputError(str(error)) from None
         self.analysis = find_suite(self.manifest.suite).analysis(self.folder)
 
     @property

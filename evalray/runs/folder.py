@@ -1,7 +1,9 @@
 """Reading a run folder."""
 
 import json
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +13,32 @@ from pydantic import ValidationError
 
 from evalray.errors import InputError
 from evalray.runs.manifest import FORMAT, Manifest
+from evalray.runs.places import Place, as_place
 
+# The key, in a shard's footer, of its run's fingerprint.
+STAMP = "evalray.fingerprint"
+_DOWNLOADS = 8
 _SUMMARY_KEYS = {"suite", "rows", "failed", "input", "groups", "metrics", "definitions", "notes"}
 _REPAIR = "Run its command again to compute what is missing."
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | Place) -> None:
+        self.path = as_place(path)
         self.manifest_path = self.path / "manifest.json"
         self.summary_path = self.path / "summary.json"
         self.report_path = self.path / "report.html"
         self.samples_path = self.path / "samples"
+        self._fingerprint: str | None = None
 
-    def shard_path(self, shard: int) -> Path:
+    def shard_path(self, shard: int) -> Place:
         return self.samples_path / f"shard-{shard:07d}.parquet"
 
     def saved_shards(self) -> list[int]:
         names = (path.stem.removeprefix("shard-") for path in self.shard_paths())
         return sorted(map(int, names))
 
-    def shard_paths(self) -> Iterator[Path]:
+    def shard_paths(self) -> Iterator[Place]:
         return self.samples_path.glob("shard-" + "[0-9]" * 7 + ".parquet")
 
     def read_manifest(self) -> Manifest:
@@ -40,9 +47,11 @@ class RunFolder:
             raise InputError(f"'{self.path}' {problem}. Give the folder that a run wrote with -o.")
         content = self._read_json(self.manifest_path)
         try:
-            return Manifest.model_validate(content)
+            manifest = Manifest.model_validate(content)
         except ValidationError:
             raise self._damaged(self.manifest_path) from None
+        self._fingerprint = manifest.fingerprint
+        return manifest
 
     def read_summary(self) -> dict[str, Any]:
         summary = self._read_json(self.summary_path)
@@ -51,9 +60,15 @@ class RunFolder:
         return summary
 
     def read_shard(self, shard: int, columns: Sequence[str] | None = None) -> pa.Table:
+        """InputError means that the shard is of no use; a store that fails raises another."""
         path = self.shard_path(shard)
         try:
-            with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            source = path if isinstance(path, Path) else pa.BufferReader(path.read_bytes())
+            with pq.ParquetFile(source, page_checksum_verification=True) as file:
+                # Such as an upload that was still under way when --overwrite replaced its run.
+                stamp = (file.metadata.metadata or {}).get(STAMP.encode())
+                if stamp and self._fingerprint and stamp != self._fingerprint.encode():
+                    raise InputError(f"{path} is from another run. {_REPAIR}")
                 return file.read(columns, use_threads=False)
         except (OSError, pa.ArrowException):
             raise InputError(f"{path} is damaged. {_REPAIR}") from None
@@ -68,11 +83,23 @@ class RunFolder:
             )
         if not saved:
             raise InputError(f"The run in '{self.path}' has saved no rows yet. {_REPAIR}")
-        return (self.read_shard(shard, columns) for shard in saved)
+        if isinstance(self.path, Path):
+            return (self.read_shard(shard, columns) for shard in saved)
+        return self._download(saved, columns)
 
-    def _read_json(self, path: Path) -> dict[str, Any]:
+    def _download(self, shards: list[int], columns: Sequence[str] | None) -> Iterator[pa.Table]:
+        """A few at a time, since each request is mostly waiting."""
+        with ThreadPoolExecutor(_DOWNLOADS) as pool:
+            started: deque[Future[pa.Table]] = deque()
+            for shard in shards:
+                started.append(pool.submit(self.read_shard, shard, columns))
+                if len(started) == _DOWNLOADS:
+                    yield started.popleft().result()
+            yield from (download.result() for download in started)
+
+    def _read_json(self, path: Place) -> dict[str, Any]:
         try:
-            content = json.loads(path.read_text(encoding="utf-8-sig"))
+            content = json.loads(path.read_bytes().decode("utf-8-sig"))
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
         except ValueError:
@@ -86,7 +113,7 @@ class RunFolder:
             )
         return content
 
-    def _damaged(self, path: Path) -> InputError:
+    def _damaged(self, path: Place) -> InputError:
         if path == self.summary_path:
             return InputError(f"{path} is damaged. Delete it: it is made again from the samples.")
         return InputError(

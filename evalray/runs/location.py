@@ -1,31 +1,74 @@
-"""Where a run folder goes."""
+"""Where a run folder goes, and where one is found."""
 
+import io
 import os
+import secrets
 import tempfile
 from pathlib import Path
 
+from evalray.data.s3 import S3Path, StoreError
 from evalray.errors import InputError
+from evalray.runs.folder import RunFolder
+from evalray.runs.places import Place, as_place
 from evalray.runs.writer import unwritable
 
 
-def resolve_output(output: str) -> Path:
+def resolve_output(output: str) -> Place:
     """A relative folder lies under EVALRAY_OUTPUT_ROOT, if that is set."""
-    if "://" in output:
-        raise InputError(f"-o {output}: a run folder must be on a file system. Give a path.")
-    path = Path(output).expanduser()
+    path = as_place(output)
+    if isinstance(path, S3Path) or path.is_absolute():
+        return path
     if root := os.environ.get("EVALRAY_OUTPUT_ROOT"):
-        return Path(root).expanduser() / path
-    # `ray job submit` runs in a temporary copy of the working directory, which Ray deletes.
-    in_rays_copy = "working_dir_files" in Path.cwd().parts
-    return Path.home() / "evalray" / path if in_rays_copy else path
+        return as_place(root) / path
+    return Path.home() / "evalray" / path if _in_rays_copy(Path.cwd()) else path
 
 
-def check_writable(path: Path) -> None:
-    """Leaves nothing behind, since the run may yet be refused."""
+def find_run(location: str | Place) -> Place:
+    """Where it says, or else where a run with that -o would have gone."""
+    path = as_place(location)
+    if isinstance(path, S3Path) or path.exists():
+        return path
+    return moved if (moved := resolve_output(str(path))).exists() else path
+
+
+def holds_run(location: str) -> bool:
     try:
+        return RunFolder(find_run(location)).manifest_path.is_file()
+    except (InputError, StoreError):
+        return False
+
+
+def check_writable(path: Place) -> None:
+    """Leaves nothing behind, since the run may yet be refused."""
+    if isinstance(path, S3Path):
+        return _check_store(path)
+    try:
+        if _in_rays_copy(path.resolve()):
+            raise InputError(
+                f"'{path}' is in Ray's copy of the working directory, which Ray deletes. Give -o "
+                "or EVALRAY_OUTPUT_ROOT a full path outside it, or s3://BUCKET/PATH."
+            )
         nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
         if not nearest.is_dir():
             raise unwritable(path, f"'{nearest}' is a file")
-        tempfile.TemporaryFile(dir=nearest).close()
+        return tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise unwritable(path, error.strerror) from None
+
+
+def _in_rays_copy(path: Path) -> bool:
+    """`ray job submit` runs in a temporary copy of the working directory."""
+    return "working_dir_files" in path.parts
+
+
+def _check_store(path: S3Path) -> None:
+    probe = path / f".probe-{secrets.token_hex(4)}"
+    try:
+        # First, since some stores make a mistyped bucket when it is written to.
+        next(path.walk(), None)
+        if path.is_file():
+            raise unwritable(path, "it is a file")
+        probe.upload(io.BytesIO())
+        probe.unlink()
+    except StoreError as error:
+        raise InputError(str(error).replace(str(probe), str(path))) from None

@@ -1,23 +1,28 @@
 """Writing a run folder: one writer at a time, each file whole or not at all."""
 
+import errno
 import json
+import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
 
+from evalray.data.s3 import StoreError
 from evalray.errors import EvalrayError, InputError
-from evalray.files import replacing
-from evalray.runs.folder import RunFolder
+from evalray.runs.folder import STAMP, RunFolder
+from evalray.runs.locks import lock_for
 from evalray.runs.manifest import Manifest, now
+from evalray.runs.places import Place, writing
 
 # Rows that were computed with other values of these must not be mixed.
 _BINDING_FACTS = ("backend", "dtype")
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_GO_ON = "What was saved is safe; {} and run the same command to go on."
 
 
 class RunWriter:
@@ -25,17 +30,12 @@ class RunWriter:
 
     def __init__(self, folder: RunFolder, manifest: Manifest, overwrite: bool = False) -> None:
         self.folder, self.manifest, self._overwrite = folder, manifest, overwrite
-        self._lock = FileLock(folder.path / ".lock", blocking=False)
+        self._lock = lock_for(folder.path)
         self._clock = time.monotonic()
 
     def __enter__(self) -> Self:
         try:
-            self.folder.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
-        except Timeout:
-            raise InputError(
-                f"Another run is writing to '{self.folder.path}'. Wait for it, or give another -o."
-            ) from None
         except OSError as error:
             raise unwritable(self.folder.path, error.strerror) from None
         try:
@@ -49,7 +49,9 @@ class RunWriter:
         try:
             if kind and self.manifest.status == "running":
                 self.manifest.status = "failed" if issubclass(kind, Exception) else "interrupted"
-                self._save_manifest()
+                # What ended the run, a full disk say, may stop this too, and is the better news.
+                with suppress(EvalrayError):
+                    self._save_manifest()
         finally:
             self._lock.release()
 
@@ -72,8 +74,13 @@ class RunWriter:
         self._save_manifest()
 
     def commit(self, shard: int, samples: pa.Table) -> None:
-        with self._writing(self.folder.shard_path(shard)) as draft:
-            pq.write_table(samples, draft, compression="zstd", write_page_checksum=True)
+        options = {"compression": "zstd", "write_page_checksum": True}
+        with (
+            self._writing(self.folder.shard_path(shard)) as draft,
+            pq.ParquetWriter(draft, samples.schema, **options) as file,
+        ):
+            file.write_table(samples)
+            file.add_key_value_metadata({STAMP: self.manifest.fingerprint})
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         """The manifest comes last: "finished" vouches for everything else."""
@@ -96,7 +103,8 @@ class RunWriter:
         if not folder.manifest_path.exists():
             self._refuse_strangers()
             self._save_manifest()
-        folder.samples_path.mkdir(exist_ok=True)
+        if isinstance(folder.samples_path, Path):
+            folder.samples_path.mkdir(exist_ok=True)
         for draft in folder.samples_path.glob(".shard-*.tmp"):
             draft.unlink()
 
@@ -113,13 +121,13 @@ class RunWriter:
 
     def _clear(self) -> None:
         folder = self.folder
-        if (
-            not (folder.samples_path.is_dir() and self._wrote_manifest())
-            and not folder.saved_shards()
-        ):
+        # S3 has no empty folders.
+        has_samples = not isinstance(folder.path, Path) or folder.samples_path.is_dir()
+        if not (has_samples and self._wrote_manifest()) and not folder.saved_shards():
             return self._refuse_strangers()
         # The manifest goes last, or a crash here would leave files that nothing accounts for.
         for path in (folder.summary_path, folder.report_path, *folder.shard_paths()):
+            self._lock.confirm()
             path.unlink(missing_ok=True)
         return folder.manifest_path.unlink(missing_ok=True)
 
@@ -141,21 +149,25 @@ class RunWriter:
         self.manifest.timings.seconds = round(self.manifest.timings.seconds + elapsed, 2)
         self._write_json(self.folder.manifest_path, self.manifest.model_dump(mode="json"))
 
-    def _write_json(self, path: Path, content: Mapping[str, Any]) -> None:
+    def _write_json(self, path: Place, content: Mapping[str, Any]) -> None:
         with self._writing(path) as draft:
             draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", "utf-8")
 
     @contextmanager
-    def _writing(self, path: Path) -> Iterator[Path]:
+    def _writing(self, path: Place) -> Iterator[Path]:
         try:
-            with replacing(path) as draft:
+            with writing(path) as draft:
                 yield draft
+                self._lock.confirm()
+        except StoreError as error:
+            raise EvalrayError(f"{error} {_GO_ON.format('mend the cause')}") from None
         except OSError as error:
-            raise EvalrayError(
-                f"Cannot write {path}: {error.strerror or error}. What was saved is safe; "
-                "mend the cause and run the same command to go on."
-            ) from None
+            # Arrow wraps the system's words in its own.
+            cause = os.strerror(error.errno) if error.errno else error
+            where = path if isinstance(path, Path) else f"{path} to the temporary folder"
+            remedy = "make room" if error.errno in _FULL else "mend the cause"
+            raise EvalrayError(f"Cannot write {where}: {cause}. {_GO_ON.format(remedy)}") from None
 
 
-def unwritable(path: Path, cause: str | None) -> InputError:
+def unwritable(path: Place, cause: str | None) -> InputError:
     return InputError(f"Cannot write the run to '{path}': {cause}. Give another folder with -o.")

@@ -1,0 +1,108 @@
+"""-d s3://, against seaweedfs."""
+
+import gzip
+import io
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from evalray.data import Source, read_documents, s3
+from evalray.errors import EvalrayError, InputError
+from tests.runs.seaweed import KEY, SECRET
+
+pytestmark = pytest.mark.storage
+
+
+def texts(location):
+    return [document.text for document in read_documents(Source(str(location)))]
+
+
+def put(path, content):
+    path.upload(io.BytesIO(content))
+    return path
+
+
+def test_files_folders_and_globs(prefix):
+    table = io.BytesIO()
+    pq.write_table(pa.table({"text": ["two"]}), table)
+    put(prefix / "news/a é+.csv.gz", gzip.compress(b"text\none\n"))
+    put(prefix / "news/deep/b[1].parquet", table.getvalue())
+    put(prefix / "news/_SUCCESS", b"")
+    put(prefix / "newsletter.csv", b"text\nnot in the folder\n")
+
+    assert texts(prefix / "news/a é+.csv.gz") == texts(prefix / "news/a%20é+.csv.gz") == ["one"]
+    assert texts(prefix / "news") == texts(f"{prefix}/news/") == ["one", "two"]
+    assert texts(prefix / "news/*") == ["one"]
+    assert texts(prefix / "**/*.parquet") == texts(prefix / "news/deep/b[1].parquet") == ["two"]
+    with pytest.raises(InputError, match=f"There is no file or folder {prefix}/new\\."):
+        texts(prefix / "new")
+    with pytest.raises(InputError, match="No file matches"):
+        texts(prefix / "*.txt")
+
+
+def test_an_object_reads_and_seeks_like_a_file(prefix, monkeypatch):
+    monkeypatch.setattr(s3, "_READ_AHEAD", 64)
+    draw = random.Random(0)
+    plain = io.BytesIO(draw.randbytes(1000))
+    with put(prefix / "bytes", plain.getvalue()).open() as remote:
+        for _ in range(40):
+            move = draw.choice([(draw.randrange(1100), 0), (0, 1), (-draw.randrange(1000), 2)])
+            count = draw.choice([-1, 0, 1, 63, 200])
+            assert remote.seek(*move) == plain.seek(*move)
+            assert remote.read(count) == plain.read(count)
+
+
+def test_an_object_that_is_replaced_while_it_is_read_is_an_error(prefix, monkeypatch):
+    monkeypatch.setattr(s3, "_READ_AHEAD", 8)
+    with put(prefix / "a.txt", b"a" * 100).open() as file:
+        file.read(8)
+        put(prefix / "a.txt", b"b" * 100)
+        with pytest.raises(EvalrayError, match="replaced meanwhile"):
+            file.read()
+
+
+def test_a_download_that_breaks_off_is_repeated_and_never_passes_for_the_file(store, prefix):
+    path = put(prefix / "book.txt", b"the whole of the book")
+    faults = ["half the reply"]
+    store.fault = lambda request: faults.pop() if faults and "Range" in request.headers else None
+    assert texts(path) == ["the whole of the book"]
+    assert not faults
+
+    store.fault = lambda request: "half the reply" if "Range" in request.headers else None
+    with pytest.raises(EvalrayError, match="Cannot read s3://"):
+        texts(path)
+
+
+def test_the_metadata_service_is_asked_only_without_keys(store, monkeypatch):
+    def asked():
+        return any(path.startswith("/latest/") for _, path in store.requests)
+
+    path = put(s3.S3Path("public", "open.txt"), b"for all")
+    assert texts(path) == ["for all"]
+    assert not asked()
+
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    assert texts(path) == ["for all"]
+    assert asked()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("AWS_SECRET_ACCESS_KEY", f"{SECRET}-mistyped", "Check AWS_ACCESS_KEY_ID"),
+        ("AWS_SECRET_ACCESS_KEY", "", "both keys"),
+        ("AWS_ACCESS_KEY_ID", f"{KEY}\n", "Check"),
+        ("AWS_ENDPOINT_URL", f"{KEY}:{SECRET}@127.0.0.1", "starts with http"),
+        ("AWS_PROFILE", "absent", "a profile that exists"),
+    ],
+)
+def test_bad_variables_are_explained_and_not_quoted(prefix, monkeypatch, name, value, message):
+    path = put(prefix / "a.txt", b"text")
+    monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match=message) as caught:
+        texts(path)
+    assert KEY not in str(caught.value)
+    assert SECRET not in str(caught.value)
