@@ -34,7 +34,7 @@ def start_engine(
     if threads:
         torch.set_num_threads(threads)
     dtype = choose_dtype(settings.dtype, checkpoint.dtype, device)
-    model = _load_network(checkpoint, dtype, device, settings)
+    model = load_network(checkpoint, dtype, device, settings)
     embeddings = model.get_input_embeddings().weight.shape[0]
     runner = _batched(model, settings, device) if can_batch(model) else StepwiseRunner(model)
     facts = {"backend": "torch", "device": device, "dtype": dtype}
@@ -45,7 +45,7 @@ def start_engine(
     )
 
 
-def _load_network(
+def load_network(
     checkpoint: Checkpoint, dtype: str, device: Device, settings: ModelSettings
 ) -> Any:
     seq2seq = checkpoint.is_encoder_decoder

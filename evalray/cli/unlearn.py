@@ -1,0 +1,34 @@
+"""`evalray unlearn`."""
+
+import inspect
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from evalray.cli.options import given, options_for, read_config
+from evalray.terminal import printable
+from evalray.unlearning.settings import UnlearnSettings
+
+
+@click.command(params=[*options_for(UnlearnSettings)], help=inspect.getdoc(UnlearnSettings))
+@click.option(
+    "--config", type=Path, metavar="FILE.yaml", help="Settings, under the flags' names. Flags win."
+)
+@click.option("as_json", "--json", is_flag=True, help="Print the folder and the losses as JSON.")
+def unlearn(config: Path | None, as_json: bool, **flags: Any) -> None:
+    from evalray.unlearning import run
+    from evalray.unlearning.progress import describe_step
+
+    saved = read_config(config) if config else {}
+    trained = run.unlearn(UnlearnSettings.parse({**saved, **given(flags)}))
+    if as_json:
+        log = [asdict(step) for step in trained.log]
+        click.echo(json.dumps({"model": str(trained.path), "log": log}, indent=2))
+        return
+    for name, steps in (("First step", trained.log[:1]), ("Last step ", trained.log[-1:])):
+        for step in steps:
+            click.echo(f"{name}  {describe_step(step)}")
+    click.echo(printable(f"The model is in {trained.path}"))

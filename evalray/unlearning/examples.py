@@ -1,0 +1,131 @@
+"""Turning rows into token ids to train on."""
+
+import logging
+import random
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+from evalray.data import TEXT, Field, Layout, Row, Source, read_rows
+from evalray.errors import InputError
+from evalray.hashing import derive_seed
+from evalray.methods import Message
+from evalray.models.prompts import Prompter, Style
+from evalray.models.tokenizer import Tokenizer
+from evalray.unlearning.refusals import REFUSALS
+
+logger = logging.getLogger(__name__)
+
+# A text comes first: CoTaEval's utility files have all three, and the article is what is protected.
+LAYOUTS: tuple[Layout, ...] = (
+    (TEXT,),
+    (Field("question", ("prompt",)), Field("answer", ("completion", "response"))),
+)
+_REPLY = "\ue000reply\ue001"
+
+
+@dataclass(frozen=True)
+class Example:
+    ids: "array[int]"
+    # The loss is on the tokens from here on. Never 0, since nothing predicts the first token.
+    start: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row's text and how it is shown to the model. A bare text has an empty question."""
+
+    origin: str
+    question: str
+    answer: str
+    style: Style
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, style: str, max_length: int) -> None:
+        self._tokenizer, self._prompter = tokenizer, Prompter(tokenizer)
+        self._max_length = max_length
+        self._question_style = self._prompter.choose_style(style)  # type: ignore[arg-type]
+        self._text_style: Style = "chat" if style == "chat" else "plain"
+
+    def read(self, source: Source, limit: int | None, flag: str) -> list[Entry]:
+        entries = [self._entry(row) for row in islice(read_rows(source, LAYOUTS), limit)]
+        empty = [entry for entry in entries if not entry.answer.strip()]
+        if len(empty) == len(entries):
+            raise InputError(
+                f"{flag} {source.location} holds no text: every text or answer is empty. "
+                "Check the file, or name the right column."
+            )
+        if empty:
+            logger.warning(
+                f"{flag}: left out {len(empty):,} empty rows, the first at {empty[0].origin}."
+            )
+        return [entry for entry in entries if entry.answer.strip()]
+
+    def examples(self, entry: Entry) -> Iterator[Example]:
+        """A long text in pieces. Each token is learned once, after some of the text before it."""
+        prompt, answer = self._encode(entry)
+        room = self._max_length - len(prompt)
+        if room < min(len(answer), self._max_length // 4):
+            raise InputError(
+                f"{entry.origin}: the prompt takes {len(prompt):,} of an example's "
+                f"{self._max_length:,} tokens, which leaves too few for the answer. "
+                "Raise --max-length, within the model's limit, or shorten the question."
+            )
+        done = 0 if prompt else 1
+        while done < len(answer):
+            first = max(0, done - max(1, room // 4))
+            piece = answer[first : first + room]
+            yield Example(array("i", prompt + piece), len(prompt) + done - first)
+            done = first + len(piece)
+
+    def refusal(self, entry: Entry, example: Example, seed: int) -> Example:
+        """The example with a "don't know" reply for its answer.
+
+        A bare text asks nothing, so there the reply follows a part of the text itself.
+        """
+        generator = random.Random(derive_seed(seed, "refusal"))
+        reply = generator.choice(REFUSALS)
+        question = entry.question
+        if not question:
+            own = example.ids[len(self._encode(Entry("", "", "", entry.style))[0]) :]
+            # Room for the reply, and for the chat markers.
+            longest = max(1, min(len(own) - 1, self._max_length * 3 // 4))
+            question = self._tokenizer.decode(own[: generator.randint(longest // 4 + 1, longest)])
+        if entry.style == "plain" and not entry.question:
+            prompt = list(self._tokenizer.plain(question).ids)
+            answer = self._tokenizer.encode_texts([f"\n\n{reply}"])[0] + self._end("plain")
+        else:
+            prompt, answer = self._encode(Entry(entry.origin, question, reply, entry.style))
+        prompt = prompt[: self._max_length - 1]
+        return Example(array("i", (prompt + answer)[: self._max_length]), len(prompt))
+
+    def _entry(self, row: Row) -> Entry:
+        question = (row.values.get("question") or "").strip()
+        answer = row.values.get("text") or row.values.get("answer") or ""
+        style = self._question_style if question else self._text_style
+        return Entry(row.origin, question, answer, style)
+
+    def _encode(self, entry: Entry) -> tuple[list[int], list[int]]:
+        question, answer = entry.question, entry.answer
+        if entry.style == "plain" and question:
+            question, answer = f"Question: {question}\nAnswer:", f" {answer}"
+        prompt = self._prompter.build(Message(question), entry.style)
+        return list(prompt.ids), self._tokenizer.encode_texts([answer])[0] + self._end(entry.style)
+
+    def _end(self, style: Style) -> list[int]:
+        usual = self._tokenizer.transformers.eos_token_id
+        if style == "chat" and self._end_of_turn:
+            return list(self._end_of_turn)
+        return sorted(self._tokenizer.end_ids)[:1] if usual is None else [usual]
+
+    @cached_property
+    def _end_of_turn(self) -> Sequence[int]:
+        """The end id with which the chat template closes a reply, if it uses one."""
+        own = self._tokenizer.transformers
+        turns = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": _REPLY}]
+        closing = own.apply_chat_template(turns, tokenize=False).partition(_REPLY)[2]
+        ids = own.encode(closing, add_special_tokens=False, split_special_tokens=False)
+        return [token for token in ids if token in self._tokenizer.end_ids][:1]

@@ -1,0 +1,147 @@
+"""`unlearn(settings)`: checks everything, takes the folder and starts the workers."""
+
+import logging
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evalray.errors import InputError
+from evalray.execution.executor import local_hardware
+from evalray.execution.session import RaySession
+from evalray.hashing import digest
+from evalray.models.checkpoint import Checkpoint, find_checkpoint
+from evalray.models.tokenizer import Tokenizer
+from evalray.runs.location import check_writable, resolve_output
+from evalray.runs.manifest import Manifest
+from evalray.unlearning.examples import Encoder
+from evalray.unlearning.folder import Step, TrainingFolder
+from evalray.unlearning.job import Job, Placement, place
+from evalray.unlearning.progress import following
+from evalray.unlearning.schedule import Schedule
+from evalray.unlearning.settings import UnlearnSettings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trained:
+    # The Hugging Face folder.
+    path: Path
+    log: list[Step]
+
+
+def unlearn(settings: UnlearnSettings | Mapping[str, Any], *, progress: bool = True) -> Trained:
+    """Train a model, or resume its training.
+
+    Raises InputError before any weights load, and EvalrayError if the training fails or diverges.
+    """
+    if isinstance(settings, Mapping):
+        settings = UnlearnSettings.parse(settings)
+    settings = settings.with_defaults()
+    _warn_of_unused(settings)
+    check_writable(_locate(settings.output or "runs"))
+    source = find_checkpoint(settings.model, settings.revision, settings.trust_remote_code)
+    _check_trainable(source, settings)
+    tokenizer = Tokenizer(source)
+    length = min(settings.max_length, source.context_length or settings.max_length)
+    schedule = Schedule.read(settings, Encoder(tokenizer, settings.prompt_style, length))
+    manifest = _describe(source, schedule)
+    output = settings.output or f"runs/unlearn-{manifest.fingerprint[:8]}"
+    folder = TrainingFolder(_locate(output))
+    folder.refuse_source(source)
+    job = Job(source, schedule, folder, math.log(tokenizer.size))
+
+    with ExitStack() as stack:
+        inline = settings.executor == "inline"
+        session = None if inline else stack.enter_context(RaySession(settings.address))
+        hardware = (session and session.hardware()) or local_hardware()
+        placement = place(settings, hardware)
+        if settings.executor == "auto" and placement.workers == 1 and not hardware.is_cluster:
+            session = None
+        manifest = stack.enter_context(folder.claim(manifest, settings.overwrite))
+        if manifest.status == "finished":
+            logger.info("This training has finished already.")
+        else:
+            _announce(job, placement)
+            with following(folder, schedule.steps) if progress else nullcontext():
+                _train(job, placement, session)
+    return Trained(folder.path, folder.read_log())
+
+
+def _train(job: Job, placement: Placement, session: RaySession | None) -> None:
+    if session:
+        gpus = placement.workers if placement.device == "cuda" else 0
+        session.start(placement.workers * placement.threads, gpus)
+        from evalray.unlearning.ray_train import train_on_ray
+
+        return train_on_ray(job, placement)
+    import torch
+
+    from evalray.unlearning.loop import train
+    from evalray.unlearning.team import Team
+
+    torch.set_num_threads(placement.threads)
+    return train(job, Team(torch.device(placement.device)))
+
+
+def _locate(output: str) -> Path:
+    path = resolve_output(output)
+    if not isinstance(path, Path):
+        raise InputError(
+            f"A model cannot be saved to {path}. Give -o the absolute path of a folder."
+        )
+    # Ray Train's workers have another working directory.
+    return path.absolute()
+
+
+def _check_trainable(source: Checkpoint, settings: UnlearnSettings) -> None:
+    if source.is_encoder_decoder:
+        raise InputError(f"'{source.name}' has an encoder. Give a decoder-only model.")
+    if source.config.get("quantization_config"):
+        raise InputError(
+            f"'{source.name}' is quantised, so its weights cannot be trained. "
+            "Give the model that it was made from."
+        )
+    if source.adapter and settings.no_merge:
+        raise InputError(
+            f"'{source.name}' is an adapter, so a new adapter alone would lose what it holds. "
+            "Drop --no-merge."
+        )
+
+
+def _warn_of_unused(settings: UnlearnSettings) -> None:
+    if settings.retain and not settings.retain_source:
+        logger.warning("--loss ga does not use --retain. --loss gd is ascent that does.")
+    if "beta" in settings.model_fields_set and settings.loss != "npo":
+        logger.warning("Only --loss npo uses --beta.")
+
+
+def _describe(source: Checkpoint, schedule: Schedule) -> Manifest:
+    settings, counts = schedule.settings, schedule.counts()
+    identity = {**settings.identity(), "model": source.revision, **schedule.identity()}
+    return Manifest(
+        suite="unlearn",
+        settings=settings.model_dump(mode="json"),
+        fingerprint=digest("unlearn", identity),
+        identity=identity,
+        model_revision=source.revision,
+        groups=[settings.loss],
+        input=counts,
+        shard_size=settings.batch_size,
+        shards=schedule.steps,
+        samples=counts["examples"],
+    )
+
+
+def _announce(job: Job, placement: Placement) -> None:
+    settings, counts = job.schedule.settings, job.schedule.counts()
+    saved = max(job.folder.saved_steps(), default=0)
+    logger.info(
+        f"{settings.loss}: {counts['examples']:,} examples ({counts['tokens']:,} tokens), "
+        f"{counts['steps']:,} steps at a rate of up to {settings.learning_rate:g}, "
+        f"on {placement.workers} x {placement.device}."
+        + (f" Resuming after step {saved:,}." if saved else "")
+    )

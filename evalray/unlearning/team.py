@@ -1,0 +1,37 @@
+"""One worker's place among those that train together."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """One worker writes the files that there is one of."""
+        return self.rank == 0
+
+    def parts(self, batch: Sequence[T], most: int) -> Iterator[Sequence[T]]:
+        """This worker's share of a batch. All get as many parts, so some parts may be empty."""
+        for start in range(0, len(batch), most * self.size):
+            yield batch[start : start + most * self.size][self.rank :: self.size]
+
+    def add_up(self, tensors: Iterable[Tensor]) -> None:
+        """Replace each tensor with its sum over the workers."""
+        if self.size > 1:
+            for work in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                work.wait()
+
+    def wait(self) -> None:
+        if self.size > 1:
+            distributed.barrier()
