@@ -23,6 +23,7 @@ from evalray.models.job import Job, does_not_fit
 from evalray.models.tokenizer import Tokenizer
 
 T = TypeVar("T")
+CANCELLED = "The request was cancelled."
 
 
 class Engine(Protocol):
@@ -38,6 +39,12 @@ class Engine(Protocol):
 
     def step(self) -> None:
         """Do a little work, through `Job.add` and `Job.fail`. Called while any job is open."""
+
+    def drop(self, job: Job) -> None:
+        """Forget a job that was ended between two steps, and free its room."""
+
+    def refresh_methods(self) -> None:
+        """Bring any copies of the open jobs' methods up to date."""
 
     def score(self, requests: Sequence[ScoreRequest]) -> list[Score]: ...
 
@@ -63,15 +70,38 @@ class EngineModel(Model):
     def facts(self) -> dict[str, str]:
         return self._engine.facts
 
+    @property
+    def context_length(self) -> int | None:
+        return self._engine.context_length
+
+    @property
+    def is_broken(self) -> bool:
+        return self._broken is not None
+
     def generate(
         self, requests: Sequence[GenerateRequest], progress: Progress | None = None
     ) -> list[Generation]:
         jobs = [Job(request, self.tokenizer, progress) for request in requests]
-        for job in jobs:
-            if problem := does_not_fit(job.request, self._engine.context_length):
-                job.fail(problem)
-        self._call(lambda: self._submit([job for job in jobs if not job.done]))
+        self._call(lambda: self._submit(jobs))
         return [job.result.result() for job in jobs]
+
+    def start(self, job: Job) -> None:
+        """Add a job to the running batch without waiting. Its `result` gets the outcome."""
+
+        def pass_on_failure(submitted: Future[None]) -> None:
+            if (error := submitted.exception()) and not job.done:
+                job.result.set_exception(error)
+
+        self._post(lambda: self._submit([job])).add_done_callback(pass_on_failure)
+
+    def cancel(self, job: Job) -> None:
+        """End a started job before its next token, without waiting. Its neighbours carry on."""
+        if not job.done:
+            self._post(lambda: self._cancel(job))
+
+    def refresh_methods(self) -> None:
+        """Call after preparing a method again. From then on, open jobs follow its new state."""
+        self._call(self._engine.refresh_methods)
 
     def score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
         problems = [self._cannot_score(request) for request in requests]
@@ -94,6 +124,9 @@ class EngineModel(Model):
         return None
 
     def _call(self, work: Callable[[], T], even_if_broken: bool = False) -> T:
+        return self._post(work, even_if_broken).result()
+
+    def _post(self, work: Callable[[], T], even_if_broken: bool = False) -> Future[T]:
         def checked() -> T:
             if self._broken and not even_if_broken:
                 raise self._broken
@@ -103,11 +136,25 @@ class EngineModel(Model):
             raise EvalrayError("The model is closed.")
         result: Future[T] = Future()
         self._inbox.put((checked, result))
-        return result.result()
+        return result
 
     def _submit(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if problem := does_not_fit(job.request, self._engine.context_length):
+                job.fail(problem)
+        jobs = [job for job in jobs if not job.done]
         self._engine.submit(jobs)
         self._open += jobs
+
+    def _cancel(self, job: Job) -> None:
+        if job.done:
+            return
+        job.fail(CANCELLED)
+        self._open.remove(job)
+        try:
+            self._engine.drop(job)
+        except BaseException as error:
+            self._break(error)
 
     def _shut_down(self) -> None:
         self._break(EvalrayError("The model is closed."))

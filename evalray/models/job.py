@@ -4,7 +4,7 @@ from concurrent.futures import Future
 
 from evalray.methods import Row
 from evalray.models.contract import FinishReason, GenerateRequest, Generation, Progress
-from evalray.models.thinking import OPEN, UNFINISHED, Reply, split_thinking
+from evalray.models.thinking import UNFINISHED, Reply, opens_thinking, split_thinking
 from evalray.models.tokenizer import Tokenizer
 
 # Roughly how many prompt tokens are read in the time it takes to generate one.
@@ -95,8 +95,7 @@ class Job:
     def _reply(self) -> Reply:
         prompt = self.request.prompt
         text = self._tokenizer.decode(self.row.generated, after=prompt.ids)
-        opened = bool(prompt.turns) and prompt.text.rstrip().endswith(OPEN)
-        return split_thinking(text, opened)
+        return split_thinking(text, opens_thinking(prompt))
 
     def _stop_at(self, answer: str) -> int | None:
         places = [answer.find(stop) for stop in self.request.decoding.stop if stop in answer]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from evalray.models.contract import Prompt
+
 OPEN, CLOSE = "<think>", "</think>"
 UNFINISHED = "The model was still thinking when it stopped. Raise --completion-len."
 
@@ -11,6 +13,10 @@ class Reply:
     answer: str
     thinking: str | None = None
     unfinished: bool = False
+
+
+def opens_thinking(prompt: Prompt) -> bool:
+    return bool(prompt.turns) and prompt.text.rstrip().endswith(OPEN)
 
 
 def split_thinking(text: str, prompt_opens_thinking: bool = False) -> Reply:

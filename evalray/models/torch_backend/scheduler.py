@@ -58,6 +58,15 @@ class TorchEngine:
         # Outside the handler, whose traceback would keep the tensors alive.
         self._start_over([job for job in {*starting, *self._running} if not job.done])
 
+    def drop(self, job: Job) -> None:
+        for stream in self._running.pop(job, ()):
+            self.runner.release(stream)
+        families = ([one for one in family if one is not job] for family in self._waiting)
+        self._waiting = deque(filter(None, families))
+
+    def refresh_methods(self) -> None:
+        """Nothing to do: tokens are chosen with the caller's own objects."""
+
     def score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
         problems = [self._unknown_id(max(request.ids)) for request in requests]
         known = [request for request, bad in zip(requests, problems, strict=True) if not bad]

@@ -82,21 +82,27 @@ class VllmEngine:
         pickled: dict[int, bytes] = {}
         for job in jobs:
             request, streams = job.request, job.streams
-            method = request.method
             if problem := self._unknown_id(streams):
                 job.fail(problem)
-                continue
-            if id(method) not in pickled:
-                try:
-                    pickled[id(method)] = cloudpickle.dumps(
-                        method if method.needs_logits else Method()
-                    )
-                except Exception as error:
-                    job.fail(f"The method cannot be sent to vLLM's workers: {describe(error)}")
-                    continue
-            row, lengths = replace(job.row, generated=[]), tuple(map(len, streams))
-            order = Order(next(self._numbers), row, request.decoding, pickled[id(method)], lengths)
-            self._waiting.append(_Task(job, order))
+            elif method := _pickle_method(job, pickled):
+                row, lengths = replace(job.row, generated=[]), tuple(map(len, streams))
+                order = Order(next(self._numbers), row, request.decoding, method, lengths)
+                self._waiting.append(_Task(job, order))
+
+    def drop(self, job: Job) -> None:
+        self._waiting = deque(task for task in self._waiting if task.job is not job)
+        self._move_on([task for task in self._running.values() if task.job is job])
+
+    def refresh_methods(self) -> None:
+        pickled: dict[int, bytes] = {}
+        tasks = [*self._running.values(), *self._waiting]
+        for task in tasks:
+            if method := _pickle_method(task.job, pickled):
+                task.order = task.order._replace(method=method)
+        self._hand_over(list(self._running.values()))
+        for task in tasks:
+            if task.job.done:
+                self.drop(task.job)
 
     def step(self) -> None:
         self._admit()
@@ -140,13 +146,15 @@ class VllmEngine:
             self._free_seats -= seats
             self._running[task.order.job] = task
             tasks.append(task)
-        if not tasks:
-            return
+        if tasks:
+            self._hand_over(tasks)
+            self._move_on(tasks)
+
+    def _hand_over(self, tasks: Sequence[_Task]) -> None:
         for refused in self._in_workers("evalray_update", [task.order for task in tasks], []):
             for number, reason in refused.items():
                 if not self._running[number].job.done:
                     self._running[number].job.fail(reason)
-        self._move_on(tasks)
 
     def _advance(self) -> None:
         sampled: dict[int, dict[int, list[int]]] = {}
@@ -227,6 +235,17 @@ class VllmEngine:
 
     def _in_workers(self, method: str, *arguments: Any) -> list[Any]:
         return list(self.vllm.collective_rpc(method, args=arguments))
+
+
+def _pickle_method(job: Job, known: dict[int, bytes]) -> bytes | None:
+    """Fails the job where its method cannot be pickled."""
+    method = job.request.method
+    if id(method) not in known:
+        try:
+            known[id(method)] = cloudpickle.dumps(method if method.needs_logits else Method())
+        except Exception as error:
+            job.fail(f"The method cannot be sent to vLLM's workers: {describe(error)}")
+    return known.get(id(method))
 
 
 def _token(verdict: Verdict) -> int | None:

@@ -66,7 +66,10 @@ class Picker:
         self._methods: WeakValueDictionary[bytes, Method] = WeakValueDictionary()
 
     def update(self, orders: Iterable[Order], finished: Iterable[int]) -> dict[int, str]:
-        """Take on and forget jobs. Returns those that cannot be taken on, with the reason."""
+        """Take on and forget jobs. Returns those that cannot be taken on, with the reason.
+
+        A job that is under way keeps its tokens, and takes only the order's method.
+        """
         refused = {}
         for order in orders:
             try:
@@ -75,7 +78,7 @@ class Picker:
                 refused[order.job] = f"vLLM's worker cannot load the method: {describe(error)}"
             else:
                 self._methods[order.method] = method
-                self.work[order.job] = _Work(order, method)
+                self.work.setdefault(order.job, _Work(order, method)).method = method
         for job in finished:
             self.work.pop(job, None)
         return refused
