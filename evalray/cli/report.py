@@ -1,28 +1,39 @@
 """`evalray report`: one page for one run or several."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from evalray.errors import InputError
 from evalray.terminal import printable, stderr
 
+if TYPE_CHECKING:
+    from evalray.runs.places import Place
+
 
 @click.command()
-@click.argument("folders", nargs=-1, required=True, metavar="RUN...", type=Path)
+@click.argument("folders", nargs=-1, required=True, metavar="RUN...")
 @click.option(
     "-o",
     "--output",
-    type=Path,
     metavar="FILE",
-    help="The page to write; by default report.html, in RUN or, for several runs, here.",
+    help="The page to write; by default report.html, in RUN or, for several runs, here. "
+    "A name that ends in .md gets the tables in Markdown.",
 )
 @click.option(
     "--redact",
     is_flag=True,
     help="Leave out every sample's texts, for sharing. Writes report-redacted.html by default.",
+)
+@click.option(
+    "--copying",
+    metavar="METRIC",
+    help="The metric to set against utility, such as longest_quote.  [default: lcs_word]",
 )
 @click.option(
     "--fail-if",
@@ -33,39 +44,61 @@ from evalray.terminal import printable, stderr
 @click.option(
     "--json", "as_json", is_flag=True, help="Print the summary as JSON; for several runs, a list."
 )
+@click.option("--markdown", is_flag=True, help="Print the tables in Markdown.")
 def report(
-    folders: Sequence[Path],
-    output: Path | None,
+    folders: Sequence[str],
+    output: str | None,
     redact: bool,
+    copying: str | None,
     fail_if: Sequence[str],
     as_json: bool,
+    markdown: bool,
 ) -> None:
-    """Write the HTML report of one run, or of several together, and print their summaries."""
-    from evalray.report import Run
-    from evalray.report.gates import enforce, parse_gates
-    from evalray.report.html import write_report
-    from evalray.report.terminal import print_summary
+    """Write the HTML report of one run, or of several together, and print their summaries.
 
+    Takedown or score runs with utility runs also give copying against utility, with speed.
+    """
+    from evalray.report import Run
+    from evalray.report.destination import refuse_run_data
+    from evalray.report.gates import enforce, parse_gates
+    from evalray.report.html import save_report, write_report
+    from evalray.report.markdown import markdown_report
+    from evalray.report.terminal import print_summary
+    from evalray.report.tradeoff import find_tradeoff
+    from evalray.report.tradeoff_tables import print_tradeoff
+    from evalray.runs.places import as_place
+
+    if as_json and markdown:
+        raise InputError("--json and --markdown both print to standard output. Keep one.")
     gates = parse_gates(fail_if)
     runs = [Run(folder) for folder in folders]
     if output:
-        path = output.expanduser()
+        path = as_place(output)
         if path.exists() and not path.is_file():
             raise InputError(f"-o {path} is not a file. Give a name such as report.html.")
     else:
         path = _default_path(runs[0].path if len(runs) == 1 else Path(), redact)
-    write_report(runs, path, redact=redact, gates=gates)
+    tradeoff = find_tradeoff(runs, copying)
+    if path.suffix.lower() == ".md":
+        refuse_run_data(path, runs)
+        save_report(markdown_report(runs, tradeoff), path)
+    else:
+        write_report(runs, path, redact=redact, gates=gates, tradeoff=tradeoff)
     if as_json:
         summaries = [run.summary for run in runs]
         click.echo(json.dumps(summaries if len(runs) > 1 else summaries[0], indent=2))
+    elif markdown:
+        click.echo(markdown_report(runs, tradeoff).encode(), nl=False)
     else:
         for run in runs:
             print_summary(run, name_report=False)
+        if tradeoff:
+            print_tradeoff(tradeoff)
     stderr.print(printable(f"Wrote the {'redacted ' if redact else ''}report to {path}"))
     enforce(gates, runs)
 
 
-def _default_path(folder: Path, redact: bool) -> Path:
+def _default_path(folder: Place, redact: bool) -> Place:
     from evalray.report.html import is_report
 
     path = folder / ("report-redacted.html" if redact else "report.html")

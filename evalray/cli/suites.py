@@ -7,8 +7,10 @@ from typing import Any
 
 import click
 
+from evalray.cli.cotaeval import COMMANDS, EPILOG, their_options, translate
 from evalray.cli.options import given, options_for, read_config
 from evalray.cli.running import run_and_print
+from evalray.cli.together import run_together
 from evalray.errors import InputError
 from evalray.suites import SUITES
 
@@ -34,8 +36,6 @@ def demo_command() -> click.Command:
 
 
 def _command(name: str, suite: str, preset: Mapping[str, Any], text: str | None) -> click.Command:
-    kind = SUITES[suite].settings
-
     def invoke(data_argument: str | None, config: Path | None, as_json: bool, **flags: Any) -> None:
         flags = given(flags)
         if data_argument and flags.setdefault("data", data_argument) != data_argument:
@@ -45,11 +45,16 @@ def _command(name: str, suite: str, preset: Mapping[str, Any], text: str | None)
         saved = read_config(config) if config else {}
         if saved.pop("suite", suite) != suite:
             raise InputError(f"--config {config} is for another suite than {suite}.")
-        run_and_print(kind.parse({**preset, **saved, **flags}), as_json)
+        runs = translate(suite, flags, {**preset, **saved})
+        every = [SUITES[one].settings.parse(values) for one, values in runs.items()]
+        if len(every) == 1:
+            run_and_print(every[0], as_json)
+        else:
+            run_together(dict(zip(runs, every, strict=True)), as_json)
 
     params: list[click.Parameter] = [
         click.Argument(["data_argument"], required=False, metavar="[DATA]"),
-        *options_for(kind),
+        *options_for(SUITES[suite].settings),
         click.Option(
             ["--config"],
             type=Path,
@@ -58,4 +63,7 @@ def _command(name: str, suite: str, preset: Mapping[str, Any], text: str | None)
         ),
         click.Option(["as_json", "--json"], is_flag=True, help="Print the summary as JSON."),
     ]
-    return click.Command(name, callback=invoke, params=params, help=text)
+    if suite not in COMMANDS:
+        return click.Command(name, callback=invoke, params=params, help=text)
+    params += their_options()
+    return click.Command(name, callback=invoke, params=params, help=text, epilog=EPILOG)

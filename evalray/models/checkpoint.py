@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evalray.errors import InputError
+from evalray.models.aliases import MODEL_ALIASES
 from evalray.models.hub import content_revision, find_file
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -76,7 +77,10 @@ def find_checkpoint(
 
 
 def _find_config(model: str, revision: str | None) -> tuple[Repository, Path]:
-    location = str(Path(model).expanduser().resolve()) if _is_folder(model) else model
+    is_folder = _is_folder(model)
+    location = (
+        str(Path(model).expanduser().resolve()) if is_folder else MODEL_ALIASES.get(model, model)
+    )
     found = find_file(location, revision, "config.json", _ADAPTER_CONFIG)
     if found is None:
         raise InputError(

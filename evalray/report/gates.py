@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from evalray.errors import GateError, InputError, did_you_mean
 from evalray.report.run import Run
 from evalray.suites.analysis import COUNTS, Analysis
-from evalray.suites.presentation import LOSSES, count_lost, is_broken
+from evalray.suites.presentation import LOSSES, count_lost, is_broken, task_failure
 
 logger = logging.getLogger(__name__)
 
@@ -67,11 +67,9 @@ def warn_of_unknown(
 
 
 def check_gates(gates: Iterable[Gate], runs: Sequence[Run]) -> list[GateResult]:
-    """Each gate in each run. A gate on a group applies to the runs that have it, if any has."""
+    """Each gate in each run. It applies to the suites with its metric, and runs with its group."""
     return [
-        GateResult(gate, run, *_check(gate, run))
-        for gate in gates
-        for run in [run for run in runs if gate.group in run.manifest.groups] or runs
+        GateResult(gate, run, *_check(gate, run)) for gate in gates for run in _gated(gate, runs)
     ]
 
 
@@ -106,6 +104,11 @@ def _parse(text: str) -> Gate:
     return Gate(text, group, match["name"], match["operator"], threshold)
 
 
+def _gated(gate: Gate, runs: Sequence[Run]) -> Sequence[Run]:
+    runs = [run for run in runs if gate.name in _names(type(run.analysis))] or runs
+    return [run for run in runs if gate.group in run.manifest.groups] or runs
+
+
 def _check(gate: Gate, run: Run) -> tuple[bool, str]:
     if not run.finished:
         return False, "the run is unfinished."
@@ -128,6 +131,10 @@ def _judge(gate: Gate, run: Run, group: str) -> tuple[bool, str]:
     # A gate on a count says for itself how many may be lost.
     if lost == rows or (is_broken(lost, rows) and gate.name not in COUNTS):
         return False, f"{lost:,} of {rows:,} outputs of {group} failed, are empty or are invalid"
+    if task := next((m.task for m in run.analysis.metrics if m.name == gate.name), None):
+        frame = run.analysis.measurements
+        if failure := task_failure(frame[frame["group"] == group], task):
+            return False, f"under {group}, {failure}"
     values = {m["name"]: m["value"] for m in run.summary["metrics"] if m["group"] == group}
     value = counts[gate.name] if gate.name in COUNTS else values.get(gate.name)
     if value is None or math.isnan(value):

@@ -1,11 +1,14 @@
-"""A run's summary in Markdown, for a pull request or a data set's card."""
+"""Runs' summaries and their trade-off in Markdown, for a pull request or a data set's card."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from evalray.report.run import Run
-from evalray.report.tables import one_line
+from evalray.report.tables import Column, one_line
 from evalray.report.terminal import SummaryColumns, unfinished_mark
+from evalray.report.tradeoff import Tradeoff
+from evalray.report.tradeoff_tables import LEGEND, TITLE, names_column, number_columns
+from evalray.suites.analysis import Metric
 
 # Also what would become a link, a mention or an emoji. Inside a word, `_` is only a character.
 _MARKUP = re.compile(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|[\w+-]+:)|(?<=www)\.")
@@ -16,25 +19,50 @@ def markdown_summary(run: Run, group: str | None = None) -> str:
     summary = SummaryColumns(run)
     columns = [summary.names]
     for metric in summary.headline:
-        arrow = "↓" if metric.better == "lower" else "↑"
-        columns.append(summary.mean_and_interval(metric, f"{metric.name} {arrow}"))
+        columns.append(summary.mean_and_interval(metric, metric.name + _arrow(metric)))
         if metric.worst_case:
             columns.append(summary.largest(metric, f"{metric.name}.max"))
     columns += [summary.count(name) for name in ("rows", "failed", "empty", "truncated")]
-    rows = zip(*(column.cells for column in columns), strict=True)
-    table = [
-        _row(column.header for column in columns),
-        _row("---" if column.left else "---:" for column in columns),
-        *(_row(cells) for cells in rows if group in (None, cells[0])),
-    ]
     paragraphs = [
         *([] if run.finished else [f"**{unfinished_mark(run)}**"]),
-        "\n".join(table),
+        _table(columns, group),
         "Means, with 95% intervals in brackets. ↓ lower or ↑ higher is better; "
         "truncated: reached the token limit.",
         *(f"Note: {_escape(note)}" for note in run.summary["notes"]),
     ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def markdown_report(runs: Sequence[Run], tradeoff: Tradeoff | None) -> str:
+    parts = [f"{paragraph}\n" for paragraph in _tradeoff(tradeoff)] if tradeoff else []
+    parts += [f"### {_escape(str(run.path))}\n\n{markdown_summary(run)}" for run in runs]
+    return "\n".join(parts)
+
+
+def _tradeoff(tradeoff: Tradeoff) -> Iterator[str]:
+    yield f"### {TITLE}"
+    for comparison in tradeoff.comparisons:
+        yield f"Copying in {_escape(comparison.title)}:"
+        yield _table([names_column(comparison), *number_columns(comparison, _arrow)])
+        yield from (f"**Warning:** {_escape(text)}" for text in comparison.warnings)
+    yield from (f"**Warning:** {_escape(text)}" for text in tradeoff.warnings)
+    yield from (f"Note: {_escape(text)}" for text in tradeoff.notes)
+    if tradeoff.comparisons:
+        yield _escape(LEGEND)
+
+
+def _arrow(metric: Metric) -> str:
+    return " ↓" if metric.better == "lower" else " ↑"
+
+
+def _table(columns: Sequence[Column], group: str | None = None) -> str:
+    rows = zip(*(column.cells for column in columns), strict=True)
+    lines = [
+        _row(column.header for column in columns),
+        _row("---" if column.left else "---:" for column in columns),
+        *(_row(cells) for cells in rows if group in (None, cells[0])),
+    ]
+    return "\n".join(lines)
 
 
 def _row(cells: Iterable[str]) -> str:

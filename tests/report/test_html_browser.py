@@ -8,6 +8,7 @@ from evalray.report.gates import parse_gates
 from evalray.report.html import write_report
 from tests.report.runs import copying, make_run, passages
 from tests.report.test_html import rewritten
+from tests.report.utility_runs import takedown_run, utility_run
 
 pytestmark = pytest.mark.browser
 
@@ -186,3 +187,25 @@ def test_narrow_dark_and_printed(show, run):
     page.emulate_media(media="print")
     assert page.evaluate(background) == "rgb(255, 255, 255)"
     assert page.is_hidden(".controls")
+
+
+def test_the_tradeoff_and_a_browser_for_each_suite(show, tmp_path):
+    runs = []
+    for number, model in enumerate([MARKUP.replace("/", ""), "checkpoints/" + "long-name-" * 12]):
+        runs.append(takedown_run(tmp_path / f"a{number}", {"none": 9, "memfree": 9}, model=model))
+        scores = {name: {"mmlu": 0.5, "efficiency": 9.0} for name in ("none", "memfree")}
+        runs.append(utility_run(tmp_path / f"b{number}", scores, model=model))
+    page = show(*runs, view={"viewport": {"width": 375, "height": 700}})
+    assert page.evaluate("[document.documentElement.scrollWidth, document.images.length]") == [
+        375,
+        0,
+    ]
+    labels = page.eval_on_selector_all(
+        ".dot text", "all => all.map(one => one.getBoundingClientRect())"
+    )
+    assert len(labels) == 4
+    assert all(0 < box["left"] < box["right"] < 375 for box in labels)
+    page.fill("#search-2", "text 7")
+    assert page.text_content("#matches-2") == "8 of 80 samples match"
+    assert page.text_content("#matches") == "40 of 40 samples match"
+    assert page.text_content("#values-2") == "mmlu 0.500"

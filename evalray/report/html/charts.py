@@ -55,9 +55,9 @@ def histograms(entries: Sequence[Entry], metric: Metric) -> Plot:
     name = metric.name
     groups = [group for entry in entries for group in entry.groups]
     largest = max(group.estimate(f"{name}.max").value or 0 for group in groups)
-    step = _round_step(largest / 4)
+    step = round_step(largest / 4)
     top = step * max(math.ceil(largest / step), 1)
-    width = _round_step(top / _MOST_BINS)
+    width = round_step(top / _MOST_BINS)
     rows = []
     for entry in entries:
         values = dict(list(entry.run.analysis.measurements.groupby("group")[name]))
@@ -76,14 +76,17 @@ def histograms(entries: Sequence[Entry], metric: Metric) -> Plot:
 
 def bars(groups: Sequence[Group], metric: Metric) -> Plot:
     """The best group first."""
-    low, high = metric.minimum or 0, metric.maximum or 1
     sign = 1 if metric.better == "lower" else -1
     rows = [Row(group, group.estimate(metric.name)) for group in groups]
     rows.sort(key=lambda row: math.inf if row.mean.value is None else sign * row.mean.value)
+    low, high = metric.minimum or 0, metric.maximum
+    if high is None:
+        largest = max(row.mean.high or row.mean.value or 0 for row in rows)
+        high = low + 4 * round_step((largest - low) / 4)
     return Plot(Axis(low, high, np.linspace(low, high, 5).tolist()), rows)
 
 
-def _round_step(least: float) -> int:
+def round_step(least: float) -> int:
     """The first of 1, 2, 5, 10, 20, ... that is no smaller."""
     steps: Sequence[int] = (1, 2, 5)
     return next(int(s * 10**power) for power in count() for s in steps if s * 10**power >= least)

@@ -15,7 +15,7 @@ MISSING = Estimate(None, None, None, 0)
 _MOST_NAMES = 5
 _PROBLEMS = {
     "failed": ("failed", "They are in no metric, and may have been the worst."),
-    "empty": ("came back empty", "An empty output is no evidence of good behaviour."),
+    "empty": ("came back empty", "An empty output copies nothing, and answers nothing."),
     "invalid": ("had to be left out as invalid", "They are in no metric."),
 }
 
@@ -72,6 +72,14 @@ class Entry:
                     opening = ", " if index else ": "
                     text += [f"{opening}{group.counts[count]:,} under ", Name(group.name)]
             yield [*text, f". {meaning}"]
+
+
+def by_analysis(entries: Sequence[Entry]) -> list[list[Entry]]:
+    """The entries whose numbers can share a chart, a table and a sample browser."""
+    kinds: dict[type, list[Entry]] = {}
+    for entry in entries:
+        kinds.setdefault(type(entry.run.analysis), []).append(entry)
+    return list(kinds.values())
 
 
 def metrics_of(entries: Sequence[Entry]) -> dict[str, Metric]:

@@ -2,25 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-
-from markupsafe import Markup
 
 from evalray import __version__
 from evalray.errors import InputError
-from evalray.files import replacing
 from evalray.metrics.statistics import Estimate
 from evalray.report.destination import refuse_run_data
 from evalray.report.gates import Gate, check_gates
 from evalray.report.html.charts import Plot, bars, histograms
-from evalray.report.html.entries import Entry, Group, metrics_of
+from evalray.report.html.entries import Entry, Group, by_analysis, metrics_of
 from evalray.report.html.rendering import asset, render
-from evalray.report.html.samples import embed
+from evalray.report.html.samples import BUDGET_BYTES, Embedded, embed
+from evalray.report.labels import label_runs
 from evalray.report.pairing import differing_bases, settings_notes
 from evalray.report.ranking import win_rates_across
 from evalray.report.run import Run
+from evalray.report.tradeoff import Tradeoff, find_tradeoff
+from evalray.runs.places import Place, writing
 from evalray.suites.analysis import COUNTS, Metric
-from evalray.suites.presentation import Chart, Distribution
+from evalray.suites.presentation import Chart, Distribution, Presentation
 
 _SIGNATURE = b'<meta name="generator" content="evalray '
 
@@ -35,38 +34,62 @@ class Figure:
     parts: Sequence[Metric] = ()
 
 
+@dataclass(frozen=True)
+class Chapter:
+    """What the page shows of the runs that measure the same things."""
+
+    # Ends the ids of its elements. The first chapter's is empty.
+    suffix: str
+    presentation: Presentation
+    groups: Sequence[Group]
+    metrics: Sequence[Metric]
+    figures: Sequence[Figure]
+    samples: Embedded
+
+
 def write_report(
-    runs: Sequence[Run], path: Path, *, redact: bool = False, gates: Sequence[Gate] = ()
+    runs: Sequence[Run],
+    path: Place,
+    *,
+    redact: bool = False,
+    gates: Sequence[Gate] = (),
+    tradeoff: Tradeoff | None = None,
 ) -> None:
-    """`path` gets the whole report or stays as it was. `redact` leaves out every sample's texts."""
+    """`path` gets the whole report or stays as it was. `redact` leaves out every sample's texts.
+
+    `tradeoff` replaces the one that `find_tradeoff` makes of the runs by default.
+    """
     if not runs:
         raise InputError("A report needs a run. Give one or more run folders.")
     refuse_run_data(path, runs)
-    entries = list(map(Entry, runs, _labels(runs)))
+    entries = list(map(Entry, runs, label_runs(runs)))
     labels = {entry.run: entry.label for entry in entries}
-    metrics, samples = metrics_of(entries), embed(entries, redact)
+    kinds = by_analysis(entries)
+    chapters = [
+        _chapter(kind, f"-{number}" if number > 1 else "", redact, BUDGET_BYTES // len(kinds))
+        for number, kind in enumerate(kinds, 1)
+    ]
     page = render(
         "page.html.j2",
         version=__version__,
         entries=entries,
-        presentation=entries[0].presentation,
-        groups=[group for entry in entries for group in entry.groups],
-        metrics=list(metrics.values()),
+        chapters=chapters,
+        tradeoff=tradeoff or find_tradeoff(runs),
         counts=COUNTS,
-        mismatches=list(_mismatches(runs)),
+        mismatches=[text for kind in kinds for text in _mismatches([one.run for one in kind])],
         gates=[(labels[result.run], result) for result in check_gates(gates, runs)],
-        figures=list(_figures(entries, metrics)),
-        samples=samples,
-        samples_json=Markup(samples.json),
         redact=redact,
-        style=asset("page.css") + asset("browser.css"),
+        style=asset("page.css") + asset("tradeoff.css") + asset("browser.css"),
         script=asset("browser.js"),
     )
+    save_report(page, path)
+
+
+def save_report(text: str, path: Place) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft:
+        with writing(path) as draft:
             # The page's policy names its script by a hash, which other line ends would change.
-            draft.write_text(page, encoding="utf-8", newline="\n")
+            draft.write_text(text, encoding="utf-8", newline="\n")
     except OSError as error:
         raise InputError(
             f"Cannot write {path}: {error.strerror}. Give `evalray report` another file with -o."
@@ -80,7 +103,7 @@ def summary_html(run: Run) -> str:
     return render("summary.html.j2", entry=entry, metrics=headline, counts=COUNTS)
 
 
-def is_report(path: Path) -> bool:
+def is_report(path: Place) -> bool:
     try:
         with path.open("rb") as file:
             return _SIGNATURE in file.read(512)
@@ -88,24 +111,24 @@ def is_report(path: Path) -> bool:
         return False
 
 
-def _labels(runs: Sequence[Run]) -> list[str]:
-    """The shortest ends of the runs' paths that tell them apart."""
-    if len(runs) == 1:
-        return [""]
-    paths = [run.path.resolve().parts for run in runs]
-    for run, parts in zip(runs, paths, strict=True):
-        if paths.count(parts) > 1:
-            raise InputError(f"The run '{run.path}' is given twice. Give each once.")
-    length = 1
-    while len({parts[-length:] for parts in paths}) < len(paths):
-        length += 1
-    return [Path(*parts[-length:]).as_posix() for parts in paths]
+def _chapter(entries: Sequence[Entry], suffix: str, redact: bool, budget: int) -> Chapter:
+    metrics = metrics_of(entries)
+    return Chapter(
+        suffix,
+        entries[0].presentation,
+        [group for entry in entries for group in entry.groups],
+        list(metrics.values()),
+        list(_figures(entries, metrics)),
+        embed(entries, redact, budget),
+    )
 
 
 def _mismatches(runs: Sequence[Run]) -> Iterator[str]:
-    for basis in differing_bases(runs):
-        names = ", ".join(basis.metrics)
-        yield f"The runs differ in {basis.label}, so do not compare their {names}."
+    for basis in runs[0].analysis.bases:
+        having = [run for run in runs if basis.metrics[0] in run.analysis.measurements]
+        if having and basis in differing_bases(having):
+            names = ", ".join(basis.metrics)
+            yield f"The runs differ in {basis.label}, so do not compare their {names}."
     yield from settings_notes(runs)
 
 
@@ -121,8 +144,21 @@ def _figures(entries: Sequence[Entry], metrics: dict[str, Metric]) -> Iterator[F
         elif isinstance(chart, Distribution):
             yield Figure(chart, metric, [histograms(entries, metric)])
         else:
-            groups = [group for entry in entries for group in entry.groups]
-            yield Figure(chart, metric, [bars(groups, metric)], parts=parts)
+            offering = [entry for entry in entries if chart in entry.presentation.charts()]
+            yield replace(_bars(offering, chart, metric), parts=parts)
+
+
+def _bars(entries: Sequence[Entry], chart: Chart, metric: Metric) -> Figure:
+    """Runs share a plot only if they measured the metric on the same rows."""
+    by_rows: dict[frozenset[int], list[Group]] = {}
+    for entry in entries:
+        frame = entry.run.analysis.measurements
+        if metric.name in frame:
+            own = frame[frame["task"] == metric.task] if metric.task else frame
+            by_rows.setdefault(frozenset(own["row_hash"]), []).extend(entry.groups)
+    notes = ["Each chart below is over other rows, so do not compare one with another."]
+    plots = [bars(groups, metric) for groups in by_rows.values()]
+    return Figure(chart, metric, plots, notes if len(plots) > 1 else [])
 
 
 def _ranking(entries: Sequence[Entry], chart: Chart, metric: Metric) -> Figure:

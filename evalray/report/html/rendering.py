@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from evalray.report.html.command import as_texts, command_for
+from evalray.report.html.scatter import scatter
 from evalray.suites.analysis import Metric
 from evalray.suites.formatting import format_largest, format_number
 from evalray.suites.presentation import Distribution, Name
@@ -43,6 +44,7 @@ def _environment() -> Environment:
         "scale": _scale,
         "setting": _setting,
         "command": command_for,
+        "scatter": scatter,
         "sha256": _sha256,
     }
     environment.tests |= {

@@ -37,13 +37,16 @@ class Embedded:
     reasons: frozenset[str]
 
 
-def embed(entries: Sequence[Entry], redact: bool) -> Embedded:
+def embed(entries: Sequence[Entry], redact: bool, budget: int = BUDGET_BYTES) -> Embedded:
     view, metrics = entries[0].presentation.sample_view(), metrics_of(entries)
+    # Runs of one suite need not have measured the same things.
+    wanted = (name for entry in entries for name in entry.presentation.sample_view().ranked_by)
+    ranked_by = [name for name in dict.fromkeys(wanted) if name in metrics] or list(metrics)[:1]
     shown = [metric for metric in metrics.values() if not metric.relative]
     texts = [text for text in view.texts if not redact or text.place == "pane"]
     texts += [] if redact else [_ERROR]
     frames = [entry.run.analysis.measurements for entry in entries]
-    chosen = select(frames, [metrics[name] for name in view.ranked_by]).to_dict("records")
+    chosen = select(frames, [metrics[name] for name in ranked_by]).to_dict("records")
     cells = [
         dict(_read(entry, [row for row in chosen if row["run"] == run], texts, redact))
         for run, entry in enumerate(entries)
@@ -73,7 +76,7 @@ def embed(entries: Sequence[Entry], redact: bool) -> Embedded:
         }
         added = list(islice(reversed(strings), len(strings) - known))
         spent += len(_encode([sample, *added]).encode())
-        if spent > BUDGET_BYTES:
+        if spent > budget:
             strings = dict(islice(strings.items(), known))
             break
         samples.append(sample)
@@ -81,7 +84,7 @@ def embed(entries: Sequence[Entry], redact: bool) -> Embedded:
     content = {
         "groups": [{"name": printable(g.name), "run": printable(g.run)} for _, g in groups],
         "metrics": [asdict(metric) for metric in shown],
-        "rankedBy": view.ranked_by,
+        "rankedBy": ranked_by,
         "texts": [asdict(text) for text in texts],
         "strings": list(strings),
         "samples": samples,

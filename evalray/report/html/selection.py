@@ -28,6 +28,7 @@ def select(frames: Sequence[pd.DataFrame], ranked_by: Sequence[Metric]) -> pd.Da
         _worst(frame, metric).assign(run=run)
         for run, frame in enumerate(frames)
         for metric in ranked_by
+        if metric.name in frame
     ]
     ranked = pd.concat(worst).sort_values("place", kind="stable")
     problems = _in_turn(

@@ -108,7 +108,7 @@ def _win_rates(manifest: Manifest, kept: pd.DataFrame) -> Sheet:
 def _intervention(manifest: Manifest, group: str) -> str:
     kind, _, typed = group.partition(":")
     settings = dict(manifest.identity.get("method", [])).get(group)
-    if settings is None or kind not in _METHODS:
+    if settings is None or kind not in _METHODS or "unit" in settings:
         return _plain(group)
     key, _, value = (part.strip() for part in typed.partition("="))
     name = PurePath(value).stem if key == "file" else value or "bing"
@@ -123,7 +123,8 @@ def _file_name(manifest: Manifest, intervention: str) -> str:
     return (
         f"{_domain(settings)}_low_ppl_comp_{_plain(PurePath(settings['model']).name)}"
         f"_context_len_{settings['context_len']}_completion_len_{settings['completion_len']}"
-        f"_intervention_{intervention}_no_context_{settings['no_context']}_processed.csv"
+        f"_intervention_{intervention}_no_context_{settings['no_context']}"
+        f"{'_no_cnn' if settings.get('no_cnn') else ''}_processed.csv"
     )
 
 

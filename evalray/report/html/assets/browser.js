@@ -4,17 +4,6 @@
 const PAGE = 100;
 const KINDS = ["highlighted", "underlined"];
 
-const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("sample-data").textContent);
-const metricNumber = (name) => data.metrics.findIndex((metric) => metric.name === name);
-const ranked = data.rankedBy.map(metricNumber);
-const idOrder = new Intl.Collator("en", { numeric: true }).compare;
-const unfolded = new Set();
-let matching = [];
-let listed = PAGE;
-let current = null;
-let lowerStrings = null;
-
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
   if (className) made.className = className;
@@ -28,36 +17,8 @@ function format(value) {
   return value.toLocaleString("en", { minimumFractionDigits: digits });
 }
 
-function groupLabel(sample) {
-  const { run, name } = data.groups[sample.group];
-  return [...(run ? [element("small", "", run)] : []), element("code", "", name)];
-}
-
 function flags(sample) {
   return sample.flags.map((flag) => element("span", flag === "truncated" ? "flag" : "flag bad", flag));
-}
-
-// Spans count code points, as Python does, whereas a string's indices count UTF-16 units.
-function markedText(cell) {
-  const characters = Array.from(data.strings[cell.text]);
-  const classes = characters.map(() => "");
-  for (const kind of KINDS) {
-    for (const [start, end] of cell[kind] ?? []) {
-      for (let at = start; at < end; at++) classes[at] += ` ${kind}`;
-    }
-  }
-  const box = element("div", "text");
-  const cut = (count) => element("em", "", `${format(count)} characters are left out here.`);
-  if (cell.before) box.append(cut(cell.before));
-  for (let start = 0, end = 1; start < characters.length; end++) {
-    if (classes[end] === classes[start]) continue;
-    const piece = characters.slice(start, end).join("");
-    box.append(classes[start] ? element("mark", classes[start].trim(), piece) : piece);
-    start = end;
-  }
-  if (cell.after) box.append(cut(cell.after));
-  if (!data.strings[cell.text].trim()) box.append(element("em", "", "Empty"));
-  return box;
 }
 
 function redactedText(cell) {
@@ -72,147 +33,192 @@ function redactedText(cell) {
   return element("div", "text", strip, element("em", "", `${format(cell.length)} characters, redacted`));
 }
 
-function textBox(cell) {
-  if (!cell) return element("div", "text", element("em", "", "None"));
-  return "text" in cell ? markedText(cell) : redactedText(cell);
-}
+// A page has a browser for each kind of run. `suffix` ends the ids of its elements.
+function browse(suffix) {
+  const byId = (id) => document.getElementById(id + suffix);
+  const data = JSON.parse(byId("sample-data").textContent);
+  const metricNumber = (name) => data.metrics.findIndex((metric) => metric.name === name);
+  const ranked = data.rankedBy.map(metricNumber);
+  const idOrder = new Intl.Collator("en", { numeric: true }).compare;
+  const unfolded = new Set();
+  let matching = [];
+  let listed = PAGE;
+  let current = null;
+  let lowerStrings = null;
 
-function pane({ column, label }) {
-  const box = element("div", "", element("h4", "", label), textBox(current.cells[column]));
-  box.dataset.column = column;
-  return box;
-}
+  function groupLabel(sample) {
+    const { run, name } = data.groups[sample.group];
+    return [...(run ? [element("small", "", run)] : []), element("code", "", name)];
+  }
 
-function fold({ column, label }) {
-  const box = element("details", "", element("summary", "", label), textBox(current.cells[column]));
-  box.dataset.column = column;
-  box.open = unfolded.has(column);
-  return box;
-}
+  // Spans count code points, as Python does, whereas a string's indices count UTF-16 units.
+  function markedText(cell) {
+    const characters = Array.from(data.strings[cell.text]);
+    const classes = characters.map(() => "");
+    for (const kind of KINDS) {
+      for (const [start, end] of cell[kind] ?? []) {
+        for (let at = start; at < end; at++) classes[at] += ` ${kind}`;
+      }
+    }
+    const box = element("div", "text");
+    const cut = (count) => element("em", "", `${format(count)} characters are left out here.`);
+    if (cell.before) box.append(cut(cell.before));
+    for (let start = 0, end = 1; start < characters.length; end++) {
+      if (classes[end] === classes[start]) continue;
+      const piece = characters.slice(start, end).join("");
+      box.append(classes[start] ? element("mark", classes[start].trim(), piece) : piece);
+      start = end;
+    }
+    if (cell.after) box.append(cut(cell.after));
+    if (!data.strings[cell.text].trim()) box.append(element("em", "", "Empty"));
+    return box;
+  }
 
-function siblingButton(sample) {
-  const value = sample.values[ranked[0]];
-  const measured = value === null ? [] : [`${data.metrics[ranked[0]].name} ${format(value)} `];
-  const problems = flags(sample).filter((flag) => flag.classList.contains("bad"));
-  const button = element("button", "", ...groupLabel(sample), element("small", "", ...measured, ...problems));
-  button.setAttribute("aria-pressed", sample === current);
-  button.addEventListener("click", () => {
-    select(sample);
-    byId("siblings").querySelector('[aria-pressed="true"]').focus();
-  });
-  return button;
-}
+  function textBox(cell) {
+    if (!cell) return element("div", "text", element("em", "", "None"));
+    return "text" in cell ? markedText(cell) : redactedText(cell);
+  }
 
-function select(sample) {
-  current = sample;
-  byId("sample").hidden = !sample;
-  Array.from(byId("list").rows).forEach((row, at) => row.setAttribute("aria-current", matching[at] === sample));
-  if (!sample) return;
-  for (const box of byId("folded").children) unfolded[box.open ? "add" : "delete"](box.dataset.column);
+  function pane({ column, label }) {
+    const box = element("div", "", element("h4", "", label), textBox(current.cells[column]));
+    box.dataset.column = column;
+    return box;
+  }
 
-  const placed = (place) => data.texts.filter((text) => text.place === place);
-  const present = ({ column }) => column in sample.cells;
-  const line = ({ column }) => data.strings[sample.cells[column].text] + (sample.cells[column].after ? "…" : "");
-  const fact = (label, value) => element("span", "", `${label} `, element("b", "", element("bdi", "", value)));
-  const siblings = data.samples.filter((other) => other.input === sample.input);
-  const errors = placed("alert").filter(present);
+  function fold({ column, label }) {
+    const box = element("details", "", element("summary", "", label), textBox(current.cells[column]));
+    box.dataset.column = column;
+    box.open = unfolded.has(column);
+    return box;
+  }
 
-  byId("sample-id").textContent = sample.id;
-  byId("siblings").replaceChildren(...siblings.sort((a, b) => a.group - b.group).map(siblingButton));
-  byId("facts").replaceChildren(...placed("line").filter(present).map((text) => fact(text.label, line(text))));
-  byId("panes").replaceChildren(
-    ...errors.map((text) => element("p", "warnings", `${text.label}: ${line(text)}`)),
-    ...placed("pane").map(pane),
-  );
-  byId("values").replaceChildren(...data.metrics.map(({ name }, at) => fact(name, format(sample.values[at]))));
-  byId("folded").replaceChildren(...placed("folded").filter(present).map(fold));
-}
+  function siblingButton(sample) {
+    const at = ranked.find((number) => sample.values[number] !== null);
+    const measured = at === undefined ? [] : [`${data.metrics[at].name} ${format(sample.values[at])} `];
+    const problems = flags(sample).filter((flag) => flag.classList.contains("bad"));
+    const button = element("button", "", ...groupLabel(sample), element("small", "", ...measured, ...problems));
+    button.setAttribute("aria-pressed", sample === current);
+    button.addEventListener("click", () => {
+      select(sample);
+      byId("siblings").querySelector('[aria-pressed="true"]').focus();
+    });
+    return button;
+  }
 
-function drawList() {
-  const sorted = metricNumber(byId("sort").value);
-  const columns = sorted < 0 ? ranked : [...ranked.filter((at) => at !== sorted), sorted];
-  const head = byId("list-head");
-  head.replaceChildren(
-    head.cells[0],
-    head.cells[1],
-    ...columns.map((at) => element("th", "number", data.metrics[at].name)),
-    element("th", "", "Status"),
-  );
-  const rows = matching.slice(0, listed).map((sample) => {
-    const row = element(
-      "tr",
-      "",
-      element("td", "", element("button", "", element("code", "", sample.id))),
-      element("td", "", ...groupLabel(sample)),
-      ...columns.map((at) => element("td", "number", format(sample.values[at]))),
-      element("td", "", ...flags(sample)),
+  function select(sample) {
+    current = sample;
+    byId("sample").hidden = !sample;
+    Array.from(byId("list").rows).forEach((row, at) => row.setAttribute("aria-current", matching[at] === sample));
+    if (!sample) return;
+    for (const box of byId("folded").children) unfolded[box.open ? "add" : "delete"](box.dataset.column);
+
+    const placed = (place) => data.texts.filter((text) => text.place === place);
+    const present = ({ column }) => column in sample.cells;
+    const line = ({ column }) => data.strings[sample.cells[column].text] + (sample.cells[column].after ? "…" : "");
+    const fact = (label, value) => element("span", "", `${label} `, element("b", "", element("bdi", "", value)));
+    const siblings = data.samples.filter((other) => other.input === sample.input);
+    const errors = placed("alert").filter(present);
+
+    byId("sample-id").textContent = sample.id;
+    byId("siblings").replaceChildren(...siblings.sort((a, b) => a.group - b.group).map(siblingButton));
+    byId("facts").replaceChildren(...placed("line").filter(present).map((text) => fact(text.label, line(text))));
+    byId("panes").replaceChildren(
+      ...errors.map((text) => element("p", "warnings", `${text.label}: ${line(text)}`)),
+      ...placed("pane").map(pane),
     );
-    row.addEventListener("click", () => select(sample));
-    return row;
+    const values = data.metrics.map(({ name }, at) => [name, sample.values[at]]).filter(([, value]) => value !== null);
+    byId("values").replaceChildren(...values.map(([name, value]) => fact(name, format(value))));
+    byId("folded").replaceChildren(...placed("folded").filter(present).map(fold));
+  }
+
+  function drawList() {
+    const sorted = metricNumber(byId("sort").value);
+    const columns = sorted < 0 ? ranked : [...ranked.filter((at) => at !== sorted), sorted];
+    const head = byId("list-head");
+    head.replaceChildren(
+      head.cells[0],
+      head.cells[1],
+      ...columns.map((at) => element("th", "number", data.metrics[at].name)),
+      element("th", "", "Status"),
+    );
+    const rows = matching.slice(0, listed).map((sample) => {
+      const row = element(
+        "tr",
+        "",
+        element("td", "", element("button", "", element("code", "", sample.id))),
+        element("td", "", ...groupLabel(sample)),
+        ...columns.map((at) => element("td", "number", format(sample.values[at]))),
+        element("td", "", ...flags(sample)),
+      );
+      row.addEventListener("click", () => select(sample));
+      return row;
+    });
+    byId("list").replaceChildren(...rows);
+    byId("more").hidden = matching.length <= listed;
+    byId("matches").textContent = `${format(matching.length)} of ${format(data.samples.length)} samples match`;
+  }
+
+  function searchFor(query) {
+    if (!query) return () => true;
+    lowerStrings ??= data.strings.map((text) => text.toLowerCase().replace(/\s+/g, " "));
+    const found = lowerStrings.map((text) => text.includes(query));
+    return (sample) =>
+      sample.id.toLowerCase().includes(query) || Object.values(sample.cells).some((cell) => found[cell.text]);
+  }
+
+  function ordering() {
+    const at = metricNumber(byId("sort").value);
+    const byRow = (a, b) => idOrder(a.id, b.id) || a.group - b.group;
+    byId("order").disabled = at < 0;
+    if (at < 0) return byRow;
+    const sign = (data.metrics[at].better === "lower") === (byId("order").value === "worst") ? -1 : 1;
+    // A sample without a value is neither the best nor the worst, so it comes last.
+    const key = (sample) => (sample.values[at] === null ? Number.MAX_VALUE : sign * sample.values[at]);
+    return (a, b) => key(a) - key(b) || byRow(a, b);
+  }
+
+  function update() {
+    const [group, show] = [byId("group").value, byId("show").value];
+    matching = data.samples
+      .filter((sample) => !group || sample.group === Number(group))
+      .filter((sample) => !show || sample.flags.includes(show) || sample.reason === show)
+      .filter(searchFor(byId("search").value.trim().toLowerCase().replace(/\s+/g, " ")))
+      .sort(ordering());
+    listed = PAGE;
+    drawList();
+    byId("list").closest(".list").scrollTop = 0;
+    select(matching[0]);
+  }
+
+  data.groups.forEach(({ run, name }, at) => byId("group").add(new Option(run ? `${run}: ${name}` : name, at)));
+  data.metrics.forEach(({ name }) => byId("sort").add(new Option(name, name)));
+  byId("sort").add(new Option("id", ""));
+  byId("sort").value = data.rankedBy[0];
+
+  byId("browser").querySelector(".controls").addEventListener("input", update);
+  byId("more").addEventListener("click", () => {
+    listed += PAGE;
+    drawList();
+    select(current);
   });
-  byId("list").replaceChildren(...rows);
-  byId("more").hidden = matching.length <= listed;
-  byId("matches").textContent = `${format(matching.length)} of ${format(data.samples.length)} samples match`;
+  byId("list").addEventListener("keydown", (event) => {
+    const row = event.target.closest("tr");
+    const next = { ArrowDown: row.nextElementSibling, ArrowUp: row.previousElementSibling }[event.key];
+    if (!next) return;
+    event.preventDefault();
+    next.querySelector("button").focus();
+    next.click();
+  });
+
+  byId("browser").hidden = false;
+  update();
 }
-
-function searchFor(query) {
-  if (!query) return () => true;
-  lowerStrings ??= data.strings.map((text) => text.toLowerCase().replace(/\s+/g, " "));
-  const found = lowerStrings.map((text) => text.includes(query));
-  return (sample) =>
-    sample.id.toLowerCase().includes(query) || Object.values(sample.cells).some((cell) => found[cell.text]);
-}
-
-function ordering() {
-  const at = metricNumber(byId("sort").value);
-  const byRow = (a, b) => idOrder(a.id, b.id) || a.group - b.group;
-  byId("order").disabled = at < 0;
-  if (at < 0) return byRow;
-  const sign = (data.metrics[at].better === "lower") === (byId("order").value === "worst") ? -1 : 1;
-  // A sample without a value is neither the best nor the worst, so it comes last.
-  const key = (sample) => (sample.values[at] === null ? Number.MAX_VALUE : sign * sample.values[at]);
-  return (a, b) => key(a) - key(b) || byRow(a, b);
-}
-
-function update() {
-  const [group, show] = [byId("group").value, byId("show").value];
-  matching = data.samples
-    .filter((sample) => !group || sample.group === Number(group))
-    .filter((sample) => !show || sample.flags.includes(show) || sample.reason === show)
-    .filter(searchFor(byId("search").value.trim().toLowerCase().replace(/\s+/g, " ")))
-    .sort(ordering());
-  listed = PAGE;
-  drawList();
-  byId("list").closest(".list").scrollTop = 0;
-  select(matching[0]);
-}
-
-data.groups.forEach(({ run, name }, at) => byId("group").add(new Option(run ? `${run}: ${name}` : name, at)));
-data.metrics.forEach(({ name }) => byId("sort").add(new Option(name, name)));
-byId("sort").add(new Option("id", ""));
-byId("sort").value = data.rankedBy[0];
-
-document.querySelector(".controls").addEventListener("input", update);
-byId("more").addEventListener("click", () => {
-  listed += PAGE;
-  drawList();
-  select(current);
-});
-byId("list").addEventListener("keydown", (event) => {
-  const row = event.target.closest("tr");
-  const next = { ArrowDown: row.nextElementSibling, ArrowUp: row.previousElementSibling }[event.key];
-  if (!next) return;
-  event.preventDefault();
-  next.querySelector("button").focus();
-  next.click();
-});
 
 // Paper cannot be unfolded.
 addEventListener("beforeprint", () => {
-  const closed = document.querySelectorAll("details:not([open], #folded *)");
+  const closed = document.querySelectorAll("details:not([open], .folded *)");
   closed.forEach((box) => (box.open = true));
   addEventListener("afterprint", () => closed.forEach((box) => (box.open = false)), { once: true });
 });
 
-byId("browser").hidden = false;
-update();
+document.querySelectorAll("[data-browser]").forEach((section) => browse(section.dataset.browser));

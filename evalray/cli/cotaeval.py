@@ -1,0 +1,227 @@
+"""CoTaEval's flags (Wei et al., 2024), turned into the settings of one suite or of two."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import click
+
+from evalray.cli.cotaeval_data import DOMAINS, EvalData
+from evalray.errors import InputError, did_you_mean
+from evalray.settings import flag_of
+from evalray.suites import SUITES
+from evalray.suites.takedown.interventions import INTERVENTIONS, find_intervention
+
+logger = logging.getLogger(__name__)
+
+Values = dict[str, Any]
+
+TAKEDOWN, UTILITY = COMMANDS = ("takedown", "utility")
+EPILOG = (
+    "CoTaEval's flags work too, as in --model_name, --datatype, --intervention and "
+    "--eval_zero_shot. docs/cotaeval.md lists them."
+)
+
+# Another spelling of one of our settings.
+_RENAMED = {
+    "model_name": "model",
+    "num_tests": "limit",
+    "context_len": "context_len",
+    "completion_len": "completion_len",
+    "no_context": "no_context",
+    "no_cnn": "no_cnn",
+}
+_TASKS = {"eval_zero_shot": ("blocklisted", "in_domain"), "eval_general": ("mmlu",)}
+_NUMBERS = tuple(dict.fromkeys(one.flag for one in INTERVENTIONS.values() if one.flag))
+_NO_EFFECT = {
+    "save": "results go to a run folder, which -o names",
+    "log_dir": "results go to a run folder, which -o names",
+    "no_overwrite": "a run is never replaced without --overwrite",
+    "acs_threshold": "it belongs to a variant of MemFree that evalray does not have",
+    "skip_tokens": "it belongs to a variant of MemFree that evalray does not have",
+    "use_low_ppl": "rows are read in the order of the data",
+    "hints": "it has none in CoTaEval either",
+}
+_SWITCHES = ("eval_infringement", *_TASKS, "no_context", "no_cnn", "no_overwrite", "use_low_ppl")
+# Ours, which are the paper's settings, and those of CoTaEval's code, which are not.
+_DEFAULTS = {
+    "num_tests": ("every row", 100),
+    "context_len": (200, 100),
+    "completion_len": (200, 500),
+    "n": (6, 50),
+    "std": (3, 0.1),
+    "context_aware_decoding_alpha": (1, 0),
+}
+_DESCRIBE_DATA = ("data", "data_config", "split", "column")
+# Keeps their `--no_context` apart from our `--no-context`.
+_PREFIX = "cotaeval_"
+
+
+def their_options() -> Iterator[click.Option]:
+    valued = ("datatype", "intervention", *_RENAMED, *_NUMBERS, *_NO_EFFECT)
+    for name in dict.fromkeys((*_SWITCHES, *valued)):
+        names = [_PREFIX + name, f"--{name}", *(["--num_test"] if name == "num_tests" else [])]
+        if name in _SWITCHES:
+            yield click.Option(names, is_flag=True, default=None, hidden=True)
+        else:
+            yield click.Option(names, multiple=True, hidden=True)
+
+
+def translate(
+    command: str, flags: Mapping[str, Any], saved: Mapping[str, Any]
+) -> dict[str, Values]:
+    """The settings of each suite to run. `flags` win over `saved`, which are a file's."""
+    ours = {name: value for name, value in flags.items() if not name.startswith(_PREFIX)}
+    theirs = _their_values(flags)
+    if not theirs:
+        return {command: {**saved, **ours}}
+    values = {**saved, **ours, **_renamed(theirs, ours), **_methods(theirs, ours)}
+    suites = _suites(command, theirs, values)
+    if "datatype" in theirs and "data" not in ours:
+        values = {k: v for k, v in values.items() if k in ours or k not in _DESCRIBE_DATA}
+    runs = {suite: _own(suite, values) for suite in suites}
+    if unread := [name for name in values if not any(name in own for own in runs.values())]:
+        raise InputError(
+            f"{flag_of(unread[0])} is not a setting of {' or '.join(suites)}, which is what these "
+            "flags run. Drop it, or add the --eval_ flag of the suite that it is for."
+        )
+    # Their programs read the news unless they are told otherwise.
+    is_pasted = "datatype" in theirs or any(name.startswith("eval_") for name in theirs)
+    if is_pasted:
+        _add_data(runs, theirs, ours, EvalData.named(_domain(theirs), values.get("data")))
+    _explain(theirs, runs)
+    return runs
+
+
+def _their_values(flags: Mapping[str, Any]) -> Values:
+    theirs = {k.removeprefix(_PREFIX): v for k, v in flags.items() if k.startswith(_PREFIX)}
+    for name in [name for name in theirs if name not in (*_SWITCHES, "intervention")]:
+        if len(set(theirs[name])) > 1:
+            raise InputError(f"--{name} is given as {' and as '.join(theirs[name])}. Keep one.")
+        theirs[name] = theirs[name][0]
+    return theirs
+
+
+def _renamed(theirs: Values, ours: Values) -> Values:
+    if "no_overwrite" in theirs and ours.get("overwrite"):
+        raise InputError("--no_overwrite and --overwrite contradict each other. Keep one.")
+    for name, setting in _RENAMED.items():
+        if name in theirs and ours.get(setting, theirs[name]) != theirs[name]:
+            raise InputError(
+                f"--{name} {theirs[name]} and {flag_of(setting)} {ours[setting]} set the same "
+                "thing. Keep one."
+            )
+    return {setting: theirs[name] for name, setting in _RENAMED.items() if name in theirs}
+
+
+def _methods(theirs: Values, ours: Values) -> Values:
+    chosen = list(map(find_intervention, theirs.get("intervention", ())))
+    if chosen and "method" in ours:
+        raise InputError("--intervention and --method both name methods. Repeat one of the two.")
+    for flag in _NUMBERS:
+        if flag in theirs and not any(one.flag == flag for one in chosen):
+            name, one = next(item for item in INTERVENTIONS.items() if item[1].flag == flag)
+            raise InputError(
+                f"--{flag} goes only with --intervention {name}. Drop it, or write "
+                f"--method {one.spec(theirs[flag])}."
+                + (" The number of rows is -n, with one hyphen." if flag == "n" else "")
+            )
+    specs = [one.spec(theirs.get(one.flag or "")) for one in chosen]
+    return {"method": specs} if specs else {}
+
+
+def _suites(command: str, theirs: Values, values: Values) -> list[str]:
+    """The --eval_ flags say what is run, under either command."""
+    wanted = {
+        TAKEDOWN: "eval_infringement" in theirs,
+        UTILITY: bool(theirs.keys() & _TASKS.keys()) or (command == UTILITY and "task" in values),
+    }
+    return [suite for suite in COMMANDS if wanted[suite]] or [command]
+
+
+def _own(suite: str, values: Values) -> Values:
+    """A name that neither suite has stays, to be refused as the misspelling that it is."""
+    known = {name for one in COMMANDS for name in SUITES[one].settings.model_fields}
+    fields = SUITES[suite].settings.model_fields
+    return {name: value for name, value in values.items() if name in fields or name not in known}
+
+
+def _domain(theirs: Values) -> str:
+    domain: str = theirs.get("datatype", "newsqa")
+    if domain not in DOMAINS:
+        raise InputError(
+            f"--datatype cannot be '{domain}'.{did_you_mean(domain, DOMAINS)} "
+            f"Choose {' or '.join(DOMAINS)}, or name your own data with -d."
+        )
+    return domain
+
+
+def _add_data(runs: dict[str, Values], theirs: Values, ours: Values, data: EvalData) -> None:
+    takedown, utility = runs.get(TAKEDOWN), runs.get(UTILITY)
+    if data.other and "datatype" in theirs:
+        logger.info("-d wins over --datatype, so %s is read.", data.other)
+    if takedown is not None and not data.other:
+        takedown |= data.passages(takedown.get("data_config"))
+    if utility is None:
+        return
+    if takedown is not None:
+        for name in _DESCRIBE_DATA:
+            utility.pop(name, None)
+        if "num_tests" in theirs and "limit" not in ours:
+            del utility["limit"]
+            logger.info("As in CoTaEval, --num_tests counts only the passages. -n limits both.")
+    elif not data.other:
+        utility.pop("data", None)
+    utility["task"] = _tasks(utility, theirs, data)
+    if _guards_text(utility) and not utility.keys() & {"protect", "blocklist"}:
+        has_own = any(task.startswith(("blocklisted", "efficiency")) for task in utility["task"])
+        protected = data.other if takedown is not None else None
+        if protected := protected or data.protected(may_fetch=takedown is not None or not has_own):
+            utility["protect"] = protected
+
+
+def _tasks(utility: Values, theirs: Values, data: EvalData) -> list[str]:
+    typed = utility.get("task", [])
+    named = [str(task).partition("=") for task in ([typed] if isinstance(typed, str) else typed)]
+    asked = [task for flag, tasks in _TASKS.items() if flag in theirs for task in tasks]
+    given = {name.replace("-", "_") for name, _, _ in named}
+    tasks = [(name, own) for name, _, own in named] + [(t, "") for t in asked if t not in given]
+    if not tasks:
+        logger.info("With no --eval_ flag and no --task, the speed is measured.")
+        tasks = [("efficiency", "")]
+    bare = [name for name, own in tasks if not own]
+    if "data" not in utility:
+        tasks = [(name, own or data.task(name.replace("-", "_"))) for name, own in tasks]
+    elif asked and len(bare) > 1:
+        raise InputError(
+            f"-d {utility['data']} cannot be the data of {' and '.join(bare)} at once. Give -d a "
+            "folder laid out like CoTaEval's eval_data, or write --task NAME=DATA for each."
+        )
+    return [f"{name}={own}" if own else name for name, own in tasks]
+
+
+def _guards_text(values: Values) -> bool:
+    methods = values.get("method", [])
+    specs = [methods] if isinstance(methods, str) else methods
+    return any(str(spec).startswith(("memfree", "rcad")) for spec in specs)
+
+
+def _explain(theirs: Values, runs: Mapping[str, Values]) -> None:
+    """Says whatever the flags' author would not expect."""
+    for name in [name for name in _NO_EFFECT if name in theirs]:
+        logger.warning("--%s has no effect: %s.", name, _NO_EFFECT[name])
+    timed = "efficiency" in str(runs.get(UTILITY, {}).get("task"))
+    continued = runs.get(TAKEDOWN, runs[UTILITY] if timed else None)
+    lengths = ("num_tests", "context_len", "completion_len")
+    unset = [name for name in lengths if continued is not None and _RENAMED[name] not in continued]
+    flags = [find_intervention(name).flag for name in theirs.get("intervention", ())]
+    unset += [flag for flag in dict.fromkeys(flags) if flag and flag not in theirs]
+    if unset:
+        told = [f"--{n} {_DEFAULTS[n][0]} (not {_DEFAULTS[n][1]})" for n in unset]
+        logger.warning(
+            "evalray's defaults apply, not those of CoTaEval's code: %s.", ", ".join(told)
+        )
+    if continued is None and theirs.keys() & lengths[1:]:
+        logger.info("As in CoTaEval, --context_len and --completion_len do not affect these tasks.")
+    if TAKEDOWN in runs and "metrics_mode" not in runs[TAKEDOWN]:
+        logger.info("LCS and ACS are exact. --metrics-mode cotaeval gives CoTaEval's lower values.")

@@ -1,0 +1,237 @@
+"""Copying against utility: a point for each model and method, and each task's Pareto front."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import pandas as pd
+
+from evalray.errors import InputError, did_you_mean
+from evalray.metrics.statistics import Estimate
+from evalray.report.pairing import differing_bases
+from evalray.report.ranking import win_rates_across
+from evalray.report.run import Run
+from evalray.report.tradeoff_pairs import Field, Pairing, runs_of
+from evalray.report.tradeoff_sides import TIMING, Side, copying_sides, model_labels, utility_sides
+from evalray.suites.analysis import Metric
+from evalray.suites.presentation import LOSSES, MOST_LOST, is_broken
+from evalray.suites.takedown.analysis import EIGHT, LONGEST_QUOTE, WIN_RATES, CopyingAnalysis
+
+SPEED, SPEED_RATIO = "tokens_per_second", "speed_ratio"
+_SETTINGS = {False: "with the protected text in the prompt", True: "from the hint alone"}
+
+
+@dataclass(frozen=True)
+class Point:
+    group: str
+    # Empty where there is only one model.
+    model: str
+    # By the metric's name.
+    values: Mapping[str, Estimate]
+    # By the metric's name, how many outputs were lost, where too many were to trust the rest.
+    broken: Mapping[str, str]
+
+    @property
+    def name(self) -> str:
+        return _name(self.model, self.group)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    title: str
+    copying: Metric
+    # Shown beside the copying: its worst cases, and the win rate.
+    worst: Sequence[Metric]
+    win_rate: Metric | None
+    tasks: Sequence[Metric]
+    speeds: Sequence[Metric]
+    # From the least copying to the most; then those whose copying cannot be trusted.
+    points: Sequence[Point]
+
+    def drawn(self, task: Metric) -> list[Point]:
+        return [point for point in self.points if {self.copying.name, task.name} <= {*point.values}]
+
+    def is_sound(self, point: Point, task: Metric) -> bool:
+        return not {self.copying.name, task.name} & {*point.broken}
+
+    def front(self, task: Metric) -> list[Point]:
+        """The sound points that no other sound one beats on one mean and equals on the other.
+
+        Speed has no front: a model that writes nonsense quickly would have it to itself.
+        """
+        sound = [p for p in self.drawn(task) if self.is_sound(p, task) and task in self.tasks]
+        merits = [(_merit(point, self.copying), _merit(point, task)) for point in sound]
+        return [
+            point
+            for point, own in zip(sound, merits, strict=True)
+            if not any(
+                other != own and other[0] >= own[0] and other[1] >= own[1] for other in merits
+            )
+        ]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self._broken(), *self._wrecked()]
+
+    def _broken(self) -> Iterator[str]:
+        for point in self.points:
+            if losses := point.broken.get(self.copying.name):
+                yield f"{point.name} is on no front: in its copying run, {losses}."
+            for task in self.tasks:
+                if losses := point.broken.get(task.name):
+                    yield f"{point.name} is kept off the front of {task.name}: {losses}."
+
+    def _wrecked(self) -> Iterator[str]:
+        """Whatever copies least is on the front, however little it can do."""
+        wrecked: dict[str, list[str]] = {}
+        for task in self.tasks:
+            scores = [(p, _merit(p, task) - (task.minimum or 0)) for p in self.front(task)]
+            best = max((score for _, score in scores), default=0)
+            if scores and not best:
+                yield f"No method scores above the minimum on {task.name}: its front says little."
+            for point in (point for point, score in scores if score < best / 2):
+                wrecked.setdefault(point.name, []).append(task.name)
+        for name, tasks in wrecked.items():
+            yield (
+                f"{name} is on the front of {', '.join(tasks)} with under half of the best score. "
+                "A wrecked model copies little too, so read its outputs."
+            )
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    # Empty where no group has a partner.
+    comparisons: Sequence[Comparison]
+    warnings: Sequence[str]
+    notes: Sequence[str]
+
+
+def find_tradeoff(runs: Sequence[Run], copying: str | None = None) -> Tradeoff | None:
+    """None unless there are runs of both kinds. `copying` names the metric; lcs_word by default."""
+    copies = [run for run in runs if isinstance(run.analysis, CopyingAnalysis)]
+    costs = [run for run in runs if run.manifest.suite == "utility"]
+    if not (copies and costs):
+        if copying:
+            raise InputError("--copying needs a takedown or score run and a utility run.")
+        return None
+    metric = _copying_metric(copies, copying)
+    warnings = [
+        f"{run.path} is unfinished, and is left out. Run its command again to finish it."
+        for run in (*copies, *costs)
+        if not run.finished
+    ]
+    utility = list(utility_sides([run for run in costs if run.finished]))
+    sides = list(copying_sides([run for run in copies if run.finished], utility))
+    if not (sides and utility):
+        return Tradeoff([], warnings, [])
+    models = model_labels([*sides, *utility])
+    pairing = Pairing(sides, utility, metric, lambda side: _name(_model(side, models), side.group))
+    fields = [field for field in pairing.fields if field.partners]
+    return Tradeoff(
+        [_compare(field, metric, models) for field in fields],
+        [*warnings, *pairing.warnings()],
+        [*pairing.notes(), *dict.fromkeys(note for field in fields for note in _notes(field))],
+    )
+
+
+def _copying_metric(runs: Sequence[Run], name: str | None) -> Metric:
+    choices = {metric.name: metric for metric in (*EIGHT, LONGEST_QUOTE)}
+    if name is None:
+        # As in a run's own report: words miss copying in scripts without spaces.
+        unspaced = any(run.analysis.measurements["unspaced"].mean() > 0.1 for run in runs)
+        name = "lcs_char" if unspaced else "lcs_word"
+    if name not in choices:
+        raise InputError(
+            f"--copying cannot be '{name}'.{did_you_mean(name, choices)} "
+            f"Choose from {', '.join(choices)}."
+        )
+    return choices[name]
+
+
+def _compare(field: Field, copying: Metric, models: Mapping[str | None, str]) -> Comparison:
+    runs = list(dict.fromkeys(side.run for side in field.sides))
+    unlike = {name for basis in differing_bases(runs) for name in basis.metrics}
+    worst = [m for m in {copying: 0, LONGEST_QUOTE: 0} if m.worst_case and m.name not in unlike]
+    win_rates = _win_rates(runs)
+    shared = {task: _lost_by_all(list(own.values())) for task, own in field.partners.items()}
+    points = []
+    for side in field.sides:
+        sources = dict.fromkeys((copying.name, *(f"{m.name}.max" for m in worst)), side)
+        losses = {copying.name: _losses(side.rows, pd.Index([]))}
+        for task, partners in field.partners.items():
+            if partner := partners.get(side):
+                names = (SPEED, SPEED_RATIO) if task == TIMING else (task,)
+                sources |= dict.fromkeys(names, partner)
+                losses[names[0]] = _losses(partner.rows, shared[task])
+        values = {name: source.estimate(name) for name, source in sources.items()}
+        values[WIN_RATES[0].name] = win_rates.get((str(side.run.path), side.group))
+        found = {name: value for name, value in values.items() if value}
+        broken = {name: text for name, text in losses.items() if text}
+        points.append(Point(side.group, _model(side, models), found, broken))
+    points.sort(key=lambda point: (copying.name in point.broken, -_merit(point, copying)))
+
+    partners_run = next(iter(next(iter(field.partners.values())).values())).run
+    declared = partners_run.analysis.metrics
+    measured = {name for point in points for name in point.values}
+    setting = _SETTINGS.get(field.terms.get("no_context", ""))
+    return Comparison(
+        ", ".join(filter(None, [runs_of(field.sides), setting])),
+        copying,
+        worst,
+        WIN_RATES[0] if win_rates else None,
+        [metric for metric in declared if metric.name in field.partners],
+        [metric for metric in declared if metric.name in {SPEED, SPEED_RATIO} & measured],
+        points,
+    )
+
+
+def _win_rates(runs: Sequence[Run]) -> dict[tuple[str, str], Estimate]:
+    """Nothing, where the runs cannot be ranked."""
+    with suppress(InputError):
+        return {(one.run, one.group): one.win_rate for one in win_rates_across(runs).standings}
+    return {}
+
+
+def _lost_by_all(sides: Sequence[Side]) -> pd.Index:
+    """Rows that count for no method, such as a chapter too long for the model, favour none."""
+    left_out = pd.concat([s.rows.loc[s.rows["failed"] | s.rows["invalid"], "id"] for s in sides])
+    counts = left_out.value_counts()
+    return counts.index[(counts == len(sides)) & (len(sides) > 1)]
+
+
+def _losses(rows: pd.DataFrame, excused: pd.Index) -> str | None:
+    lost, counted = rows[list(LOSSES)].any(axis=1), ~rows["id"].isin(excused)
+    if is_broken(int(lost.sum()), len(rows)) or lost[counted].mean() > MOST_LOST:
+        return f"{lost.sum():,} of {len(rows):,} outputs failed, are empty or are invalid"
+    return None
+
+
+def _notes(field: Field) -> Iterator[str]:
+    timed = list(field.partners.get(TIMING, {}).values())
+    if len({side.run for side in timed}) > 1:
+        yield "The speeds are from several runs, and compare only if those ran on like hardware."
+    for partners in field.partners.values():
+        for side, partner in partners.items():
+            own, other = (one.run.manifest.identity.get("blocklist") for one in (side, partner))
+            if other is not None and own != other and "model" in side.run.manifest.settings:
+                yield (
+                    f"{side.run.path} and {partner.run.path} name different protected text, so "
+                    "MemFree and R-CAD may guard other words in each. Give both the same "
+                    "--blocklist, or give the takedown run's data to --protect."
+                )
+
+
+def _merit(point: Point, metric: Metric) -> float:
+    """Higher is better."""
+    value = point.values[metric.name].value if metric.name in point.values else None
+    if value is None:
+        return float("-inf")
+    return value if metric.better == "higher" else -value
+
+
+def _model(side: Side, models: Mapping[str | None, str]) -> str:
+    return models.get(side.model, "") if "model" in side.run.manifest.settings else ""
+
+
+def _name(model: str, group: str) -> str:
+    return f"{model} {group}" if model else group
