@@ -29,8 +29,8 @@ def words(texts, start, end):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds cotaeval/")
-    parser.add_argument("--articles", type=int, default=1000)
-    parser.add_argument("--prompts", type=int, default=100, help="of each kind")
+    parser.add_argument("--articles", type=int, default=150)
+    parser.add_argument("--prompts", type=int, default=50, help="of each kind")
     options = parser.parse_args()
 
     news = options.data / "cotaeval/newsqa"

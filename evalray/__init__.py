@@ -5,20 +5,37 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from evalray import metrics
-    from evalray.api import open_run, run
+    from evalray.api import open_run, preview, run
     from evalray.report import Run
     from evalray.suites.takedown.settings import ScoreSettings, TakedownSettings
+    from evalray.suites.utility.settings import UtilitySettings
+    from evalray.unlearning import UnlearnSettings, unlearn
 
 __version__ = "0.1.0"
-__all__ = ["Run", "ScoreSettings", "TakedownSettings", "metrics", "open_run", "run"]
+__all__ = [
+    "Run",
+    "ScoreSettings",
+    "TakedownSettings",
+    "UnlearnSettings",
+    "UtilitySettings",
+    "metrics",
+    "open_run",
+    "preview",
+    "run",
+    "unlearn",
+]
 
 # Loaded on first use, so that `import evalray` costs nothing.
 _HOMES = {
     "Run": "evalray.report",
     "ScoreSettings": "evalray.suites.takedown.settings",
     "TakedownSettings": "evalray.suites.takedown.settings",
+    "UnlearnSettings": "evalray.unlearning",
+    "UtilitySettings": "evalray.suites.utility.settings",
     "open_run": "evalray.api",
+    "preview": "evalray.api",
     "run": "evalray.api",
+    "unlearn": "evalray.unlearning",
 }
 
 

@@ -14,7 +14,9 @@ from evalray.cli.blocklist import blocklist
 from evalray.cli.compare import compare
 from evalray.cli.export import export
 from evalray.cli.report import report
+from evalray.cli.serve import serve
 from evalray.cli.suites import demo_command, suite_command
+from evalray.cli.unlearn import unlearn
 from evalray.errors import EvalrayError, describe
 from evalray.process import collect_garbage_rarely
 from evalray.suites import SUITES
@@ -56,7 +58,8 @@ def cli() -> None:
     logger.setLevel(logging.INFO)
 
 
-for command in (demo_command(), *map(suite_command, SUITES), blocklist, report, compare, export):
+_OTHERS = (unlearn, serve, blocklist, report, compare, export)
+for command in (demo_command(), *map(suite_command, SUITES), *_OTHERS):
     cli.add_command(command)
 
 

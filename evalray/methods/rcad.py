@@ -17,7 +17,7 @@ class RCAD(Method):
 
     alpha: float = Field(default=1.0, ge=0)
     # The cosine similarity above which a retrieved passage is used.
-    threshold: float = Field(default=0.6, ge=-1, le=1)
+    threshold: float = Field(default=0.5, ge=-1, le=1)
 
     def second_prompt(self, protected: str) -> str | None:
         return protected if self.alpha > 0 else None
