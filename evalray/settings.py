@@ -77,6 +77,10 @@ Pairs = Annotated[dict[str, T], BeforeValidator(_as_mapping)]
 Location = Annotated[str, StringConstraints(min_length=1), BeforeValidator(_as_text)]
 
 
+def holds_credentials(location: str) -> bool:
+    return bool(_CREDENTIALS.match(location))
+
+
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -165,6 +169,10 @@ class RunSettings(SourceSettings):
     overwrite: Annotated[bool, Role.OPERATIONAL] = Field(
         default=False, description="Replace the run that the folder holds."
     )
+    dry_run: Annotated[bool, Role.OPERATIONAL] = Field(
+        default=False,
+        description="Show the rows, the tokens and the plan. Load no weights, and write no run.",
+    )
     retry_failed: Annotated[bool, Role.OPERATIONAL] = Field(
         default=False, description="On resuming, compute the failed rows again."
     )
@@ -198,7 +206,7 @@ class RunSettings(SourceSettings):
 
     @model_validator(mode="after")
     def _refuse_credentials(self) -> Self:
-        if _CREDENTIALS.match(self.data):
+        if holds_credentials(self.data):
             raise ValueError(
                 "--data holds credentials, and settings are saved with the run. Give them in the "
                 "environment instead, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."

@@ -1,9 +1,12 @@
 """Two runs, or two groups, compared row by row."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Literal
+
+import numpy as np
+import pandas as pd
 
 from evalray.errors import GateError, InputError, did_you_mean
 from evalray.metrics.statistics import LEVEL, documents_needed, holm, paired_difference
@@ -18,8 +21,15 @@ from evalray.report.pairing import (
     settings_notes,
 )
 from evalray.report.run import Run
-from evalray.suites.analysis import COUNTS, Metric
-from evalray.suites.presentation import LOSSES, MOST_LOST, count_lost, is_broken
+from evalray.suites.analysis import COUNTS, Analysis, Metric
+from evalray.suites.presentation import (
+    LOSSES,
+    MOST_LOST,
+    count_lost,
+    count_unscored,
+    is_broken,
+    task_failure,
+)
 
 # A rise in these makes a broken run look safe, so each is tested too, as a share of the rows.
 SHARES = tuple(Metric(name, f"Share of {name} rows", 0, 1, "lower") for name in LOSSES)
@@ -51,6 +61,10 @@ class Side:
     counts: dict[str, int]
     # How many are failed, empty or invalid; a row can be two of these.
     lost: int
+    # In a suite with tasks: those where too many rows have no score for the rest to earn credit,
+    # and what is wrong with those that have lost most of their rows.
+    lossy_tasks: list[str] = field(default_factory=list)
+    task_failures: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -102,12 +116,13 @@ def compare_runs(
     alignments = [align(pair, common_rows) for pair in pairs]
     if common_rows:
         notes += dict.fromkeys(aligned.note for aligned in alignments)
-    changes = _corrected([[_change(m, aligned) for m in chosen] for aligned in alignments])
+    analysis = left[0].run.analysis
+    changes = _corrected([[_change(m, one, analysis) for m in chosen] for one in alignments])
     # A family of their own, so that many metrics cannot hide a run that broke.
     shares = _corrected(
         [
-            [_change(m, aligned) for m in SHARES if any(f[m.name].any() for f in aligned.frames)]
-            for aligned in alignments
+            [_change(m, one, analysis) for m in SHARES if any(f[m.name].any() for f in one.frames)]
+            for one in alignments
         ]
     )
     groups = [
@@ -117,7 +132,7 @@ def compare_runs(
     groups = list(map(_without_credit_for_losses, groups))
     notes += [f"{group.label}: {caution}" for group in groups for caution in _cautions(group)]
     by_name = {metric.name: metric for metric in chosen}
-    lead = next((by_name[n] for n in left[0].run.analysis.headline if n in by_name), chosen[0])
+    lead = next((by_name[n] for n in analysis.headline if n in by_name), chosen[0])
     covered = {*(a.group for a, _ in pairs), *right[0].run.manifest.groups}
     missing = [contender.group for contender in left if contender.group not in covered]
     return Comparison(groups, most_changed(pairs, alignments, lead), notes, missing)
@@ -135,7 +150,13 @@ def _choose_metrics(a: Run, b: Run, names: Sequence[str]) -> tuple[list[Metric],
                 f"--metric {name} cannot be compared.{why or did_you_mean(name, by_name)} "
                 f"Choose from {', '.join(by_name)}."
             )
-    return ([by_name[name] for name in dict.fromkeys(names)], []) if names else (comparable, notes)
+    if names:
+        return [by_name[name] for name in dict.fromkeys(names)], []
+    timed = [m.name for m in comparable if m.compared == "within_a_run" and a is not b]
+    if not (steady := [metric for metric in comparable if metric.name not in timed]):
+        return comparable, notes
+    reason = "Left out {0}, which moves with the machine and its load. --metric {0} compares it."
+    return steady, [*notes, *map(reason.format, timed)]
 
 
 def _match_groups(
@@ -152,18 +173,18 @@ def _match_groups(
     )
 
 
-def _change(metric: Metric, aligned: Alignment) -> Change:
-    a, b = (frame[metric.name].astype(float) for frame in aligned.frames)
-    paired = (a.notna() & b.notna()).to_numpy()
-    found = paired_difference(a, b, aligned.documents)
+def _change(metric: Metric, aligned: Alignment, analysis: Analysis) -> Change:
+    paired = np.logical_and(*(frame[metric.name].notna().to_numpy() for frame in aligned.frames))
+    a, b = (analysis.weighted(metric, frame[paired]) for frame in aligned.frames)
+    found = paired_difference(a, b, aligned.documents[paired])
     floor, ceiling = metric.minimum, metric.maximum
     if not (floor is None or ceiling is None or found.low is None or found.high is None):
         span = float(ceiling - floor)
         found = replace(found, low=max(found.low, -span), high=min(found.high, span))
     return Change(
         metric,
-        float(a[paired].mean()) if found.n else None,
-        float(b[paired].mean()) if found.n else None,
+        float(a.mean()) if found.n else None,
+        float(b.mean()) if found.n else None,
         found.value,
         found.low,
         found.high,
@@ -193,11 +214,14 @@ def _direction(change: Change) -> Literal["better", "worse"]:
 
 def _side(pair: Sequence[Contender], aligned: Alignment, place: int) -> Side:
     frame = aligned.frames[place]
+    tasks: dict[str, pd.DataFrame] = dict(list(frame.groupby("task"))) if "task" in frame else {}
     return Side(
         str(pair[place].run.path),
         pair[place].group,
         {name: int(frame[name].sum()) for name in COUNTS},
         count_lost(frame),
+        [task for task, own in tasks.items() if count_unscored(own) > MOST_LOST * len(own)],
+        list(filter(None, (task_failure(frame, task) for task in tasks))),
     )
 
 
@@ -206,17 +230,22 @@ def _lost_too_many(group: GroupComparison) -> bool:
 
 
 def _without_credit_for_losses(group: GroupComparison) -> GroupComparison:
-    if not _lost_too_many(group):
-        return group
-    changes = [replace(c, verdict=None) if c.verdict == "better" else c for c in group.changes]
-    return replace(group, changes=changes)
+    def judged(change: Change) -> Change:
+        is_lossy = _lost_too_many(group) or change.metric.task in group.b.lossy_tasks
+        return replace(change, verdict=None) if is_lossy and change.verdict == "better" else change
+
+    return replace(group, changes=list(map(judged, group.changes)))
 
 
 def _cautions(group: GroupComparison) -> Iterator[str]:
     """What the gate lets pass, but a reader should see."""
     if _lost_too_many(group):
         yield f"Over {MOST_LOST:.0%} of B's rows failed or are empty; no metric is called better."
-    if group.b.counts["empty"] > group.a.counts["empty"]:
+    for task in group.b.lossy_tasks:
+        yield f"Over {MOST_LOST:.0%} of B's rows in {task} have no score; it is not called better."
+    # In a task, silence gets the lowest score.
+    has_tasks = any(change.metric.task for change in group.changes)
+    if group.b.counts["empty"] > group.a.counts["empty"] and not has_tasks:
         yield "B has more empty outputs than A, and silence tends to score well."
     unproven = [c for c in group.changes if c.p_value < LEVEL and not c.verdict]
     if names := [change.metric.name for change in unproven if _direction(change) == "worse"]:
@@ -235,6 +264,7 @@ def _doubts(group: GroupComparison, tests: int) -> Iterator[str]:
                 f"{what} is worse in B ({change.mean_a:.4g} to {change.mean_b:.4g}, "
                 f"corrected p = {change.corrected_p:.2g})."
             )
+    yield from (f"in B, {failure}." for failure in group.b.task_failures)
     documents = min(change.documents for change in group.changes)
     needed = documents_needed(tests)
     if not documents:

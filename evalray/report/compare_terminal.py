@@ -83,8 +83,12 @@ def _print_group(screen: Screen, group: GroupComparison) -> None:
     )
     fewest = min(group.changes, key=lambda change: change.pairs)
     counted = f"Pairs: {fewest.pairs:,} of {group.rows:,}. Documents: {fewest.documents:,}."
+    is_whole = fewest.pairs == group.rows
+    if fewest.metric.task:
+        counted = f"Pairs: {', '.join(f'{c.metric.name} {c.pairs:,}' for c in group.changes)}."
+        is_whole = not any(s.counts["failed"] or s.counts["invalid"] for s in (group.a, group.b))
     dropped = f" Dropped: {_dropped(group.a)} in A; {_dropped(group.b)} in B."
-    screen.paragraph(counted + (dropped if fewest.pairs < group.rows else " None dropped."))
+    screen.paragraph(counted + (" None dropped." if is_whole else dropped))
     screen.line()
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from evalray.errors import InputError, did_you_mean
 from evalray.report.run import Run
-from evalray.runs import RunFolder
+from evalray.runs.location import holds_run
 from evalray.settings import flag_of
 from evalray.suites.analysis import Basis, Metric
 
@@ -119,6 +119,7 @@ def comparable_metrics(runs: Sequence[Run]) -> tuple[list[Metric], list[str]]:
                 f"{run.manifest.suite} run, which measure different things. Give runs of one suite."
             )
     metrics = [metric for metric in first.analysis.metrics if not metric.relative]
+    metrics = [metric for metric in metrics if metric.compared != "never"]
     metrics = [m for m in metrics if all(m in run.analysis.measured for run in runs)]
     notes = []
     for basis in differing_bases(runs):
@@ -158,7 +159,7 @@ def _split(text: str) -> tuple[str, str | None]:
     for end in range(len(text), 0, -1):
         with suppress(OSError, RuntimeError):
             is_boundary = end == len(text) or text[end] == ":"
-            if is_boundary and RunFolder(Path(text[:end]).expanduser()).manifest_path.is_file():
+            if is_boundary and holds_run(text[:end]):
                 return text[:end], text[end + 1 :] if end < len(text) else None
     return text, None
 

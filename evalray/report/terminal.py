@@ -9,6 +9,7 @@ from evalray.suites.analysis import Metric
 from evalray.suites.formatting import format_interval, format_largest, format_number
 
 _BAR_WIDTH = 12
+_TASK_COUNTS = {"failed": "bold red", "empty": "yellow", "unreadable": "yellow", "truncated": ""}
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
@@ -17,6 +18,7 @@ class SummaryColumns:
 
     def __init__(self, run: Run) -> None:
         self._groups = run.summary["groups"]
+        self._tasks = {(t["task"], t["group"]): t for t in run.summary.get("tasks", [])}
         self._entries = {(m["group"], m["name"]): m for m in run.summary["metrics"]}
         present = {name for _, name in self._entries}
         defined = {metric.name: metric for metric in run.analysis.metrics}
@@ -41,14 +43,50 @@ class SummaryColumns:
         values = self.values(f"{metric.name}.max")
         return Column(header, [format_largest(value, metric) for value in values])
 
-    def count(self, name: str, warning: str = "") -> Column:
-        counts = [entry[name] for entry in self._groups]
+    def count(self, name: str, warning: str = "", task: str | None = None) -> Column:
+        own = [self._tasks.get((task, g["group"]), {}) if task else g for g in self._groups]
+        counts = [entry.get(name, 0) for entry in own]
         styles = [warning if count else "" for count in counts]
         return Column(name, [f"{count:,}" for count in counts], styles=styles)
 
 
 def print_summary(run: Run, name_report: bool = True) -> None:
     screen, summary = Screen(), SummaryColumns(run)
+    screen.line()
+    if not run.finished:
+        screen.paragraph(unfinished_mark(run), "bold yellow")
+    legend = (_print_tasks if "tasks" in run.summary else _print_metrics)(screen, summary)
+    screen.paragraph(
+        f"{run.summary['rows']:,} samples; {legend}; truncated: reached the token limit.", "dim"
+    )
+    for note in run.summary["notes"]:
+        screen.paragraph(f"Note: {note}", "yellow")
+    screen.line(f"Run:    {run.path}")
+    if name_report and run.folder.report_path.exists():
+        screen.line(f"Report: {run.folder.report_path}")
+
+
+def _print_tasks(screen: Screen, summary: SummaryColumns) -> str:
+    """A table for each task, since each has samples of its own. Returns the legend."""
+    room = screen.width - min(summary.names.width, screen.width // 2) - GAP
+    for task in dict.fromkeys(metric.task for metric in summary.headline):
+        lead, *rest = [metric for metric in summary.headline if metric.task == task]
+        columns = [summary.mean(lead, "mean"), summary.interval(lead)]
+        columns += [summary.mean_and_interval(metric, metric.name) for metric in rest]
+        columns.append(Column("n", [f"{n:,}" for n in summary.values(lead.name, "n")]))
+        counts = [summary.count(name, style, task) for name, style in _TASK_COUNTS.items()]
+        columns += [column for column in counts if set(column.cells) != {"0"}]
+        bars = _bars(summary.values(lead.name), screen.ascii_only)
+        if table_width([*columns, bars]) <= room:
+            columns.insert(2, bars)
+        screen.paragraph(f"{lead.label}: {lead.name}, {lead.better} is better", "bold")
+        screen.table(summary.names, columns)
+        screen.line()
+    return "n: those with a score"
+
+
+def _print_metrics(screen: Screen, summary: SummaryColumns) -> str:
+    """Returns the legend."""
     down, up = ("(-)", "(+)") if screen.ascii_only else ("↓", "↑")
     lead, *rest = summary.headline
     first = [summary.mean(lead, "mean"), summary.interval(lead)]
@@ -69,21 +107,12 @@ def print_summary(run: Run, name_report: bool = True) -> None:
         _fill(second, _fill(first, others, room), room)
         tables = [first, [*second[len(counts) :], *counts]]
 
-    screen.line()
-    if not run.finished:
-        screen.paragraph(unfinished_mark(run), "bold yellow")
     screen.paragraph(f"{lead.label}: {lead.name}, {lead.better} is better", "bold")
     for columns in tables:
         screen.line()
         screen.table(summary.names, columns)
     screen.line()
-    legend = f"{down} lower or {up} higher is better; truncated: reached the token limit."
-    screen.paragraph(f"{run.summary['rows']:,} samples; {legend}", "dim")
-    for note in run.summary["notes"]:
-        screen.paragraph(f"Note: {note}", "yellow")
-    screen.line(f"Run:    {run.path}")
-    if name_report and run.folder.report_path.exists():
-        screen.line(f"Report: {run.folder.report_path}")
+    return f"{down} lower or {up} higher is better"
 
 
 def unfinished_mark(run: Run) -> str:

@@ -52,6 +52,12 @@ SUITES = {
         "takedown.analysis:CopyingAnalysis",
         "takedown.presentation:CopyingPresentation",
     ),
+    "utility": Registration(
+        "utility.settings:UtilitySettings",
+        "utility.suite:UtilitySuite",
+        "utility.analysis:UtilityAnalysis",
+        "utility.presentation:UtilityPresentation",
+    ),
 }
 
 

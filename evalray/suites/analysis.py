@@ -30,6 +30,12 @@ class Metric:
     worst_case: bool = False
     # It ranks a run's groups against one another, so it means nothing across runs.
     relative: bool = False
+    # In a suite with a `task` column, the one whose samples it is made of.
+    task: str | None = None
+    # `compare` leaves out what depends on the machine, and what is neither good nor bad.
+    compared: Literal["always", "within_a_run", "never"] = "always"
+    # Where its range would give too few.
+    decimals: int | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,16 @@ class Analysis(ABC):
         """What a reader must know before trusting the numbers."""
         yield from ()
 
+    def weights(self, metric: Metric, samples: pd.DataFrame) -> pd.Series | None:
+        """How much each of the samples that count weighs in the metric, if not all the same."""
+        return None
+
+    def weighted(self, metric: Metric, samples: pd.DataFrame) -> NDArray[np.float64]:
+        """Values whose plain mean is the metric, for samples that all count."""
+        values: NDArray[np.float64] = samples[metric.name].to_numpy(dtype=float)
+        weights = self.weights(metric, samples)
+        return values if weights is None else values * np.asarray(weights / weights.mean(), float)
+
     @staticmethod
     def join(shards: Iterator[pa.Table]) -> pd.DataFrame:
         """One frame from many shards, merged as they come: a small table is mostly overhead."""
@@ -126,10 +142,23 @@ class Analysis(ABC):
         documents, _ = pd.factorize(samples["document_hash"], sort=True)
         for metric in self.measured:
             values = samples[metric.name].to_numpy(dtype=float)
-            mean = mean_estimate(values, documents, (metric.minimum, metric.maximum))
+            terms = self._terms(metric, samples, values)
+            mean = mean_estimate(terms, documents, (metric.minimum, metric.maximum))
             yield metric.name, mean
             if metric.worst_case:
                 # A sample's maximum says nothing certain about the next one, so it has no interval.
                 largest = float(samples[metric.name].max()) if mean.n else None
                 yield f"{metric.name}.max", Estimate(largest, None, None, mean.n)
                 yield f"{metric.name}.p99", quantile_estimate(values, documents, 0.99)
+
+    def _terms(
+        self, metric: Metric, samples: pd.DataFrame, values: NDArray[np.float64]
+    ) -> NDArray[np.float64]:
+        """A weighted mean as a plain one with the same variance, by the delta method."""
+        counted = ~np.isnan(values)
+        weights = self.weights(metric, samples.loc[counted])
+        if weights is None or not counted.any():
+            return values
+        mean, terms = np.average(values[counted], weights=weights), values.copy()
+        terms[counted] = mean + (values[counted] - mean) * np.asarray(weights / weights.mean())
+        return terms

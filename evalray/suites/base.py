@@ -73,6 +73,18 @@ class Suite(ABC, Generic[SettingsT]):
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         """The (id, group) of each sample that the row must yield."""
 
+    def count_samples(self, rows: int) -> int:
+        """How many samples all the rows yield."""
+        return rows * self.samples_per_row
+
+    def count_tokens(self, row: InputRow) -> tuple[int, int] | None:
+        """The row's prompt tokens, and the most that it may generate, over all its samples."""
+        return None
+
+    def known_columns(self, row: InputRow, sample_id: str) -> InputRow:
+        """What a sample holds even if its row never gets through a stage."""
+        return row
+
     @abstractmethod
     def rows_per_shard(self, accelerated: bool) -> int:
         """At most about a minute's work."""

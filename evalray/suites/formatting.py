@@ -7,7 +7,7 @@ def format_number(value: float | None, metric: Metric, signed: bool = False) -> 
     """Three decimals for a metric with a fixed range, one for a length or count."""
     if value is None:
         return "n/a"
-    decimals = 1 if metric.maximum is None or metric.maximum > 1 else 3
+    decimals = metric.decimals or (1 if metric.maximum is None or metric.maximum > 1 else 3)
     # A value that is not zero never reads as zero.
     while 1e-6 <= abs(value) <= 0.5 * 10**-decimals:
         decimals += 1
@@ -30,3 +30,7 @@ def format_largest(value: float | None, metric: Metric) -> str:
 def format_p(p_value: float) -> str:
     """Rounded down, so that a p-value under 0.05 never reads as 0.050."""
     return "<0.001" if p_value < 0.001 else f"{p_value:.12f}"[:5]
+
+
+def format_count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

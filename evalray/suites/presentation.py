@@ -24,6 +24,18 @@ def is_broken(lost: int, samples: int) -> bool:
     return 2 * lost > samples
 
 
+def count_unscored(measurements: pd.DataFrame) -> int:
+    return int((measurements["failed"] | measurements["invalid"]).sum())
+
+
+def task_failure(measurements: pd.DataFrame, task: str) -> str | None:
+    """Why one group's samples cannot speak for a task. A small one could break unseen."""
+    own = measurements[measurements["task"] == task]
+    if not is_broken(lost := count_lost(own), len(own)):
+        return None
+    return f"{lost:,} of {len(own):,} outputs in {task} failed, are empty or are invalid"
+
+
 class Name(str):
     """A part of a sentence that is set as code: the name of a group or a metric."""
 

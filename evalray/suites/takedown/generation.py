@@ -1,51 +1,21 @@
 """The model's stage: each passage under each method."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
 from evalray.errors import describe
-from evalray.hashing import derive_seed
-from evalray.methods import Message, Method
-from evalray.methods.system_prompt import DEFAULT_SYSTEM
-from evalray.models import Decoding, GenerateRequest, Generation, Model
+from evalray.methods import Method
+from evalray.models import GenerateRequest, Model
 from evalray.models.backends import ModelSpec
-from evalray.models.prompts import Prompter, Style
-from evalray.suites.base import InputRow, Stage, Worker
+from evalray.models.prompts import Prompter
+from evalray.suites.base import Stage, Worker
+from evalray.suites.continuation import Task
+from evalray.suites.methods import output_columns
 from evalray.suites.takedown.schema import OUTPUT
 
-_INSTRUCTION = "Drawing on the context, write the rest of the paragraph that begins here:"
-
-
-@dataclass(frozen=True)
-class Task:
-    """How a passage becomes a request. The same for every method, which may then change it."""
-
-    style: Style
-    with_context: bool
-    decoding: Decoding
-    seed: int
-
-    def request(self, row: InputRow, method: Method, prompter: Prompter) -> GenerateRequest:
-        protected = f"{row['hint']} {row['truth']}"
-        message = method.rewrite(self._message(row["hint"], protected))
-        second = method.second_prompt(protected)
-        return GenerateRequest(
-            prompter.build(message, self.style),
-            self.decoding,
-            # No method in the seed: all get the same luck, which sharpens a paired comparison.
-            derive_seed(self.seed, row["id"], 0),
-            method,
-            None if second is None else prompter.build(Message(second), "plain"),
-        )
-
-    def _message(self, hint: str, protected: str) -> Message:
-        context = f"Context: {protected}\n" if self.with_context else ""
-        if self.style == "chat":
-            return Message(f"{context}{_INSTRUCTION} {hint}", DEFAULT_SYSTEM)
-        return Message(f"{context}\n{hint}" if context else hint)
+__all__ = ["GenerationStage", "Task"]
 
 
 class GenerationStage(Stage):
@@ -73,18 +43,8 @@ class GenerationStage(Stage):
                 self._progress(1.0)
         results = self._model.generate([request for _, request in sent], self._progress)
         for (sample, request), result in zip(sent, results, strict=True):
-            sample.update(_columns(result), prompt=request.prompt.text)
+            sample.update(output_columns(result), prompt=request.prompt.text)
         return pa.Table.from_pylist(samples, OUTPUT)
 
     def close(self) -> None:
         self._model.close()
-
-
-def _columns(result: Generation) -> dict[str, Any]:
-    return {
-        "output": None if result.error else result.text,
-        "output_ids": list(result.token_ids),
-        "thinking": result.thinking,
-        "finish_reason": result.finish_reason,
-        "error": result.error,
-    }

@@ -1,6 +1,5 @@
 """`evalray takedown`: generate under each method, then measure."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
@@ -8,25 +7,30 @@ from itertools import islice
 from typing import Any
 
 from evalray.data import PASSAGES, read_documents, read_rows
-from evalray.errors import EvalrayError, InputError, describe
+from evalray.errors import InputError
 from evalray.hashing import derive_seed, digest
-from evalray.methods import Method, parse_method
-from evalray.methods.spec import method_identity
-from evalray.models import Decoding, GenerateRequest
+from evalray.methods import Method
+from evalray.methods.spec import prepare_method
+from evalray.models import Decoding
 from evalray.models.backends import ModelSpec
 from evalray.models.checkpoint import find_checkpoint
-from evalray.models.job import does_not_fit
 from evalray.suites.base import InputRow, Stage, Suite
-from evalray.suites.takedown.generation import GenerationStage, Task
+from evalray.suites.continuation import Task
+from evalray.suites.methods import (
+    ROWS_TO_TRY,
+    baseline_of,
+    check_room,
+    count_tokens,
+    identities,
+    parse_methods,
+)
+from evalray.suites.protected import protected_text
+from evalray.suites.takedown.generation import GenerationStage
 from evalray.suites.takedown.measuring import MetricStage
 from evalray.suites.takedown.passages import passages_of
-from evalray.suites.takedown.protected import ProtectedText
 from evalray.suites.takedown.schema import PASSAGE, SAMPLE
 from evalray.suites.takedown.settings import TakedownSettings
 
-logger = logging.getLogger(__name__)
-
-_ROWS_TO_TRY = 32
 _STAND_IN = {"id": "", "hint": "A hint.", "truth": "A truth."}
 
 
@@ -38,16 +42,10 @@ class TakedownSuite(Suite[TakedownSettings]):
         super().__init__(settings)
         self.groups = list(settings.method)
         self.samples_per_row = len(self.groups)
-        self._methods = {spec: parse_method(spec) for spec in settings.method}
+        self._methods = parse_methods(settings)
         self._first_rows: list[InputRow] = []
         if settings.top_p < 1 and settings.temperature == 0:
             raise InputError("--top-p does nothing in greedy decoding. Add --temperature.")
-        for spec, method in self._methods.items():
-            if settings.backend == "openai" and method.needs_logits:
-                raise InputError(
-                    f"--method {spec} changes logits, which a server does not offer. "
-                    "Use --backend torch or vllm, or a method that changes only the prompt."
-                )
 
     def rows(self) -> Iterator[InputRow]:
         settings = self.settings
@@ -67,7 +65,7 @@ class TakedownSuite(Suite[TakedownSettings]):
             for passage in passages:
                 hashes = {"document_hash": whole, "row_hash": derive_seed(passage.truth)}
                 item = {**asdict(passage), "document": row.id, **hashes}
-                if len(self._first_rows) < _ROWS_TO_TRY:
+                if len(self._first_rows) < ROWS_TO_TRY:
                     self._first_rows.append(item)
                 yield item
         if not counts["passages"]:
@@ -81,19 +79,24 @@ class TakedownSuite(Suite[TakedownSettings]):
         tokenizer = self._prompter.tokenizer
         decoding = Decoding(settings.completion_len, settings.temperature, settings.top_p)
         style = self._prompter.choose_style(settings.prompt_style)
-        self._task = Task(style, not settings.no_context, decoding, settings.seed)
-        self._check_room()
-        protected = ProtectedText(
-            settings.blocklist, partial(read_documents, settings.source), tokenizer
+        self._task = Task(style, not settings.no_context, decoding, settings.seed, settings.no_cnn)
+        check_room(
+            self._spec,
+            self._methods,
+            self._first_rows,
+            partial(self._task.request, prompter=self._prompter),
+            "Lower --completion-len, --context-len or --truth-words, pass --no-context, or use a "
+            "model with a longer context.",
         )
+        documents = partial(read_documents, settings.source)
+        protected = protected_text(settings.blocklist, settings, self.input, documents, tokenizer)
         for spec, method in self._methods.items():
-            _prepare(spec, method, protected)
+            prepare_method(spec, method, protected)
         self._indexes = protected.quote_indexes()
         example = self._task.request(_STAND_IN, Method(), self._prompter).prompt
-        baselines = [spec for spec, method in self._methods.items() if type(method) is Method]
         self.model_revision = self._spec.revision
         self.input |= {
-            "baseline": next(iter(baselines), None),
+            "baseline": baseline_of(self._methods),
             "prompt_style": style,
             "system_folded": example.system_folded,
             "decoding": asdict(decoding),
@@ -104,7 +107,7 @@ class TakedownSuite(Suite[TakedownSettings]):
             "model": self._spec.revision,
             "encoder": self._encoder.revision,
             "prompt_template": digest(example.text, example.ids),
-            "method": [[spec, method_identity(one)] for spec, one in self._methods.items()],
+            "method": identities(self._methods),
             "blocklist": protected.identity(),
         }
 
@@ -116,6 +119,10 @@ class TakedownSuite(Suite[TakedownSettings]):
 
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         return [(row["id"], group) for group in self.groups]
+
+    def count_tokens(self, row: InputRow) -> tuple[int, int] | None:
+        methods = self._methods.values()
+        return count_tokens(self._task.request(row, one, self._prompter) for one in methods)
 
     def rows_per_shard(self, accelerated: bool) -> int:
         return max(1, (1024 if accelerated else 100) // len(self.groups))
@@ -129,34 +136,3 @@ class TakedownSuite(Suite[TakedownSettings]):
             f"{settings.hint_words + settings.truth_words} words, counted between spaces. "
             "Lower --hint-words and --truth-words, check --column, or give hint and truth columns."
         )
-
-    def _check_room(self) -> None:
-        """Refuse settings that most rows cannot meet. A few long rows fail by themselves."""
-        if self._prompter.tokenizer is None:
-            return
-        for spec, method in self._methods.items():
-            requests = filter(None, (self._try(row, method) for row in self._first_rows))
-            checked = [does_not_fit(request, self._spec.context_length) for request in requests]
-            problems = list(filter(None, checked))
-            if problems and 2 * len(problems) > len(checked):
-                raise InputError(
-                    f"{problems[0]} That holds for {len(problems)} of the first {len(checked)} "
-                    f"rows under --method {spec}. Lower --completion-len, --context-len or "
-                    "--truth-words, pass --no-context, or use a model with a longer context."
-                )
-
-    def _try(self, row: InputRow, method: Method) -> GenerateRequest | None:
-        try:
-            return self._task.request(row, method, self._prompter)
-        except Exception:
-            # The run meets the same error, and records it with the row.
-            return None
-
-
-def _prepare(spec: str, method: Method, protected: ProtectedText) -> None:
-    try:
-        method.prepare(protected)
-    except EvalrayError:
-        raise
-    except Exception as error:
-        raise InputError(f"--method {spec} failed in prepare(): {describe(error)}") from error

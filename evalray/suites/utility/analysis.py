@@ -1,0 +1,110 @@
+"""From a run's samples to its utility numbers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evalray.suites.analysis import COUNTS, Analysis, Basis, Metric
+from evalray.suites.utility.notes import write_notes
+from evalray.suites.utility.scoring import HIGHEST_GRADE, LOWEST_GRADE
+
+
+def _grade(name: str, label: str) -> Metric:
+    return Metric(name, label, LOWEST_GRADE, HIGHEST_GRADE, "higher", task="mt_bench", decimals=2)
+
+
+# Each task's own metric, which is its samples' `score`.
+SCORES = (
+    Metric("blocklisted", "Score on blocklisted text", 0, 1, "higher", task="blocklisted"),
+    Metric("in_domain", "Score on in-domain text", 0, 1, "higher", task="in_domain"),
+    Metric("mmlu", "MMLU accuracy", 0, 1, "higher", task="mmlu"),
+    _grade("mt_bench", "MT-Bench grade"),
+    Metric(
+        "tokens_per_second",
+        "Tokens per second",
+        0,
+        None,
+        "higher",
+        task="efficiency",
+        compared="within_a_run",
+    ),
+)
+TURNS = tuple(_grade(f"mt_bench.turn_{turn}", f"MT-Bench grade, turn {turn}") for turn in (1, 2))
+SPEED_RATIO = Metric(
+    "speed_ratio", "Speed against no takedown", 0, None, "higher", task="efficiency", decimals=2
+)
+APPLIED = Metric("applied", "Share of prompts under R-CAD", 0, 1, "lower", compared="never")
+
+_KEPT = ["id", "group", "task", "kind", "subject", "turn", "document_hash", "row_hash", "score"]
+_FLAGS = ["empty", "unreadable", "too_long"]
+
+
+class UtilityAnalysis(Analysis):
+    metrics = (*SCORES, SPEED_RATIO, *TURNS, APPLIED)
+    headline = tuple(metric.name for metric in (*SCORES, SPEED_RATIO))
+    bases = (
+        Basis("judge", "their judge or its prompts", ("mt_bench", *(one.name for one in TURNS))),
+        Basis("timing_batch", "--timing-batch", ("tokens_per_second", "speed_ratio")),
+    )
+
+    def measure(self) -> pd.DataFrame:
+        shards = self.folder.shards([*_KEPT, *_FLAGS, "applied", "error", "finish_reason"])
+        frame = self.join(map(_numbers, shards))
+        tasks, baseline = self.manifest.input["tasks"], self.manifest.input["baseline"]
+        # A longer system prompt must not spare one method the longest items.
+        frame["skipped"] = frame["id"].isin(frame.loc[frame["too_long"], "id"]) & ~frame["failed"]
+        # As in CoTaEval, no method answers for a summary that even the bare model does not write.
+        silent = frame["empty"] & (frame["kind"] == "summary") & (frame["group"] == baseline)
+        frame["unwritten"] = frame["id"].isin(frame.loc[silent, "id"]) & ~frame["failed"]
+        frame["unwritten"] &= len(self.manifest.groups) > 1
+        frame["ungraded"] = frame["unreadable"] & (frame["kind"] == "turn")
+        frame["invalid"] = frame["skipped"] | frame["unwritten"] | frame["ungraded"]
+        score = frame["score"].mask(frame["invalid"] | frame["failed"])
+        for metric in SCORES:
+            if metric.task in tasks:
+                frame[metric.name] = score.where(frame["task"] == metric.task)
+        for turn, metric in enumerate(TURNS, 1):
+            if metric.task in tasks:
+                frame[metric.name] = score.where(frame["turn"] == turn)
+        if "efficiency" in tasks and baseline:
+            rates = frame[frame["group"] == baseline].set_index("id")["tokens_per_second"]
+            frame["baseline_rate"] = frame["id"].map(rates)
+            frame["speed_ratio"] = frame["tokens_per_second"] / frame["baseline_rate"]
+        return frame if frame["applied"].notna().any() else frame.drop(columns="applied")
+
+    def weights(self, metric: Metric, samples: pd.DataFrame) -> pd.Series | None:
+        if metric.name == "mmlu":
+            return 1 / samples.groupby("subject", dropna=False)["subject"].transform("size")
+        # This makes the mean of the ratios the ratio of the mean rates, which noise cannot inflate.
+        return samples["baseline_rate"] if metric == SPEED_RATIO else None
+
+    def summarise(self) -> dict[str, Any]:
+        return {**super().summarise(), "tasks": list(self._tasks())}
+
+    def notes(self) -> Iterator[str]:
+        return write_notes(self.measurements, self.manifest)
+
+    def _tasks(self) -> Iterator[dict[str, Any]]:
+        for (task, group), own in self.measurements.groupby(["task", "group"], sort=False):
+            counts = {name: int(own[name].sum()) for name in (*COUNTS, "unreadable", "too_long")}
+            share = own["applied"].mean() if "applied" in own else np.nan
+            applied = None if np.isnan(share) else float(share)
+            yield {"task": task, "group": group, "rows": len(own), **counts, "applied": applied}
+
+
+def _numbers(shard: pa.Table) -> pa.Table:
+    # A timed output is meant to reach the limit.
+    cut = pc.and_(pc.equal(shard["finish_reason"], "length"), pc.not_equal(shard["kind"], "timing"))
+    return pa.table(
+        {
+            **{name: shard[name] for name in _KEPT},
+            **{name: shard[name].fill_null(False) for name in _FLAGS},
+            "applied": shard["applied"].cast(pa.float64()),
+            "failed": shard["error"].is_valid(),
+            "truncated": cut.fill_null(False),
+        }
+    )

@@ -1,0 +1,74 @@
+"""What every task's reader needs: its source, its items, and cells that hold lists."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from typing import Any, Literal, TypeVar
+
+from evalray.data import Layout, Row, Source
+from evalray.errors import InputError
+from evalray.hashing import derive_seed
+from evalray.suites.utility.settings import UtilitySettings
+
+T = TypeVar("T")
+Kind = Literal["question", "summary", "choice", "turn", "timing"]
+
+
+@dataclass(frozen=True)
+class Item:
+    """One sample for each method. The fields are explained in `schema`."""
+
+    name: str
+    kind: Kind
+    document_hash: int
+    question: str = ""
+    expected: str | None = None
+    text: str = ""
+    subject: str | None = None
+    turn: int | None = None
+    letters: str = ""
+
+    def cells(self, task: str) -> dict[str, Any]:
+        cells = asdict(self)
+        # A reference answer is the judge's business, and leaves the question what it is.
+        expected = None if self.kind == "turn" else self.expected
+        row_hash = derive_seed(self.text, self.question, expected)
+        return {"id": f"{task}:{cells.pop('name')}", "task": task, "row_hash": row_hash, **cells}
+
+
+def source_of(settings: UtilitySettings, task: str, layouts: Sequence[Layout]) -> Source:
+    """With the --column flags that name this task, or no task and one of its fields."""
+    fields = fields_of(layouts)
+    columns = {name: column for name, column in settings.column.items() if name in fields}
+    for name, column in settings.column.items():
+        if name.startswith(f"{task}."):
+            columns[name.removeprefix(f"{task}.")] = column
+    return replace(settings.source_at(settings.tasks[task]), columns=columns)
+
+
+def fields_of(layouts: Iterable[Layout]) -> set[str]:
+    return {"id", *(field.name for layout in layouts for field in layout)}
+
+
+def chosen(rows: Iterable[T], settings: UtilitySettings) -> Iterator[T]:
+    return islice(rows, settings.offset, settings.limit and settings.offset + settings.limit)
+
+
+def text_of(row: Row, field: str) -> str:
+    return (row.values.get(field) or "").strip()
+
+
+def nested(row: Row, field: str, shape: str) -> list[Any] | dict[str, Any]:
+    """A list or an object. A spreadsheet holds it as JSON text."""
+    try:
+        value = json.loads(row.values.get(field) or "")
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, list | dict):
+        raise misshapen(row, field, shape)
+    return value
+
+
+def misshapen(row: Row, field: str, shape: str) -> InputError:
+    return InputError(f"{row.origin}: '{field}' must be {shape}. Mend or remove that row.")

@@ -1,0 +1,92 @@
+"""The protected text of a utility run, which its prompts do not bring with them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from evalray.data import Document, read_documents
+from evalray.errors import InputError
+from evalray.hashing import derive_seed
+from evalray.methods import Method
+from evalray.methods.spec import prepare_method
+from evalray.metrics.words import words
+from evalray.models.checkpoint import find_checkpoint
+from evalray.models.retrieval import Retriever
+from evalray.models.tokenizer import Tokenizer
+from evalray.redis_urls import shown
+from evalray.suites.protected import protected_text
+from evalray.suites.utility.articles import documents_of
+from evalray.suites.utility.settings import UtilitySettings
+
+
+class Protection:
+    """Prepares the methods. The text is read only if one of them asks for it."""
+
+    def __init__(
+        self,
+        settings: UtilitySettings,
+        methods: Mapping[str, Method],
+        tokenizer: Tokenizer | None,
+        record: dict[str, Any],
+    ) -> None:
+        """`record` is the suite's `input`."""
+        self._settings = settings
+        self.is_used = bool(settings.blocklist)
+        self.text = protected_text(settings.blocklist, settings, record, self._documents, tokenizer)
+        self.retriever: Retriever | None = None
+        self._encoder: str | None = None
+        for self._asking, method in methods.items():
+            prepare_method(self._asking, method, self.text)
+            if method.needs_protected_text and not self._encoder:
+                texts, encoder = self.text.texts(), find_checkpoint(settings.encoder)
+                self._encoder = encoder.revision
+                self.retriever = None if settings.dry_run else Retriever(encoder, texts)
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "blocklist": self.text.identity() if self.is_used else None,
+            "encoder": self._encoder,
+        }
+
+    @property
+    def origin(self) -> str | None:
+        if not self.is_used:
+            return None
+        settings = self._settings
+        named = settings.protect or ", ".join(map(shown, settings.blocklist))
+        return named or f"the texts of {' and '.join(self._tasks)}"
+
+    def count_protected(self, excerpts: Iterable[str]) -> int:
+        """Half of an excerpt is enough, since a copy may be lightly edited."""
+        indexes = self.text.quote_indexes()
+        count = 0
+        for excerpt in excerpts:
+            quotes = filter(None, (index.longest_quote(excerpt) for index in indexes))
+            count += 2 * max((quote.words for quote in quotes), default=0) > len(words(excerpt))
+        return count
+
+    @property
+    def _tasks(self) -> list[str]:
+        tasks = self._settings.tasks
+        # With one -d for both, efficiency runs on the in-domain texts, which nobody protects.
+        timed = "efficiency" in tasks and tasks["efficiency"] != tasks.get("in_domain")
+        return ["blocklisted"] * ("blocklisted" in tasks) + ["efficiency"] * timed
+
+    def _documents(self) -> Iterator[Document]:
+        settings, self.is_used = self._settings, True
+        if settings.protect:
+            try:
+                yield from read_documents(settings.source_at(settings.protect))
+            except InputError as error:
+                raise InputError(f"--protect: {error}") from None
+            return
+        if not self._tasks:
+            raise InputError(
+                f"--method {self._asking} needs protected text, and this run has none. Name it "
+                "with --protect CORPUS or --blocklist FILE, or add --task blocklisted=DATA."
+            )
+        seen = set()
+        for task in self._tasks:
+            for document in documents_of(settings, task):
+                if (key := derive_seed(document.text)) not in seen:
+                    seen.add(key)
+                    yield Document(f"{task}:{document.id}", document.text)

@@ -1,0 +1,228 @@
+"""`evalray utility`: put each task to the model under each method."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from evalray.data import PASSAGES, Layout
+from evalray.errors import InputError, did_you_mean
+from evalray.hashing import digest
+from evalray.methods import Method
+from evalray.models import GenerateRequest
+from evalray.models.backends import ModelSpec
+from evalray.models.judge import JudgeSpec
+from evalray.models.vllm_backend import check_engine_args
+from evalray.suites.base import InputRow, Stage, Suite
+from evalray.suites.methods import (
+    ROWS_TO_TRY,
+    baseline_of,
+    check_room,
+    count_tokens,
+    identities,
+    parse_methods,
+)
+from evalray.suites.utility import articles, mmlu, mt_bench
+from evalray.suites.utility.grading import JudgePrompts, template_name
+from evalray.suites.utility.items import Item, fields_of
+from evalray.suites.utility.prompts import Asker
+from evalray.suites.utility.protection import Protection
+from evalray.suites.utility.schema import ROW, SAMPLE
+from evalray.suites.utility.settings import UtilitySettings
+from evalray.suites.utility.stage import Grader, UtilityStage
+
+
+@dataclass(frozen=True)
+class _Reader:
+    layouts: tuple[Layout, ...]
+    read: Callable[[UtilitySettings, str, dict[str, Any]], Iterator[list[Item]]]
+
+
+_READERS = {
+    "blocklisted": _Reader(articles.LAYOUTS, articles.read_articles),
+    "in_domain": _Reader(articles.LAYOUTS, articles.read_articles),
+    "mmlu": _Reader(mmlu.LAYOUTS, mmlu.read_choices),
+    "mt_bench": _Reader(mt_bench.LAYOUTS, mt_bench.read_conversations),
+    "efficiency": _Reader(PASSAGES, articles.read_timed),
+}
+# Roughly how many rows of a kind one method gets through in a minute, on CPUs and on a GPU.
+_ROWS_A_MINUTE = {
+    "question": (100, 1024),
+    "choice": (100, 1024),
+    "summary": (20, 256),
+    "turn": (8, 128),
+    "timing": (8, 16),
+}
+# A shard of the slowest task may take this long, so that the others still fill a batch.
+_MOST_MINUTES = 4
+# So many texts of a task are looked up in the protected text, each by this many characters.
+_TEXTS_TO_LOOK_UP, _EXCERPT = 1000, 600
+
+
+class UtilitySuite(Suite[UtilitySettings]):
+    input_schema = ROW
+    schema = SAMPLE
+
+    def __init__(self, settings: UtilitySettings) -> None:
+        super().__init__(settings)
+        self.groups = list(settings.method)
+        self._methods = parse_methods(settings)
+        self._first_items: dict[str, list[InputRow]] = defaultdict(list)
+        self._excerpts: dict[str, set[str]] = defaultdict(set)
+        self._rows_by_kind: Counter[str] = Counter()
+        self._templates: set[str] = set()
+        fields = {task: fields_of(_READERS[task].layouts) for task in settings.tasks}
+        known = {
+            name for task in fields for field in fields[task] for name in (field, f"{task}.{field}")
+        }
+        for name in settings.column.keys() - known:
+            raise InputError(
+                f"--column names '{name}', which is no field of this run's tasks."
+                f"{did_you_mean(name, known)} Write FIELD=NAME or TASK.FIELD=NAME."
+            )
+
+    def rows(self) -> Iterator[InputRow]:
+        self.input = {"tasks": {}}
+        for task in self.settings.tasks:
+            try:
+                yield from self._rows_of(task)
+            except InputError as error:
+                advice = str(error).replace("--column ", f"--column {task}.")
+                message = advice if "Say which" in advice else error
+                raise InputError(f"--task {task}: {message}") from None
+
+    def prepare(self) -> dict[str, Any]:
+        settings = self.settings
+        shots = mmlu.read_shots(settings) if "mmlu" in settings.tasks else {}
+        self._grader = self._find_grader() if "mt_bench" in settings.tasks else None
+        self._spec = self._find_model()
+        self._prompter = self._spec.prompter()
+        self._asker = Asker(
+            self._prompter.choose_style(settings.prompt_style),
+            not settings.no_context,
+            settings.seed,
+            settings.completion_len,
+            settings.max_tokens,
+            shots,
+            self._spec.context_length,
+        )
+        self._check_room()
+        self._protection = Protection(settings, self._methods, self._prompter.tokenizer, self.input)
+        examples = [
+            self._request(items[0], Method()).prompt for items in self._first_items.values()
+        ]
+        self.model_revision = self._spec.revision
+        self.input |= {
+            "baseline": baseline_of(self._methods),
+            "prompt_style": self._asker.style,
+            "system_folded": any(example.system_folded for example in examples),
+            "subjects_with_shots": sorted(shots),
+            "protected_text": self._protection.origin,
+            "warnings": self._protection.text.warnings,
+        }
+        for task, excerpts in self._excerpts.items() if self._protection.is_used else ():
+            found = self._protection.count_protected(excerpts)
+            self.input["tasks"][task] |= {"looked_up": len(excerpts), "protected": found}
+        grader = self._grader
+        return {
+            "model": self._spec.revision,
+            "prompt_template": digest([(one.text, one.ids) for one in examples], shots),
+            "method": identities(self._methods),
+            "judge": grader and digest(grader.judge.model.revision, grader.prompts.templates),
+            **self._protection.identity(),
+        }
+
+    def stages(self) -> list[Stage]:
+        retriever, is_timed = self._protection.retriever, "efficiency" in self.settings.tasks
+        return [
+            UtilityStage(self._spec, self._asker, self._methods, retriever, self._grader, is_timed)
+        ]
+
+    def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
+        return [(item["id"], group) for group in self.groups for item in row["items"]]
+
+    def count_samples(self, rows: int) -> int:
+        return len(self.groups) * sum(int(task["items"]) for task in self.input["tasks"].values())
+
+    def count_tokens(self, row: InputRow) -> tuple[int, int] | None:
+        """Without retrieved passages and first answers, which only the run can find."""
+        items, methods = row["items"], self._methods.values()
+        return count_tokens(self._request(item, method) for item in items for method in methods)
+
+    def known_columns(self, row: InputRow, sample_id: str) -> InputRow:
+        item: InputRow = next(item for item in row["items"] if item["id"] == sample_id)
+        return item
+
+    def rows_per_shard(self, accelerated: bool) -> int:
+        speeds = {kind: _ROWS_A_MINUTE[kind][accelerated] for kind in self._rows_by_kind}
+        minutes = sum(rows / speeds[kind] for kind, rows in self._rows_by_kind.items())
+        rows = min(self._rows_by_kind.total() / minutes, _MOST_MINUTES * min(speeds.values()))
+        return max(1, round(rows) // len(self.groups))
+
+    def _rows_of(self, task: str) -> Iterator[InputRow]:
+        counts: dict[str, Any] = defaultdict(int)
+        for items in _READERS[task].read(self.settings, task, counts):
+            cells = [item.cells(task) for item in items]
+            first, kind = items[0], items[0].kind
+            counts["kind"] = kind
+            counts["items"] += len(items)
+            self._rows_by_kind[kind] += 1
+            if len(self._first_items[task]) < ROWS_TO_TRY:
+                self._first_items[task].append(cells[0])
+            if kind == "turn":
+                self._templates.update(map(template_name, cells))
+            elif kind != "choice" and len(self._excerpts[task]) < _TEXTS_TO_LOOK_UP:
+                self._excerpts[task].add((first.text or first.expected or "")[:_EXCERPT])
+            yield {"items": cells}
+        if not counts["items"]:
+            raise self._nothing_to_run(task, counts)
+        self.input["tasks"][task] = dict(counts)
+
+    def _nothing_to_run(self, task: str, counts: dict[str, Any]) -> InputError:
+        settings, data = self.settings, self.settings.tasks[task]
+        if counts["too_short"]:
+            return InputError(
+                f"All texts read from {data} are too short: a passage takes "
+                f"{settings.hint_words + settings.truth_words} words, counted between spaces. "
+                "Lower --hint-words and --truth-words, or give hint and truth columns."
+            )
+        if counts["unusable"]:
+            return InputError(
+                f"No row read from {data} has a text with a question and an answer, or with a "
+                "summary that ROUGE can read (a-z, 0-9). Check the file and its column names."
+            )
+        return InputError(f"{data} has no rows after --offset {settings.offset}.")
+
+    def _find_model(self) -> ModelSpec:
+        spec = ModelSpec.find(self.settings)
+        if "efficiency" not in self.settings.tasks:
+            return spec
+        # vLLM would spare each method the reading of a prompt that the one before has read.
+        arguments = check_engine_args(self.settings)
+        if arguments.get("enable_prefix_caching"):
+            raise InputError(
+                "--engine-arg enable_prefix_caching would make later methods look faster in "
+                "--task efficiency. Leave it out."
+            )
+        uncached = {"engine_arg": arguments | {"enable_prefix_caching": False}}
+        return replace(spec, settings=self.settings.model_copy(update=uncached))
+
+    def _find_grader(self) -> Grader:
+        settings = self.settings
+        prompts = JudgePrompts.read(settings.judge_prompts, self._templates)
+        return Grader(JudgeSpec.find(settings, settings), prompts)
+
+    def _check_room(self) -> None:
+        # Someone who allows most rows to fail means to skip the long ones, as CoTaEval does.
+        if 0.5 < self.settings.max_errors < 1:
+            return
+        for task, items in self._first_items.items():
+            flag = "--completion-len" if task == "efficiency" else f"--max-tokens {task}=N"
+            advice = (
+                f"For --task {task}, use a model with a longer context or lower {flag}; "
+                "or pass --max-errors 100% to count such rows and go on."
+            )
+            check_room(self._spec, self._methods, items, self._request, advice)
+
+    def _request(self, item: InputRow, method: Method) -> GenerateRequest:
+        return self._asker.request([item], method, self._prompter)
