@@ -90,6 +90,9 @@ class Analysis(ABC):
         """What a reader must know before trusting the numbers."""
         yield from ()
 
+    def save_findings(self) -> None:  # noqa: B027
+        """Write the suite's own file, if it has one, into the folder of a run that is complete."""
+
     def weights(self, metric: Metric, samples: pd.DataFrame) -> pd.Series | None:
         """How much each of the samples that count weighs in the metric, if not all the same."""
         return None

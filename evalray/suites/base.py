@@ -56,6 +56,8 @@ class Suite(ABC, Generic[SettingsT]):
         self.input: dict[str, Any] = {}
         self.groups: list[str] = []
         self.samples_per_row = 1
+        # Whether the stages add samples beyond `sample_keys`, depending on what they find.
+        self.adds_samples = False
         self.model_revision: str | None = None
 
     @abstractmethod
@@ -72,6 +74,10 @@ class Suite(ABC, Generic[SettingsT]):
     @abstractmethod
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         """The (id, group) of each sample that the row must yield."""
+
+    def planned(self, samples: pa.Table) -> pa.Table:
+        """The samples that `sample_keys` names, without those that were added."""
+        return samples
 
     def count_samples(self, rows: int) -> int:
         """How many samples all the rows yield."""
