@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from evalray.errors import InputError
+from evalray.suites import SUITES
 from evalray.terminal import printable, stderr
 
 if TYPE_CHECKING:
@@ -66,18 +67,19 @@ def report(
     from evalray.report.terminal import print_summary
     from evalray.report.tradeoff import find_tradeoff
     from evalray.report.tradeoff_tables import print_tradeoff
+    from evalray.runs.location import find_run
     from evalray.runs.places import as_place
 
     if as_json and markdown:
         raise InputError("--json and --markdown both print to standard output. Keep one.")
     gates = parse_gates(fail_if)
-    runs = [Run(folder) for folder in folders]
+    runs = [Run(run) for folder in folders for run in _runs_in(folder)]
     if output:
         path = as_place(output)
         if path.exists() and not path.is_file():
             raise InputError(f"-o {path} is not a file. Give a name such as report.html.")
     else:
-        path = _default_path(runs[0].path if len(runs) == 1 else Path(), redact)
+        path = _default_path(find_run(folders[0]) if len(folders) == 1 else Path(), redact)
     tradeoff = find_tradeoff(runs, copying)
     if path.suffix.lower() == ".md":
         refuse_run_data(path, runs)
@@ -96,6 +98,14 @@ def report(
             print_tradeoff(tradeoff)
     stderr.print(printable(f"Wrote the {'redacted ' if redact else ''}report to {path}"))
     enforce(gates, runs)
+
+
+def _runs_in(folder: str) -> list[str]:
+    """A command that runs several suites gives each a folder under its -o."""
+    from evalray.runs.location import holds_run
+
+    below = (f"{folder.rstrip('/')}/{suite}" for suite in SUITES)
+    return [folder] if holds_run(folder) else list(filter(holds_run, below)) or [folder]
 
 
 def _default_path(folder: Place, redact: bool) -> Place:

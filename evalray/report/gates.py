@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from evalray.errors import GateError, InputError, did_you_mean
 from evalray.report.run import Run
 from evalray.suites.analysis import COUNTS, Analysis
-from evalray.suites.presentation import LOSSES, count_lost, is_broken, task_failure
+from evalray.suites.presentation import LOSSES, is_broken, task_failure
 
 logger = logging.getLogger(__name__)
 
@@ -120,7 +120,8 @@ def _check(gate: Gate, run: Run) -> tuple[bool, str]:
         return False, _no_metric(gate, names)
     findings = [_judge(gate, run, group) for group in groups if gate.group in (None, group)]
     failures = [finding for passed, finding in findings if not passed]
-    return not failures, "; ".join(failures or [f for _, f in findings]) + "."
+    reason = "; ".join(failures or [f for _, f in findings]) + "."
+    return not failures, " ".join(filter(None, [reason, run.analysis.caveat]))
 
 
 def _judge(gate: Gate, run: Run, group: str) -> tuple[bool, str]:
@@ -149,8 +150,7 @@ def _lost(run: Run, counts: dict[str, int]) -> int:
     if not any(counts[name] for name in LOSSES):
         return 0
     # The counts can overlap, so only the rows can tell.
-    frame = run.analysis.measurements
-    return count_lost(frame[frame["group"] == counts["group"]])
+    return run.analysis.count_lost(counts["group"])
 
 
 def _names(analysis_class: type[Analysis]) -> list[str]:

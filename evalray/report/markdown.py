@@ -42,7 +42,7 @@ def markdown_report(runs: Sequence[Run], tradeoff: Tradeoff | None) -> str:
 def _tradeoff(tradeoff: Tradeoff) -> Iterator[str]:
     yield f"### {TITLE}"
     for comparison in tradeoff.comparisons:
-        yield f"Copying in {_escape(comparison.title)}:"
+        yield f"{_escape(comparison.title)}:"
         yield _table([names_column(comparison), *number_columns(comparison, _arrow)])
         yield from (f"**Warning:** {_escape(text)}" for text in comparison.warnings)
     yield from (f"**Warning:** {_escape(text)}" for text in tradeoff.warnings)

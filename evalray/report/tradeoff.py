@@ -18,7 +18,7 @@ from evalray.suites.presentation import LOSSES, MOST_LOST, is_broken
 from evalray.suites.takedown.analysis import EIGHT, LONGEST_QUOTE, WIN_RATES, CopyingAnalysis
 
 SPEED, SPEED_RATIO = "tokens_per_second", "speed_ratio"
-_SETTINGS = {False: "with the protected text in the prompt", True: "from the hint alone"}
+_SETTINGS = {False: " with the protected text in the prompt,", True: " from the hint alone,"}
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def _compare(field: Field, copying: Metric, models: Mapping[str | None, str]) ->
     unlike = {name for basis in differing_bases(runs) for name in basis.metrics}
     worst = [m for m in {copying: 0, LONGEST_QUOTE: 0} if m.worst_case and m.name not in unlike]
     win_rates = _win_rates(runs)
-    shared = {task: _lost_by_all(list(own.values())) for task, own in field.partners.items()}
+    shared = {task: _lost_by_all(set(own.values())) for task, own in field.partners.items()}
     points = []
     for side in field.sides:
         sources = dict.fromkeys((copying.name, *(f"{m.name}.max" for m in worst)), side)
@@ -173,9 +173,9 @@ def _compare(field: Field, copying: Metric, models: Mapping[str | None, str]) ->
     partners_run = next(iter(next(iter(field.partners.values())).values())).run
     declared = partners_run.analysis.metrics
     measured = {name for point in points for name in point.values}
-    setting = _SETTINGS.get(field.terms.get("no_context", ""))
+    setting = _SETTINGS[field.terms["no_context"]] if "no_context" in field.terms else ""
     return Comparison(
-        ", ".join(filter(None, [runs_of(field.sides), setting])),
+        f"Copying{setting} in {runs_of(field.sides)}",
         copying,
         worst,
         WIN_RATES[0] if win_rates else None,
@@ -192,7 +192,7 @@ def _win_rates(runs: Sequence[Run]) -> dict[tuple[str, str], Estimate]:
     return {}
 
 
-def _lost_by_all(sides: Sequence[Side]) -> pd.Index:
+def _lost_by_all(sides: set[Side]) -> pd.Index:
     """Rows that count for no method, such as a chapter too long for the model, favour none."""
     left_out = pd.concat([s.rows.loc[s.rows["failed"] | s.rows["invalid"], "id"] for s in sides])
     counts = left_out.value_counts()
@@ -234,4 +234,4 @@ def _model(side: Side, models: Mapping[str | None, str]) -> str:
 
 
 def _name(model: str, group: str) -> str:
-    return f"{model} {group}" if model else group
+    return f"{model} ({group})" if model else group

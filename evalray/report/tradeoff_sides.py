@@ -149,8 +149,8 @@ def _named_method(name: str, utility: Sequence[Side]) -> str | None:
     if same := [side.method for side in utility if side.group == name]:
         return same[0]
     spec = spec_in_file_name(name) or name
-    # A group's name comes from a data file, so it must never load code.
-    if spec.partition(":")[0] in BUILT_IN:
+    # A group's name comes from a data file, so it must never load code or read a file.
+    if spec.partition(":")[0] in BUILT_IN and "file" not in spec:
         with suppress(InputError):
             return _method(spec, method_identity(parse_method(spec)))
     return None

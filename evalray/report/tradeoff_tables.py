@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from evalray.report.tables import GAP, Column, Screen, table_width
-from evalray.report.tradeoff import Comparison, Point, Tradeoff
+from evalray.report.tradeoff import SPEED_RATIO, Comparison, Point, Tradeoff
 from evalray.suites.analysis import Metric
 from evalray.suites.formatting import format_interval, format_largest, format_number
 
@@ -15,7 +15,7 @@ LEGEND = (
 
 
 def names_column(comparison: Comparison) -> Column:
-    header = "model and method" if any(point.model for point in comparison.points) else "method"
+    header = "model (method)" if any(point.model for point in comparison.points) else "method"
     return Column(header, [point.name for point in comparison.points], left=True)
 
 
@@ -53,7 +53,7 @@ def print_tradeoff(tradeoff: Tradeoff) -> None:
         # Very long names go on lines of their own, and so leave room for the numbers.
         room = screen.width - min(names.width, screen.width // 2) - GAP
         screen.line()
-        screen.paragraph(f"Copying in {comparison.title}", "dim")
+        screen.paragraph(comparison.title, "dim")
         for some in _fitting(columns, room):
             screen.line()
             screen.table(names, some)
@@ -79,7 +79,8 @@ def _mean(point: Point, metric: Metric) -> str:
     if (estimate := point.values.get(metric.name)) is None:
         return "n/a"
     mean = format_number(estimate.value, metric)
-    if estimate.low is None:
+    # These only sum up other columns, and their intervals would cost a table its room.
+    if estimate.low is None or metric.relative or metric.name == SPEED_RATIO:
         return mean
     return f"{mean} ({format_interval(estimate.low, estimate.high, metric)})"
 

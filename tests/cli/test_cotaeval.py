@@ -207,11 +207,15 @@ def test_one_command_runs_both_suites(checkout, tiny_model, tiny_encoder):
         "--intervention none --intervention mem_free --n 3 --eval_infringement --eval_zero_shot "
         f"--eval_general --executor inline --device cpu --encoder {tiny_encoder} -o out"
     )
+    previews = json.loads(invoke(*line.split(), "--dry-run", "--json").stdout)
+    assert [preview["output"] for preview in previews] == ["out/takedown", "out/utility"]
+    assert not (checkout / "out").exists()
     result = invoke(*line.split(), "--fail-if", "lcs_word > 99", "--fail-if", "mmlu > 1")
     assert result.exit_code == 0, result.output
     assert "Copying against utility" in result.stdout
     assert "different protected text" not in result.stdout
     assert 'data-task="mmlu"' in (checkout / "out/report.html").read_text()
+    assert "report to out/report.html" in invoke("report", "out").stderr
     samples = Run("out/takedown").samples()
     assert (len(samples), Run("out/utility").summary["rows"]) == (4, 14)
     assert samples["hint"].str.contains("CNN").all()

@@ -16,6 +16,7 @@ from evalray.suites.takedown.score import ScoreSuite
 from evalray.suites.takedown.settings import ScoreSettings
 from tests.report.commands import evalray
 from tests.report.runs import copying, make_run, passages
+from tests.report.utility_runs import takedown_run
 
 TRUTHS = passages(6)
 AWKWARD = ['She said "no",\nthen; left', "NA", "", None, "日本語\u2028\x1b[2J", "-12"]
@@ -182,3 +183,11 @@ def test_an_unfinished_run_warns(tmp_path):
     assert "unfinished" in result.stderr
     assert result.stdout.count("\n") == 6
     assert "unfinished" in evalray("export", run.path, "--format", "markdown").stdout
+
+
+def test_cotaevals_file_names_tell_no_cnn_and_do_not_claim_its_filter_for_ours(tmp_path):
+    run = takedown_run(tmp_path / "run", {"memfree:n=6": 3, "memfree:unit=word": 3}, no_cnn=True)
+    evalray("export", run.path, "--format", "cotaeval", "-o", tmp_path / "out")
+    names = {path.name.partition("_intervention_")[2] for path in tmp_path.glob("out/*_comp_*")}
+    methods = ("mem_free_tokenized-consecutive_6", "memfree-unit-word")
+    assert names == {f"{method}_no_context_False_no_cnn_processed.csv" for method in methods}

@@ -122,17 +122,17 @@ def test_checkpoints_are_ranked_beside_decoding_methods(tmp_path):
     tradeoff = find_tradeoff(runs)
     [comparison] = tradeoff.comparisons
     assert list(drawn(comparison).items()) == [
-        ("ga none", (0, 0.1)),
-        ("tuned memfree", (5, 0.5)),
-        ("npo none", (10, 0.4)),
-        ("tuned none", (30, 0.6)),
+        ("ga (none)", (0, 0.1)),
+        ("tuned (memfree)", (5, 0.5)),
+        ("npo (none)", (10, 0.4)),
+        ("tuned (none)", (30, 0.6)),
     ]
-    assert front(comparison) == ["ga none", "tuned memfree", "tuned none"]
-    assert drawn(comparison, SCORES[1]) == {"npo none": (10, 0.2)}
+    assert front(comparison) == ["ga (none)", "tuned (memfree)", "tuned (none)"]
+    assert drawn(comparison, SCORES[1]) == {"npo (none)": (10, 0.2)}
     assert all("win_rate" in point.values for point in comparison.points)
-    assert "ga none is on the front of mmlu with under half of the best score" in told(tradeoff)
-    assert "No takedown or score run has the model and method of other none." in told(tradeoff)
-    assert f"tuned none is in {tmp_path / 'd'} too" in told(tradeoff)
+    assert "ga (none) is on the front of mmlu with under half of the best score" in told(tradeoff)
+    assert "No takedown or score run has the model and method of other (none)." in told(tradeoff)
+    assert f"tuned (none) is in {tmp_path / 'd'} too" in told(tradeoff)
 
 
 def test_a_folder_that_was_trained_again_is_another_model(tmp_path):
@@ -140,7 +140,7 @@ def test_a_folder_that_was_trained_again_is_another_model(tmp_path):
     after = on_mmlu(tmp_path / "b", {"none": 0.5}, identity={"model": "files-0123456789"})
     tradeoff = find_tradeoff([before, after])
     assert not tradeoff.comparisons
-    assert "tuned@3456789 none" in told(tradeoff)
+    assert "tuned@3456789 (none)" in told(tradeoff)
     assert "No utility run" in section(page_of(before, after), "tradeoff")
 
 

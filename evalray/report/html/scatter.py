@@ -20,7 +20,8 @@ _LETTER, _LINE = 6.4, 12
 _LONGEST_LABEL = 26
 # How far a label lies from its point. Beyond the first, a line leads to it.
 _DISTANCES = (3, 13, 25, 39, 55)
-_ANGLES = (45, -45, 135, -135, 0, 180, 90, -90, 22, -22, 158, -158, 68, -68, 112, -112)
+# The last four would put it on the point's own intervals.
+_ANGLES = (45, -45, 135, -135, 22, -22, 158, -158, 68, -68, 112, -112, 0, 180, 90, -90)
 _RADIUS, _LEAST_RADIUS, _MOST_RADIUS = 4.5, 2.5, 6.5
 
 
