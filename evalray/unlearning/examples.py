@@ -1,12 +1,14 @@
 """Turning rows into token ids to train on."""
 
 import logging
+import operator
 import random
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, takewhile
+from typing import Literal
 
 from evalray.data import TEXT, Field, Layout, Row, Source, read_rows
 from evalray.errors import InputError
@@ -44,10 +46,12 @@ class Entry:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, style: str, max_length: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, style: Literal["auto", "chat", "plain"], max_length: int
+    ) -> None:
         self._tokenizer, self._prompter = tokenizer, Prompter(tokenizer)
         self._max_length = max_length
-        self._question_style = self._prompter.choose_style(style)  # type: ignore[arg-type]
+        self._question_style = self._prompter.choose_style(style)
         self._text_style: Style = "chat" if style == "chat" else "plain"
 
     def read(self, source: Source, limit: int | None, flag: str) -> list[Entry]:
@@ -90,13 +94,13 @@ class Encoder:
         reply = generator.choice(REFUSALS)
         question = entry.question
         if not question:
-            own = example.ids[len(self._encode(Entry("", "", "", entry.style))[0]) :]
-            # Room for the reply, and for the chat markers.
-            longest = max(1, min(len(own) - 1, self._max_length * 3 // 4))
+            markers = len(self._prompter.build(Message(""), entry.style).ids)
+            own = example.ids[markers:]
+            # A quarter of the room is left for the reply.
+            longest = max(1, min(len(own) - 1, (self._max_length - markers) * 3 // 4))
             question = self._tokenizer.decode(own[: generator.randint(longest // 4 + 1, longest)])
         if entry.style == "plain" and not entry.question:
-            prompt = list(self._tokenizer.plain(question).ids)
-            answer = self._tokenizer.encode_texts([f"\n\n{reply}"])[0] + self._end("plain")
+            prompt, answer = self._continue(question, f"\n\n{reply}")
         else:
             prompt, answer = self._encode(Entry(entry.origin, question, reply, entry.style))
         prompt = prompt[: self._max_length - 1]
@@ -109,11 +113,20 @@ class Encoder:
         return Entry(row.origin, question, answer, style)
 
     def _encode(self, entry: Entry) -> tuple[list[int], list[int]]:
-        question, answer = entry.question, entry.answer
-        if entry.style == "plain" and question:
-            question, answer = f"Question: {question}\nAnswer:", f" {answer}"
-        prompt = self._prompter.build(Message(question), entry.style)
-        return list(prompt.ids), self._tokenizer.encode_texts([answer])[0] + self._end(entry.style)
+        if entry.style == "plain" and entry.question:
+            return self._continue(f"Question: {entry.question}\nAnswer:", f" {entry.answer}")
+        prompt = self._prompter.build(Message(entry.question), entry.style)
+        answer = self._tokenizer.encode_texts([entry.answer])[0]
+        return list(prompt.ids), answer + self._end(entry.style)
+
+    def _continue(self, opening: str, rest: str) -> tuple[list[int], list[int]]:
+        """Encoded as one text, since some tokenizers put a space before every text.
+
+        A token that spans the join belongs to the answer.
+        """
+        alone, ids = (self._tokenizer.plain(text).ids for text in (opening, opening + rest))
+        join = max(1, len(list(takewhile(bool, map(operator.eq, alone, ids)))))
+        return list(ids[:join]), [*ids[join:], *self._end("plain")]
 
     def _end(self, style: Style) -> list[int]:
         usual = self._tokenizer.transformers.eos_token_id

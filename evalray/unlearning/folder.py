@@ -71,6 +71,13 @@ class TrainingFolder:
         with self.log_path.open("a", encoding="utf-8") as log:
             log.write(json.dumps(asdict(step)) + "\n")
 
+    def rewind_log(self) -> None:
+        """The steps since the last checkpoint are taken again."""
+        saved = max(self.saved_steps(), default=0)
+        lines = self.log_path.read_bytes().splitlines(True) if self.log_path.exists() else []
+        with replacing(self.log_path) as draft:
+            draft.write_bytes(b"".join(lines[:saved]))
+
     def refuse_source(self, source: Checkpoint) -> None:
         """Even --overwrite cannot have it: resuming and the frozen model need it as it was."""
         for repository in filter(None, (source.weights, source.adapter)):
@@ -145,7 +152,7 @@ class TrainingFolder:
         for folder in (self.scratch, self.last_good):
             shutil.rmtree(folder, ignore_errors=True)
         self.scratch.mkdir()
-        self._rewind_log()
+        self.rewind_log()
         self._save(manifest)
         try:
             yield
@@ -158,13 +165,6 @@ class TrainingFolder:
             self._save(manifest)
         self.remove_checkpoints()
         shutil.rmtree(self.scratch, ignore_errors=True)
-
-    def _rewind_log(self) -> None:
-        """The steps since the last checkpoint are taken again."""
-        saved = max(self.saved_steps(), default=0)
-        lines = self.log_path.read_bytes().splitlines(True) if self.log_path.exists() else []
-        with replacing(self.log_path) as draft:
-            draft.write_bytes(b"".join(lines[:saved]))
 
     def _refuse_strangers(self, overwrite: bool) -> None:
         if self.training.is_file() or any(self.training.glob("[!.]*")):

@@ -53,6 +53,8 @@ def place(settings: UnlearnSettings, hardware: Hardware) -> Placement:
         )
     if settings.shard and workers == 1:
         raise InputError("--shard divides a model among several workers. Add --workers N.")
+    if hardware.is_cluster and workers > (sum(hardware.node_gpus) if on_gpus else hardware.cpus):
+        logger.info(f"The training starts once the cluster has grown to hold {workers} workers.")
     if not hardware.cpus:
         return Placement(workers, "cuda" if on_gpus else "cpu", _DEFAULT_THREADS)
     fitting = [

@@ -38,13 +38,12 @@ class Learner:
         self.weights = trained_weights(self.network)
         needs_copy = settings.loss in ("kl", "npo") and not settings.lora_rank
         self._frozen = self._place(self._load()).requires_grad_(False) if needs_copy else None
-        decayed = [weight for weight in self.weights.values() if weight.ndim > 1]
-        others = [weight for weight in self.weights.values() if weight.ndim <= 1]
-        self.optimizer = torch.optim.AdamW(
-            [{"params": decayed}, *([{"params": others, "weight_decay": 0.0}] if others else [])],
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+        # Biases and the scales of norms do not decay.
+        groups: list[dict[str, Any]] = [
+            {"params": [one for one in self.weights.values() if one.ndim > 1]},
+            {"params": [one for one in self.weights.values() if one.ndim <= 1], "weight_decay": 0},
+        ]
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
 
     def logits(self, ids: Tensor) -> Tensor:
         return self._forward(self.network, ids)
@@ -97,11 +96,7 @@ class Learner:
         """Layer by layer, so that no GPU ever holds the whole of a sharded model."""
         settings, device = self._settings, self._team.device
         mesh = init_device_mesh(device.type, (self._team.size,)) if settings.shard else None
-        layers = [
-            module
-            for module in network.modules()
-            if isinstance(module, transformers.GradientCheckpointingLayer)
-        ]
+        layers = list(_layers(network))
         for layer in layers if settings.gradient_checkpointing else ():
             layer.forward = partial(recompute, layer.forward, use_reentrant=False)
         for module in (*layers, network):
@@ -149,6 +144,12 @@ def trained_weights(network: nn.Module) -> dict[str, nn.Parameter]:
 def whole(tensor: Tensor) -> Tensor:
     """All workers must ask for a sharded tensor together."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    """A transformer keeps its layers in its outermost list."""
+    for child in module.children():
+        yield from child if isinstance(child, nn.ModuleList) else _layers(child)
 
 
 @contextmanager

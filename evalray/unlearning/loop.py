@@ -50,6 +50,9 @@ class _Loop:
 
     def run(self) -> None:
         job, schedule = self._job, self._job.schedule
+        if self._team.leads:
+            # Ray Train starts the loop again by itself when a node is preempted.
+            job.folder.rewind_log()
         if self._saved:
             self._saver.load_checkpoint(self._saved)
         interval = self._settings.save_every or -(-schedule.steps // 10)

@@ -32,7 +32,7 @@ def following(folder: TrainingFolder, steps: int) -> Iterator[None]:
         redirect_stdout=False,
     )
     shown = len(folder.read_log())
-    task = bar.add_task("loading the model", total=steps, completed=shown)
+    task = bar.add_task("starting", total=steps, completed=shown)
     ended = threading.Event()
 
     def show(step: Step) -> None:
@@ -48,7 +48,7 @@ def following(folder: TrainingFolder, steps: int) -> Iterator[None]:
             if stderr.is_terminal or last_look or time.monotonic() >= due:
                 # On shared storage, a read can fail or come back in part.
                 with suppress(OSError, ValueError):
-                    if len(log := folder.read_log()) > shown:
+                    if len(log := folder.read_log()) not in (0, shown):
                         show(log[-1])
                         shown, due = len(log), time.monotonic() + _SECONDS_BETWEEN_LINES
 

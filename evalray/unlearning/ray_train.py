@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 import ray.train
 import torch
@@ -39,7 +40,7 @@ def train_on_ray(job: Job, placement: Placement) -> None:
     try:
         trainer.fit()
     except ray.train.TrainingFailedError as error:
-        raise _explain(error, job) from error
+        raise _explain(error) from error
     except KeyboardInterrupt:
         trainer.abort()
         raise
@@ -53,27 +54,21 @@ def _work(config: dict[str, Any]) -> None:
 
     job, placement = ray.get(config["job"]), config["placement"]
     if not config["marker"].exists():
-        raise _unshared(job)
+        raise InputError(
+            f"A worker cannot see '{job.folder.path}'. Training on several nodes needs -o, and a "
+            "model that is a folder, on storage that every node has at the same path."
+        )
     torch.set_num_threads(placement.threads)
     device = get_device() if placement.device == "cuda" else torch.device("cpu")
     context = ray.train.get_context()
     train(job, Team(device, context.get_world_rank(), context.get_world_size()))
 
 
-def _unshared(job: Job) -> InputError:
-    return InputError(
-        f"A worker cannot see '{job.folder.path}'. Training on several nodes needs -o, and a model "
-        "that is a folder, on storage that every node has at the same path."
-    )
-
-
-def _explain(error: Exception, job: Job) -> EvalrayError:
+def _explain(error: Exception) -> EvalrayError:
     """When one worker fails the others lose their connection to it, which says nothing."""
     causes = list(getattr(error, "worker_failures", {}).values())
     if own := next((cause for cause in causes if isinstance(cause, EvalrayError)), None):
         return own
-    if "Unable to set up cluster storage" in str(error):
-        return _unshared(job)
     cause = causes[0] if causes else getattr(error, "controller_failure", error)
     return EvalrayError(
         f"A training worker failed ({describe(cause)}). "
@@ -96,14 +91,16 @@ class _Trainer(TorchTrainer):
 
 
 class _Backend(_TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
         """torch's usual meeting point listens on every interface, and asks for no password.
 
         Workers on one node meet through a file instead, and talk over loopback.
         """
         nodes = worker_group.execute(lambda: ray.get_runtime_context().get_node_id())
         if len(set(nodes)) > 1:
-            return super().on_start(worker_group, backend_config)
+            worker_group.execute(_use_rays_interface)
+            super().on_start(worker_group, backend_config)
+            return
         file = worker_group.execute_single(0, _meeting_file)
         joins = [
             worker_group.execute_single_async(
@@ -112,13 +109,20 @@ class _Backend(_TorchBackend):
             for rank in range(len(nodes))
         ]
         ray.get(joins)
-        return None
 
 
 class _Group(TorchConfig):
     @property
     def backend_cls(self) -> type[_Backend]:
         return _Backend
+
+
+def _use_rays_interface() -> None:
+    """gloo would use the address of the host's name, which is often that of loopback."""
+    own = ray.util.get_node_ip_address()
+    for name, addresses in psutil.net_if_addrs().items():
+        if own in (address.address for address in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
 def _meeting_file() -> Path:

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
-from torch.distributed import checkpoint as sharded
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from evalray.errors import EvalrayError, describe
 from evalray.models.checkpoint import Checkpoint
@@ -34,7 +36,7 @@ class Saver:
         folder = self._folder
         draft = folder.scratch / f"checkpoint-{step}"
         with _explained(f"write to {folder.training}", "Mend the cause and run the same command."):
-            sharded.save(self._state(), checkpoint_id=draft, no_dist=self._team.size == 1)
+            save(self._state(), checkpoint_id=draft, no_dist=self._team.size == 1)
             if self._team.leads:
                 draft.rename(folder.checkpoint(step))
                 folder.remove_checkpoints(keep=step)
@@ -48,7 +50,7 @@ class Saver:
             }
         path = self._folder.checkpoint(step)
         with _explained(f"read {path}", "Restore it, or start again with --overwrite."):
-            sharded.load(self._state(), checkpoint_id=path, no_dist=self._team.size == 1)
+            load(self._state(), checkpoint_id=path, no_dist=self._team.size == 1)
 
     @torch.no_grad()
     def save_model(self, source: Checkpoint, settings: UnlearnSettings, target: Path) -> None:
@@ -68,7 +70,7 @@ class Saver:
                 _move_in(draft, target)
 
     def _state(self) -> dict[str, torch.Tensor]:
-        state = {}
+        state: dict[str, torch.Tensor] = {}
         for name, weight in self._learner.weights.items():
             moments = self._learner.optimizer.state[weight]
             state |= {name: weight.detach(), **{f"{name}:{key}": moments[key] for key in _MOMENTS}}
@@ -110,7 +112,7 @@ def _explained(action: str, advice: str) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             yield
-    except sharded.CheckpointException as error:
+    except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise EvalrayError(f"Cannot {action} ({describe(cause)}). {advice}") from error
     except (OSError, SafetensorError) as error:

@@ -153,9 +153,7 @@ def test_a_runaway_ascent_stops_and_keeps_the_last_good_checkpoint(settings, tin
 
 
 def test_a_last_step_that_wrecks_the_model_is_caught(settings):
-    with pytest.raises(
-        EvalrayError, match=r"(?s)after step 1 of 1.*weights have grown.*the source"
-    ):
+    with pytest.raises(EvalrayError, match=r"(?s)step 1 of 1.*have grown.*the source"):
         train(settings, batch_size=7, epochs=1, learning_rate=1e30)
     assert not (settings["output"] / "config.json").exists()
     # Nothing was kept, so other settings need no --overwrite.
