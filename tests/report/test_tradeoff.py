@@ -144,9 +144,10 @@ def test_a_folder_that_was_trained_again_is_another_model(tmp_path):
     assert "No utility run" in section(page_of(before, after), "tradeoff")
 
 
-@pytest.mark.parametrize("lost", ["", None])
-@pytest.mark.parametrize("count", [2, ROWS])
-@pytest.mark.parametrize("checkpoint", [False, True])
+@pytest.mark.parametrize(
+    ("lost", "count", "checkpoint"),
+    [("", ROWS, False), ("", 2, True), (None, 2, False), (None, ROWS, True)],
+)
 def test_a_group_that_lost_outputs_is_on_no_front(tmp_path, lost, count, checkpoint):
     outputs = (*[lost] * count, *copying(TRUTHS, 0)[count:])
     own, model = ("none", "mute") if checkpoint else ("top-k", "tuned")

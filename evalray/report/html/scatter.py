@@ -113,7 +113,8 @@ def _ticks(estimates: Sequence[Estimate], metric: Metric) -> list[float]:
     reaches = [_reach(estimate) for estimate in estimates]
     low = min(max(metric.minimum or 0, 0), *(low for low, _ in reaches))
     high = max(high for _, high in reaches)
-    step = round_step(1000 * ((high - low) or 1) / 5) / 1000
+    high = high if high > low else low + 1
+    step = round_step(1000 * (high - low) / 5) / 1000
     first = math.floor(low / step)
     last = max(math.ceil(high / step - 1e-9), first + 1)
     return [round(index * step, 3) for index in range(first, last + 1)]
