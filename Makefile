@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-HEAVY := browser or cluster or storage or wheel
+HEAVY := browser or cluster or pretrained or storage or wheel
 # The folder that holds cotaeval/, for the benchmarks: see docs/performance.md.
 DATA ?= data
 
