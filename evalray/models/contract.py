@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Literal, Self
 
 from evalray.methods import Method
@@ -70,11 +71,23 @@ class ScoreRequest:
 
     ids: tuple[int, ...]
     start: int = 1
+    # Score the distribution that sampling would draw from. Logits equal to the k-th largest stay.
+    temperature: float = 1.0
+    top_k: int = 0
+    # The score ends with the first token that takes the sum of log-probabilities under this.
+    floor: float | None = None
+
+    def stops_after(self, logprobs: Sequence[float]) -> int | None:
+        """How many of the first log-probabilities it takes to fall under `floor`, if they do."""
+        if self.floor is None:
+            return None
+        totals = enumerate(accumulate(logprobs), 1)
+        return next((count for count, total in totals if total < self.floor), None)
 
 
 @dataclass(frozen=True)
 class Score:
-    """Raw log-probabilities and ranks (1 is the likeliest) of the scored tokens."""
+    """Log-probabilities and ranks (1 is the likeliest) of the scored tokens."""
 
     logprobs: tuple[float, ...] = ()
     ranks: tuple[int, ...] = ()

@@ -83,11 +83,25 @@ def test_greedy_output_and_scores_equal_the_stock_models(family, tmp_path, monke
         assert [result.token_ids for result in model.generate(requests)] == expected
         assert model.generate(requests[:1])[0].token_ids == expected[0]
         scores = model.score([ScoreRequest(ids, start=3) for ids in texts])
+        # A floor that is never reached has them read in rounds.
+        scores += model.score([ScoreRequest(ids, start=3, floor=-1e9) for ids in texts])
 
-    for ids, score in zip(texts, scores, strict=True):
+    for ids, score in zip(texts * 2, scores, strict=True):
         logprobs = stock(torch.tensor([ids])).logits[0, 2:-1].log_softmax(1)
         wanted = logprobs.gather(1, torch.tensor(ids[3:])[:, None])[:, 0]
         assert score.logprobs == pytest.approx(wanted.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
+def test_many_short_texts_score_as_they_do_alone(family, tmp_path):
+    draw = random.Random(0)
+    texts = [tuple(draw.choices(range(4, 400), k=draw.randint(6, 40))) for _ in range(80)]
+    requests = [ScoreRequest(ids, 4, floor=-draw.uniform(1, 150)) for ids in texts]
+    with load(tiny.make_model(tmp_path, family, **CONFIGS.get(family, {}))) as model:
+        for request, score in zip(requests, model.score(requests), strict=True):
+            (alone,) = model.score([ScoreRequest(request.ids, 4)])
+            end = request.stops_after(alone.logprobs)
+            assert score.logprobs == pytest.approx(alone.logprobs[:end], abs=1e-3)
 
 
 def test_no_token_is_computed_twice_or_for_padding(tiny_model):

@@ -16,6 +16,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from evalray.models.torch_backend.cache import SlotCache
 
 _QUERY_CHUNK = 512
+# So many sequences, none longer than this, cost less padded than one by one.
+_MANY, _SHORT = 8, 128
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,10 @@ class Segment:
 def portable_plan(segments: Sequence[Segment], cache: SlotCache) -> Plan:
     """For any device."""
     steps = all(s.count == 1 and s.start and s.slot == at for at, s in enumerate(segments))
-    return StepPlan(cache, [s.start for s in segments]) if steps else ReadPlan(segments, cache)
+    if steps:
+        return StepPlan(cache, [s.start for s in segments])
+    are_short = all(s.start + s.count <= _SHORT for s in segments)
+    return (PaddedPlan if are_short and len(segments) >= _MANY else ReadPlan)(segments, cache)
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,44 @@ class ReadPlan:
                 stored[:, :, end:] = 0
             outputs.append(_causal(rule, queries, keys, values).transpose(1, 2))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+
+class PaddedPlan:
+    """Many short sequences in one call, however many there are. Only attention sees padding."""
+
+    def __init__(self, segments: Sequence[Segment], cache: SlotCache) -> None:
+        self.cache = cache
+        self._table = [(s.slot, s.start, s.count) for s in segments]
+        self._most = max(s.count for s in segments)
+        self._longest = max(s.start + s.count for s in segments)
+        self._indices: dict[torch.device, tuple[Tensor, ...]] = {}
+
+    def attend(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        slots, fresh, rows, offsets, positions = self._index(query.device)
+        stored = self.cache.layer(rule.layer, key)
+        # A masked NaN, left by the slot's last user, would still spoil a product.
+        stored.index_fill_(1, fresh, 0)
+        for part, new in zip(stored, (key, value), strict=True):
+            part[slots[rows], :, positions[rows, offsets]] = new[0].transpose(0, 1)
+        group = query.shape[1] // key.shape[1]
+        keys, values = stored[:, slots, :, : self._longest].repeat_interleave(group, 2)
+        queries = query.new_zeros(len(slots), query.shape[1], self._most, query.shape[3])
+        queries[rows, :, offsets] = query[0].transpose(0, 1)
+        every = torch.arange(self._longest, device=query.device)
+        visible = _visible(positions.flatten(), every, rule.window).unflatten(0, positions.shape)
+        return _masked(rule, queries, keys, values, visible[:, None])[rows, :, offsets][None]
+
+    def _index(self, device: torch.device) -> tuple[Tensor, ...]:
+        """The slots; those that begin anew; each token's place; each place's position."""
+        if device not in self._indices:
+            slots, starts, counts = torch.tensor(self._table).T
+            places = torch.arange(self._most)
+            rows, offsets = (places < counts[:, None]).nonzero().T
+            # Padding repeats a sequence's last position, so that it has something to attend to.
+            positions = starts[:, None] + torch.minimum(places, counts[:, None] - 1)
+            parts = (slots, slots[starts == 0], rows, offsets, positions)
+            self._indices[device] = tuple(part.to(device) for part in parts)
+        return self._indices[device]
 
 
 def _causal(rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The fast path: every running stream advances in one call of the stock model."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -21,6 +22,8 @@ FAMILIES = frozenset(
     }
 )
 _WIDTH_STEP = 64
+# A call with fewer tokens than this costs about as much, since it reads all the weights.
+_FULL_ROUND = 32
 _BY_LENGTH = ("dynamic", "longrope")
 
 
@@ -51,6 +54,18 @@ class _Origin:
     length: int
 
 
+@dataclass(frozen=True)
+class _Reading:
+    """`ids[done:]`, to be read into a slot that holds those before."""
+
+    index: int
+    ids: tuple[int, ...]
+    # The first position whose logits are wanted.
+    wanted: int
+    slot: int = 0
+    done: int = 0
+
+
 class BatchedRunner:
     """Running streams fill the cache's first slots, so finished ones cost nothing."""
 
@@ -73,7 +88,7 @@ class BatchedRunner:
         slots = [self._seat(stream) for stream in streams]
         # Streams with the same prompt share one reading of it.
         read_into = {prompt: slots[prompts.index(prompt)] for prompt in rows}
-        work = [(prompt, len(prompt) - 1, slot) for prompt, slot in read_into.items()]
+        work = [_Reading(rows[ids], ids, len(ids) - 1, slot) for ids, slot in read_into.items()]
         logits = [part for _, part in self._read(work, self._cache, self.budget.read_tokens)]
         for prompt, slot in zip(prompts, slots, strict=True):
             if slot != read_into[prompt]:
@@ -113,43 +128,76 @@ class BatchedRunner:
         return True
 
     def teacher_force(
-        self, requests: Sequence[ScoreRequest], positions: int
+        self, requests: Sequence[ScoreRequest], positions: int, is_open: Callable[[int], bool]
     ) -> Iterator[tuple[int, Tensor]]:
         size = min(positions, self.budget.read_tokens)
-        work = [(request.ids[:-1], request.start - 1, 0) for request in requests]
-        short = [index for index, (ids, _, _) in enumerate(work) if len(ids) <= size]
-        for at, logits in self._read([work[index] for index in short], None, size):
-            yield short[at], logits
-        for index, item in enumerate(work):
-            if len(item[0]) > size:
-                for _, logits in self._read([item], SlotCache(1, _rounded(len(item[0]))), size):
-                    yield index, logits
+        whole, floored, long = [], [], []
+        for index, request in enumerate(requests):
+            reading = _Reading(index, request.ids[:-1], request.start - 1)
+            is_long = len(reading.ids) > size
+            (long if is_long else whole if request.floor is None else floored).append(reading)
+        yield from self._read(whole, None, size)
+        if floored:
+            yield from self._read_in_rounds(floored, size, is_open)
+        for reading in long:
+            for part in self._read([reading], SlotCache(1, _rounded(len(reading.ids))), size):
+                yield part
+                if not is_open(reading.index):
+                    break
+
+    def _read_in_rounds(
+        self, work: Sequence[_Reading], size: int, is_open: Callable[[int], bool]
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each context once, and then a few more tokens at a time of those that are still open.
+
+        A text that is done hands its slot on, so that the last few open ones never run alone.
+        """
+        width = _rounded(max(len(reading.ids) for reading in work))
+        # `size` shrinks when memory runs out, and the cache with it.
+        cache = SlotCache(max(1, min(len(work), self.capacity(width), size // 16)), width)
+        waiting, running = deque(work), dict[int, _Reading]()
+        while waiting or running:
+            for slot in range(cache.slots):
+                if waiting and slot not in running:
+                    running[slot] = replace(waiting.popleft(), slot=slot)
+            least = 1 if waiting else -(-_FULL_ROUND // len(running))
+            pieces = []
+            for reading in running.values():
+                # The longer a text has held out, the likelier it is to go on.
+                step = max(least, (reading.done - reading.wanted) // 2)
+                end = reading.done + step if reading.done else reading.wanted + 1
+                pieces.append(replace(reading, ids=reading.ids[:end]))
+            yield from self._read(pieces, cache, size)
+            for piece in pieces:
+                reading = running.pop(piece.slot)
+                if len(piece.ids) < len(reading.ids) and is_open(reading.index):
+                    running[piece.slot] = replace(reading, done=len(piece.ids))
 
     def _read(
-        self, work: Sequence[tuple[tuple[int, ...], int, int]], cache: SlotCache | None, size: int
+        self, work: Sequence[_Reading], cache: SlotCache | None, size: int
     ) -> Iterator[tuple[int, Tensor]]:
-        """For each (ids, first position whose logits are wanted, slot), its index and logits."""
-        for pack in _packs([len(ids) for ids, _, _ in work], size):
+        """Each reading's index and wanted logits."""
+        for pack in _packs(work, size):
             ids: list[int] = []
             positions: list[int] = []
             wanted: list[range] = []
-            for index, span in pack:
-                skipped = min(len(span), max(0, work[index][1] - span.start))
+            for reading, span in pack:
+                skipped = min(len(span), max(0, reading.wanted - span.start))
                 wanted.append(range(len(ids) + skipped, len(ids) + len(span)))
-                ids += work[index][0][span.start : span.stop]
+                ids += reading.ids[span.start : span.stop]
                 positions += span
             segments = [
-                Segment(len(span), work[index][2] if cache else place, span.start)
-                for place, (index, span) in enumerate(pack)
+                Segment(len(span), reading.slot if cache else place, span.start)
+                for place, (reading, span) in enumerate(pack)
             ]
             room = cache or Scratch(len(pack), _rounded(max(len(span) for _, span in pack)))
             keep = [position for span in wanted for position in span]
             logits = self._forward(ids, positions, self._planner(segments, room), keep)
-            for (index, _), span, end in zip(
+            for (reading, _), span, end in zip(
                 pack, wanted, accumulate(map(len, wanted)), strict=True
             ):
                 if span:
-                    yield index, logits[end - len(span) : end]
+                    yield reading.index, logits[end - len(span) : end]
 
     def _forward(
         self, ids: list[int], positions: list[int], plan: Plan, keep: list[int] | None = None
@@ -193,17 +241,17 @@ def _rounded(width: int) -> int:
     return -(-width // _WIDTH_STEP) * _WIDTH_STEP
 
 
-def _packs(lengths: Sequence[int], size: int) -> Iterator[list[tuple[int, range]]]:
+def _packs(work: Sequence[_Reading], size: int) -> Iterator[list[tuple[_Reading, range]]]:
     """Groups of (sequence, positions) of at most `size` tokens. Only longer sequences are cut."""
-    pack: list[tuple[int, range]] = []
+    pack: list[tuple[_Reading, range]] = []
     room = size
-    for index, length in enumerate(lengths):
-        for start in range(0, length, size):
-            span = range(start, min(length, start + size))
+    for reading in work:
+        for start in range(reading.done, len(reading.ids), size):
+            span = range(start, min(len(reading.ids), start + size))
             if len(span) > room:
                 yield pack
                 pack, room = [], size
-            pack.append((index, span))
+            pack.append((reading, span))
             room -= len(span)
     if pack:
         yield pack

@@ -1,6 +1,6 @@
 """What the scheduler needs from the code that calls the network."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -36,6 +36,9 @@ class Runner(Protocol):
         """Memory ran out: drop every stream and ask for less. False if a lone job cannot fit."""
 
     def teacher_force(
-        self, requests: Sequence[ScoreRequest], positions: int
+        self, requests: Sequence[ScoreRequest], positions: int, is_open: Callable[[int], bool]
     ) -> Iterator[tuple[int, Tensor]]:
-        """(request, logits of its next scored tokens), with at most `positions` rows in memory."""
+        """(request, logits of its next scored tokens), with at most `positions` rows in memory.
+
+        A request with a floor is read a little at a time, for as long as it `is_open`.
+        """

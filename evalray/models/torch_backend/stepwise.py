@@ -1,8 +1,9 @@
 """The slower path for any other model: one stream at a time, with the model's own cache."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from evalray.models.torch_backend.runner import Stream
 
 # transformers' names for the state that a model hands back to continue from.
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# Most texts that fall under a floor do so within this many tokens.
+_FIRST_LOOK = 6
 
 
 @dataclass
@@ -50,14 +53,16 @@ class StepwiseRunner:
         return not alone
 
     def teacher_force(
-        self, requests: Sequence[ScoreRequest], positions: int
+        self, requests: Sequence[ScoreRequest], positions: int, is_open: Callable[[int], bool]
     ) -> Iterator[tuple[int, Tensor]]:
         for index, request in enumerate(requests):
             forced = request.ids[request.start :]
             # Each piece is read from the start: recurrent models take one token at a time once
             # they have a state, and give wrong logits for more.
-            for start in range(0, len(forced), positions):
-                end = min(len(forced), start + positions)
+            first = positions if request.floor is None else min(positions, _FIRST_LOOK)
+            for start, end in pairwise([0, *range(first, len(forced), positions), len(forced)]):
+                if not is_open(index):
+                    break
                 context, ids = self._open(request.ids[: request.start])
                 yield index, self._extend(context, [*ids, *forced[: end - 1]], end - start)
 

@@ -26,7 +26,7 @@ from evalray.models.tokenizer import Tokenizer
 from evalray.models.vllm_backend.adapter import ADVICE
 from evalray.models.vllm_backend.picker import Order, Pick, Verdict
 from evalray.models.vllm_backend.processor import TICKET
-from evalray.models.vllm_backend.scoring import read_score, scoring_params
+from evalray.models.vllm_backend.scoring import in_rounds, read_score, scoring_params
 
 _RANKS_DIFFER = (
     "The method chose differently on the GPUs of one engine. Its hooks must depend on their "
@@ -109,6 +109,9 @@ class VllmEngine:
         self._advance()
 
     def score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
+        return in_rounds(self._score, requests)
+
+    def _score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
         """Takes the seats that come free before any waiting job; running jobs carry on."""
         problems = [self._unknown_id([request.ids]) for request in requests]
         scores = [Score(error=problem) for problem in problems]

@@ -64,6 +64,15 @@ def assert_raw_logprobs(model, request, result):
         assert top == pytest.approx({token: float(row[token]) for token in top}, abs=TOLERANCE)
 
 
+def sampled_logprobs(model, request):
+    """Of every target, under the request's temperature and top k."""
+    prompt, targets = request.ids[: request.start], request.ids[request.start :]
+    logits = logits_after(model, prompt, targets[:-1]) / request.temperature
+    if request.top_k:
+        logits[logits < logits.topk(request.top_k).values[:, -1:]] = -math.inf
+    return logits.log_softmax(1)[range(len(targets)), targets].tolist()
+
+
 def assert_score(model, request, score):
     assert score.error is None
     prompt, targets = request.ids[: request.start], request.ids[request.start :]

@@ -1,5 +1,6 @@
 """Scores, batches, lengths, seeds and numerics."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from threading import Event
@@ -27,6 +28,31 @@ def test_scores_equal_teacher_forcing_alone_in_a_batch_and_again(load, family):
     for some in (requests[4:5], requests, requests):
         for request, score in zip(some, subject.model.score(some), strict=True):
             reference.assert_score(subject.network, request, score)
+
+
+def test_a_score_ends_with_the_token_that_takes_it_under_its_floor(load):
+    subject = load("llama")
+    requests = [ScoreRequest(ids_of(subject, seed, 24 + seed), 10) for seed in range(12)]
+    expected = [reference.sampled_logprobs(subject.network, request) for request in requests]
+    # Each floor lies between the sums before and after another token; the last is never reached.
+    counts = [*range(1, 12), 25]
+    floors = [sum(own[:n]) - own[n - 1] / 2 for own, n in zip(expected, counts, strict=True)]
+    floors[-1] = -1e9
+    floored = [replace(one, floor=floor) for one, floor in zip(requests, floors, strict=True)]
+    for score, own, count in zip(subject.model.score(floored), expected, counts, strict=True):
+        assert score.logprobs == pytest.approx(own[:count], abs=reference.TOLERANCE)
+        assert len(score.ranks) == count
+
+
+def test_scores_under_a_temperature_and_top_k(load):
+    subject = load("llama")
+    prompt = ids_of(subject, 1, 10)
+    ids = (*prompt, *reference.greedy(subject.network, prompt, 4, ()), 7, 8)
+    requests = [ScoreRequest(ids, 10, temperature, k) for temperature, k in ((0.5, 2), (1, 1))]
+    for request, score in zip(requests, subject.model.score(requests), strict=True):
+        expected = reference.sampled_logprobs(subject.network, request)
+        assert expected[3] > expected[-1] == -math.inf
+        assert score.logprobs == pytest.approx(expected, abs=reference.TOLERANCE)
 
 
 def test_the_greedy_continuation_has_rank_one(load):

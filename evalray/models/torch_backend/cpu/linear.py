@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 # The layout is chosen for about this many rows, and serves any number.
@@ -37,6 +38,9 @@ def _pack_children(parent: nn.Module) -> None:
             setattr(parent, name, PackedLinear(layer.weight.data, layer.bias))
         elif type(layer) is Conv1D:
             setattr(parent, name, PackedLinear(layer.weight.data.T, layer.bias))
+        elif type(layer) is NewGELUActivation:
+            # The same function, in one pass over the rows instead of eight.
+            setattr(parent, name, nn.GELU("tanh"))
         # An adapter's layers read their weights directly.
         elif not type(layer).__module__.startswith("peft."):
             _pack_children(layer)
