@@ -15,7 +15,7 @@ from evalray.cli.compare import compare
 from evalray.cli.export import export
 from evalray.cli.report import report
 from evalray.cli.serve import serve
-from evalray.cli.suites import demo_command, suite_command
+from evalray.cli.suites import demo_command, eval_command, suite_command
 from evalray.cli.unlearn import unlearn
 from evalray.errors import EvalrayError, describe
 from evalray.process import collect_garbage_rarely
@@ -59,7 +59,7 @@ def cli() -> None:
 
 
 _OTHERS = (unlearn, serve, blocklist, report, compare, export)
-for command in (demo_command(), *map(suite_command, SUITES), *_OTHERS):
+for command in (demo_command(), *map(suite_command, SUITES), eval_command(), *_OTHERS):
     cli.add_command(command)
 
 

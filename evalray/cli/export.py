@@ -10,14 +10,14 @@ from evalray.errors import InputError
 @click.option(
     "--format",
     "layout",
-    metavar="csv|jsonl|markdown|cotaeval",
+    metavar="csv|jsonl|markdown|cotaeval|cleanslate|documents",
     help="csv and jsonl hold the samples, markdown the summary. Default: from the suffix of -o.",
 )
 @click.option(
     "-o",
     "--output",
     metavar="FILE",
-    help="Default: standard output. For cotaeval with several groups, a folder.",
+    help="Default: standard output. For cleanslate, or cotaeval with several groups, a folder.",
 )
 @click.option("--group", help="Export only this group.")
 @click.option(

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from evalray.cli import cleanslate
 from evalray.cli.cotaeval import COMMANDS, EPILOG, their_options, translate
 from evalray.cli.options import given, options_for, read_config
 from evalray.cli.running import run_and_print
@@ -27,6 +28,11 @@ def suite_command(name: str) -> click.Command:
     return _command(name, name, {}, inspect.getdoc(SUITES[name].settings))
 
 
+def eval_command() -> click.Command:
+    text = f"CleanSlate's name for memorization.\n\nWithout -d it reads {cleanslate.DATASET}."
+    return _command(cleanslate.ALIAS, cleanslate.COMMAND, {}, text)
+
+
 def demo_command() -> click.Command:
     text = (
         "Compare takedown methods on the bundled articles, with a small model.\n\n"
@@ -45,7 +51,10 @@ def _command(name: str, suite: str, preset: Mapping[str, Any], text: str | None)
         saved = read_config(config) if config else {}
         if saved.pop("suite", suite) != suite:
             raise InputError(f"--config {config} is for another suite than {suite}.")
-        runs = translate(suite, flags, {**preset, **saved})
+        if suite == cleanslate.COMMAND:
+            runs = {suite: cleanslate.translate(name, flags, saved)}
+        else:
+            runs = translate(suite, flags, {**preset, **saved})
         every = [SUITES[one].settings.parse(values) for one, values in runs.items()]
         if len(every) == 1:
             run_and_print(every[0], as_json)
@@ -63,7 +72,9 @@ def _command(name: str, suite: str, preset: Mapping[str, Any], text: str | None)
         ),
         click.Option(["as_json", "--json"], is_flag=True, help="Print the summary as JSON."),
     ]
-    if suite not in COMMANDS:
-        return click.Command(name, callback=invoke, params=params, help=text)
-    params += their_options()
-    return click.Command(name, callback=invoke, params=params, help=text, epilog=EPILOG)
+    epilog = None
+    if suite in COMMANDS:
+        params, epilog = [*params, *their_options()], EPILOG
+    elif suite == cleanslate.COMMAND:
+        params, epilog = [*params, *cleanslate.their_options()], cleanslate.EPILOG
+    return click.Command(name, callback=invoke, params=params, help=text, epilog=epilog)

@@ -53,12 +53,28 @@ def mean_estimate(
     values, documents = _present_rows(values, documents)
     if not len(values):
         return Estimate(None, None, None, 0)
+    sums, sizes = sum_by_document(values, documents)
+    return _with_interval(_mean(values, sums), sums, sizes, bounds)
+
+
+def share_estimate(parts: ArrayLike, wholes: ArrayLike, documents: ArrayLike) -> Estimate:
+    """`mean_estimate` of ones and zeros that come counted: `parts` ones among `wholes` rows."""
+    sums, sizes = (np.bincount(np.asarray(documents), _numbers(one)) for one in (parts, wholes))
+    if not sizes.any():
+        return Estimate(None, None, None, 0)
+    return _with_interval(
+        float(sums.sum() / sizes.sum()), sums[sizes > 0], sizes[sizes > 0], (0, 1)
+    )
+
+
+def _with_interval(
+    mean: float, sums: Floats, sizes: Floats, bounds: tuple[float | None, float | None]
+) -> Estimate:
     floor = -math.inf if bounds[0] is None else float(bounds[0])
     ceiling = math.inf if bounds[1] is None else float(bounds[1])
-    sums, sizes = sum_by_document(values, documents)
-    value = min(max(_mean(values, sums), floor), ceiling)
+    value, rows = min(max(mean, floor), ceiling), int(sizes.sum())
     if len(sizes) < 2:
-        return Estimate(value, None, None, len(values))
+        return Estimate(value, None, None, rows)
     if value in (floor, ceiling) and math.isfinite(ceiling - floor):
         # A rate of 0 in 12 is no proof of a rate of 0, but resampling cannot show that. This is
         # the Clopper-Pearson limit on the share of documents that could lie at the other bound.
@@ -66,7 +82,7 @@ def mean_estimate(
         low, high = value - unseen, value + unseen
     else:
         low, high = DocumentBootstrap(value, sums, sizes).interval()
-    return Estimate(value, max(low, floor), min(high, ceiling), len(values))
+    return Estimate(value, max(low, floor), min(high, ceiling), rows)
 
 
 def quantile_estimate(values: ArrayLike, documents: ArrayLike, q: float) -> Estimate:

@@ -67,6 +67,31 @@ class Tokenizer:
         """Ids of raw text, with no start or end token."""
         return self._encode(texts) if texts else []
 
+    def encode_with_ends(self, texts: Sequence[str]) -> list[tuple[list[int], list[int]]]:
+        """As `encode_texts`, with the offset in its text at which each token ends."""
+        if not self.transformers.is_fast:
+            raise InputError(
+                f"The tokenizer of '{self.name}' cannot say where its tokens lie in a text. "
+                "Give a model that has a tokenizer.json."
+            )
+        if not texts:
+            return []
+        encoded = self._encode_fully(texts, return_offsets_mapping=True)
+        ends = ([end for _, end in spans] for spans in encoded["offset_mapping"])
+        return list(zip(encoded["input_ids"], ends, strict=True))
+
+    def start_ids(self, forced: bool = False) -> tuple[int, ...]:
+        """What the tokenizer puts before a text; if `forced` and that is nothing, a start token."""
+        opened, (bare,) = self.plain("a").ids, self.encode_texts(["a"])
+        if (added := opened[: opened.index(bare[0])]) or not forced:
+            return added
+        # A model without a start token saw each document follow the end of another.
+        own, declared = self.transformers, self._checkpoint.text_config.get("bos_token_id")
+        for token in (own.bos_token_id, declared, own.eos_token_id):
+            if isinstance(token, int):
+                return (token,)
+        raise InputError(f"The model '{self.name}' has no start or end token. Drop --start-token.")
+
     def plain(self, text: str) -> Prompt:
         """Raw text with the special tokens that the tokenizer adds by itself."""
         ids = self._encode([text], add_special=True)[0]
@@ -108,15 +133,24 @@ class Tokenizer:
     def _encode(
         self, texts: Sequence[str], add_special: bool = False, read_special: bool = False
     ) -> list[list[int]]:
+        return list(self._encode_fully(texts, add_special, read_special)["input_ids"])
+
+    def _encode_fully(
+        self,
+        texts: Sequence[str],
+        add_special: bool = False,
+        read_special: bool = False,
+        **options: bool,
+    ) -> Any:
         with self._lock:
-            encoded = self.transformers(
+            return self.transformers(
                 list(texts),
                 add_special_tokens=add_special,
                 split_special_tokens=not read_special,
                 return_attention_mask=False,
                 verbose=False,
+                **options,
             )
-        return list(encoded["input_ids"])
 
     def _render(self, turns: Sequence[dict[str, str]]) -> str:
         return str(

@@ -25,8 +25,8 @@ class ChangedRow:
     value_a: float
     value_b: float
     # Excerpts that start just before the outputs part.
-    output_a: str
-    output_b: str
+    output_a: str | None = None
+    output_b: str | None = None
 
 
 def most_changed(
@@ -40,9 +40,9 @@ def most_changed(
         for row in sizes[sizes > 0].nlargest(_ROWS).index:
             found.append((row, a.group, b.group, float(before[row]), float(after[row])))
     found = sorted(found, key=lambda row: -abs(row[4] - row[3]))[:_ROWS]
-    if not found:
-        return []
-    texts_a, texts_b = (_texts(side.run, [row[0] for row in found]) for side in pairs[0])
+    if not found or not (column := pairs[0][0].run.analysis.shown_column):
+        return [ChangedRow(row, a, b, metric.name, *values) for row, a, b, *values in found]
+    texts_a, texts_b = (_texts(side.run, column, [row[0] for row in found]) for side in pairs[0])
     return [
         ChangedRow(
             row, a, b, metric.name, value_a, value_b, *_excerpts(texts_a[row, a], texts_b[row, b])
@@ -51,8 +51,8 @@ def most_changed(
     ]
 
 
-def _texts(run: Run, ids: Sequence[str]) -> dict[tuple[str, str], str]:
-    column, wanted = run.analysis.shown_column, pa.array(ids)
+def _texts(run: Run, column: str, ids: Sequence[str]) -> dict[tuple[str, str], str]:
+    wanted = pa.array(ids)
     return {
         (sample["id"], sample["group"]): sample[column] or ""
         for shard in run.folder.shards(["id", "group", column])

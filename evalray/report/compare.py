@@ -21,7 +21,7 @@ from evalray.report.pairing import (
     settings_notes,
 )
 from evalray.report.run import Run
-from evalray.suites.analysis import COUNTS, Analysis, Metric
+from evalray.suites.analysis import COUNTS, Analysis, Metric, TextChange
 from evalray.suites.presentation import (
     LOSSES,
     MOST_LOST,
@@ -88,6 +88,7 @@ class Comparison:
     notes: list[str]
     # The groups of A that B's run does not have.
     missing_groups: list[str]
+    text_changes: list[TextChange] = field(default_factory=list)
 
     def regressions(self) -> list[str]:
         """Every reason not to trust that B is as good as A."""
@@ -110,6 +111,7 @@ def compare_runs(
     left, right = select([a, b])
     chosen, notes = _choose_metrics(left[0].run, right[0].run, metrics)
     notes += settings_notes([left[0].run, right[0].run])
+    notes += dict.fromkeys(filter(None, (side[0].run.analysis.caveat for side in (left, right))))
     pairs = _match_groups(left, right)
     if unpaired := [c.label for c in (*left, *right) if not any(c in pair for pair in pairs)]:
         notes.append(f"Left out, as the other run has no such group: {'; '.join(unpaired)}.")
@@ -135,7 +137,8 @@ def compare_runs(
     lead = next((by_name[n] for n in analysis.headline if n in by_name), chosen[0])
     covered = {*(a.group for a, _ in pairs), *right[0].run.manifest.groups}
     missing = [contender.group for contender in left if contender.group not in covered]
-    return Comparison(groups, most_changed(pairs, alignments, lead), notes, missing)
+    texts = analysis.text_changes(right[0].run.analysis, alignments[0].frames[0].index)
+    return Comparison(groups, most_changed(pairs, alignments, lead), notes, missing, texts)
 
 
 def _choose_metrics(a: Run, b: Run, names: Sequence[str]) -> tuple[list[Metric], list[str]]:

@@ -6,8 +6,8 @@ from evalray.metrics.statistics import LEVEL
 from evalray.report.compare import Comparison, GroupComparison, Side
 from evalray.report.ranking import Ranking
 from evalray.report.tables import Column, Screen
-from evalray.suites.analysis import Metric
-from evalray.suites.formatting import format_interval, format_number, format_p
+from evalray.suites.analysis import Metric, TextChange
+from evalray.suites.formatting import format_count, format_interval, format_number, format_p
 
 _VERDICT_STYLES = {"better": "green", "worse": "bold red", None: ""}
 _WIN_RATE = Metric("win_rate", "Win rate", 0, 1, "higher")
@@ -28,8 +28,11 @@ def print_comparison(comparison: Comparison) -> None:
     for row in comparison.changed_rows:
         where = f" ({row.group_b})" if len(comparison.groups) > 1 else ""
         screen.paragraph(f"id {row.id}{where}: {row.metric} {row.value_a:g} to {row.value_b:g}")
-        screen.paragraph(f"A: {row.output_a or '(empty)'}", "dim", indent=2)
-        screen.paragraph(f"B: {row.output_b or '(empty)'}", "dim", indent=2)
+        if row.output_a is not None:
+            screen.paragraph(f"A: {row.output_a or '(empty)'}", "dim", indent=2)
+            screen.paragraph(f"B: {row.output_b or '(empty)'}", "dim", indent=2)
+    for change in comparison.text_changes:
+        _print_text_change(screen, change)
     _print_notes(screen, comparison.notes)
 
 
@@ -90,6 +93,16 @@ def _print_group(screen: Screen, group: GroupComparison) -> None:
     dropped = f" Dropped: {_dropped(group.a)} in A; {_dropped(group.b)} in B."
     screen.paragraph(counted + (" None dropped." if is_whole else dropped))
     screen.line()
+
+
+def _print_text_change(screen: Screen, change: TextChange) -> None:
+    size = f"{change.characters:,} characters in {format_count(change.passages, 'passage')}"
+    screen.line()
+    screen.paragraph(f"{change.heading}: {size if change.passages else 'nothing'}", "bold")
+    for one in change.longest:
+        more = "..." if one.start + len(one.text) < one.end else ""
+        screen.paragraph(f"id {one.document}, {one.start:,} to {one.end:,}:")
+        screen.paragraph(" ".join(one.text.split()) + more, "dim", indent=2)
 
 
 def _dropped(side: Side) -> str:

@@ -20,12 +20,14 @@ from evalray.report.pairing import check_group
 from evalray.report.run import Run
 from evalray.report.spreadsheet import csv_lines
 from evalray.runs.places import Place, as_place, writing
+from evalray.suites.analysis import Artifact
 from evalray.terminal import printable
 
 logger = logging.getLogger(__name__)
 
 # Makes a file's text, piece by piece.
-Content = Callable[[], Iterator[str]]
+Text = Callable[[], Iterator[str]]
+Content = Text | Artifact
 
 _SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".md": "markdown"}
 
@@ -43,9 +45,16 @@ def export_run(
     if group is not None:
         check_group(run, group)
     warn_if_unfinished(run)
+    if run.analysis.caveat:
+        logger.warning("%s", run.analysis.caveat)
     files = _files(run, format, group)
-    if path is None and len(files) == 1:
-        return _print(*files.values())
+    first = next(iter(files.values()))
+    if isinstance(first, Artifact) and (
+        path is None or path.suffix in (*_SUFFIXES, ".parquet", ".json")
+    ):
+        raise InputError(f"--format {format} writes {' and '.join(files)}. Give a folder with -o.")
+    if path is None and len(files) == 1 and not isinstance(first, Artifact):
+        return _print(first)
     if path is None or (len(files) > 1 and path.suffix in _SUFFIXES):
         raise InputError(
             f"--format {format} has a file for each group, and this run has "
@@ -90,7 +99,12 @@ def _files(run: Run, format: str, group: str | None) -> Mapping[str, Content]:
     run.folder.shards()
     if format in run.analysis.layouts:
         sheets = run.analysis.layouts[format](run.analysis, group)
-        return {sheet.name: partial(csv_lines, sheet.columns, sheet.rows) for sheet in sheets}
+        return {
+            one.name: one
+            if isinstance(one, Artifact)
+            else partial(csv_lines, one.columns, one.rows)
+            for one in sheets
+        }
     if format == "markdown":
         return {format: lambda: iter([markdown_summary(run, group)])}
     if run.finished and run.summary["invalid"]:
@@ -112,11 +126,13 @@ def _samples(run: Run, group: str | None) -> Iterator[dict[str, Any]]:
 
 
 def _finite(value: object) -> object:
-    """JSON has no NaN."""
+    """JSON has neither NaN nor infinities."""
+    if isinstance(value, list) and value and isinstance(value[0], float):
+        return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _print(content: Content) -> None:
+def _print(content: Text) -> None:
     stream = sys.stdout
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(encoding="utf-8", newline="")
@@ -141,5 +157,8 @@ def _save(run: Run, files: Mapping[Place, Content]) -> None:
                 draft = path
             else:
                 draft = drafts.enter_context(writing(path.resolve()))
+            if isinstance(content, Artifact):
+                content.write(draft)
+                continue
             with draft.open("w", encoding="utf-8", newline="") as file:
                 file.writelines(content())

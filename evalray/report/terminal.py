@@ -9,6 +9,7 @@ from evalray.suites.analysis import Metric
 from evalray.suites.formatting import format_interval, format_largest, format_number
 
 _BAR_WIDTH = 12
+_DOCUMENTS, _LONGEST_NAME = 5, 120
 _TASK_COUNTS = {"failed": "bold red", "empty": "yellow", "unreadable": "yellow", "truncated": ""}
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
@@ -55,15 +56,54 @@ def print_summary(run: Run, name_report: bool = True) -> None:
     screen.line()
     if not run.finished:
         screen.paragraph(unfinished_mark(run), "bold yellow")
-    legend = (_print_tasks if "tasks" in run.summary else _print_metrics)(screen, summary)
-    screen.paragraph(
-        f"{run.summary['rows']:,} samples; {legend}; truncated: reached the token limit.", "dim"
-    )
+    if "documents" in run.summary:
+        _print_documents(screen, summary, run)
+    else:
+        legend = (_print_tasks if "tasks" in run.summary else _print_metrics)(screen, summary)
+        screen.paragraph(
+            f"{run.summary['rows']:,} samples; {legend}; truncated: reached the token limit.", "dim"
+        )
     for note in run.summary["notes"]:
         screen.paragraph(f"Note: {note}", "yellow")
     screen.line(f"Run:    {run.path}")
+    if run.summary.get("whole_word_windows") and run.folder.passages_path.exists():
+        screen.line(f"Found:  {run.folder.passages_path}")
     if name_report and run.folder.report_path.exists():
         screen.line(f"Report: {run.folder.report_path}")
+
+
+def _print_documents(screen: Screen, summary: SummaryColumns, run: Run) -> None:
+    """The metrics of a suite with one group, and then its leading documents."""
+    metrics, documents = summary.headline, run.summary["documents"][:_DOCUMENTS]
+    mark = "estimate" if run.summary["estimate"] else None
+    columns = [
+        Column(mark or "share", [summary.mean(metric, "").cells[0] for metric in metrics]),
+        Column("95% interval", [summary.interval(metric).cells[0] for metric in metrics]),
+    ]
+    names = Column("metric", [metric.name for metric in metrics], left=True)
+    _fill(
+        columns,
+        [Column("", [m.label for m in metrics], left=True)],
+        screen.width - names.width - GAP,
+    )
+    screen.table(names, columns)
+    screen.line()
+    lead, *rest = (
+        Column(metric.name, [format_number(one[metric.name], metric) for one in documents])
+        for metric in metrics
+    )
+    names = Column(
+        "document" + (f" ({mark})" if mark else ""),
+        [(one["content_title"] or one["document"])[-_LONGEST_NAME:] for one in documents],
+        left=True,
+    )
+    _fill(columns := [lead], rest, screen.width - min(names.width, screen.width // 2) - GAP)
+    screen.table(names, columns)
+    screen.line()
+    counts = ", ".join(f"{run.summary[name]:,} {name}" for name in ("failed", "invalid"))
+    total = len(run.summary["documents"])
+    shown = f" The report ranks more than these {len(documents)}." if total > len(documents) else ""
+    screen.paragraph(f"{run.summary['rows']:,} windows: {counts}. Lower is better.{shown}", "dim")
 
 
 def _print_tasks(screen: Screen, summary: SummaryColumns) -> str:

@@ -58,6 +58,12 @@ SUITES = {
         "utility.analysis:UtilityAnalysis",
         "utility.presentation:UtilityPresentation",
     ),
+    "memorization": Registration(
+        "memorization.settings:MemorizationSettings",
+        "memorization.suite:MemorizationSuite",
+        "memorization.analysis:MemorizationAnalysis",
+        "memorization.presentation:MemorizationPresentation",
+    ),
 }
 
 

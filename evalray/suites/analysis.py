@@ -1,10 +1,11 @@
 """How a suite's samples become numbers. Reads run folders, and loads no model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -22,7 +23,8 @@ COUNTS = ("failed", "empty", "truncated", "invalid")
 @dataclass(frozen=True)
 class Metric:
     name: str
-    label: str
+    # A run may reword it, and the metric stays the same one.
+    label: str = field(compare=False)
     minimum: float | None
     maximum: float | None
     better: Literal["lower", "higher"]
@@ -56,6 +58,38 @@ class Sheet:
     rows: Iterable[Sequence[Any]]
 
 
+@dataclass(frozen=True)
+class Artifact:
+    """Any other file of an export."""
+
+    name: str
+    write: Callable[[Path], None]
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """`text` is the start of a document's characters from `start` to `end`."""
+
+    document: str
+    start: int
+    end: int
+    text: str
+
+
+@dataclass(frozen=True)
+class TextChange:
+    """The text that fared one way between two runs."""
+
+    kind: str
+    heading: str
+    characters: int
+    passages: int
+    longest: Sequence[Excerpt]
+
+
+Layout = Callable[["Analysis", str | None], Sequence[Sheet | Artifact]]
+
+
 def win_shares(values: NDArray[np.float64], metric: Metric) -> NDArray[np.float64]:
     """For [rows, contenders] values, the share of the other contenders that each one beats."""
     return win_scores(values, lower_wins=metric.better == "lower")
@@ -69,9 +103,11 @@ class Analysis(ABC):
     ranked_by: ClassVar[Sequence[Metric]] = ()
     bases: ClassVar[Sequence[Basis]] = ()
     # The samples' column to show where a row has changed between runs.
-    shown_column: ClassVar[str] = "output"
+    shown_column: ClassVar[str | None] = "output"
     # The suite's own export formats. Each makes the files of one group, or of all for None.
-    layouts: ClassVar[Mapping[str, Callable[["Analysis", str | None], list[Sheet]]]] = {}
+    layouts: ClassVar[Mapping[str, Layout]] = {}
+    # What must be said wherever the run's numbers show, even outside its summary.
+    caveat: str | None = None
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -80,6 +116,9 @@ class Analysis(ABC):
     @abstractmethod
     def measure(self) -> pd.DataFrame:
         """One row per saved sample, in the folder's order, without the texts.
+
+        A suite with too many samples to hold gives a row per document, and overrides `summarise`
+        and `count_lost`.
 
         Columns: `id`; `group`; `document_hash`, the unit that intervals resample; `row_hash`, equal
         in two runs when the id means the same input; `COUNTS`; and each metric that the run has,
@@ -92,6 +131,15 @@ class Analysis(ABC):
 
     def save_findings(self) -> None:  # noqa: B027
         """Write the suite's own file, if it has one, into the folder of a run that is complete."""
+
+    def count_lost(self, group: str) -> int:
+        """The samples that are failed, empty or invalid. One can be two of these."""
+        own = self.measurements[self.measurements["group"] == group]
+        return int((own["failed"] | own["empty"] | own["invalid"]).sum())
+
+    def text_changes(self, later: "Analysis", ids: Collection[str]) -> list[TextChange]:
+        """For `compare`: how the texts of the rows with these ids fare in a later run."""
+        return []
 
     def weights(self, metric: Metric, samples: pd.DataFrame) -> pd.Series | None:
         """How much each of the samples that count weighs in the metric, if not all the same."""

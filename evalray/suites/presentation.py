@@ -1,7 +1,7 @@
 """What a suite wants its report to say and show, as plain data for `report/` to draw."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -125,3 +125,57 @@ class Presentation(ABC):
     def marks(self, sample: Mapping[str, Any]) -> Mapping[str, Marks]:
         """By column, what to mark in a sample, which holds the columns of `sample_view`."""
         return {}
+
+
+# From a stretch that nothing was scored in, through the most telling; and one whose scoring failed.
+Heat = Literal["blank", "cold", "cool", "warm", "hot", "hotter", "hottest", "lost"]
+# A document's id and the hash of its text.
+DocumentKey = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A document's characters from `start` to `end`. `text` has some of their surroundings too."""
+
+    start: int
+    end: int
+    text: str
+    # They do not overlap.
+    marks: Marks
+    is_cut: bool
+
+
+@dataclass(frozen=True)
+class DocumentView:
+    key: DocumentKey
+    title: str | None
+    length: int
+    # The figure that ranks it, and the others.
+    figure: str
+    details: Sequence[str]
+    # From start to end, each with its share of the length.
+    strip: Sequence[tuple[Heat, float]]
+    # The most telling first, of `passage_count` in all.
+    passages: Sequence[Passage]
+    passage_count: int
+
+
+class DocumentPresentation(Presentation):
+    """For a suite whose samples are places in documents. These are shown, and not the samples."""
+
+    # The legend of `Marks.highlighted` and `Marks.underlined`.
+    highlight: str
+    underline: str
+
+    def sample_view(self) -> SampleView:
+        return SampleView((), ())
+
+    @abstractmethod
+    def legend(self) -> dict[Heat, str]: ...
+
+    @abstractmethod
+    def ranked_documents(self) -> list[DocumentKey]: ...
+
+    @abstractmethod
+    def documents(self, keys: Collection[DocumentKey]) -> Iterator[DocumentView]:
+        """Those of `keys` that the run has, in any order."""

@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from markupsafe import Markup
+
 from evalray import __version__
 from evalray.errors import InputError
 from evalray.metrics.statistics import Estimate
 from evalray.report.destination import refuse_run_data
 from evalray.report.gates import Gate, check_gates
 from evalray.report.html.charts import Plot, bars, histograms
+from evalray.report.html.documents import Library, library
 from evalray.report.html.entries import Entry, Group, by_analysis, metrics_of
 from evalray.report.html.rendering import asset, render
 from evalray.report.html.samples import BUDGET_BYTES, Embedded, embed
@@ -22,6 +25,7 @@ from evalray.suites.analysis import COUNTS, Metric
 from evalray.suites.presentation import Chart, Distribution, Presentation
 
 _SIGNATURE = b'<meta name="generator" content="evalray '
+_STYLES = ("page", "tradeoff", "browser", "documents")
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,9 @@ class Chapter:
     groups: Sequence[Group]
     metrics: Sequence[Metric]
     figures: Sequence[Figure]
-    samples: Embedded
+    # One of the two.
+    samples: Embedded | None
+    library: Library | None
 
 
 def write_report(
@@ -79,7 +85,7 @@ def write_report(
         mismatches=[text for kind in kinds for text in _mismatches([one.run for one in kind])],
         gates=[(labels[result.run], result) for result in check_gates(gates, runs)],
         redact=redact,
-        style=asset("page.css") + asset("tradeoff.css") + asset("browser.css"),
+        style=Markup().join(asset(f"{name}.css") for name in _STYLES),
         script=asset("browser.js"),
     )
     save_report(page, path)
@@ -112,14 +118,15 @@ def is_report(path: Place) -> bool:
 
 
 def _chapter(entries: Sequence[Entry], suffix: str, redact: bool, budget: int) -> Chapter:
-    metrics = metrics_of(entries)
+    metrics, documents = metrics_of(entries), library(entries, redact)
     return Chapter(
         suffix,
         entries[0].presentation,
         [group for entry in entries for group in entry.groups],
         list(metrics.values()),
         list(_figures(entries, metrics)),
-        embed(entries, redact, budget),
+        None if documents else embed(entries, redact, budget),
+        documents,
     )
 
 

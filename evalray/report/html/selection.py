@@ -31,14 +31,14 @@ def select(frames: Sequence[pd.DataFrame], ranked_by: Sequence[Metric]) -> pd.Da
         if metric.name in frame
     ]
     ranked = pd.concat(worst).sort_values("place", kind="stable")
-    problems = _in_turn(
+    problems = in_turn(
         frame.loc[frame[problem], ["id", "group"]].groupby("group").head(_PROBLEMS_PER_GROUP)["id"]
         for frame in frames
         for problem in LOSSES
     )
     streams = {"worst": ranked["id"], "problem": problems, "random": _random_ids(frames)}
     reasons: dict[str, str] = {}
-    for row_id, reason in _in_turn(_tagged(ids, reason) for reason, ids in streams.items()):
+    for row_id, reason in in_turn(_tagged(ids, reason) for reason, ids in streams.items()):
         reasons.setdefault(row_id, reason)
     reasons |= dict.fromkeys(ranked["id"], "worst")
 
@@ -69,5 +69,5 @@ def _tagged(ids: Iterable[str], reason: str) -> Iterator[tuple[str, str]]:
     return ((row_id, reason) for row_id in ids)
 
 
-def _in_turn(streams: Iterable[Iterable[T]]) -> Iterator[T]:
+def in_turn(streams: Iterable[Iterable[T]]) -> Iterator[T]:
     return (item for item in chain.from_iterable(zip_longest(*streams)) if item is not None)

@@ -1,0 +1,1 @@
+"""Which passages a model can recite: p_z of sliding windows (Hayes et al., Cooper et al.)."""

@@ -1,0 +1,55 @@
+"""Which text one run finds memorized and another does not: what unlearning removed."""
+
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from evalray.suites.analysis import Excerpt, TextChange
+from evalray.suites.memorization.scans import Scan
+from evalray.suites.memorization.spans import Spans
+
+_SHOWN = 3
+_EXCERPT = 160
+_HEADINGS = {
+    "removed": "Memorized in A and no longer in B",
+    "kept": "Memorized in both",
+    "added": "Memorized only in B",
+    "unknown": "Memorized in one, and without a verdict in the other",
+}
+
+
+@dataclass
+class _Tally:
+    chars: int = 0
+    passages: int = 0
+    longest: list[Excerpt] = field(default_factory=list)
+
+    def add(self, spans: Spans, scan: Scan) -> None:
+        self.chars += spans.chars
+        self.passages += len(spans)
+        own = (
+            Excerpt(
+                scan.about["document"], start, end, scan.text[start : min(end, start + _EXCERPT)]
+            )
+            for start, end in spans
+        )
+        self.longest = heapq.nlargest(_SHOWN, [*self.longest, *own], lambda e: e.end - e.start)
+
+
+def text_changes(before: Iterable[Scan], after: Iterable[Scan], estimate: bool) -> list[TextChange]:
+    """By the more lenient verdict, so that text counts as removed only if neither finds it."""
+    verdict = "is_memorized_whole_words"
+    earlier = {scan.about["document"]: (scan.spans(verdict), scan.lost) for scan in before}
+    tallies = {kind: _Tally() for kind in _HEADINGS}
+    for scan in after:
+        (a, lost_in_a), b = earlier[scan.about["document"]], scan.spans(verdict)
+        tallies["removed"].add(a - b - scan.lost, scan)
+        tallies["kept"].add(a & b, scan)
+        tallies["added"].add(b - a - lost_in_a, scan)
+        tallies["unknown"].add(((a - b) & scan.lost) | ((b - a) & lost_in_a), scan)
+    mark = " (estimate)" if estimate else ""
+    return [
+        TextChange(kind, _HEADINGS[kind] + mark, tally.chars, tally.passages, tally.longest)
+        for kind, tally in tallies.items()
+        if tally.chars or kind != "unknown"
+    ]

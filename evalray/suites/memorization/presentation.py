@@ -1,0 +1,169 @@
+"""What the report of a memorization run says, and each document's strip and passages."""
+
+import heapq
+import math
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from evalray.suites.memorization.analysis import MemorizationAnalysis
+from evalray.suites.memorization.figures import document_figures
+from evalray.suites.memorization.scans import Scan
+from evalray.suites.memorization.spans import Spans
+from evalray.suites.presentation import (
+    Chart,
+    DocumentKey,
+    DocumentPresentation,
+    DocumentView,
+    Finding,
+    Heat,
+    Marks,
+    Passage,
+)
+
+_BINS = 500
+_MOST_PASSAGES = 20
+_LONGEST_PASSAGE = 2000
+_CONTEXT = 60
+# Nats under ln(tau) from which a window gets each of the two warmer shades.
+_SHADES: dict[Heat, float] = {"cool": 30, "warm": 10}
+_LIKELY = 0.1
+
+
+class MemorizationPresentation(DocumentPresentation):
+    title = "Memorization"
+    group_label = "Group"
+    analysis: MemorizationAnalysis
+    highlight = "memorized suffix"
+    underline = "memorized if a cut last word is left unscored"
+
+    def finding(self) -> Finding:
+        analysis, totals, frame = self.analysis, self.analysis.totals, self.analysis.measurements
+        settings = analysis.settings
+        windows, documents = int(frame["memorized_fraction_whole"].sum()), frame["coverage"].count()
+        found, lenient = totals["memorized_windows"], totals["whole_word_windows"]
+        if not windows:
+            return Finding(["No window could be scored, so nothing is known of memorization."])
+        where = "the document" if documents == 1 else f"{documents:,} documents"
+        if found:
+            share = frame["coverage_part"].sum() / frame["coverage_whole"].sum()
+            if documents > 1:
+                where = f"{(frame['coverage'] > 0).sum():,} of {where}"
+            text = (
+                f"{found:,} of {windows:,} windows {'is' if found == 1 else 'are'} memorized, in "
+                f"{where}, covering {_percent(share)} of the text."
+            )
+        else:
+            text = f"No memorized window was found among the {windows:,} of {where}."
+        if lenient > found:
+            text += f" With each cut-off last word left unscored, {lenient:,} pass."
+        unit = "tokens" if settings["unit"] == "token" else "characters"
+        evidence = (
+            f"A window is memorized if, given its first {settings['prefix_len']:,} {unit}, the "
+            f"model writes the next {settings['suffix_len']:,} with a probability p_z of at least "
+            f"{settings['tau']:g}. One starts every {settings['stride']:,} characters. Text that "
+            "repeats itself or is formulaic can pass without ever having been trained on, and a "
+            "window that does not pass may still be extracted with another prompt."
+        )
+        return Finding([f"Estimate: {text}" if analysis.is_estimate else text], [], [[evidence]])
+
+    def charts(self) -> Sequence[Chart]:
+        return ()
+
+    def legend(self) -> dict[Heat, str]:
+        settings = self.analysis.settings
+        shades: dict[Heat, str] = {"cold": "under tau"}
+        if not settings["early_stop"]:
+            shades = {"cold": "far under tau"}
+            shades |= {heat: f"within {nats:g} nats" for heat, nats in _SHADES.items()}
+        return {
+            **shades,
+            "hot": "memorized if a cut word is unscored",
+            "hotter": f"memorized, p_z ≥ {settings['tau']:g}",
+            **({"hottest": f"p_z ≥ {_LIKELY:g}"} if settings["tau"] < _LIKELY else {}),
+            "lost": "no verdict",
+            "blank": "skipped, or only a prefix" if self.analysis.is_estimate else "only a prefix",
+        }
+
+    def ranked_documents(self) -> list[DocumentKey]:
+        ranking = self.analysis.ranking
+        return list(zip(ranking["id"], ranking["row_hash"], strict=True))
+
+    def documents(self, keys: Collection[DocumentKey]) -> Iterator[DocumentView]:
+        frame = self.analysis.measurements
+        wanted = [key in keys for key in zip(frame["id"], frame["row_hash"], strict=True)]
+        for scan in self.analysis.scans_of(frame[wanted]):
+            spans = scan.spans("is_memorized_whole_words")
+            longest = heapq.nlargest(_MOST_PASSAGES, spans, key=lambda span: span[1] - span[0])
+            yield DocumentView(
+                (scan.about["document"], scan.about["document_hash"]),
+                scan.about["content_title"],
+                scan.about["document_chars"],
+                *_figures(scan),
+                _strip(scan),
+                list(_passages(scan, longest)),
+                len(spans),
+            )
+
+
+def _figures(scan: Scan) -> tuple[str, list[str]]:
+    """The figure that ranks the document, and the others."""
+    own = document_figures(scan)
+    lost = own["failed_windows"] + own["unscored_windows"]
+    if own["coverage"] is None:
+        return "no verdict", [f"{lost:,} windows failed or had no token to score"]
+    others = [
+        f"{own['memorized_windows']:,} of {own['num_windows']:,} windows",
+        f"{own['whole_word_windows']:,} with the cut word unscored",
+        f"suffixes cover {_percent(own['suffix_coverage'])}",
+    ]
+    if own["max_p_z"] is not None:
+        others.append(f"best p_z {own['max_p_z']:.2g}")
+    if own["memorized_windows"] and (tries := own["tries_90"]):
+        others.append(f"out in {tries:,.0f} {'try' if tries == 1 else 'tries'} with a 90% chance")
+    others += [f"{lost:,} without a verdict"] if lost else []
+    mark = "estimate: " if own["estimate"] else ""
+    return mark + _percent(own["coverage"]), others
+
+
+def _strip(scan: Scan) -> list[tuple[Heat, float]]:
+    """Each stretch gets the heat of the best suffix over it, as in Cooper et al.'s maps."""
+    chars, log_tau = scan.about["document_chars"], math.log(scan.settings["tau"])
+    bins, whole_words = min(_BINS, chars), scan["log_prob_whole_words"]
+
+    def suffixes(windows: np.ndarray) -> Spans:
+        return Spans.of(scan["suffix_char"][windows], scan["end_char"][windows])
+
+    shades = {} if scan.settings["early_stop"] else _SHADES
+    layers: dict[Heat, Spans] = {
+        "cold": suffixes(scan["scored"]),
+        **{heat: suffixes(whole_words >= log_tau - nats) for heat, nats in shades.items()},
+        "lost": scan.lost,
+        "hot": suffixes(scan["is_memorized_whole_words"]),
+        "hotter": suffixes(scan["is_memorized"]),
+        "hottest": suffixes((scan["log_prob"] >= math.log(_LIKELY)) & scan["is_memorized"]),
+    }
+    if scan.settings["tau"] >= _LIKELY:
+        del layers["hottest"]
+    heats: list[Heat] = ["blank"] * bins
+    for heat, spans in layers.items():
+        for first, end in Spans.of(spans.starts * bins // chars, -(-spans.ends * bins // chars)):
+            heats[first:end] = [heat] * (end - first)
+    return [(heat, len(list(run)) / bins) for heat, run in groupby(heats)]
+
+
+def _passages(scan: Scan, spans: Sequence[tuple[int, int]]) -> Iterator[Passage]:
+    strict = scan.spans("is_memorized", "suffix_char")
+    lenient = scan.spans("is_memorized_whole_words", "suffix_char") - strict
+    for start, end in spans:
+        low = max(0, start - _CONTEXT)
+        high = min(end + _CONTEXT, start + _LONGEST_PASSAGE, len(scan.text))
+        shown = Spans.of([start], [min(end, high)])
+        marks = ([(a - low, b - low) for a, b in own & shown] for own in (strict, lenient))
+        yield Passage(start, end, scan.text[low:high], Marks(*marks), is_cut=high < end)
+
+
+def _percent(share: float) -> str:
+    """A share that is neither none nor all never reads as either."""
+    return "under 0.1%" if 0 < share < 0.001 else f"{math.floor(1000 * share + 1e-9) / 10:g}%"

@@ -1,0 +1,134 @@
+"""Where a text's windows lie, and which of their tokens are scored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from evalray.models.tokenizer import Tokenizer
+from evalray.suites.memorization.settings import MemorizationSettings
+
+# Cutting a text changes only its last few tokens, so this many more are read than are kept.
+_SPARE_TOKENS = 16
+_USUAL_TOKEN_CHARS = 5
+# A longer share of the suffix without a space is no word: a link, or a script that has no spaces.
+_LONGEST_WORD_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Window:
+    """Offsets are from the window's start. `ids[first_scored:]` are scored."""
+
+    ids: tuple[int, ...]
+    first_scored: int
+    # How many of the scored tokens come before a cut-off last word.
+    whole_word_tokens: int
+    suffix_char: int
+    end_char: int
+
+    @property
+    def targets(self) -> int:
+        return max(0, len(self.ids) - self.first_scored) if self.first_scored else 0
+
+
+class CharWindows:
+    """CleanSlate's windows. Prefix and suffix are encoded as one text, never the suffix alone."""
+
+    def __init__(self, settings: MemorizationSettings, tokenizer: Tokenizer) -> None:
+        self._settings, self._tokenizer = settings, tokenizer
+        self.start_ids = tokenizer.start_ids(settings.start_token)
+        self._length = settings.prefix_len + settings.suffix_len
+
+    def count(self, text: str) -> int:
+        return max(0, (len(text) - self._length) // self._settings.stride + 1)
+
+    def reach(self, text: str, start: int) -> int:
+        """How far `encode` reads for the windows that begin no later than `start`."""
+        # The next character tells whether the last word is cut.
+        return start + self._length + 1
+
+    def encode(self, text: str, starts: Sequence[int]) -> list[Window]:
+        prefix, lead = self._settings.prefix_len, self.start_ids
+        whole = self._tokenizer.encode_with_ends([text[at : at + self._length] for at in starts])
+        if self._settings.boundary == "cover":
+            firsts = [_tokens_within(ends, prefix) for _, ends in whole]
+        else:
+            alone = self._tokenizer.encode_texts([text[at : at + prefix] for at in starts])
+            firsts = list(map(len, alone))
+        windows = []
+        for at, (ids, ends), first in zip(starts, whole, firsts, strict=True):
+            kept = self._whole_word_tokens(text[at : self.reach(text, at)], ends) - first
+            kept = kept if kept > 0 else len(ids) - first
+            windows.append(Window((*lead, *ids), len(lead) + first, kept, prefix, self._length))
+        return windows
+
+    def _whole_word_tokens(self, text: str, ends: Sequence[int]) -> int:
+        window, following = text[: self._length], text[self._length :]
+        if following.strip() and window[-1].strip():
+            window = window.removesuffix(window.rsplit(maxsplit=1)[-1])
+        kept = len(window.rstrip())
+        if self._length - kept > _LONGEST_WORD_SHARE * self._settings.suffix_len + 1:
+            return len(ends) - 1
+        return _tokens_within(ends, kept)
+
+
+class TokenWindows:
+    """The papers' windows: the first tokens of the text from each start on."""
+
+    def __init__(self, settings: MemorizationSettings, tokenizer: Tokenizer) -> None:
+        self._settings, self._tokenizer = settings, tokenizer
+        self.start_ids = tokenizer.start_ids(settings.start_token)
+        self._length = settings.prefix_len + settings.suffix_len
+
+    def count(self, text: str) -> int:
+        """Up to the first start that has too few tokens left."""
+        stride, chars, enough = self._settings.stride, 1, self._length + _SPARE_TOKENS
+        while chars < len(text) and self._tokens(text[-chars:]) < enough:
+            chars *= 2
+        count = max(0, len(text) - chars) // stride
+        while self._tokens(text[count * stride :]) >= self._length:
+            count += 1
+        return count
+
+    def reach(self, text: str, start: int) -> int:
+        """How far `encode` needs the text for the windows that begin no later than `start`."""
+        ((_, ends),) = self._read(text, [start], self._length + 2 * _SPARE_TOKENS)
+        return start + ends[-1] if len(ends) == self._length + 2 * _SPARE_TOKENS else len(text)
+
+    def encode(self, text: str, starts: Sequence[int]) -> list[Window]:
+        prefix, suffix, lead = self._settings.prefix_len, self._settings.suffix_len, self.start_ids
+        return [
+            Window((*lead, *ids), len(lead) + prefix, suffix, ends[prefix - 1], ends[-1])
+            if len(ids) == self._length
+            else Window((), 0, 0, 0, len(text) - start)
+            for start, (ids, ends) in zip(
+                starts, self._read(text, starts, self._length), strict=True
+            )
+        ]
+
+    def _read(
+        self, text: str, starts: Sequence[int], count: int
+    ) -> list[tuple[list[int], list[int]]]:
+        """The first `count` ids from each start, and their ends."""
+        found: dict[int, tuple[list[int], list[int]]] = {}
+        chars = _USUAL_TOKEN_CHARS * (count + _SPARE_TOKENS)
+        while pending := [start for start in starts if start not in found]:
+            encoded = self._tokenizer.encode_with_ends([text[at : at + chars] for at in pending])
+            for start, (ids, ends) in zip(pending, encoded, strict=True):
+                if len(ids) >= count + _SPARE_TOKENS or start + chars >= len(text):
+                    found[start] = ids[:count], ends[:count]
+            chars *= 2
+        return [found[start] for start in starts]
+
+    def _tokens(self, text: str) -> int:
+        return len(self._tokenizer.encode_texts([text])[0])
+
+
+Windows = CharWindows | TokenWindows
+
+
+def windows_for(settings: MemorizationSettings, tokenizer: Tokenizer) -> Windows:
+    return (TokenWindows if settings.unit == "token" else CharWindows)(settings, tokenizer)
+
+
+def _tokens_within(ends: Sequence[int], chars: int) -> int:
+    return sum(1 for _ in takewhile(lambda end: end <= chars, ends))
