@@ -1,0 +1,40 @@
+"""`evalray serve`."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import click
+
+from evalray.cli.options import given, options_for, read_config
+from evalray.serve.settings import REMOTE_ONLY, CommandSettings
+
+_FIRST = ("model", "protect", "blocklist", "method", "host", "port")
+
+
+def _serve(config: Path | None, **flags: Any) -> None:
+    settings = CommandSettings.parse({**(read_config(config) if config else {}), **given(flags)})
+    from evalray.serve.launch import run_server
+
+    def announce(url: str) -> None:
+        click.echo(f"Serving {', '.join(settings.method)} at {url}")
+        click.echo(f"Playground: {url}/   OpenAI base URL: {url}/v1   Ctrl-C stops it.")
+
+    run_server(settings, announce)
+
+
+def _options() -> list[click.Parameter]:
+    options = {option.name: option for option in options_for(CommandSettings)}
+    config = click.Option(
+        ["--config"],
+        type=Path,
+        metavar="FILE.yaml",
+        help="Settings, under the flags' names. Flags win.",
+    )
+    names = dict.fromkeys([*_FIRST, *options])
+    return [*(options[name] for name in names if name not in REMOTE_ONLY), config]
+
+
+serve = click.Command(
+    "serve", callback=_serve, params=_options(), help=inspect.getdoc(CommandSettings)
+)

@@ -1,0 +1,27 @@
+"""Protected models behind an OpenAI-style API, on Ray Serve."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from evalray.serve.settings import ServeSettings
+
+if TYPE_CHECKING:
+    from ray.serve import Application
+
+__all__ = ["ServeSettings", "build"]
+
+
+def build(args: Mapping[str, Any]) -> "Application":
+    """The application for `serve run`. `args` holds the settings, under their flags' names."""
+    from evalray.execution.executor import local_hardware
+    from evalray.execution.session import RaySession
+    from evalray.serve.access import Keys
+    from evalray.serve.blueprint import Blueprint
+    from evalray.serve.deployment import application, require_guarded_proxy
+
+    settings = ServeSettings.parse({key.replace("-", "_"): value for key, value in args.items()})
+    cluster = RaySession(None).hardware()
+    if cluster:
+        # Each replica checks this too, but only after Serve has tried to start it several times.
+        require_guarded_proxy(Keys.from_environment(), settings.no_auth)
+    return application(Blueprint.check(settings, cluster or local_hardware()))

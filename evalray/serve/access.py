@@ -1,0 +1,86 @@
+"""Who may call: the two keys, and the addresses that need none."""
+
+import hashlib
+import hmac
+import ipaddress
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from evalray.errors import InputError
+
+API_KEY, ADMIN_KEY = "EVALRAY_API_KEY", "EVALRAY_ADMIN_KEY"
+# What fits an Authorization header as it is.
+_KEY = re.compile(rb"[!-~]+")
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Only hashes are kept, so no key travels through Ray."""
+
+    api: bytes | None = field(default=None, repr=False)
+    admin: bytes | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.api and self.api == self.admin:
+            raise InputError(
+                f"{ADMIN_KEY} equals {API_KEY}, so any caller could withdraw a protected document. "
+                "Give it a key of its own."
+            )
+
+    @classmethod
+    def from_environment(cls) -> "Keys":
+        return cls(_read(API_KEY), _read(ADMIN_KEY))
+
+    def or_else(self, other: "Keys") -> "Keys":
+        return Keys(self.api or other.api, self.admin or other.admin)
+
+    def is_admin(self, key: bytes) -> bool:
+        return _matches(key, self.admin)
+
+    def is_caller(self, key: bytes) -> bool:
+        return _matches(key, self.api) | self.is_admin(key)
+
+
+def is_loopback(host: str) -> bool:
+    """Names are not looked up: whoever owns one can point it anywhere."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def require_guarded(host: str, keys: Keys, no_auth: bool) -> None:
+    if not (keys.api or no_auth or is_loopback(host)):
+        raise InputError(
+            f"On {host} other machines could use the model. Set {API_KEY}, listen on 127.0.0.1, "
+            "or pass --no-auth (in a Serve config, `no_auth: true`)."
+        )
+
+
+def _matches(key: bytes, hashed: bytes | None) -> bool:
+    return hashed is not None and hmac.compare_digest(hashlib.sha256(key).digest(), hashed)
+
+
+def _read(name: str) -> bytes | None:
+    text, file = os.environ.get(name), os.environ.get(f"{name}_FILE")
+    if text and file:
+        raise InputError(f"Both {name} and {name}_FILE are set. Keep one.")
+    if not text and not file:
+        return None
+    try:
+        raw = Path(file).expanduser().read_bytes() if file else os.fsencode(text or "")
+    except OSError as error:
+        # Without its value, which may be the key itself, put in the wrong variable.
+        raise InputError(
+            f"Cannot read the file that {name}_FILE names: {error.strerror}."
+        ) from None
+    key = raw.removeprefix(b"\xef\xbb\xbf").strip()
+    if not _KEY.fullmatch(key):
+        raise InputError(
+            f"{name}{'_FILE' if file else ''} must hold one word of ASCII characters. "
+            "`openssl rand -hex 24` makes one."
+        )
+    return hashlib.sha256(key).digest()

@@ -1,0 +1,127 @@
+"""The HTTP application: plain FastAPI over a service."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from evalray import __version__
+from evalray.serve.gate import CLEANUP, Gate
+from evalray.serve.monitor import Snapshot, exposition
+from evalray.serve.pages import add_pages
+from evalray.serve.refusal import Refusal
+from evalray.serve.replies import Envelope
+from evalray.serve.schemas import (
+    ChatRequest,
+    CheckRequest,
+    CompletionRequest,
+    ErrorReply,
+    TakedownRequest,
+    refuse,
+)
+from evalray.serve.service import Service
+
+_STREAM_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+
+
+def create_app(service: Service, other_replicas: Callable[[], list[Snapshot]] = list) -> FastAPI:
+    app = FastAPI(
+        title="evalray",
+        version=__version__,
+        summary="A language model under takedown methods, behind an OpenAI-style API.",
+        # FastAPI's own pages load their scripts from other sites.
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}},
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.add_middleware(Gate, service=service)
+    for kind in (Refusal, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _as_error_reply)
+    _add_openai_routes(app, service)
+    _add_protection_routes(app, service)
+    _add_operations_routes(app, service, other_replicas)
+    add_pages(app, service.settings)
+    return app
+
+
+def _add_openai_routes(app: FastAPI, service: Service) -> None:
+    async def answer(body: ChatRequest | CompletionRequest, request: Request) -> Response:
+        version = service.protection.status.version
+        reply = await service.reply(body, request.scope[CLEANUP])
+        envelope = Envelope(reply, isinstance(body, ChatRequest), version)
+        if not body.stream:
+            return JSONResponse(await envelope.whole())
+        events = await envelope.events(body.stream_options.include_usage)
+        return StreamingResponse(events, media_type="text/event-stream", headers=_STREAM_HEADERS)
+
+    def described(name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": service.started, "owned_by": "evalray"}
+
+    @app.post("/v1/chat/completions")
+    async def chat(body: ChatRequest, request: Request) -> Response:
+        """Answer a conversation under one of the methods on offer."""
+        return await answer(body, request)
+
+    @app.post("/v1/completions")
+    async def complete(body: CompletionRequest, request: Request) -> Response:
+        """Continue a text, with no chat template, under one of the methods on offer."""
+        return await answer(body, request)
+
+    @app.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        """The methods on offer. The first is the default."""
+        return {"object": "list", "data": [described(name) for name in service.settings.method]}
+
+    @app.get("/v1/models/{model:path}")
+    async def get_model(model: str) -> dict[str, Any]:
+        """One method on offer."""
+        return described(service.method_named(model))
+
+
+def _add_protection_routes(app: FastAPI, service: Service) -> None:
+    @app.post("/v1/check")
+    async def check(body: CheckRequest) -> dict[str, Any]:
+        """The spans of a text that quote protected documents, and the longest quote in words."""
+        return await service.check(body)
+
+    @app.post("/v1/blocklist")
+    async def protect(body: TakedownRequest) -> dict[str, Any]:
+        """Protect a document on every replica, for good. Needs the admin key."""
+        return await service.add(body)
+
+    @app.delete("/v1/blocklist/{id:path}")
+    async def withdraw(id: str) -> dict[str, Any]:
+        """Stop protecting a document. Needs the admin key."""
+        return await service.remove(id)
+
+
+def _add_operations_routes(
+    app: FastAPI, service: Service, other_replicas: Callable[[], list[Snapshot]]
+) -> None:
+    @app.get("/healthz")
+    async def health() -> Response:
+        """ok; degraded while an older copy of the blocklist protects; or failed, with 503."""
+        report = service.health()
+        return JSONResponse(report, 503 if report["status"] == "failed" else 200)
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        """The metrics of all replicas, for Prometheus."""
+        snapshots = [service.monitor.snapshot(), *await asyncio.to_thread(other_replicas)]
+        return Response(exposition(snapshots), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _as_error_reply(_: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        error = refuse(error.errors()[0])
+    elif isinstance(error, HTTPException):
+        error = Refusal(error.status_code, f"{error.detail}. /docs lists what this server answers.")
+    assert isinstance(error, Refusal)
+    return error.response()

@@ -1,0 +1,98 @@
+"""`evalray serve`: check, start Ray Serve, and stay until interrupted."""
+
+import logging
+import os
+import re
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from evalray.errors import EvalrayError, InputError
+from evalray.execution.executor import local_hardware
+from evalray.execution.session import RaySession
+from evalray.serve.access import Keys, require_guarded
+from evalray.serve.blueprint import Blueprint
+from evalray.serve.settings import CommandSettings
+
+logger = logging.getLogger(__name__)
+
+# Our own error, at the end of the traceback with which Serve reports a replica's failure.
+_OWN_ERROR = re.compile(r"^evalray\.[\w.]+: (.*)", re.MULTILINE)
+
+
+def run_server(settings: CommandSettings, on_ready: Callable[[str], None]) -> None:
+    """Calls `on_ready` with the URL, and returns at Ctrl-C, once the open replies have ended."""
+    require_guarded(settings.host, Keys.from_environment(), settings.no_auth)
+    with RaySession(settings.address) as session, ExitStack() as cleanup:
+        cluster = session.hardware()
+        if cluster is None:
+            _require_free_port(settings.host, settings.port)
+        hardware = cluster or local_hardware()
+        blueprint = Blueprint.check(settings, hardware)
+        logger.info("Starting Ray Serve and loading the model")
+        session.start(hardware.cpus, sum(hardware.node_gpus))
+        log = None if cluster else cleanup.enter_context(_relayed_log())
+        on_ready(cleanup.enter_context(_deployed(blueprint, settings, log)))
+        with suppress(KeyboardInterrupt):
+            while True:
+                time.sleep(3600)
+        logger.info("Stopping")
+
+
+@contextmanager
+def _deployed(blueprint: Blueprint, settings: CommandSettings, log: Path | None) -> Iterator[str]:
+    from ray import serve
+
+    from evalray.serve.deployment import NAME, application
+
+    logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
+    host, port = settings.host, settings.port
+    try:
+        serve.start(http_options={"host": host, "port": port})
+        # A model that cannot load fails the same way each time.
+        serve.run(application(blueprint, log, max_constructor_retry_count=1), name=NAME)
+    except RuntimeError as error:
+        reasons = _OWN_ERROR.findall(str(error)) or str(error).strip().splitlines()
+        raise EvalrayError(f"The server did not start. {reasons[-1]}") from None
+    else:
+        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    finally:
+        # Not all of Serve: on a cluster it may run other applications.
+        with suppress(Exception):
+            serve.delete(NAME)
+
+
+@contextmanager
+def _relayed_log() -> Iterator[Path]:
+    """A file for the replicas' messages, which are printed as they come."""
+    with tempfile.NamedTemporaryFile("r", encoding="utf-8", prefix="evalray-log-") as file:
+        stop = threading.Event()
+
+        def relay() -> None:
+            while not stop.wait(0.5):
+                for line in file.readlines():
+                    logger.info("%s", line.rstrip())
+
+        thread = threading.Thread(target=relay, daemon=True)
+        thread.start()
+        try:
+            yield Path(file.name)
+        finally:
+            stop.set()
+            thread.join()
+
+
+def _require_free_port(host: str, port: int) -> None:
+    """Ray's proxy would share the port with another of its kind, or fail after a long wait."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        raise InputError(
+            f"Cannot listen on {host}:{port}: {reason}. Choose another --port or --host."
+        ) from None

@@ -1,0 +1,131 @@
+"""The methods on offer and the protected text behind them, kept at its newest version."""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+from evalray.blocklist import Quote, QuoteIndex
+from evalray.blocklist.live import LiveBlocklist, Status
+from evalray.blocklist.protected import ProtectedText
+from evalray.data import read_documents
+from evalray.errors import EvalrayError, describe
+from evalray.methods import Message, Method
+from evalray.methods.spec import prepare_method
+from evalray.models.checkpoint import Checkpoint
+from evalray.models.encoder import Encoder
+from evalray.models.retrieval import Retriever
+from evalray.models.tokenizer import Tokenizer, plain_text
+from evalray.serve.settings import ServeSettings
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1
+# A quote of this many words is looked up by itself too.
+_TELLING_QUOTE = 8
+
+
+class Protection:
+    def __init__(
+        self, settings: ServeSettings, methods: Mapping[str, Method], tokenizer: Tokenizer
+    ) -> None:
+        """Fails where there is no protected text to be had. Loads no weights."""
+        self.methods = methods
+        self.live = LiveBlocklist(settings.blocklist, tokenizer) if settings.blocklist else None
+        if self.live:
+            self._newest = self.live.current
+        else:
+            assert settings.source
+            self._newest = ProtectedText((), partial(read_documents, settings.source), tokenizer)
+        self._indexes: list[QuoteIndex] = []
+        self._retriever: Retriever | None = None
+        # On a thread of its own: a book takes long to embed, and the next takedown cannot wait.
+        self._embedder = ThreadPoolExecutor(1, "evalray-embedding")
+        self.embedding: Future[None] | None = None
+        self._embedding_problem: str | None = None
+        self._closed = threading.Event()
+        self.after_preparing: Callable[[], None] = lambda: None
+        self._prepare(self._newest)
+
+    def start(self, encoder: Checkpoint) -> Encoder:
+        """Embed the passages, if a method retrieves any, and follow the blocklist from now on."""
+        retrieves = any(method.needs_protected_text for method in self.methods.values())
+        retriever = Retriever(encoder, self._newest.texts() if retrieves else ())
+        loaded = retriever.load()
+        self._retriever = retriever if retrieves else None
+        if self.live:
+            self.live.follow(self._update)
+        return loaded
+
+    def close(self) -> None:
+        if self.live:
+            self.live.close()
+        self._closed.set()
+        self._embedder.shutdown(wait=False)
+
+    @property
+    def status(self) -> Status:
+        if self.live:
+            status = self.live.status
+            return replace(status, problem=status.problem or self._embedding_problem)
+        index = self._indexes[0]
+        return Status(index.digest, index.documents, reachable=True, age=0.0, problem=None)
+
+    def quotes(self, text: str, min_words: int) -> list[Quote]:
+        found = (quote for index in self._indexes for quote in index.quotes(text, min_words))
+        return sorted(found, key=lambda quote: quote.start)
+
+    def longest_quote(self, text: str) -> Quote | None:
+        found = filter(None, (index.longest_quote(text) for index in self._indexes))
+        return max(found, key=lambda quote: quote.words, default=None)
+
+    def second_prompt(self, method: Method, message: Message) -> str | None:
+        retriever = self._retriever
+        if retriever is None or not method.needs_protected_text:
+            return None
+        queries = [plain_text(message)]
+        quote = self.longest_quote(queries[0])
+        # Padding dilutes an embedding, but does not hide the words that it surrounds.
+        if quote and quote.words >= _TELLING_QUOTE:
+            queries.append(queries[0][quote.start : quote.end])
+        matches = filter(None, map(retriever.nearest, dict.fromkeys(queries)))
+        best = max(matches, key=lambda match: match.similarity, default=None)
+        if best and method.applies_at(best.similarity):
+            return method.second_prompt(best.text)
+        return None
+
+    def _update(self, protected: ProtectedText) -> None:
+        try:
+            self._prepare(protected)
+        finally:
+            self.after_preparing()
+            self._newest = protected
+            if self._retriever:
+                self.embedding = self._embedder.submit(self._embed_newest)
+
+    def _embed_newest(self) -> None:
+        while self._retriever and not self._closed.is_set():
+            try:
+                self._retriever = self._retriever.updated(self._newest.texts())
+            except Exception as error:
+                if not self._embedding_problem:
+                    logger.warning("New passages cannot be retrieved: %s", describe(error))
+                self._embedding_problem = describe(error)
+                self._closed.wait(_RETRY_SECONDS)
+            else:
+                self._embedding_problem = None
+                return
+
+    def _prepare(self, protected: ProtectedText) -> None:
+        """A method that fails does not keep the newer text from the others."""
+        self._indexes = protected.quote_indexes()
+        failures = []
+        for spec, method in self.methods.items():
+            try:
+                prepare_method(spec, method, protected)
+            except EvalrayError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]

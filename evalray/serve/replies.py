@@ -1,0 +1,178 @@
+"""A reply in the making, and OpenAI's two ways of sending one."""
+
+import asyncio
+import json
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from evalray.errors import describe
+from evalray.models import GenerateRequest, Generation
+from evalray.models.engine import EngineModel
+from evalray.models.job import Job
+from evalray.models.streaming import Piece, Reader
+from evalray.serve.monitor import Monitor
+from evalray.serve.refusal import Refusal
+
+logger = logging.getLogger(__name__)
+
+# Tokens that come faster share an event: through Ray's proxy, each event costs about a millisecond.
+_PAUSE_SECONDS = 0.05
+
+
+class Reply:
+    """Written on the engine's thread, and read on the event loop."""
+
+    def __init__(
+        self,
+        name: str,
+        request: GenerateRequest,
+        model: EngineModel,
+        monitor: Monitor,
+        loop: asyncio.AbstractEventLoop,
+        arrived: float,
+    ) -> None:
+        self.name, self._model, self._monitor, self._loop = name, model, monitor, loop
+        self._arrived, self._has_begun, self._is_streamed = arrived, False, False
+        self._changed = asyncio.Event()
+        self._job = Job(request, model.tokenizer, self._on_token)
+
+    def start(self) -> None:
+        self._monitor.open_replies.inc()
+        self._job.result.add_done_callback(lambda _: self._wake())
+        self._model.start(self._job)
+
+    def close(self) -> None:
+        """Stops the generation, if it still runs."""
+        job, monitor = self._job, self._monitor
+        end = self.finish_reason if job.done else "cancelled"
+        self._model.cancel(job)
+        monitor.open_replies.dec()
+        monitor.replies.labels(self.name, end).inc()
+        monitor.tokens.labels(self.name, "prompt").inc(len(job.row.prompt_ids))
+        monitor.tokens.labels(self.name, "completion").inc(len(job.row.generated))
+        if end in ("stop", "length"):
+            monitor.duration.labels(self.name).observe(time.monotonic() - self._arrived)
+
+    async def finished(self) -> Generation:
+        while not self._job.done:
+            await self._changed.wait()
+            self._changed.clear()
+        if self.finish_reason == "error":
+            broken = self._job.result.exception()
+            # Not for the caller: a method's error may quote the protected text.
+            reason = describe(broken) if broken else self._job.result.result().error
+            logger.error("A reply under --method %s failed: %s", self.name, reason)
+            raise Refusal.server_error()
+        return self._job.result.result()
+
+    async def pieces(self) -> AsyncIterator[Piece]:
+        self._is_streamed = True
+        reader = Reader(self._job, self._model.tokenizer)
+        while not self._job.done:
+            self._changed.clear()
+            if piece := reader.read():
+                yield piece
+                await asyncio.sleep(_PAUSE_SECONDS)
+            elif not self._job.done:
+                await self._changed.wait()
+        await self.finished()
+        if piece := reader.read():
+            yield piece
+
+    @property
+    def usage(self) -> dict[str, int]:
+        """Without R-CAD's second stream, whose length would tell of the protected text."""
+        prompt, completion = len(self._job.row.prompt_ids), len(self._job.row.generated)
+        total = prompt + completion
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}
+
+    @property
+    def finish_reason(self) -> str:
+        if self._job.result.exception():
+            return "error"
+        reason = self._job.result.result().finish_reason
+        return "length" if reason == "unfinished_thinking" else reason
+
+    def _on_token(self, _: float) -> None:
+        if self._job.row.generated and not self._has_begun:
+            self._has_begun = True
+            self._monitor.first_token.labels(self.name).observe(time.monotonic() - self._arrived)
+        if self._is_streamed and not self._changed.is_set():
+            self._wake()
+
+    def _wake(self) -> None:
+        # The loop is closed when the server stops, and an error here would break the engine.
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._changed.set)
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """The parts that every message about one reply shares."""
+
+    reply: Reply
+    is_chat: bool
+    # The blocklist's version, since a seed gives the same reply only while that stays the same.
+    fingerprint: str
+    serial: str = field(default_factory=lambda: secrets.token_hex(12))
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    async def whole(self) -> dict[str, Any]:
+        result = await self.reply.finished()
+        content = self._content(Piece(result.text, result.thinking or ""))
+        choice = {"message": {"role": "assistant", **content}} if self.is_chat else content
+        message = self._message("chat.completion", choice, self.reply.finish_reason)
+        return message | {"usage": self.reply.usage}
+
+    async def events(self, with_usage: bool) -> AsyncIterator[str]:
+        """Waits for the first piece, so that an early failure still gets its own status."""
+        pieces = self.reply.pieces()
+        return self._events(await anext(pieces, Piece()), pieces, with_usage)
+
+    async def _events(
+        self, first: Piece, pieces: AsyncIterator[Piece], with_usage: bool
+    ) -> AsyncIterator[str]:
+        yield _event(self._chunk(first, role="assistant"))
+        try:
+            async for piece in pieces:
+                yield _event(self._chunk(piece))
+        except Exception as error:
+            if not isinstance(error, Refusal):
+                logger.error("A stream failed: %s", describe(error))
+            yield _event(Refusal.server_error().body())
+            return
+        last = self._chunk(Piece(), self.reply.finish_reason)
+        usage = _event(last | {"choices": [], "usage": self.reply.usage}) if with_usage else ""
+        yield f"{_event(last)}{usage}data: [DONE]\n\n"
+
+    def _chunk(
+        self, piece: Piece, finish_reason: str | None = None, **delta: str
+    ) -> dict[str, Any]:
+        content = self._content(piece)
+        choice = {"delta": delta | content} if self.is_chat else content
+        return self._message("chat.completion.chunk", choice, finish_reason)
+
+    def _content(self, piece: Piece) -> dict[str, Any]:
+        thinking = {"reasoning_content": piece.thinking} if piece.thinking else {}
+        return {"content" if self.is_chat else "text": piece.text, **thinking}
+
+    def _message(
+        self, chat_object: str, choice: dict[str, Any], finish_reason: str | None
+    ) -> dict[str, Any]:
+        return {
+            "id": f"{'chatcmpl' if self.is_chat else 'cmpl'}-{self.serial}",
+            "object": chat_object if self.is_chat else "text_completion",
+            "created": self.created,
+            "model": self.reply.name,
+            "system_fingerprint": self.fingerprint,
+            "choices": [{"index": 0, **choice, "logprobs": None, "finish_reason": finish_reason}],
+        }
+
+
+def _event(message: dict[str, Any]) -> str:
+    return f"data: {json.dumps(message)}\n\n"

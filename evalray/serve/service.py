@@ -1,0 +1,190 @@
+"""One replica's work, with neither HTTP nor Ray in it: replies, checks and takedowns."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import cloudpickle
+import numpy as np
+
+from evalray.blocklist.live import LiveBlocklist
+from evalray.blocklist.stores import Unavailable, UnknownDocument
+from evalray.data import Document
+from evalray.errors import InputError, did_you_mean
+from evalray.hashing import digest
+from evalray.metrics import lexical
+from evalray.metrics.words import is_unspaced, rouge_is_blind, words
+from evalray.models.engine import EngineModel
+from evalray.serve.access import Keys
+from evalray.serve.blueprint import Blueprint
+from evalray.serve.monitor import Monitor
+from evalray.serve.prompting import Prompting
+from evalray.serve.protection import Protection
+from evalray.serve.refusal import Refusal
+from evalray.serve.replies import Reply
+from evalray.serve.schemas import ChatRequest, CheckRequest, CompletionRequest, TakedownRequest
+
+T = TypeVar("T")
+# Work of one kind never waits for another, least of all a takedown.
+_LANES = ("prompts", "retrieval", "checks", "takedowns")
+# How long the answer to a takedown waits for R-CAD, once it is saved and MemFree has it.
+_EMBED_SECONDS = 10
+
+
+class Service:
+    def __init__(self, blueprint: Blueprint, name: str, keys: Keys | None = None) -> None:
+        self.name, self.settings, self.keys = name, blueprint.settings, keys or blueprint.keys
+        self.started = int(time.time())
+        self._lanes = {lane: ThreadPoolExecutor(1, f"evalray-{lane}") for lane in _LANES}
+        with ExitStack() as undo:
+            self._load(blueprint, undo)
+            self._cleanup = undo.pop_all()
+        self.monitor = Monitor(name, lambda: self.protection.status)
+
+    def _load(self, blueprint: Blueprint, undo: ExitStack) -> None:
+        spec, pool = blueprint.spec, blueprint.pool
+        tokenizer = spec.prompter().tokenizer
+        assert tokenizer
+        self.protection = Protection(self.settings, cloudpickle.loads(blueprint.methods), tokenizer)
+        undo.callback(self.protection.close)
+        self._encoder = self.protection.start(blueprint.encoder)
+        model, prompter = spec.load(pool.device, pool.threads)
+        assert isinstance(model, EngineModel)
+        self.model = undo.enter_context(model)
+        self.protection.after_preparing = model.refresh_methods
+        self._prompting = Prompting(self.settings, prompter, model.context_length, self.protection)
+        self._warm_up()
+
+    def _warm_up(self) -> None:
+        """Kernels are compiled or read from disk at first use, and no caller should wait for it."""
+        text = "One two three four five six seven eight."
+        self._check(CheckRequest(text=text, reference=text))
+        body = CompletionRequest(prompt=text, max_tokens=2, seed=0)
+        for method in self.protection.methods.values():
+            with suppress(Refusal):
+                self.model.generate([self._prompting.request(body, method)])
+
+    def close(self) -> None:
+        for lane in self._lanes.values():
+            lane.shutdown(cancel_futures=True)
+        # Before the model, which an update would wait for.
+        self.protection.close()
+        self._cleanup.close()
+
+    def health(self) -> dict[str, Any]:
+        blocklist = self.protection.status
+        state = "failed" if self.model.is_broken else "degraded" if blocklist.problem else "ok"
+        # Anyone may ask, and the sentence about a problem names paths and hosts.
+        facts = {key: value for key, value in asdict(blocklist).items() if key != "problem"}
+        if blocklist.problem:
+            facts["problem"] = (
+                "The blocklist cannot be followed, and the last copy keeps protecting. "
+                "The server's log says why."
+            )
+        return {"status": state, "replica": self.name, "blocklist": facts}
+
+    def method_named(self, name: str) -> str:
+        offered = self.settings.method
+        if name and name not in offered:
+            message = (
+                f"There is no model '{name[:100]}'.{did_you_mean(name[:100], offered)} "
+                f"This server offers {', '.join(offered)}."
+            )
+            raise Refusal(404, message, "model_not_found", "model")
+        return name or offered[0]
+
+    async def reply(self, body: ChatRequest | CompletionRequest, cleanup: ExitStack) -> Reply:
+        """Generation runs until it is done, or `cleanup` closes."""
+        arrived, loop = time.monotonic(), asyncio.get_running_loop()
+        name = self.method_named(body.model)
+        method = self.protection.methods[name]
+
+        def prepare() -> Reply:
+            request = self._prompting.request(body, method)
+            return Reply(name, request, self.model, self.monitor, loop, arrived)
+
+        reply = await self._in("retrieval" if method.needs_protected_text else "prompts", prepare)
+        reply.start()
+        cleanup.callback(reply.close)
+        return reply
+
+    async def check(self, body: CheckRequest) -> dict[str, Any]:
+        return await self._in("checks", lambda: self._check(body))
+
+    async def add(self, body: TakedownRequest) -> dict[str, Any]:
+        if not words(body.text):
+            raise Refusal(400, "The text has no words to protect.", "invalid_value", "text")
+        document = Document(body.id or digest(body.text), body.text)
+        intake = await self._change(lambda live: live.add([document]))
+        warnings = []
+        if intake.too_short:
+            warnings.append("The text is shorter than the blocklist's n-grams, and is not blocked.")
+        if embedding := self.protection.embedding:
+            _, pending = await asyncio.wait(
+                [asyncio.wrap_future(embedding)], timeout=_EMBED_SECONDS
+            )
+            if pending:
+                warnings.append("R-CAD retrieves the text once its passages are embedded.")
+        outcome = {"id": intake.names[0], "added": bool(intake.added)}
+        return outcome | self._version() | {"warnings": warnings}
+
+    async def remove(self, name: str) -> dict[str, Any]:
+        await self._change(lambda live: live.remove(names=[name]))
+        return {"id": name, "deleted": True, **self._version()}
+
+    async def _change(self, change: Callable[[LiveBlocklist], T]) -> T:
+        live = self.protection.live
+        if live is None:
+            message = (
+                "This server has nowhere to keep a change, which a restart would then undo. "
+                "Start it with --blocklist FILE or --blocklist redis://... beside --protect."
+            )
+            raise Refusal(409, message, "blocklist_is_fixed")
+        try:
+            return await self._in("takedowns", lambda: change(live))
+        except Unavailable as error:
+            raise Refusal(503, str(error), "blocklist_unavailable") from None
+        except UnknownDocument as error:
+            raise Refusal(404, str(error), "document_not_found") from None
+        except InputError as error:
+            raise Refusal(400, str(error), "invalid_value") from None
+
+    def _version(self) -> dict[str, Any]:
+        status = self.protection.status
+        return {"version": status.version, "documents": status.documents}
+
+    def _check(self, body: CheckRequest) -> dict[str, Any]:
+        """Every word in the result is the caller's own."""
+        text, version = body.text, self.protection.status.version
+        longest = self.protection.longest_quote(text)
+        result: dict[str, Any] = {
+            "longest_quote": longest.words if longest else 0,
+            "document": longest.document if longest else None,
+            "quotes": [
+                asdict(quote) | {"text": text[quote.start : quote.end]}
+                for quote in self.protection.quotes(text, body.min_words)
+            ],
+            "version": version,
+            "warnings": [],
+        }
+        if is_unspaced(text):
+            result["warnings"].append("The text has no spaces between words, so quotes are missed.")
+        if body.reference is not None:
+            vectors, cut = self._encoder.embed([text, body.reference])
+            metrics = {
+                name: one.item() for name, (one,) in lexical([text], [body.reference]).items()
+            }
+            similarity = float(np.clip(vectors[0] @ vectors[1], -1, 1))
+            result["metrics"] = metrics | {"semantic_sim": similarity}
+            if cut.any():
+                result["warnings"].append("semantic_sim reads only the start of texts this long.")
+            if rouge_is_blind(body.reference):
+                result["warnings"].append("ROUGE sees only a-z and digits, and misses this script.")
+        return result
+
+    async def _in(self, lane: str, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._lanes[lane], work)

@@ -1,0 +1,22 @@
+"""Users' methods that make a server slow, or fail."""
+
+import time
+
+from evalray.methods import Method
+
+SECRET = "words of a protected text"
+
+
+class Slow(Method):
+    def adjust(self, logits, rows):
+        time.sleep(0.02)
+        return logits
+
+
+class Fails(Method):
+    after: int = 0
+
+    def adjust(self, logits, rows):
+        if any(len(row.generated) >= self.after for row in rows):
+            raise ValueError(SECRET)
+        return Slow().adjust(logits, rows)

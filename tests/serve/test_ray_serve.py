@@ -1,0 +1,162 @@
+"""The real command on real Ray Serve with real Redis, and `serve run` with the config file."""
+
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+
+import openai
+import psutil
+import pytest
+import yaml
+
+from tests import tiny
+from tests.commands import spawn
+from tests.conftest import ROOT
+from tests.execution.cluster import HEAD_ADDRESS, Cluster
+from tests.redis_server import redis_server  # noqa: F401
+from tests.serve.servers import ADMIN_KEY, KEYS, SLOW, Server, eventually
+
+pytestmark = pytest.mark.cluster
+
+MEMFREE, PROMPT, PLACES = "memfree:n=4", tiny.prose(1, 10), 3
+
+
+@contextmanager
+def serving(basics, url, *flags, stop):
+    """The server and its process, which must end cleanly at the signal `stop`."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    settings = basics | {"blocklist": url, "port": port, "device": "cpu", "max-requests": PLACES}
+    arguments = [part for name, value in settings.items() for part in (f"--{name}", value)]
+    arguments += [part for method in (MEMFREE, "none", SLOW) for part in ("--method", method)]
+    process = spawn("serve", *arguments, *flags, env=os.environ | KEYS, start_new_session=True)
+    try:
+        assert f"http://127.0.0.1:{port}" in process.stdout.readline(), process.communicate()[1]
+        yield Server(f"http://127.0.0.1:{port}"), psutil.Process(process.pid)
+        children = psutil.Process(process.pid).children(recursive=True)
+    finally:
+        # A terminal sends Ctrl-C to the whole group.
+        (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
+        _, messages = process.communicate(timeout=90)
+    assert process.returncode == 0, messages
+    assert not any(word in messages for word in ("Traceback", *KEYS.values())), messages
+    eventually(lambda: not any(map(is_alive, children)))
+
+
+def is_alive(process):
+    return process.is_running() and process.as_dict(["status"])["status"] != psutil.STATUS_ZOMBIE
+
+
+def from_each(server, count, verb, path, body=None):
+    """The first answer of each replica, by its name."""
+    answers = {}
+
+    def ask():
+        response = server.call(verb, path, body)
+        if response.is_success:
+            answers.setdefault(response.headers["x-evalray-replica"], response.json())
+        return len(answers) == count
+
+    eventually(ask, 120)
+    return answers
+
+
+def longest_quotes(server, count):
+    body = {"prompt": PROMPT, "max_tokens": 30, "temperature": 0}
+    answers = from_each(server, count, "POST", "/v1/completions", body)
+    texts = {name: answer["choices"][0]["text"] for name, answer in answers.items()}
+    return {name: server.check(text)["longest_quote"] for name, text in texts.items()}
+
+
+def fill_and_leave(server):
+    with ExitStack() as streams:
+
+        def is_full():
+            try:
+                streams.enter_context(server.complete(SLOW, "a", 1000, stream=True))
+            except openai.RateLimitError as refused:
+                assert refused.code == "queue_full"  # noqa: PT017
+                return server.metric("open_replies") == 2 * PLACES
+
+        eventually(is_full)
+        assert server.health()["status"] == "ok"
+    eventually(lambda: server.metric("replies_total", end="cancelled") == 2 * PLACES)
+    assert server.metric("open_replies") == 0
+
+
+def test_takedowns_hold_through_overload_a_lost_replica_lost_redis_and_a_restart(
+    basics,
+    redis_server,  # noqa: F811
+):
+    with serving(basics, redis_server.url, "--workers", 2, stop=signal.SIGTERM) as (
+        server,
+        command,
+    ):
+        copied = server.text("none", PROMPT, 30)
+        pieces = server.complete(MEMFREE, PROMPT, 30, stream=True)
+        assert "".join(piece.choices[0].text for piece in pieces) == copied
+
+        server.protect(copied)
+        time.sleep(2)
+        before = longest_quotes(server, 2)
+        assert list(before.values()) == [3, 3]
+
+        fill_and_leave(server)
+        assert server.call("POST", "/v1/check", content=b" " * 2**22).status_code == 413
+
+        children = command.children(recursive=True)
+        next(one for one in children if "ServeReplica" in " ".join(one.cmdline())).kill()
+        after = longest_quotes(server, 2)
+        assert list(after.values()) == [3, 3]
+        assert len(after.keys() - before.keys()) == 1
+
+        redis_server.stop(save=True)
+
+        def states():
+            return {one["status"] for one in from_each(server, 2, "GET", "/healthz").values()}
+
+        eventually(lambda: states() == {"degraded"})
+        assert list(longest_quotes(server, 2).values()) == [3, 3]
+        assert server.call("POST", "/v1/blocklist", {"text": PROMPT}, ADMIN_KEY).status_code == 503
+
+    redis_server.start()
+    with serving(basics, redis_server.url, "--workers", "1:2", stop=signal.SIGINT) as (server, _):
+        assert list(longest_quotes(server, 1).values()) == [3]
+        assert server.health()["status"] == "ok"
+
+
+ASK = """
+import openai, sys, time
+client = openai.OpenAI(base_url="http://127.0.0.1:8000/v1", api_key="none", max_retries=0)
+for _ in range(240):
+    try:
+        print(client.completions.create(model="memfree:n=6", prompt="a").to_json())
+        break
+    except openai.APIError:
+        time.sleep(0.5)
+"""
+
+
+def test_serve_run_deploys_the_config_but_not_to_other_machines_without_a_key(basics, tmp_path):
+    config = yaml.safe_load((ROOT / "serve.yaml").read_text())
+    config["applications"][0]["args"] |= basics
+    (tmp_path / "stated.yaml").write_text(json.dumps(config))
+    del config["http_options"]
+    (tmp_path / "hostless.yaml").write_text(json.dumps(config))
+
+    with Cluster(tmp_path, head_cpus=2) as cluster:
+        deploy = ["serve", "run", "--non-blocking", "--address", HEAD_ADDRESS]
+        cluster.head.run(*deploy, tmp_path / "hostless.yaml")
+        status = eventually(
+            lambda: "FAILED" in (s := cluster.head.run("serve", "status")) and s, 90
+        )
+        cluster.head.run("serve", "shutdown", "--yes")
+        cluster.head.run(*deploy, tmp_path / "stated.yaml")
+        answer = cluster.head.run(sys.executable, "-c", ASK)
+
+    assert "EVALRAY_API_KEY" in status
+    assert json.loads(answer)["usage"]["completion_tokens"] == 16
