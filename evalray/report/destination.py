@@ -27,7 +27,12 @@ def _keepers(target: Place, runs: Sequence[Run]) -> Iterator[Place]:
                 yield run.path
     above = (target, *target.parents)
     for folder in (*(run.folder for run in runs), *map(RunFolder, above[1:])):
-        kept = (folder.manifest_path, folder.summary_path, folder.samples_path)
+        kept = (
+            folder.manifest_path,
+            folder.summary_path,
+            folder.samples_path,
+            folder.passages_path,
+        )
         is_kept = any(one.resolve() in above for one in (*kept, folder.path / locks.NAME))
         if is_kept and folder.manifest_path.is_file() and folder.samples_path.is_dir():
             yield folder.path

@@ -65,9 +65,11 @@ def _files(run: Run) -> dict[str, Path | bytes]:
     # Reading a shard checks it.
     for _ in folder.shards():
         pass
-    paths = [folder.manifest_path, folder.summary_path, folder.report_path, *folder.shard_paths()]
+    tops = (folder.manifest_path, folder.summary_path, folder.report_path)
+    paths = {path.name: path for path in tops if path.exists()}
+    paths |= {f"samples/{path.name}": path for path in folder.shard_paths()}
     card = _CARD.format(suite=run.manifest.suite, summary=markdown_summary(run))
-    own = {path.relative_to(folder.path).as_posix(): path for path in paths if path.exists()}
+    own = {name: one if isinstance(one, Path) else one.read_bytes() for name, one in paths.items()}
     return {**own, "README.md": card.encode()}
 
 

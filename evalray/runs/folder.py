@@ -29,7 +29,13 @@ class RunFolder:
         self.summary_path = self.path / "summary.json"
         self.report_path = self.path / "report.html"
         self.samples_path = self.path / "samples"
+        self.passages_path = self.path / "memorized.jsonl"
         self._fingerprint: str | None = None
+
+    def derived_paths(self, suite: str) -> list[Place]:
+        """The files that a run of `suite` makes from its samples."""
+        own = [self.passages_path] if suite == "memorization" else []
+        return [self.summary_path, self.report_path, *own]
 
     def shard_path(self, shard: int) -> Place:
         return self.samples_path / f"shard-{shard:07d}.parquet"

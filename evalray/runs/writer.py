@@ -59,8 +59,8 @@ class RunWriter:
         """There are shards to compute, so what was derived from the old ones must go."""
         self.manifest.status, self.manifest.timings.finished = "running", None
         self._save_manifest()
-        self.folder.summary_path.unlink(missing_ok=True)
-        self.folder.report_path.unlink(missing_ok=True)
+        for path in self.folder.derived_paths(self.manifest.suite):
+            path.unlink(missing_ok=True)
 
     def record_runtime(self, facts: Mapping[str, str]) -> None:
         recorded = self.manifest.runtime
@@ -125,8 +125,11 @@ class RunWriter:
         has_samples = not isinstance(folder.path, Path) or folder.samples_path.is_dir()
         if not (has_samples and self._wrote_manifest()) and not folder.saved_shards():
             return self._refuse_strangers()
+        suite = self.manifest.suite
+        with suppress(InputError):
+            suite = RunFolder(folder.path).read_manifest().suite
         # The manifest goes last, or a crash here would leave files that nothing accounts for.
-        for path in (folder.summary_path, folder.report_path, *folder.shard_paths()):
+        for path in (*folder.derived_paths(suite), *folder.shard_paths()):
             self._lock.confirm()
             path.unlink(missing_ok=True)
         return folder.manifest_path.unlink(missing_ok=True)
@@ -138,7 +141,7 @@ class RunWriter:
     def _refuse_strangers(self) -> None:
         """Files that are not ours are never replaced, nor left among the samples."""
         folder = self.folder
-        taken = [folder.manifest_path, folder.summary_path, folder.report_path]
+        taken = [folder.manifest_path, *folder.derived_paths(self.manifest.suite)]
         taken += folder.samples_path.glob("[!._]*") if folder.samples_path.is_dir() else []
         taken += [folder.samples_path] if folder.samples_path.is_file() else []
         if stranger := next((path for path in taken if path.exists()), None):

@@ -80,11 +80,14 @@ def seaweed():
         script = f"""
             ip link set lo up
             mount -t tmpfs none /tmp && mkdir {folder} && mount --no-canonicalize --bind . {folder}
-            exec {shlex.join(weed)}
+            {shlex.join(weed)} &
+            read  # until the tests end, however they do
         """
         with (folder / "log").open("w") as log:
             command = [*unshare, "bash", "-ec", script]
-            server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+            server = subprocess.Popen(
+                command, cwd=folder, stdin=subprocess.PIPE, stdout=log, stderr=log
+            )
         relay = ThreadingHTTPServer(("127.0.0.1", 0), Relay)
         relay.upstream, relay.requests, relay.fault = f"{folder}/s3.sock", [], lambda _: None
         relay.url = f"http://127.0.0.1:{relay.server_port}"
@@ -99,8 +102,7 @@ def seaweed():
         finally:
             relay.shutdown()
             relay.server_close()
-            server.kill()
-            server.wait()
+            server.communicate()
 
 
 def _listens(path):

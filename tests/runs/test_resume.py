@@ -32,6 +32,17 @@ def test_only_missing_and_damaged_shards_are_computed_again(command, tmp_path):
     assert all(stamps(folder)[path.name] == before[path.name] for path in kept)
 
 
+def test_a_shard_of_another_run_is_not_taken_for_this_runs(command, tmp_path):
+    folder = tmp_path / "run"
+    rows = pd.read_parquet(folder / "samples")
+    assert invoke(*command, "--seed", 1, "-o", tmp_path / "other").exit_code == 0
+    shutil.copy(tmp_path / "other/samples/shard-0000001.parquet", folder / "samples")
+
+    assert "is from another run" in invoke("export", folder, "--format", "csv").stderr
+    assert invoke(*command).exit_code == 0
+    pd.testing.assert_frame_equal(pd.read_parquet(folder / "samples"), rows)
+
+
 def test_a_finished_run_is_only_summarised_again_even_if_its_files_moved(
     command, tmp_path, tiny_model
 ):
