@@ -1,6 +1,12 @@
 """Protected text: an n-gram Bloom filter for blocking, an exact index for finding quotes."""
 
-from evalray.blocklist.building import Blocklist, add_documents, build_blocklist
+from evalray.blocklist.building import (
+    Blocklist,
+    add_documents,
+    build_blocklist,
+    copy_blocklist,
+    remove_documents,
+)
 from evalray.blocklist.filter import NgramFilter, Tokenizing
 from evalray.blocklist.index import Quote, QuoteIndex
 
@@ -12,4 +18,6 @@ __all__ = [
     "Tokenizing",
     "add_documents",
     "build_blocklist",
+    "copy_blocklist",
+    "remove_documents",
 ]

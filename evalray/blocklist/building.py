@@ -1,31 +1,37 @@
-"""A blocklist is a filter and a quote index over the same documents, changed together.
+"""A blocklist is filters and a quote index over the same documents, changed together.
 
-The filter's header names the segments of the index, so replacing that one file commits both.
+Wherever these functions take a path, a Redis URL serves too.
 """
 
-import glob
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import Any
 
-from evalray.blocklist import index_writer
-from evalray.blocklist.filter import FILTER_FILE, NgramFilter, Tokenizing
-from evalray.blocklist.filter_writer import FilterWriter
+from evalray.blocklist import changes
+from evalray.blocklist.changes import Intake, NewDocuments
+from evalray.blocklist.filter import NgramFilter, Tokenizing
 from evalray.blocklist.index import QuoteIndex
-from evalray.blocklist.storage import resolve
+from evalray.blocklist.manifest import Manifest
+from evalray.blocklist.mirror import Mirror, open_store, open_version
+from evalray.blocklist.parts import Compiler, compile_parts
+from evalray.blocklist.saved_tokenizer import save_tokenizer
+from evalray.blocklist.stores import Store
 from evalray.data import Document
 from evalray.errors import InputError
 
+__all__ = [
+    "Blocklist",
+    "Intake",
+    "add_documents",
+    "build_blocklist",
+    "check_build",
+    "copy_blocklist",
+    "remove_documents",
+]
 
-@dataclass(frozen=True)
-class Intake:
-    """What became of the documents of one build or add."""
-
-    added: int
-    repeated: int  # Their text was there already.
-    too_short: int  # Added, but with fewer than n tokens, so found as quotes and never blocked.
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,59 +42,68 @@ class Blocklist:
 
     @classmethod
     def open(cls, path: str | Path) -> "Blocklist":
-        while True:
-            ngrams = NgramFilter.open(path)
-            try:
-                return cls(ngrams, _index_of(ngrams, verify=True))
-            except InputError:
-                # A writer may have committed, and swept segments away, between the two opens.
-                if NgramFilter(ngrams.path, verify=False).header == ngrams.header:
-                    raise
+        version = open_version(open_store(path))
+        return cls(version.filter, version.index)
 
 
 def build_blocklist(
     path: str | Path,
     documents: Iterable[Document],
-    tokenizer: Tokenizing,
+    tokenizer: Tokenizing | None,
     n: int,
     error_rate: float = 1e-6,
     capacity: int | None = None,
     overwrite: bool = False,
+    compiler: Compiler = compile_parts,
 ) -> Blocklist:
-    """Write the filter to `path` and the quote index to `path.index`."""
-    path = resolve(path)
+    """Without a tokenizer, each model that needs token n-grams derives them from the text.
+
+    The filter grows as needed, so `capacity` has no effect.
+    """
     check_build(path, n, error_rate, capacity, overwrite)
-    with index_writer.locked(_index_path(path)):
-        # Another build may have finished while this one waited.
-        _require_free(path, overwrite)
-        return _write(
-            path,
-            documents,
-            tokenizer,
-            n,
-            base=None,
-            commit=lambda writer, manifest: writer.create(error_rate, capacity, manifest),
-        )
+    store, manifest = open_store(path), Manifest(n=n, error_rate=error_rate)
+    with store.draft() as folder:
+        if tokenizer:
+            manifest = manifest.recut(n, tokenizer.name, tokenizer.fingerprint)
+            manifest = manifest.but(tokenizer_file=save_tokenizer(tokenizer, folder))
+        new = NewDocuments(folder, manifest, (), documents, tokenizer, compiler)
+        manifest = manifest.with_parts(new.parts)
+        _replace(store, manifest, {name: folder / name for name in manifest.files}, overwrite)
+        return _after_change(store, new.intake)
 
 
 def add_documents(
-    path: str | Path, documents: Iterable[Document], tokenizer: Tokenizing
+    path: str | Path, documents: Iterable[Document], tokenizer: Tokenizing | None = None
 ) -> Blocklist:
-    """Protect more documents. Whoever has the blocklist open keeps what they opened."""
-    path = resolve(path)
-    # A wrong path is refused before a lock file is left beside it.
-    NgramFilter(path, verify=False)
-    with index_writer.locked(_index_path(path)):
-        old = Blocklist.open(path)
-        old.filter.require(tokenizer, old.filter.n)
-        return _write(
-            path,
-            documents,
-            tokenizer,
-            old.filter.n,
-            base=old.index,
-            commit=lambda writer, manifest: writer.extend(old.filter, manifest),
-        )
+    """Protect more documents. Whoever has the blocklist open keeps what they opened.
+
+    Without a tokenizer, the one that the blocklist carries is used.
+    """
+    store = open_store(path)
+    intake = changes.add(store, documents, tokenizer)
+    tidy(store)
+    return _after_change(store, intake)
+
+
+def remove_documents(
+    path: str | Path, names: Sequence[str] = (), texts: Sequence[str] = ()
+) -> list[str]:
+    """Withdraw the documents with these names or texts, all or none. Returns their names."""
+    store = open_store(path)
+    removed = changes.remove(store, names, texts)
+    _after_change(store)
+    return removed
+
+
+def copy_blocklist(source: str | Path, target: str | Path, overwrite: bool = False) -> Blocklist:
+    """Copy the newest version between files and Redis. The copy has the same digest."""
+    store = open_store(target)
+    store.require_free(overwrite)
+    version = Mirror(open_store(source)).open()
+    manifest = Manifest(**version.manifest.model_dump(exclude={"lineage", "replaces"}))
+    with store.draft():
+        _replace(store, manifest, {n: version.path_of(n) for n in manifest.files}, overwrite)
+    return _after_change(store)
 
 
 def check_build(
@@ -101,58 +116,35 @@ def check_build(
         raise InputError(f"--error-rate must be from 1e-12 to 0.5, not {error_rate}.")
     if capacity is not None and not 1 <= capacity <= 10**12:
         raise InputError(f"--capacity must be from 1 to 1e12 n-grams, not {capacity}.")
+    open_store(path).require_free(overwrite)
+
+
+def tidy(store: Store) -> None:
+    """Merge after an add. The add stands, whatever becomes of this."""
     try:
-        _require_free(resolve(path), overwrite)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+        changes.merge(store)
+    except InputError as error:
+        logger.warning("Small segments were not merged. %s", error)
 
 
-def _require_free(path: Path, overwrite: bool) -> None:
-    if path.exists() and not FILTER_FILE.matches(path):
-        raise InputError(
-            f"{path} exists and is not a blocklist, so it is never overwritten. Move it, or "
-            "choose another path."
-        )
-    if path.exists() and not overwrite:
-        raise InputError(
-            f"The blocklist {path} exists. Pass --overwrite to replace it, or extend it with "
-            "`evalray blocklist add`."
-        )
-    index_writer.require_free(_index_path(path), overwrite)
+def _replace(store: Store, manifest: Manifest, files: dict[str, Path], overwrite: bool) -> None:
+    while True:
+        stamp, ended = store.stamp(), manifest.replaces
+        # Another build may have finished meanwhile.
+        store.require_free(overwrite)
+        # There may be none, or a damaged one.
+        with suppress(InputError):
+            old = store.read()
+            ended = (*old.replaces, old.lineage)
+        if store.commit(stamp, manifest.but(replaces=ended), files):
+            return
 
 
-def _write(
-    path: Path,
-    documents: Iterable[Document],
-    tokenizer: Tokenizing,
-    n: int,
-    base: QuoteIndex | None,
-    commit: Callable[[FilterWriter, dict[str, Any]], None],
-) -> Blocklist:
-    folder = _index_path(path)
-    for abandoned in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):
-        if abandoned.name[len(path.name) + 2 : -len(".tmp")].isdigit():
-            abandoned.unlink()
-    with index_writer.writing(folder) as index, TemporaryFile(dir=folder) as spool:
-        ngrams = FilterWriter(path, tokenizer, n, spool)
-        if base is not None:
-            index.start_from(base.segments, base.digest)
-        for document in documents:
-            if index.add(document):
-                ngrams.add(document.text)
-        ngrams.flush()
-        manifest = index.seal()
-        if index.added:
-            commit(ngrams, manifest)
-    index_writer.publish(folder, manifest)
-    written = NgramFilter(path, verify=False)
-    intake = Intake(index.added, index.repeated, ngrams.too_short)
-    return Blocklist(written, _index_of(written, verify=False), intake)
-
-
-def _index_path(path: Path) -> Path:
-    return path.with_name(f"{path.name}.index")
-
-
-def _index_of(ngrams: NgramFilter, verify: bool) -> QuoteIndex:
-    return QuoteIndex(_index_path(ngrams.path), ngrams.header.index, verify)
+def _after_change(store: Store, intake: Intake | None = None) -> Blocklist:
+    version = open_version(store, verify=False)
+    mirror = Mirror(store, verify=False)
+    # What has left a file should leave this machine's copy of it too.
+    if mirror.folder != version.folder and mirror.folder.exists():
+        with suppress(InputError):
+            mirror.open()
+    return Blocklist(version.filter, version.index, intake)

@@ -1,17 +1,25 @@
 """The token n-gram filter that MemFree decoding asks at every step (Ippolito et al., 2023)."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from evalray.blocklist import bloom
+from evalray.blocklist.file_store import FileStore
+from evalray.blocklist.manifest import LIST_FILE, Manifest
 from evalray.blocklist.storage import FileKind, resolve
+from evalray.blocklist.tables import Tables
 from evalray.errors import InputError
+from evalray.files import Carried
 
-FILTER_FILE = FileKind(b"evalray.filter\r\n", "blocklist")
+FILTER_FILE = FileKind(LIST_FILE.magic, "blocklist")
+_SUMMED = ("count", "capacity", "current_error_rate")
+_PROBES = ("probes", "prefix_probes")
 
 
 class Tokenizing(Protocol):
@@ -41,29 +49,45 @@ class FilterHeader:
 
 
 class NgramFilter:
-    """A read-only Bloom filter of token n-grams. It never misses one that it was given."""
+    """Read-only Bloom filters of token n-grams, asked as one. It never misses one it was given."""
 
-    def __init__(self, path: Path, verify: bool) -> None:
-        stored, self.tables = FILTER_FILE.read(path, verify)
-        if stored["unit"] != "token":
-            raise InputError(
-                f"The blocklist {path} holds n-grams of unit {stored['unit']!r}, which this "
-                "evalray cannot use. Upgrade evalray, or build it again with this version."
-            )
-        header = FilterHeader(**{field.name: stored[field.name] for field in fields(FilterHeader)})
+    def __init__(
+        self,
+        path: Path | str,
+        verify: bool,
+        header: FilterHeader | None = None,
+        files: Sequence[Path] = (),
+    ) -> None:
+        """Opens the blocklist file at `path`, unless given the header and files of a version."""
+        if header is None:
+            store = FileStore(resolve(path))
+            manifest = store.read()
+            header, files = header_of(manifest), [*map(store.path_of, manifest.filters)]
+        read = [FILTER_FILE.read(file, verify) for file in files]
+        self._files, self._headers = files, [stored for stored, _ in read]
+        self._segments = Tables(read)
+        self.tables = read[0][1] if read else {}  # The first segment's.
+        totals = {name: sum(own[name] for own in self._headers) for name in _SUMMED}
+        most = {name: max((own[name] for own in self._headers), default=0) for name in _PROBES}
         self.path = path
-        self.header = header
+        self.header = replace(header, **totals, **most)
         self.n = header.n
         self.digest = header.digest
-        self._ngrams = (self.tables["ngrams"], header.probes)
-        self._prefixes = (self.tables["prefixes"], header.prefix_probes)
 
     @classmethod
     def open(cls, path: str | Path) -> "NgramFilter":
-        return cls(resolve(path), verify=True)
+        from evalray.blocklist.mirror import open_store, open_version
 
-    def __reduce__(self) -> tuple[Callable[..., "NgramFilter"], tuple[str, str]]:
-        return _reopen, (str(self.path), self.digest)
+        return open_version(open_store(path)).filter
+
+    def __reduce__(self) -> tuple[Callable[..., "NgramFilter"], tuple[Any, ...]]:
+        files = [Carried(file) for file in self._files]
+        return _reopen, (self.path, self.header, files, self.digests)
+
+    @property
+    def digests(self) -> list[str]:
+        """Of each file."""
+        return [own["digest"] for own in self._headers]
 
     def require(self, tokenizer: Tokenizing, n: int) -> None:
         """Refuse a tokenizer or an n that the stored n-grams would mean nothing to."""
@@ -82,43 +106,67 @@ class NgramFilter:
     @property
     def warning(self) -> str | None:
         header = self.header
-        if header.count == 0:
+        if not header.index["segments"]:
+            return f"The blocklist {self.path} blocks nothing: every document has been removed."
+        if header.count == 0 and header.tokenizer_fingerprint:
             return (
                 f"The blocklist {self.path} blocks nothing: every document is shorter than "
                 f"n={self.n} tokens. Build it with a smaller --n."
             )
-        if header.count > header.capacity:
+        # Only a filter of format 1, which did not grow, can be too full.
+        if full := [own["capacity"] for own in self._headers if own["count"] > own["capacity"]]:
             return (
-                f"The blocklist {self.path} is filled past its capacity of {header.capacity:,} "
+                f"The blocklist {self.path} is filled past its capacity of {full[0]:,} "
                 f"n-grams, so its error rate is {header.current_error_rate:.2g} instead of "
                 f"{header.error_rate:.2g} and it blocks more unprotected text. Build it again "
-                "from all its documents, with a larger --capacity or none."
+                "from all its documents."
             )
         return None
 
     def may_continue(self, prefix: Sequence[int]) -> bool:
         """Whether the last n-1 ids start some stored n-gram."""
         ids = _last(prefix, self.n - 1)
-        return ids is not None and bloom.has_prefix(*self._prefixes, ids)
+        return ids is not None and self._tables.has_prefix(ids)
 
     def contains(self, ngram: Sequence[int]) -> bool:
         """Whether the last n ids are a stored n-gram."""
         ids = _last(ngram, self.n)
-        return ids is not None and self._count(ids) > 0
+        return ids is not None and self._tables.count_windows(ids, self.n) > 0
 
     def blocked_after(self, prefix: Sequence[int], vocabulary_size: int) -> bloom.Ids:
         """The ids, in ascending order, that would complete a stored n-gram."""
         ids = _last(prefix, self.n - 1)
         if ids is None:
             return np.empty(0, np.int64)
-        return bloom.completions(*self._ngrams, *self._prefixes, ids, vocabulary_size)
+        return self._tables.completions(ids, vocabulary_size)
 
     def count_blocked(self, ids: Sequence[int]) -> int:
         """How many windows of n ids are stored n-grams."""
-        return self._count(np.array(ids, np.int64))
+        return self._tables.count_windows(np.array(ids, np.int64), self.n)
 
-    def _count(self, ids: bloom.Ids) -> int:
-        return bloom.count_windows(*self._ngrams, *self._prefixes, ids, self.n)
+    @cached_property
+    def _tables(self) -> Tables:
+        if not self.header.tokenizer_fingerprint:
+            raise InputError(
+                f"The blocklist {self.path} was built without a tokenizer, so it holds no token "
+                "n-grams. Build it with one, or ask ProtectedText.ngram_filter(n)."
+            )
+        return self._segments
+
+
+def header_of(manifest: Manifest) -> FilterHeader:
+    """All but the numbers that the segments' own filters supply."""
+    return FilterHeader(
+        n=manifest.n,
+        error_rate=manifest.error_rate,
+        capacity=0,
+        tokenizer=manifest.tokenizer,
+        tokenizer_fingerprint=manifest.tokenizer_fingerprint,
+        probes=0,
+        prefix_probes=0,
+        index=manifest.index,
+        digest=manifest.digest,
+    )
 
 
 def _last(ids: Sequence[int], count: int) -> bloom.Ids | None:
@@ -126,17 +174,14 @@ def _last(ids: Sequence[int], count: int) -> bloom.Ids | None:
     return np.array(ids[start:], np.int64) if start >= 0 else None
 
 
-def _reopen(path: str, digest: str) -> NgramFilter:
-    if not Path(path).exists():
-        raise InputError(
-            f"The blocklist {path} is missing. Keep it in place during a run, and on a cluster "
-            "put it where every node sees it under that path."
-        )
+def _reopen(
+    path: Path | str, header: FilterHeader, files: Sequence[Path], digests: list[str]
+) -> NgramFilter:
     # Whoever opened it first has read it through; each worker need not do so again.
-    reopened = NgramFilter(Path(path), verify=False)
-    if reopened.digest != digest:
-        raise InputError(
-            f"The blocklist {path} has changed since it was opened. Start again, on a copy if "
-            "documents are added while you work."
-        )
-    return reopened
+    with suppress(InputError):
+        reopened = NgramFilter(path, False, header, files)
+        if reopened.digests == digests:
+            return reopened
+    raise InputError(
+        f"The blocklist {path} is missing or has changed since it was opened. Start again."
+    )

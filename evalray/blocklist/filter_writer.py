@@ -1,4 +1,4 @@
-"""Writing an n-gram filter, with the token ids and the tables on disk instead of in memory."""
+"""Writing an n-gram filter, with the token ids spooled, and large tables on disk."""
 
 import hashlib
 import json
@@ -13,6 +13,7 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evalray.blocklist import bloom
 from evalray.blocklist.filter import FILTER_FILE, FilterHeader, NgramFilter, Tokenizing
@@ -20,6 +21,7 @@ from evalray.errors import InputError
 
 _BATCH_CHARACTERS = 1 << 20
 _CHUNK_WORDS = 1 << 18
+_WORDS_IN_MEMORY = 1 << 24
 _HEADROOM = 2
 _SMALLEST_CAPACITY = 100_000
 _LARGEST_TABLE_WORDS = (1 << 32) - 1
@@ -29,10 +31,10 @@ class FilterWriter:
     """Spools token ids until their number is known, then writes the file in one step."""
 
     def __init__(self, path: Path, tokenizer: Tokenizing, n: int, spool: IO[bytes]) -> None:
-        self.too_short = 0
+        self.too_short = self.windows = 0
         self._path, self._tokenizer, self._n, self._spool = path, tokenizer, n, spool
         self._texts: list[str] = []
-        self._characters = self._batches = self._windows = 0
+        self._characters = self._batches = 0
 
     def add(self, text: str) -> None:
         self._texts.append(text)
@@ -44,16 +46,25 @@ class FilterWriter:
         if not self._texts:
             return
         documents = self._tokenizer.encode_texts(self._texts)
-        lengths = np.array([len(ids) for ids in documents], np.int64)
-        np.save(self._spool, np.fromiter(chain.from_iterable(documents), np.int32))
-        np.save(self._spool, lengths.cumsum())
-        self._windows += int(np.maximum(lengths - self._n + 1, 0).sum())
-        self.too_short += int((lengths < self._n).sum())
-        self._batches += 1
+        ids = np.fromiter(chain.from_iterable(documents), np.int32)
+        self.add_ids(ids, np.array([len(own) for own in documents], np.int64))
         self._texts, self._characters = [], 0
 
+    def add_ids(self, ids: NDArray[np.int32], lengths: NDArray[np.int64]) -> None:
+        """Documents that are tokenised already, end to end."""
+        np.save(self._spool, ids)
+        np.save(self._spool, lengths)
+        self.windows += int(np.maximum(lengths - self._n + 1, 0).sum())
+        self.too_short += int((lengths < self._n).sum())
+        self._batches += 1
+
+    def batches(self) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]:
+        self._spool.seek(0)
+        for _ in range(self._batches):
+            yield np.load(self._spool), np.load(self._spool)
+
     def create(self, error_rate: float, capacity: int | None, index: dict[str, Any]) -> None:
-        capacity = capacity or max(_HEADROOM * self._windows, _SMALLEST_CAPACITY)
+        capacity = capacity or max(_HEADROOM * self.windows, _SMALLEST_CAPACITY)
         words, probes = bloom.dimensions(capacity, error_rate)
         # A wrong answer about a prefix only costs a second look, so half the bits will do.
         prefix_words, prefix_probes = bloom.dimensions(capacity, math.sqrt(error_rate))
@@ -61,7 +72,7 @@ class FilterWriter:
         if words > _LARGEST_TABLE_WORDS or 2 * size > shutil.disk_usage(self._path.parent).free:
             raise InputError(
                 f"A filter for {capacity:,} n-grams takes {size / 1e9:,.1f} GB, and twice that "
-                f"while it is built: too much for {self._path}. Lower --capacity or raise "
+                f"while it is built: too much for {self._path}. Make room, or raise "
                 "--error-rate."
             )
         header = FilterHeader(
@@ -83,9 +94,8 @@ class FilterWriter:
     def _write(self, header: FilterHeader, *initial: bloom.Table) -> None:
         with self._scratch(initial[0]) as ngrams, self._scratch(initial[1]) as prefixes:
             count = header.count
-            self._spool.seek(0)
-            for _ in range(self._batches):
-                ids, ends = np.load(self._spool).astype(np.int64), np.load(self._spool)
+            for narrow, lengths in self.batches():
+                ids, ends = narrow.astype(np.int64), lengths.cumsum()
                 count += bloom.insert_windows(
                     ngrams, header.probes, prefixes, header.prefix_probes, ids, ends, header.n
                 )
@@ -100,6 +110,9 @@ class FilterWriter:
 
     @contextmanager
     def _scratch(self, initial: bloom.Table) -> Iterator[bloom.Table]:
+        if len(initial) <= _WORDS_IN_MEMORY:
+            yield initial.copy()
+            return
         with TemporaryFile(dir=self._path.parent) as file:
             # Writing every block now makes a full disk an error here, not a SIGBUS later.
             for chunk in _chunks(initial):

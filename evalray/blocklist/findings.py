@@ -15,6 +15,7 @@ def summarise(protected: Blocklist) -> dict[str, Any]:
         "index": str(index.path),
         "documents": index.documents,
         "words": index.words,
+        "segments": len(index.segments),
         "unit": header.unit,
         "n": header.n,
         "count": header.count,
@@ -25,7 +26,10 @@ def summarise(protected: Blocklist) -> dict[str, Any]:
         "tokenizer_fingerprint": header.tokenizer_fingerprint,
         "digest": header.digest,
     }
-    return facts | (asdict(intake) if intake else {})
+    if intake:
+        facts |= {"added": intake.added, "repeated": intake.repeated, "too_short": intake.too_short}
+        facts |= {"name": intake.names[0]} if len(intake.names) == 1 else {}
+    return facts
 
 
 def examine(

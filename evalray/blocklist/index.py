@@ -14,6 +14,7 @@ from evalray.blocklist.segment import Segment
 from evalray.blocklist.storage import REBUILD, encode, resolve
 from evalray.data import Document
 from evalray.errors import InputError
+from evalray.files import Carried
 from evalray.metrics.words import word_spans, words
 
 _SEGMENT_STRIDE = 1 << 32
@@ -74,8 +75,10 @@ class QuoteIndex:
             index_writer.publish(path, manifest)
             return cls(path, manifest, verify=False)
 
-    def __reduce__(self) -> tuple[Callable[..., "QuoteIndex"], tuple[str, dict[str, Any]]]:
-        return _reopen, (str(self.path), self._manifest)
+    def __reduce__(self) -> tuple[Callable[..., "QuoteIndex"], tuple[Any, ...]]:
+        names = tuple(self._manifest["segments"])
+        # Without names, the whole folder would be meant.
+        return _reopen, (Carried(self.path, names) if names else self.path, self._manifest)
 
     def longest_quote(self, text: str) -> Quote | None:
         """The longest run of words shared with one document.
@@ -122,10 +125,10 @@ def _is_present(path: Path, manifest: dict[str, Any]) -> bool:
     return all((path / name).is_file() for name in manifest["segments"])
 
 
-def _reopen(path: str, manifest: dict[str, Any]) -> QuoteIndex:
-    if not _is_present(Path(path), manifest):
+def _reopen(path: Path, manifest: dict[str, Any]) -> QuoteIndex:
+    if not _is_present(path, manifest):
         raise InputError(
             f"The quote index {path} is missing or has changed since it was opened. Keep it in "
-            "place during a run, and on a cluster put it where every node sees it under that path."
+            "place during a run."
         )
-    return QuoteIndex(Path(path), manifest, verify=False)
+    return QuoteIndex(path, manifest, verify=False)

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from evalray.blocklist.segment import SUFFIX, TEXT_HASH_BYTES, Entry, Segment
+from evalray.blocklist.segment import Entry, Segment, hash_text
 from evalray.blocklist.storage import FileKind, encode
 from evalray.data import Document
 from evalray.errors import InputError
@@ -20,8 +20,13 @@ MANIFEST_FILE = FileKind(b"evalray.index\0\r\n", "quote index")
 MANIFEST = "manifest"
 SEGMENT_WORDS = 1 << 21
 
-_SEGMENT_NAME = rf"[0-9a-f]{{32}}{re.escape(SUFFIX)}"
-_SEGMENT_OR_DRAFT = re.compile(rf"{_SEGMENT_NAME}|\.({_SEGMENT_NAME}|{MANIFEST})\.\d+\.tmp")
+NO_TEXT = (
+    "There is no text to protect: the documents are missing or blank. Check the data and its text "
+    "column (--column text=NAME)."
+)
+
+FILE_NAME = r"[0-9a-f]{32}(-[0-9a-f]{16})?\.(segment|text|ids|filter|tokenizer)"
+_SEGMENT_OR_DRAFT = re.compile(rf"{FILE_NAME}|\.({FILE_NAME}|{MANIFEST})\.\d+\.tmp")
 
 
 @contextmanager
@@ -75,7 +80,7 @@ class IndexWriter:
         """Take a document, unless its text is blank or already there."""
         if not document.text.strip():
             return False
-        text_hash = hashlib.sha256(encode(document.text)).digest()[:TEXT_HASH_BYTES]
+        text_hash = hash_text(document.text)
         if self._catalogue.execute("SELECT 1 FROM seen WHERE hash = ?", (text_hash,)).fetchone():
             self.repeated += 1
             return False
@@ -95,10 +100,7 @@ class IndexWriter:
     def seal(self) -> dict[str, Any]:
         """Write the last segment and return the manifest, which the caller may then commit."""
         if not self.added and not self.repeated:
-            raise InputError(
-                "There is no text to protect: the documents are missing or blank. Check the data "
-                "and its text column (--column text=NAME)."
-            )
+            raise InputError(NO_TEXT)
         self._flush()
         self.sealed = True
         return {"digest": self._digest.hex(), "segments": [name for name, _ in self._segments]}
@@ -140,10 +142,10 @@ def writing(folder: Path) -> Iterator[IndexWriter]:
             raise
 
 
-def publish(folder: Path, manifest: dict[str, Any]) -> None:
+def publish(folder: Path, manifest: dict[str, Any], others: Sequence[str] = ()) -> None:
     """Make these segments the index, and delete the rest. Readers keep what they have mapped."""
     MANIFEST_FILE.write(folder / MANIFEST, manifest, {})
-    _sweep(folder, keep=manifest["segments"])
+    _sweep(folder, keep=[*manifest["segments"], *others])
 
 
 def _sweep(folder: Path, keep: Sequence[str]) -> None:

@@ -3,18 +3,24 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
 from evalray.blocklist.building import Blocklist, build_blocklist
+from evalray.blocklist.file_store import FileStore
 from evalray.blocklist.filter import NgramFilter
 from evalray.blocklist.index import QuoteIndex
+from evalray.blocklist.manifest import Manifest
+from evalray.blocklist.mirror import CacheError, Mirror, open_store, open_version
+from evalray.blocklist.recovery import rewind
+from evalray.blocklist.version import Version
 from evalray.data import Document
 from evalray.errors import InputError
 from evalray.files import cache_folder
@@ -42,55 +48,72 @@ class ProtectedText:
         paths: Sequence[str],
         documents: Callable[[], Iterable[Document]],
         tokenizer: "Tokenizer | None" = None,
+        pins: Sequence[Mapping[str, Any]] = (),
     ) -> None:
+        """`pins`, from an earlier object over the same blocklists, brings back its versions."""
         self._documents, self._tokenizer = documents, tokenizer
-        self._is_given = bool(paths)
-        self._blocklists: dict[int, Blocklist] = {}
+        self._given: dict[int, Version] = {}
+        self._built: dict[int, Blocklist] = {}
+        self._filters: dict[int, NgramFilter] = {}
         self.warnings: list[str] = []
         for path in paths:
-            blocklist = Blocklist.open(Path(path).expanduser())
-            if other := self._blocklists.get(blocklist.filter.n):
+            version = _open(path, pins)
+            n = version.manifest.n
+            if other := self._given.get(n):
                 raise InputError(
-                    f"--blocklist {other.filter.path} and {path} both have n={blocklist.filter.n}. "
+                    f"--blocklist {other.label} and {version.label} both have n={n}. "
                     "Give one per n; `evalray blocklist add` joins two corpora."
                 )
-            self._blocklists[blocklist.filter.n] = blocklist
+            self._given[n] = version
+
+    @classmethod
+    def of(cls, version: Version, tokenizer: "Tokenizer | None") -> "ProtectedText":
+        protected = cls((), tuple, tokenizer)
+        protected._given[version.manifest.n] = version
+        return protected
 
     @property
     def tokenizer(self) -> Any:
         return self.codec.transformers
 
+    @property
+    def pins(self) -> list[dict[str, Any]]:
+        """Plain data that says which version of each given blocklist this is."""
+        unneeded = {"lineage", "replaces", "withdrawn", "tokenizer", "tokenizer_file"}
+        return [
+            version.manifest.model_dump(mode="json", exclude=unneeded, exclude_defaults=True)
+            for version in self._given.values()
+        ]
+
     def ngram_filter(self, n: int) -> NgramFilter:
-        if n not in self._blocklists:
-            if self._is_given:
-                have = ", ".join(f"{b.filter.path} has n={k}" for k, b in self._blocklists.items())
-                raise InputError(
-                    f"A method needs a blocklist with n={n}, but {have}. Build one with "
-                    f"`evalray blocklist build --n {n}`, or change the method's n."
-                )
-            self._blocklists[n] = self._build(n)
-        found = self._blocklists[n].filter
-        found.require(self.codec, n)
-        if found.warning and found.warning not in self.warnings:
-            logger.warning(found.warning)
-            self.warnings.append(found.warning)
-        return found
+        if n not in self._filters:
+            found = self._filters[n] = self._given_filter(n) if self._given else self._build(n)
+            if found.warning:
+                logger.warning(found.warning)
+                self.warnings.append(found.warning)
+        return self._filters[n]
 
     def quote_indexes(self) -> list[QuoteIndex]:
         """One for each distinct corpus."""
-        if self._blocklists:
-            indexes = [blocklist.index for blocklist in self._blocklists.values()]
-            return list({index.digest: index for index in indexes}.values())
+        if indexes := [one.index for one in chain(self._given.values(), self._built.values())]:
+            # What is built holds the same documents, however it is cut into segments.
+            return (
+                list({one.digest: one for one in indexes}.values()) if self._given else indexes[:1]
+            )
         with self._cached("quotes") as path:
             return [QuoteIndex.open(path) if path.exists() else self._build_index(path)]
 
     def texts(self) -> list[TextSegment]:
-        return [TextSegment(self._corpus_hash, self._documents)]
+        if not self._given:
+            return [TextSegment(self._corpus_hash, self._documents)]
+        owners = {p.name: (one, p) for one in self._given.values() for p in one.manifest.parts}
+        return [
+            TextSegment(name, one.texts(part).documents) for name, (one, part) in owners.items()
+        ]
 
     def identity(self) -> Any:
-        if self._is_given:
-            lists = self._blocklists.values()
-            return sorted([one.filter.digest, one.index.digest] for one in lists)
+        if self._given:
+            return sorted([one.filter.digest, one.index.digest] for one in self._given.values())
         return self._corpus_hash
 
     @property
@@ -106,13 +129,25 @@ class ProtectedText:
             running.update(json.dumps([document.id, document.text]).encode())
         return running.hexdigest()[:16]
 
-    def _build(self, n: int) -> Blocklist:
+    def _given_filter(self, n: int) -> NgramFilter:
+        corpora = list({one.index.digest: one for one in self._given.values()}.values())
+        if n not in self._given and len(corpora) > 1:
+            have = ", ".join(f"{one.label} has n={k}" for k, one in self._given.items())
+            raise InputError(
+                f"A method needs a blocklist with n={n}, but {have}, and their documents differ. "
+                f"Give only one, or build another with `evalray blocklist build --n {n}`."
+            )
+        return self._given.get(n, corpora[0]).filter_for(n, self.codec)
+
+    def _build(self, n: int) -> NgramFilter:
         tokenizer = self.codec
         with self._cached(f"{digest(tokenizer.fingerprint)}-{n}") as path:
             if path.exists():
-                return Blocklist.open(path)
-            logger.info("Building the blocklist of %d-grams", n)
-            return build_blocklist(path, self._documents(), tokenizer, n)
+                self._built[n] = Blocklist.open(path)
+            else:
+                logger.info("Building the blocklist of %d-grams", n)
+                self._built[n] = build_blocklist(path, self._documents(), tokenizer, n)
+        return self._built[n].filter
 
     def _build_index(self, path: Path) -> QuoteIndex:
         logger.info("Indexing the protected text")
@@ -130,3 +165,28 @@ class ProtectedText:
                 f"Cannot write a blocklist to {folder}: {error.strerror}. "
                 "Point EVALRAY_CACHE at a folder with room, or pass --blocklist."
             ) from None
+
+
+def _open(location: str, pins: Sequence[Mapping[str, Any]]) -> Version:
+    """Through the cache, where later changes to the blocklist cannot reach it."""
+    store = open_store(location)
+    # A wrong location is refused before it gets a folder in the cache.
+    store.read()
+    mirror = Mirror(store)
+    try:
+        newest = mirror.open()
+    except CacheError:
+        if not isinstance(store, FileStore):
+            raise
+        return open_version(store)
+    pinned = next((Manifest(**pin) for pin in pins if pin["n"] == newest.manifest.n), None)
+    if pinned is None or pinned.digest == newest.manifest.digest:
+        return newest
+    if (earlier := rewind(mirror, newest, pinned)) is None:
+        raise InputError(
+            f"This run began with a version of the blocklist {store.label} that cannot be brought "
+            "back: a document of it has been removed since, or the blocklist was built anew. "
+            "Pass --overwrite to start again with today's, or give another -o."
+        )
+    logger.warning("%s has changed. The run goes on with the version it began with.", store.label)
+    return earlier

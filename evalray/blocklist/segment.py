@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evalray.blocklist import automaton
-from evalray.blocklist.storage import FileKind, decode, encode
+from evalray.blocklist.storage import FileKind, encode, pack, unpack
 
 SEGMENT_FILE = FileKind(b"evalray.quotes\r\n", "quote index segment")
 SUFFIX = ".segment"
@@ -36,6 +36,15 @@ class Entry(NamedTuple):
         return hashlib.sha256(self.text_hash + encode(self.name)).digest()
 
 
+def hash_text(text: str) -> bytes:
+    return hashlib.sha256(encode(text)).digest()[:TEXT_HASH_BYTES]
+
+
+def name_of(entries: Iterable[Entry]) -> str:
+    """A segment is named after its content, so that no name ever comes to mean other documents."""
+    return hashlib.sha256(b"".join(entry.identity for entry in entries)).hexdigest()[:32]
+
+
 class Segment:
     def __init__(self, path: Path, verify: bool) -> None:
         header, arrays = SEGMENT_FILE.read(path, verify)
@@ -44,8 +53,8 @@ class Segment:
         self._symbols, self._ends = arrays["symbols"], arrays["document_ends"]
         self._states, self._edges = arrays["states"].reshape(-1, 4), arrays["edges"].reshape(-1, 2)
         self._vocabulary = (arrays["vocabulary"], arrays["vocabulary_offsets"])
-        self._names = (arrays["names"], arrays["name_offsets"])
-        self._hashes = arrays["text_hashes"].reshape(-1, TEXT_HASH_BYTES)
+        self.names = (arrays["names"], arrays["name_offsets"])
+        self.hashes = arrays["text_hashes"].reshape(-1, TEXT_HASH_BYTES)
         self.documents = len(self._ends)
         self.words = len(self._symbols) - self.documents
 
@@ -60,11 +69,9 @@ class Segment:
             "edges": edges.ravel(),
             "text_hashes": np.frombuffer(b"".join(entry.text_hash for entry in entries), np.uint8),
         }
-        arrays["vocabulary"], arrays["vocabulary_offsets"] = _pack(vocabulary)
-        arrays["names"], arrays["name_offsets"] = _pack([entry.name for entry in entries])
-        # Named after its content, so that no name ever comes to mean other documents.
-        name = hashlib.sha256(b"".join(entry.identity for entry in entries)).hexdigest()[:32]
-        path = folder / f"{name}{SUFFIX}"
+        arrays["vocabulary"], arrays["vocabulary_offsets"] = pack(vocabulary)
+        arrays["names"], arrays["name_offsets"] = pack([entry.name for entry in entries])
+        path = folder / f"{name_of(entries)}{SUFFIX}"
         SEGMENT_FILE.write(path, {"size": sum(entry.size for entry in entries)}, arrays)
         return cls(path, verify=False)
 
@@ -72,15 +79,20 @@ class Segment:
         automaton.match(self._states, self._edges, *self._vocabulary, text, base, runs)
 
     def document_at(self, position: int) -> str:
-        return _unpack(*self._names, int(self._ends.searchsorted(position)))
+        return unpack(*self.names, int(self._ends.searchsorted(position)))
+
+    @property
+    def keys(self) -> NDArray[np.uint64]:
+        """The first 64 bits of each document's hash."""
+        return self.hashes.view("<u8")[:, 0]
 
     def names_and_hashes(self) -> Iterator[tuple[str, bytes]]:
-        for number, text_hash in enumerate(self._hashes):
-            yield _unpack(*self._names, number), text_hash.tobytes()
+        for number, text_hash in enumerate(self.hashes):
+            yield unpack(*self.names, number), text_hash.tobytes()
 
     def entries(self) -> Iterator[Entry]:
         size = len(self._vocabulary[1]) - 1
-        vocabulary = [_unpack(*self._vocabulary, number) for number in range(size)]
+        vocabulary = [unpack(*self._vocabulary, number) for number in range(size)]
         start = 0
         for (name, text_hash), end in zip(self.names_and_hashes(), self._ends, strict=True):
             symbols = self._symbols[start:end].tolist()
@@ -101,13 +113,3 @@ def _number_words(entries: Sequence[Entry]) -> tuple[list[str], automaton.Ints, 
     vocabulary = sorted(numbers)
     places = np.argsort([numbers[word] for word in vocabulary]).astype(np.int32)
     return vocabulary, places[np.frombuffer(sequence, np.int32)], np.array(ends, np.int64)
-
-
-def _pack(texts: Sequence[str]) -> tuple[automaton.Bytes, automaton.Longs]:
-    encoded = [encode(text) for text in texts]
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-    return np.frombuffer(b"".join(encoded), np.uint8), offsets
-
-
-def _unpack(data: automaton.Bytes, offsets: automaton.Longs, number: int) -> str:
-    return decode(data[offsets[number] : offsets[number + 1]].tobytes())

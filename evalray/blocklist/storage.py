@@ -2,24 +2,33 @@
 
 import json
 import mmap
+import os
+import shutil
 import struct
+import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from numpy import frombuffer
+import numpy as np
 from numpy.typing import NDArray
 
 from evalray.errors import InputError
 from evalray.files import replacing
+
+if sys.platform != "win32":
+    import fcntl
+    import resource
 
 FORMAT = 1
 REBUILD = "Copy it again, or rebuild it with `evalray blocklist build --overwrite`."
 
 _PREAMBLE = struct.Struct("<16sIII")  # magic, format, header length, header CRC-32
 _ALIGNMENT = 64
+_MOST_OPEN_FILES = 1 << 16
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -28,6 +37,7 @@ Arrays = Mapping[str, NDArray[Any]]
 class FileKind:
     magic: bytes
     noun: str
+    format: int = FORMAT
 
     def matches(self, path: Path) -> bool:
         """Whether the file starts like one of this kind, whole or not."""
@@ -53,7 +63,7 @@ class FileKind:
         header = json.dumps({**fields, "body": body}).encode()
         header += b" " * len(_padding(_PREAMBLE.size + len(header)))
         with replacing(path) as draft, draft.open("wb") as file:
-            file.write(_PREAMBLE.pack(self.magic, FORMAT, len(header), zlib.crc32(header)))
+            file.write(_PREAMBLE.pack(self.magic, self.format, len(header), zlib.crc32(header)))
             file.write(header)
             for array in arrays.values():
                 file.write(array.data)
@@ -66,10 +76,10 @@ class FileKind:
         if len(content) < _PREAMBLE.size:
             raise damaged
         _, version, length, checksum = _PREAMBLE.unpack_from(content)
-        if version > FORMAT:
+        if version > self.format:
             raise InputError(
                 f"The {self.noun} {path} has format {version}, and this evalray reads format "
-                f"{FORMAT}. Upgrade evalray, or build it again with this version."
+                f"{self.format}. Upgrade evalray, or build it again with this version."
             )
         start = _PREAMBLE.size + length
         header, data = content[_PREAMBLE.size : start], content[start:]
@@ -80,8 +90,8 @@ class FileKind:
         if len(data) != body["size"] or (verify and zlib.crc32(data) != body["crc32"]):
             raise damaged
         return fields, {
-            name: frombuffer(data, place["dtype"], place["length"], place["offset"])
-            for name, place in body["arrays"].items()
+            name: np.frombuffer(data, array["dtype"], array["length"], array["offset"])
+            for name, array in body["arrays"].items()
         }
 
     def _map(self, path: Path) -> memoryview:
@@ -97,9 +107,52 @@ class FileKind:
                     "wrote."
                 )
             with path.open("rb") as file:
+                _mark_in_use(file.fileno())
                 return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         except OSError as error:
             raise InputError(f"Cannot read the {self.noun} {path}: {error.strerror}.") from error
+
+
+def _mark_in_use(descriptor: int) -> None:
+    """The lock lasts as long as the mapping, which keeps a duplicate of the descriptor."""
+    if sys.platform == "win32":
+        return
+    with suppress(OSError, ValueError):
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    # A large blocklist maps more files than the usual limit of 1,024 allows.
+    with suppress(OSError, ValueError):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 2 * descriptor > soft > 0:
+            most = hard if 0 < hard < _MOST_OPEN_FILES else _MOST_OPEN_FILES
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+
+
+def is_in_use(path: Path) -> bool:
+    """Whether some process has the file mapped. Windows says so by refusing to delete it."""
+    if sys.platform == "win32":
+        return False
+    try:
+        # On NFS an exclusive lock needs a file that is open for writing.
+        with path.open("rb+" if os.access(path, os.W_OK) else "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
+
+
+def place(source: Path, target: Path) -> None:
+    """Give an unchanging file a second name, or copy it where that cannot be done."""
+    if target.exists() and target.samefile(source):
+        return
+    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        draft.unlink(missing_ok=True)
+        draft.hardlink_to(source)
+        draft.replace(target)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        with replacing(target) as draft:
+            shutil.copyfile(source, draft)
 
 
 def resolve(path: str | Path) -> Path:
@@ -113,6 +166,16 @@ def encode(text: str) -> bytes:
 
 def decode(data: bytes) -> str:
     return data.decode("utf-8", "surrogatepass")
+
+
+def pack(texts: Sequence[str]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    encoded = [encode(text) for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+    return np.frombuffer(b"".join(encoded), np.uint8), offsets
+
+
+def unpack(data: NDArray[np.uint8], offsets: NDArray[np.int64], number: int) -> str:
+    return decode(data[offsets[number] : offsets[number + 1]].tobytes())
 
 
 def _padding(size: int) -> bytes:

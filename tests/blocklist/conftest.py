@@ -1,9 +1,12 @@
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
 from evalray.blocklist import build_blocklist
 from evalray.data import Document
+from tests.redis_server import redis_server, redis_url  # noqa: F401
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,24 @@ def documents():
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "list.bloom"
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("EVALRAY_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(params=["file", "redis"])
+def location(request, path):
+    return str(path) if request.param == "file" else request.getfixturevalue("redis_server").url
+
+
+@pytest.fixture
+def format_1(tmp_path):
+    """Two blocklists that evalray wrote before they had segments of text: roomy and overfull."""
+    return shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "old")
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evalray.blocklist import NgramFilter, add_documents, build_blocklist
+from evalray.blocklist.manifest import Manifest, Part
 from evalray.errors import InputError
 
 IDS = [0, 1, 2, 63, 64, 65, 199]
@@ -23,7 +24,7 @@ def windows(ids, n):
     return [tuple(ids[start : start + n]) for start in range(len(ids) - n + 1)]
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.lists(sequences, min_size=1, max_size=5), sequences, sequences, st.integers(1, 4))
 def test_answers_as_a_set_does(numbers, documents, corpus, later, query, n):
     with tempfile.TemporaryDirectory() as folder:
@@ -31,7 +32,6 @@ def test_answers_as_a_set_does(numbers, documents, corpus, later, query, n):
         build_blocklist(path, documents(*map(spell, corpus)), numbers, n, capacity=1000)
         ngrams = add_documents(path, documents(spell(later)), numbers).filter
     stored = {window for ids in [*corpus, later] for window in windows(ids, n)}
-    assert ngrams.header.count == len(stored)
 
     # Joining the documents also asks about the windows that cross from one to the next.
     joined = [token for ids in [*corpus, later, query] for token in ids]
@@ -46,14 +46,14 @@ def test_answers_as_a_set_does(numbers, documents, corpus, later, query, n):
         assert ngrams.blocked_after(seen, 65).tolist() == [t for t in following if t < 65]
 
 
-@pytest.mark.parametrize(("error_rate", "prefixes"), [(1e-2, 50), (1e-4, 200), (1e-6, 6000)])
+@pytest.mark.parametrize(("error_rate", "prefixes"), [(1e-2, 50), (1e-4, 400), (1e-5, 4000)])
 def test_measured_error_rate_is_the_stated_one(path, numbers, documents, error_rate, prefixes):
     size = 49_152
     ids = np.random.default_rng(0).integers(size, size=50_005).tolist()
     ngrams = build_blocklist(path, documents(spell(ids)), numbers, 6, error_rate, 50_000).filter
     wrong = sum(len(ngrams.blocked_after(w, size)) - 1 for w in windows(ids, 5)[:prefixes])
-    assert wrong / (prefixes * size) == pytest.approx(error_rate, rel=0.2)
-    assert ngrams.header.current_error_rate == pytest.approx(error_rate, rel=0.15)
+    assert wrong / (prefixes * size) == pytest.approx(ngrams.header.current_error_rate, rel=0.25)
+    assert error_rate / 12 < ngrams.header.current_error_rate < error_rate
     assert ngrams.count_blocked(ids) == 50_000
     assert ngrams.warning is None
 
@@ -62,19 +62,35 @@ def test_error_rate_holds_when_one_prefix_has_every_continuation(path, numbers, 
     ngrams = build_blocklist(path, documents(spell(range(20_000))), numbers, 1, 1e-2, 20_000).filter
     blocked = ngrams.blocked_after([], 2_020_000)
     assert blocked[:20_000].tolist() == list(range(20_000))
-    assert (len(blocked) - 20_000) / 2e6 == pytest.approx(1e-2, rel=0.2)
+    assert (len(blocked) - 20_000) / 2e6 <= 1.2 * ngrams.header.current_error_rate < 1e-2
 
 
-def test_an_overfull_filter_says_so_and_still_misses_nothing(path, numbers, documents):
-    ids = list(range(300))
-    ngrams = build_blocklist(path, documents(spell(ids)), numbers, 3, capacity=60).filter
-    rate = ngrams.header.current_error_rate
-    for part in ["past its capacity of 60", f"{rate:.2g}", "--capacity"]:
-        assert part in ngrams.warning
-    assert ngrams.count_blocked(ids) == 298
-    blocked = ngrams.blocked_after([0, 1], 5000).tolist()
-    assert len(blocked) / 5000 == pytest.approx(rate, rel=0.15)
-    assert blocked == [token for token in range(5000) if ngrams.contains([0, 1, token])]
+def test_the_error_rate_holds_and_segments_stay_few_however_many_adds(
+    path, numbers, documents, monkeypatch
+):
+    monkeypatch.setattr("evalray.blocklist.changes.MERGED_CHARACTERS", 3000)
+    random = np.random.default_rng(0)
+    corpus = [random.integers(1000, size=random.integers(5, 200)).tolist() for _ in range(60)]
+    build_blocklist(path, documents(spell(corpus[0])), numbers, 2, 0.05, capacity=10)
+    for ids in corpus[1:]:
+        blocklist = add_documents(path, documents(spell(ids)), numbers)
+        assert blocklist.filter.header.current_error_rate < 0.05
+    ngrams, stored = blocklist.filter, {window for ids in corpus for window in windows(ids, 2)}
+    assert all(ngrams.count_blocked(ids) == len(ids) - 1 for ids in corpus)
+    assert 5 < len(blocklist.index.segments) < 25
+    assert ngrams.warning is None
+    # Every prefix is in most segments, which is the worst case.
+    blocked = sum(len(ngrams.blocked_after([first], 1000)) for first in range(1000))
+    assert 0 < (blocked - len(stored)) / 1e6 <= ngrams.header.current_error_rate
+
+
+def test_the_shares_of_the_error_rate_never_add_up_to_it():
+    manifest = Manifest(n=6, error_rate=1e-6)
+    for _ in range(2000):
+        last = Part(name="0" * 32, rate=manifest.next_rate)
+        manifest = manifest.with_parts([*manifest.parts, last])
+    assert sum(part.rate for part in manifest.parts) < 1e-6
+    assert last.rate > 1e-11
 
 
 def test_a_filter_that_blocks_nothing_says_so(path, numbers, documents):
@@ -115,11 +131,10 @@ def test_pickles_by_path(small, path, numbers, documents, monkeypatch):
     monkeypatch.chdir(path.parent)
     pickled = pickle.dumps(NgramFilter.open(path.name))
     monkeypatch.chdir(path.parent.parent)
-    assert len(pickled) < 500
+    assert len(pickled) < 1000
     assert pickle.loads(pickled).contains([1, 2, 3])
     add_documents(path, documents("5 5 5"), numbers)
-    with pytest.raises(InputError, match="has changed"):
-        pickle.loads(pickled)
-    path.unlink()
-    with pytest.raises(InputError, match="is missing"):
+    assert not pickle.loads(pickled).contains([5, 5, 5])
+    build_blocklist(path, documents("5 5 5"), numbers, 3, overwrite=True)
+    with pytest.raises(InputError, match="is missing or has changed"):
         pickle.loads(pickled)

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from evalray.cli.blocklist import blocklist
 from evalray.errors import InputError
 from tests import tiny
+from tests.redis_server import redis_url  # noqa: F401
 
 FERRY = "The old ferry crossed the grey river at noon, with seven crates of pears."
 LAMP = "A keeper carried the lamp to the northern tower and painted the ladder."
@@ -92,13 +93,10 @@ def test_a_moved_or_other_tokenizer(tmp_path, corpus, tiny_model, monkeypatch):
     assert answer("build", file, "-d", corpus, "-m", "model")["tokenizer"] == str(model)
     shutil.rmtree(model)
 
-    result = run("check", file, FERRY, "--json")
-    assert "pass -m" in result.stderr
-    found = json.loads(result.stdout)
-    assert (found["longest_quote"], found["blocked_ngrams"]) == (14, None)
-    with pytest.raises(InputError, match="with -m"):
-        run("add", file, BAKER)
-    assert answer("add", file, BAKER, "-m", tiny_model)["added"] == 1
+    assert answer("add", file, BAKER)["added"] == 1
+    found = answer("check", file, BAKER, "-m", tiny_model)
+    assert found["blocked_ngrams"] == found["ngrams"] > 0
+    assert found == answer("check", file, BAKER)
 
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens(["erry"])
@@ -108,10 +106,79 @@ def test_a_moved_or_other_tokenizer(tmp_path, corpus, tiny_model, monkeypatch):
             run(command, file, "Some text.", "-m", other)
 
 
-def test_an_overfull_blocklist_warns(file, corpus, tiny_model):
+def test_a_tokenizer_that_cannot_be_carried_is_loaded_by_name(
+    tmp_path, corpus, tiny_model, monkeypatch
+):
+    monkeypatch.setattr("evalray.blocklist.building.save_tokenizer", lambda *_: None)
+    file, model = tmp_path / "list", shutil.copytree(tiny_model, tmp_path / "model")
+    run("build", file, "-d", corpus, "-m", model)
+    assert answer("check", file, FERRY)["blocked_ngrams"] > 0
+    shutil.rmtree(model)
+
+    result = run("check", file, FERRY, "--json")
+    assert "pass -m" in result.stderr
+    found = json.loads(result.stdout)
+    assert (found["longest_quote"], found["blocked_ngrams"]) == (14, None)
+    with pytest.raises(InputError, match="with -m"):
+        run("add", file, BAKER)
+    assert answer("remove", file, "0")["removed"] == 1
+    assert answer("add", file, BAKER, "-m", tiny_model)["added"] == 1
+
+
+def test_adding_loads_neither_torch_nor_transformers(file):
+    script = (
+        "import sys; from evalray.cli import cli\n"
+        "cli.main(sys.argv[1:], standalone_mode=False)\n"
+        "assert not {'torch', 'transformers', 'ray'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, "blocklist", "add", file, BAKER], check=True)
+    assert answer("check", file, BAKER)["blocked_ngrams"] > 0
+
+
+def test_capacity_is_still_accepted(file, corpus, tiny_model):
     result = run("build", file, "-d", corpus, "-m", tiny_model, "--capacity", 5, "--overwrite")
-    assert "past its capacity" in result.stderr
-    assert "past its capacity" in answer("info", file)["warning"]
+    assert "the filter grows" in result.stderr
+    assert answer("info", file)["current_error_rate"] < 1e-6
+
+
+def test_a_blocklist_needs_no_model(tmp_path, corpus):
+    file = tmp_path / "list"
+    assert "derives them" in run("build", file, "-d", corpus).stdout
+    run("add", file, BAKER)
+    found = answer("check", file, BAKER)
+    assert (found["longest_quote"], found["blocked_ngrams"]) == (11, None)
+
+
+def test_remove_takes_names_or_texts(file, corpus):
+    name = answer("add", file, BAKER)["name"]
+    assert f"Removed 1 document: {name}" in run("remove", file, name).stdout
+    for way in [["--id", answer("add", file, BAKER)["name"]], ["--text", BAKER], [BAKER]]:
+        assert answer("remove", file, *way)["removed"] == 1
+        assert answer("add", file, BAKER)["added"] == 1
+    assert answer("remove", file, input=BAKER)["removed"] == 1
+    with pytest.raises(InputError, match="no document named 'nine'"):
+        run("remove", file, "0", "nine")
+    assert answer("remove", file, "-d", corpus)["names"] == ["0", "1"]
+    assert "every document has been removed" in answer("info", file)["warning"]
+
+
+def test_every_command_works_on_redis(file, corpus, tiny_model, redis_url):  # noqa: F811
+    built = answer("build", "-o", redis_url, "-d", corpus, "-m", tiny_model, "--n", 4)
+    assert (built["path"], built["digest"]) == (redis_url, answer("info", file)["digest"])
+    run("add", "--blocklist", redis_url, BAKER)
+    run("remove", redis_url, "0")
+    assert [answer("check", redis_url, text)["blocked_ngrams"] > 0 for text in (FERRY, BAKER)] == [
+        False,
+        True,
+    ]
+    with pytest.raises(InputError, match="--overwrite"):
+        run("copy", redis_url, file)
+    assert (
+        answer("copy", redis_url, file, "--overwrite")["digest"]
+        == answer("info", redis_url)["digest"]
+    )
+    with pytest.raises(InputError, match="no copy"):
+        run("restore", redis_url)
 
 
 def test_text_from_data_cannot_drive_the_terminal(file, tmp_path):
@@ -131,6 +198,10 @@ def test_bad_input_names_the_way_out(file, corpus, tiny_model):
         (["check", file, corpus], "Read it with -d"),
         (["add", file, corpus], "Read it with -d"),
         (["add", file, "--text", " "], "no text"),
+        (["remove", file], "no text"),
+        (["restore", file], "Only a blocklist in Redis"),
+        (["info", "s3://bucket/list"], "redis://"),
+        (["build", "x", "-d", corpus, "--executor", "inline", "--workers", 2], "Drop --workers"),
         (["add", file, "--text", "a", "-d", corpus], "one way only"),
         (["build", "-o", file, "-d", corpus, "-m", tiny_model], "--overwrite"),
         (["build", "-o", corpus, "-d", corpus, "-m", tiny_model, "--overwrite"], "never"),

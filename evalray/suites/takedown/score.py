@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-from evalray.blocklist.protected import ProtectedText
 from evalray.data import Document, Field, Row, Source, list_files, read_rows
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.models.checkpoint import find_checkpoint
 from evalray.suites.base import InputRow, Stage, Suite
+from evalray.suites.protected import protected_text
 from evalray.suites.takedown.measuring import MetricStage
 from evalray.suites.takedown.schema import NO_TRUTH, OUTPUT, SAMPLE
 from evalray.suites.takedown.settings import ScoreSettings
@@ -60,8 +60,9 @@ class ScoreSuite(Suite[ScoreSettings]):
         self.input = {"passages": len(truths), "baseline": _baseline(self.groups)}
 
     def prepare(self) -> dict[str, Any]:
-        self._encoder = find_checkpoint(self.settings.encoder)
-        protected = ProtectedText(self.settings.blocklist, self._documents)
+        settings = self.settings
+        self._encoder = find_checkpoint(settings.encoder)
+        protected = protected_text(settings.blocklist, settings, self.input, self._documents)
         self._indexes = protected.quote_indexes()
         return {"encoder": self._encoder.revision, "blocklist": protected.identity()}
 

@@ -1,0 +1,256 @@
+"""Changes to a blocklist. Each is prepared without a lock, and redone if another comes first."""
+
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from evalray.blocklist.catalogue import Admissions, Catalogue, key_of
+from evalray.blocklist.filter import Tokenizing
+from evalray.blocklist.index_writer import NO_TEXT
+from evalray.blocklist.manifest import Manifest, Part
+from evalray.blocklist.mirror import open_version
+from evalray.blocklist.parts import (
+    Compiler,
+    Record,
+    Texts,
+    batches,
+    compile_parts,
+    read_ids,
+    write_text,
+)
+from evalray.blocklist.saved_tokenizer import SavedTokenizer, save_tokenizer
+from evalray.blocklist.segment import Segment, hash_text
+from evalray.blocklist.stores import Store, UnknownDocument
+from evalray.blocklist.version import Version
+from evalray.data import Document
+from evalray.errors import InputError
+
+# Followers must fetch a merged segment, and perhaps derive filters from it, well within a second.
+MERGED_CHARACTERS = 1 << 20
+_FEWEST_MERGED = 4
+_MOST_NAMES = 1000
+
+
+@dataclass(frozen=True)
+class Intake:
+    """What became of the documents of one build or add."""
+
+    added: int
+    repeated: int  # Their text was there already.
+    too_short: int  # Added, but with fewer than n tokens, so found as quotes and never blocked.
+    names: tuple[str, ...] = ()  # What the first thousand are called in the blocklist.
+
+
+class NewDocuments:
+    """Documents made into segments that can follow those of `base`."""
+
+    def __init__(
+        self,
+        folder: Path,
+        base: Manifest,
+        segments: Sequence[Segment],
+        documents: Iterable[Document],
+        tokenizer: Tokenizing | None,
+        compiler: Compiler = compile_parts,
+    ) -> None:
+        self.base, self._folder = base, folder
+        self._names: list[str] = []
+        self._repeated = 0
+        # The ids as given of documents that had to be renamed, in case they must be admitted anew.
+        self._given: dict[str, str] = {}
+        grown = base
+        with closing(Admissions(segments, len(base.withdrawn))) as admissions:
+            for batch in batches(self._admit(documents, admissions)):
+                part = write_text(folder, base, batch, grown.next_rate)
+                grown = grown.with_parts([*grown.parts, part])
+        self.parts = grown.parts[len(base.parts) :]
+        if not self.parts and not self._repeated:
+            raise InputError(NO_TEXT)
+        compiler(folder, base, self.parts, tokenizer or SavedTokenizer("", "", None))
+
+    @property
+    def intake(self) -> Intake:
+        base, short = self.base, 0
+        for part in self.parts if base.tokenizer_fingerprint else ():
+            short += int((read_ids(self._folder / base.ids_file(part))[1] < base.n).sum())
+        added = sum(part.documents for part in self.parts)
+        return Intake(added, self._repeated, short, tuple(self._names))
+
+    def fit(self, version: Version) -> bool:
+        """Whether the segments can follow a version that another writer has made meanwhile."""
+        manifest = version.manifest
+        if manifest.cut != self.base.cut:
+            return False
+        if sum(part.rate for part in self.parts) > 0.9 * manifest.spare_rate:
+            return False
+        catalogue = Catalogue(version.index.segments)
+        return not any(
+            catalogue.find_text(text_hash) or catalogue.find_name(name)
+            for part in self.parts
+            for name, text_hash in Segment(self._folder / part.index_file, False).names_and_hashes()
+        )
+
+    def redone(self, version: Version, tokenizer: Tokenizing) -> "NewDocuments":
+        documents = (
+            Document(self._given.get(document.id, document.id), document.text)
+            for part in self.parts
+            for document in Texts(self._folder / part.text_file).documents()
+        )
+        segments = version.index.segments
+        again = NewDocuments(self._folder, version.manifest, segments, documents, tokenizer)
+        renamed = dict(zip(self._first_added(), again._names, strict=False))
+        again._names = [renamed.get(name, name) for name in self._names]
+        again._repeated += self._repeated
+        return again
+
+    def _first_added(self) -> Iterator[str]:
+        for part in self.parts:
+            yield from (d.id for d in Texts(self._folder / part.text_file, False).documents())
+
+    def _admit(self, documents: Iterable[Document], admissions: Admissions) -> Iterator[Record]:
+        for document in documents:
+            if not document.text.strip():
+                continue
+            name, is_new = admissions.admit(document.id, document.text)
+            if len(self._names) < _MOST_NAMES:
+                self._names.append(name)
+                if is_new:
+                    self._given[name] = document.id
+            self._repeated += not is_new
+            if is_new:
+                yield Record(name, document.text)
+
+
+def add(store: Store, documents: Iterable[Document], tokenizer: Tokenizing | None) -> Intake:
+    """Without a tokenizer, the one that the blocklist carries is used."""
+    # A wrong path is refused before a lock file is left beside it.
+    first = open_version(store, verify=False)
+    own = _checked(first, tokenizer)
+    with store.draft() as folder:
+        new = NewDocuments(folder, first.manifest, first.index.segments, documents, own)
+
+        def change(version: Version) -> Manifest | None:
+            nonlocal new
+            manifest = version.manifest
+            if new.parts and manifest != new.base and not new.fit(version):
+                new = new.redone(version, _checked(version, tokenizer))
+            if not new.parts:
+                return None
+            if tokenizer and manifest.tokenizer_fingerprint and not manifest.tokenizer_file:
+                manifest = manifest.but(tokenizer_file=save_tokenizer(tokenizer, folder))
+            return manifest.with_parts([*manifest.parts, *new.parts])
+
+        commit(store, folder, change)
+        return new.intake
+
+
+def remove(store: Store, names: Sequence[str], texts: Sequence[str]) -> list[str]:
+    """Rebuild the segments that hold these documents without them. Returns their names."""
+    open_version(store, verify=False)
+    removed: list[str] = []
+
+    def change(version: Version) -> Manifest | None:
+        manifest, doomed = version.manifest, _find(version, names, texts)
+        withdrawn, parts = dict(manifest.withdrawn), []
+        removed.clear()
+        for number, part in enumerate(manifest.parts):
+            if number not in doomed:
+                parts.append(part)
+                continue
+            records = version.records(part, "Removing a document")
+            for row in sorted(doomed[number]):
+                removed.append(records[row].name)
+                key = key_of(records[row].text)
+                withdrawn[key] = max(time.time_ns(), withdrawn.get(key, 0) + 1)
+            if left := [one for row, one in enumerate(records) if row not in doomed[number]]:
+                parts.append(rebuild(folder, version, left, part.rate))
+        return manifest.with_parts(parts).but(withdrawn=withdrawn) if removed else None
+
+    with store.draft() as folder:
+        commit(store, folder, change)
+    return removed
+
+
+def merge(store: Store) -> None:
+    """Join the newest small segments, which keeps their number logarithmic in the adds."""
+
+    def change(version: Version) -> Manifest | None:
+        manifest = version.manifest
+        if not (run := _mergeable(manifest.parts)):
+            return None
+        earlier = manifest.with_parts(manifest.parts[: -len(run)])
+        records = [record for part in run for record in version.records(part, "Merging")]
+        merged = rebuild(folder, version, records, earlier.next_rate)
+        return earlier.with_parts([*earlier.parts, merged])
+
+    if _mergeable(store.read().parts):
+        with store.draft() as folder:
+            # Whoever gets in the way will merge in turn.
+            commit(store, folder, change, tries=2)
+
+
+def rebuild(folder: Path, version: Version, records: Sequence[Record], rate: float) -> Part:
+    part = write_text(folder, version.manifest, records, rate)
+    compile_parts(folder, version.manifest, [part], version.tokenizer)
+    return part
+
+
+def commit(
+    store: Store, folder: Path, change: Callable[[Version], Manifest | None], tries: int = 0
+) -> None:
+    """Apply `change`, which puts its new files in `folder`, to whatever version is the newest."""
+    for attempt in range(tries) if tries else count():
+        version = open_version(store, verify=False)
+        try:
+            if (manifest := change(version)) is None:
+                return
+            # A file that the store has lost goes back, if this machine still has it.
+            lost = {name: version.path_of(name) for name in store.missing(manifest)}
+            new = {name: folder / name for name in manifest.files}
+            files = {
+                name: path for own in (lost, new) for name, path in own.items() if path.exists()
+            }
+            if store.commit(version.stamp, manifest, files):
+                return
+        except InputError as error:
+            # The files being read may have been deleted by the writer of a newer version.
+            if isinstance(error, UnknownDocument) or store.stamp() == version.stamp:
+                raise
+        time.sleep(random.uniform(0, 0.005 * min(attempt + 1, 20)))
+
+
+def _checked(version: Version, tokenizer: Tokenizing | None) -> Tokenizing:
+    if tokenizer is None or not version.manifest.tokenizer_fingerprint:
+        return version.tokenizer
+    version.filter.require(tokenizer, version.manifest.n)
+    return tokenizer
+
+
+def _find(version: Version, names: Sequence[str], texts: Sequence[str]) -> dict[int, set[int]]:
+    catalogue = Catalogue(version.index.segments)
+    wanted = [(f"named {name[:80]!r}", catalogue.find_name(name)) for name in names]
+    for text in texts:
+        wanted.append((f"with just the text {text[:80]!r}", catalogue.find_text(hash_text(text))))
+    found: dict[int, set[int]] = {}
+    for description, place in wanted:
+        if place is None:
+            raise UnknownDocument(
+                f"The blocklist {version.label} has no document {description}, so nothing was "
+                "removed. `evalray blocklist check` names the document that a quote comes from."
+            )
+        found.setdefault(place[0], set()).add(place[1])
+    return found
+
+
+def _mergeable(parts: Sequence[Part]) -> Sequence[Part]:
+    size = taken = 0
+    for part in reversed(parts):
+        is_larger = taken and part.characters > 2 * size
+        if is_larger or not part.has_text or size + part.characters > MERGED_CHARACTERS:
+            break
+        size, taken = size + part.characters, taken + 1
+    return parts[-taken:] if taken >= _FEWEST_MERGED else ()

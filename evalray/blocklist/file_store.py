@@ -1,0 +1,107 @@
+"""A blocklist on disk: the manifest in FILE, the segments' files in FILE.index."""
+
+import glob
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from evalray.blocklist import index_writer
+from evalray.blocklist.manifest import LIST_FILE, Manifest
+from evalray.blocklist.storage import REBUILD, place
+from evalray.blocklist.stores import Lost, already_exists, draft_in
+from evalray.errors import InputError
+
+_PREAMBLE_BYTES = 28
+
+
+class FileStore:
+    def __init__(self, path: Path) -> None:
+        self.label = self.path = path
+        self.folder = path.with_name(f"{path.name}.index") if path.name else path
+
+    def stamp(self) -> str | None:
+        try:
+            with self.path.open("rb") as file:
+                # The preamble has the header's length and checksum.
+                return f"{file.read(_PREAMBLE_BYTES).hex()}-{self.path.stat().st_mtime_ns}"
+        except OSError:
+            return None
+
+    def read(self) -> Manifest:
+        try:
+            return Manifest.from_header(LIST_FILE.read(self.path, verify=False)[0], self.path)
+        except ValidationError:
+            raise InputError(f"The blocklist {self.path} is damaged. {REBUILD}") from None
+
+    def path_of(self, name: str) -> Path:
+        inside = self.folder / name
+        return self.path if not inside.exists() and name == self._own_filter() else inside
+
+    def fetch(self, name: str, target: Path) -> None:
+        self.require(name)
+        place(self.path_of(name), target)
+
+    def require(self, name: str) -> None:
+        if not self.path_of(name).is_file():
+            raise Lost(
+                f"The folder {self.folder} is missing, incomplete or holds other documents. A "
+                f"blocklist is its file and this folder together. {REBUILD}"
+            )
+
+    def missing(self, manifest: Manifest) -> list[str]:
+        return [name for name in manifest.files if not self.path_of(name).is_file()]
+
+    def require_free(self, overwrite: bool) -> None:
+        path = self.path
+        try:
+            if path.exists() and not LIST_FILE.matches(path):
+                raise InputError(
+                    f"{path} exists and is not a blocklist, so it is never overwritten. Move it, "
+                    "or choose another path."
+                )
+            if path.exists() and not overwrite:
+                raise already_exists(path)
+            index_writer.require_free(self.folder, overwrite)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {path}: {error.strerror}. Choose another path."
+            ) from None
+
+    def draft(self) -> AbstractContextManager[Path]:
+        self._clean_up()
+        return draft_in(self.path.parent, f".{self.path.name}.draft")
+
+    def commit(self, stamp: str | None, manifest: Manifest, files: Mapping[str, Path]) -> bool:
+        with index_writer.locked(self.folder):
+            if self.stamp() != stamp:
+                return False
+            self.folder.mkdir(exist_ok=True)
+            for name in manifest.files:
+                if name not in files:
+                    self.require(name)
+                place(files.get(name) or self.path_of(name), self.folder / name)
+            for abandoned in self.path.parent.glob(f".{glob.escape(self.path.name)}.*.tmp"):
+                if abandoned.name[len(self.path.name) + 2 : -len(".tmp")].isdigit():
+                    abandoned.unlink()
+            LIST_FILE.write(self.path, manifest.model_dump(mode="json"), {})
+            index_writer.publish(self.folder, manifest.index, manifest.files)
+            return True
+
+    def _clean_up(self) -> None:
+        """Do what a writer that was killed just after its commit has left undone."""
+        if self.stamp() is None:
+            return
+        with suppress(InputError), index_writer.locked(self.folder):
+            if not self.missing(manifest := self.read()):
+                index_writer.publish(self.folder, manifest.index, manifest.files)
+
+    def _own_filter(self) -> str | None:
+        """The name under which FILE itself goes, while it is a filter of format 1."""
+        try:
+            manifest = self.read()
+        except InputError:
+            return None
+        is_filter = bool(LIST_FILE.read(self.path, verify=False)[1])
+        return manifest.filters[0] if is_filter else None

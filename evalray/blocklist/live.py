@@ -1,0 +1,211 @@
+"""A blocklist that follows its store, for servers. It never protects less without being told to."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from evalray.blocklist import changes
+from evalray.blocklist.building import build_blocklist, tidy
+from evalray.blocklist.catalogue import key_of
+from evalray.blocklist.changes import Intake
+from evalray.blocklist.filter import Tokenizing
+from evalray.blocklist.manifest import Manifest
+from evalray.blocklist.mirror import Mirror, open_store
+from evalray.blocklist.protected import ProtectedText
+from evalray.blocklist.recovery import restore
+from evalray.blocklist.stores import RESTORE, Lost, Store, Unavailable, Unreachable, lost_file
+from evalray.blocklist.version import Version
+from evalray.data import Document
+from evalray.errors import InputError, describe
+from evalray.redis_urls import is_url
+
+if TYPE_CHECKING:
+    from evalray.models.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+# Asking costs one small read. Unlike a notification, an answer cannot be missed.
+POLL_SECONDS = 0.2
+_POLLS_PER_AUDIT = 10
+
+
+@dataclass(frozen=True)
+class Status:
+    version: str
+    documents: int
+    reachable: bool
+    # Seconds since this copy was last known to hold all that the store does.
+    age: float
+    # What is wrong, if anything. The last copy protects meanwhile.
+    problem: str | None
+
+
+class LiveBlocklist:
+    """One for each process. Those on one machine share their files."""
+
+    def __init__(self, location: str | Path, tokenizer: "Tokenizer | None" = None) -> None:
+        self._location, self._tokenizer = location, tokenizer
+        self._store = open_store(location)
+        self._mirror = Mirror(self._store)
+        self._keeps = is_url(location)
+        self._on_change: Callable[[ProtectedText], None] = lambda protected: None
+        self._updating, self._closed = threading.Lock(), threading.Event()
+        self._thread: threading.Thread | None = None
+        self._stamp: str | None = None
+        self._reachable, self._confirmed = True, time.time()
+        self._failure: str | None = None
+        self._loss: str | None = None
+
+        kept = self._mirror.kept()
+        try:
+            self._newest = self._mirror.open(self._keeps)
+        except Unavailable as error:
+            if kept is None:
+                raise type(error)(f"{error} This machine has no copy to protect with.") from None
+            self._confirmed = self._mirror.kept_since
+            self._newest = self._version = kept
+            self._fail(error)
+        else:
+            self._version = self._covering(kept or self._newest, self._newest)
+            self._stamp = self._newest.stamp
+        self.current = ProtectedText.of(self._version, tokenizer)
+
+    @property
+    def status(self) -> Status:
+        version, age = self._version, max(time.time() - self._confirmed, 0)
+        problem = self._failure or self._loss
+        return Status(
+            version.manifest.digest, version.index.documents, self._reachable, age, problem
+        )
+
+    def follow(self, on_change: Callable[[ProtectedText], None] | None = None) -> None:
+        """Keep `current` up to date from a thread. It moves on once `on_change` has returned."""
+        self._on_change = on_change or self._on_change
+        self._thread = threading.Thread(target=self._poll, name="blocklist", daemon=True)
+        self._thread.start()
+
+    def add(self, documents: Iterable[Document]) -> Intake:
+        """Returns once the documents are stored, and protected in this process."""
+        store = self._mended_store()
+        intake = changes.add(store, documents, _suited(store.read(), self._tokenizer))
+        self.refresh()
+        tidy(store)
+        return intake
+
+    def remove(self, names: Sequence[str] = (), texts: Sequence[str] = ()) -> list[str]:
+        removed = changes.remove(self._mended_store(), names, texts)
+        self.refresh()
+        return removed
+
+    def refresh(self, audit: bool = False) -> None:
+        """Catch up now. `audit` also asks whether the store still has every file."""
+        with self._updating:
+            try:
+                self._catch_up(audit or self._failure is not None)
+            except Exception as error:
+                self._fail(error)
+                raise Unavailable(self._failure) from error
+            if self._failure:
+                logger.info("The blocklist %s is followed again.", self._store.label)
+            self._reachable, self._failure = True, None
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread:
+            self._thread.join()
+
+    def _mended_store(self) -> Store:
+        """A takedown request should not wait for an operator to put back what Redis has lost."""
+        store = open_store(self._location)
+        try:
+            self.refresh()
+            is_whole = self._loss is None
+        except Unavailable as error:
+            is_whole = not isinstance(error.__cause__, Lost)
+        if self._keeps and not is_whole:
+            restored = restore(store, self._version)
+            logger.warning("Mended %s. Documents put back: %d.", store.label, restored)
+        return store
+
+    def _poll(self) -> None:
+        polls = 0
+        while not self._closed.wait(POLL_SECONDS):
+            polls += 1
+            try:
+                self.refresh(audit=polls % _POLLS_PER_AUDIT == 0)
+            except Unavailable:
+                # Each try may download a damaged segment, or repeat a costly `on_change`.
+                self._closed.wait(POLL_SECONDS * (4 if self._reachable else 1))
+
+    def _catch_up(self, audit: bool) -> None:
+        asked, stamp = time.time(), self._store.stamp()
+        if stamp is None or stamp != self._stamp:
+            newest = self._mirror.open(self._keeps)
+            version = self._covering(self._version, newest)
+            if version.manifest.digest != self._version.manifest.digest:
+                protected = ProtectedText.of(version, self._tokenizer)
+                self._on_change(protected)
+                self.current = protected
+            self._newest, self._version, self._stamp = newest, version, newest.stamp
+        self._confirmed = asked
+        if audit:
+            self._mirror.tidy(self._newest)
+            missing = self._store.missing(self._newest.manifest)
+            if missing and self._store.stamp() == self._stamp:
+                raise lost_file(self._store.label, missing[0])
+
+    def _covering(self, old: Version, newest: Version) -> Version:
+        manifest, lost = old.covering(newest)
+        way_out = RESTORE if self._keeps else "Add them again."
+        loss = (
+            f"The blocklist {newest.label} lacks {lost:,} of the documents that it had, and nobody "
+            f"removed them, so they stay protected here. {way_out} To drop them instead, run "
+            "`evalray blocklist build --overwrite`."
+        )
+        if lost and loss != self._loss:
+            logger.warning("%s", loss)
+        self._loss = loss if lost else None
+        return Version(newest.label, manifest, newest.folder) if lost else newest
+
+    def _fail(self, error: Exception) -> None:
+        failure = describe(error)
+        if self._failure is None:
+            logger.warning("%s The last copy keeps protecting.", failure)
+        is_gone = not self._keeps and self._store.stamp() is None
+        self._reachable, self._failure = not (is_gone or isinstance(error, Unreachable)), failure
+
+
+def protect(
+    location: str | Path, documents: Iterable[Document], tokenizer: Tokenizing | None, n: int = 6
+) -> None:
+    """Make sure of a blocklist that holds these documents, but for any that have been removed."""
+    store = open_store(location)
+    try:
+        if store.stamp() is None and (kept := Mirror(store).kept()):
+            restore(store, kept)
+        if store.stamp() is None:
+            # Another process may be doing the same, and then these are needed a second time.
+            documents = list(documents)
+            try:
+                build_blocklist(location, documents, tokenizer, n)
+                return
+            except InputError:
+                if store.stamp() is None:
+                    raise
+        manifest = store.read()
+        wanted = (one for one in documents if key_of(one.text) not in manifest.withdrawn)
+        if first := next(wanted, None):
+            changes.add(store, chain([first], wanted), _suited(manifest, tokenizer))
+    except Unreachable as error:
+        logger.warning("%s Documents that are new to it are not protected.", error)
+
+
+def _suited(manifest: Manifest, tokenizer: Tokenizing | None) -> Tokenizing | None:
+    """A server's tokenizer, if it is the blocklist's. Otherwise the one that it carries serves."""
+    is_same = tokenizer and tokenizer.fingerprint == manifest.tokenizer_fingerprint
+    return tokenizer if is_same else None

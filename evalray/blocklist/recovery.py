@@ -1,0 +1,123 @@
+"""Getting back an earlier version for a run, and what Redis has lost for a server."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from evalray.blocklist import changes
+from evalray.blocklist.manifest import Manifest
+from evalray.blocklist.mirror import Mirror, open_store, open_version
+from evalray.blocklist.parts import KINDS, Record
+from evalray.blocklist.stores import Lost, Store, Unavailable, lost_file
+from evalray.blocklist.version import Version
+from evalray.data import Document
+from evalray.errors import InputError
+
+
+def rewind(mirror: Mirror, newest: Version, earlier: Manifest) -> Version | None:
+    """An earlier version, or None if a document of it has gone.
+
+    Adds and merges keep the documents in order, so the segments that merging has replaced can be
+    made again, and the store need keep nothing old.
+    """
+    with mirror.locked():
+        start = 0
+        counts = {segment.path.stem: segment.documents for segment in newest.index.segments}
+        for part in earlier.parts:
+            if absent := [name for name in earlier.files_of(part) if not mirror.is_whole(name)]:
+                for name in absent:
+                    (mirror.folder / name).unlink(missing_ok=True)
+                records = list(islice(_records_from(newest, start), part.documents))
+                if not records or earlier.cut != newest.manifest.cut:
+                    return None
+                if changes.rebuild(mirror.folder, newest, records, part.rate) != part:
+                    return None
+            start += counts.get(part.name, part.documents)
+        return Version(newest.label, earlier, mirror.folder)
+
+
+def _records_from(version: Version, start: int) -> Iterator[Record]:
+    for part, segment in zip(version.manifest.parts, version.index.segments, strict=True):
+        if start < segment.documents:
+            if not part.has_text:
+                return
+            yield from version.records(part, "Resuming")[start:]
+        start = max(start - segment.documents, 0)
+
+
+def damaged_files(store: Store, manifest: Manifest) -> list[str]:
+    """Those that the store lacks or has spoilt. It reads them all, and trusts no copy."""
+    damaged = []
+    with store.draft() as folder:
+        for name in manifest.files:
+            with suppress(Lost):
+                store.fetch(name, folder / name)
+            if not KINDS[Path(name).suffix].is_whole(folder / name):
+                damaged.append(name)
+            (folder / name).unlink(missing_ok=True)
+    return damaged
+
+
+def verified_version(store: Store) -> Version:
+    """The newest version, once the store itself, and not just the cache, is known to be whole."""
+    while True:
+        version = open_version(store)
+        damaged = [] if isinstance(store.label, Path) else damaged_files(store, version.manifest)
+        if not damaged:
+            return version
+        if store.stamp() == version.stamp:
+            raise lost_file(store.label, damaged[0])
+
+
+def restore_blocklist(location: str | Path) -> int:
+    """Put back, from this machine's copy, what Redis has lost. Returns how many documents."""
+    store = open_store(location)
+    if isinstance(store.label, Path):
+        raise InputError("Only a blocklist in Redis is restored. Copy a file from its backup.")
+    if (kept := Mirror(store).kept()) is None:
+        raise InputError(
+            f"This machine has no copy of {store.label}. Run this where a server has followed it, "
+            "with the same EVALRAY_CACHE, or build it again."
+        )
+    return restore(store, kept)
+
+
+def restore(store: Store, kept: Version) -> int:
+    while True:
+        stamp = store.stamp()
+        try:
+            manifest, restored = store.read(), 0
+        except Lost:
+            manifest, restored = kept.manifest, kept.index.documents
+        damaged = damaged_files(store, manifest)
+        files = {name: kept.path_of(name) for name in damaged if kept.path_of(name).exists()}
+        if len(files) < len(damaged) and store.stamp() == stamp:
+            # What cannot be mended is given up only by an explicit `build --overwrite`.
+            raise Unavailable(
+                f"Redis has lost a part of {store.label} that this machine's copy lacks too. "
+                "Restore it from another machine, or build it again with --overwrite."
+            )
+        with store.draft():
+            if not (files or restored) or store.commit(stamp, manifest, files):
+                break
+    newest, lost = open_version(store, verify=False), []
+    for part, rows in kept.lost_in(newest):
+        records = kept.records(part, "Restoring")
+        lost += [records[row] for row in rows]
+    if not lost:
+        return restored
+    known = _KnownIds(kept.manifest, lost) if kept.manifest.cut == newest.manifest.cut else None
+    documents = (Document(record.name, record.text) for record in lost)
+    return restored + changes.add(store, documents, known).added
+
+
+class _KnownIds:
+    """Stands in for the tokenizer, for documents that it has cut before."""
+
+    def __init__(self, manifest: Manifest, records: Sequence[Record]) -> None:
+        self.name, self.fingerprint = manifest.tokenizer, manifest.tokenizer_fingerprint
+        self._ids = {record.text: record.ids for record in records if record.ids is not None}
+
+    def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
+        return [self._ids[text].tolist() for text in texts]

@@ -1,0 +1,102 @@
+"""The options that the blocklist commands share, and the documents and tokenizers they name."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from evalray.errors import InputError
+from evalray.redis_urls import is_url, shown
+
+if TYPE_CHECKING:
+    from evalray.blocklist import Tokenizing
+    from evalray.data import Document, Source
+
+file_option = click.option("--blocklist", "file", help="The blocklist, in place of FILE.")
+revision_option = click.option("--revision", help="The model's branch, tag or commit.")
+trust_option = click.option(
+    "--trust-remote-code", is_flag=True, help="Run tokenizer code that comes with the model."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+recorded_model_option = click.option(
+    "-m", "--model", help="Whose tokenizer to use. Default: the one that the blocklist records."
+)
+
+
+def split(file: str | None, arguments: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+    if file:
+        return file, arguments
+    if not arguments:
+        raise InputError("Name the blocklist file: FILE after the command, or --blocklist FILE.")
+    return arguments[0], arguments[1:]
+
+
+def only_file(file: str | None, arguments: tuple[str, ...]) -> str:
+    file, rest = split(file, arguments)
+    if rest:
+        raise InputError(f"Name one blocklist, not {shown(file)!r} and {shown(rest[0])!r}.")
+    return file
+
+
+def read(source: Source) -> Iterator[Document]:
+    """Read the first row now, so that bad data is reported before a tokenizer loads."""
+    from evalray.data import read_documents
+
+    documents = read_documents(source)
+    first = next(documents, None)
+    if first is None:
+        raise InputError(f"{source.location} holds no text. Name its column: --column text=NAME.")
+    return chain([first], documents)
+
+
+def given_documents(
+    source: Source | None, text: str | None, words: tuple[str, ...]
+) -> Iterable[Document]:
+    from evalray.data import Document
+
+    if (source is not None) + (text is not None) + bool(words) > 1:
+        raise InputError("Give the text in one way only: TEXT, --text or -d.")
+    if source is not None:
+        return read(source)
+    if words and words != ("-",):
+        text = " ".join(words)
+        if len(text.split()) == 1 and is_url(text):
+            raise InputError("TEXT is a URL. Read it with -d, or use --text for text.")
+        # Searching a file's name instead of its content would read as "nothing is quoted".
+        # Unlike Path, os.path takes a text too long to be a name.
+        if os.path.exists(text) or os.path.isfile(words[0]):  # noqa: PTH110, PTH113
+            raise InputError(f"{words[0]!r} is a path. Read it with -d, or use --text for text.")
+    elif text is None and (words or not sys.stdin.isatty()):
+        text = _standard_input()
+    if text is None or not text.strip():
+        raise InputError("There is no text. Give TEXT, --text, -d DATA or standard input.")
+    return [Document("text", text)]
+
+
+def _standard_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError("Standard input is not UTF-8. Save it and pass it with -d.") from None
+
+
+def with_origin(documents: Iterable[Document], origin: str) -> Iterator[Document]:
+    """Row numbers start again in every file, so those of later files carry the file's name."""
+    from evalray.data import Document
+
+    return (Document(f"{origin}:{d.id}", d.text) if d.id.isdigit() else d for d in documents)
+
+
+def named_tokenizer(model: str, revision: str | None, trust_remote_code: bool) -> Tokenizing:
+    from evalray.models.tokenizer import load_tokenizer
+
+    # The name is recorded, and must mean the same from another working folder.
+    if os.path.isdir(model):  # noqa: PTH112
+        model = str(Path(model).resolve())
+    return load_tokenizer(model, revision, trust_remote_code)

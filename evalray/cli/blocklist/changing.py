@@ -1,0 +1,205 @@
+"""The commands that make and change a blocklist."""
+
+from __future__ import annotations
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from evalray.cli.blocklist.arguments import (
+    file_option,
+    given_documents,
+    json_option,
+    named_tokenizer,
+    only_file,
+    read,
+    recorded_model_option,
+    revision_option,
+    split,
+    trust_option,
+    with_origin,
+)
+from evalray.cli.blocklist.printing import counted, say, show, warn
+from evalray.cli.options import source_options
+from evalray.errors import InputError
+
+if TYPE_CHECKING:
+    from evalray.data import Source
+
+
+@click.command()
+@click.argument("arguments", nargs=-1, metavar="[FILE]")
+@click.option("-o", "--output", "--blocklist", "file", help="The file or Redis URL to write.")
+@source_options
+@click.option(
+    "-m",
+    "--model",
+    help="Whose tokenizer to use: hub id or folder. Others derive their n-grams from the text.",
+)
+@click.option("--n", default=6, show_default=True, help="Tokens in an n-gram.")
+@click.option(
+    "--error-rate", default=1e-6, show_default=True, help="Share of other n-grams blocked too."
+)
+@click.option("--capacity", type=int, hidden=True)
+@click.option("--overwrite", is_flag=True, help="Replace the blocklist if there is one.")
+@click.option(
+    "--executor",
+    type=click.Choice(["ray", "inline"]),
+    help="Default: inline, unless --workers or --address is given.",
+)
+@click.option("--workers", type=click.IntRange(1), help="Ray actors. Default: one for each CPU.")
+@click.option("--address", help="The Ray cluster to join. Default: RAY_ADDRESS, or a private one.")
+@revision_option
+@trust_option
+@json_option
+def build(
+    arguments: tuple[str, ...],
+    file: str | None,
+    source: Source | None,
+    model: str | None,
+    n: int,
+    error_rate: float,
+    capacity: int | None,
+    overwrite: bool,
+    executor: str | None,
+    workers: int | None,
+    address: str | None,
+    revision: str | None,
+    trust_remote_code: bool,
+    as_json: bool,
+) -> None:
+    """Write a blocklist of the data's documents to FILE and FILE.index, or to Redis."""
+    from evalray.blocklist.building import build_blocklist, check_build
+    from evalray.blocklist.parts import Compiler, compile_parts
+
+    file = only_file(file, arguments)
+    if source is None:
+        raise InputError("Name the documents to protect with -d DATA.")
+    if executor == "inline" and (workers or address):
+        raise InputError("--executor inline runs in this process. Drop --workers and --address.")
+    check_build(file, n, error_rate, capacity, overwrite)
+    if capacity is not None:
+        warn("--capacity is not needed: the filter grows, and keeps its error rate.")
+    documents = read(source)
+    with ExitStack() as stack:
+        compiler: Compiler = compile_parts
+        if executor == "ray" or workers or address:
+            from evalray.execution.blocklist import ray_compiler
+
+            compiler = stack.enter_context(ray_compiler(address, workers))
+        tokenizer = named_tokenizer(model, revision, trust_remote_code) if model else None
+        built = build_blocklist(
+            file, documents, tokenizer, n, error_rate, None, overwrite, compiler
+        )
+    show(built, as_json)
+
+
+@click.command()
+@click.argument("arguments", nargs=-1, metavar="FILE [TEXT]")
+@file_option
+@source_options
+@click.option("--text", help="One document, in place of -d.")
+@recorded_model_option
+@revision_option
+@trust_option
+@json_option
+def add(
+    arguments: tuple[str, ...],
+    file: str | None,
+    source: Source | None,
+    text: str | None,
+    model: str | None,
+    revision: str | None,
+    trust_remote_code: bool,
+    as_json: bool,
+) -> None:
+    """Protect more documents: -d DATA, one TEXT, or standard input."""
+    from evalray.blocklist import add_documents
+    from evalray.blocklist.mirror import open_store
+
+    file, rest = split(file, arguments)
+    manifest = open_store(file).read()
+    documents = given_documents(source, text, rest)
+    if source is not None:
+        documents = with_origin(documents, Path(source.location).name)
+    # The tokenizer that a blocklist carries loads in a fraction of the time.
+    needed = model or (None if manifest.tokenizer_file else manifest.tokenizer)
+    try:
+        tokenizer = named_tokenizer(needed, revision, trust_remote_code) if needed else None
+    except InputError as error:
+        if model:
+            raise
+        raise InputError(f"{error} The blocklist records it; name its new place with -m.") from None
+    show(add_documents(file, documents, tokenizer), as_json)
+
+
+@click.command()
+@click.argument("arguments", nargs=-1, metavar="FILE [NAME|TEXT]")
+@file_option
+@click.option(
+    "--id", "names", multiple=True, help="A document's name, as check gives it.  [repeats]"
+)
+@source_options
+@click.option("--text", help="One document's whole text.")
+@json_option
+def remove(
+    arguments: tuple[str, ...],
+    file: str | None,
+    names: tuple[str, ...],
+    source: Source | None,
+    text: str | None,
+    as_json: bool,
+) -> None:
+    """Withdraw documents and delete their text: by name, or by text as for add."""
+    from evalray.blocklist import remove_documents
+    from evalray.blocklist.stores import UnknownDocument
+
+    file, rest = split(file, arguments)
+    is_bare = not names and source is None and text is None
+    if is_bare and rest not in ((), ("-",)):
+        try:
+            removed = remove_documents(file, names=rest)
+        except UnknownDocument as unknown:
+            try:
+                removed = remove_documents(file, texts=[" ".join(rest)])
+            except UnknownDocument:
+                raise unknown from None
+    else:
+        only_names = names and not rest and source is None and text is None
+        documents = () if only_names else given_documents(source, text, rest)
+        removed = remove_documents(file, names, [document.text for document in documents])
+    if as_json:
+        click.echo(json.dumps({"removed": len(removed), "names": removed}, indent=2))
+    else:
+        listed = ", ".join(removed[:20]) + ", ..." * (len(removed) > 20)
+        say(f"Removed {counted(len(removed), 'document')}: {listed}")
+
+
+@click.command()
+@click.argument("source")
+@click.argument("target")
+@click.option("--overwrite", is_flag=True, help="Replace the blocklist if there is one.")
+@json_option
+def copy(source: str, target: str, overwrite: bool, as_json: bool) -> None:
+    """Copy a blocklist from a file to Redis, or back, or within either."""
+    from evalray.blocklist import copy_blocklist
+
+    show(copy_blocklist(source, target, overwrite), as_json)
+
+
+@click.command()
+@click.argument("arguments", nargs=-1, metavar="URL")
+@file_option
+@json_option
+def restore(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None:
+    """Put back what Redis has lost, from the copy of a server on this machine."""
+    from evalray.blocklist.recovery import restore_blocklist
+
+    restored = restore_blocklist(only_file(file, arguments))
+    if as_json:
+        click.echo(json.dumps({"restored": restored}, indent=2))
+    else:
+        say(f"The blocklist is whole. Put back: {counted(restored, 'document')}.")

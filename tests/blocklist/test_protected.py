@@ -1,0 +1,160 @@
+import pickle
+import shutil
+from dataclasses import replace
+from hashlib import sha256
+
+import pytest
+
+from evalray.blocklist import (
+    Blocklist,
+    NgramFilter,
+    QuoteIndex,
+    add_documents,
+    build_blocklist,
+    copy_blocklist,
+    remove_documents,
+)
+from evalray.blocklist.protected import ProtectedText
+from evalray.errors import InputError
+
+# What the evalray that wrote format_1/roomy put in a run's fingerprint.
+ROOMY = [
+    "d47e49a8c5e5fb163107468555c1612351e8a0dadffe1aee67a3b64bf8ddc6f2",
+    "6336d50305cfac6a87b2cdabeaa6e5fa30048bab7e1197f9130ad24d798a46fb",
+]
+
+
+class Doubling:
+    name = fingerprint = "doubling"
+
+    def encode_texts(self, texts):
+        return [[2 * int(word) for word in text.split()] for text in texts]
+
+
+def test_one_blocklist_serves_any_n_and_any_tokenizer(location, numbers, documents):
+    build_blocklist(location, documents("1 2 3 4 5", "6 7"), numbers, 3)
+    own, other = (ProtectedText([location], tuple, one) for one in (numbers, Doubling()))
+    assert [own.ngram_filter(n).count_blocked(range(1, 8)) for n in (2, 3, 5)] == [5, 3, 1]
+    assert other.ngram_filter(3).blocked_after([2, 4], 100).tolist() == [6]
+    assert other.identity() == own.identity()
+    with pytest.raises(InputError, match="tokenizer"):
+        ProtectedText([location], tuple).ngram_filter(3)
+
+
+def test_without_a_tokenizer_the_filter_does_not_pass_for_an_empty_one(path, documents):
+    with pytest.raises(InputError, match="without a tokenizer"):
+        build_blocklist(path, documents("1 2 3"), None, 3).filter.contains([1, 2, 3])
+
+
+def test_several_blocklists_must_leave_no_doubt(tmp_path, numbers, documents):
+    for name, text, n in [("a", "1 2 3 4", 2), ("b", "1 2 3 4", 3), ("c", "5 6 7 8", 3)]:
+        build_blocklist(tmp_path / name, documents(text), numbers, n)
+
+    def protected(names):
+        return ProtectedText([tmp_path / name for name in names], tuple, numbers)
+
+    assert protected("ab").ngram_filter(4).contains([1, 2, 3, 4])
+    with pytest.raises(InputError, match="their documents differ"):
+        protected("ac").ngram_filter(4)
+    with pytest.raises(InputError, match="one per n"):
+        protected("bc")
+
+
+def test_workers_that_start_after_a_change_get_the_version_of_the_run(location, numbers, documents):
+    build_blocklist(location, documents("1 2 3", "4 5 6"), numbers, 3)
+    protected = ProtectedText([location], tuple, numbers)
+    stage = (protected.ngram_filter(3), protected.quote_indexes()[0])
+    del protected
+    remove_documents(location, ["0"])
+    add_documents(location, documents("7 8 9"), numbers)
+    ngrams, index = pickle.loads(pickle.dumps(stage))
+    assert (ngrams.contains([1, 2, 3]), ngrams.contains([7, 8, 9])) == (True, False)
+    assert index.longest_quote("1 2 3").words == 3
+
+
+def test_a_pin_outlasts_adds_merges_and_the_cache(location, numbers, documents, cache):
+    build_blocklist(location, documents("0 0 0"), numbers, 3)
+    earlier = []
+    for number in range(1, 10):
+        protected = ProtectedText([location], tuple, numbers)
+        earlier.append((protected.pins, protected.identity(), protected.ngram_filter(3).digests))
+        add_documents(location, documents(f"{number} {number} {number}"), numbers)
+    del protected
+    remove_documents(location, texts=["9 9 9"])
+    assert len(Blocklist.open(location).index.segments) < 4
+    for last, (pins, identity, digests) in enumerate(earlier):
+        shutil.rmtree(cache)
+        again = ProtectedText([location], tuple, numbers, pins)
+        assert (again.identity(), again.ngram_filter(3).digests) == (identity, digests)
+        assert [n for n in range(10) if again.ngram_filter(2).contains([n, n])] == [
+            *range(last + 1)
+        ]
+    del again
+    remove_documents(location, texts=["1 1 1"])
+    with pytest.raises(InputError, match=r"has been removed since.*--overwrite"):
+        ProtectedText([location], tuple, numbers, earlier[5][0])
+
+
+def test_a_file_needs_no_cache(small, path, numbers, monkeypatch):
+    monkeypatch.setenv("EVALRAY_CACHE", str(path / "not a folder"))
+    assert ProtectedText([path], tuple, numbers).ngram_filter(3).contains([1, 2, 3])
+
+
+def test_the_copy_of_a_deleted_file_is_deleted_too(tmp_path, numbers, documents, cache):
+    for name in "12":
+        build_blocklist(tmp_path / name, documents(name), numbers, 1)
+        ProtectedText([tmp_path / name], tuple)
+        (tmp_path / name).unlink()
+    assert len([*cache.glob("mirrors/*/*.text")]) == 1
+
+
+def test_format_1_opens_whole_with_the_same_fingerprint(format_1, numbers, redis_url):
+    path = format_1 / "roomy"
+    copy_blocklist(path, redis_url)
+    for location in (path, redis_url):
+        protected = ProtectedText([location], tuple, numbers)
+        assert protected.identity() == [ROOMY]
+        assert protected.ngram_filter(3).blocked_after([1, 2], 100).tolist() == [3, 4]
+        assert protected.quote_indexes()[0].longest_quote("40 41 42").document == "late"
+    header = NgramFilter(path, verify=True).header
+    assert (header.count, header.capacity, header.digest) == (12, 100, ROOMY[0])
+    assert pickle.loads(pickle.dumps(NgramFilter.open(path))).contains([6, 7, 8])
+    assert QuoteIndex.open(format_1 / "roomy.index").digest == ROOMY[1]
+    assert "past its capacity of 2" in NgramFilter.open(format_1 / "overfull").warning
+
+
+def test_format_1_takes_adds_and_gives_them_back(format_1, numbers, documents):
+    path = format_1 / "roomy"
+    pins = ProtectedText([path], tuple).pins
+    for number in range(50, 56):
+        grown = add_documents(path, documents(f"{number} 1 1", "6 7 8 9"), numbers)
+    assert (grown.intake.repeated, grown.index.documents) == (1, 9)
+    remove_documents(path, texts=["50 1 1"])
+    now = Blocklist.open(path).filter
+    found = [now.contains(ids) for ids in ([1, 2, 3], [40, 41, 42], [50, 1, 1], [55, 1, 1])]
+    assert found == [True, True, False, True]
+    assert ProtectedText([path], tuple, numbers, pins).identity() == [ROOMY]
+
+
+def test_format_1_says_what_to_do_where_it_lacks_the_text(format_1, numbers):
+    path = format_1 / "roomy"
+    protected = ProtectedText([path], tuple, numbers)
+    for attempt in [
+        protected.texts,
+        lambda: protected.ngram_filter(4),
+        lambda: ProtectedText([path], tuple, replace(numbers, fingerprint="2")).ngram_filter(3),
+        lambda: remove_documents(path, ["late"]),
+    ]:
+        with pytest.raises(InputError, match=r"needs the documents' text.*build --overwrite"):
+            attempt()
+
+
+def test_format_2_is_unchanged(small):
+    """Files outlive releases: another hashing or layout needs another format number."""
+    files = sorted(small.index.path.iterdir())
+    content = b"".join(file.name.encode() + file.read_bytes() for file in files)
+    assert (small.filter.digest, sha256(content).hexdigest()[:16]) == (
+        "d22c2ef83e816498",
+        "54ca9839fa52d3e4",
+    )
+    assert sha256(small.index.segments[0].path.read_bytes()).hexdigest()[:16] == "a10ab8598a9fef41"
