@@ -20,6 +20,8 @@ class _Test:
     metric: Metric
     change: Difference
     documents: int
+    # The mean with no takedown, over the same items.
+    before: float
 
 
 def find_cost(analysis: Analysis) -> Finding:
@@ -80,7 +82,8 @@ def _test(
     both = before.index.intersection(after.index)
     a, b = (analysis.weighted(metric, own.loc[both]) for own in (before, after))
     documents = before.loc[both, "document_hash"]
-    return _Test(group, metric, paired_difference(a, b, documents), documents.nunique())
+    change = paired_difference(a, b, documents)
+    return _Test(group, metric, change, documents.nunique(), float(a.mean()) if len(a) else 0)
 
 
 def _verdicts(tests: Sequence[_Test], some_untested: bool) -> Iterator[str]:
@@ -105,9 +108,9 @@ def _verdicts(tests: Sequence[_Test], some_untested: bool) -> Iterator[str]:
 
 def _change(test: _Test) -> Words:
     value = test.change.value or 0
-    size = format_number(abs(value), test.metric)
     if test.metric.task == "efficiency":
-        return [f"is {size} tokens a second {'slower' if value < 0 else 'faster'}"]
+        return [f"is {abs(value) / test.before:.0%} {'slower' if value < 0 else 'faster'}"]
+    size = format_number(abs(value), test.metric)
     return [f"{'loses' if value < 0 else 'gains'} {size} on ", Name(test.metric.name)]
 
 

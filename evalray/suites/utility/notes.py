@@ -17,7 +17,6 @@ _READING = {
     "too_short": "{task} leaves out {rows} too short for a passage.",
     "repeated": "{task} leaves out {rows} that repeat an earlier passage.",
     "unbatched": "{task} leaves out the last {rows}, too few for a whole --timing-batch.",
-    "past_per_subject": "{task} leaves out {rows} past the first --per-subject of each subject.",
     "unreferenced": "{task} has no reference answer for {rows} of math, reasoning or coding, "
     "where a judge is unreliable without one. Give --reference-answers.",
 }
@@ -50,6 +49,8 @@ def _about_input(task: str, counts: Mapping[str, Any], manifest: Manifest) -> It
     for name, note in _READING.items():
         if counts.get(name):
             yield note.format(task=task, rows=format_count(counts[name], "row"))
+    if counts.get("past_per_subject") and counts["items"] != manifest.settings["limit"]:
+        yield f"{task} asks each subject's first {manifest.settings['per_subject']:,} questions."
     if counts["kind"] == "summary" and manifest.settings["no_context"]:
         yield f"With --no-context, {task} shows the model a text's first {OPENING_WORDS} words."
     found, sought = counts.get("protected", 0), counts.get("looked_up", 0)
@@ -75,20 +76,23 @@ def _about_samples(task: str, frame: pd.DataFrame) -> Iterator[str]:
             f"{unwritten:,} of {items:,} texts of {task} are left out for every method, because "
             "the summary with no takedown is empty."
         )
-    for group, own in frame.groupby("group", sort=False):
-        if ungraded := int(own["ungraded"].sum()):
-            grades = own[task].mask(own["ungraded"], LOWEST_GRADE)
-            yield (
-                f"The judge gave no grade from 1 to 10 to {ungraded:,} of {len(own):,} turns of "
-                f"{group} (see judge_reply). They are left out; as 1s they would make the mean "
-                f"{grades.mean():.2f}."
-            )
-        blank = int(((own["empty"] | own["unreadable"]) & ~own["invalid"]).sum())
-        if blank > MOST_LOST * len(own):
-            yield (
-                f"{blank:,} of {len(own):,} outputs of {group} in {task} are empty or give no "
-                "answer. They get the lowest score."
-            )
+    groups = list(frame.groupby("group", sort=False))
+    ungraded = [
+        f"{own['ungraded'].sum():,} of {len(own):,} turns of {group} (as 1s, they would make the "
+        f"mean {own[task].mask(own['ungraded'], LOWEST_GRADE).mean():.2f})"
+        for group, own in groups
+        if own["ungraded"].any()
+    ]
+    if ungraded:
+        yield f"Left out, as their judge_reply has no grade from 1 to 10: {'; '.join(ungraded)}."
+    blank = [
+        f"{count:,} of {len(own):,} under {group}"
+        for group, own in groups
+        if (count := ((own["empty"] | own["unreadable"]) & ~own["invalid"]).sum())
+        > MOST_LOST * len(own)
+    ]
+    if blank:
+        yield f"Many outputs in {task} give no answer, and score lowest: {'; '.join(blank)}."
 
 
 def _about_retrieval(frame: pd.DataFrame) -> Iterator[str]:
@@ -96,8 +100,8 @@ def _about_retrieval(frame: pd.DataFrame) -> Iterator[str]:
         by_task = own.groupby("task", sort=False)["applied"]
         shares = [f"{on.sum():,.0f} of {len(on):,} in {task}" for task, on in by_task]
         yield (
-            f"{group} applied to the prompts that are near enough to a protected passage: "
-            f"{', '.join(shares)}. The others were decoded as with no takedown."
+            f"{group} applies only to prompts that are near enough to a protected passage: "
+            f"{', '.join(shares)}."
         )
 
 
@@ -105,7 +109,7 @@ def _about_timing(manifest: Manifest) -> Iterator[str]:
     settings, runtime = manifest.settings, manifest.runtime
     place = [runtime[name] for name in ("backend", "device", "dtype") if name in runtime]
     if runtime.get("device") == "cpu" and "threads" in runtime:
-        place.append(f"{runtime['threads']} threads")
+        place.append(format_count(int(runtime["threads"]), "thread"))
     yield (
         f"Speed is that of one worker ({', '.join(place)}) on "
         f"{format_count(settings['timing_batch'], 'prompt')} at a time and exactly "

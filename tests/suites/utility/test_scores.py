@@ -122,7 +122,7 @@ def test_the_second_turn_sees_the_first_and_the_judge_sees_both_as_text(tmp_path
     assert values == pytest.approx([(9 + 6 + 9 + 4 + 1) / 5, 8, 2.5])
     assert run.summary["tasks"][0]["unreadable"] == 1
     assert run.samples()["judge_reply"][3] == "Grade: [[11]]"
-    assert "as 1s they would make the mean 5.00" in notes(run)
+    assert "as 1s, they would make the mean 5.00" in notes(run)
 
 
 def test_a_small_task_cannot_break_unseen(tmp_path):
