@@ -1,11 +1,13 @@
 """`run(settings)`: joins a suite, an executor, a run folder and its report."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from evalray.errors import EvalrayError, InputError
-from evalray.execution.executor import Work, open_executor
+from evalray.execution.executor import Executor, Work, open_executor
+from evalray.execution.preview import Preview, count_tokens
 from evalray.execution.progress import ProgressBar
 from evalray.execution.shards import Shards, choose_shard_size
 from evalray.execution.spool import Spool
@@ -17,6 +19,7 @@ from evalray.runs import Manifest, RunFolder, RunWriter
 from evalray.runs.location import check_writable, resolve_output
 from evalray.settings import RunSettings
 from evalray.suites import SUITES, find_suite
+from evalray.suites.analysis import Analysis
 from evalray.suites.base import Suite
 
 
@@ -26,9 +29,7 @@ def run(settings: RunSettings | Mapping[str, Any], *, progress: bool = True) -> 
     Raises InputError before any weights load, EvalrayError if the run or too many rows fail, and
     GateError if a gate does. In the last two cases the folder keeps all that was finished.
     """
-    if isinstance(settings, Mapping):
-        values = dict(settings)
-        settings = find_suite(values.pop("suite", "takedown")).settings.parse(values)
+    settings = _parsed(settings)
     finished = compute(settings, progress=progress)
     judge(finished, settings)
     return finished
@@ -39,39 +40,65 @@ def open_run(path: str | Path) -> Run:
     return Run(path)
 
 
+def preview(settings: RunSettings | Mapping[str, Any]) -> Preview:
+    """--dry-run: check all that a run would, and tell its size and plan. No weights load."""
+    settings = _parsed(settings).model_copy(update={"dry_run": True})
+    with _prepare(settings) as (suite, executor, spool, manifest, folder):
+        saved = []
+        if folder.manifest_path.exists() and not settings.overwrite:
+            earlier = folder.read_manifest()
+            if difference := next(earlier.differences(manifest), None):
+                raise InputError(
+                    f"'{folder.path}' holds another run: {difference}. "
+                    "Give another -o, or pass --overwrite to replace it."
+                )
+            manifest, saved = earlier, folder.saved_shards()
+        return Preview(
+            suite=manifest.suite,
+            rows=spool.rows,
+            samples=manifest.samples,
+            groups=manifest.groups,
+            shards=manifest.shards,
+            tokens=count_tokens(suite, spool),
+            plan=executor.describe(suite.stages()),
+            output=str(folder.path),
+            saved_shards=len(saved),
+        )
+
+
 def compute(settings: RunSettings, *, progress: bool = True) -> Run:
     """`run` without the verdict on failed rows and gates."""
-    name = _suite_name(settings)
-    gates = parse_gates(settings.fail_if)
-    check_writable(resolve_output(settings.output or "runs"))
-    suite, analysis = SUITES[name].suite(settings), SUITES[name].analysis
-    with open_executor(settings) as executor, Spool(suite.rows(), suite.input_schema) as spool:
-        manifest = _describe(name, suite, spool, executor.plan.accelerated)
-        warn_of_unknown(gates, analysis, manifest.groups)
-        output = settings.output or f"runs/{name}-{manifest.fingerprint[:8]}"
-        folder = RunFolder(resolve_output(output))
-        with RunWriter(folder, manifest, settings.overwrite) as writer:
-            shards = Shards(suite, spool, writer, settings.retry_failed)
-            if shards.pending:
-                writer.begin()
-                with ProgressBar(name, manifest.samples, shards.saved_samples, progress) as bar:
-                    executor.run(_work(suite, shards, writer, bar))
-                shards.check_complete()
-            writer.finish(analysis(folder).summarise())
-            finished = Run(folder.path)
-            write_report([finished], folder.report_path, gates=gates)
-            return finished
+    if settings.dry_run:
+        raise InputError("A dry run makes no run to return. Call evalray.preview(settings).")
+    with (
+        _prepare(settings) as (suite, executor, spool, manifest, folder),
+        RunWriter(folder, manifest, settings.overwrite) as writer,
+    ):
+        shards = Shards(suite, spool, writer, settings.retry_failed)
+        if shards.pending:
+            writer.begin()
+            bar = ProgressBar(manifest.suite, manifest.samples, shards.saved_samples, progress)
+            work = _work(suite, shards, writer, bar)
+            bar.announce(f"plan: {executor.describe(work.stages)}")
+            with bar:
+                executor.run(work)
+            shards.check_complete()
+        writer.finish(_summarise(SUITES[manifest.suite].analysis(folder)))
+        finished = Run(folder.path)
+        write_report([finished], folder.report_path, gates=parse_gates(settings.fail_if))
+        return finished
 
 
 def judge(finished: Run, settings: RunSettings) -> None:
     """Raise if too many rows failed, or a gate did."""
     summary, budget = finished.summary, settings.max_errors
     # A share holds for each group, or one method could lose half its rows unnoticed.
-    for counts in [summary, *summary["groups"]]:
+    for counts in [summary, *summary["groups"], *summary.get("tasks", [])]:
         failed, rows = counts["failed"], counts["rows"]
         if failed > (budget if budget >= 1 else budget * rows) or failed == rows:
             errors = finished.samples(["error"])["error"].dropna()
             where = f" of {counts['group']}" if "group" in counts else ""
+            where += f" in {counts['task']}" if "task" in counts else ""
             raise EvalrayError(
                 f"{failed:,} of {rows:,} samples{where} failed, more than --max-errors allows. "
                 f"The most common cause: {errors.mode()[0]}\n"
@@ -79,6 +106,34 @@ def judge(finished: Run, settings: RunSettings) -> None:
                 "setting or a method to mend it. Or raise --max-errors."
             )
     enforce(parse_gates(settings.fail_if), [finished])
+
+
+def _parsed(settings: RunSettings | Mapping[str, Any]) -> RunSettings:
+    if not isinstance(settings, Mapping):
+        return settings
+    values = dict(settings)
+    return find_suite(values.pop("suite", "takedown")).settings.parse(values)
+
+
+@contextmanager
+def _prepare(
+    settings: RunSettings,
+) -> Iterator[tuple[Suite[Any], Executor, Spool, Manifest, RunFolder]]:
+    """Every check that needs neither weights nor the run folder."""
+    name = _suite_name(settings)
+    gates = parse_gates(settings.fail_if)
+    check_writable(resolve_output(settings.output or "runs"))
+    suite = SUITES[name].suite(settings)
+    with open_executor(settings) as executor, Spool(suite.rows(), suite.input_schema) as spool:
+        manifest = _describe(name, suite, spool, executor.plan.accelerated)
+        warn_of_unknown(gates, SUITES[name].analysis, manifest.groups)
+        output = settings.output or f"runs/{name}-{manifest.fingerprint[:8]}"
+        yield suite, executor, spool, manifest, RunFolder(resolve_output(output))
+
+
+def _summarise(analysis: Analysis) -> dict[str, Any]:
+    analysis.save_findings()
+    return analysis.summarise()
 
 
 def _work(suite: Suite[Any], shards: Shards, writer: RunWriter, bar: ProgressBar) -> Work:
@@ -89,6 +144,7 @@ def _work(suite: Suite[Any], shards: Shards, writer: RunWriter, bar: ProgressBar
         commit=lambda shard, samples: bar.advance(saved=shards.commit(shard, samples)),
         on_loaded=writer.record_runtime,
         on_progress=bar.advance,
+        failed_samples=shards.failed_samples,
     )
 
 
@@ -113,5 +169,5 @@ def _describe(name: str, suite: Suite[Any], spool: Spool, accelerated: bool) -> 
         input=suite.input,
         shard_size=size,
         shards=-(-spool.rows // size),
-        samples=spool.rows * suite.samples_per_row,
+        samples=suite.count_samples(spool.rows),
     )

@@ -1,5 +1,5 @@
-# What jobs/takedown.py runs when it is given no options. Each key is a flag of
-# `evalray takedown --help`.
+# What jobs/takedown.py runs. Each key is a flag of `evalray takedown --help`, and flags win.
+# With -m or --config, this file is not read.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: example:news
 prompt-style: plain

@@ -1,36 +1,67 @@
 """The actor through which workers and the driver talk. It imports little, to start quickly."""
 
 import asyncio
-from collections import defaultdict
+import hashlib
+from collections.abc import Collection
+from functools import cache
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 Event = tuple[str, Any]
 
 
 class Exchange:
-    """The line between workers and the driver: shards go one way, news the other.
+    """The line between workers and the driver: rows and files go one way, news the other.
 
-    Ray Data itself carries only shard numbers to the first stage. The rows are fetched when a
-    worker is ready for them, so the input is never held whole and workers need no shared disk.
+    Ray Data itself carries only tickets to the first stage. The rows are fetched when a worker is
+    ready for them, so the input is never held whole and workers need no shared disk.
+    It runs on the driver's node, and reads the driver's files.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, files: Collection[Path] = ()) -> None:
         self._events: asyncio.Queue[Event] = asyncio.Queue()
-        self._wanted: dict[int, list[asyncio.Future[bytes]]] = defaultdict(list)
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._requests = count()
+        self._files = frozenset(files)
+        self._hashing = asyncio.Lock()
+        self._hash = cache(file_hash)
 
     async def tell(self, kind: str, content: Any) -> None:
         self._events.put_nowait((kind, content))
 
-    async def fetch(self, shard: int) -> bytes:
-        rows: asyncio.Future[bytes] = asyncio.Future()
-        self._wanted[shard].append(rows)
-        await self.tell("wanted", shard)
-        return await rows
+    async def ask(self, kind: str, content: Any) -> Any:
+        request = next(self._requests)
+        answer = self._waiting[request] = asyncio.Future()
+        await self.tell(kind, (request, content))
+        return await answer
 
-    async def deliver(self, shard: int, rows: bytes) -> None:
-        for waiting in self._wanted.pop(shard, []):
-            waiting.set_result(rows)
+    async def answer(self, request: int, content: Any) -> None:
+        self._waiting.pop(request).set_result(content)
 
     async def listen(self) -> list[Event]:
         first = await self._events.get()
         return [first, *(self._events.get_nowait() for _ in range(self._events.qsize()))]
+
+    async def hash_of(self, path: Path) -> str:
+        # All the workers ask at once, and the file is read for the first.
+        async with self._hashing:
+            return await asyncio.to_thread(self._hash, self._offered(path))
+
+    async def read(self, path: Path, start: int, size: int) -> bytes:
+        def chunk() -> bytes:
+            with self._offered(path).open("rb") as file:
+                file.seek(start)
+                return file.read(size)
+
+        return await asyncio.to_thread(chunk)
+
+    def _offered(self, path: Path) -> Path:
+        if path not in self._files:
+            raise FileNotFoundError(path)
+        return path
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -11,7 +11,8 @@ from typing import Protocol
 import pyarrow as pa
 
 from evalray.errors import InputError
-from evalray.execution.plan import Hardware, Plan, make_plan
+from evalray.execution.hardware import Hardware, counted
+from evalray.execution.plan import Plan, make_plan
 from evalray.models.backends import local_gpus
 from evalray.settings import RunSettings
 from evalray.suites.base import Stage, Worker
@@ -25,11 +26,16 @@ class Work:
     commit: Callable[[int, pa.Table], None]
     on_loaded: Callable[[Mapping[str, str]], None]
     on_progress: Callable[[float], None]
+    # What stands for rows that kill their worker, given the error. Without it, they end the run.
+    failed_samples: Callable[[pa.Table, str], pa.Table] | None = None
 
 
 class Executor(Protocol):
     @property
     def plan(self) -> Plan: ...
+
+    def describe(self, stages: Sequence[Stage]) -> str:
+        """The plan, in a line."""
 
     def run(self, work: Work) -> None:
         """Pass each shard through the stages and commit it, in any order."""
@@ -39,6 +45,11 @@ class Executor(Protocol):
 class InlineExecutor:
     plan: Plan
     threads: int
+
+    def describe(self, stages: Sequence[Stage]) -> str:
+        model = self.plan.model
+        gpus = f" and {model.needs}" if model and self.plan.accelerated else ""
+        return f"a plain loop in this process, with {counted(self.threads, 'CPU')}{gpus}"
 
     def run(self, work: Work) -> None:
         with ExitStack() as loaded:

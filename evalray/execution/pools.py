@@ -1,30 +1,32 @@
 """Each stage as a Ray Data actor pool, with the driver committing what comes out."""
 
 import logging
+import math
 import pickle
-import threading
-from collections import Counter, deque
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from queue import Empty, Full, Queue
-from typing import Any
 
-import cloudpickle
-import pyarrow as pa
-
-from evalray.errors import EvalrayError, describe
-from evalray.execution.exchange import Exchange
+from evalray.execution.dispatch import Dispatcher, Process
+from evalray.execution.exchange import Event
 from evalray.execution.executor import Work
+from evalray.execution.hardware import per_gpu
+from evalray.execution.parcel import Parcel
 from evalray.execution.plan import Plan
 from evalray.execution.session import RaySession
+from evalray.suites.base import Stage
 
 logger = logging.getLogger(__name__)
 
 # While one shard's last rows finish, the next shard fills the batch.
 _SHARDS_PER_MODEL = 2
-_MOST_STARTS_WITHOUT_A_SHARD = 3
-_PATIENCE_SECONDS = 90
+# Ray Data keeps records of every block, so a long run is several pipelines, one after another.
+# Each loads the model again: after some hours, at a minute a shard.
+_PIECES_PER_ROUND, _PIECES_PER_WORKER = 2000, 250
+# For the pieces of shards that a worker dies on.
+_SPARE_PIECES = 128
+_SECONDS_BETWEEN_CHECKS = 1.0
+_SECONDS_UNTIL_STUCK = 60
 
 
 @dataclass(frozen=True)
@@ -32,171 +34,128 @@ class RayExecutor:
     session: RaySession
     plan: Plan
 
+    def describe(self, stages: Sequence[Stage]) -> str:
+        return self.plan.describe(stages)
+
     def run(self, work: Work) -> None:
+        self.session.start(cpus=len(work.stages), gpus=self._whole_gpus())
+        parcels = [Parcel.of(stage) for stage in work.stages]
+        dispatcher = Dispatcher(work)
+        while dispatcher.shards_left:
+            _Round(work, self.plan, parcels, dispatcher).run()
+            dispatcher.start_over()
+
+    def _whole_gpus(self) -> int:
         model = self.plan.model
-        self.session.start(cpus=len(work.stages), gpus=model.most * model.gpus if model else 0)
-        execution = _Execution(work, self.plan)
-        try:
-            execution.follow()
-        finally:
-            execution.stop()
+        if model and 0 < model.gpus < 1:
+            return math.ceil(model.most / per_gpu(model.gpus))
+        return int(model.most * model.gpus) if model else 0
 
 
-class _Execution:
-    """Two threads block on Ray and pass on what they get, so the main one can hear Ctrl-C."""
+class _Round:
+    """The life of one pipeline."""
 
-    def __init__(self, work: Work, plan: Plan) -> None:
-        import ray
+    def __init__(
+        self, work: Work, plan: Plan, parcels: Sequence[Parcel], dispatcher: Dispatcher
+    ) -> None:
+        from evalray.execution.pipeline import Pipeline, Step
+        from evalray.execution.waiting import Vigil
 
-        self._work, self._plan = work, plan
-        self._events: Queue[tuple[str, Any]] = Queue(maxsize=16)
-        self._stopped = threading.Event()
-        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-            ray.get_runtime_context().get_node_id(), soft=False
-        )
-        self._exchange: Any = (
-            ray.remote(Exchange).options(num_cpus=0, scheduling_strategy=here).remote()
-        )
-        self._dataset: Any = None
-        self._threads: list[threading.Thread] = []
-        # Ray Data lets a quick stage run far ahead of a slow one, and an interruption would lose
-        # all that. So a worker gets a new shard only while few are unsaved.
-        self._unsaved: set[int] = set()
-        self._wanted: deque[int] = deque()
-        self._most_unsaved = 2 * sum(plan.pool_for(stage).most for stage in work.stages) + 1
-
-    def follow(self) -> None:
-        self._dataset = self._pipeline()
-        self._in_background(self._listen)
-        self._in_background(self._collect)
-        starts: Counter[str] = Counter()
-        while True:
-            match self._next_event():
-                case "started", actor:
-                    starts[actor] += 1
-                    if starts[actor] > _MOST_STARTS_WITHOUT_A_SHARD:
-                        raise EvalrayError(
-                            "A worker keeps dying, most likely for want of memory. Lower "
-                            "--batch-size or --workers, or see the cause with --executor inline."
-                        )
-                case "wanted", shard if shard in self._unsaved:
-                    self._deliver(shard)
-                case "wanted", shard if shard not in self._wanted:
-                    self._wanted.append(shard)
-                case "loaded", facts:
-                    self._work.on_loaded(facts)
-                case "warning", text:
-                    logger.warning("%s", text)
-                case "progress", amount:
-                    self._work.on_progress(amount)
-                case "finished", (shard, samples):
-                    self._work.commit(shard, samples)
-                    self._unsaved.discard(shard)
-                    starts.clear()
-                case "failed", error:
-                    raise error
-                case "end", _:
-                    return
-            while self._wanted and len(self._unsaved) < self._most_unsaved:
-                self._deliver(self._wanted.popleft())
-
-    def _deliver(self, shard: int) -> None:
-        self._unsaved.add(shard)
-        self._exchange.deliver.remote(shard, pickle.dumps(self._work.fetch(shard)))
-
-    def stop(self) -> None:
-        import ray
-
-        self._stopped.set()
-        # Ray Data has no public way to cancel, and on a shared cluster its actors would work on.
-        if executor := getattr(self._dataset, "_current_executor", None):
-            with suppress(Exception):
-                executor.shutdown(force=True)
-        ray.kill(self._exchange)
-        for thread in self._threads:
-            thread.join(timeout=10)
-
-    def _pipeline(self) -> Any:
-        import ray.data
-
-        from evalray.execution.actors import SHARD, StageActor
-
-        for name in ("ray", "ray.data"):
-            logging.getLogger(name).setLevel(logging.CRITICAL)
-        dataset = ray.data.from_blocks([pa.table({SHARD: [shard]}) for shard in self._work.shards])
-        context = dataset.context
-        context.enable_progress_bars = False
-        context.print_on_execution_start = False
-        # A large model on CPUs may take longer over one shard than Ray's limit.
-        context.execution_no_progress_timeout_s = -1
-        for index, stage in enumerate(self._work.stages):
-            pool = self._plan.pool_for(stage)
-            at_once = _SHARDS_PER_MODEL if stage.runs_model else 1
-            most = min(pool.most, len(self._work.shards))
-            dataset = dataset.map_batches(
-                StageActor,
-                fn_constructor_args=(cloudpickle.dumps(stage), pool, self._exchange, index == 0),
-                # One shard per call and one block per result: a retry can then lose no rows.
-                batch_size=1 if index == 0 else None,
-                batch_format="pyarrow",
-                compute=ray.data.ActorPoolStrategy(
-                    min_size=min(pool.least, most),
-                    max_size=most,
-                    max_tasks_in_flight_per_actor=at_once,
-                    max_concurrent_calls_per_actor=at_once,
-                    enable_true_multi_threading=True,
-                ),
-                num_cpus=pool.cpus,
-                num_gpus=pool.gpus or None,
+        self._work, self._dispatcher = work, dispatcher
+        self._steps = [
+            Step(
+                parcel,
+                plan.pool_for(stage),
+                min(plan.pool_for(stage).most, dispatcher.shards_left),
+                _SHARDS_PER_MODEL if stage.runs_model else 1,
             )
-        return dataset
+            for stage, parcel in zip(work.stages, parcels, strict=True)
+        ]
+        self._pipeline = Pipeline(self._steps)
+        self._vigil = Vigil(work.stages, self._steps, plan.on_cluster)
+        most = max(_PIECES_PER_ROUND, _PIECES_PER_WORKER * self._steps[0].actors)
+        self._pieces_left = min(dispatcher.shards_left, most) + _SPARE_PIECES
+        self._used_tickets: set[int] = set()
+        # No weights load until a worker of each stage has found the model folders that it needs.
+        self._unchecked = {at for at, one in enumerate(parcels) if one.models and plan.on_cluster}
+        self._ready_to_load: list[int] = []
+        self._last_event = self._last_check = time.monotonic()
+        self._is_stuck = False
 
-    def _next_event(self) -> tuple[str, Any]:
-        while True:
-            try:
-                return self._events.get(timeout=_PATIENCE_SECONDS)
-            except Empty:
-                if self._wanted:
-                    # Ray may need that waiting worker to compute a lost shard again.
-                    self._deliver(self._wanted.popleft())
-                pool = self._plan.model or self._plan.metrics
-                logger.info(
-                    "Still waiting for a worker (%g CPUs, %d GPUs) to start, load or answer.",
-                    pool.cpus or pool.threads,
-                    pool.gpus,
-                )
+    def run(self) -> None:
+        first, dispatcher = self._steps[0], self._dispatcher
+        try:
+            # Ray Data dismisses the workers when the tickets run out, so they never do.
+            self._pipeline.start(self._pieces_left + first.actors * first.at_once + 1)
+            while dispatcher.shards_left and (self._pieces_left > 0 or dispatcher.under_way):
+                if event := self._pipeline.next_event(_SECONDS_BETWEEN_CHECKS):
+                    self._handle(event)
+                    self._last_event = time.monotonic()
+                if time.monotonic() - self._last_check >= _SECONDS_BETWEEN_CHECKS:
+                    self._check()
+                if self._is_stuck:
+                    logger.warning("Work was lost between workers, so they are started afresh.")
+                    return
+                self._answer()
+        finally:
+            self._pipeline.stop()
 
-    def _listen(self) -> None:
-        import ray
+    def _handle(self, event: Event) -> None:
+        dispatcher = self._dispatcher
+        match event:
+            case "started", process:
+                self._bury([one for one in dispatcher.workers if one.actor == process.actor])
+                dispatcher.started(process)
+            case "checked", (request, stage):
+                self._unchecked.discard(stage)
+                self._ready_to_load.append(request)
+            case "loaded", (process, facts):
+                dispatcher.loaded(process)
+                self._work.on_loaded(facts)
+            # Ray repeats a finished task whose block it has lost, and may discard the result.
+            case "wanted", (request, (_, ticket)) if ticket in self._used_tickets:
+                self._pipeline.answer(request, (None, None))
+            case "wanted", (request, (process, _)):
+                dispatcher.ask(request, process, None)
+            case "got", (request, (process, piece)):
+                dispatcher.ask(request, process, piece)
+            case "computed", (process, piece, ticket):
+                self._used_tickets.add(ticket)
+                dispatcher.computed(process, piece)
+            case "arrived", (piece, samples) if piece is not None:
+                dispatcher.arrived(piece, samples)
+            case "warning", text:
+                logger.warning("%s", text)
+            case "progress", amount:
+                self._work.on_progress(amount)
+            case "stuck", _:
+                self._is_stuck = True
+            case "failed", error:
+                raise error
 
-        while True:
-            for kind, content in ray.get(self._exchange.listen.remote()):
-                self._pass_on(kind, content)
+    def _answer(self) -> None:
+        while self._ready_to_load and not self._unchecked:
+            self._pipeline.answer(self._ready_to_load.pop(), None)
+        for request, piece, rows in self._dispatcher.answers(lambda: self._pieces_left > 0):
+            self._pieces_left -= rows is not None
+            self._pipeline.answer(request, (piece, pickle.dumps(rows)))
 
-    def _collect(self) -> None:
-        from evalray.execution.actors import SHARD
+    def _check(self) -> None:
+        """A worker that finds no room to restart in never reports, so Ray is asked."""
+        from evalray.execution.survey import is_running, live_nodes
 
-        options = {"batch_size": None, "batch_format": "pyarrow", "prefetch_batches": 0}
-        for batch in self._dataset.iter_batches(**options):
-            self._pass_on("finished", (batch[SHARD][0].as_py(), batch.drop_columns(SHARD)))
-        self._pass_on("end", None)
+        dispatcher, nodes = self._dispatcher, live_nodes()
+        gone = {one for one in dispatcher.workers if one.node not in nodes}
+        gone |= {one for one in dispatcher.holders if not is_running(one.actor, one.node, one.pid)}
+        self._bury(list(gone))
+        self._last_check = time.monotonic()
+        silence = self._last_check - self._last_event
+        self._is_stuck |= dispatcher.is_idle and silence > _SECONDS_UNTIL_STUCK
+        self._vigil.look(dispatcher.workers, silence)
 
-    def _pass_on(self, kind: str, content: Any) -> None:
-        while not self._stopped.is_set():
-            with suppress(Full):
-                return self._events.put((kind, content), timeout=0.2)
-        return None
+    def _bury(self, processes: Sequence[Process]) -> None:
+        from evalray.execution.survey import live_nodes
 
-    def _in_background(self, task: Callable[[], None]) -> None:
-        def guarded() -> None:
-            try:
-                task()
-            except Exception as error:
-                # A worker's own account of the failure is on its way, and is the better one.
-                self._stopped.wait(1)
-                failure = EvalrayError(f"Ray stopped the run: {describe(error)}")
-                failure.__cause__ = error
-                self._pass_on("failed", failure)
-
-        self._threads.append(threading.Thread(target=guarded, daemon=True))
-        self._threads[-1].start()
+        nodes = live_nodes() if processes else set()
+        for process in processes:
+            self._dispatcher.died(process, with_its_node=process.node not in nodes)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from evalray.errors import EvalrayError, InputError, describe
-from evalray.execution.plan import Hardware
+from evalray.execution.hardware import Hardware
 
 # Ray reads these when it is imported.
 _BEFORE_IMPORT = {
@@ -59,12 +59,9 @@ class RaySession:
         """None where the run is for this machine alone."""
         if not _is_connected():
             return None
-        import ray
+        from evalray.execution.survey import survey
 
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        cpus, gpus = ([int(node.get(kind, 0)) for node in nodes] for kind in ("CPU", "GPU"))
-        most_gpus = max(sum(gpus), _autoscaler_limits().get("GPU", 0))
-        return Hardware(tuple(cpus), tuple(gpus), most_gpus, is_cluster=True)
+        return survey()
 
     def start(self, cpus: int, gpus: int) -> None:
         if _is_connected():
@@ -157,13 +154,6 @@ def _muted() -> Iterator[None]:
 
 def _is_connected() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
-
-
-def _autoscaler_limits() -> dict[str, int]:
-    """The most that the cluster can grow to. Its current size says nothing about that."""
-    import ray
-
-    return ray._private.state.state.get_max_resources_from_cluster_config() or {}
 
 
 @contextmanager

@@ -45,7 +45,8 @@ class Shards:
 
     def commit(self, shard: int, samples: pa.Table) -> int:
         """Returns the number of samples that were newly saved."""
-        if shard not in self._open or _keys(samples) != self._expected(self.fetch(shard)):
+        planned = self._suite.planned(samples)
+        if shard not in self._open or _keys(planned) != self._expected(self.fetch(shard)):
             raise EvalrayError(
                 f"Shard {shard} came back with the wrong rows. Run the command again."
             )
@@ -54,7 +55,17 @@ class Shards:
         if shard in self._retried:
             whole = _replace(self._writer.folder.read_shard(shard), whole)
         self._writer.commit(shard, whole)
-        return int(samples.num_rows)
+        return int(planned.num_rows)
+
+    def failed_samples(self, rows: pa.Table, error: str) -> pa.Table:
+        """The samples that the rows owe, with their input and the error but no results."""
+        failure = {"error": error, "finish_reason": "error"}
+        samples = [
+            {**self._suite.known_columns(row, name), "id": name, "group": group, **failure}
+            for row in rows.to_pylist()
+            for name, group in self._suite.sample_keys(row)
+        ]
+        return pa.Table.from_pylist(samples, self._suite.schema)
 
     def check_complete(self) -> None:
         if self._open:
@@ -70,12 +81,16 @@ class Shards:
             saved = folder.read_shard(shard)
         except InputError:
             saved = None
-        if saved is None or _keys(saved) != self._expected(rows):
+        if saved is None or _keys(self._suite.planned(saved)) != (expected := self._expected(rows)):
             logger.warning("%s is damaged, and is computed again.", folder.shard_path(shard))
             folder.shard_path(shard).unlink()
             return False
-        self.saved_samples += saved.num_rows
-        if not retry_failed or saved["error"].null_count == saved.num_rows:
+        is_whole = not retry_failed or saved["error"].null_count == saved.num_rows
+        # Added samples have no fixed place, so such a shard is computed again as a whole.
+        if not is_whole and self._suite.adds_samples:
+            return False
+        self.saved_samples += len(expected)
+        if is_whole:
             return True
         failed = set(_keys(saved.filter(saved["error"].is_valid())))
         keys = map(self._suite.sample_keys, rows.to_pylist())

@@ -1,5 +1,6 @@
 """Choosing a back end, and checking what can be checked before any weights load."""
 
+import platform
 import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -60,7 +61,14 @@ class ModelSpec:
 
     def load(self, device: Device, threads: int | None = None) -> tuple[Model, Prompter]:
         """Load on this machine. `threads` is the number of CPU threads to compute with."""
-        prompter, settings, checkpoint = self.prompter(), self.settings, self.checkpoint
+        if device == "cuda" and self.checkpoint and not local_gpus():
+            raise InputError(
+                f"The worker on {platform.node()} was given a GPU, but torch can use none there. "
+                "Check the node's driver, and that its torch is a CUDA build. To compute on the "
+                "CPUs of such nodes, give --device cpu --gpus-per-worker 1."
+            )
+        prompter, checkpoint = self.prompter(), self.checkpoint
+        settings = self.settings.within_gpu_share() if device == "cuda" else self.settings
         tokenizer = prompter.tokenizer
         if checkpoint is None or tokenizer is None:
             from evalray.models.openai_backend import OpenAIModel

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -46,7 +47,20 @@ class ModelSettings(Settings):
         description="Most sequences that a worker decodes at once; by default, what memory allows.",
     )
     workers: Annotated[str | None, Flag("N|MIN:MAX"), Role.OPERATIONAL] = Field(
-        default=None, description="Model actors; by default as many as the GPUs hold, or one."
+        default=None,
+        description="Model actors; by default as many as the GPUs hold, or one. "
+        "A range grows with the cluster.",
+    )
+    gpus_per_worker: Annotated[float | None, Flag("GPUS"), Role.OPERATIONAL] = Field(
+        default=None,
+        ge=0.01,
+        description="GPUs that a model actor reserves; by default --tp-size. "
+        "Actors with a fraction share a GPU and its memory.",
+    )
+    accelerator_type: Annotated[str | None, Flag("NAME"), Role.OPERATIONAL] = Field(
+        default=None,
+        min_length=1,
+        description="On a cluster, use only GPUs of this type, as Ray names it: A10G, L4, H100.",
     )
     tp_size: Annotated[int, Flag("GPUS"), Role.OPERATIONAL] = Field(
         default=1,
@@ -54,7 +68,7 @@ class ModelSettings(Settings):
         description="GPUs per model actor: tensor parallel on vllm, layer by layer on torch.",
     )
     gpu_mem: Annotated[float, Flag("SHARE"), Role.OPERATIONAL] = Field(
-        default=0.9, gt=0, le=1, description="The share of each GPU's memory to use."
+        default=0.9, gt=0, le=1, description="The share of the worker's GPU memory to use."
     )
     max_model_len: Annotated[int | None, Flag("TOKENS")] = Field(
         default=None, ge=2, description="Most tokens in prompt plus output; by default the model's."
@@ -90,6 +104,33 @@ class ModelSettings(Settings):
             raise ValueError("write N or MIN:MAX, with 1 <= MIN <= MAX")
         return str(value)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _spread_over_the_gpus(cls, values: Any) -> Any:
+        """Several GPUs for a worker mean one model across them."""
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            if (gpus := int(float(values["gpus_per_worker"]))) > 1:
+                return {"tp_size": gpus, **values}
+        return values
+
+    @model_validator(mode="after")
+    def _check_gpus(self) -> Self:
+        gpus = self.gpus_per_worker
+        if gpus and gpus > 1 and not gpus.is_integer():
+            raise ValueError(
+                f"--gpus-per-worker {gpus:g}: give a fraction of 1, or a whole number."
+            )
+        if gpus and max(gpus, 1) != self.tp_size:
+            raise ValueError(
+                f"--tp-size {self.tp_size} and --gpus-per-worker {gpus:g} disagree: a worker "
+                "spreads its model over all its GPUs. Give one of them."
+            )
+        if self.backend == "openai" and (gpus or self.accelerator_type):
+            raise ValueError(
+                f"With --backend openai the server has the GPUs. Drop {self.gpu_flag}."
+            )
+        return self
+
     @model_validator(mode="after")
     def _check_backend(self) -> Self:
         if self.backend == "openai" and not self.base_url:
@@ -100,6 +141,20 @@ class ModelSettings(Settings):
             if getattr(self, name) and self.backend != "vllm":
                 raise ValueError(f"{flag_of(name)} needs --backend vllm.")
         return self
+
+    @property
+    def gpu_flag(self) -> str | None:
+        """A setting, as typed, that makes no sense without GPUs."""
+        if self.gpus_per_worker:
+            return f"--gpus-per-worker {self.gpus_per_worker:g}"
+        if self.tp_size > 1:
+            return f"--tp-size {self.tp_size}"
+        return self.accelerator_type and f"--accelerator-type {self.accelerator_type}"
+
+    def within_gpu_share(self) -> Self:
+        """`gpu_mem` is a share of the worker's part of a GPU. Engines want one of the whole."""
+        share = min(1, self.gpus_per_worker or 1)
+        return self.model_copy(update={"gpu_mem": self.gpu_mem * share}) if share < 1 else self
 
     @property
     def worker_range(self) -> tuple[int, int] | None:

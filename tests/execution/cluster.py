@@ -236,6 +236,7 @@ def _autoscaling_config(node_types):
         "available_node_types": types,
         "head_node_type": "ray.head.default",
         "idle_timeout_minutes": 5,
+        "cluster_synced_files": [],
         **{name: {} for name in ("auth", "file_mounts")},
         **{f"{name}_commands": [] for name in commands},
     }

@@ -4,7 +4,10 @@ from hypothesis import strategies as st
 
 from evalray import TakedownSettings
 from evalray.errors import InputError
+from evalray.execution.hardware import Node
 from evalray.execution.plan import Hardware, make_plan
+from evalray.models.backends import ModelSpec
+from evalray.models.settings import ModelSettings
 
 
 def plan(hardware, **settings):
@@ -58,3 +61,103 @@ def test_no_plan_reserves_more_cpus_than_a_fixed_cluster_has(nodes, cores, gpus,
     made = plan(hardware, workers=min(workers, nodes * gpus or workers), metric_workers=scorers)
     assert sum(pool.cpus * pool.least for pool in (made.model, made.metrics)) <= hardware.cpus
     assert made.model.least <= nodes * (cores // made.model.cpus)
+
+
+HEAD = Node("head", 0, 0)
+L4, CPU = Node("l4", 8, 1, frozenset({"L4"}), count=4), Node("cpu", 8, 0, count=2)
+H100 = Node("h100", 64, 8, frozenset({"H100"}))
+FROM_ZERO = Hardware.of_cluster([HEAD], [L4, H100, CPU])
+UNKNOWN = Hardware.of_cluster([HEAD], open_ended=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "workers"),
+    [
+        ({}, 12),
+        ({"accelerator_type": "L4"}, 4),
+        ({"gpus_per_worker": 2}, 4),
+        ({"gpus_per_worker": 0.4, "accelerator_type": "H100"}, 16),
+        ({"gpus_per_worker": 0.1, "accelerator_type": "L4"}, 40),
+    ],
+)
+def test_a_range_grows_to_what_the_node_types_hold(settings, workers):
+    made = plan(FROM_ZERO, workers="1:99", **settings)
+    assert (made.model.device, made.model.least, made.model.most) == ("cuda", 1, workers)
+    assert made.metrics.labels == {"ray.io/node-group": "!in(l4,h100)"}
+    assert made.metrics.most * made.metrics.cpus <= 16
+
+
+@pytest.mark.parametrize(
+    ("hardware", "settings", "told"),
+    [
+        (FROM_ZERO, {"accelerator_type": "A100"}, "Choose from H100, L4"),
+        (FROM_ZERO, {"accelerator_type": "L4", "gpus_per_worker": 2}, "the 0 that fit"),
+        (FROM_ZERO, {"accelerator_type": "L4", "device": "cpu"}, "L4 needs GPUs"),
+        (Hardware.of_cluster([HEAD], [CPU]), {"device": "cuda"}, "no GPU"),
+        (Hardware((8,), (0,), 0), {"gpus_per_worker": 0.5}, "0.5 needs GPUs"),
+        (Hardware((8,), (1,), 1), {"accelerator_type": "L4"}, "nodes of a cluster"),
+        (UNKNOWN, {}, "Give --device cuda or --device cpu"),
+    ],
+)
+def test_what_the_hardware_cannot_give_is_refused(hardware, settings, told):
+    with pytest.raises(InputError, match=told):
+        plan(hardware, **settings)
+
+
+def test_unknown_nodes_are_asked_for_and_the_metrics_cannot_crowd_the_model_out():
+    made = plan(UNKNOWN, device="cuda", workers="2:6")
+    assert (made.model.most, made.model.gpus, made.model.cpus, made.metrics.cpus) == (6, 1, 0, 1)
+
+
+def test_a_small_cpu_node_does_not_hold_back_many_gpus():
+    made = plan(Hardware.of_cluster([Node("small", 2, 0), H100]))
+    assert (made.metrics.most, made.metrics.labels) == (32, {})
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 20), st.integers(0, 4)), min_size=1, max_size=4),
+    st.integers(1, 9),
+    st.none() | st.integers(1, 9),
+    st.randoms(),
+)
+def test_each_stage_gets_a_worker_whatever_the_order_of_placing(sizes, most, scorers, random):
+    nodes = [HEAD, *(Node(f"n{at}", *size) for at, size in enumerate(sizes))]
+    made = plan(Hardware.of_cluster(nodes), workers=f"1:{most}", metric_workers=scorers)
+    free, placed = {node.name: [node.cpus, node.gpus] for node in nodes}, set()
+    actors = [made.model] * made.model.most + [made.metrics] * made.metrics.most
+    for pool in random.sample(actors, len(actors)):
+        barred = "".join(pool.labels.values())
+        room = [name for name, (c, g) in free.items() if c >= pool.cpus and g >= pool.gpus]
+        if room := [name for name in room if name not in barred]:
+            name = random.choice(room)
+            assert name != "head"
+            free[name] = [free[name][0] - pool.cpus, free[name][1] - pool.gpus]
+            placed.add(id(pool))
+    assert len(placed) == 2
+
+
+def test_whole_gpus_are_the_tensor_parallel_size_and_a_fraction_shares_the_memory():
+    assert ModelSettings.parse({"model": "m", "gpus_per_worker": "4"}).tp_size == 4
+    shared = ModelSettings(model="m", gpus_per_worker=0.5, gpu_mem=0.8)
+    assert shared.within_gpu_share().gpu_mem == 0.4
+
+
+@pytest.mark.parametrize(
+    ("settings", "told"),
+    [
+        ({"gpus_per_worker": 0.5, "tp_size": 2}, "disagree"),
+        ({"gpus_per_worker": 4, "tp_size": 2}, "disagree"),
+        ({"gpus_per_worker": 1.5}, "or a whole number"),
+        ({"gpus_per_worker": "inf"}, "finite"),
+        ({"gpus_per_worker": 1, "backend": "openai", "base_url": "http://x"}, "server has the"),
+    ],
+)
+def test_gpu_settings_that_contradict_are_refused(settings, told):
+    with pytest.raises(InputError, match=told):
+        ModelSettings.parse({"model": "m", **settings})
+
+
+def test_a_gpu_that_torch_cannot_use_is_never_swapped_for_the_cpu(tiny_model, monkeypatch):
+    monkeypatch.setattr("evalray.models.backends.local_gpus", lambda: 0)
+    with pytest.raises(InputError, match="--device cpu --gpus-per-worker 1"):
+        ModelSpec.find(ModelSettings(model=tiny_model)).load("cuda")

@@ -1,0 +1,63 @@
+"""What --dry-run shows: the size of a run and its plan, before anything loads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from evalray.execution.hardware import counted
+from evalray.execution.spool import Spool
+from evalray.suites.base import Suite
+
+_ROWS_TO_COUNT = 256
+
+
+@dataclass(frozen=True)
+class Tokens:
+    prompt: int
+    most_output: int
+    # Counted on rows spread evenly over the input, and scaled up.
+    estimated: bool
+
+
+@dataclass(frozen=True)
+class Preview:
+    suite: str
+    rows: int
+    samples: int
+    groups: list[str]
+    shards: int
+    # None where the suite runs no model, or a server keeps the tokenizer.
+    tokens: Tokens | None
+    plan: str
+    output: str
+    saved_shards: int
+
+    def __str__(self) -> str:
+        size = f"{counted(self.samples, 'sample')} in {counted(self.shards, 'shard')}"
+        tokens = "not counted, with no tokenizer here"
+        if own := self.tokens:
+            about = "about " if own.estimated else ""
+            tokens = f"{about}{own.prompt:,} in prompts, and up to {own.most_output:,} generated"
+        saved = (
+            f", where {self.saved_shards:,} of the shards are saved" if self.saved_shards else ""
+        )
+        lines = {
+            "Rows": f"{self.rows:,}, which make {size}",
+            "Groups": ", ".join(self.groups),
+            "Tokens": tokens,
+            "Plan": self.plan,
+            "Output": f"{self.output}{saved}",
+        }
+        table = "".join(f"\n  {name:<8}{text}" for name, text in lines.items())
+        return f"Dry run of {self.suite}: no weights were loaded, and no run was written.{table}"
+
+
+def count_tokens(suite: Suite[Any], spool: Spool) -> Tokens | None:
+    some = min(spool.rows, _ROWS_TO_COUNT)
+    rows = (spool.shard(at * spool.rows // some, 1).to_pylist()[0] for at in range(some))
+    counts = list(filter(None, map(suite.count_tokens, rows)))
+    if not counts:
+        return None
+    prompt, output = (
+        round(sum(column) * spool.rows / some) for column in zip(*counts, strict=True)
+    )
+    return Tokens(prompt, output, estimated=some < spool.rows)

@@ -1,0 +1,169 @@
+"""`ray job submit` on a head that offers nothing, and workers that cannot see its disk."""
+
+import json
+import shutil
+import sys
+
+import pandas as pd
+import pytest
+
+from tests.commands import invoke, write_corpus
+from tests.execution.cluster import HEAD_ADDRESS, ROOT, Cluster, copy_project, wait_for
+
+pytestmark = pytest.mark.cluster
+
+# A row waits while SIGNALS/hold-ROW exists.
+OWN = """
+import os, sys, time
+from pathlib import Path
+from evalray.methods import Method
+
+sys.path.insert(0, str(Path(__file__).parent))
+from own_helpers import rows
+
+class Signalled(Method):
+    def rewrite(self, message):
+        from own_helpers.places import SIGNALS
+
+        if sys.argv[0].endswith("worker.py"):
+            row = rows.number(message.user)
+            Path(SIGNALS, f"at-{row}-on-{os.environ['NODE_NAME']}").touch()
+            while Path(SIGNALS, f"hold-{row}").exists():
+                time.sleep(0.1)
+        return message
+"""
+ROWS = """
+STARTS = {!r}
+
+def number(prompt):
+    return next(row for row, start in enumerate(STARTS) if start in prompt)
+"""
+WITHOUT_A_NODE = """
+from dataclasses import replace
+from evalray import TakedownSettings
+from evalray.execution.executor import open_executor
+from tests.execution.stages import Ledger, Metrics, Model
+
+settings = TakedownSettings(model="unused", data="unused", workers=2, metric_workers=1)
+ledger = Ledger(24)
+work = ledger.work(Model(1), Metrics())
+with open_executor(settings) as executor:
+    executor.run(replace(work, on_loaded=lambda _: print(flush=True)))
+ledger.assert_each_row_once()
+assert not ledger.failed
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster"), hidden=[ROOT / "tests"]) as started:
+        started.cpu = started.add_worker("cpu", cpus=1)
+        started.gpu = started.add_worker("gpu", cpus=1, gpus=1)
+        yield started
+
+
+@pytest.fixture(scope="module")
+def signals(tmp_path_factory):
+    return tmp_path_factory.mktemp("signals")
+
+
+@pytest.fixture(scope="module")
+def project(cluster, signals, tiny_model, tiny_encoder):
+    """The data and the user's code lie outside the working directory, on the head alone."""
+    project, own = copy_project(cluster.home / "project"), cluster.home / "own"
+    data = write_corpus(cluster.home / "corpus.jsonl", 24)
+    starts = [json.loads(line)["text"][:60] for line in data.read_text().splitlines()]
+    (own / "own_helpers").mkdir(parents=True)
+    (own / "signalled.py").write_text(OWN)
+    (own / "own_helpers/__init__.py").touch()
+    (own / "own_helpers/rows.py").write_text(ROWS.format(starts))
+    (own / "own_helpers/places.py").write_text(f"SIGNALS = {str(signals)!r}")
+    methods = [f"{own}/signalled.py:Signalled", "memfree:n=2", "memfree:n=2,unit=word", "rcad"]
+    settings = {"model": tiny_model, "encoder": tiny_encoder, "data": str(data), "method": methods}
+    settings |= {"hint-words": 20, "truth-words": 20, "completion-len": 12, "temperature": 0.8}
+    settings |= {"device": "cpu", "gpus-per-worker": 1, "shard-size": 4, "dtype": "float32"}
+    (project / "jobs/takedown.yaml").write_text(json.dumps(settings))
+    return project
+
+
+def workers(node):
+    return node.processes("StageActor")
+
+
+def test_a_model_folder_that_only_the_head_has_is_reported(cluster, project, tiny_encoder):
+    encoder = shutil.copytree(tiny_encoder, cluster.home / "encoder")
+    job = cluster.submit(project, "jobs/takedown.py", "--encoder", encoder, "-o", "refused")
+    log, _ = job.communicate(timeout=200)
+
+    assert f"Error: The node {cluster.cpu.address} cannot see the model folder {encoder}." in log
+    assert "exit code 2" in log
+    assert json.loads((cluster.home / "evalray/refused/manifest.json").read_text())["runtime"] == {}
+    assert not (cluster.gpu.home / "cache/carried").exists()
+
+
+def test_a_job_loses_an_actor_a_node_and_its_driver_but_no_row(cluster, project, signals, tmp_path):
+    def saved():
+        paths = cluster.home.glob("evalray/runs/takedown-*/samples/*.parquet")
+        return {path: path.stat().st_mtime_ns for path in paths}
+
+    def reach(name):
+        wait_for(lambda: (signals / name).exists() or job.poll() is not None)
+        assert job.poll() is None, job.stdout.read()
+
+    for name in ("hold-5", "hold-13", "hold-17", "hold-21"):
+        (signals / name).touch()
+    job = cluster.submit(project, "jobs/takedown.py")
+
+    reach("at-5-on-gpu")
+    wait_for(saved)
+    assert [len(workers(node)) for node in (cluster.head, cluster.gpu, cluster.cpu)] == [0, 1, 1]
+    reach("at-13-on-gpu")
+    (signals / "at-13-on-gpu").rename(signals / "before")
+    workers(cluster.gpu)[0].kill()
+    (signals / "hold-5").unlink()
+
+    reach("at-13-on-gpu")
+    cluster.gpu.kill()
+    (signals / "hold-13").unlink()
+    cluster.gpu = cluster.add_worker("new", cpus=1, gpus=1)
+
+    reach("at-21-on-new")
+    wait_for(lambda: len(saved()) == 4)
+    for driver in cluster.head.processes("python3 jobs/takedown.py"):
+        driver.kill()
+    first_log, before = job.communicate(timeout=60)[0], saved()
+    for name in ("hold-17", "hold-21"):
+        (signals / name).unlink()
+    job = cluster.submit(project, "jobs/takedown.py", "--workers", 2, "--gpus-per-worker", 0.5)
+    log, _ = job.communicate(timeout=300)
+    print(first_log, log)
+
+    assert job.returncode == 0
+    assert "plan: 1 model worker with 1 GPU, computing on the CPU; 1 metrics worker" in first_log
+    assert "A model worker on 10.77.0.3 died while computing 8 rows." in first_log
+    assert "A model worker was lost with the node 10.77.0.3." in first_log
+    assert "plan: 2 model workers, each with 0.5 GPUs" in log
+    assert "Resuming: 64 samples are saved already." in log
+    assert "memfree:n=2" in log.partition("96/96 saved")[2]
+    assert before.items() <= saved().items()
+    assert list((cluster.gpu.home / "cache/carried").glob("*/own/own_helpers/places.py"))
+
+    settings = json.loads((project / "jobs/takedown.yaml").read_text())
+    del settings["gpus-per-worker"]
+    (tmp_path / "inline.yaml").write_text(json.dumps(settings | {"executor": "inline"}))
+    assert not invoke("takedown", "--config", tmp_path / "inline.yaml", "-o", tmp_path).exit_code
+    rows, expected = map(pd.read_parquet, (min(before).parent, tmp_path / "samples"))
+    assert len(rows) == rows["output"].count() == 96
+    pd.testing.assert_frame_equal(rows, expected, atol=1e-5)
+
+
+def test_the_other_workers_finish_for_a_node_that_never_returns(cluster):
+    doomed = cluster.add_worker("doomed", cpus=1, gpus=1)
+    environment = {"RAY_ADDRESS": HEAD_ADDRESS}
+    run = cluster.head.spawn(sys.executable, "-c", WITHOUT_A_NODE, cwd=ROOT, env=environment)
+    assert [run.stdout.readline() for _ in range(3)] == ["\n"] * 3
+    doomed.kill()
+    said, _ = run.communicate(timeout=120)
+
+    assert run.returncode == 0, said
+    assert f"A model worker was lost with the node {doomed.address}." in said
