@@ -84,14 +84,14 @@ def throughput(options, _):
     with serving("-m", options.model, "--method", METHOD, "--dtype", "float32") as (server, _):
         rates = {}
         for clients in (1, 16):
-            before, start = server.metric("tokens_total", kind="completion"), time.perf_counter()
+            before = server.metric("tokens_total", kind="completion")
             bodies = [
                 {"prompt": prompt, "max_tokens": options.tokens, "stream": True, "seed": seed}
                 for seed, prompt in enumerate(prompts(clients, 30))
             ]
             flags = ["-c", 1, "-n", options.rounds, "-t", 0]
             rows = rows_of([hey(server, body, *flags) for body in bodies])
-            seconds = time.perf_counter() - start
+            seconds = max(float(row["offset"]) + float(row["response-time"]) for row in rows)
             assert [row["status-code"] for row in rows] == ["200"] * clients * options.rounds
             rates[clients] = (server.metric("tokens_total", kind="completion") - before) / seconds
             # The server sends no byte before the first text.
@@ -113,15 +113,13 @@ def overload(options, folder):
     flags = [part for method in methods for part in ("--method", method)]
     with serving(*tiny_models(folder), *flags, "--max-requests", 16) as (server, command):
         body, seconds = {"prompt": prompts(1, 30)[0], "max_tokens": 200}, options.seconds
-        pace = ["-z", f"{seconds}s", "-c", 16, "-q", 1]
+        pace = ["-z", f"{seconds}s", "-c", 12, "-q", 1]
         generators = [
             hey(server, body | {"model": method, "stream": bool(index % 2)}, *pace)
             for index, method in enumerate(methods)
         ]
         # These clients hang up after a second, and so leave no row.
-        generators.append(
-            hey(server, body | {"stream": True}, "-z", f"{seconds}s", "-c", 1, "-q", 1, "-t", 1)
-        )
+        generators.append(hey(server, body | {"stream": True}, *pace, "-t", 1))
         memory, waits, start = [], [], time.monotonic()
         while time.monotonic() - start < seconds:
             asked = time.perf_counter()

@@ -15,13 +15,13 @@ def build(args: Mapping[str, Any]) -> "Application":
     """The application for `serve run`. `args` holds the settings, under their flags' names."""
     from evalray.execution.executor import local_hardware
     from evalray.execution.session import RaySession
-    from evalray.serve.access import Keys
+    from evalray.serve.access import Keys, require_guarded
     from evalray.serve.blueprint import Blueprint
-    from evalray.serve.deployment import application, require_guarded_proxy
+    from evalray.serve.deployment import application, proxy_address
 
     settings = ServeSettings.parse({key.replace("-", "_"): value for key, value in args.items()})
     cluster = RaySession(None).hardware()
     if cluster:
         # Each replica checks this too, but only after Serve has tried to start it several times.
-        require_guarded_proxy(Keys.from_environment(), settings.no_auth)
+        require_guarded(proxy_address()[0], Keys.from_environment(), settings.no_auth)
     return application(Blueprint.check(settings, cluster or local_hardware()))

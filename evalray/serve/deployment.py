@@ -11,6 +11,7 @@ from typing import Any
 from fastapi import FastAPI
 from ray import serve
 from ray.experimental import internal_kv
+from ray.serve.config import HTTPOptions
 from ray.serve.context import _get_global_client
 
 from evalray.errors import EvalrayError
@@ -52,14 +53,15 @@ def application(blueprint: Blueprint, log: Path | None = None, **options: Any) -
         logging_config={"enable_access_log": False},
         **options,
     )
-    return deployment.bind(blueprint, log)
+    bound: serve.Application = deployment.bind(blueprint, log)
+    return bound
 
 
-def require_guarded_proxy(keys: Keys, no_auth: bool) -> None:
-    """Asks Serve itself where it listens: under a config file without a host, everywhere."""
+def proxy_address() -> tuple[str, int]:
+    """Where Serve really listens. Whoever started it decided, and no host means every address."""
     client = _get_global_client(raise_if_no_controller_running=False)
-    if client and client.http_config.host:
-        require_guarded(client.http_config.host, keys, no_auth)
+    options = client.http_config if client else HTTPOptions()
+    return options.host or "localhost", options.port
 
 
 class Replica:
@@ -69,7 +71,7 @@ class Replica:
         name = context.replica_id.unique_id
         _log_to(log, name)
         keys = blueprint.keys.or_else(Keys.from_environment())
-        require_guarded_proxy(keys, blueprint.settings.no_auth)
+        require_guarded(proxy_address()[0], keys, blueprint.settings.no_auth)
         self._service = Service(blueprint, name, keys)
         self._board = _Board(context.app_name, name, self._service.monitor)
 

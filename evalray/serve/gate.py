@@ -34,7 +34,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        path, status = get_route_path(scope), None
+        path, status, cleanup = get_route_path(scope), None, ExitStack()
 
         async def sign(message: Message) -> None:
             nonlocal status
@@ -43,10 +43,13 @@ class Gate:
                 headers = MutableHeaders(scope=message)
                 headers["x-evalray-replica"] = self._service.name
                 headers["x-content-type-options"] = "nosniff"
+            elif not message.get("more_body"):
+                # A caller who asks again at once finds the place free.
+                cleanup.close()
             await send(message)
 
         try:
-            with ExitStack() as cleanup:
+            with cleanup:
                 scope[CLEANUP], headers = cleanup, Headers(scope=scope)
                 self._check_caller(path, headers, scope)
                 body = await self._read_body(headers, receive)

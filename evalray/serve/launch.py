@@ -35,35 +35,43 @@ def run_server(settings: CommandSettings, on_ready: Callable[[str], None]) -> No
         blueprint = Blueprint.check(settings, hardware)
         logger.info("Starting Ray Serve and loading the model")
         session.start(hardware.cpus, sum(hardware.node_gpus))
+        if cluster:
+            # A private Ray takes a half-started application with it, and a cluster does not.
+            cleanup.callback(_withdraw)
         log = None if cluster else cleanup.enter_context(_relayed_log())
-        on_ready(cleanup.enter_context(_deployed(blueprint, settings, log)))
+        host, port = _deploy(blueprint, settings, log)
         with suppress(KeyboardInterrupt):
+            on_ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
             while True:
                 time.sleep(3600)
-        logger.info("Stopping")
+        logger.info("Stopping once the open replies have ended")
+        _withdraw()
 
 
-@contextmanager
-def _deployed(blueprint: Blueprint, settings: CommandSettings, log: Path | None) -> Iterator[str]:
+def _deploy(blueprint: Blueprint, settings: CommandSettings, log: Path | None) -> tuple[str, int]:
     from ray import serve
 
-    from evalray.serve.deployment import NAME, application
+    from evalray.serve.deployment import NAME, application, proxy_address
 
-    logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
-    host, port = settings.host, settings.port
+    logging.getLogger("ray.serve").disabled = True
     try:
-        serve.start(http_options={"host": host, "port": port})
+        serve.start(http_options={"host": settings.host, "port": settings.port})
         # A model that cannot load fails the same way each time.
         serve.run(application(blueprint, log, max_constructor_retry_count=1), name=NAME)
     except RuntimeError as error:
         reasons = _OWN_ERROR.findall(str(error)) or str(error).strip().splitlines()
         raise EvalrayError(f"The server did not start. {reasons[-1]}") from None
-    else:
-        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    finally:
-        # Not all of Serve: on a cluster it may run other applications.
-        with suppress(Exception):
-            serve.delete(NAME)
+    return proxy_address()
+
+
+def _withdraw() -> None:
+    """Only our application: on a cluster, Serve may run others."""
+    from ray import serve
+
+    from evalray.serve.deployment import NAME
+
+    with suppress(Exception):
+        serve.delete(NAME)
 
 
 @contextmanager

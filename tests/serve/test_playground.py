@@ -41,7 +41,7 @@ def test_methods_answer_side_by_side_with_copied_spans_marked(page, server):
     prompt = tiny.prose(1, 10)
     copied = server.text("none", prompt, 20)
     quote = " ".join(copied.split()[5:15])
-    server.protect(quote, id=MARKUP)
+    server.protect(f" {quote}", id=MARKUP)
 
     generate(page, server, prompt, 20)
     card(page, SLOW).get_by_text("20 tokens").wait_for()
