@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from evalray.errors import EvalrayError, InputError
+from evalray.errors import EvalrayError
 from evalray.methods import Message
 from evalray.models.backends import ModelSpec
 from evalray.models.contract import Decoding, GenerateRequest, Generation, Model
@@ -93,11 +93,6 @@ class JudgeSpec:
         backend, url = settings.judge_backend, settings.judge_base_url
         if backend == "auto":
             backend = "openai" if url else "torch"
-        if backend == "vllm" and beside.backend in ("auto", "vllm"):
-            raise InputError(
-                "A worker holds one vLLM engine, so --judge-backend vllm needs --backend torch. "
-                "Or start the judge with `vllm serve`, and give --judge-base-url."
-            )
         share = 0 if url else settings.judge_gpu_mem
         values = {"model": settings.judge, "backend": backend, "base_url": url, "device": "auto"}
         values |= beside.model_dump(include=_SHARED)

@@ -6,6 +6,7 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from evalray.errors import GateError, InputError, did_you_mean
 from evalray.report.run import Run
@@ -146,7 +147,7 @@ def _judge(gate: Gate, run: Run, group: str) -> tuple[bool, str]:
     return passed, f"{group} has {gate.name} {shown.removesuffix('.0')}"
 
 
-def _lost(run: Run, counts: dict[str, int]) -> int:
+def _lost(run: Run, counts: dict[str, Any]) -> int:
     if not any(counts[name] for name in LOSSES):
         return 0
     # The counts can overlap, so only the rows can tell.

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,8 @@ from numpy.typing import NDArray
 from evalray.errors import InputError, did_you_mean
 from evalray.report.run import Run
 from evalray.runs.location import holds_run
-from evalray.settings import flag_of
+from evalray.settings import Role, flag_of, role_of
+from evalray.suites import find_suite
 from evalray.suites.analysis import Basis, Metric
 
 # A run, its folder, or "RUN:GROUP".
@@ -139,7 +141,10 @@ def settings_notes(runs: Sequence[Run]) -> list[str]:
         {key for key, value in m.identity.items() if (key, value) in m.settings.items()}
         for m in (run.manifest for run in runs)
     ]
-    keys = set.intersection(*plain) - {basis.key for basis in runs[0].analysis.bases}
+    keys = set.intersection(*plain)
+    # A later setting is in the identity only where it is not at its default.
+    keys |= {key for key in set.union(*plain) if all(key in _later(run) for run in runs)}
+    keys -= {basis.key for basis in runs[0].analysis.bases}
     differences = [
         f"{flag_of(key)} ({', '.join(values)})"
         for key in sorted(keys)
@@ -150,8 +155,14 @@ def settings_notes(runs: Sequence[Run]) -> list[str]:
 
 def _values(runs: Sequence[Run], key: str) -> list[str]:
     """The distinct ones, in the runs' order."""
-    found = (json.dumps(run.manifest.identity.get(key), sort_keys=True) for run in runs)
-    return list(dict.fromkeys(found))
+    found = ({**_later(run), **run.manifest.identity}.get(key) for run in runs)
+    return list(dict.fromkeys(json.dumps(value, sort_keys=True) for value in found))
+
+
+def _later(run: Run) -> dict[str, Any]:
+    """The defaults of the settings that older runs lack."""
+    fields = find_suite(run.manifest.suite).settings.model_fields.items()
+    return {name: field.default for name, field in fields if role_of(field) is Role.LATER}
 
 
 def _split(text: str) -> tuple[str, str | None]:

@@ -1,6 +1,3 @@
-import pytest
-
-from evalray.errors import InputError
 from evalray.methods import Message
 from evalray.models import ModelSettings
 from evalray.models.judge import JudgeSettings, JudgeSpec, fill, placeholders
@@ -31,5 +28,3 @@ def test_a_local_judge_has_a_share_of_the_gpu_and_a_server_has_none(tiny_model):
     remote = JudgeSpec.find(JudgeSettings(judge="j", judge_base_url="http://localhost:1"), beside)
     own = remote.model.settings
     assert (remote.gpu_mem, own.retries, own.backend) == (0, 9, "openai")
-    with pytest.raises(InputError, match="one vLLM engine"):
-        JudgeSpec.find(JudgeSettings(judge=tiny_model, judge_backend="vllm"), beside)

@@ -113,6 +113,12 @@ def test_settings_that_could_explain_a_change_are_named(make, tmp_path):
     assert compare_runs(a, make("scored", LOW, suite="score")).notes == []
 
 
+def test_a_later_setting_is_named_though_only_one_run_records_it(make):
+    a, b = make("a", HIGH), make("b", LOW, settings={"no_cnn": True})
+    notes = compare_runs(a, b, metrics=["lcs_word"]).notes
+    assert notes == ["The runs' settings differ: --no-cnn (false, true)."]
+
+
 def test_the_regression_gate(make):
     low, high = make("low", LOW), make("high", HIGH)
     evalray("compare", low, low, GATE)
