@@ -1,42 +1,53 @@
-"""The n-gram filter and the quote index on real articles, against plain Python structures.
+"""Building, asking and changing a blocklist of real articles, against plain Python structures.
 
-python benchmarks/blocklist.py --data FOLDER
+python benchmarks/blocklist.py --data FOLDER [--redis URL]
+
+With --redis, it replaces the blocklist at that URL.
 """
 
 import argparse
+import os
 import random
+import statistics
+import subprocess
 import sys
 import tempfile
 import time
-import zlib
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
+from queue import Queue
 from typing import Any
 
-from evalray.blocklist import QuoteIndex, build_blocklist
-from evalray.blocklist.filter import NgramFilter
-from evalray.blocklist.filter_writer import FilterWriter
+from evalray.blocklist import (
+    Blocklist,
+    QuoteIndex,
+    add_documents,
+    build_blocklist,
+    remove_documents,
+)
+from evalray.blocklist.live import LiveBlocklist
+from evalray.blocklist.protected import ProtectedText
 from evalray.data import Document, Source, read_documents
 from evalray.metrics.words import words
+from evalray.models.tokenizer import Tokenizer, load_tokenizer
 
 ARTICLES = Path("cotaeval/newsqa/forget_set_1000.json.gz")
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 N = 6
-VOCABULARY = 49_152
+ADDS = 100
 TARGET_NGRAMS_PER_SECOND = 1e6
+TARGET_SECONDS_TO_FOLLOW = 2.0
 
 
 class Pretokenised:
-    """One id per word, worked out beforehand so that no timing includes tokenising."""
+    """The ids are worked out beforehand, so that no timing includes tokenising."""
 
-    name = fingerprint = "words"
-
-    def __init__(self, documents: list[Document]) -> None:
-        self.ids = {
-            document.text: [
-                zlib.crc32(word.encode()) % VOCABULARY for word in document.text.split()
-            ]
-            for document in documents
-        }
+    def __init__(self, tokenizer: Tokenizer, documents: list[Document]) -> None:
+        self.name, self.fingerprint = tokenizer.name, tokenizer.fingerprint
+        self.size = tokenizer.size
+        texts = [document.text for document in documents]
+        self.ids = dict(zip(texts, tokenizer.encode_texts(texts), strict=True))
 
     def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
         return [self.ids[text] for text in texts]
@@ -59,18 +70,7 @@ def compare(
     print(f"  {name:<16}{each:>9,.1f} us, plain {plain_each:>9,.1f} us{plain_each / each:>8.2f}x")
 
 
-def write_filter(path: Path, documents: list[Document], tokenizer: Pretokenised) -> NgramFilter:
-    """The filter's share of `build_blocklist`."""
-    with tempfile.TemporaryFile(dir=path.parent) as spool:
-        writer = FilterWriter(path, tokenizer, N, spool)
-        for document in documents:
-            writer.add(document.text)
-        writer.flush()
-        writer.create(1e-6, None, {"digest": ""})
-    return NgramFilter.open(path)
-
-
-def measure_filter(folder: Path, documents: list[Document], tokenizer: Pretokenised) -> bool:
+def measure_build(folder: Path, documents: list[Document], tokenizer: Pretokenised) -> float:
     def build_table() -> dict[tuple[int, ...], set[int]]:
         table: dict[tuple[int, ...], set[int]] = {}
         for ids in tokenizer.ids.values():
@@ -78,26 +78,35 @@ def measure_filter(folder: Path, documents: list[Document], tokenizer: Pretokeni
                 table.setdefault(tuple(ids[last - N + 1 : last]), set()).add(ids[last])
         return table
 
-    ngrams, seconds = timed(lambda: write_filter(folder / "filter", documents, tokenizer))
-    table, plain_seconds = timed(build_table)
-    count = ngrams.header.count
-    print(f"Filter of {count:,} {N}-grams; plain is a dict of sets in one process's memory")
+    def build() -> Blocklist:
+        return build_blocklist(folder / "list", documents, tokenizer, N, overwrite=True)
+
+    build_blocklist(folder / "list", documents[:1], tokenizer, N)
+    seconds = statistics.median(timed(build)[1] for _ in range(3))
+    built, (table, plain_seconds) = Blocklist.open(folder / "list"), timed(build_table)
+    count = sum(max(len(ids) - N + 1, 0) for ids in tokenizer.ids.values())
+    size = sum(file.stat().st_size for file in built.index.path.iterdir())
+    print(f"Blocklist of {count:,} {N}-grams; plain is a dict of sets, with no index and no files")
     print(f"  build           {count / seconds:>9,.0f} n-grams/s{plain_seconds / seconds:>8.2f}x")
-    print(f"  size            {ngrams.path.stat().st_size / count:>9.1f} bytes per n-gram")
-    prefixes = [list(prefix) for prefix in random.Random(0).sample(list(table), 5000)]
+    print(f"  size            {size / sum(map(len, tokenizer.ids)):>9.1f} bytes per character")
+
+    prefixes = [list(prefix) for prefix in random.Random(0).sample(list(table), 2000)]
     stored = [[*prefix, min(table[tuple(prefix)])] for prefix in prefixes]
-    compare("may_continue", ngrams.may_continue, lambda ids: tuple(ids) in table, prefixes)
-    compare("contains", ngrams.contains, lambda ids: ids[-1] in table[tuple(ids[:-1])], stored)
-    compare(
-        "blocked_after",
-        lambda ids: ngrams.blocked_after(ids, VOCABULARY).tolist(),
-        lambda ids: sorted(table[tuple(ids)]),
-        prefixes,
-    )
-    return bool(count / seconds >= TARGET_NGRAMS_PER_SECOND)
+    build_blocklist(folder / "grown", documents[:-ADDS], tokenizer, N)
+    for document in documents[-ADDS:]:
+        grown = add_documents(folder / "grown", [document], tokenizer)
+    for one in (built, grown):
+        ngrams = one.filter
+        rate = ngrams.header.current_error_rate
+        print(f" In {len(one.index.segments)} segments, with an error rate of {rate:.1e}")
+        compare("may_continue", ngrams.may_continue, lambda ids: tuple(ids) in table, prefixes)
+        compare("contains", ngrams.contains, lambda ids: ids[-1] in table[tuple(ids[:-1])], stored)
+        _, each = timed(lambda: [ngrams.blocked_after(ids, tokenizer.size) for ids in prefixes])  # noqa: B023
+        print(f"  blocked_after   {1e6 * each / len(prefixes):>9,.1f} us")
+    return count / seconds
 
 
-def measure_index(folder: Path, documents: list[Document]) -> None:
+def measure_index(index: QuoteIndex, documents: list[Document]) -> None:
     corpus = " \n ".join(["", *(" ".join(words(document.text)) for document in documents), ""])
 
     def plain_longest(text: str) -> int:
@@ -113,37 +122,71 @@ def measure_index(folder: Path, documents: list[Document]) -> None:
         quote = index.longest_quote(text)
         return quote.words if quote else 0
 
-    index, seconds = timed(lambda: QuoteIndex.build(folder / "index", documents))
-    size = sum(file.stat().st_size for file in index.path.iterdir())
     print(f"Index of {index.words:,} words; plain is substring search of the joined words")
-    print(f"  build           {seconds:>9.2f} s")
-    print(f"  size            {size / index.words:>9.1f} bytes per word")
     # Texts of 200 words, pieced together from five articles each.
     generator = random.Random(0)
     texts = [
         " ".join(" ".join(one.text.split()[100:140]) for one in generator.sample(documents, 5))
-        for _ in range(20)
+        for _ in range(10)
     ]
     compare("longest_quote", longest, plain_longest, texts)
+
+
+def measure_following(location: str, documents: list[Document], tokenizer: Tokenizer) -> float:
+    """From the start of an add until a follower has filters for two n, one of them derived."""
+    adds, earlier = documents[-20:], documents[:-20]
+    build_blocklist(location, earlier, tokenizer, N, overwrite=True)
+    arrivals: Queue[ProtectedText] = Queue()
+
+    def on_change(protected: ProtectedText) -> None:
+        protected.ngram_filter(N + 2)
+        arrivals.put(protected)
+
+    def until(count: int, change: Callable[..., Any], *arguments: Any) -> float:
+        start = time.perf_counter()
+        change(*arguments)
+        while arrivals.get(timeout=60).quote_indexes()[0].documents != count:
+            pass
+        return time.perf_counter() - start
+
+    with closing(LiveBlocklist(location, tokenizer)) as live:
+        live.current.ngram_filter(N + 2)
+        live.follow(on_change)
+        count, delays = live.status.documents, []
+        for document in adds:
+            count += 1
+            delays.append(until(count, add_documents, location, [document], tokenizer))
+        removal = until(count - 1, remove_documents, location, [earlier[0].id])
+        command = [sys.executable, "-m", "evalray", "blocklist", "add", location, "One more text."]
+        whole = until(count, subprocess.check_output, command)
+    print("Until a follower has the change")
+    print(f"  add             {statistics.median(delays):>9.2f} s, at worst {max(delays):.2f} s")
+    print(f"  the add command {whole:>9.2f} s, starting Python included")
+    print(f"  remove          {removal:>9.2f} s")
+    return max(delays)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds cotaeval/")
-    path = parser.parse_args().data / ARTICLES
+    parser.add_argument("--redis", help="where to time live changes; by default in a file")
+    arguments = parser.parse_args()
+    path = arguments.data / ARTICLES
     if not path.is_file():
         parser.error(f"{path} does not exist.")
-    documents = list(read_documents(Source(str(path), columns={"text": "answer"})))
-    tokenizer = Pretokenised(documents)
+    articles = read_documents(Source(str(path), columns={"text": "answer"}))
+    documents = list({article.text: article for article in articles}.values())
+    tokenizer = load_tokenizer(MODEL)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        build_blocklist(folder / "warm-up", documents[:1], tokenizer, N)
-        _, seconds = timed(lambda: build_blocklist(folder / "both", documents, tokenizer, N))
-        print(f"{len(documents)} articles: filter and index together in {seconds:.2f} s")
-        measure_index(folder, documents)
-        is_fast = measure_filter(folder, documents, tokenizer)
-    if not is_fast:
+        os.environ["EVALRAY_CACHE"] = str(folder / "cache")
+        speed = measure_build(folder, documents, Pretokenised(tokenizer, documents))
+        measure_index(Blocklist.open(folder / "list").index, documents)
+        delay = measure_following(arguments.redis or str(folder / "live"), documents, tokenizer)
+    if speed < TARGET_NGRAMS_PER_SECOND:
         sys.exit(f"Missed the target of {TARGET_NGRAMS_PER_SECOND:,.0f} n-grams a second.")
+    if delay > TARGET_SECONDS_TO_FOLLOW:
+        sys.exit(f"Missed the target of following within {TARGET_SECONDS_TO_FOLLOW:g} seconds.")
 
 
 if __name__ == "__main__":

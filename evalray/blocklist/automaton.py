@@ -21,14 +21,21 @@ _SPACE = ord(" ")
 
 
 def build(symbols: Ints) -> tuple[Ints, Ints]:
-    """Rows of states (and one to close the last edge list) and of edges, sorted for search."""
-    slots = np.full(1 << (4 * len(symbols)).bit_length(), -1, np.int32)
-    states, edges = _construct(symbols, slots)
-    del slots
-    order = np.argsort(edges[:, _SOURCE].astype(np.int64) << 32 | edges[:, _LABEL])
-    states[0, _EDGES] = 0
-    states[1:, _EDGES] = np.bincount(edges[:, _SOURCE], minlength=len(states) - 1).cumsum()
-    return states, edges[order, :_SOURCE]
+    """Rows of states (and one to close the last edge list) and of edges, sorted for search.
+
+    Building spends its time on cache misses. So states take the even rows of one table, each with
+    its first edge, often the only one, in the next row. Only the other edges, fewer than there are
+    symbols, follow at the end and go through a hash table.
+    """
+    others = 2 * (2 * len(symbols) + 2)
+    rows = np.empty((others + len(symbols) + 1, 4), np.int32)
+    slots = np.full(1 << (2 * len(symbols)).bit_length(), -1, np.int32)
+    last_state, free = _construct(symbols, rows, slots, others)
+    states, firsts = rows[: last_state + 1 : 2].copy(), rows[1 : last_state + 2 : 2]
+    edges = _sorted_edges(states, firsts, rows[others:free], int(symbols.max(initial=0)) + 1)
+    states[:, _LINK] >>= 1
+    edges[:, _TARGET] >>= 1
+    return states, edges
 
 
 @kernel
@@ -44,61 +51,95 @@ def _slot(slots: Ints, edges: Ints, source: int, label: int) -> int:
 
 
 @kernel
-def _connect(states: Ints, edges: Ints, edge: int, source: int, label: int, target: int) -> None:
-    edges[edge, _LABEL], edges[edge, _TARGET], edges[edge, _SOURCE] = label, target, source
-    edges[edge, _NEXT] = states[source, _EDGES]
-    states[source, _EDGES] = edge
+def _construct(symbols: Ints, rows: Ints, slots: Ints, free: int) -> tuple[int, int]:
+    def start(state: int, length: int, link: int, first_end: int) -> None:
+        rows[state, _LENGTH], rows[state, _LINK] = length, link
+        rows[state, _FIRST_END], rows[state, _EDGES] = first_end, 0
+        rows[state + 1, _LABEL] = rows[state + 1, _NEXT] = -1
 
+    def find(state: int, label: int) -> int:
+        if rows[state + 1, _LABEL] == label:
+            return state + 1
+        return -1 if rows[state + 1, _NEXT] < 0 else slots[_slot(slots, rows, state, label)]
 
-@kernel
-def _start(states: Ints, state: int, length: int, link: int, first_end: int) -> None:
-    states[state, _LENGTH], states[state, _LINK] = length, link
-    states[state, _FIRST_END], states[state, _EDGES] = first_end, -1
+    def connect(state: int, label: int, target: int, free: int) -> int:
+        edge = state + 1
+        if rows[state + 1, _LABEL] >= 0:
+            edge = slots[_slot(slots, rows, state, label)] = free
+            rows[edge, _NEXT], rows[state + 1, _NEXT] = rows[state + 1, _NEXT], edge
+            free += 1
+        rows[edge, _LABEL], rows[edge, _TARGET], rows[edge, _SOURCE] = label, target, state
+        rows[state, _EDGES] += 1
+        return free
 
-
-@kernel
-def _construct(symbols: Ints, slots: Ints) -> tuple[Ints, Ints]:
-    states = np.zeros((2 * len(symbols) + 2, 4), np.int32)
-    edges = np.empty((3 * len(symbols), 4), np.int32)
-    _start(states, 0, 0, -1, 0)
-    state_count, edge_count, last = 1, 0, 0
+    start(0, 0, -1, 0)
+    unused, last = 2, 0
     for position in range(len(symbols)):
-        label, state, last = symbols[position], last, state_count
-        _start(states, last, position + 1, 0, position)
-        state_count += 1
-        slot = 0
+        label, state, last, edge = symbols[position], last, unused, -1
+        start(last, position + 1, 0, position)
+        unused += 2
         while state >= 0:
-            slot = _slot(slots, edges, state, label)
-            if slots[slot] >= 0:
+            edge = find(state, label)
+            if edge >= 0:
                 break
-            slots[slot] = edge_count
-            _connect(states, edges, edge_count, state, label, last)
-            edge_count += 1
-            state = states[state, _LINK]
+            free = connect(state, label, last, free)
+            state = rows[state, _LINK]
         if state < 0:
             continue
-        known, length = edges[slots[slot], _TARGET], states[state, _LENGTH] + 1
-        if states[known, _LENGTH] == length:
-            states[last, _LINK] = known
+        known, length = rows[edge, _TARGET], rows[state, _LENGTH] + 1
+        if rows[known, _LENGTH] == length:
+            rows[last, _LINK] = known
             continue
         # Only the shorter runs of `known` also end here, so they move to a state of their own.
-        clone = state_count
-        _start(states, clone, length, states[known, _LINK], states[known, _FIRST_END])
-        state_count += 1
-        states[known, _LINK] = states[last, _LINK] = clone
-        edge = states[known, _EDGES]
+        clone = unused
+        start(clone, length, rows[known, _LINK], rows[known, _FIRST_END])
+        unused += 2
+        rows[known, _LINK] = rows[last, _LINK] = clone
+        edge = known + 1
         while edge >= 0:
-            slots[_slot(slots, edges, clone, edges[edge, _LABEL])] = edge_count
-            _connect(states, edges, edge_count, clone, edges[edge, _LABEL], edges[edge, _TARGET])
-            edge_count += 1
-            edge = edges[edge, _NEXT]
+            free = connect(clone, rows[edge, _LABEL], rows[edge, _TARGET], free)
+            edge = rows[edge, _NEXT]
         while state >= 0:
-            edge = slots[_slot(slots, edges, state, label)]
-            if edges[edge, _TARGET] != known:
+            edge = find(state, label)
+            if rows[edge, _TARGET] != known:
                 break
-            edges[edge, _TARGET] = clone
-            state = states[state, _LINK]
-    return states[: state_count + 1], edges[:edge_count]
+            rows[edge, _TARGET] = clone
+            state = rows[state, _LINK]
+    start(unused, 0, 0, 0)
+    return unused, free
+
+
+@kernel
+def _sorted_edges(states: Ints, firsts: Ints, others: Ints, labels: int) -> Ints:
+    """Two counting sorts, by label and by state. Each state's count becomes its first edge."""
+    places = np.zeros(labels + 1, np.int32)
+    for edge in range(len(others)):
+        places[others[edge, _LABEL] + 1] += 1
+    for label in range(labels):
+        places[label + 1] += places[label]
+    order = np.empty(len(others), np.int32)
+    for edge in range(len(others)):
+        order[places[others[edge, _LABEL]]] = edge
+        places[others[edge, _LABEL]] += 1
+    ends, total = np.empty(len(states), np.int32), 0
+    for state in range(len(states)):
+        ends[state], total = total, total + states[state, _EDGES]
+        states[state, _EDGES] = ends[state]
+    edges = np.empty((total, 2), np.int32)
+    for edge in order:
+        place = ends[others[edge, _SOURCE] >> 1]
+        edges[place, _LABEL], edges[place, _TARGET] = others[edge, _LABEL], others[edge, _TARGET]
+        ends[others[edge, _SOURCE] >> 1] += 1
+    for state in range(len(states)):
+        label, place = firsts[state, _LABEL], ends[state]
+        if label < 0:
+            continue
+        while place > states[state, _EDGES] and edges[place - 1, _LABEL] > label:
+            edges[place, _LABEL] = edges[place - 1, _LABEL]
+            edges[place, _TARGET] = edges[place - 1, _TARGET]
+            place -= 1
+        edges[place, _LABEL], edges[place, _TARGET] = label, firsts[state, _TARGET]
+    return edges
 
 
 @kernel

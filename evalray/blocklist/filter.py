@@ -67,10 +67,10 @@ class NgramFilter:
         self._files, self._headers = files, [stored for stored, _ in read]
         self._segments = Tables(read)
         self.tables = read[0][1] if read else {}  # The first segment's.
-        totals = {name: sum(own[name] for own in self._headers) for name in _SUMMED}
-        most = {name: max((own[name] for own in self._headers), default=0) for name in _PROBES}
+        totals: dict[str, Any] = {key: sum(own[key] for own in self._headers) for key in _SUMMED}
+        totals |= {key: max((own[key] for own in self._headers), default=0) for key in _PROBES}
         self.path = path
-        self.header = replace(header, **totals, **most)
+        self.header = replace(header, **totals)
         self.n = header.n
         self.digest = header.digest
 

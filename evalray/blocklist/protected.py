@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -95,11 +94,10 @@ class ProtectedText:
 
     def quote_indexes(self) -> list[QuoteIndex]:
         """One for each distinct corpus."""
-        if indexes := [one.index for one in chain(self._given.values(), self._built.values())]:
-            # What is built holds the same documents, however it is cut into segments.
-            return (
-                list({one.digest: one for one in indexes}.values()) if self._given else indexes[:1]
-            )
+        if self._given:
+            return list({one.index.digest: one.index for one in self._given.values()}.values())
+        if self._built:
+            return [next(iter(self._built.values())).index]
         with self._cached("quotes") as path:
             return [QuoteIndex.open(path) if path.exists() else self._build_index(path)]
 

@@ -1,14 +1,13 @@
 """One immutable file of a quote index: whole documents and the automaton of their words."""
 
 import hashlib
-from array import array
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from evalray.blocklist import automaton
@@ -17,6 +16,8 @@ from evalray.blocklist.storage import FileKind, encode, pack, unpack
 SEGMENT_FILE = FileKind(b"evalray.quotes\r\n", "quote index segment")
 SUFFIX = ".segment"
 TEXT_HASH_BYTES = 16
+
+Packed = tuple[automaton.Bytes, automaton.Longs]
 
 
 class Entry(NamedTuple):
@@ -69,7 +70,7 @@ class Segment:
             "edges": edges.ravel(),
             "text_hashes": np.frombuffer(b"".join(entry.text_hash for entry in entries), np.uint8),
         }
-        arrays["vocabulary"], arrays["vocabulary_offsets"] = pack(vocabulary)
+        arrays["vocabulary"], arrays["vocabulary_offsets"] = vocabulary
         arrays["names"], arrays["name_offsets"] = pack([entry.name for entry in entries])
         path = folder / f"{name_of(entries)}{SUFFIX}"
         SEGMENT_FILE.write(path, {"size": sum(entry.size for entry in entries)}, arrays)
@@ -100,16 +101,22 @@ class Segment:
             start = end + 1
 
 
-def _number_words(entries: Sequence[Entry]) -> tuple[list[str], automaton.Ints, automaton.Longs]:
+def _number_words(entries: Sequence[Entry]) -> tuple[Packed, automaton.Ints, automaton.Longs]:
     """The sorted vocabulary, the words as places in it, and the place of each document's end."""
     # The empty word ends each document. No text holds it, so no run crosses it.
-    numbers: dict[str, int] = defaultdict(count().__next__)
-    sequence, ends = array("i"), []
-    for entry in entries:
-        sequence.extend(map(numbers.__getitem__, entry.words.split()))
-        ends.append(len(sequence))
-        sequence.append(numbers[""])
-    # Code points sort as their UTF-8 bytes do, which is what the look-up compares.
-    vocabulary = sorted(numbers)
-    places = np.argsort([numbers[word] for word in vocabulary]).astype(np.int32)
-    return vocabulary, places[np.frombuffer(sequence, np.int32)], np.array(ends, np.int64)
+    data, offsets = pack([f"{entry.words} " if entry.words else "" for entry in entries])
+    # Going by way of buffers keeps Arrow from importing pandas.
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    split = pc.split_pattern(pa.Array.from_buffers(pa.large_binary(), len(entries), buffers), " ")
+    numbered = pc.dictionary_encode(split.values)
+    order = pc.array_sort_indices(numbered.dictionary)
+    vocabulary = numbered.dictionary.take(order)
+    places = np.argsort(_values(order, np.uint64)).astype(np.int32)
+    starts = np.frombuffer(vocabulary.buffers()[1], np.int64, len(vocabulary) + 1)
+    letters = np.frombuffer(vocabulary.buffers()[2] or b"", np.uint8, starts[-1])
+    ends = _values(split.offsets, np.int32)[1:].astype(np.int64) - 1
+    return (letters, starts), places[_values(numbered.indices, np.int32)], ends
+
+
+def _values(array: pa.Array, kind: type[np.integer]) -> NDArray[Any]:
+    return np.frombuffer(array.buffers()[1], kind, len(array))

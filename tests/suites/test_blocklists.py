@@ -29,13 +29,14 @@ def test_a_run_on_redis_keeps_its_version_and_no_password(small_run, tmp_path, t
         # Protecting the outputs themselves would change every one of them.
         results.append(invoke("blocklist", "add", url, "--text", " ".join(rows["output"])))
         finished = invoke(*run)
+        finished.exception = finished.exc_info = None
         interrupt()
         results.append(invoke(*run))
         pd.testing.assert_frame_equal(pd.read_parquet(folder / "samples"), rows)
         assert "goes on with the version it began with" in " ".join(results[-1].stderr.split())
         written = [file.read_bytes() for file in folder.rglob("*") if file.is_file()]
 
-        # A version that some process has open stays on its machine.
+        # A version that some process has open, if only in a traceback, stays on its machine.
         gc.collect()
         results.append(invoke("blocklist", "remove", url, "3"))
         interrupt()

@@ -1,0 +1,101 @@
+"""Building a blocklist's segments on Ray Data. Workers need no disk in common with the driver."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import cloudpickle
+import pyarrow as pa
+
+from evalray.blocklist import Tokenizing
+from evalray.blocklist.manifest import Manifest, Part
+from evalray.blocklist.parts import Compiler, compile_parts
+from evalray.blocklist.saved_tokenizer import SavedTokenizer
+from evalray.errors import InputError
+from evalray.execution.executor import Work, local_hardware
+from evalray.execution.plan import make_plan
+from evalray.execution.pools import RayExecutor
+from evalray.execution.progress import ProgressBar
+from evalray.execution.session import RaySession
+from evalray.files import replacing
+from evalray.settings import RunSettings
+from evalray.suites.base import Stage, Worker
+
+_FILES = pa.schema({"name": pa.string(), "content": pa.large_binary()})
+
+
+class SegmentStage(Stage):
+    """Turns the text of a segment into its other files."""
+
+    def __init__(self, manifest: Manifest, parts: Sequence[Part], tokenizer: Tokenizing) -> None:
+        self._manifest, self._tokenizer = manifest, tokenizer
+        self._parts = {part.text_file: part for part in parts}
+
+    def load(self, worker: Worker) -> dict[str, str]:
+        return {}
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        (text,) = batch.to_pylist()
+        part = self._parts[text["name"]]
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            (folder / part.text_file).write_bytes(text["content"])
+            compile_parts(folder, self._manifest, [part], self._tokenizer)
+            made = [name for name in self._manifest.files_of(part) if name != part.text_file]
+            return _read(folder, made)
+
+
+@contextmanager
+def ray_compiler(address: str | None = None, workers: int | None = None) -> Iterator[Compiler]:
+    """The `compiler` argument of `build_blocklist`. By default there is a worker for each CPU."""
+    with RaySession(address) as session:
+        hardware = session.hardware() or local_hardware()
+        # A plan for workers that run no model depends on this one setting.
+        settings = RunSettings(data="-", metric_workers=workers or hardware.cpus or None)
+        yield partial(_compile, RayExecutor(session, make_plan(settings, hardware)))
+
+
+def _compile(
+    executor: RayExecutor,
+    folder: Path,
+    manifest: Manifest,
+    parts: Sequence[Part],
+    tokenizer: Tokenizing,
+) -> None:
+    def commit(_: int, files: pa.Table) -> None:
+        for name, content in zip(files["name"], files["content"], strict=True):
+            with replacing(folder / name.as_py()) as draft:
+                draft.write_bytes(content.as_buffer())
+        bar.advance(saved=1)
+
+    stage = SegmentStage(manifest, parts, _for_workers(folder, manifest, tokenizer))
+    with ProgressBar("segments", len(parts), 0) as bar:
+        work = Work(
+            stages=[stage],
+            shards=range(len(parts)),
+            fetch=lambda number: _read(folder, [parts[number].text_file]),
+            commit=commit,
+            on_loaded=lambda facts: None,
+            on_progress=bar.advance,
+        )
+        executor.run(work)
+
+
+def _for_workers(folder: Path, manifest: Manifest, tokenizer: Tokenizing) -> Tokenizing:
+    if manifest.tokenizer_file:
+        return SavedTokenizer(
+            tokenizer.name, tokenizer.fingerprint, folder / manifest.tokenizer_file
+        )
+    try:
+        cloudpickle.dumps(tokenizer)
+    except Exception:
+        raise InputError(
+            f"The tokenizer of {tokenizer.name} cannot be sent to workers. Use --executor inline."
+        ) from None
+    return tokenizer
+
+
+def _read(folder: Path, names: Sequence[str]) -> pa.Table:
+    return pa.table([names, [(folder / name).read_bytes() for name in names]], schema=_FILES)
