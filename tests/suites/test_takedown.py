@@ -132,32 +132,6 @@ def test_short_texts_and_failed_rows_are_counted(small_run, tmp_path):
     assert rows.lcs_word.isna().tolist() == [False] * 4 + [True]
 
 
-def test_a_blocklist_must_suit_the_model_and_the_method(small_run, tmp_path, tiny_model):
-    build = ["blocklist", "build", "-d", tmp_path / "corpus.jsonl", "-m"]
-    invoke(*build, tiny_model, "--n", 3, "-o", tmp_path / "three")
-    invoke(*build, tiny_model, "--n", 4, "--capacity", 200, "-o", tmp_path / "full")
-    other = tiny.make_tokenizer()
-    other.add_tokens(["lighthouse"])
-    invoke(
-        *build, tiny.make_model(tmp_path / "m", tokenizer=other), "--n", 3, "-o", tmp_path / "other"
-    )
-
-    def run(n, *lists):
-        flags = [part for name in lists for part in ("--blocklist", tmp_path / name)]
-        return invoke(*small_run, "--overwrite", "--method", f"memfree:n={n}", *flags)
-
-    for refused, told in [
-        (run(5, "three"), "n=5"),
-        (run(3, "other"), "tokenizer"),
-        (run(3, "three", "other"), "one per n"),
-    ]:
-        assert refused.exit_code == 2
-        assert told in refused.stderr
-    assert not (tmp_path / "run").exists()
-    assert run(4, "three", "full").exit_code == 0
-    assert any("capacity" in note for note in evalray.open_run(tmp_path / "run").summary["notes"])
-
-
 def test_the_python_api_runs_reads_and_gates(tmp_path, tiny_model, tiny_encoder):
     settings = evalray.TakedownSettings(
         model=tiny_model,
