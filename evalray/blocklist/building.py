@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evalray.blocklist import changes
-from evalray.blocklist.changes import Intake, NewDocuments
 from evalray.blocklist.filter import NgramFilter, Tokenizing
 from evalray.blocklist.index import QuoteIndex
+from evalray.blocklist.intake import Intake, NewDocuments
 from evalray.blocklist.manifest import Manifest
 from evalray.blocklist.mirror import Mirror, open_store, open_version
 from evalray.blocklist.parts import Compiler, compile_parts

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from evalray.blocklist import changes
 from evalray.blocklist.building import build_blocklist, tidy
 from evalray.blocklist.catalogue import key_of
-from evalray.blocklist.changes import Intake
 from evalray.blocklist.filter import Tokenizing
+from evalray.blocklist.intake import Intake
 from evalray.blocklist.manifest import Manifest
 from evalray.blocklist.mirror import Mirror, open_store
 from evalray.blocklist.protected import ProtectedText
@@ -85,6 +85,7 @@ class LiveBlocklist:
 
     def follow(self, on_change: Callable[[ProtectedText], None] | None = None) -> None:
         """Keep `current` up to date from a thread. It moves on once `on_change` has returned."""
+        changes.warm_up()
         self._on_change = on_change or self._on_change
         self._thread = threading.Thread(target=self._poll, name="blocklist", daemon=True)
         self._thread.start()

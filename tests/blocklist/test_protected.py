@@ -120,7 +120,9 @@ def test_format_1_opens_whole_with_the_same_fingerprint(format_1, numbers, redis
     assert (header.count, header.capacity, header.digest) == (12, 100, ROOMY[0])
     assert pickle.loads(pickle.dumps(NgramFilter.open(path))).contains([6, 7, 8])
     assert QuoteIndex.open(format_1 / "roomy.index").digest == ROOMY[1]
-    assert "past its capacity of 2" in NgramFilter.open(format_1 / "overfull").warning
+    overfull = ProtectedText([format_1 / "overfull"], tuple, numbers)
+    assert overfull.ngram_filter(3).count_blocked(range(12)) == 10
+    assert "past its capacity of 2" in overfull.warnings[0]
 
 
 def test_format_1_takes_adds_and_gives_them_back(format_1, numbers, documents):
