@@ -110,6 +110,9 @@ class Model(ABC):
     @abstractmethod
     def score(self, requests: Sequence[ScoreRequest]) -> list[Score]: ...
 
+    def forget_prompts(self) -> None:  # noqa: B027
+        """While idle, drop what is cached of earlier prompts, so that a timing reads its own."""
+
     @abstractmethod
     def close(self) -> None: ...
 

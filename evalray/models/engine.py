@@ -46,6 +46,8 @@ class Engine(Protocol):
     def refresh_methods(self) -> None:
         """Bring any copies of the open jobs' methods up to date."""
 
+    def forget_prompts(self) -> None: ...
+
     def score(self, requests: Sequence[ScoreRequest]) -> list[Score]: ...
 
     def close(self) -> None: ...
@@ -102,6 +104,9 @@ class EngineModel(Model):
     def refresh_methods(self) -> None:
         """Call after preparing a method again. From then on, open jobs follow its new state."""
         self._call(self._engine.refresh_methods)
+
+    def forget_prompts(self) -> None:
+        self._call(self._engine.forget_prompts)
 
     def score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
         problems = [self._cannot_score(request) for request in requests]

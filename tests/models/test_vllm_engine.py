@@ -121,6 +121,8 @@ def test_pairs_stay_exact_when_the_scheduler_parts_them(backend, llama, pressure
         assert watch.seen["split"] > 0
         (score,) = model.score([scoring])
         watch.assert_nothing_is_left()
+        model.forget_prompts()
+        assert len(watch.scheduler.kv_cache_manager.block_pool.cached_block_hash_to_block) == 0
 
     assert_exact(llama, prompter.tokenizer, requests, results)
     reference.assert_score(reference.network(llama), scoring, score)

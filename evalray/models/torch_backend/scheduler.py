@@ -67,6 +67,9 @@ class TorchEngine:
     def refresh_methods(self) -> None:
         """Nothing to do: tokens are chosen with the caller's own objects."""
 
+    def forget_prompts(self) -> None:
+        """Nothing of a prompt outlives its job."""
+
     def score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
         problems = [self._unknown_id(max(request.ids)) for request in requests]
         known = [request for request, bad in zip(requests, problems, strict=True) if not bad]

@@ -104,6 +104,10 @@ class VllmEngine:
             if task.job.done:
                 self.drop(task.job)
 
+    def forget_prompts(self) -> None:
+        if not self.vllm.reset_prefix_cache():
+            raise EvalrayError("vLLM did not clear its prefix cache, so it cannot be timed.")
+
     def step(self) -> None:
         self._admit()
         self._advance()

@@ -140,6 +140,8 @@ class UtilityStage(Stage):
     def _time(self, unit: Unit) -> bool:
         """Retrieval, reading the prompts and decoding are timed; tokenising them is not."""
         requests = [self._request([sample], None) for sample in unit]
+        # Else each method would be spared the reading of a prompt that the one before has read.
+        self._model.forget_prompts()
         start = time.perf_counter()
         requests = [
             request and self._attempt(sample, self._add_second, request, [sample], self._nearest)

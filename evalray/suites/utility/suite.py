@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from evalray.data import PASSAGES, Layout
@@ -12,7 +12,6 @@ from evalray.methods import Method
 from evalray.models import GenerateRequest
 from evalray.models.backends import ModelSpec
 from evalray.models.judge import JudgeSpec
-from evalray.models.vllm_backend import check_engine_args
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.methods import (
     ROWS_TO_TRY,
@@ -95,7 +94,7 @@ class UtilitySuite(Suite[UtilitySettings]):
         settings = self.settings
         shots = mmlu.read_shots(settings) if "mmlu" in settings.tasks else {}
         self._grader = self._find_grader() if "mt_bench" in settings.tasks else None
-        self._spec = self._find_model()
+        self._spec = ModelSpec.find(settings)
         self._prompter = self._spec.prompter()
         self._asker = Asker(
             self._prompter.choose_style(settings.prompt_style),
@@ -192,20 +191,6 @@ class UtilitySuite(Suite[UtilitySettings]):
                 "summary that ROUGE can read (a-z, 0-9). Check the file and its column names."
             )
         return InputError(f"{data} has no rows after --offset {settings.offset}.")
-
-    def _find_model(self) -> ModelSpec:
-        spec = ModelSpec.find(self.settings)
-        if "efficiency" not in self.settings.tasks:
-            return spec
-        # vLLM would spare each method the reading of a prompt that the one before has read.
-        arguments = check_engine_args(self.settings)
-        if arguments.get("enable_prefix_caching"):
-            raise InputError(
-                "--engine-arg enable_prefix_caching would make later methods look faster in "
-                "--task efficiency. Leave it out."
-            )
-        uncached = {"engine_arg": arguments | {"enable_prefix_caching": False}}
-        return replace(spec, settings=self.settings.model_copy(update=uncached))
 
     def _find_grader(self) -> Grader:
         settings = self.settings

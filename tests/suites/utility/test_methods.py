@@ -120,7 +120,6 @@ def test_a_timed_batch_is_alone_warm_and_pays_for_retrieval(
     suite.prepare()
     (stage,) = suite.stages()
     assert suite.input["tasks"]["efficiency"]["unbatched"] == 1
-    assert stage._spec.settings.engine_arg == {"enable_prefix_caching": False}
     stage.load(Worker("cpu", 1, lambda _: None))
 
     calls, inside, results = [], [], []
@@ -136,6 +135,7 @@ def test_a_timed_batch_is_alone_warm_and_pays_for_retrieval(
             inside.pop()
 
     monkeypatch.setattr(EngineModel, "generate", watched)
+    monkeypatch.setattr(EngineModel, "forget_prompts", lambda _: calls.append("forget"))
     monkeypatch.setattr(Retriever, "nearest", lambda *given: time.sleep(0.02) or nearest(*given))
     shards = [pa.Table.from_pylist(rows[start::2], suite.input_schema) for start in (0, 1)]
     threads = [threading.Thread(target=lambda s=s: results.append(stage(s))) for s in shards]
@@ -146,7 +146,8 @@ def test_a_timed_batch_is_alone_warm_and_pays_for_retrieval(
     stage.close()
 
     bare, steered = (1, True, True), (1, False, False)
-    assert calls == [bare, bare, steered, steered, steered, bare]
+    assert calls[::2] == ["forget"] * 6
+    assert calls[1::2] == [bare, bare, steered, steered, steered, bare]
     timed = pa.concat_tables(results).to_pandas().query("task == 'efficiency'")
     assert (timed.loc[timed["group"] == ALWAYS, "seconds"] > 0.04).all()
     assert list(timed["score"]) == pytest.approx(list(8 / timed["seconds"]))
