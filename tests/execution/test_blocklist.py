@@ -1,10 +1,14 @@
 import json
+import pickle
 import sys
+from dataclasses import replace
 
 import pytest
 
 from evalray.blocklist import Blocklist, build_blocklist
 from evalray.data import Source, read_documents
+from evalray.execution.blocklist import ray_compiler
+from evalray.execution.executor import InlineExecutor
 from evalray.models.tokenizer import load_tokenizer
 from tests import tiny
 from tests.commands import write_rows
@@ -19,16 +23,40 @@ main()
 """
 
 
-@pytest.mark.cluster
-def test_a_cluster_without_a_shared_disk_builds_what_one_process_builds(
-    tmp_path, tiny_model, monkeypatch
-):
-    monkeypatch.setattr("evalray.blocklist.parts.PART_CHARACTERS", PART_CHARACTERS)
+@pytest.fixture
+def data(tmp_path):
     rows = [{"text": f"{tiny.prose(seed % 35, 40)} <|im_end|> déjà"} for seed in range(40)]
-    data = write_rows(tmp_path / "corpus.jsonl", rows)
-    plain = build_blocklist(
-        tmp_path / "plain", read_documents(Source(str(data))), load_tokenizer(tiny_model), 6
-    )
+    return write_rows(tmp_path / "corpus.jsonl", rows)
+
+
+@pytest.fixture
+def build(tmp_path, data, tiny_model, monkeypatch):
+    monkeypatch.setattr("evalray.blocklist.parts.PART_CHARACTERS", PART_CHARACTERS)
+
+    def build(name, **options):
+        documents, tokenizer = read_documents(Source(str(data))), load_tokenizer(tiny_model)
+        return build_blocklist(tmp_path / name, documents, tokenizer, 6, **options)
+
+    return build
+
+
+def content(blocklist):
+    return {file.name: file.read_bytes() for file in blocklist.index.path.iterdir()}
+
+
+def test_a_pickled_stage_makes_the_same_files(build, monkeypatch):
+    def run(executor, work):
+        stages = pickle.loads(pickle.dumps(work.stages))
+        InlineExecutor(executor.plan, 1).run(replace(work, stages=stages))
+
+    monkeypatch.setattr("evalray.execution.pools.RayExecutor.run", run)
+    with ray_compiler() as compiler:
+        assert content(build("staged", compiler=compiler)) == content(build("plain"))
+
+
+@pytest.mark.cluster
+def test_a_cluster_without_a_shared_disk_makes_the_same_files(tmp_path, data, build, tiny_model):
+    plain = build("plain")
     with Cluster(tmp_path / "cluster", hidden=[tiny_model]) as cluster:
         cluster.add_worker("worker")
         built = cluster.home / "list"
@@ -39,8 +67,4 @@ def test_a_cluster_without_a_shared_disk_builds_what_one_process_builds(
     facts = json.loads(said[said.index("{") :])
     assert (facts["digest"], facts["repeated"]) == (plain.filter.digest, 5)
     assert facts["segments"] > 3
-
-    def content(folder):
-        return {file.name: file.read_bytes() for file in folder.iterdir()}
-
-    assert content(Blocklist.open(built).index.path) == content(plain.index.path)
+    assert content(Blocklist.open(built)) == content(plain)
