@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """`evalray unlearn` as a job: `ray job submit --working-dir . -- jobs/unlearn.py [OPTIONS]`.
 
-With no options it reads unlearn.yaml, beside this file.
+It reads unlearn.yaml, beside this file, unless the options name a model or another --config.
 """
 
 import importlib.util
@@ -20,4 +20,8 @@ if __name__ == "__main__":
     sys.path.insert(0, str(HERE.parent))
     from evalray.cli import main
 
-    main(["unlearn", *(sys.argv[1:] or ["--config", str(HERE / "unlearn.yaml")])])
+    options = sys.argv[1:]
+    names = {word.partition("=")[0] if word[:2] == "--" else word[:2] for word in options}
+    if not names & {"-m", "--model", "--config"}:
+        options = ["--config", str(HERE / "unlearn.yaml"), *options]
+    main(["unlearn", *options])

@@ -1,5 +1,5 @@
-# What jobs/unlearn.py runs when it is given no options. Each key is a flag of
-# `evalray unlearn --help`.
+# What jobs/unlearn.py runs. Each key is a flag of `evalray unlearn --help`, and flags win.
+# With -m or --config, this file is not read.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 loss: ga
 forget: example:news

@@ -4,17 +4,17 @@ import logging
 from dataclasses import dataclass
 
 from evalray.errors import InputError
-from evalray.execution.plan import Hardware
+from evalray.execution.hardware import Hardware
+from evalray.execution.plan import plan_model
 from evalray.models.checkpoint import Checkpoint
-from evalray.models.settings import Device
+from evalray.models.settings import Device, ModelSettings
 from evalray.unlearning.folder import TrainingFolder
 from evalray.unlearning.schedule import Schedule
 from evalray.unlearning.settings import UnlearnSettings
 
 logger = logging.getLogger(__name__)
 
-# For a cluster that is scaled to zero, and so says nothing of its nodes.
-_DEFAULT_THREADS = 4
+_MOST_THREADS = 32
 
 
 @dataclass(frozen=True)
@@ -35,31 +35,26 @@ class Placement:
 
 def place(settings: UnlearnSettings, hardware: Hardware) -> Placement:
     """Checked first, since Ray Train would wait for ever."""
-    owner = "the cluster" if hardware.is_cluster else "this machine"
-    on_gpus = settings.device != "cpu" and hardware.most_gpus > 0
-    if settings.device == "cuda" and not on_gpus:
-        raise InputError(f"--device cuda: {owner} has no GPU that torch can use. Use --device cpu.")
-    if settings.device == "auto" and hardware.is_cluster and not on_gpus:
-        logger.warning("The cluster shows no GPU, so the model trains on CPUs (--device cpu).")
-    spread = on_gpus and settings.executor != "inline"
-    workers = settings.workers or (max(1, sum(hardware.node_gpus)) if spread else 1)
-    if on_gpus and workers > hardware.most_gpus:
-        raise InputError(
-            f"--workers {workers} needs a GPU each, and {owner} has {hardware.most_gpus}. Lower it."
-        )
-    if not on_gpus and hardware.is_cluster and 0 < hardware.cpus < workers:
-        raise InputError(
-            f"--workers {workers} needs a CPU each, and {owner} has {hardware.cpus}. Lower it."
-        )
+    one_worker = ModelSettings(model=settings.model, device=settings.device, workers="1")
+    on_gpus = plan_model(one_worker, hardware).accelerated
+    now = sum(hardware.node_gpus) if on_gpus else hardware.cpus
+    workers = settings.workers or (max(1, now) if on_gpus and settings.executor != "inline" else 1)
     if settings.shard and workers == 1:
         raise InputError("--shard divides a model among several workers. Add --workers N.")
-    if hardware.is_cluster and workers > (sum(hardware.node_gpus) if on_gpus else hardware.cpus):
-        logger.info(f"The training starts once the cluster has grown to hold {workers} workers.")
-    if not hardware.cpus:
-        return Placement(workers, "cuda" if on_gpus else "cpu", _DEFAULT_THREADS)
+    # On one machine, workers on CPUs may share cores.
+    waits = workers > now and (on_gpus or hardware.is_cluster)
+    nodes = hardware.possible if waits else hardware.live
+    if waits:
+        most = hardware.most_gpus if on_gpus else sum(node.cpus * node.count for node in nodes)
+        if workers > most and not hardware.open_ended:
+            raise InputError(
+                f"--workers {workers} needs a {'GPU' if on_gpus else 'CPU'} each, and there are "
+                f"only {most} on {hardware}. Lower it."
+            )
+        logger.info("The training starts once the cluster has grown to hold all its workers.")
     fitting = [
         threads
-        for threads in range(1, max(hardware.node_cpus) + 1)
-        if sum(cpus // threads for cpus in hardware.node_cpus) >= workers
+        for threads in range(1, _MOST_THREADS + 1)
+        if sum(node.cpus // threads * node.count for node in nodes) >= workers
     ]
     return Placement(workers, "cuda" if on_gpus else "cpu", max(fitting, default=1))

@@ -28,7 +28,12 @@ def train_on_ray(job: Job, placement: Placement) -> None:
     on_gpus = placement.device == "cuda"
     trainer = _Trainer(
         _work,
-        train_loop_config={"job": ray.put(job), "placement": placement, "marker": marker},
+        train_loop_config={
+            "job": ray.put(job),
+            "placement": placement,
+            "marker": marker,
+            "output": job.folder.path,
+        },
         torch_config=_Group(backend="nccl" if on_gpus else "gloo"),
         scaling_config=ray.train.ScalingConfig(
             num_workers=placement.workers,
@@ -47,17 +52,17 @@ def train_on_ray(job: Job, placement: Placement) -> None:
 
 
 def _work(config: dict[str, Any]) -> None:
+    if not config["marker"].exists():
+        raise InputError(
+            f"A worker cannot see '{config['output']}'. Training on several nodes needs -o, and a "
+            "model that is a folder, on storage that every node has at the same path."
+        )
     collect_garbage_rarely()
     quiet_libraries()
     from evalray.unlearning.loop import train
     from evalray.unlearning.team import Team
 
     job, placement = ray.get(config["job"]), config["placement"]
-    if not config["marker"].exists():
-        raise InputError(
-            f"A worker cannot see '{job.folder.path}'. Training on several nodes needs -o, and a "
-            "model that is a folder, on storage that every node has at the same path."
-        )
     torch.set_num_threads(placement.threads)
     device = get_device() if placement.device == "cuda" else torch.device("cpu")
     context = ray.train.get_context()

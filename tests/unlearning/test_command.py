@@ -9,12 +9,14 @@ from filelock import FileLock
 
 from evalray.cli.options import read_config
 from evalray.errors import InputError
-from evalray.execution.plan import Hardware
+from evalray.execution.hardware import Hardware, Node
 from evalray.unlearning import UnlearnSettings
 from evalray.unlearning.job import Placement, place
 from tests import tiny
 from tests.commands import invoke, write_rows
 from tests.unlearning.results import arguments, interrupt, train
+
+HEAD, SMALL = Node("head", 0, 0), Node("small", 2, 0, count=3)
 
 
 def contents(folder):
@@ -158,7 +160,10 @@ def test_two_trainings_cannot_share_a_folder(settings):
         (Hardware((8,), (4,), 4), {}, Placement(4, "cuda", 2)),
         (Hardware((8,), (4,), 4), {"executor": "inline"}, Placement(1, "cuda", 8)),
         (Hardware((0, 3, 3), (0, 0, 0), 0, True), {"workers": 3}, Placement(3, "cpu", 1)),
-        (Hardware((0,), (0,), 8, True), {"workers": 8}, Placement(8, "cuda", 4)),
+        (Hardware((0,), (0,), 8, True), {"workers": 8}, Placement(8, "cuda", 1)),
+        (Hardware.of_cluster([HEAD], [SMALL]), {"workers": 2}, Placement(2, "cpu", 2)),
+        (Hardware.of_cluster([HEAD], [SMALL]), {"workers": 7}, "only 6"),
+        (Hardware.of_cluster([HEAD], open_ended=True), {"device": "cuda"}, Placement(1, "cuda", 1)),
         (Hardware((8,), (2,), 2), {"workers": 3}, "needs a GPU each"),
         (Hardware((0, 2), (0, 0), 0, True), {"workers": 3}, "needs a CPU each"),
         (Hardware((8,), (0,), 0), {"device": "cuda"}, "no GPU"),

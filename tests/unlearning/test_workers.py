@@ -11,7 +11,7 @@ import shlex
 import pytest
 from transformers import AutoModelForCausalLM
 
-from evalray.errors import EvalrayError
+from evalray.errors import EvalrayError, InputError
 from evalray.unlearning import Trained, run
 from evalray.unlearning.folder import TrainingFolder
 from tests import tiny
@@ -100,6 +100,18 @@ def test_one_worker_resumes_what_sharded_ones_saved_on_diverging(
         on_two_workers(settings, shard=True, save_every=1, max_loss=limit)
     assert weights(settings["output"] / "training/last-good").keys() == weights(alone.path).keys()
     assert_same_training(alone, train(settings))
+
+
+def test_a_workers_own_error_is_told_rather_than_the_lost_connections_of_the_others(tmp_path):
+    from ray.train import WorkerGroupError
+
+    from evalray.unlearning import ray_train
+
+    with pytest.raises(InputError, match="storage that every node has") as unseen:
+        ray_train._work({"marker": tmp_path / "elsewhere", "output": tmp_path})
+    lost = RuntimeError("Connection closed by peer")
+    assert ray_train._explain(WorkerGroupError("", {0: lost, 1: unseen.value})) is unseen.value
+    assert "Connection closed" in str(ray_train._explain(WorkerGroupError("", {0: lost})))
 
 
 def test_ray_train_resumes_on_two_sharded_workers_and_stays_on_loopback(settings, tmp_path):
