@@ -202,3 +202,12 @@ def test_the_serve_config_states_a_loopback_host_and_valid_settings():
 
     assert config["http_options"]["host"] == "127.0.0.1"
     assert ServeSettings.parse(config["applications"][0]["args"]).worker_range == (1, 1)
+
+
+def test_a_long_request_does_not_leave_the_cache_wide(server):
+    expected = server.text("none", "a", 40)
+    server.complete(SLOW, "a", 1000, stream=True).close()
+    eventually(lambda: not server.service.model._open)
+
+    assert server.text("none", "a", 40) == expected
+    assert server.service.model._engine.runner._cache.width == 64

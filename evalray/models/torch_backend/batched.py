@@ -131,7 +131,7 @@ class BatchedRunner:
         self, requests: Sequence[ScoreRequest], positions: int, is_open: Callable[[int], bool]
     ) -> Iterator[tuple[int, Tensor]]:
         size = min(positions, self.budget.read_tokens)
-        whole, floored, long = [], [], []
+        whole, floored, long = (list[_Reading]() for _ in range(3))
         for index, request in enumerate(requests):
             reading = _Reading(index, request.ids[:-1], request.start - 1)
             is_long = len(reading.ids) > size
@@ -217,7 +217,8 @@ class BatchedRunner:
     def _reserve(self, more: int, width: int) -> None:
         cache = self._cache
         needed = more + sum(stream is not None for stream in self._slots)
-        if needed > cache.slots or width > cache.width:
+        # Whole slots are cleared and copied, so one long prompt must not leave them wide for good.
+        if needed > cache.slots or not width <= cache.width < 4 * width:
             cache.resize(max(needed, self.capacity(width)), width, len(self._compact()))
 
     def _seat(self, stream: Stream) -> int:
