@@ -59,7 +59,10 @@ def _deploy(blueprint: Blueprint, settings: CommandSettings, log: Path | None) -
         # A model that cannot load fails the same way each time.
         serve.run(application(blueprint, log, max_constructor_retry_count=1), name=NAME)
     except RuntimeError as error:
-        reasons = _OWN_ERROR.findall(str(error)) or str(error).strip().splitlines()
+        # The error says only that the deployment failed, and its status says why.
+        failed = serve.status().applications.get(NAME)
+        report = "".join(one.message for one in failed.deployments.values()) if failed else ""
+        reasons = _OWN_ERROR.findall(report) or (report or str(error)).strip().splitlines()
         raise EvalrayError(f"The server did not start. {reasons[-1]}") from None
     return proxy_address()
 
