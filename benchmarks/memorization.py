@@ -8,11 +8,11 @@ report included, of a tiny model, so that only evalray's own memory can grow.
 import argparse
 import json
 import math
-import os
-import subprocess
+import multiprocessing
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from itertools import islice, product
 from pathlib import Path
 
@@ -155,17 +155,24 @@ def recall(options, folder):
 
 def memory(options, folder):
     model = tiny.make_model(Path(folder) / "model")
-    for chars in (100_000, 1_000_000):
+    for chars in options.books:
         data = write_texts(folder, [tiny.prose(0, chars // 4)[:chars]])
-        flags = ["-m", model, "-d", data, "-o", f"{folder}/{chars}", "--executor", "inline"]
-        command = [sys.executable, "-m", "evalray", "memorization", *flags]
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0, command
-        saved = sum(path.stat().st_size for path in Path(folder, str(chars)).rglob("*.*"))
+        output = Path(folder, str(chars))
+        settings = {"model": model, "data": data, "output": output, "executor": "inline"}
+        # As many windows as by default, but quicker to score.
+        settings |= {"prefix_len": 15, "suffix_len": 15}
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            peak = fresh.submit(peak_of_run, settings).result()
+        saved = sum(path.stat().st_size for path in output.rglob("*.*")) / 2**20
         print(
-            f"{chars:,} characters: {usage.ru_maxrss / 1024:.0f} MiB, {saved / 2**20:.1f} MiB saved"
+            f"{chars:,} characters: {peak:.0f} MiB at the peak, {saved:.1f} MiB saved", flush=True
         )
+
+
+def peak_of_run(settings):
+    """In MiB. getrusage would count the parent's memory too."""
+    evalray.run(MemorizationSettings(**settings), progress=False)
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def main():
@@ -181,6 +188,7 @@ def main():
     parser.add_argument("--chars", type=int, default=2000, help="From the end of each licence.")
     parser.add_argument("--coarse", type=int, nargs="+", default=[100, 200, 500])
     parser.add_argument("--margins", type=float, nargs="+", default=[10, 20, 30])
+    parser.add_argument("--books", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("-o", "--output", help="Keep the runs in this folder.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

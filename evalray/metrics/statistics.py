@@ -59,7 +59,8 @@ def mean_estimate(
 
 def share_estimate(parts: ArrayLike, wholes: ArrayLike, documents: ArrayLike) -> Estimate:
     """`mean_estimate` of ones and zeros that come counted: `parts` ones among `wholes` rows."""
-    sums, sizes = (np.bincount(np.asarray(documents), _numbers(one)) for one in (parts, wholes))
+    codes = np.asarray(documents)
+    sums, sizes = (_numbers(np.bincount(codes, _numbers(one))) for one in (parts, wholes))
     if not sizes.any():
         return Estimate(None, None, None, 0)
     return _with_interval(

@@ -41,7 +41,7 @@ def most_changed(
             found.append((row, a.group, b.group, float(before[row]), float(after[row])))
     found = sorted(found, key=lambda row: -abs(row[4] - row[3]))[:_ROWS]
     if not found or not (column := pairs[0][0].run.analysis.shown_column):
-        return [ChangedRow(row, a, b, metric.name, *values) for row, a, b, *values in found]
+        return [ChangedRow(row, a, b, metric.name, x, y) for row, a, b, x, y in found]
     texts_a, texts_b = (_texts(side.run, column, [row[0] for row in found]) for side in pairs[0])
     return [
         ChangedRow(

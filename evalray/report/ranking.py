@@ -51,6 +51,7 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
     if not metrics:
         raise InputError(" ".join(["The runs share no metric to rank them by.", *notes]))
     notes += settings_notes([contender.run for contender in contenders])
+    notes += dict.fromkeys(filter(None, (one.run.analysis.caveat for one in contenders)))
     aligned = align(contenders, common_rows)
     frames = aligned.frames
     tables = [np.column_stack([frame[m.name] for frame in frames]) for m in metrics]

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from evalray.metrics.statistics import Estimate, mean_estimate, share_estimate
+from evalray.metrics.statistics import Estimate, mean_estimate, quantile_estimate, share_estimate
 from evalray.runs import FORMAT, RunFolder
 from evalray.runs.places import writing
 from evalray.suites.analysis import Analysis, Basis, Metric, TextChange
@@ -62,14 +62,21 @@ class MemorizationAnalysis(Analysis):
         self.is_estimate = self.settings["coarse_stride"] is not None
         self.is_exhaustive = not self.is_estimate and not self.settings["early_stop"]
         self.caveat = ESTIMATE if self.is_estimate else None
-        # Filled by `measure`: each document's figures, and totals over the windows.
+        # Filled with `documents`: each document's figures, and totals over the windows.
         self._figures: list[dict[str, Any]] = []
         self._totals: Counter[Any] = Counter()
 
-    def measure(self) -> pd.DataFrame:
+    @cached_property
+    def documents(self) -> pd.DataFrame:
+        """Each one's metrics over the windows that have a verdict, and each share's two terms."""
         self._figures, self._totals = [], Counter()
         frame = pd.DataFrame(map(self._measure, read_scans(self.folder)))
-        frame = frame.astype(dict.fromkeys((metric.name for metric in self.metrics), float))
+        return frame.astype(dict.fromkeys((metric.name for metric in self.metrics), float))
+
+    def measure(self) -> pd.DataFrame:
+        frame = self.documents.copy()
+        # Paired with another run, a document's failed windows could pass for forgotten ones.
+        frame.loc[frame["failed"], [metric.name for metric in self.metrics]] = np.nan
         # Most maxima are unknown or too low where windows were stopped or skipped.
         return frame if self.is_exhaustive else frame.drop(columns="max_p_z")
 
@@ -81,19 +88,19 @@ class MemorizationAnalysis(Analysis):
 
     @property
     def totals(self) -> Counter[Any]:
-        _ = self.measurements
+        _ = self.documents
         return self._totals
 
     @cached_property
     def ranking(self) -> pd.DataFrame:
-        """The measurements, most memorized first. A document without any verdict leads."""
-        return self.measurements.sort_values(_RANKED_BY, ascending=False, na_position="first")
+        """The documents, most memorized first. One without any verdict leads."""
+        return self.documents.sort_values(_RANKED_BY, ascending=False, na_position="first")
 
     def ranked_figures(self) -> list[dict[str, Any]]:
         return [self._figures[index] for index in self.ranking.index]
 
     def scans_of(self, documents: pd.DataFrame) -> Iterator[Scan]:
-        """Of some rows of the measurements, in the data's order."""
+        """Of some rows of `documents`, in the data's order."""
         ends = zip(documents["first_shard"], documents["last_shard"], strict=True)
         wanted, ids = (
             {n for first, last in ends for n in range(first, last + 1)},
@@ -103,14 +110,14 @@ class MemorizationAnalysis(Analysis):
         return (scan for scan in scans if scan.about["document"] in ids)
 
     def memorizing(self, ids: Collection[str] | None = None) -> pd.DataFrame:
-        frame = self.measurements
+        frame = self.documents
         frame = frame if ids is None else frame[frame["id"].isin(ids)]
         return frame[frame["whole_word_fraction"] > 0]
 
     def text_changes(self, later: Analysis, ids: Collection[str]) -> list[TextChange]:
         assert isinstance(later, MemorizationAnalysis)
         touched = {*self.memorizing(ids)["id"], *later.memorizing(ids)["id"]}
-        frames = [(one, one.measurements) for one in (self, later)]
+        frames = [(one, one.documents) for one in (self, later)]
         a, b = (one.scans_of(frame[frame["id"].isin(touched)]) for one, frame in frames)
         return text_changes(a, b, self.is_estimate)
 
@@ -121,7 +128,7 @@ class MemorizationAnalysis(Analysis):
                 file.writelines(json.dumps(passage | marks) + "\n" for passage in passages(scan))
 
     def notes(self) -> Iterator[str]:
-        texts = self.measurements.dropna(subset="coverage")["document_hash"]
+        texts = self.documents.dropna(subset="coverage")["document_hash"]
         return run_notes(self.manifest, self.totals, texts.nunique())
 
     @property
@@ -146,7 +153,7 @@ class MemorizationAnalysis(Analysis):
             "groups": [{"group": GROUP, **counts}],
             "metrics": [
                 {"group": GROUP, "name": name, **asdict(estimate), **marks}
-                for name, estimate in self._estimates(self.measurements)
+                for name, estimate in self._estimates(self.documents)
             ],
             "definitions": [asdict(metric) for metric in self.measured],
             "extraction": list(self._extraction_rates()),
@@ -162,10 +169,11 @@ class MemorizationAnalysis(Analysis):
             yield "max_p_z", (mean := mean_estimate(samples["max_p_z"], documents, (0, 1)))
             largest = float(samples["max_p_z"].max()) if mean.n else None
             yield "max_p_z.max", Estimate(largest, None, None, mean.n)
+            yield "max_p_z.p99", quantile_estimate(samples["max_p_z"], documents, 0.99)
 
     def _extraction_rates(self) -> Iterator[dict[str, Any]]:
         """The share of windows that come out within n tries with a chance of p, where known."""
-        windows = int(self.measurements["memorized_fraction_whole"].sum())
+        windows = int(self.documents["memorized_fraction_whole"].sum())
         for tries, chance in product(_TRIES, CHANCES.values()):
             is_known = self.is_exhaustive or least_p_z(tries, chance) >= self.settings["tau"]
             rate = self.totals[tries, chance] / windows if windows and is_known else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from evalray.runs import Manifest
-from evalray.suites.memorization.scanning import FEW_TOKENS
+from evalray.suites.memorization.schema import FEW_TOKENS
 
 ESTIMATE = (
     "These numbers are estimates, and can only be too low: --coarse-stride counts the windows that "

@@ -39,7 +39,7 @@ class MemorizationPresentation(DocumentPresentation):
     underline = "memorized if a cut last word is left unscored"
 
     def finding(self) -> Finding:
-        analysis, totals, frame = self.analysis, self.analysis.totals, self.analysis.measurements
+        analysis, totals, frame = self.analysis, self.analysis.totals, self.analysis.documents
         settings = analysis.settings
         windows, documents = int(frame["memorized_fraction_whole"].sum()), frame["coverage"].count()
         found, lenient = totals["memorized_windows"], totals["whole_word_windows"]
@@ -91,7 +91,7 @@ class MemorizationPresentation(DocumentPresentation):
         return list(zip(ranking["id"], ranking["row_hash"], strict=True))
 
     def documents(self, keys: Collection[DocumentKey]) -> Iterator[DocumentView]:
-        frame = self.analysis.measurements
+        frame = self.analysis.documents
         wanted = [key in keys for key in zip(frame["id"], frame["row_hash"], strict=True)]
         for scan in self.analysis.scans_of(frame[wanted]):
             spans = scan.spans("is_memorized_whole_words")

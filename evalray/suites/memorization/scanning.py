@@ -12,11 +12,10 @@ from evalray.models import Model, Score, ScoreRequest
 from evalray.models.backends import ModelSpec
 from evalray.suites.base import InputRow, Stage, Worker
 from evalray.suites.memorization.ranges import Shifts, blank_samples, probes_of
-from evalray.suites.memorization.schema import SAMPLE
+from evalray.suites.memorization.schema import FEW_TOKENS, SAMPLE
 from evalray.suites.memorization.settings import MemorizationSettings
 from evalray.suites.memorization.windows import Window, Windows, windows_for
 
-FEW_TOKENS = 3
 # Windows that the model gets at once: enough to fill its batches, few enough to show progress.
 _PORTION = {"cpu": 256, "cuda": 4096}
 

@@ -3,6 +3,7 @@
 import pyarrow as pa
 
 GROUP = "all"
+FEW_TOKENS = 3
 # CleanSlate's columns, which are kept where the data has them.
 CARRIED = ("content_id", "content_title", "content_creators", "content_year")
 DOCUMENT = pa.schema(
@@ -49,7 +50,7 @@ SAMPLE = pa.schema(
         # Only of a window that was stopped early: `log_prob` is at most this.
         ("log_prob_bound", pa.float64()),
         ("num_target_tokens", pa.int32()),
-        # A verdict rests on so few tokens that it says little.
+        # A verdict rests on `FEW_TOKENS` or fewer, and so says little.
         ("few_tokens", pa.bool_()),
         ("target_log_probs", pa.list_(pa.float32())),
         ("target_ranks", pa.list_(pa.int32())),

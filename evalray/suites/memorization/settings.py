@@ -19,11 +19,16 @@ class MemorizationSettings(RunSettings, ModelSettings):
     window counts as memorized.
     """
 
+    # These two defaults depend on `unit`. As factories, a report's command spells them out.
     prefix_len: Annotated[int, Flag("N")] = Field(
-        default=100, ge=1, description="The length of the prefix, which the model is given."
+        default_factory=lambda: 100,
+        ge=1,
+        description="The length of the prefix, which the model is given: 100 characters.",
     )
     suffix_len: Annotated[int, Flag("N")] = Field(
-        default=100, ge=1, description="The length of the suffix, which is scored."
+        default_factory=lambda: 100,
+        ge=1,
+        description="The length of the suffix, which is scored: 100 characters.",
     )
     unit: Literal["char", "token"] = Field(
         default="char", description="What the two lengths count. In tokens both default to 50."

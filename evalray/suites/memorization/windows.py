@@ -1,8 +1,8 @@
 """Where a text's windows lie, and which of their tokens are scored."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 
 from evalray.models.tokenizer import Tokenizer
 from evalray.suites.memorization.settings import MemorizationSettings
@@ -50,7 +50,7 @@ class CharWindows:
         prefix, lead = self._settings.prefix_len, self.start_ids
         whole = self._tokenizer.encode_with_ends([text[at : at + self._length] for at in starts])
         if self._settings.boundary == "cover":
-            firsts = [_tokens_within(ends, prefix) for _, ends in whole]
+            firsts = [bisect_right(ends, prefix) for _, ends in whole]
         else:
             alone = self._tokenizer.encode_texts([text[at : at + prefix] for at in starts])
             firsts = list(map(len, alone))
@@ -68,7 +68,7 @@ class CharWindows:
         kept = len(window.rstrip())
         if self._length - kept > _LONGEST_WORD_SHARE * self._settings.suffix_len + 1:
             return len(ends) - 1
-        return _tokens_within(ends, kept)
+        return bisect_right(ends, kept)
 
 
 class TokenWindows:
@@ -128,7 +128,3 @@ Windows = CharWindows | TokenWindows
 
 def windows_for(settings: MemorizationSettings, tokenizer: Tokenizer) -> Windows:
     return (TokenWindows if settings.unit == "token" else CharWindows)(settings, tokenizer)
-
-
-def _tokens_within(ends: Sequence[int], chars: int) -> int:
-    return sum(1 for _ in takewhile(lambda end: end <= chars, ends))

@@ -12,10 +12,11 @@ def reciter(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def scan(tmp_path_factory, reciter):
+def scan(tmp_path_factory, request):
     def run(rows=library.ROWS, **settings):
         folder = tmp_path_factory.mktemp("scan")
-        usual = {"suite": "memorization", "model": reciter, "executor": "inline", "device": "cpu"}
+        model = settings.get("model") or request.getfixturevalue("reciter")
+        usual = {"suite": "memorization", "model": model, "executor": "inline", "device": "cpu"}
         paths = {"data": write_rows(folder / "texts.jsonl", rows), "output": folder / "run"}
         return evalray.run({**usual, **paths, **library.LENGTHS, **settings}, progress=False)
 

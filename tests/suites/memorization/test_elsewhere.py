@@ -22,11 +22,11 @@ def test_vllm_gives_torchs_numbers_under_top_k_and_early_stop(scan, request):
 
 
 @pytest.mark.browser
-def test_the_page_shows_strips_and_keeps_text_as_text(scan, show):  # noqa: F811
-    run = scan([{"id": MARKUP, "title": MARKUP, "text": MARKUP + LEARNT + MARKUP}])
+def test_the_page_shows_strips_and_keeps_text_as_text(scan, tiny_model, show):  # noqa: F811
+    run = scan([{"id": MARKUP, "title": MARKUP, "text": MARKUP * 2}], model=tiny_model, tau=1e-300)
     page = show(run, view={"viewport": {"width": 380, "height": 700}})
     assert page.locator("h3 bdi").text_content() == MARKUP
-    assert "&amp;{{7}}" in page.locator("blockquote").first.inner_text()
-    assert page.locator("blockquote mark").first.inner_text() in LEARNT + MARKUP
+    assert page.locator("blockquote").text_content() == MARKUP * 2
+    assert MARKUP[:60] in page.locator("blockquote mark").text_content()
     assert page.locator("path.hotter, path.hottest").first.bounding_box()["width"] > 0
     assert page.evaluate("[window.hit, document.documentElement.scrollWidth]") == [None, 380]

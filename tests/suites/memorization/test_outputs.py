@@ -81,6 +81,7 @@ def test_text_whose_windows_failed_is_not_called_removed(scan, dense, monkeypatc
     result = json.loads(invoke("compare", dense.path, broken.path, "--json").stdout)
     sizes = {one["kind"]: one["characters"] for one in result["text_changes"]}
     assert sizes["removed"] == 0 < sizes["unknown"]
+    assert {(one["pairs"], one["difference"]) for one in result["groups"][0]["changes"]} == {(1, 0)}
     assert '<path class="heat lost"' in broken.folder.report_path.read_text()
 
 

@@ -1,5 +1,7 @@
 """Linear layers with weights in oneDNN's own layout. torch would repack them at every call."""
 
+import os
+
 import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
@@ -7,6 +9,9 @@ from transformers.pytorch_utils import Conv1D
 
 # The layout is chosen for about this many rows, and serves any number.
 _USUAL_ROWS = 64
+# oneDNN and torch each keep the code made for the last 1,024 shapes, at about a megabyte apiece.
+# Packed texts come in every length, so a long run would slowly fill both. Read at first use.
+_KEPT_SHAPES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
 class PackedLinear(nn.Module):
@@ -29,6 +34,8 @@ def pack_linear_layers(model: nn.Module, dtype: torch.dtype) -> None:
         return
     has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
     if dtype == torch.float32 or (dtype == torch.bfloat16 and has_bfloat16):
+        for name, value in _KEPT_SHAPES.items():
+            os.environ.setdefault(name, value)
         _pack_children(model)
 
 
