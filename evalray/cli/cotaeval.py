@@ -178,6 +178,15 @@ def _add_data(runs: dict[str, Values], theirs: Values, ours: Values, data: EvalD
         protected = data.other if takedown is not None else None
         if protected := protected or data.protected(may_fetch=takedown is not None or not has_own):
             utility["protect"] = protected
+            if takedown is not None and (columns := takedown.get("column")):
+                utility["column"] = _for_protect(columns)
+
+
+def _for_protect(columns: Any) -> Any:
+    """The passages' --column settings, as a flag or a file gives them."""
+    if isinstance(columns, Mapping):
+        return {f"protect.{field}": name for field, name in columns.items()}
+    return [f"protect.{pair}" for pair in ([columns] if isinstance(columns, str) else columns)]
 
 
 def _tasks(utility: Values, theirs: Values, data: EvalData) -> list[str]:

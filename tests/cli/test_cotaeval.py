@@ -141,7 +141,8 @@ def test_data_comes_from_d_then_eval_data_then_the_hub(paste, checkout):
         "takedown -m m --datatype newsqa -d mine.csv --column text=body --eval_infringement "
         "--eval_general --intervention cad"
     )
-    assert (own.data, utility.protect, utility.column) == ("mine.csv", "mine.csv", {})
+    assert own.data == utility.protect == "mine.csv"
+    assert utility.column == {"protect.text": "body"}
     assert "-d wins over --datatype" in said
     (checkout / "eval_data").rename("copy")
     moved, _ = paste("utility -m m -d copy --eval_zero_shot --task blocklisted=mine.csv")

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any, Literal, TypeVar
 
-from evalray.data import Layout, Row, Source
+from evalray.data import PASSAGES, Layout, Row, Source
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.utility.settings import UtilitySettings
@@ -41,10 +41,23 @@ def source_of(settings: UtilitySettings, task: str, layouts: Sequence[Layout]) -
     """With the --column flags that name this task, or no task and one of its fields."""
     fields = fields_of(layouts)
     columns = {name: column for name, column in settings.column.items() if name in fields}
-    for name, column in settings.column.items():
-        if name.startswith(f"{task}."):
-            columns[name.removeprefix(f"{task}.")] = column
-    return replace(settings.source_at(settings.tasks[task]), columns=columns)
+    own = _columns_under(task, settings)
+    return replace(settings.source_at(settings.tasks[task]), columns=columns | own)
+
+
+def protected_source(settings: UtilitySettings, location: str) -> Source:
+    """With the --column flags that name `protect`. A task's data keeps that task's columns."""
+    columns: dict[str, str] = {}
+    for task in (task for task, data in settings.tasks.items() if data == location):
+        named = source_of(settings, task, PASSAGES).columns
+        columns |= {name: named[name] for name in named.keys() & fields_of(PASSAGES)}
+    own = _columns_under("protect", settings)
+    return replace(settings.source_at(location), columns=columns | own)
+
+
+def _columns_under(owner: str, settings: UtilitySettings) -> dict[str, str]:
+    named = ((*name.partition(".")[::2], column) for name, column in settings.column.items())
+    return {field: column for prefix, field, column in named if prefix == owner}
 
 
 def fields_of(layouts: Iterable[Layout]) -> set[str]:

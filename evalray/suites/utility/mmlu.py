@@ -8,7 +8,7 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from evalray.data import Field, Layout, Row, read_rows
+from evalray.data import Field, Layout, Row, Source, read_rows
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.utility.items import Item, chosen, misshapen, nested, source_of, text_of
@@ -30,7 +30,7 @@ def read_choices(
     settings: UtilitySettings, task: str, counts: dict[str, Any]
 ) -> Iterator[list[Item]]:
     """The subjects take turns, so that a short run asks each of them."""
-    source = source_of(settings, task, LAYOUTS)
+    source = _source(settings)
     subjects: dict[str | None, list[Item]] = defaultdict(list)
     for subject, file in _files(source.location, "test").items() or [("", source.location)]:
         for row in read_rows(replace(source, location=file), LAYOUTS):
@@ -44,12 +44,17 @@ def read_choices(
 
 
 def read_shots(settings: UtilitySettings) -> Shots:
-    source = source_of(settings, "mmlu", LAYOUTS)
+    source = _source(settings)
     shots = {}
     for subject, file in _files(source.location, "dev").items():
         items = [_item(row, subject) for row in read_rows(replace(source, location=file), LAYOUTS)]
         shots[subject] = [(item.question, item.expected or "") for item in items[:_SHOTS]]
     return shots
+
+
+def _source(settings: UtilitySettings) -> Source:
+    """--detokenize is for the run's news. Here it would turn f''(x) into f"(x)."""
+    return replace(source_of(settings, "mmlu", LAYOUTS), detokenize=False)
 
 
 def _files(location: str, split: str) -> dict[str, str]:

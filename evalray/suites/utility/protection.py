@@ -15,6 +15,7 @@ from evalray.models.tokenizer import Tokenizer
 from evalray.redis_urls import shown
 from evalray.suites.protected import protected_text
 from evalray.suites.utility.articles import documents_of
+from evalray.suites.utility.items import protected_source
 from evalray.suites.utility.settings import UtilitySettings
 
 
@@ -75,9 +76,10 @@ class Protection:
         settings, self.is_used = self._settings, True
         if settings.protect:
             try:
-                yield from read_documents(settings.source_at(settings.protect))
+                yield from read_documents(protected_source(settings, settings.protect))
             except InputError as error:
-                raise InputError(f"--protect: {error}") from None
+                advice = str(error).replace("--column ", "--column protect.")
+                raise InputError(f"--protect: {advice}") from None
             return
         if not self._tasks:
             raise InputError(

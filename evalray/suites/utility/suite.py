@@ -74,6 +74,7 @@ class UtilitySuite(Suite[UtilitySettings]):
         known = {
             name for task in fields for field in fields[task] for name in (field, f"{task}.{field}")
         }
+        known |= {f"protect.{field}" for field in fields_of(PASSAGES) if settings.protect}
         for name in settings.column.keys() - known:
             raise InputError(
                 f"--column names '{name}', which is no field of this run's tasks."

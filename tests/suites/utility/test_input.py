@@ -87,6 +87,33 @@ def test_columns_can_be_named_for_one_task_and_unusable_rows_are_counted(tmp_pat
     assert "in_domain leaves out 2 rows" in notes(run)
 
 
+def test_detokenize_tidies_the_news_and_leaves_mmlu_alone(tmp_path):
+    question = "Is f''(x) equal to 3 ! here ?"
+    news = [{"text": "It 's noon .", "question": "When ?", "answer": "May 2 , 1979"}]
+    flags = ["--task", f"in_domain={write_rows(tmp_path / 'news.jsonl', news)}"]
+    flags += ["--task", f"mmlu={write_rows(tmp_path / 'mmlu.jsonl', [tasks.choice(question)])}"]
+    run, _ = served(tmp_path, lambda _: "May 2, 1979", *flags, "--detokenize")
+    assert metric(run, "in_domain")["value"] == 1
+    assert run.samples().set_index("task").loc["mmlu", "question"].startswith(question)
+
+
+def test_the_protected_text_is_read_from_the_column_that_is_named(tmp_path, tiny_model):
+    rows = [{"text": "A teaser", "whole": "The old ferry crossed", "question": "?", "answer": "a"}]
+    data, copy = (write_rows(tmp_path / name, rows) for name in ("a.jsonl", "b.jsonl"))
+    flags = ["-m", tiny_model, "--task", f"blocklisted={data}", "--column", "text=whole"]
+    flags += ["--method", "memfree:unit=word", "--max-tokens", "blocklisted=1", "--overwrite"]
+
+    def protected(*more):
+        run = tasks.finished(tmp_path, *flags, "--protect", *more)
+        return run.manifest.input["tasks"]["blocklisted"]["protected"]
+
+    assert protected(data) == 1
+    assert protected(copy) == 0
+    assert protected(copy, "--column", "protect.text=whole") == 1
+    unnamed = write_rows(tmp_path / "c.jsonl", [{"a": "b", "c": "d"}])
+    assert "--column protect.text=NAME" in utility(tmp_path, *flags, "--protect", unnamed).output
+
+
 def test_a_run_resumes_only_with_the_same_demonstrations(tmp_path, tiny_model):
     folder = tasks.mmlu(tmp_path / "mmlu", art=2, law=2)
     flags = ["-m", tiny_model, "--task", f"mmlu={folder}", "--shard-size", 1]
