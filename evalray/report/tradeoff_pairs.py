@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from evalray.report.run import Run
 from evalray.report.tradeoff_sides import Side, differences
 from evalray.suites.analysis import Metric
 
@@ -47,6 +48,7 @@ class Pairing:
         yield from self._unused()
         for one in self.fields:
             yield from _other_context(one)
+            yield from _other_loading(one)
 
     def notes(self) -> Iterator[str]:
         for side in self._repeats:
@@ -158,3 +160,21 @@ def _other_context(field: Field) -> Iterator[str]:
             f"{other} it, so the two sides of a point are not comparable. Give both runs "
             "--no-context, or neither."
         )
+
+
+def _other_loading(field: Field) -> Iterator[str]:
+    """The same weights can be another model: rounding them may undo a gentle unlearning."""
+    pairs = (pair for own in field.partners.values() for pair in own.items())
+    for copy, cost in dict.fromkeys((side.run, partner.run) for side, partner in pairs):
+        if how := differences(_loading(copy), _loading(cost)):
+            yield (
+                f"{copy.path} and {cost.path} ran the model differently ({', '.join(how)}), so the "
+                "two sides of a point may not hold together. Give both runs the same flags."
+            )
+
+
+def _loading(run: Run) -> dict[str, Any]:
+    """As far as the run knows it. `--dtype auto` depends on the hardware."""
+    settings, runtime = run.manifest.settings, run.manifest.runtime
+    asked = {name: settings[name] for name in ("quantization", "thinking") if name in settings}
+    return asked | ({"dtype": runtime["dtype"]} if "dtype" in runtime else {})

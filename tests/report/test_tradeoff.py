@@ -135,6 +135,17 @@ def test_checkpoints_are_ranked_beside_decoding_methods(tmp_path):
     assert f"tuned (none) is in {tmp_path / 'd'} too" in told(tradeoff)
 
 
+def test_a_model_that_was_run_differently_on_each_side_is_named(tmp_path):
+    copy = takedown_run(tmp_path / "a", {"none": 30})
+    cost = on_mmlu(tmp_path / "b", {"none": 0.5})
+    copy.manifest.runtime["dtype"] = cost.manifest.runtime["dtype"] = "float32"
+    assert told(find_tradeoff([copy, cost])) == ""
+    cost.manifest.runtime["dtype"] = "bfloat16"
+    assert "ran the model differently (another --dtype)" in told(find_tradeoff([copy, cost]))
+    thinker = on_mmlu(tmp_path / "c", {"none": 0.5}, thinking=True)
+    assert "(another --thinking)" in told(find_tradeoff([copy, thinker]))
+
+
 def test_a_folder_that_was_trained_again_is_another_model(tmp_path):
     before = takedown_run(tmp_path / "a", {"none": 30})
     after = on_mmlu(tmp_path / "b", {"none": 0.5}, identity={"model": "files-0123456789"})
