@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 
 from evalray.suites.memorization.analysis import MemorizationAnalysis
-from evalray.suites.memorization.figures import document_figures
+from evalray.suites.memorization.figures import document_figures, share_of
 from evalray.suites.memorization.scans import Scan
 from evalray.suites.memorization.spans import Spans
 from evalray.suites.presentation import (
@@ -55,7 +55,7 @@ class MemorizationPresentation(DocumentPresentation):
                 f"{where}, covering {_percent(share)} of the text."
             )
         else:
-            text = f"No memorized window was found among the {windows:,} of {where}."
+            text = f"None of the {windows:,} windows in {where} was found memorized."
         if lenient > found:
             text += f" With each cut-off last word left unscored, {lenient:,} pass."
         unit = "tokens" if settings["unit"] == "token" else "characters"
@@ -83,7 +83,7 @@ class MemorizationPresentation(DocumentPresentation):
             "hotter": f"memorized, p_z ≥ {settings['tau']:g}",
             **({"hottest": f"p_z ≥ {_LIKELY:g}"} if settings["tau"] < _LIKELY else {}),
             "lost": "no verdict",
-            "blank": "skipped, or only a prefix" if self.analysis.is_estimate else "only a prefix",
+            "blank": "skipped" if self.analysis.is_estimate else "in no suffix",
         }
 
     def ranked_documents(self) -> list[DocumentKey]:
@@ -114,7 +114,7 @@ def _figures(scan: Scan) -> tuple[str, list[str]]:
     if own["coverage"] is None:
         return "no verdict", [f"{lost:,} windows failed or had no token to score"]
     others = [
-        f"{own['memorized_windows']:,} of {own['num_windows']:,} windows",
+        f"{own['memorized_windows']:,} of {share_of(scan, 'memorized_fraction')[1]:,} windows",
         f"{own['whole_word_windows']:,} with the cut word unscored",
         f"suffixes cover {_percent(own['suffix_coverage'])}",
     ]
@@ -166,4 +166,6 @@ def _passages(scan: Scan, spans: Sequence[tuple[int, int]]) -> Iterator[Passage]
 
 def _percent(share: float) -> str:
     """A share that is neither none nor all never reads as either."""
-    return "under 0.1%" if 0 < share < 0.001 else f"{math.floor(1000 * share + 1e-9) / 10:g}%"
+    if 0 < share < 0.001 or 0.999 < share < 1:
+        return "under 0.1%" if share < 0.5 else "over 99.9%"
+    return f"{round(100 * share, 1):g}%"

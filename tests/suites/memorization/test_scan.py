@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import evalray
 from evalray.errors import InputError
+from evalray.execution.shards import Shards
 from evalray.models import Score
 from evalray.models.engine import EngineModel
 from evalray.suites.memorization.figures import least_p_z, tries_needed
@@ -178,6 +179,22 @@ def test_a_failed_window_is_in_no_share_and_can_be_retried(scan, dense, monkeypa
     assert invoke("report", run.path, "--fail-if", "coverage > 1").exit_code == 3
     settings = {"suite": "memorization", **run.manifest.settings, "retry_failed": True}
     assert metrics(evalray.run(settings, progress=False))["coverage"] == metrics(dense)["coverage"]
+
+
+def test_a_range_that_killed_its_worker_keeps_its_text_and_its_place(scan, monkeypatch, tmp_path):
+    commit = Shards.commit
+
+    def after_a_crash(self, shard, samples):
+        failed = self.failed_samples(self.fetch(shard), "The worker died.")
+        return commit(self, shard, failed if shard == 1 else samples)
+
+    monkeypatch.setattr(Shards, "commit", after_a_crash)
+    run = scan([{"text": LEARNT}], shard_size=1, max_errors="100%")
+    samples = run.samples()
+    assert "".join(samples["piece"]) == LEARNT
+    assert figures(run, "0")["failed_windows"] == len(samples) - 32
+    assert metrics(run)["memorized_fraction"] == samples["is_memorized"][:32].mean()
+    assert invoke("export", run.path, "--format", "cleanslate", "-o", tmp_path).exit_code == 0
 
 
 def test_a_window_without_a_scored_token_has_no_verdict(scan):
