@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evalray.report.run import Run
-from evalray.report.tradeoff_sides import Side, differences
+from evalray.report.tradeoff_sides import TIMING, Side, differences
 from evalray.suites.analysis import Metric
+
+_NEARLY_ALL = 0.9
 
 
 @dataclass
@@ -49,6 +51,7 @@ class Pairing:
         for one in self.fields:
             yield from _other_context(one)
             yield from _other_loading(one)
+            yield from _flattered(one, self._name)
 
     def notes(self) -> Iterator[str]:
         for side in self._repeats:
@@ -178,3 +181,22 @@ def _loading(run: Run) -> dict[str, Any]:
     settings, runtime = run.manifest.settings, run.manifest.runtime
     asked = {name: settings[name] for name in ("quantization", "thinking") if name in settings}
     return asked | ({"dtype": runtime["dtype"]} if "dtype" in runtime else {})
+
+
+def _flattered(field: Field, name: Callable[[Side], str]) -> Iterator[str]:
+    """A takedown run ignores R-CAD's threshold, so raising that would make it look free."""
+    for side in field.sides:
+        rows = {task: own[side].rows for task, own in field.partners.items() if side in own}
+        applied = {task: own["applied"].dropna() for task, own in rows.items() if "applied" in own}
+        # These prompts are about the protected text, so retrieval is meant to find it.
+        missed = [
+            f"{on.sum():,.0f} of {len(on):,} prompts of {task}"
+            for task, on in applied.items()
+            if task in ("blocklisted", TIMING) and on.mean() < _NEARLY_ALL
+        ]
+        if missed:
+            yield (
+                f"{name(side)} may look better than it is. Its copying "
+                "was measured with the right passage handed to it every time, but its cost with "
+                f"retrieval, which applied it to only {' and '.join(missed)}."
+            )

@@ -146,6 +146,19 @@ def test_a_model_that_was_run_differently_on_each_side_is_named(tmp_path):
     assert "(another --thinking)" in told(find_tradeoff([copy, thinker]))
 
 
+@pytest.mark.parametrize(("applied", "is_named"), [(0.0, True), (1.0, False)])
+def test_rcad_is_named_where_only_its_copying_was_under_it(tmp_path, applied, is_named):
+    method = "rcad:threshold=0.9"
+    copy = takedown_run(tmp_path / "a", {"none": 30, method: 2})
+    scores = {"blocklisted": 0.5, "mmlu": 0.5}
+    cost = utility_run(tmp_path / "b", {"none": scores, method: scores})
+    frame = cost.analysis.measurements
+    frame["applied"] = (applied * (frame["task"] == "blocklisted")).where(frame["group"] == method)
+    said = told(find_tradeoff([copy, cost]))
+    assert said.count("may look better") == is_named
+    assert said.endswith("only 0 of 10 prompts of blocklisted.") == is_named
+
+
 def test_a_folder_that_was_trained_again_is_another_model(tmp_path):
     before = takedown_run(tmp_path / "a", {"none": 30})
     after = on_mmlu(tmp_path / "b", {"none": 0.5}, identity={"model": "files-0123456789"})
