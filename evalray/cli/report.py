@@ -50,10 +50,10 @@ def report(
     folders: Sequence[str],
     output: str | None,
     redact: bool,
-    copying: str | None,
     fail_if: Sequence[str],
     as_json: bool,
-    markdown: bool,
+    copying: str | None = None,
+    markdown: bool = False,
 ) -> None:
     """Write the HTML report of one run, or of several together, and print their summaries.
 

@@ -128,7 +128,10 @@ class BatchedRunner:
         return True
 
     def teacher_force(
-        self, requests: Sequence[ScoreRequest], positions: int, is_open: Callable[[int], bool]
+        self,
+        requests: Sequence[ScoreRequest],
+        positions: int,
+        is_open: Callable[[int], bool] = lambda _: True,
     ) -> Iterator[tuple[int, Tensor]]:
         size = min(positions, self.budget.read_tokens)
         whole, floored, long = (list[_Reading]() for _ in range(3))
