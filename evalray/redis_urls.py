@@ -13,12 +13,16 @@ from evalray.settings import Location
 PASSWORD_VARIABLE = "EVALRAY_REDIS_PASSWORD"
 _FORM = "redis://[USER:PASSWORD@]HOST[:PORT][/DB][?name=NAME], or rediss:// for TLS"
 _NAME = re.compile(r"[\w.-]{1,100}", re.ASCII)
+_WITHOUT_SCHEME = re.compile(r"([^/]*@)?[\w.-]+:\d{2,5}(/\d+)?(\?.*)?")
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
 def is_url(location: object) -> bool:
     """Mistyped ones too: read as paths, they would be quoted in errors, password and all."""
-    return bool(re.match(r"\s*(rediss?:|[\w+]{2,}:/)", str(location), re.IGNORECASE))
+    text = str(location)
+    if _WITHOUT_SCHEME.fullmatch(text):
+        return not os.path.exists(text)  # noqa: PTH110
+    return bool(re.match(r"\s*(rediss?:|[\w+]{2,}:/)", text, re.IGNORECASE))
 
 
 class RedisUrl:

@@ -100,6 +100,9 @@ def copy_blocklist(source: str | Path, target: str | Path, overwrite: bool = Fal
     store = open_store(target)
     store.require_free(overwrite)
     version = Mirror(open_store(source)).open()
+    if version.warning:
+        # The target may be the only backup that still has them.
+        raise InputError(f"{version.warning} Nothing was copied.")
     manifest = Manifest(**version.manifest.model_dump(exclude={"lineage", "replaces"}))
     with store.draft():
         _replace(store, manifest, {n: version.path_of(n) for n in manifest.files}, overwrite)

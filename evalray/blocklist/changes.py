@@ -26,6 +26,7 @@ from evalray.blocklist.stores import Store, UnknownDocument
 from evalray.blocklist.version import Version
 from evalray.data import Document
 from evalray.errors import InputError
+from evalray.redis_urls import shown
 
 # Followers must fetch a merged segment, and perhaps derive filters from it, well within a second.
 MERGED_CHARACTERS = 1 << 20
@@ -150,9 +151,11 @@ def _checked(version: Version, tokenizer: Tokenizing | None) -> Tokenizing:
 
 def _find(version: Version, names: Sequence[str], texts: Sequence[str]) -> dict[int, set[int]]:
     catalogue = Catalogue(version.index.segments)
-    wanted = [(f"named {name[:80]!r}", catalogue.find_name(name)) for name in names]
+    wanted = [(f"named {shown(name)[:80]!r}", catalogue.find_name(name)) for name in names]
     for text in texts:
-        wanted.append((f"with just the text {text[:80]!r}", catalogue.find_text(hash_text(text))))
+        wanted.append(
+            (f"with just the text {shown(text)[:80]!r}", catalogue.find_text(hash_text(text)))
+        )
     found: dict[int, set[int]] = {}
     for description, place in wanted:
         if place is None:

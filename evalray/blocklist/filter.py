@@ -66,7 +66,7 @@ class NgramFilter:
         read = [FILTER_FILE.read(file, verify) for file in files]
         self._files, self._headers = files, [stored for stored, _ in read]
         self._segments = Tables(read)
-        self.tables = read[0][1] if read else {}  # The first segment's.
+        self.tables = read[0][1] if read else {}  # Whole only where there is one filter.
         totals: dict[str, Any] = {key: sum(own[key] for own in self._headers) for key in _SUMMED}
         totals |= {key: max((own[key] for own in self._headers), default=0) for key in _PROBES}
         self.path = path

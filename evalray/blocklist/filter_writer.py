@@ -89,6 +89,9 @@ class FilterWriter:
         self._write(header, np.broadcast_to(zero, words), np.broadcast_to(zero, prefix_words))
 
     def extend(self, old: NgramFilter, index: dict[str, Any]) -> None:
+        """Grow one filter in place, as format 1 did. Kept for programs that call it."""
+        if len(old.digests) != 1:
+            raise InputError(f"{old.path} has several filters. Extend it with add_documents().")
         self._write(replace(old.header, index=index), old.tables["ngrams"], old.tables["prefixes"])
 
     def _write(self, header: FilterHeader, *initial: bloom.Table) -> None:

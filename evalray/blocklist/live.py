@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 
 from evalray.blocklist import changes
 from evalray.blocklist.building import build_blocklist, tidy
-from evalray.blocklist.catalogue import key_of
+from evalray.blocklist.catalogue import Catalogue, key_of
 from evalray.blocklist.filter import Tokenizing
 from evalray.blocklist.intake import Intake
 from evalray.blocklist.manifest import Manifest
-from evalray.blocklist.mirror import Mirror, open_store
+from evalray.blocklist.mirror import Mirror, open_store, open_version
 from evalray.blocklist.protected import ProtectedText
 from evalray.blocklist.recovery import restore
+from evalray.blocklist.segment import hash_text
 from evalray.blocklist.stores import RESTORE, Lost, Store, Unavailable, Unreachable, lost_file
 from evalray.blocklist.version import Version
 from evalray.data import Document
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 # Asking costs one small read. Unlike a notification, an answer cannot be missed.
 POLL_SECONDS = 0.2
 _POLLS_PER_AUDIT = 10
+_NO_COPY = "This machine has no copy to protect with."
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class LiveBlocklist:
             self._newest = self._mirror.open(self._keeps)
         except Unavailable as error:
             if kept is None:
-                raise type(error)(f"{error} This machine has no copy to protect with.") from None
+                raise type(error)(f"{error} {_NO_COPY}") from None
             self._confirmed = self._mirror.kept_since
             self._newest = self._version = kept
             self._fail(error)
@@ -187,23 +189,53 @@ def protect(
     """Make sure of a blocklist that holds these documents, but for any that have been removed."""
     store = open_store(location)
     try:
-        if store.stamp() is None and (kept := Mirror(store).kept()):
-            restore(store, kept)
-        if store.stamp() is None:
-            # Another process may be doing the same, and then these are needed a second time.
-            documents = list(documents)
-            try:
-                build_blocklist(location, documents, tokenizer, n)
-                return
-            except InputError:
-                if store.stamp() is None:
-                    raise
-        manifest = store.read()
-        wanted = (one for one in documents if key_of(one.text) not in manifest.withdrawn)
-        if first := next(wanted, None):
-            changes.add(store, chain([first], wanted), _suited(manifest, tokenizer))
+        is_absent = store.stamp() is None
     except Unreachable as error:
-        logger.warning("%s Documents that are new to it are not protected.", error)
+        return _require_in_copy(store, documents, error)
+    if is_absent and (kept := Mirror(store).kept()):
+        logger.warning("Mended %s. Documents put back: %d.", store.label, restore(store, kept))
+    elif is_absent:
+        # Another process may be doing the same, and then these are needed a second time.
+        documents = list(documents)
+        try:
+            build_blocklist(location, documents, tokenizer, n)
+            return logger.warning("There was no blocklist at %s, so one was made.", store.label)
+        except InputError:
+            if store.stamp() is None:
+                raise
+    version = open_version(store, verify=False)
+    wanted = _missing_from(version, documents)
+    if first := next(wanted, None):
+        changes.add(store, chain([first], wanted), _suited(version.manifest, tokenizer))
+    return None
+
+
+def _missing_from(version: Version, documents: Iterable[Document]) -> Iterator[Document]:
+    catalogue, removed = Catalogue(version.index.segments), 0
+    for document in documents:
+        if not document.text.strip() or catalogue.find_text(hash_text(document.text)):
+            continue
+        if key_of(document.text) in version.manifest.withdrawn:
+            removed += 1
+        else:
+            yield document
+    if removed:
+        logger.warning(
+            "Not protected, having been removed from %s: %d of the documents given. "
+            "`evalray blocklist add` protects them again.",
+            version.label,
+            removed,
+        )
+
+
+def _require_in_copy(store: Store, documents: Iterable[Document], cause: Unreachable) -> None:
+    """Nothing would add them once the store is back."""
+    if (kept := Mirror(store).kept()) is None:
+        raise Unreachable(f"{cause} {_NO_COPY}") from None
+    if absent := sum(1 for _ in _missing_from(kept, documents)):
+        raise Unreachable(
+            f"{cause} This machine's copy lacks {absent:,} of the documents to protect."
+        ) from None
 
 
 def _suited(manifest: Manifest, tokenizer: Tokenizing | None) -> Tokenizing | None:

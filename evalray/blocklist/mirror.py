@@ -78,7 +78,9 @@ class Mirror:
         with self.locked():
             newest = _consistently(self._store, self._download)
             old = self._read_kept()
-            kept = old.covering(newest)[0] if old else newest.manifest if keep else None
+            kept = newest.manifest if keep else None
+            if old:
+                kept, newest.lacking = old.covering(newest)
             if kept and (not old or kept != old.manifest):
                 with replacing(self._kept) as draft:
                     draft.write_text(kept.model_dump_json())

@@ -64,6 +64,7 @@ class ProtectedText:
                     "Give one per n; `evalray blocklist add` joins two corpora."
                 )
             self._given[n] = version
+            self._warn(version.warning)
 
     @classmethod
     def of(cls, version: Version, tokenizer: "Tokenizer | None") -> "ProtectedText":
@@ -86,10 +87,8 @@ class ProtectedText:
 
     def ngram_filter(self, n: int) -> NgramFilter:
         if n not in self._filters:
-            found = self._filters[n] = self._given_filter(n) if self._given else self._build(n)
-            if found.warning:
-                logger.warning(found.warning)
-                self.warnings.append(found.warning)
+            self._filters[n] = self._given_filter(n) if self._given else self._build(n)
+            self._warn(self._filters[n].warning)
         return self._filters[n]
 
     def quote_indexes(self) -> list[QuoteIndex]:
@@ -126,6 +125,11 @@ class ProtectedText:
         for document in self._documents():
             running.update(json.dumps([document.id, document.text]).encode())
         return running.hexdigest()[:16]
+
+    def _warn(self, warning: str | None) -> None:
+        if warning:
+            logger.warning("%s", warning)
+            self.warnings.append(warning)
 
     def _given_filter(self, n: int) -> NgramFilter:
         corpora = list({one.index.digest: one for one in self._given.values()}.values())

@@ -27,6 +27,8 @@ class Version:
     ) -> None:
         self.label, self.manifest, self.folder, self.stamp = label, manifest, folder, stamp
         self.path_of = path_of or folder.joinpath
+        # Documents that a server on this machine has seen, and that nobody has removed.
+        self.lacking = 0
         self.index = QuoteIndex(folder, manifest.index, verify=False)
         self.filter = self._filter(manifest)
         for name, own in zip(manifest.filters, self.filter.digests, strict=True):
@@ -39,6 +41,15 @@ class Version:
         manifest = self.manifest
         path = self.path_of(manifest.tokenizer_file) if manifest.tokenizer_file else None
         return SavedTokenizer(manifest.tokenizer, manifest.tokenizer_fingerprint, path)
+
+    @property
+    def warning(self) -> str | None:
+        if not self.lacking:
+            return None
+        return (
+            f"The blocklist {self.label} has lost {self.lacking:,} of the documents that a server "
+            "on this machine saw in it. `evalray blocklist restore` puts them back."
+        )
 
     def texts(self, part: Part) -> Texts:
         self.require_text(part, "Retrieving passages")

@@ -6,8 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from evalray.blocklist import Blocklist, add_documents, build_blocklist, remove_documents
+from evalray.blocklist import (
+    Blocklist,
+    add_documents,
+    build_blocklist,
+    copy_blocklist,
+    remove_documents,
+)
 from evalray.blocklist.live import LiveBlocklist, protect
+from evalray.blocklist.protected import ProtectedText
 from evalray.blocklist.recovery import restore_blocklist
 from evalray.blocklist.stores import Unavailable
 from evalray.data import Document
@@ -130,6 +137,9 @@ def test_while_redis_is_away_the_last_copy_protects(url, redis_server, numbers, 
     restarted = follow(url)
     assert held(live) == held(restarted) == [0, 1, 2]
     assert "Cannot reach Redis" in restarted.status.problem
+    protect(url, [document(0), document(2)], numbers)
+    with pytest.raises(Unavailable, match="copy lacks 1 of the documents"):
+        protect(url, [document(0), document(3)], numbers)
     with pytest.raises(Unavailable, match="Cannot reach"):
         live.add([document(3)])
 
@@ -143,7 +153,8 @@ def test_with_no_copy_it_refuses(url, redis_server, numbers, path):
     with pytest.raises(Unavailable, match=r"no blocklist at.*no copy"):
         LiveBlocklist(f"{url}?name=other", numbers)
     redis_server.stop()
-    protect(url, [document(0)], numbers)
+    with pytest.raises(Unavailable, match=r"Cannot reach.*no copy"):
+        protect(url, [document(0)], numbers)
     with pytest.raises(Unavailable, match=r"Cannot reach.*no copy"):
         LiveBlocklist(url, numbers)
     with pytest.raises(InputError, match="no blocklist at"):
@@ -186,6 +197,9 @@ def test_a_rollback_weakens_nothing_and_later_changes_still_arrive(
     restarted = follow(url)
     assert held(restarted) == held(live)
     assert "lacks 5" in restarted.status.problem
+    assert "has lost 5" in ProtectedText([url], tuple).warnings[0]
+    with pytest.raises(InputError, match=r"has lost 5.*Nothing was copied"):
+        copy_blocklist(url, f"{url}?name=backup")
 
     assert restore_blocklist(url) == 5
     until(lambda: held(live) == everything and not live.status.problem)

@@ -150,6 +150,7 @@ def test_passwords_and_tls(tmp_path, numbers, documents, cache, monkeypatch):
         "redis:/:hunter@host",
         "redis::hunter@host",
         "reddis://:hunter@host",
+        ":hunter@host:6379",
     ],
 )
 def test_a_malformed_url_is_refused_without_being_quoted(url):

@@ -101,9 +101,10 @@ def test_a_moved_or_other_tokenizer(tmp_path, corpus, tiny_model, monkeypatch):
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens(["erry"])
     other = tiny.make_model(tmp_path / "other", tokenizer=tokenizer)
-    for command in ("add", "check"):
-        with pytest.raises(InputError, match="tokenises differently"):
-            run(command, file, "Some text.", "-m", other)
+    with pytest.raises(InputError, match="tokenises differently"):
+        run("add", file, "Some text.", "-m", other)
+    found = answer("check", file, FERRY, "-m", other)
+    assert found["blocked_ngrams"] == found["ngrams"] > 0
 
 
 def test_a_tokenizer_that_cannot_be_carried_is_loaded_by_name(
@@ -199,6 +200,8 @@ def test_bad_input_names_the_way_out(file, corpus, tiny_model):
         (["add", file, corpus], "Read it with -d"),
         (["add", file, "--text", " "], "no text"),
         (["remove", file], "no text"),
+        (["add", file, "mroe.jsonl"], "no file 'mroe.jsonl'"),
+        (["remove", file, "redis://:hunter2@host"], "named 'redis://host:6379/0'"),
         (["restore", file], "Only a blocklist in Redis"),
         (["info", "s3://bucket/list"], "redis://"),
         (["build", "x", "-d", corpus, "--executor", "inline", "--workers", 2], "Drop --workers"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -17,6 +18,8 @@ from evalray.redis_urls import is_url, shown
 if TYPE_CHECKING:
     from evalray.blocklist import Tokenizing
     from evalray.data import Document, Source
+
+_LIKE_A_FILE = re.compile(r"\S*(/\S*|\.[A-Za-z]\w{1,6})", re.ASCII)
 
 file_option = click.option("--blocklist", "file", help="The blocklist, in place of FILE.")
 revision_option = click.option("--revision", help="The model's branch, tag or commit.")
@@ -72,6 +75,10 @@ def given_documents(
         # Unlike Path, os.path takes a text too long to be a name.
         if os.path.exists(text) or os.path.isfile(words[0]):  # noqa: PTH110, PTH113
             raise InputError(f"{words[0]!r} is a path. Read it with -d, or use --text for text.")
+        if _LIKE_A_FILE.fullmatch(text):
+            raise InputError(
+                f"There is no file {text!r}. Read one with -d, or use --text for text."
+            )
     elif text is None and (words or not sys.stdin.isatty()):
         text = _standard_input()
     if text is None or not text.strip():

@@ -58,21 +58,26 @@ def check(
     """Find quotes of protected documents in -d DATA, one TEXT, or standard input."""
     from evalray.blocklist import Blocklist
     from evalray.blocklist.findings import examine
-    from evalray.blocklist.mirror import open_store, open_version
+    from evalray.blocklist.mirror import Mirror, open_store, open_version
 
     file, rest = split(file, arguments)
-    version = open_version(open_store(file))
+    store = open_store(file)
+    version = open_version(store)
     protected = Blocklist(version.filter, version.index)
     documents = given_documents(source, text, rest)
-    warn(protected.filter.warning)
+    warn(version.warning)
+    tokenizer: Tokenizing | None
     if model:
-        tokenizer: Tokenizing | None = named_tokenizer(model, revision, trust_remote_code)
+        tokenizer = named_tokenizer(model, revision, trust_remote_code)
+        if tokenizer.fingerprint != version.manifest.tokenizer_fingerprint:
+            # What is derived goes to the cache, never into the blocklist's own folder.
+            version = Mirror(store, verify=False).open()
+            protected = Blocklist(version.filter_for(version.manifest.n, tokenizer), version.index)
     elif version.manifest.tokenizer_file:
         tokenizer = version.tokenizer
     else:
         tokenizer = _tokenizer_at_hand(protected, revision, trust_remote_code)
-    if tokenizer is not None:
-        protected.filter.require(tokenizer, protected.filter.n)
+    warn(protected.filter.warning)
     findings = (examine(protected, tokenizer, document, min_words) for document in documents)
     if not as_json:
         for finding in findings:
@@ -96,6 +101,7 @@ def info(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None:
     from evalray.blocklist.recovery import verified_version
 
     version = verified_version(open_store(only_file(file, arguments)))
+    warn(version.warning)
     show(Blocklist(version.filter, version.index), as_json)
 
 
