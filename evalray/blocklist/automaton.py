@@ -123,7 +123,7 @@ def _sorted_edges(states: Ints, firsts: Ints, others: Ints, labels: int) -> Ints
         places[others[edge, _LABEL]] += 1
     ends, total = np.empty(len(states), np.int32), 0
     for state in range(len(states)):
-        ends[state], total = total, total + states[state, _EDGES]
+        ends[state], total = total, total + int(states[state, _EDGES])
         states[state, _EDGES] = ends[state]
     edges = np.empty((total, 2), np.int32)
     for edge in order:
