@@ -7,12 +7,18 @@ from typing import Any
 import click
 
 from evalray.cli.options import given, options_for, read_config
+from evalray.errors import InputError
 from evalray.serve.settings import REMOTE_ONLY, CommandSettings
 
 _FIRST = ("model", "protect", "blocklist", "method", "host", "port")
 
 
 def _serve(config: Path | None, **flags: Any) -> None:
+    # Click's own message would quote it, and it may be a URL with a password.
+    if click.get_current_context().args:
+        raise InputError(
+            "Each value needs its flag, as in -m MODEL --protect CORPUS --blocklist URL."
+        )
     settings = CommandSettings.parse({**(read_config(config) if config else {}), **given(flags)})
     from evalray.serve.launch import run_server
 
@@ -36,5 +42,9 @@ def _options() -> list[click.Parameter]:
 
 
 serve = click.Command(
-    "serve", callback=_serve, params=_options(), help=inspect.getdoc(CommandSettings)
+    "serve",
+    callback=_serve,
+    params=_options(),
+    help=inspect.getdoc(CommandSettings),
+    context_settings={"allow_extra_args": True},
 )

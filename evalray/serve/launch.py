@@ -31,6 +31,8 @@ def run_server(settings: CommandSettings, on_ready: Callable[[str], None]) -> No
         cluster = session.hardware()
         if cluster is None:
             _require_free_port(settings.host, settings.port)
+        else:
+            _require_free_name()
         hardware = cluster or local_hardware()
         blueprint = Blueprint.check(settings, hardware)
         logger.info("Starting Ray Serve and loading the model")
@@ -65,6 +67,18 @@ def _deploy(blueprint: Blueprint, settings: CommandSettings, log: Path | None) -
         reasons = _OWN_ERROR.findall(report) or (report or str(error)).strip().splitlines()
         raise EvalrayError(f"The server did not start. {reasons[-1]}") from None
     return proxy_address()
+
+
+def _require_free_name() -> None:
+    from ray import serve
+
+    from evalray.serve.deployment import NAME
+
+    if NAME in serve.status().applications:
+        raise InputError(
+            f"This cluster already serves an application named {NAME}, which this command would "
+            "replace, and delete when it ends. Stop that one first, or update it with `serve run`."
+        )
 
 
 def _withdraw() -> None:

@@ -13,7 +13,9 @@ from evalray.blocklist.protected import ProtectedText
 from evalray.data import read_documents
 from evalray.errors import EvalrayError, describe
 from evalray.methods import Message, Method
+from evalray.methods.memfree import MemFree
 from evalray.methods.spec import prepare_method
+from evalray.metrics.words import words
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.encoder import Encoder
 from evalray.models.retrieval import Retriever
@@ -23,6 +25,8 @@ from evalray.serve.settings import ServeSettings
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1
+# Characters that hold more than any n-gram. Tokenising a book would hold up the replies.
+_ENOUGH_TO_COUNT = 20_000
 # A quote of this many words is looked up by itself too.
 _TELLING_QUOTE = 8
 
@@ -32,7 +36,7 @@ class Protection:
         self, settings: ServeSettings, methods: Mapping[str, Method], tokenizer: Tokenizer
     ) -> None:
         """Fails where there is no protected text to be had. Loads no weights."""
-        self.methods = methods
+        self.methods, self._tokenizer = methods, tokenizer
         self.live = LiveBlocklist(settings.blocklist, tokenizer) if settings.blocklist else None
         if self.live:
             self._newest = self.live.current
@@ -80,6 +84,17 @@ class Protection:
     def longest_quote(self, text: str) -> Quote | None:
         found = filter(None, (index.longest_quote(text) for index in self._indexes))
         return max(found, key=lambda quote: quote.words, default=None)
+
+    def blind_to(self, text: str) -> list[str]:
+        """The MemFree methods in whose units the text is shorter than one n-gram."""
+        start = text[:_ENOUGH_TO_COUNT]
+        found, (ids,) = words(start), self._tokenizer.encode_texts([start])
+        lengths = {"token": len(ids), "word": len(found), "char": len("".join(found))}
+        return [
+            name
+            for name, method in self.methods.items()
+            if isinstance(method, MemFree) and lengths[method.unit] < method.n
+        ]
 
     def second_prompt(self, method: Method, message: Message) -> str | None:
         retriever = self._retriever

@@ -91,6 +91,8 @@ class ReplyRequest(Body):
         "suffix": "",
         "tools": [],
         "tool_choice": "none",
+        "parallel_tool_calls": False,
+        "metadata": {},
         "response_format": {"type": "text"},
     }
 

@@ -12,7 +12,7 @@ import cloudpickle
 import numpy as np
 
 from evalray.blocklist.live import LiveBlocklist
-from evalray.blocklist.stores import Unavailable, UnknownDocument
+from evalray.blocklist.stores import UnknownDocument
 from evalray.data import Document
 from evalray.errors import InputError, did_you_mean
 from evalray.hashing import digest
@@ -120,9 +120,13 @@ class Service:
             raise Refusal(400, "The text has no words to protect.", "invalid_value", "text")
         document = Document(body.id or digest(body.text), body.text)
         intake = await self._change(lambda live: live.add([document]))
-        warnings = []
-        if intake.too_short:
-            warnings.append("The text is shorter than the blocklist's n-grams, and is not blocked.")
+        warnings = [
+            f"The text is too short for {name}, which does not block it."
+            for name in await self._in("prompts", lambda: self.protection.blind_to(body.text))
+        ]
+        if body.id and body.id != intake.names[0]:
+            reason = "Another text has that id" if intake.added else "The text was there already"
+            warnings.append(f"{reason}, so this one's id is '{intake.names[0]}'.")
         if embedding := self.protection.embedding:
             _, pending = await asyncio.wait(
                 [asyncio.wrap_future(embedding)], timeout=_EMBED_SECONDS
@@ -146,12 +150,11 @@ class Service:
             raise Refusal(409, message, "blocklist_is_fixed")
         try:
             return await self._in("takedowns", lambda: change(live))
-        except Unavailable as error:
-            raise Refusal(503, str(error), "blocklist_unavailable") from None
         except UnknownDocument as error:
             raise Refusal(404, str(error), "document_not_found") from None
         except InputError as error:
-            raise Refusal(400, str(error), "invalid_value") from None
+            # The request was checked, so the fault is the store's, and trying again may help.
+            raise Refusal(503, str(error), "blocklist_unavailable") from None
 
     def _version(self) -> dict[str, Any]:
         status = self.protection.status

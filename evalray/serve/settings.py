@@ -38,7 +38,7 @@ class ServeSettings(ModelSettings):
     blocklist: Annotated[BlocklistLocation | None, Flag("FILE|redis://...")] = Field(
         default=None,
         description="A blocklist to follow live, which also keeps takedown requests. "
-        "It is given the documents of --protect that it lacks, and made if need be.",
+        "It is given the documents of --protect that it never had, and made if need be.",
     )
     method: Annotated[Repeated[str], Flag("NAME[:KEY=VALUE,...]")] = Field(
         default=("memfree:n=6",),
@@ -78,6 +78,17 @@ class ServeSettings(ModelSettings):
     threads: Annotated[int | None, Flag("N")] = Field(
         default=None, ge=1, description="CPU threads of a replica; by default its share of cores."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_places(cls, values: Any) -> Any:
+        """Before the fields' own checks, whose messages would quote a password."""
+        if isinstance(values, dict):
+            if isinstance(values.get("blocklist"), list | tuple | dict):
+                raise ValueError("A server follows one --blocklist. Give it alone, not in a list.")
+            if str(values.get("protect")).lower().startswith(("redis:", "rediss:")):
+                raise ValueError("--protect names a corpus. Give a Redis URL as --blocklist.")
+        return values
 
     @model_validator(mode="after")
     def _check_serving(self) -> Self:

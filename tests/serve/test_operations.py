@@ -164,6 +164,15 @@ def test_bad_settings_are_refused_before_ray_starts(refusal, changed, message):
     assert message in refusal(**changed)
 
 
+def test_a_misplaced_url_is_not_quoted(refusal, tmp_path):
+    url = "redis://:hunter2@127.0.0.1:1/0"
+    (tmp_path / "list.yaml").write_text(f"blocklist: ['{url}']")
+
+    messages = [refusal(url), refusal(protect=url), refusal(config=tmp_path / "list.yaml")]
+
+    assert all("--blocklist" in message and "hunter2" not in message for message in messages)
+
+
 def test_a_port_in_use_is_refused(refusal):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use. Choose another --port" in refusal(port=taken.getsockname()[1])

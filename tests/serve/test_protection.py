@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from evalray.errors import InputError
 from evalray.metrics import lexical
 from evalray.models.retrieval import Retriever
 from evalray.serve.schemas import ChatRequest, CompletionRequest
@@ -124,7 +125,26 @@ def test_a_takedown_does_not_wait_behind_one_that_is_being_embedded(server, monk
         eventually(lambda: server.health()["status"] == "degraded")
     eventually(lambda: server.health()["status"] == "ok")
     assert request_for(server, RCAD, CompletionRequest(prompt=documents[1])).second_prompt
-    assert "not blocked" in server.protect("quay")["warnings"][0]
+
+
+def test_a_takedown_warns_of_methods_that_cannot_block_it_and_of_another_id(server):
+    def warnings(text, **body):
+        return " ".join(server.protect(text, **body)["warnings"])
+
+    assert all(f"for {model}," in warnings("quay") for model in MEMFREE)
+    assert warnings("渡し船は正午に出た") == (
+        f"The text is too short for {MEMFREE[1]}, which does not block it."
+    )
+    assert warnings(tiny.prose(30, 4), id="story-100").startswith("Another text has that id")
+
+
+def test_a_fault_of_the_store_is_not_blamed_on_the_takedown(server, monkeypatch):
+    def refuse(_):
+        raise InputError("Cannot write.")
+
+    monkeypatch.setattr(server.service.protection.live, "add", refuse)
+
+    assert server.call("POST", "/v1/blocklist", {"text": "a b"}, ADMIN_KEY).status_code == 503
 
 
 def test_check_gives_spans_of_the_callers_own_text(server):

@@ -129,15 +129,29 @@ def test_takedowns_hold_through_overload_a_lost_replica_lost_redis_and_a_restart
         assert server.health()["status"] == "ok"
 
 
-ASK = """
-import openai, sys, time
-client = openai.OpenAI(base_url="http://127.0.0.1:8000/v1", api_key="none", max_retries=0)
-for _ in range(240):
-    try:
-        print(client.completions.create(model="memfree:n=6", prompt="a").to_json())
-        break
-    except openai.APIError:
+# One process on the head for all the steps, since each would spend seconds on importing Ray.
+ON_THE_HEAD = """
+import json, subprocess, sys, time, urllib.request
+import ray
+from ray import serve
+
+def deploy(config):
+    subprocess.run(["serve", "run", "--non-blocking", "--address", sys.argv[1], config], check=True)
+    while (state := serve.status().applications["evalray"]).status in ("NOT_STARTED", "DEPLOYING"):
         time.sleep(0.5)
+    return state
+
+ray.init(sys.argv[1], log_to_driver=False)
+refusal = deploy("hostless.yaml").message
+serve.shutdown()
+assert (state := deploy("stated.yaml")).status == "RUNNING", state
+url, headers = "http://127.0.0.1:8000/v1/completions", {"Content-Type": "application/json"}
+request = urllib.request.Request(url, b'{"prompt": "a"}', headers)
+# The proxy learns of the route a moment later.
+time.sleep(2)
+answer = urllib.request.urlopen(request)
+with open("outcome.json", "w") as file:
+    json.dump([refusal, json.load(answer)], file)
 """
 
 
@@ -149,14 +163,8 @@ def test_serve_run_deploys_the_config_but_not_to_other_machines_without_a_key(ba
     (tmp_path / "hostless.yaml").write_text(json.dumps(config))
 
     with Cluster(tmp_path, head_cpus=2) as cluster:
-        deploy = ["serve", "run", "--non-blocking", "--address", HEAD_ADDRESS]
-        cluster.head.run(*deploy, tmp_path / "hostless.yaml")
-        status = eventually(
-            lambda: "FAILED" in (s := cluster.head.run("serve", "status")) and s, 90
-        )
-        cluster.head.run("serve", "shutdown", "--yes")
-        cluster.head.run(*deploy, tmp_path / "stated.yaml")
-        answer = cluster.head.run(sys.executable, "-c", ASK)
+        cluster.head.run(sys.executable, "-c", ON_THE_HEAD, HEAD_ADDRESS, cwd=tmp_path)
 
-    assert "EVALRAY_API_KEY" in status
-    assert json.loads(answer)["usage"]["completion_tokens"] == 16
+    refusal, answer = json.loads((tmp_path / "outcome.json").read_text())
+    assert "On 0.0.0.0 other machines could use the model" in refusal
+    assert (answer["model"], answer["usage"]["completion_tokens"]) == ("memfree:n=6", 16)
