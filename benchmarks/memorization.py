@@ -99,11 +99,13 @@ def speed(options, folder):
         "evalray --early-stop": our_scan(options, data, early_stop=True),
     }
     seconds, results, shares, products = dict.fromkeys(ways, math.inf), {}, {}, time_products()
+    clock = time.process_time if options.cpu_time else time.perf_counter
     for _ in range(options.repeats):
         for name, work in ways.items():
-            start, products[0] = time.perf_counter(), 0.0
+            start, started, products[0] = time.perf_counter(), clock(), 0.0
             results[name] = work()
-            seconds[name] = min(seconds[name], taken := time.perf_counter() - start)
+            seconds[name] = min(seconds[name], clock() - started)
+            taken = time.perf_counter() - start
             shares[name] = f"  {products[0] / taken:.0%} in matrix products" if products[0] else ""
     plain, in_batches, *_ = seconds.values()
     print(f"{options.model}, {options.dtype}, {options.threads} threads, {len(windows)} windows")
@@ -149,6 +151,8 @@ def recall(options, folder):
         found = {key: summary[key] for key in ("rows", "memorized_windows", "whole_word_windows")}
         found |= {m["name"]: m["value"] for m in summary["metrics"] if m["name"] == "coverage"}
         dense = dense or found
+        if not dense["memorized_windows"]:
+            sys.exit("The model knows none of these texts, so there is nothing to recall.")
         shares = (f"{key} {value:.4g} ({value / dense[key]:.0%})" for key, value in found.items())
         print(f"{more or 'dense'}: {', '.join(shares)}")
 
@@ -183,6 +187,7 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--data", type=Path, help="The folder with cotaeval/; else the example.")
     parser.add_argument("--texts", type=int, default=8, help=f"Of {WINDOWS_PER_TEXT} windows each.")
+    parser.add_argument("--cpu-time", action="store_true", help="For one thread on a busy machine.")
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--licences", nargs="+", default=["BSD", "Apache-2.0", "GPL-2"])
     parser.add_argument("--chars", type=int, default=2000, help="From the end of each licence.")
