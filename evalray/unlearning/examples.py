@@ -16,6 +16,7 @@ from evalray.hashing import derive_seed
 from evalray.methods import Message
 from evalray.models.prompts import Prompter, Style
 from evalray.models.tokenizer import Tokenizer
+from evalray.suites.formatting import format_count
 from evalray.unlearning.refusals import REFUSALS
 
 logger = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ class Encoder:
             )
         if empty:
             logger.warning(
-                f"{flag}: left out {len(empty):,} empty rows, the first at {empty[0].origin}."
+                f"{flag}: left out {format_count(len(empty), 'empty row')}, from {empty[0].origin}."
             )
         return [entry for entry in entries if entry.answer.strip()]
 

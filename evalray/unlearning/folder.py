@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from evalray.errors import InputError
 from evalray.files import replacing
 from evalray.models.checkpoint import Checkpoint
+from evalray.runs import RunFolder
 from evalray.runs.manifest import Manifest, now
 from evalray.runs.writer import unwritable
 
@@ -169,6 +170,9 @@ class TrainingFolder:
     def _refuse_strangers(self, overwrite: bool) -> None:
         if self.training.is_file() or any(self.training.glob("[!.]*")):
             raise InputError(f"{self.training} is not from evalray. Move it, or give another -o.")
+        # Its files would count among the model's, and change them with every report.
+        if RunFolder(self.path).saved_shards():
+            raise InputError(f"'{self.path}' holds a run of a suite. Give another -o.")
         if not overwrite:
             self._refuse_model()
 

@@ -16,6 +16,7 @@ from evalray.models.checkpoint import Checkpoint, find_checkpoint
 from evalray.models.tokenizer import Tokenizer
 from evalray.runs.location import check_writable, resolve_output
 from evalray.runs.manifest import Manifest
+from evalray.suites.formatting import format_count
 from evalray.unlearning.examples import Encoder
 from evalray.unlearning.folder import Step, TrainingFolder
 from evalray.unlearning.job import Job, Placement, place
@@ -140,8 +141,9 @@ def _announce(job: Job, placement: Placement) -> None:
     settings, counts = job.schedule.settings, job.schedule.counts()
     saved = max(job.folder.saved_steps(), default=0)
     logger.info(
-        f"{settings.loss}: {counts['examples']:,} examples ({counts['tokens']:,} tokens), "
-        f"{counts['steps']:,} steps at a rate of up to {settings.learning_rate:g}, "
+        f"{settings.loss}: {format_count(counts['examples'], 'example')} "
+        f"({counts['tokens']:,} tokens), "
+        f"{format_count(counts['steps'], 'step')} at a rate of up to {settings.learning_rate:g}, "
         f"on {placement.workers} x {placement.device}."
         + (f" Resuming after step {saved:,}." if saved else "")
     )

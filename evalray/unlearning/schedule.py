@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any, Self
 
 from evalray.hashing import derive_seed, digest
+from evalray.suites.formatting import format_count
 from evalray.unlearning.examples import Encoder, Entry, Example
 from evalray.unlearning.settings import UnlearnSettings
 
@@ -103,6 +104,6 @@ def _warn_of_overlap(forget: Sequence[Entry], retain: Sequence[Entry]) -> None:
     forgotten = {(entry.question, entry.answer) for entry in forget}
     if both := [entry for entry in retain if (entry.question, entry.answer) in forgotten]:
         logger.warning(
-            f"{len(both):,} rows of --retain are in --forget too, the first at {both[0].origin}. "
-            "The loss pulls them both ways."
+            f"--retain shares {format_count(len(both), 'row')} with --forget, "
+            f"from {both[0].origin}. The loss pulls such a row both ways."
         )

@@ -90,8 +90,8 @@ def test_empty_rows_are_counted_and_an_empty_file_is_refused(settings, tmp_path)
     assert "--retain" in refused(settings, retain=blank)
     some = write_rows(tmp_path / "some.jsonl", [{"text": "the old quay"}, {"text": ""}])
     said = invoke(*arguments(settings, forget=some, retain=some)).stderr
-    assert "--forget: left out 1 empty rows, the first at some.jsonl, line 2" in said
-    assert "1 rows of --retain are in --forget too" in said
+    assert "--forget: left out 1 empty row, from some.jsonl, line 2" in said
+    assert "--retain shares 1 row with --forget" in said
 
 
 def test_a_model_with_an_encoder_is_refused(settings, tmp_path):
@@ -132,6 +132,12 @@ def test_a_strangers_training_folder_is_left_alone(settings):
     (settings["output"] / "training/manifest.json").write_text('{"owner": "me"}')
     assert "not evalray's" in refused(settings, overwrite=True)
     assert (settings["output"] / "training/checkpoint-5").exists()
+
+
+def test_a_run_folder_is_left_alone(settings):
+    (settings["output"] / "samples").mkdir(parents=True)
+    (settings["output"] / "samples/shard-0000000.parquet").touch()
+    assert "holds a run" in refused(settings, overwrite=True)
 
 
 def test_another_training_is_refused_with_what_differs(settings, tmp_path):
