@@ -38,6 +38,7 @@ _LITTER = re.compile(
     r"|_(common_)?metadata|.*:Zone\.Identifier",
     re.IGNORECASE,
 )
+_RUN_MANIFEST = re.compile(rb'\{\s*"format": \d+,\s*"suite": "')
 _PAPERWORK = re.compile(r"(README|LICEN[CS]E|NOTICE)(\.\w+)?", re.IGNORECASE)
 
 
@@ -212,6 +213,8 @@ def _select(
         for relative in [PurePosixPath(path).relative_to(root)]
         if not any(map(_LITTER.fullmatch, relative.parts))
     ]
+    if not by_glob:
+        files = _without_runs(shown, files)
     tables, texts, others = [], [], []
     for file in files:
         suffix = suffix_of(file.name)
@@ -246,3 +249,20 @@ def _select(
             f"{others[0].name!r}. A glob reads any file as text."
         )
     return tables or texts
+
+
+def _without_runs(shown: str, files: list[DataFile]) -> list[DataFile]:
+    """A run that is kept below its own input could otherwise never resume."""
+    runs = tuple(
+        file.name.removesuffix("manifest.json")
+        for file in files
+        if file.name.endswith("/manifest.json") and _describes_run(file)
+    )
+    if runs:
+        warn_once(f"{shown}: passing over {len(runs)} run folder(s), such as {runs[0]!r}.")
+    return [file for file in files if not file.name.startswith(runs)]
+
+
+def _describes_run(manifest: DataFile) -> bool:
+    with manifest.open() as content:
+        return bool(_RUN_MANIFEST.match(content.read(64)))

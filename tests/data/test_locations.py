@@ -7,6 +7,7 @@ import pytest
 from evalray.data import Document, Source, list_files, read_documents
 from evalray.data.locations import hub_name
 from evalray.errors import InputError
+from evalray.runs import Manifest, RunFolder, RunWriter
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +23,18 @@ def save(files):
 
 def documents(location, **options):
     return list(read_documents(Source(location, **options)))
+
+
+def test_a_run_below_its_input_is_passed_over_and_another_manifest_is_not(caplog):
+    counts = {"shard_size": 1, "shards": 1, "samples": 1}
+    manifest = Manifest(
+        suite="takedown", settings={}, fingerprint="f", identity={}, groups=[], input={}, **counts
+    )
+    with RunWriter(RunFolder("news/run"), manifest):
+        save({"news/run/summary.json": b"{}", "news/run2/manifest.json": b'[{"text": "kept"}]'})
+    assert [document.text for document in documents("news")] == ["kept"]
+    assert "passing over 1 run folder(s), such as 'run/'" in caplog.text
+    assert len(list_files("news/*/*.json")) == 3
 
 
 def test_folder_of_texts(caplog):
