@@ -63,7 +63,10 @@ head_setup_commands: []
 worker_setup_commands: []
 head_start_ray_commands:
   - ray stop
-  - ray start --head --port=6379 --num-cpus=0 --autoscaling-config=~/ray_bootstrap_config.yaml
+  # `ray up` overrides RAY_USAGE_STATS_ENABLED here with your own machine's choice.
+  - >-
+    ray start --head --port=6379 --num-cpus=0 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379

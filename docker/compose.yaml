@@ -4,7 +4,7 @@ name: evalray
 
 x-evalray: &evalray
   image: evalray:0.1.0-cpu
-  build: {context: .., dockerfile: docker/Dockerfile}
+  pull_policy: never
   init: true
   restart: unless-stopped
   shm_size: 2gb
@@ -20,6 +20,8 @@ x-node-environment: &node-environment
 services:
   head:
     <<: *evalray
+    # For all three: builds of one tag run side by side, and all but the first can fail.
+    build: {context: .., dockerfile: docker/Dockerfile}
     command: >-
       ray start --block --head --port=6379 --num-cpus=0 --dashboard-host=0.0.0.0
       --object-store-memory=1000000000

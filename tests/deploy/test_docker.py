@@ -67,6 +67,12 @@ def test_compose_publishes_on_loopback_only_and_its_commands_parse(services):
     assert not settings.no_auth
 
 
+def test_compose_builds_its_image_once_and_never_pulls_that_name(services):
+    ours = [one for one in services.values() if one["image"] == services["head"]["image"]]
+    assert ["build" in one for one in ours].count(True) == 1
+    assert [one["pull_policy"] for one in ours] == ["never"] * 3
+
+
 def test_compose_refuses_a_misspelt_key_and_a_missing_secret():
     wrong = files.misspelt(yaml.safe_load(COMPOSE.read_text()), "services", "head", "ports")
     assert "'port' not allowed" in compose(yaml.safe_dump(wrong)).stderr

@@ -57,4 +57,5 @@ def test_the_head_is_idle_and_the_workers_start_from_zero(config):
         for node in ("head", "worker")
     )
     assert head["num_cpus"] == 0
+    assert head["disable_usage_stats"]
     assert worker["address"] == f"$RAY_HEAD_IP:{head['port']}"
