@@ -47,14 +47,21 @@ class Pipeline:
         options = {"num_cpus": 0, "scheduling_strategy": here, "max_concurrency": calls}
         self._exchange: Any = ray.remote(Exchange).options(**options).remote(files)
         self._dataset: Any = None
+        self._executor: Any = None
+        self._is_frugal = False
         self._threads: list[threading.Thread] = []
 
     def start(self, tickets: int) -> None:
         self._dataset = self._build(tickets)
+        # The data set would hand over its executor only with the first result.
+        self._executor = executor = self._dataset._create_executor()
+        self._dataset._create_executor = lambda: executor
         self._in_background(self._listen)
         self._in_background(self._collect)
 
     def next_event(self, seconds: float) -> Event | None:
+        if not self._is_frugal:
+            self._ask_for_no_spare_nodes()
         with suppress(Empty):
             return self._events.get(timeout=seconds)
         return None
@@ -65,12 +72,24 @@ class Pipeline:
     def stop(self) -> None:
         self._stopped.set()
         # Ray Data has no public way to cancel, and on a shared cluster its actors would work on.
-        if executor := getattr(self._dataset, "_current_executor", None):
+        if self._executor is not None:
             with suppress(Exception):
-                executor.shutdown(force=True)
+                self._executor.shutdown(force=True)
         ray.kill(self._exchange)
         for thread in self._threads:
             thread.join(timeout=10)
+
+    def _ask_for_no_spare_nodes(self) -> None:
+        """Ray Data asks for more than its actors hold, which would start a GPU node to sit idle.
+
+        No setting stops that. Its first request comes ten seconds after it starts.
+        """
+        scaler: Any = getattr(self._executor, "_cluster_autoscaler", None)
+        if send := getattr(scaler, "_send_resource_request", None):
+            # What the actors hold comes first in the list.
+            actors = sum(step.actors for step in self._steps)
+            scaler._send_resource_request = lambda bundles: send(bundles[:actors])
+            self._is_frugal = True
 
     def _build(self, tickets: int) -> Any:
         for name in ("ray", "ray.data"):

@@ -1,14 +1,11 @@
 """Each stage as a Ray Data actor pool, with the driver committing what comes out."""
 
-import logging
 import math
-import pickle
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evalray.execution.dispatch import Dispatcher, Process
-from evalray.execution.exchange import Event
+from evalray.errors import EvalrayError
+from evalray.execution.dispatch import Dispatcher
 from evalray.execution.executor import Work
 from evalray.execution.hardware import per_gpu
 from evalray.execution.parcel import Parcel
@@ -16,17 +13,7 @@ from evalray.execution.plan import Plan
 from evalray.execution.session import RaySession
 from evalray.suites.base import Stage
 
-logger = logging.getLogger(__name__)
-
-# While one shard's last rows finish, the next shard fills the batch.
-_SHARDS_PER_MODEL = 2
-# Ray Data keeps records of every block, so a long run is several pipelines, one after another.
-# Each loads the model again: after some hours, at a minute a shard.
-_PIECES_PER_ROUND, _PIECES_PER_WORKER = 2000, 250
-# For the pieces of shards that a worker dies on.
-_SPARE_PIECES = 128
-_SECONDS_BETWEEN_CHECKS = 1.0
-_SECONDS_UNTIL_STUCK = 60
+_MOST_FRUITLESS_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -39,123 +26,24 @@ class RayExecutor:
 
     def run(self, work: Work) -> None:
         self.session.start(cpus=len(work.stages), gpus=self._whole_gpus())
+        # Only now, since Ray reads the session's variables when it is imported.
+        from evalray.execution.rounds import Round
+
         parcels = [Parcel.of(stage) for stage in work.stages]
         dispatcher = Dispatcher(work)
-        while dispatcher.shards_left:
-            _Round(work, self.plan, parcels, dispatcher).run()
+        fruitless = 0
+        while before := dispatcher.shards_left:
+            if fruitless == _MOST_FRUITLESS_ROUNDS:
+                raise EvalrayError(
+                    f"The workers were started {fruitless} times and finished no shard. Check the "
+                    "nodes with `ray status`, and set EVALRAY_DEBUG=1 to see what Ray says."
+                )
+            Round(work, self.plan, parcels, dispatcher).run()
             dispatcher.start_over()
+            fruitless = fruitless + 1 if dispatcher.shards_left == before else 0
 
     def _whole_gpus(self) -> int:
         model = self.plan.model
         if model and 0 < model.gpus < 1:
             return math.ceil(model.most / per_gpu(model.gpus))
         return int(model.most * model.gpus) if model else 0
-
-
-class _Round:
-    """The life of one pipeline."""
-
-    def __init__(
-        self, work: Work, plan: Plan, parcels: Sequence[Parcel], dispatcher: Dispatcher
-    ) -> None:
-        from evalray.execution.pipeline import Pipeline, Step
-        from evalray.execution.waiting import Vigil
-
-        self._work, self._dispatcher = work, dispatcher
-        self._steps = [
-            Step(
-                parcel,
-                plan.pool_for(stage),
-                min(plan.pool_for(stage).most, dispatcher.shards_left),
-                _SHARDS_PER_MODEL if stage.runs_model else 1,
-            )
-            for stage, parcel in zip(work.stages, parcels, strict=True)
-        ]
-        self._pipeline = Pipeline(self._steps)
-        self._vigil = Vigil(work.stages, self._steps, plan.on_cluster)
-        most = max(_PIECES_PER_ROUND, _PIECES_PER_WORKER * self._steps[0].actors)
-        self._pieces_left = min(dispatcher.shards_left, most) + _SPARE_PIECES
-        self._used_tickets: set[int] = set()
-        # No weights load until a worker of each stage has found the model folders that it needs.
-        self._unchecked = {at for at, one in enumerate(parcels) if one.models and plan.on_cluster}
-        self._ready_to_load: list[int] = []
-        self._last_event = self._last_check = time.monotonic()
-        self._is_stuck = False
-
-    def run(self) -> None:
-        first, dispatcher = self._steps[0], self._dispatcher
-        try:
-            # Ray Data dismisses the workers when the tickets run out, so they never do.
-            self._pipeline.start(self._pieces_left + first.actors * first.at_once + 1)
-            while dispatcher.shards_left and (self._pieces_left > 0 or dispatcher.under_way):
-                if event := self._pipeline.next_event(_SECONDS_BETWEEN_CHECKS):
-                    self._handle(event)
-                    self._last_event = time.monotonic()
-                if time.monotonic() - self._last_check >= _SECONDS_BETWEEN_CHECKS:
-                    self._check()
-                if self._is_stuck:
-                    logger.warning("Work was lost between workers, so they are started afresh.")
-                    return
-                self._answer()
-        finally:
-            self._pipeline.stop()
-
-    def _handle(self, event: Event) -> None:
-        dispatcher = self._dispatcher
-        match event:
-            case "started", process:
-                self._bury([one for one in dispatcher.workers if one.actor == process.actor])
-                dispatcher.started(process)
-            case "checked", (request, stage):
-                self._unchecked.discard(stage)
-                self._ready_to_load.append(request)
-            case "loaded", (process, facts):
-                dispatcher.loaded(process)
-                self._work.on_loaded(facts)
-            # Ray repeats a finished task whose block it has lost, and may discard the result.
-            case "wanted", (request, (_, ticket)) if ticket in self._used_tickets:
-                self._pipeline.answer(request, (None, None))
-            case "wanted", (request, (process, _)):
-                dispatcher.ask(request, process, None)
-            case "got", (request, (process, piece)):
-                dispatcher.ask(request, process, piece)
-            case "computed", (process, piece, ticket):
-                self._used_tickets.add(ticket)
-                dispatcher.computed(process, piece)
-            case "arrived", (piece, samples) if piece is not None:
-                dispatcher.arrived(piece, samples)
-            case "warning", text:
-                logger.warning("%s", text)
-            case "progress", amount:
-                self._work.on_progress(amount)
-            case "stuck", _:
-                self._is_stuck = True
-            case "failed", error:
-                raise error
-
-    def _answer(self) -> None:
-        while self._ready_to_load and not self._unchecked:
-            self._pipeline.answer(self._ready_to_load.pop(), None)
-        for request, piece, rows in self._dispatcher.answers(lambda: self._pieces_left > 0):
-            self._pieces_left -= rows is not None
-            self._pipeline.answer(request, (piece, pickle.dumps(rows)))
-
-    def _check(self) -> None:
-        """A worker that finds no room to restart in never reports, so Ray is asked."""
-        from evalray.execution.survey import is_running, live_nodes
-
-        dispatcher, nodes = self._dispatcher, live_nodes()
-        gone = {one for one in dispatcher.workers if one.node not in nodes}
-        gone |= {one for one in dispatcher.holders if not is_running(one.actor, one.node, one.pid)}
-        self._bury(list(gone))
-        self._last_check = time.monotonic()
-        silence = self._last_check - self._last_event
-        self._is_stuck |= dispatcher.is_idle and silence > _SECONDS_UNTIL_STUCK
-        self._vigil.look(dispatcher.workers, silence)
-
-    def _bury(self, processes: Sequence[Process]) -> None:
-        from evalray.execution.survey import live_nodes
-
-        nodes = live_nodes() if processes else set()
-        for process in processes:
-            self._dispatcher.died(process, with_its_node=process.node not in nodes)

@@ -18,6 +18,8 @@ from typing import Any, Self
 from evalray.errors import EvalrayError, InputError, describe
 from evalray.execution.hardware import Hardware
 
+logger = logging.getLogger(__name__)
+
 # Ray reads these when it is imported.
 _BEFORE_IMPORT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -123,9 +125,21 @@ class RaySession:
     def _init(self, **options: Any) -> None:
         import ray
 
+        # Ray prints every retry to standard output, where --json allows nothing but the summary.
+        worker: Any = ray._private.worker
+        self._cleanup.callback(setattr, worker, "print_to_stdstream", worker.print_to_stdstream)
+        worker.print_to_stdstream = _relay
         self._cleanup.callback(ray.shutdown, wait_for_processes=True)
+        # Or a late call from one of Ray Data's threads would start another Ray, without our care.
+        self._cleanup.callback(setattr, ray._private.auto_init_hook, "enable_auto_connect", False)
         with _muted(), _keeping_sigterm():
             ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+
+
+def _relay(notice: Mapping[str, Any], ignore_prefix: bool) -> None:
+    for text in notice["lines"]:
+        if "memory pressure" in text or os.environ.get("EVALRAY_DEBUG"):
+            logger.warning("Ray says: %s", text.partition("\n")[0])
 
 
 @contextmanager

@@ -62,7 +62,7 @@ def explain_wait(pool: Pool) -> tuple[str, bool]:
         )
     alive = _alive()
     if any(_could_hold(_node(node["NodeID"], node["Resources"]), pool) for node in alive):
-        return "It is starting, or the nodes that have that are busy.", False
+        return "Ray is starting it, or other work has taken its place.", False
     shapes = (request.resources_bundle for request in state.infeasible_resource_requests)
     refused = {(shape.get("CPU", 0), shape.get("GPU", 0)) for shape in shapes}
     # Nodes that are started by hand belong to no group, and more of them may yet come.

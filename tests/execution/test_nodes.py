@@ -1,8 +1,8 @@
 """`ray job submit` on a head that offers nothing, and workers that cannot see its disk."""
 
 import json
-import shutil
 import sys
+from itertools import islice
 
 import pandas as pd
 import pytest
@@ -38,17 +38,27 @@ STARTS = {!r}
 def number(prompt):
     return next(row for row, start in enumerate(STARTS) if start in prompt)
 """
-WITHOUT_A_NODE = """
+PRELUDE = """
+import sys
 from dataclasses import replace
 from evalray import TakedownSettings
 from evalray.execution.executor import open_executor
+from evalray.models.checkpoint import find_checkpoint
 from tests.execution.stages import Ledger, Metrics, Model
 
-settings = TakedownSettings(model="unused", data="unused", workers=2, metric_workers=1)
+def run(ledger, *stages):
+    say = lambda facts: print("A stage has loaded.", flush=True)
+    with open_executor(TakedownSettings(model="m", data="d", metric_workers=1)) as executor:
+        executor.run(replace(ledger.work(*stages), on_loaded=say))
+"""
+UNSEEN_FOLDER = """
+metrics = Metrics()
+metrics.encoder = find_checkpoint(sys.argv[1])
+run(Ledger(2), Model(), metrics)
+"""
+WITHOUT_A_NODE = """
 ledger = Ledger(24)
-work = ledger.work(Model(1), Metrics())
-with open_executor(settings) as executor:
-    executor.run(replace(work, on_loaded=lambda _: print(flush=True)))
+run(ledger, Model(1), Metrics())
 ledger.assert_each_row_once()
 assert not ledger.failed
 """
@@ -86,19 +96,26 @@ def project(cluster, signals, tiny_model, tiny_encoder):
     return project
 
 
+def on_the_head(cluster, script, *arguments):
+    command = [sys.executable, "-c", PRELUDE + script, *arguments]
+    return cluster.head.spawn(*command, cwd=ROOT, env={"RAY_ADDRESS": HEAD_ADDRESS})
+
+
 def workers(node):
     return node.processes("StageActor")
 
 
-def test_a_model_folder_that_only_the_head_has_is_reported(cluster, project, tiny_encoder):
-    encoder = shutil.copytree(tiny_encoder, cluster.home / "encoder")
-    job = cluster.submit(project, "jobs/takedown.py", "--encoder", encoder, "-o", "refused")
-    log, _ = job.communicate(timeout=200)
+def test_a_model_folder_that_only_the_head_has_is_reported_before_any_stage_loads(cluster):
+    folder = cluster.home / "encoder"
+    folder.mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (folder / name).write_text("{}")
+    said, _ = on_the_head(cluster, UNSEEN_FOLDER, folder).communicate(timeout=120)
 
-    assert f"Error: The node {cluster.cpu.address} cannot see the model folder {encoder}." in log
-    assert "exit code 2" in log
-    assert json.loads((cluster.home / "evalray/refused/manifest.json").read_text())["runtime"] == {}
-    assert not (cluster.gpu.home / "cache/carried").exists()
+    assert (
+        f"InputError: The node {cluster.cpu.address} cannot see the model folder {folder}." in said
+    )
+    assert "A stage has loaded." not in said
 
 
 def test_a_job_loses_an_actor_a_node_and_its_driver_but_no_row(cluster, project, signals, tmp_path):
@@ -115,8 +132,6 @@ def test_a_job_loses_an_actor_a_node_and_its_driver_but_no_row(cluster, project,
     job = cluster.submit(project, "jobs/takedown.py")
 
     reach("at-5-on-gpu")
-    wait_for(saved)
-    assert [len(workers(node)) for node in (cluster.head, cluster.gpu, cluster.cpu)] == [0, 1, 1]
     reach("at-13-on-gpu")
     (signals / "at-13-on-gpu").rename(signals / "before")
     workers(cluster.gpu)[0].kill()
@@ -129,6 +144,7 @@ def test_a_job_loses_an_actor_a_node_and_its_driver_but_no_row(cluster, project,
 
     reach("at-21-on-new")
     wait_for(lambda: len(saved()) == 4)
+    assert [len(workers(node)) for node in (cluster.head, cluster.gpu, cluster.cpu)] == [0, 1, 1]
     for driver in cluster.head.processes("python3 jobs/takedown.py"):
         driver.kill()
     first_log, before = job.communicate(timeout=60)[0], saved()
@@ -136,12 +152,12 @@ def test_a_job_loses_an_actor_a_node_and_its_driver_but_no_row(cluster, project,
         (signals / name).unlink()
     job = cluster.submit(project, "jobs/takedown.py", "--workers", 2, "--gpus-per-worker", 0.5)
     log, _ = job.communicate(timeout=300)
-    print(first_log, log)
 
-    assert job.returncode == 0
+    assert job.returncode == 0, first_log + log
     assert "plan: 1 model worker with 1 GPU, computing on the CPU; 1 metrics worker" in first_log
     assert "A model worker on 10.77.0.3 died while computing 8 rows." in first_log
     assert "A model worker was lost with the node 10.77.0.3." in first_log
+    assert "(raylet)" not in first_log
     assert "plan: 2 model workers, each with 0.5 GPUs" in log
     assert "Resuming: 64 samples are saved already." in log
     assert "memfree:n=2" in log.partition("96/96 saved")[2]
@@ -159,9 +175,8 @@ def test_a_job_loses_an_actor_a_node_and_its_driver_but_no_row(cluster, project,
 
 def test_the_other_workers_finish_for_a_node_that_never_returns(cluster):
     doomed = cluster.add_worker("doomed", cpus=1, gpus=1)
-    environment = {"RAY_ADDRESS": HEAD_ADDRESS}
-    run = cluster.head.spawn(sys.executable, "-c", WITHOUT_A_NODE, cwd=ROOT, env=environment)
-    assert [run.stdout.readline() for _ in range(3)] == ["\n"] * 3
+    run = on_the_head(cluster, WITHOUT_A_NODE)
+    assert len(list(islice(filter("A stage has loaded.\n".__eq__, run.stdout), 3))) == 3
     doomed.kill()
     said, _ = run.communicate(timeout=120)
 

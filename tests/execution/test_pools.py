@@ -4,9 +4,9 @@ import pytest
 
 from evalray import TakedownSettings
 from evalray.errors import EvalrayError
-from evalray.execution import pools
 from evalray.execution.executor import local_hardware
 from evalray.execution.plan import make_plan
+from evalray.execution.pools import RayExecutor
 from evalray.execution.session import RaySession
 from tests.execution.stages import Ledger, Metrics, Model
 
@@ -17,12 +17,13 @@ pytestmark = pytest.mark.cluster
 def executor():
     settings = TakedownSettings(model="unused", data="unused", device="cpu", metric_workers=1)
     with RaySession(None) as session:
-        yield pools.RayExecutor(session, make_plan(settings, local_hardware()))
+        session.start(cpus=2, gpus=0)
+        yield RayExecutor(session, make_plan(settings, local_hardware()))
 
 
 def test_a_quick_stage_does_not_run_far_ahead_over_several_pipelines(executor, monkeypatch):
     for name, value in {"PIECES_PER_ROUND": 15, "PIECES_PER_WORKER": 1, "SPARE_PIECES": 0}.items():
-        monkeypatch.setattr(pools, f"_{name}", value)
+        monkeypatch.setattr(f"evalray.execution.rounds._{name}", value)
     ledger = Ledger(30)
     executor.run(ledger.work(Model(), Metrics(0.05)))
 

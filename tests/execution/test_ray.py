@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import time
 from contextlib import suppress
 
 import pandas as pd
@@ -11,6 +10,7 @@ import psutil
 import pytest
 
 from tests.commands import invoke, spawn, write_corpus
+from tests.execution.cluster import wait_for
 
 # Holds one shard back while a file exists, so that a test can strike in mid-run.
 OWN = """
@@ -36,13 +36,6 @@ def command(small_run, tmp_path):
     methods = [f"{tmp_path}/own.py:Held:folder={tmp_path}", "memfree:n=2", "top-k", "rcad"]
     flags = [part for method in methods for part in ("--method", method)]
     return [*small_run, *flags, "--temperature", 0.8, "--shard-size", 4, "--executor", "ray"]
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def saved(tmp_path):
@@ -126,19 +119,6 @@ def test_ctrl_c_keeps_what_is_finished_and_leaves_no_process(held, tmp_path, sen
     assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
     assert len(saved(tmp_path)) == 5
     assert json.loads((tmp_path / "run/manifest.json").read_text())["status"] == "interrupted"
-
-
-@pytest.mark.cluster
-def test_a_killed_worker_is_replaced_and_no_row_is_lost(command, held, tmp_path):
-    driver, family = held
-    workers = stage_workers(family)
-    assert len(workers) == 2
-    for worker in workers:
-        worker.kill()
-    (tmp_path / "hold").unlink()
-    driver.communicate(timeout=180)
-    assert driver.returncode == 0
-    assert_equals_an_undisturbed_inline_run(command, tmp_path)
 
 
 @pytest.mark.cluster

@@ -1,0 +1,180 @@
+"""How far one driver scales. The stages only sleep, so that the machine's cores do not limit it.
+
+All else is a real takedown run: reading, Ray, the id check, Parquet, the summary and the report.
+"""
+
+import argparse
+import json
+import multiprocessing
+import random
+import string
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pyarrow as pa
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from evalray import api
+from evalray.execution.shards import Shards
+from evalray.suites.base import Stage
+from evalray.suites.takedown.schema import SAMPLE
+from evalray.suites.takedown.suite import TakedownSuite
+from tests import tiny
+from tests.commands import invoke, write_corpus
+
+METHODS = ["none", *(f"top-k:std={std}" for std in range(1, 5))]
+# What a run on GPUs takes as a minute's work.
+SAMPLES_PER_SHARD = 1024
+
+
+@dataclass
+class Sleep(Stage):
+    """Begins once all the workers have started, and sleeps for one shard at a time."""
+
+    seconds: float
+    started: Path
+    workers: int
+    # As the model, it makes a sample for each of these.
+    groups: list[str] | None = None
+
+    @property
+    def runs_model(self):
+        return self.groups is not None
+
+    def load(self, worker):
+        self.turn = threading.Lock()
+        (self.started / uuid.uuid4().hex).touch()
+        return {}
+
+    def __call__(self, batch):
+        while len(list(self.started.iterdir())) < self.workers:
+            time.sleep(0.05)
+        with self.turn:
+            time.sleep(self.seconds)
+        return samples_of(batch, self.groups) if self.groups else batch
+
+
+def samples_of(rows, groups):
+    own = rows.take(np.repeat(np.arange(rows.num_rows), len(groups)))
+    count, generator = own.num_rows, np.random.default_rng(0)
+    columns = {name: own[name] for name in own.column_names} | {
+        "group": groups * rows.num_rows,
+        "prompt": own["hint"],
+        "output": own["truth"].take(generator.permutation(count)),
+        "finish_reason": ["length"] * count,
+    }
+    for field in SAMPLE:
+        if field.name not in columns and pa.types.is_floating(field.type):
+            columns[field.name] = generator.random(count)
+        elif field.name not in columns and pa.types.is_integer(field.type):
+            columns[field.name] = generator.integers(0, 200, count)
+    return pa.table(
+        [columns.get(field.name, pa.nulls(count, field.type)) for field in SAMPLE], schema=SAMPLE
+    )
+
+
+def write_passages(path, rows, words):
+    """Words drawn from a large vocabulary, so that they compress no better than real text."""
+    generator = random.Random(0)
+    vocabulary = ["".join(generator.choices(string.ascii_lowercase, k=5)) for _ in range(20_000)]
+    with path.open("w") as file:
+        for _ in range(rows):
+            hint, truth = (" ".join(generator.choices(vocabulary, k=words)) for _ in range(2))
+            file.write(json.dumps({"hint": hint, "truth": truth}) + "\n")
+
+
+def run(base, *, shards, size, words, methods, workers=1, seconds=0.0):
+    """Seconds until all workers had started, and from then to the last saved shard."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, begun = Path(name), time.time()
+        (started := folder / "started").mkdir()
+        write_passages(folder / "data.jsonl", shards * size, words)
+        stages = [Sleep(seconds, started, workers + 1, methods), Sleep(0, started, workers + 1)]
+        settings = {"data": folder / "data.jsonl", "output": folder / "run", "method": methods}
+        settings |= {"workers": workers, "metric_workers": 1, "shard_size": size}
+        with patch.object(TakedownSuite, "stages", lambda _: stages):
+            finished = api.run(base | settings, progress=False)
+        assert finished.summary["rows"] == shards * size * len(methods)
+        ready = sorted(path.stat().st_mtime for path in started.iterdir())[workers]
+        last = max(path.stat().st_mtime for path in finished.folder.shard_paths())
+        return ready - begun, last - ready
+
+
+def scaling(base, options):
+    shape = {"size": 32, "words": 20, "methods": METHODS[:1], "seconds": 1}
+    times = {}
+    for workers in (1, options.workers):
+        times[workers] = run(base, shards=options.shards * workers, workers=workers, **shape)
+        start, work = times[workers]
+        print(f"{workers} workers: {work:.2f} s of work, after {start:.0f} s to start")
+    one, many = times.values()
+    print(
+        f"Efficiency: {one[1] / many[1]:.1%} (target 90%); with start-up {sum(one) / sum(many):.0%}"
+    )
+
+
+def commits(base, options):
+    shards, size = 100, SAMPLES_PER_SHARD // len(METHODS)
+    _, seconds = run(base, shards=shards, size=size, words=200, methods=METHODS, workers=2)
+    rate = shards / seconds
+    print(f"The driver commits {rate:.1f} shards a second, each {size * len(METHODS):,} samples.")
+    print(f"At a minute a shard, that feeds {60 * rate:,.0f} GPUs.")
+
+
+def peaks(base, rows):
+    """This process's peak megabytes when the last shard is saved, and after the report."""
+
+    def peak():
+        # Unlike ru_maxrss, this does not start at the parent's peak.
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+    found = []
+    with patch.object(Shards, "check_complete", lambda _: found.append(peak())):
+        run(base, shards=rows // 1000, size=1000, words=8, methods=METHODS[:1])
+    return *found, peak()
+
+
+def memory(base, options):
+    spawning = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(mp_context=spawning, max_tasks_per_child=1) as fresh:
+        found = list(fresh.map(partial(peaks, base), options.sizes))
+    for rows, (running, whole) in zip(options.sizes, found, strict=True):
+        print(f"{rows:,} rows: {running:.0f} MB running, {whole:.0f} MB with summary and report")
+    running, whole = (last / first for first, last in zip(found[0], found[-1], strict=True))
+    print(f"The driver's peak grew {running:.2f}x running, {whole:.2f}x in all (target: flat)")
+
+
+def main():
+    parts = {part.__name__: part for part in (scaling, commits, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, default=16)
+    parser.add_argument("--shards", type=int, default=20, help="of one second, for each worker")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--only", choices=list(parts), nargs="+", default=list(parts))
+    options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        model, encoder = tiny.make_model(folder / "model"), tiny.make_encoder(folder / "encoder")
+        corpus, blocklist = write_corpus(folder / "corpus.jsonl", 4), folder / "blocklist"
+        assert not invoke(
+            "blocklist", "build", "-d", corpus, "-m", model, "-o", blocklist
+        ).exit_code
+        base = {"model": model, "encoder": encoder, "blocklist": blocklist, "device": "cpu"}
+        base |= {"no_context": True, "context_len": 8, "prompt_style": "plain"}
+        for part in options.only:
+            parts[part](base, options)
+
+
+if __name__ == "__main__":
+    main()
