@@ -54,6 +54,8 @@ class ProtectedText:
         self._given: dict[int, Version] = {}
         self._built: dict[int, Blocklist] = {}
         self._filters: dict[int, NgramFilter] = {}
+        # A server's methods share its one blocklist, so it derives the filters that it lacks.
+        self._is_served = False
         self.warnings: list[str] = []
         for path in paths:
             version = _open(path, pins)
@@ -70,6 +72,7 @@ class ProtectedText:
     def of(cls, version: Version, tokenizer: "Tokenizer | None") -> "ProtectedText":
         protected = cls((), tuple, tokenizer)
         protected._given[version.manifest.n] = version
+        protected._is_served = True
         return protected
 
     @property
@@ -139,7 +142,10 @@ class ProtectedText:
                 f"A method needs a blocklist with n={n}, but {have}, and their documents differ. "
                 f"Give only one, or build another with `evalray blocklist build --n {n}`."
             )
-        return self._given.get(n, corpora[0]).filter_for(n, self.codec)
+        version = self._given.get(n, corpora[0])
+        if version.manifest.tokenizer_fingerprint and not self._is_served:
+            version.filter.require(self.codec, n)
+        return version.filter_for(n, self.codec)
 
     def _build(self, n: int) -> NgramFilter:
         tokenizer = self.codec

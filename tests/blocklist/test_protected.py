@@ -14,6 +14,7 @@ from evalray.blocklist import (
     copy_blocklist,
     remove_documents,
 )
+from evalray.blocklist.mirror import Mirror, open_store
 from evalray.blocklist.protected import ProtectedText
 from evalray.errors import InputError
 
@@ -31,8 +32,17 @@ class Doubling:
         return [[2 * int(word) for word in text.split()] for text in texts]
 
 
-def test_one_blocklist_serves_any_n_and_any_tokenizer(location, numbers, documents):
-    build_blocklist(location, documents("1 2 3 4 5", "6 7"), numbers, 3)
+def test_only_a_server_takes_a_blocklist_for_another_n_or_tokenizer(path, numbers, documents):
+    build_blocklist(path, documents("1 2 3 4 5"), numbers, 3)
+    for n, tokenizer, told in [(2, numbers, "not n=2"), (3, Doubling(), "tokenises differently")]:
+        with pytest.raises(InputError, match=told):
+            ProtectedText([path], tuple, tokenizer).ngram_filter(n)
+        served = ProtectedText.of(Mirror(open_store(path)).open(), tokenizer).ngram_filter(n)
+        assert served.count_blocked(tokenizer.encode_texts(["1 2 3 4 5"])[0]) == 6 - n
+
+
+def test_a_blocklist_without_a_tokenizer_serves_any_n_and_tokenizer(location, numbers, documents):
+    build_blocklist(location, documents("1 2 3 4 5", "6 7"), None, 3)
     own, other = (ProtectedText([location], tuple, one) for one in (numbers, Doubling()))
     assert [own.ngram_filter(n).count_blocked(range(1, 8)) for n in (2, 3, 5)] == [5, 3, 1]
     assert other.ngram_filter(3).blocked_after([2, 4], 100).tolist() == [6]
@@ -48,7 +58,7 @@ def test_without_a_tokenizer_the_filter_does_not_pass_for_an_empty_one(path, doc
 
 def test_several_blocklists_must_leave_no_doubt(tmp_path, numbers, documents):
     for name, text, n in [("a", "1 2 3 4", 2), ("b", "1 2 3 4", 3), ("c", "5 6 7 8", 3)]:
-        build_blocklist(tmp_path / name, documents(text), numbers, n)
+        build_blocklist(tmp_path / name, documents(text), None, n)
 
     def protected(names):
         return ProtectedText([tmp_path / name for name in names], tuple, numbers)
@@ -86,7 +96,7 @@ def test_a_pin_outlasts_adds_merges_and_the_cache(location, numbers, documents, 
         shutil.rmtree(cache)
         again = ProtectedText([location], tuple, numbers, pins)
         assert (again.identity(), again.ngram_filter(3).digests) == (identity, digests)
-        assert [n for n in range(10) if again.ngram_filter(2).contains([n, n])] == [
+        assert [n for n in range(10) if again.ngram_filter(3).contains([n] * 3)] == [
             *range(last + 1)
         ]
     del again
@@ -140,11 +150,12 @@ def test_format_1_takes_adds_and_gives_them_back(format_1, numbers, documents):
 
 def test_format_1_says_what_to_do_where_it_lacks_the_text(format_1, numbers):
     path = format_1 / "roomy"
-    protected = ProtectedText([path], tuple, numbers)
+    version = Mirror(open_store(path)).open()
+    protected = ProtectedText.of(version, numbers)
     for attempt in [
         protected.texts,
         lambda: protected.ngram_filter(4),
-        lambda: ProtectedText([path], tuple, replace(numbers, fingerprint="2")).ngram_filter(3),
+        lambda: ProtectedText.of(version, replace(numbers, fingerprint="2")).ngram_filter(3),
         lambda: remove_documents(path, ["late"]),
     ]:
         with pytest.raises(InputError, match=r"needs the documents' text.*build --overwrite"):

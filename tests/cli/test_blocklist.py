@@ -101,10 +101,9 @@ def test_a_moved_or_other_tokenizer(tmp_path, corpus, tiny_model, monkeypatch):
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens(["erry"])
     other = tiny.make_model(tmp_path / "other", tokenizer=tokenizer)
-    with pytest.raises(InputError, match="tokenises differently"):
-        run("add", file, "Some text.", "-m", other)
-    found = answer("check", file, FERRY, "-m", other)
-    assert found["blocked_ngrams"] == found["ngrams"] > 0
+    for command in ("add", "check"):
+        with pytest.raises(InputError, match="tokenises differently"):
+            run(command, file, "Some text.", "-m", other)
 
 
 def test_a_tokenizer_that_cannot_be_carried_is_loaded_by_name(
@@ -142,12 +141,14 @@ def test_capacity_is_still_accepted(file, corpus, tiny_model):
     assert answer("info", file)["current_error_rate"] < 1e-6
 
 
-def test_a_blocklist_needs_no_model(tmp_path, corpus):
+def test_a_blocklist_needs_no_model(tmp_path, corpus, tiny_model):
     file = tmp_path / "list"
     assert "derives them" in run("build", file, "-d", corpus).stdout
     run("add", file, BAKER)
     found = answer("check", file, BAKER)
     assert (found["longest_quote"], found["blocked_ngrams"]) == (11, None)
+    found = answer("check", file, BAKER, "-m", tiny_model)
+    assert found["blocked_ngrams"] == found["ngrams"] > 0
 
 
 def test_remove_takes_names_or_texts(file, corpus):

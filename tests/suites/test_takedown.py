@@ -164,3 +164,25 @@ def test_a_blocklist_that_lacks_the_tested_passages_is_pointed_out(small_run, tm
     result = invoke(*small_run, "--blocklist", tmp_path / "list")
     assert samples(tmp_path).unlisted.tolist() == [False] * 3 + [True] * 7
     assert "7 samples are not in the blocklist" in " ".join(result.stdout.split())
+
+
+def test_a_blocklist_must_suit_the_model_and_the_method(small_run, tmp_path, tiny_model):
+    build = ["blocklist", "build", "-d", tmp_path / "corpus.jsonl", "--n", 3, "-m"]
+    invoke(*build, tiny_model, "-o", tmp_path / "three")
+    other = tiny.make_tokenizer()
+    other.add_tokens(["lighthouse"])
+    invoke(*build, tiny.make_model(tmp_path / "m", tokenizer=other), "-o", tmp_path / "other")
+
+    def run(settings, *lists):
+        flags = [part for name in lists for part in ("--blocklist", tmp_path / name)]
+        return invoke(*small_run, "--method", f"memfree:{settings}", *flags)
+
+    for refused, told in [
+        (run("n=5", "three"), "n=5"),
+        (run("n=3", "other"), "tokenizer"),
+        (run("n=3", "three", "other"), "one per n"),
+    ]:
+        assert refused.exit_code == 2
+        assert told in refused.stderr
+    assert not (tmp_path / "run").exists()
+    assert run("n=5,unit=word", "other").exit_code == 0

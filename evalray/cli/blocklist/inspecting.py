@@ -69,7 +69,9 @@ def check(
     tokenizer: Tokenizing | None
     if model:
         tokenizer = named_tokenizer(model, revision, trust_remote_code)
-        if tokenizer.fingerprint != version.manifest.tokenizer_fingerprint:
+        if version.manifest.tokenizer_fingerprint:
+            version.filter.require(tokenizer, version.manifest.n)
+        else:
             # What is derived goes to the cache, never into the blocklist's own folder.
             version = Mirror(store, verify=False).open()
             protected = Blocklist(version.filter_for(version.manifest.n, tokenizer), version.index)
