@@ -60,7 +60,7 @@ def preview(settings: RunSettings | Mapping[str, Any]) -> Preview:
             groups=manifest.groups,
             shards=manifest.shards,
             tokens=count_tokens(suite, spool),
-            plan=executor.describe(suite.stages()),
+            plan=executor.describe(suite.stages(), max(1, manifest.shards - len(saved))),
             output=str(folder.path),
             saved_shards=len(saved),
         )
@@ -79,7 +79,7 @@ def compute(settings: RunSettings, *, progress: bool = True) -> Run:
             writer.begin()
             bar = ProgressBar(manifest.suite, manifest.samples, shards.saved_samples, progress)
             work = _work(suite, shards, writer, bar)
-            bar.announce(f"plan: {executor.describe(work.stages)}")
+            bar.announce(f"plan: {executor.describe(work.stages, len(work.shards))}")
             with bar:
                 executor.run(work)
             shards.check_complete()

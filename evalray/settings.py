@@ -114,7 +114,9 @@ class Settings(BaseModel):
             return f"'{name}' is not a setting.{hint}"
         if problem["type"] == "missing":
             return f"{flag_of(name)} is required. {cls.model_fields[name].description}"
-        return f"{flag_of(name)} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}."
+        given = repr(problem["input"])
+        given = "that" if _CREDENTIALS.search(given) else given
+        return f"{flag_of(name)} cannot be {given}: {message[0].lower()}{message[1:]}."
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide the results."""

@@ -34,7 +34,7 @@ class Executor(Protocol):
     @property
     def plan(self) -> Plan: ...
 
-    def describe(self, stages: Sequence[Stage]) -> str:
+    def describe(self, stages: Sequence[Stage], shards: int) -> str:
         """The plan, in a line."""
 
     def run(self, work: Work) -> None:
@@ -46,7 +46,7 @@ class InlineExecutor:
     plan: Plan
     threads: int
 
-    def describe(self, stages: Sequence[Stage]) -> str:
+    def describe(self, stages: Sequence[Stage], shards: int) -> str:
         model = self.plan.model
         gpus = f" and {model.needs}" if model and self.plan.accelerated else ""
         return f"a plain loop in this process, with {counted(self.threads, 'CPU')}{gpus}"

@@ -23,7 +23,6 @@ from evalray.execution.plan import Pool
 class Step:
     parcel: Parcel
     pool: Pool
-    actors: int
     # The pieces that one actor computes at a time.
     at_once: int
 
@@ -43,7 +42,7 @@ class Pipeline:
         here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(self._node, soft=False)
         files = [path for step in steps for path in step.parcel.files]
         # Every waiting worker holds one of its calls open.
-        calls = 1000 + sum(step.actors * step.at_once for step in steps)
+        calls = 1000 + sum(step.pool.most * step.at_once for step in steps)
         options = {"num_cpus": 0, "scheduling_strategy": here, "max_concurrency": calls}
         self._exchange: Any = ray.remote(Exchange).options(**options).remote(files)
         self._dataset: Any = None
@@ -87,7 +86,7 @@ class Pipeline:
         scaler: Any = getattr(self._executor, "_cluster_autoscaler", None)
         if send := getattr(scaler, "_send_resource_request", None):
             # What the actors hold comes first in the list.
-            actors = sum(step.actors for step in self._steps)
+            actors = sum(step.pool.most for step in self._steps)
             scaler._send_resource_request = lambda bundles: send(bundles[:actors])
             self._is_frugal = True
 
@@ -101,7 +100,7 @@ class Pipeline:
         # A large model on CPUs may take longer over one shard than Ray's limit.
         context.execution_no_progress_timeout_s = -1
         # A node may go while its workers load.
-        context.max_consecutive_actor_init_deaths = 2 * max(step.actors for step in self._steps)
+        context.max_consecutive_actor_init_deaths = 2 * max(step.pool.most for step in self._steps)
         for index, step in enumerate(self._steps):
             pool = step.pool
             dataset = dataset.map_batches(
@@ -112,7 +111,7 @@ class Pipeline:
                 # All the work is known, so all the actors are asked for at once. Those that wait
                 # for room make the autoscaler add nodes, and work begins with the first.
                 compute=ray.data.ActorPoolStrategy(
-                    size=step.actors,
+                    size=step.pool.most,
                     max_tasks_in_flight_per_actor=step.at_once,
                     max_concurrent_calls_per_actor=step.at_once,
                     enable_true_multi_threading=True,

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from evalray.errors import InputError
 from evalray.execution.hardware import Hardware as Hardware
@@ -42,6 +42,9 @@ class Pool:
             return counted(self.gpus, "GPU", f" {self.accelerator}" if self.accelerator else "")
         return counted(self.threads, "CPU") + (" on a node without GPUs" if self.labels else "")
 
+    def at_most(self, count: int) -> "Pool":
+        return replace(self, least=min(self.least, count), most=min(self.most, count))
+
     def describe(self, role: str) -> str:
         least = f"{self.least} to " if self.least < self.most else ""
         each = ", each" if self.most > 1 else ""
@@ -66,9 +69,23 @@ class Plan:
     def on_cluster(self) -> bool:
         return self.hardware is not None and self.hardware.is_cluster
 
-    def describe(self, stages: Sequence[Stage]) -> str:
-        pools = (self.pool_for(stage).describe(role_of(stage)) for stage in stages)
-        return f"{'; '.join(pools)}; on {self.hardware}"
+    def for_shards(self, shards: int) -> "Plan":
+        """Without the workers that would find no shard."""
+        model = self.model and self.model.at_most(shards)
+        if self.model and model and self.hardware and not (self.on_cluster or model.gpus):
+            # Their cores go to the others.
+            cores = min(self.model.threads * self.model.most, self.hardware.cpus)
+            threads = max(model.threads, min(cores // model.most, _MOST_THREADS))
+            model = replace(model, threads=threads)
+        return replace(self, model=model, metrics=self.metrics.at_most(shards))
+
+    def describe(self, stages: Sequence[Stage], shards: int) -> str:
+        fitted = self.for_shards(shards)
+        pools = (fitted.pool_for(stage).describe(role_of(stage)) for stage in stages)
+        capped = self.model and self.model.most > shards
+        why = " (no more than there are shards to do; see --shard-size)"
+        first, *others = pools
+        return "; ".join([first + why if capped else first, *others, f"on {self.hardware}"])
 
 
 def role_of(stage: Stage) -> str:

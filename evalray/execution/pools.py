@@ -21,8 +21,8 @@ class RayExecutor:
     session: RaySession
     plan: Plan
 
-    def describe(self, stages: Sequence[Stage]) -> str:
-        return self.plan.describe(stages)
+    def describe(self, stages: Sequence[Stage], shards: int) -> str:
+        return self.plan.describe(stages, shards)
 
     def run(self, work: Work) -> None:
         self.session.start(cpus=len(work.stages), gpus=self._whole_gpus())
@@ -38,7 +38,7 @@ class RayExecutor:
                     f"The workers were started {fruitless} times and finished no shard. Check the "
                     "nodes with `ray status`, and set EVALRAY_DEBUG=1 to see what Ray says."
                 )
-            Round(work, self.plan, parcels, dispatcher).run()
+            Round(work, self.plan.for_shards(before), parcels, dispatcher).run()
             dispatcher.start_over()
             fruitless = fruitless + 1 if dispatcher.shards_left == before else 0
 

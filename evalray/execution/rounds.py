@@ -36,14 +36,13 @@ class Round:
             Step(
                 parcel,
                 plan.pool_for(stage),
-                min(plan.pool_for(stage).most, dispatcher.shards_left),
                 _SHARDS_PER_MODEL if stage.runs_model else 1,
             )
             for stage, parcel in zip(work.stages, parcels, strict=True)
         ]
         self._pipeline = Pipeline(self._steps)
         self._vigil = Vigil(work.stages, self._steps, plan.on_cluster)
-        most = max(_PIECES_PER_ROUND, _PIECES_PER_WORKER * self._steps[0].actors)
+        most = max(_PIECES_PER_ROUND, _PIECES_PER_WORKER * self._steps[0].pool.most)
         self._pieces_left = min(dispatcher.shards_left, most) + _SPARE_PIECES
         self._used_tickets: set[int] = set()
         # No weights load until a worker of each stage has found the model folders that it needs.
@@ -56,7 +55,7 @@ class Round:
         first, dispatcher = self._steps[0], self._dispatcher
         try:
             # Ray Data dismisses the workers when the tickets run out, so they never do.
-            self._pipeline.start(self._pieces_left + first.actors * first.at_once + 1)
+            self._pipeline.start(self._pieces_left + first.pool.most * first.at_once + 1)
             while dispatcher.shards_left and (self._pieces_left > 0 or dispatcher.under_way):
                 if event := self._pipeline.next_event(_SECONDS_BETWEEN_CHECKS):
                     self._handle(event)

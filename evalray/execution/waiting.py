@@ -37,9 +37,9 @@ class Vigil:
             return
         self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         missing = {
-            index: min(step.pool.least, step.actors) - staff[index]
+            index: step.pool.least - staff[index]
             for index, step in enumerate(self._steps)
-            if self._on_cluster and staff[index] < min(step.pool.least, step.actors)
+            if self._on_cluster and staff[index] < step.pool.least
         }
         for index, count in missing.items():
             self._explain(index, count)

@@ -29,7 +29,7 @@ class ModelSettings(Settings):
         default="auto", description="auto is vllm where a worker has a GPU and vLLM, else torch."
     )
     device: Annotated[Literal["auto", "cpu", "cuda"], Role.OPERATIONAL] = Field(
-        default_factory=lambda: os.environ.get("EVALRAY_DEVICE", "auto"),
+        default_factory=lambda: os.environ.get("EVALRAY_DEVICE") or "auto",
         validate_default=True,
         description="Where the model runs; by default EVALRAY_DEVICE, or else auto.",
     )

@@ -8,6 +8,7 @@ from evalray.execution.hardware import Node
 from evalray.execution.plan import Hardware, make_plan
 from evalray.models.backends import ModelSpec
 from evalray.models.settings import ModelSettings
+from tests.execution.stages import Metrics, Model
 
 
 def plan(hardware, **settings):
@@ -107,6 +108,16 @@ def test_what_the_hardware_cannot_give_is_refused(hardware, settings, told):
 def test_unknown_nodes_are_asked_for_and_the_metrics_cannot_crowd_the_model_out():
     made = plan(UNKNOWN, device="cuda", workers="2:6")
     assert (made.model.most, made.model.gpus, made.model.cpus, made.metrics.cpus) == (6, 1, 0, 1)
+
+
+def test_workers_without_a_shard_are_not_announced_and_leave_their_cores():
+    told = plan(Hardware((18,), (0,), 0), workers="1:8").describe([Model(), Metrics()], shards=2)
+    assert told.startswith("1 to 2 model workers, each with 8 CPUs (no more than there are shards")
+
+
+def test_a_refused_value_is_not_shown_if_it_holds_a_password():
+    with pytest.raises(InputError, match="--workers cannot be that: "):
+        ModelSettings.parse({"model": "m", "workers": ["redis://:hunter2@localhost"]})
 
 
 def test_a_small_cpu_node_does_not_hold_back_many_gpus():
