@@ -10,7 +10,7 @@ from tests.execution.cluster import HEAD_ADDRESS, ROOT, Cluster
 
 pytestmark = pytest.mark.cluster
 NODE_TYPES = {
-    "gpu": {"resources": {"CPU": 2, "GPU": 1, "accelerator_type:L4": 1}, "max_workers": 2},
+    "gpu": {"resources": {"CPU": 2, "GPU": 1, "accelerator_type:L4": 1}, "max_workers": 3},
     "cpu": {"resources": {"CPU": 2}, "max_workers": 1},
 }
 RUN = """
@@ -48,11 +48,11 @@ def on_the_head(cluster, *arguments, env=None):
 def test_more_workers_than_the_node_types_allow_are_refused_at_once(cluster, tmp_path):
     command = ["-m", "evalray", "takedown", "-m", "unread", "-o", tmp_path / "run"]
     data = write_corpus(tmp_path / "corpus.jsonl", 2)
-    said, code = on_the_head(cluster, *command, "-d", data, "--workers", "3:8")
+    said, code = on_the_head(cluster, *command, "-d", data, "--workers", "4:8")
 
     assert code == 2
-    assert "more than the 2 that fit" in said
-    assert "2 of 'gpu' (2 CPUs and 1 L4 GPU)" in said
+    assert "more than the 3 that fit" in said
+    assert "3 of 'gpu' (2 CPUs and 1 L4 GPU)" in said
 
 
 def test_a_plan_that_only_the_autoscaler_can_judge_ends_when_it_refuses(cluster, tmp_path):
@@ -65,11 +65,11 @@ def test_a_plan_that_only_the_autoscaler_can_judge_ends_when_it_refuses(cluster,
     assert "InputError: The run needs 1 model worker with 8 GPUs. No node has that, and" in said
 
 
-def test_pools_grow_from_zero_each_on_its_own_kind_of_node(cluster, tmp_path):
-    settings = json.dumps({"workers": "1:5", "accelerator_type": "L4"})
+def test_pools_grow_from_zero_each_on_its_own_kind_of_node_and_no_further(cluster, tmp_path):
+    settings = json.dumps({"workers": "1:2", "accelerator_type": "L4"})
     said, code = on_the_head(cluster, "-c", RUN, settings, tmp_path)
 
     assert code == 0, said
     rows = json.loads(said.splitlines()[-1])
     assert {(row["Meeting"], row["Metrics"]) for row in rows} == {("gpu", "cpu")}
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(cluster.head.processes("raylet/raylet")) == 1 + 2 + 1
