@@ -29,6 +29,8 @@ def private_cache(tmp_path_factory):
     os.environ["EVALRAY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     for name in ("RAY_ADDRESS", "EVALRAY_DEVICE", "EVALRAY_OUTPUT_ROOT"):
         os.environ.pop(name, None)
+    # An s3:// address in a test must never lead to a cloud's metadata service.
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ from tests.commands import invoke
         (["--max-model-len", "9999"], "more than the model's 2048"),
         (["-m", "./no/such/model"], "does not exist"),
         (["-o", "/proc/evalray/run"], "Cannot write the run"),
-        (["-o", "s3://bucket/run"], "file system"),
+        (["-o", "gs://bucket/run"], "Give a path, or s3://"),
         (["--fail-if", "lcs_word"], "not a gate"),
         (["--backend", "openai"], "--base-url"),
         (["--quantization", "awq"], "--backend vllm"),
