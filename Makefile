@@ -2,11 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-HEAVY := browser or cluster or pretrained or storage or wheel
+OTHERS := browser or pretrained or storage or wheel
 # The folder that holds cotaeval/, for the benchmarks: see docs/performance.md.
 DATA ?= data
 
-.PHONY: setup demo test test-heavy test-vllm test-cuda lint benchmark
+.PHONY: setup demo test test-heavy test-cluster test-others test-vllm test-cuda lint benchmark
 
 setup: $(READY)
 
@@ -17,16 +17,24 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt torch uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt -e '.[dev]' \
 		|| $(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m compileall -q evalray
 	touch $@
 
 demo: $(READY)
 	@$(BIN)/evalray demo
 
+# A file's tests stay together: they share models, and only one file here starts Ray.
 test: $(READY)
-	$(BIN)/pytest -m "not ($(HEAVY) or vllm or cuda)"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder \
+		-m "not (cluster or $(OTHERS) or vllm or cuda)"
 
-test-heavy: $(READY)
-	$(BIN)/pytest -m "$(HEAVY)"
+test-heavy: test-cluster test-others
+
+test-cluster: $(READY)
+	$(BIN)/pytest --durations 10 -m cluster
+
+test-others: $(READY)
+	$(BIN)/pytest -m "($(OTHERS)) and not cluster"
 
 test-vllm:
 	tests/vllm_support/setup.sh .venv-vllm
@@ -43,7 +51,11 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/decoding.py --data $(DATA)
+	$(BIN)/python benchmarks/retrieval.py --data $(DATA)
+	$(BIN)/python benchmarks/memorization.py --data $(DATA)
+	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/execution.py --data $(DATA)
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/lexical.py --data $(DATA)
 	$(BIN)/python benchmarks/blocklist.py --data $(DATA)
 	$(BIN)/python benchmarks/intervals.py

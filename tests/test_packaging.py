@@ -21,6 +21,7 @@ def test_the_shipped_job_runs_the_demo():
 
 
 @pytest.mark.wheel
+@pytest.mark.cluster
 def test_the_demo_runs_from_the_wheel_alone(tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)

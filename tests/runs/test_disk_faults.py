@@ -10,7 +10,7 @@ import pytest
 import evalray
 from tests.commands import EVALRAY, invoke
 
-pytestmark = pytest.mark.storage
+pytestmark = pytest.mark.cluster
 PAGE = 4096
 
 
