@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import cloudpickle
 import numpy as np
 import pyarrow as pa
 
@@ -115,7 +116,7 @@ def scaling(base, options):
     for workers in (1, options.workers):
         times[workers] = run(base, shards=options.shards * workers, workers=workers, **shape)
         start, work = times[workers]
-        print(f"{workers} workers: {work:.2f} s of work, after {start:.0f} s to start")
+        print(f"{workers} at once: {work:.2f} s of work, after {start:.0f} s to start")
     one, many = times.values()
     print(
         f"Efficiency: {one[1] / many[1]:.1%} (target 90%); with start-up {sum(one) / sum(many):.0%}"
@@ -138,6 +139,8 @@ def peaks(base, rows):
         status = Path("/proc/self/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
+    # In a spawned process this script is not __main__, so Sleep would travel by name alone.
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
     found = []
     with patch.object(Shards, "check_complete", lambda _: found.append(peak())):
         run(base, shards=rows // 1000, size=1000, words=8, methods=METHODS[:1])

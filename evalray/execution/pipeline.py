@@ -26,6 +26,11 @@ class Step:
     # The pieces that one actor computes at a time.
     at_once: int
 
+    @property
+    def in_flight(self) -> int:
+        """Ray Data takes 0.2 s to give an actor its next block, so some wait at the actor."""
+        return self.at_once + 7
+
 
 class Pipeline:
     """Two threads block on Ray and pass on what they get, so the main one can hear Ctrl-C.
@@ -97,6 +102,8 @@ class Pipeline:
         context = dataset.context
         context.enable_progress_bars = False
         context.print_on_execution_start = False
+        # The least busy actor, not the nearest: a block is small beside its work.
+        context.execution_options._actor_locality_enabled = False
         # A large model on CPUs may take longer over one shard than Ray's limit.
         context.execution_no_progress_timeout_s = -1
         # A node may go while its workers load.
@@ -112,7 +119,7 @@ class Pipeline:
                 # for room make the autoscaler add nodes, and work begins with the first.
                 compute=ray.data.ActorPoolStrategy(
                     size=step.pool.most,
-                    max_tasks_in_flight_per_actor=step.at_once,
+                    max_tasks_in_flight_per_actor=step.in_flight,
                     max_concurrent_calls_per_actor=step.at_once,
                     enable_true_multi_threading=True,
                 ),

@@ -55,7 +55,7 @@ class Round:
         first, dispatcher = self._steps[0], self._dispatcher
         try:
             # Ray Data dismisses the workers when the tickets run out, so they never do.
-            self._pipeline.start(self._pieces_left + first.pool.most * first.at_once + 1)
+            self._pipeline.start(self._pieces_left + first.pool.most * first.in_flight + 1)
             while dispatcher.shards_left and (self._pieces_left > 0 or dispatcher.under_way):
                 if event := self._pipeline.next_event(_SECONDS_BETWEEN_CHECKS):
                     self._handle(event)
