@@ -94,7 +94,7 @@ def write_passages(path, rows, words):
 
 
 def run(base, *, shards, size, words, methods, workers=1, seconds=0.0):
-    """Seconds until all workers had started, and from then to the last saved shard."""
+    """Seconds until all workers had started, and from then until each shard was saved."""
     with tempfile.TemporaryDirectory() as name:
         folder, begun = Path(name), time.time()
         (started := folder / "started").mkdir()
@@ -106,17 +106,19 @@ def run(base, *, shards, size, words, methods, workers=1, seconds=0.0):
             finished = api.run(base | settings, progress=False)
         assert finished.summary["rows"] == shards * size * len(methods)
         ready = sorted(path.stat().st_mtime for path in started.iterdir())[workers]
-        last = max(path.stat().st_mtime for path in finished.folder.shard_paths())
-        return ready - begun, last - ready
+        saved = sorted(path.stat().st_mtime for path in finished.folder.shard_paths())
+        return ready - begun, np.array(saved) - ready
 
 
 def scaling(base, options):
-    shape = {"size": 32, "words": 20, "methods": METHODS[:1], "seconds": 1}
+    shape = {"size": 32, "words": 20, "methods": METHODS[:1], "seconds": options.seconds}
     times = {}
     for workers in (1, options.workers):
-        times[workers] = run(base, shards=options.shards * workers, workers=workers, **shape)
-        start, work = times[workers]
-        print(f"{workers} at once: {work:.2f} s of work, after {start:.0f} s to start")
+        start, saved = run(base, shards=options.shards * workers, workers=workers, **shape)
+        times[workers] = start, saved[-1]
+        print(f"{workers} at once: {saved[-1]:.2f} s of work, after {start:.0f} s to start")
+        rounds = np.diff(saved[workers - 1 :: workers], prepend=0)
+        print("  Seconds for each round of one shard a worker:", *(f"{s:.1f}" for s in rounds))
     one, many = times.values()
     print(
         f"Efficiency: {one[1] / many[1]:.1%} (target 90%); with start-up {sum(one) / sum(many):.0%}"
@@ -125,8 +127,8 @@ def scaling(base, options):
 
 def commits(base, options):
     shards, size = 100, SAMPLES_PER_SHARD // len(METHODS)
-    _, seconds = run(base, shards=shards, size=size, words=200, methods=METHODS, workers=2)
-    rate = shards / seconds
+    _, saved = run(base, shards=shards, size=size, words=200, methods=METHODS, workers=2)
+    rate = shards / saved[-1]
     print(f"The driver commits {rate:.1f} shards a second, each {size * len(METHODS):,} samples.")
     print(f"At a minute a shard, that feeds {60 * rate:,.0f} GPUs.")
 
@@ -161,7 +163,8 @@ def main():
     parts = {part.__name__: part for part in (scaling, commits, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=16)
-    parser.add_argument("--shards", type=int, default=20, help="of one second, for each worker")
+    parser.add_argument("--shards", type=int, default=12, help="for each worker")
+    parser.add_argument("--seconds", type=float, default=5, help="that a shard takes")
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--only", choices=list(parts), nargs="+", default=list(parts))
     options = parser.parse_args()
