@@ -26,7 +26,8 @@ def document(number):
 
 
 def held(live):
-    ngrams, (index,) = live.current.ngram_filter(3), live.current.quote_indexes()
+    version = live.current
+    ngrams, (index,) = version.ngram_filter(3), version.quote_indexes()
     numbers = [number for number in range(20) if ngrams.contains([number] * 3)]
     assert numbers == [n for n in range(20) if index.longest_quote(document(n).text)]
     return numbers

@@ -21,9 +21,8 @@ def test_a_run_on_redis_keeps_its_version_and_no_password(small_run, tmp_path, t
     with RedisServer(tmp_path, "--requirepass", "hunter2") as server:
         url = server.url.replace("//", "//:hunter2@")
         run = [*small_run, "--blocklist", url, "--method", "memfree:n=1", "--shard-size", 5]
-        results = [
-            invoke("blocklist", "build", url, "-d", tmp_path / "corpus.jsonl", "-m", tiny_model)
-        ]
+        build = ["blocklist", "build", url, "-d", tmp_path / "corpus.jsonl", "--n", 1]
+        results = [invoke(*build, "-m", tiny_model)]
         results.append(invoke(*run))
         rows = pd.read_parquet(folder / "samples")
         # Protecting the outputs themselves would change every one of them.
