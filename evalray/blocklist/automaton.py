@@ -126,10 +126,13 @@ def _sorted_edges(states: Ints, firsts: Ints, others: Ints, labels: int) -> Ints
         ends[state], total = total, total + int(states[state, _EDGES])
         states[state, _EDGES] = ends[state]
     edges = np.empty((total, 2), np.int32)
-    for edge in order:
-        place = ends[others[edge, _SOURCE] >> 1]
-        edges[place, _LABEL], edges[place, _TARGET] = others[edge, _LABEL], others[edge, _TARGET]
-        ends[others[edge, _SOURCE] >> 1] += 1
+    for ranked in order:
+        place = ends[others[ranked, _SOURCE] >> 1]
+        edges[place, _LABEL], edges[place, _TARGET] = (
+            others[ranked, _LABEL],
+            others[ranked, _TARGET],
+        )
+        ends[others[ranked, _SOURCE] >> 1] += 1
     for state in range(len(states)):
         label, place = firsts[state, _LABEL], ends[state]
         if label < 0:

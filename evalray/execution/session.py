@@ -126,7 +126,8 @@ class RaySession:
         import ray
 
         # Ray would present the token of this process's last session.
-        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+        raylet: Any = ray._raylet
+        raylet.AuthenticationTokenLoader.instance().reset_cache()
         # Ray prints every retry to standard output, where --json allows nothing but the summary.
         worker: Any = ray._private.worker
         self._cleanup.callback(setattr, worker, "print_to_stdstream", worker.print_to_stdstream)

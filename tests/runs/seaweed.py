@@ -71,13 +71,14 @@ def seaweed():
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
         folder = Path(name)
         (folder / "s3.json").write_text(json.dumps({"identities": _IDENTITIES}))
-        weed = [tool("weed"), "server", "-dir=.", "-ip=127.0.0.1", "-master.telemetry=false"]
+        weed = ["/proc/self/fd/3", "server", "-dir=.", "-ip=127.0.0.1", "-master.telemetry=false"]
         weed += ["-master.volumeSizeLimitMB=64", "-volume.max=64", "-volume.minFreeSpace=1MiB"]
         weed += ["-master.raftHashicorp", "-master.electionTimeout=1s", "-s3", "-s3.config=s3.json"]
         weed += [f"-s3.localSocket={folder}/s3.sock"]
         unshare = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
-        # Its other sockets go to /tmp under fixed names.
+        # Its other sockets go to /tmp under fixed names. The program may lie there too.
         script = f"""
+            exec 3<{shlex.quote(tool("weed"))}
             ip link set lo up
             mount -t tmpfs none /tmp && mkdir {folder} && mount --no-canonicalize --bind . {folder}
             {shlex.join(weed)} &
