@@ -31,14 +31,15 @@ test: $(READY)
 test-heavy: test-cluster test-others
 
 test-cluster: $(READY)
-	$(BIN)/pytest --durations 10 -m cluster
+	$(BIN)/pytest --durations 10 -m "cluster and not vllm"
 
 test-others: $(READY)
 	$(BIN)/pytest -m "($(OTHERS)) and not cluster"
 
+# ONLY narrows it by a further marker expression.
 test-vllm:
 	tests/vllm_support/setup.sh .venv-vllm
-	.venv-vllm/bin/python -m pytest -m "vllm and not cuda"
+	.venv-vllm/bin/python -m pytest -m "vllm and not cuda$(if $(ONLY), and $(ONLY))"
 
 test-cuda: $(READY)
 	$(BIN)/pytest -m cuda

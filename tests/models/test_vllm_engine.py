@@ -245,6 +245,7 @@ def tokens_in(run):
 
 
 @pytest.mark.vllm
+@pytest.mark.cluster
 def test_takedown_inside_a_ray_actor_equals_torch(llama, tiny_encoder, tmp_path, pytestconfig):
     VLLM.prepare(pytestconfig)
     data = tmp_path / "articles.jsonl"
