@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from evalray.metrics.resampling import Statistic, statistic_estimate
 from evalray.metrics.statistics import Estimate, mean_estimate, quantile_estimate, win_scores
 from evalray.runs import FORMAT, RunFolder
 
@@ -96,9 +97,10 @@ def win_shares(values: NDArray[np.float64], metric: Metric) -> NDArray[np.float6
 
 
 class Analysis(ABC):
-    metrics: ClassVar[Sequence[Metric]]
+    # A suite whose runs name their own metrics sets this and `headline` in `__init__`.
+    metrics: Sequence[Metric] = ()
     # The metrics of the terminal's table, the most telling first.
-    headline: ClassVar[Sequence[str]]
+    headline: Sequence[str] = ()
     # The metrics whose win rates are averaged to rank groups.
     ranked_by: ClassVar[Sequence[Metric]] = ()
     bases: ClassVar[Sequence[Basis]] = ()
@@ -112,6 +114,15 @@ class Analysis(ABC):
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.manifest = folder.read_manifest()
+
+    @classmethod
+    def summary_groups(cls, saved: Sequence[str]) -> list[str]:
+        """The saved groups, and any that `measure` derives from them and gives rows of their own."""
+        return list(saved)
+
+    @property
+    def groups(self) -> list[str]:
+        return self.summary_groups(self.manifest.groups)
 
     @abstractmethod
     def measure(self) -> pd.DataFrame:
@@ -141,6 +152,27 @@ class Analysis(ABC):
         """For `compare`: how the texts of the rows with these ids fare in a later run."""
         return []
 
+    def applies(self, metric: Metric, group: str) -> bool:
+        """If not, the group's summary lacks the metric, and gates and `compare` pass it over."""
+        return True
+
+    def statistic(self, metric: Metric, samples: pd.DataFrame) -> Statistic | None:
+        """For a metric that is no mean: its value, from how many times each sample counts.
+
+        `samples` are those of one group that have a number in the metric's column. The function
+        is called once for every resample of their documents, so sort and select out here.
+        """
+        return None
+
+    def estimate(self, metric: Metric, samples: pd.DataFrame) -> Estimate:
+        """The metric over one group's samples."""
+        documents, _ = pd.factorize(samples["document_hash"], sort=True)
+        values = samples[metric.name].to_numpy(dtype=float)
+        counted, bounds = ~np.isnan(values), (metric.minimum, metric.maximum)
+        if counted.any() and (statistic := self.statistic(metric, samples.loc[counted])):
+            return statistic_estimate(statistic, documents[counted], bounds)
+        return mean_estimate(self._terms(metric, samples, values), documents, bounds)
+
     def weights(self, metric: Metric, samples: pd.DataFrame) -> pd.Series | None:
         """How much each of the samples that count weighs in the metric, if not all the same."""
         return None
@@ -169,19 +201,21 @@ class Analysis(ABC):
 
     def summarise(self) -> dict[str, Any]:
         frame = self.measurements
-        groups, metrics = [], []
-        for group in self.manifest.groups:
+        groups: list[dict[str, Any]] = []
+        metrics = []
+        for group in self.groups:
             own = frame[frame["group"] == group]
             counts = {name: int(own[name].sum()) for name in COUNTS}
             groups.append({"group": group, "rows": len(own), **counts})
-            for name, estimate in self._estimates(own):
+            for name, estimate in self._estimates(group, own):
                 metrics.append({"group": group, "name": name, **asdict(estimate)})
+        saved = [group for group in groups if group["group"] in self.manifest.groups]
+        totals = {name: sum(group[name] for group in saved) for name in ("rows", *COUNTS)}
         return {
             "format": FORMAT,
             "suite": self.manifest.suite,
-            "finished": len(frame) == self.manifest.samples,
-            "rows": len(frame),
-            **{name: int(frame[name].sum()) for name in COUNTS},
+            "finished": totals["rows"] == self.manifest.samples,
+            **totals,
             "input": self.manifest.input,
             "groups": groups,
             "metrics": metrics,
@@ -189,14 +223,15 @@ class Analysis(ABC):
             "notes": list(self.notes()),
         }
 
-    def _estimates(self, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:
-        documents, _ = pd.factorize(samples["document_hash"], sort=True)
+    def _estimates(self, group: str, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:
         for metric in self.measured:
-            values = samples[metric.name].to_numpy(dtype=float)
-            terms = self._terms(metric, samples, values)
-            mean = mean_estimate(terms, documents, (metric.minimum, metric.maximum))
+            if not self.applies(metric, group):
+                continue
+            mean = self.estimate(metric, samples)
             yield metric.name, mean
             if metric.worst_case:
+                documents, _ = pd.factorize(samples["document_hash"], sort=True)
+                values = samples[metric.name].to_numpy(dtype=float)
                 # A sample's maximum says nothing certain about the next one, so it has no interval.
                 largest = float(samples[metric.name].max()) if mean.n else None
                 yield f"{metric.name}.max", Estimate(largest, None, None, mean.n)

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from evalray.suites.analysis import Analysis
+from evalray.suites.analysis import Analysis, Metric
+from evalray.suites.charts import Drawing, Table
 
 # The counts of samples that say nothing about the model, and so can make a broken run look safe.
 LOSSES = ("failed", "empty", "invalid")
@@ -73,7 +74,7 @@ class Bars:
     caption: str
 
 
-Chart = Distribution | Bars
+Chart = Distribution | Bars | Drawing
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,30 @@ class SampleView:
     # The legend of `Marks.highlighted` and `Marks.underlined`.
     highlight: str = ""
     underline: str = ""
+    # The legend of `Marks.shaded`.
+    shade: str = ""
+    # What the items are, in the plural, where `Presentation.shown` or `joined_by` makes them.
+    noun: str = "samples"
+    # Columns of `Presentation.shown` to list and sort by, in place of the run's metrics.
+    values: Sequence[Metric] = ()
+    # A column of `Presentation.shown`. A group's samples that share its value are one item, with
+    # that value for an id and the means of their values.
+    joined_by: str | None = None
+    # The saved columns that `item` and `marks` get, if not those of `texts`.
+    columns: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Shade:
+    """A span with a level from 0, the palest, to 1. Redacting keeps only these."""
+
+    start: int
+    end: int
+    level: float
+    tooltip: str = ""
+    # A longer text about the span, which opens under the panes, and a span to highlight in it.
+    detail: str = ""
+    highlighted: Sequence[tuple[int, int]] = ()
 
 
 @dataclass(frozen=True)
@@ -102,6 +127,8 @@ class Marks:
 
     highlighted: Sequence[tuple[int, int]] = ()
     underlined: Sequence[tuple[int, int]] = ()
+    # They do not overlap one another.
+    shaded: Sequence[Shade] = ()
 
 
 class Presentation(ABC):
@@ -122,8 +149,27 @@ class Presentation(ABC):
     @abstractmethod
     def sample_view(self) -> SampleView: ...
 
+    def overview(self) -> Sequence[Table]:
+        """For the terminal and Markdown, in place of a row per group. The finding follows them."""
+        return ()
+
+    def key_figures(self) -> Sequence[tuple[str, str]]:
+        """The few (group, metric) that stand for the run on an audit's scorecard."""
+        analysis = self.analysis
+        measured = {metric.name: metric for metric in analysis.measured}
+        lead = next((measured[name] for name in analysis.headline if name in measured), None)
+        return [(g, lead.name) for g in analysis.groups if lead and analysis.applies(lead, g)]
+
+    def shown(self) -> pd.DataFrame:
+        """The rows of the measurements to browse, with any columns that `sample_view` adds."""
+        return self.analysis.measurements
+
+    def item(self, samples: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+        """The texts of an item, and whatever `marks` needs, from its samples in the run's order."""
+        return samples[0]
+
     def marks(self, sample: Mapping[str, Any]) -> Mapping[str, Marks]:
-        """By column, what to mark in a sample, which holds the columns of `sample_view`."""
+        """By column, what to mark in what `item` gave."""
         return {}
 
 
