@@ -95,10 +95,13 @@ class _Board:
     def __init__(self, application: str, replica: str, monitor: Monitor) -> None:
         self._prefix = f"evalray-metrics/{application}/".encode()
         self._key, self._monitor = self._prefix + replica.encode(), monitor
-        self._closed = threading.Event()
-        threading.Thread(target=self._post, name="evalray-metrics", daemon=True).start()
+        self._closed, self._posting = threading.Event(), threading.Lock()
+        threading.Thread(target=self._keep_posting, name="evalray-metrics", daemon=True).start()
 
     def others(self) -> list[Snapshot]:
+        # Or the next scrape, at another replica, could show older counts than this one, which
+        # Prometheus would take for a restart.
+        self._post()
         snapshots = []
         for key in set(internal_kv._internal_kv_list(self._prefix)) - {self._key}:
             posted, snapshot = json.loads(internal_kv._internal_kv_get(key) or "[0, []]")
@@ -111,13 +114,16 @@ class _Board:
     def close(self) -> None:
         self._closed.set()
 
-    def _post(self) -> None:
+    def _keep_posting(self) -> None:
         while not self._closed.is_set():
-            # Replicas go on serving while the cluster's head is away.
-            with suppress(Exception):
-                note = json.dumps([time.time(), self._monitor.snapshot()])
-                internal_kv._internal_kv_put(self._key, note)
+            self._post()
             self._closed.wait(_SHARE_SECONDS)
+
+    def _post(self) -> None:
+        # Replicas go on serving while the cluster's head is away.
+        with self._posting, suppress(Exception):
+            note = json.dumps([time.time(), self._monitor.snapshot()])
+            internal_kv._internal_kv_put(self._key, note)
 
 
 def _log_to(path: Path | None, replica: str) -> None:

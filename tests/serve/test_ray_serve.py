@@ -85,7 +85,8 @@ def fill_and_leave(server):
         eventually(is_full)
         assert server.health()["status"] == "ok"
     eventually(lambda: server.metric("replies_total", end="cancelled") == 2 * PLACES)
-    assert server.metric("open_replies") == 0
+    # Whichever replica a scrape reaches, it shows nothing older than an earlier one did.
+    assert {server.metric("open_replies") for _ in range(10)} == {0}
 
 
 def test_takedowns_hold_through_overload_a_lost_replica_lost_redis_and_a_restart(
