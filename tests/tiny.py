@@ -119,3 +119,27 @@ def make_encoder(folder):
     BertModel(BertConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def make_classifier(folder, labels, seed=0, window=64, family="bert"):
+    """A sequence classifier whose tokenizer writes pairs as BERT's does."""
+    import torch
+    from tokenizers import processors
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    tokenizer = make_tokenizer(chat_template=None)
+    tokenizer.add_special_tokens({"pad_token": "<pad>", "mask_token": "<mask>"})
+    tokenizer.cls_token, tokenizer.sep_token = "<s>", "</s>"
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", "<s> $A </s> $B:1 </s>:1", [("<s>", 0), ("</s>", 1)]
+    )
+    tokenizer.model_max_length = window
+    names = ["input_ids", "token_type_ids"] if family == "bert" else ["input_ids"]
+    tokenizer.init_kwargs["model_input_names"] = [*names, "attention_mask"]
+    sizes = {key: value for key, value in SIZES.items() if key != "num_key_value_heads"}
+    ids = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
+    config = AutoConfig.for_model(family, **sizes | ids, id2label=dict(enumerate(labels)))
+    torch.manual_seed(seed)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
