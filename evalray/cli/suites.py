@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from evalray.cli import cleanslate
+from evalray.cli.aliases import aliases_of
+from evalray.cli.aliases import memorization as cleanslate
 from evalray.cli.cotaeval import COMMANDS, EPILOG, their_options, translate
 from evalray.cli.options import given, options_for, read_config
 from evalray.cli.running import run_and_print
@@ -42,6 +43,8 @@ def demo_command() -> click.Command:
 
 
 def _command(name: str, suite: str, preset: Mapping[str, Any], text: str | None) -> click.Command:
+    aliases = aliases_of(suite)
+
     def invoke(data_argument: str | None, config: Path | None, as_json: bool, **flags: Any) -> None:
         flags = given(flags)
         if data_argument and flags.setdefault("data", data_argument) != data_argument:
@@ -51,10 +54,12 @@ def _command(name: str, suite: str, preset: Mapping[str, Any], text: str | None)
         saved = read_config(config) if config else {}
         if saved.pop("suite", suite) != suite:
             raise InputError(f"--config {config} is for another suite than {suite}.")
-        if suite == cleanslate.COMMAND:
-            runs = {suite: cleanslate.translate(name, flags, saved)}
-        else:
+        if suite in COMMANDS:
             runs = translate(suite, flags, {**preset, **saved})
+        elif aliases:
+            runs = {suite: aliases.translate(name, flags, saved)}
+        else:
+            runs = {suite: {**preset, **saved, **flags}}
         every = [SUITES[one].settings.parse(values) for one, values in runs.items()]
         if len(every) == 1:
             run_and_print(every[0], as_json)
@@ -75,6 +80,6 @@ def _command(name: str, suite: str, preset: Mapping[str, Any], text: str | None)
     epilog = None
     if suite in COMMANDS:
         params, epilog = [*params, *their_options()], EPILOG
-    elif suite == cleanslate.COMMAND:
-        params, epilog = [*params, *cleanslate.their_options()], cleanslate.EPILOG
+    elif aliases:
+        params, epilog = [*params, *aliases.their_options()], aliases.EPILOG
     return click.Command(name, callback=invoke, params=params, help=text, epilog=epilog)

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from evalray.blocklist.protected import ProtectedText
-from evalray.cli.cleanslate import DATASET, translate
+from evalray.cli.aliases.memorization import DATASET, translate
 from evalray.models import Score
 from evalray.models.engine import EngineModel
 from evalray.report.html import documents, write_report
