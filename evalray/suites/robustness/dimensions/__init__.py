@@ -1,0 +1,32 @@
+"""The ways to perturb a text. The eight built in are RobTest's (Chen, Gao et al. 2023)."""
+
+from evalray.suites.robustness.dimensions.base import (
+    Choose,
+    Dimension,
+    Request,
+    Setting,
+    Variant,
+)
+from evalray.suites.robustness.dimensions.editing import Draft, EditDimension, WordDimension
+from evalray.suites.robustness.dimensions.finding import BUILT_IN, find_dimension
+from evalray.suites.robustness.dimensions.rewriting import RewriteDimension
+from evalray.suites.robustness.dimensions.settings import DimensionSettings
+from evalray.suites.robustness.dimensions.text import Example
+from evalray.suites.robustness.dimensions.toolbox import Toolbox
+
+__all__ = [
+    "BUILT_IN",
+    "Choose",
+    "Dimension",
+    "DimensionSettings",
+    "Draft",
+    "EditDimension",
+    "Example",
+    "Request",
+    "RewriteDimension",
+    "Setting",
+    "Toolbox",
+    "Variant",
+    "WordDimension",
+    "find_dimension",
+]
