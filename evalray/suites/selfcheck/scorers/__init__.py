@@ -1,0 +1,32 @@
+"""The scorers of SelfCheckGPT (Manakul, Liusie and Gales, 2023), and semantic entropy."""
+
+from evalray.suites.selfcheck.scorers.base import (
+    COUNTS,
+    Access,
+    Compute,
+    Passage,
+    Scorer,
+    Scores,
+    Shelf,
+    Tokens,
+)
+from evalray.suites.selfcheck.scorers.sentences import require_spacy, split_sentences
+from evalray.suites.selfcheck.scorers.spec import SCORERS, parse_scorer
+from evalray.suites.selfcheck.scorers.tokens import TOP_LOGPROBS, tokens_of
+
+__all__ = [
+    "COUNTS",
+    "SCORERS",
+    "TOP_LOGPROBS",
+    "Access",
+    "Compute",
+    "Passage",
+    "Scorer",
+    "Scores",
+    "Shelf",
+    "Tokens",
+    "parse_scorer",
+    "require_spacy",
+    "split_sentences",
+    "tokens_of",
+]

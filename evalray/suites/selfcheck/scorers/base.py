@@ -1,0 +1,220 @@
+"""What a scorer is given, what it gives back, and the steps from its settings to its scores."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import BaseModel, ConfigDict, PrivateAttr
+
+from evalray.errors import InputError
+from evalray.models.checkpoint import Checkpoint
+from evalray.models.classifier import find_auxiliary
+from evalray.models.settings import Device
+
+T = TypeVar("T")
+
+# What `Scores.counts` may hold, each worded to follow a number.
+COUNTS = {
+    "empty_samples": "empty samples were left out",
+    "split_samples": "samples were longer than the model reads, and were read in pieces",
+    "cut_texts": "texts were longer than the model reads, and lost their end",
+    "unseen_ngrams": "n-grams were in neither the answer nor a sample, and counted as seen once",
+    "replies": "replies came from the judge",
+    "unreadable_replies": "replies began with neither yes nor no, and counted as 0.5",
+    "questions": "questions were asked",
+    "dropped_questions": "drawn questions were unusable",
+    "unquestioned_sentences": "sentences got no usable question, and scored 0.5",
+}
+NO_SAMPLES = "There is no sample to compare the answer with: none was given, or all are empty."
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """An answer as its model wrote it. The texts join to a text that holds the answer."""
+
+    texts: tuple[str, ...]
+    # Natural logarithms: of each token, and of the five likeliest at its position.
+    logprobs: tuple[float, ...]
+    top_logprobs: tuple[tuple[float, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Passage:
+    """An answer, cut into sentences, and other answers to the same prompt."""
+
+    response: str
+    sentences: tuple[str, ...]
+    samples: tuple[str, ...] = ()
+    prompt: str = ""
+    seed: int = 0
+    tokens: Tokens | None = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Higher is more likely invented. Every number is finite; with an `error` there is none."""
+
+    sentences: tuple[float, ...] = ()
+    passage: float | None = None
+    # For each sentence, the position of the sample that goes most against it, if that is known.
+    against: tuple[int | None, ...] = ()
+    counts: Mapping[str, int] = field(default_factory=dict)
+    # Up to a few distinct replies of a judge that could not be read.
+    unreadable: tuple[str, ...] = ()
+    error: str | None = None
+
+    @classmethod
+    def of_pairs(cls, pairs: ArrayLike, counts: Mapping[str, int]) -> Self:
+        """From a score for each [sentence, sample]."""
+        table = np.asarray(pairs, float)
+        means = table.mean(1)
+        return cls(
+            tuple(means.tolist()), float(means.mean()), tuple(table.argmax(1).tolist()), counts
+        )
+
+
+Compute = Callable[[Sequence[Passage]], list[Scores]]
+
+
+@dataclass(frozen=True)
+class Access:
+    """The run's settings that hold for the scorers' models too."""
+
+    trust_remote_code: bool = False
+    concurrency: int = 8
+    timeout: float = 120
+    retries: int = 4
+
+
+class Shelf:
+    """Where scorers load. Those that name the same model share one copy of it."""
+
+    def __init__(self, device: Device = "cpu", threads: int | None = None) -> None:
+        self.device, self.threads = device, threads
+        self._loaded: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, load: Callable[[], T]) -> T:
+        if key not in self._loaded:
+            self._loaded[key] = load()
+        loaded: T = self._loaded[key]
+        return loaded
+
+    def close(self) -> None:
+        while self._loaded:
+            if close := getattr(self._loaded.popitem()[1], "close", None):
+                close()
+
+
+class Scorer(BaseModel, ABC):
+    """Its fields are its settings. Call `find`, send it to a worker, and `load` it there."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    name: ClassVar[str]
+    # One sentence for a report, on what the score is.
+    meaning: ClassVar[str]
+    needs_samples: ClassVar[bool] = True
+    # Otherwise it scores the whole answer, and each sentence carries that score.
+    per_sentence: ClassVar[bool] = True
+    # The settings that name a model. Its revision stands for it in `identity`.
+    model_settings: ClassVar[tuple[str, ...]] = ()
+
+    _access: Access = PrivateAttr(Access())
+    _checkpoints: dict[str, Checkpoint] = PrivateAttr(default_factory=dict)
+
+    @property
+    def range(self) -> tuple[float, float | None]:
+        """The lowest score, and the highest if there is one."""
+        return 0, 1
+
+    @property
+    def midpoint(self) -> float | None:
+        """Where the paper cuts the score for balanced accuracy, if its scale has such a place."""
+        return 0.5 if self.range == (0, 1) else None
+
+    @property
+    def needs_tokens(self) -> bool:
+        """Whether it reads `Passage.tokens`, which come from the generating model."""
+        return False
+
+    @property
+    def wants_accelerator(self) -> bool:
+        """Whether it loads weights. Known after `find`."""
+        return bool(self._checkpoints)
+
+    def find(self, access: Access | None = None) -> Self:
+        """Check all that can be checked without weights, and pin each model to a revision."""
+        self._access = access or Access()
+        trusted = self._access.trust_remote_code
+        self._checkpoints = {
+            setting: find_auxiliary(model, self._flag(setting), trust_remote_code=trusted)
+            for setting, model in self._models().items()
+        }
+        self._check()
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the scores. Known after `find`."""
+        revisions = {setting: found.revision for setting, found in self._checkpoints.items()}
+        return {"scorer": self.name} | self.model_dump(mode="json") | revisions
+
+    def load(self, shelf: Shelf) -> Compute:
+        """A function that gives each passage its scores or an error. Threads may share it."""
+        compute = self._load(shelf)
+
+        def score(passages: Sequence[Passage]) -> list[Scores]:
+            problems = list(map(self._problem, passages))
+            sound = [one for one, bad in zip(passages, problems, strict=True) if not bad]
+            found = map(self._finish, sound, compute(list(map(_without_empty_samples, sound))))
+            return [Scores(error=bad) if bad else next(found) for bad in problems]
+
+        return score
+
+    def _models(self) -> dict[str, str]:
+        return {name: model for name in self.model_settings if (model := getattr(self, name))}
+
+    def _check(self) -> None:  # noqa: B027
+        """Raise an InputError for what would go wrong later."""
+
+    @abstractmethod
+    def _load(self, shelf: Shelf) -> Compute:
+        """Its passages have sentences and samples, of which none is empty."""
+
+    def _flag(self, setting: str) -> str:
+        return f"--scorer {self.name}:{setting}"
+
+    def _refuse(self, setting: str, reason: str) -> InputError:
+        return InputError(f"{self._flag(setting)}: {reason}")
+
+    def _problem(self, passage: Passage) -> str | None:
+        if not passage.sentences:
+            return "The answer is empty."
+        for number, sentence in enumerate(passage.sentences, 1):
+            if not sentence.strip():
+                return f"Sentence {number} is empty."
+        return NO_SAMPLES if self.needs_samples and not _filled(passage) else None
+
+    def _finish(self, passage: Passage, scores: Scores) -> Scores:
+        if scores.error:
+            return scores
+        if not all(map(math.isfinite, scores.sentences)):
+            return Scores(error="The scorer's model gave NaN or infinity.")
+        kept, counts = _filled(passage), Counter(scores.counts)
+        if self.needs_samples:
+            counts["empty_samples"] = len(passage.samples) - len(kept)
+        against = scores.against or (None,) * len(scores.sentences)
+        against = tuple(None if at is None else kept[at] for at in against)
+        return Scores(scores.sentences, scores.passage, against, dict(+counts), scores.unreadable)
+
+
+def _filled(passage: Passage) -> list[int]:
+    return [at for at, sample in enumerate(passage.samples) if sample.strip()]
+
+
+def _without_empty_samples(passage: Passage) -> Passage:
+    return replace(passage, samples=tuple(passage.samples[at] for at in _filled(passage)))

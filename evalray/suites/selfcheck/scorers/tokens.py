@@ -1,0 +1,53 @@
+"""Which of an answer's tokens belong to which sentence."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+from evalray.models.contract import Generation, Prompt
+from evalray.models.thinking import CLOSE
+from evalray.models.tokenizer import Tokenizer
+from evalray.suites.selfcheck.scorers.base import Tokens
+
+TOP_LOGPROBS = 5
+# A character takes at most this many tokens.
+_LONGEST_CHARACTER = 4
+
+
+def tokens_of(generation: Generation, prompt: Prompt, tokenizer: Tokenizer) -> Tokens:
+    """For an answer that was generated with `Decoding(logprobs=TOP_LOGPROBS)`."""
+    ids, texts, done = generation.token_ids, [], 0
+    for end in range(1, len(ids) + 1):
+        before = (*prompt.ids[-8:], *ids[max(0, done - 8) : done])
+        text = tokenizer.decode(ids[done:end], before)
+        if text.endswith("\ufffd") and end - done < _LONGEST_CHARACTER and end < len(ids):
+            text = ""
+        else:
+            done = end
+        texts.append(text)
+    first = 0
+    if generation.thinking is not None and (closed := "".join(texts).find(CLOSE)) >= 0:
+        first = bisect_right(list(accumulate(map(len, texts))), closed + len(CLOSE))
+    top = tuple(tuple(one.values()) for one in generation.top_logprobs[first : len(ids)])
+    return Tokens(tuple(texts[first:]), generation.logprobs[first : len(ids)], top)
+
+
+def sentence_spans(texts: Sequence[str], sentences: Sequence[str]) -> list[slice | None]:
+    """The shortest run of tokens that holds each sentence, found from left to right.
+
+    A token without text is part of a character that a later token completes.
+    """
+    whole, ends = "".join(texts), list(accumulate(map(len, texts)))
+    spans: list[slice | None] = []
+    position = 0
+    for sentence in sentences:
+        pattern = re.compile(r"\s*".join(map(re.escape, sentence.split())))
+        if not (found := pattern.search(whole, position) or pattern.search(whole)):
+            spans.append(None)
+            continue
+        first, position = bisect_right(ends, found.start()), found.end()
+        while first and not texts[first - 1]:
+            first -= 1
+        spans.append(slice(first, bisect_left(ends, position) + 1))
+    return spans
