@@ -176,7 +176,7 @@ def _on_cpus(
         if not hardware.open_ended:
             most = max(least, min(most, free))
     threads = max(1, min(free // most, largest, _MOST_THREADS))
-    threads = 1 if settings.backend == "openai" else threads
+    threads = threads if settings.computes_locally else 1
     while threads > 1 and sum(node.count * (node.cpus // threads) for node in nodes) < most:
         threads -= 1
     share = _reserve(1, most * threads + scorers, hardware)
@@ -231,7 +231,7 @@ def _too_few_gpus(settings: ModelSettings, hardware: Hardware, wanted: Pool) -> 
 
 
 def _choose_device(settings: ModelSettings, hardware: Hardware) -> Device:
-    if settings.backend == "openai":
+    if not settings.computes_locally:
         return "cpu"
     asked = settings.gpu_flag
     has_gpus = hardware.most_gpus or (hardware.open_ended and (asked or settings.device == "cuda"))

@@ -125,7 +125,7 @@ class ModelSettings(Settings):
                 f"--tp-size {self.tp_size} and --gpus-per-worker {gpus:g} disagree: a worker "
                 "spreads its model over all its GPUs. Give one of them."
             )
-        if self.backend == "openai" and (gpus or self.accelerator_type):
+        if not self.computes_locally and (gpus or self.accelerator_type):
             raise ValueError(
                 f"With --backend openai the server has the GPUs. Drop {self.gpu_flag}."
             )
@@ -141,6 +141,11 @@ class ModelSettings(Settings):
             if getattr(self, name) and self.backend != "vllm":
                 raise ValueError(f"{flag_of(name)} needs --backend vllm.")
         return self
+
+    @property
+    def computes_locally(self) -> bool:
+        """Whether the model's stage has work for its worker's GPUs or cores."""
+        return self.backend != "openai"
 
     @property
     def gpu_flag(self) -> str | None:
