@@ -1,9 +1,11 @@
 """Reading what an OpenAI-style server sends back, without ever repeating the key."""
 
+import math
 import re
 from typing import Any
 
-from evalray.models.contract import GenerateRequest, Generation
+from evalray.errors import InputError
+from evalray.models.contract import GenerateRequest, Generation, Score, ScoreRequest
 from evalray.models.thinking import CLOSE, OPEN, UNFINISHED, split_thinking
 
 # Shorter keys are placeholders such as "EMPTY", which an output may hold by chance.
@@ -49,6 +51,33 @@ def read_reply(reply: Any, request: GenerateRequest, key: str) -> Generation:
     cut = min((split.answer.find(stop) for stop in stops if stop in split.answer), default=None)
     ran_out = end == "length" and cut is None
     return Generation(split.answer[:cut], (), "length" if ran_out else "stop", thinking)
+
+
+def read_echo(reply: Any, request: ScoreRequest) -> Score:
+    """From a completion that repeats its prompt. A rank is 1, or 2 for any that is lower."""
+    match reply:
+        case {"choices": [{"logprobs": {"token_logprobs": list(own), "top_logprobs": list(top)}}]}:
+            pass
+        case {"choices": [_, *_]} if not reply.get("error"):
+            own, top = [], []
+        case _:
+            raise FailedTry(f"The server's reply has no choices: {server_message(reply)}")
+    length = len(request.ids)
+    # The one new token is missing if it was an end id. Any other count would shift the scores.
+    if len(own) != len(top) or len(own) - length not in (0, 1):
+        raise InputError(
+            "The server does not return the log-probabilities of a prompt's tokens (`echo`), "
+            "which this task needs. Use a server that does, such as vLLM's, or run the model "
+            "itself with --backend torch or vllm."
+        )
+    try:
+        logprobs = tuple(map(float, own[request.start : length]))
+        best = [float(max(place.values())) for place in top[request.start : length]]
+    except (AttributeError, TypeError, ValueError):
+        raise FailedTry("The server did not score every token.", None) from None
+    if any(map(math.isnan, logprobs)):
+        raise FailedTry("The server gave a log-probability that is not a number.", None)
+    return Score(logprobs, tuple(1 + (a < b) for a, b in zip(logprobs, best, strict=True)))
 
 
 def _thought_unseen(reply: Any) -> bool:

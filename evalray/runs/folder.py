@@ -1,6 +1,7 @@
 """Reading a run folder."""
 
 import json
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +19,7 @@ from evalray.runs.places import Place, as_place
 # The key, in a shard's footer, of its run's fingerprint.
 STAMP = "evalray.fingerprint"
 _DOWNLOADS = 8
+_JSON_FILE = re.compile(r"[\w-]+\.json")
 _SUMMARY_KEYS = {"suite", "rows", "failed", "input", "groups", "metrics", "definitions", "notes"}
 _REPAIR = "Run its command again to compute what is missing."
 
@@ -32,9 +34,11 @@ class RunFolder:
         self.passages_path = self.path / "memorized.jsonl"
         self._fingerprint: str | None = None
 
-    def derived_paths(self, suite: str) -> list[Place]:
-        """The files that a run of `suite` makes from its samples."""
+    def derived_paths(self, suite: str, named: Sequence[str] = ()) -> list[Place]:
+        """The files that a run of `suite` makes from its samples, with those that it has named."""
         own = [self.passages_path] if suite == "memorization" else []
+        # These are deleted too, so a manifest must not lead out of its folder.
+        own += [self.path / name for name in named if _JSON_FILE.fullmatch(name)]
         return [self.summary_path, self.report_path, *own]
 
     def shard_path(self, shard: int) -> Place:

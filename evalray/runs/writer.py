@@ -59,7 +59,7 @@ class RunWriter:
         """There are shards to compute, so what was derived from the old ones must go."""
         self.manifest.status, self.manifest.timings.finished = "running", None
         self._save_manifest()
-        for path in self.folder.derived_paths(self.manifest.suite):
+        for path in self._derived(self.manifest):
             path.unlink(missing_ok=True)
 
     def record_runtime(self, facts: Mapping[str, str]) -> None:
@@ -125,14 +125,17 @@ class RunWriter:
         has_samples = not isinstance(folder.path, Path) or folder.samples_path.is_dir()
         if not (has_samples and self._wrote_manifest()) and not folder.saved_shards():
             return self._refuse_strangers()
-        suite = self.manifest.suite
+        earlier = self.manifest
         with suppress(InputError):
-            suite = RunFolder(folder.path).read_manifest().suite
+            earlier = RunFolder(folder.path).read_manifest()
         # The manifest goes last, or a crash here would leave files that nothing accounts for.
-        for path in (*folder.derived_paths(suite), *folder.shard_paths()):
+        for path in (*self._derived(earlier), *folder.shard_paths()):
             self._lock.confirm()
             path.unlink(missing_ok=True)
         return folder.manifest_path.unlink(missing_ok=True)
+
+    def _derived(self, manifest: Manifest) -> list[Place]:
+        return self.folder.derived_paths(manifest.suite, manifest.input.get("derived_files", ()))
 
     def _wrote_manifest(self) -> bool:
         path = self.folder.manifest_path
@@ -141,7 +144,7 @@ class RunWriter:
     def _refuse_strangers(self) -> None:
         """Files that are not ours are never replaced, nor left among the samples."""
         folder = self.folder
-        taken = [folder.manifest_path, *folder.derived_paths(self.manifest.suite)]
+        taken = [folder.manifest_path, *self._derived(self.manifest)]
         taken += folder.samples_path.glob("[!._]*") if folder.samples_path.is_dir() else []
         taken += [folder.samples_path] if folder.samples_path.is_file() else []
         if stranger := next((path for path in taken if path.exists()), None):

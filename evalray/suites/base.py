@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import pyarrow as pa
 
 from evalray.models.settings import Device
+from evalray.runs import RunFolder
 from evalray.settings import RunSettings
 
 SettingsT = TypeVar("SettingsT", bound=RunSettings)
@@ -90,6 +91,13 @@ class Suite(ABC, Generic[SettingsT]):
     def known_columns(self, row: InputRow, sample_id: str) -> InputRow:
         """What a sample holds even if its row never gets through a stage."""
         return row
+
+    def metric_names(self) -> list[str] | None:
+        """What a gate may name, where the run decides that and not the suite."""
+        return None
+
+    def conclude(self, folder: RunFolder) -> None:  # noqa: B027
+        """Every shard is saved. Add to the folder what a reader of it could not work out."""
 
     @abstractmethod
     def rows_per_shard(self, accelerated: bool) -> int:
