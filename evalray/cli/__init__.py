@@ -12,6 +12,8 @@ import click
 from evalray import __version__
 from evalray.cli.blocklist import blocklist
 from evalray.cli.compare import compare
+from evalray.cli.completion import completion
+from evalray.cli.doctor import doctor
 from evalray.cli.export import export
 from evalray.cli.report import report
 from evalray.cli.serve import serve
@@ -58,7 +60,7 @@ def cli() -> None:
     logger.setLevel(logging.INFO)
 
 
-_OTHERS = (unlearn, serve, blocklist, report, compare, export)
+_OTHERS = (unlearn, serve, blocklist, report, compare, export, doctor, completion)
 for command in (demo_command(), *map(suite_command, SUITES), eval_command(), *_OTHERS):
     cli.add_command(command)
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 import click
 from pydantic.fields import FieldInfo
 
+from evalray.cli.completion import one_of, paths
 from evalray.errors import InputError
 from evalray.settings import Flag, Settings, SourceSettings, flag_of
 
@@ -33,7 +34,15 @@ def _option(name: str, field: FieldInfo) -> click.Option:
     if default not in (None, (), {}) and not field.default_factory:
         text += f"  [default: {', '.join(default) if repeats else default}]"
     text += "  [repeats]" if repeats else ""
-    return click.Option(names, metavar=metavar, multiple=repeats, help=text)
+    offers = one_of(get_args(field.annotation)) if origin is Literal else paths
+    return click.Option(names, metavar=metavar, multiple=repeats, help=text, shell_complete=offers)
+
+
+def config_option() -> click.Option:
+    text = "Settings, under the flags' names. Flags win."
+    return click.Option(
+        ["--config"], type=Path, metavar="FILE.yaml", help=text, shell_complete=paths
+    )
 
 
 def given(values: Mapping[str, Any]) -> dict[str, Any]:

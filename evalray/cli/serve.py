@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from evalray.cli.options import given, options_for, read_config
+from evalray.cli.options import config_option, given, options_for, read_config
 from evalray.errors import InputError
 from evalray.serve.settings import REMOTE_ONLY, CommandSettings
 
@@ -31,14 +31,8 @@ def _serve(config: Path | None, **flags: Any) -> None:
 
 def _options() -> list[click.Parameter]:
     options = {option.name: option for option in options_for(CommandSettings)}
-    config = click.Option(
-        ["--config"],
-        type=Path,
-        metavar="FILE.yaml",
-        help="Settings, under the flags' names. Flags win.",
-    )
     names = dict.fromkeys([*_FIRST, *options])
-    return [*(options[name] for name in names if name not in REMOTE_ONLY), config]
+    return [*(options[name] for name in names if name not in REMOTE_ONLY), config_option()]
 
 
 serve = click.Command(

@@ -9,8 +9,9 @@ import click
 
 from evalray.cli.aliases import aliases_of
 from evalray.cli.aliases import memorization as cleanslate
+from evalray.cli.completion import paths
 from evalray.cli.cotaeval import COMMANDS, EPILOG, their_options, translate
-from evalray.cli.options import given, options_for, read_config
+from evalray.cli.options import config_option, given, options_for, read_config
 from evalray.cli.running import run_and_print
 from evalray.cli.together import run_together
 from evalray.errors import InputError
@@ -67,14 +68,9 @@ def _command(name: str, suite: str, preset: Mapping[str, Any], text: str | None)
             run_together(dict(zip(runs, every, strict=True)), as_json)
 
     params: list[click.Parameter] = [
-        click.Argument(["data_argument"], required=False, metavar="[DATA]"),
+        click.Argument(["data_argument"], required=False, metavar="[DATA]", shell_complete=paths),
         *options_for(SUITES[suite].settings),
-        click.Option(
-            ["--config"],
-            type=Path,
-            metavar="FILE.yaml",
-            help="Settings, under the flags' names. Flags win.",
-        ),
+        config_option(),
         click.Option(["as_json", "--json"], is_flag=True, help="Print the summary as JSON."),
     ]
     epilog = None

@@ -8,14 +8,13 @@ from typing import Any
 
 import click
 
-from evalray.cli.options import given, options_for, read_config
+from evalray.cli.options import config_option, given, options_for, read_config
 from evalray.terminal import printable
 from evalray.unlearning.settings import UnlearnSettings
 
 
-@click.command(params=[*options_for(UnlearnSettings)], help=inspect.getdoc(UnlearnSettings))
-@click.option(
-    "--config", type=Path, metavar="FILE.yaml", help="Settings, under the flags' names. Flags win."
+@click.command(
+    params=[*options_for(UnlearnSettings), config_option()], help=inspect.getdoc(UnlearnSettings)
 )
 @click.option("as_json", "--json", is_flag=True, help="Print the folder and the losses as JSON.")
 def unlearn(config: Path | None, as_json: bool, **flags: Any) -> None:

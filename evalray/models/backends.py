@@ -107,9 +107,14 @@ def require_vllm() -> None:
         )
 
 
+def has_gpu_driver() -> bool:
+    """Only Linux shows it."""
+    return any(Path(device).exists() for device in _GPU_DRIVERS)
+
+
 def local_gpus() -> int:
     # Importing torch takes seconds, and an error about the input should not wait for that.
-    if sys.platform == "linux" and not any(Path(device).exists() for device in _GPU_DRIVERS):
+    if sys.platform == "linux" and not has_gpu_driver():
         return 0
     import torch
 

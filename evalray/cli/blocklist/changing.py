@@ -23,6 +23,7 @@ from evalray.cli.blocklist.arguments import (
     with_origin,
 )
 from evalray.cli.blocklist.printing import counted, say, show, warn
+from evalray.cli.completion import paths
 from evalray.cli.options import source_options
 from evalray.errors import InputError
 
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("arguments", nargs=-1, metavar="[FILE]")
+@click.argument("arguments", nargs=-1, metavar="[FILE]", shell_complete=paths)
 @click.option("-o", "--output", "--blocklist", "file", help="The file or Redis URL to write.")
 @source_options
 @click.option(
@@ -98,7 +99,7 @@ def build(
 
 
 @click.command()
-@click.argument("arguments", nargs=-1, metavar="FILE [TEXT]")
+@click.argument("arguments", nargs=-1, metavar="FILE [TEXT]", shell_complete=paths)
 @file_option
 @source_options
 @click.option("--text", help="One document, in place of -d.")
@@ -137,7 +138,7 @@ def add(
 
 
 @click.command()
-@click.argument("arguments", nargs=-1, metavar="FILE [NAME|TEXT]")
+@click.argument("arguments", nargs=-1, metavar="FILE [NAME|TEXT]", shell_complete=paths)
 @file_option
 @click.option(
     "--id", "names", multiple=True, help="A document's name, as check gives it.  [repeats]"
@@ -179,8 +180,8 @@ def remove(
 
 
 @click.command()
-@click.argument("source")
-@click.argument("target")
+@click.argument("source", shell_complete=paths)
+@click.argument("target", shell_complete=paths)
 @click.option("--overwrite", is_flag=True, help="Replace the blocklist if there is one.")
 @json_option
 def copy(source: str, target: str, overwrite: bool, as_json: bool) -> None:
@@ -191,7 +192,7 @@ def copy(source: str, target: str, overwrite: bool, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("arguments", nargs=-1, metavar="URL")
+@click.argument("arguments", nargs=-1, metavar="URL", shell_complete=paths)
 @file_option
 @json_option
 def restore(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None:

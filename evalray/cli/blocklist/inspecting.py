@@ -20,6 +20,7 @@ from evalray.cli.blocklist.arguments import (
     trust_option,
 )
 from evalray.cli.blocklist.printing import show, show_finding, warn
+from evalray.cli.completion import paths
 from evalray.cli.options import source_options
 from evalray.errors import InputError
 
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("arguments", nargs=-1, metavar="FILE [TEXT]")
+@click.argument("arguments", nargs=-1, metavar="FILE [TEXT]", shell_complete=paths)
 @file_option
 @source_options
 @click.option("--text", help="One text, in place of -d.")
@@ -93,7 +94,7 @@ def check(
 
 
 @click.command()
-@click.argument("arguments", nargs=-1, metavar="FILE")
+@click.argument("arguments", nargs=-1, metavar="FILE", shell_complete=paths)
 @file_option
 @json_option
 def info(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None:
