@@ -83,6 +83,7 @@ def compute(settings: RunSettings, *, progress: bool = True) -> Run:
             with bar:
                 executor.run(work)
             shards.check_complete()
+        suite.conclude(folder)
         writer.finish(_summarise(SUITES[manifest.suite].analysis(folder)))
         finished = Run(folder.path)
         write_report([finished], folder.report_path, gates=parse_gates(settings.fail_if))
@@ -95,7 +96,7 @@ def judge(finished: Run, settings: RunSettings) -> None:
     # A share holds for each group, or one method could lose half its rows unnoticed.
     for counts in [summary, *summary["groups"], *summary.get("tasks", [])]:
         failed, rows = counts["failed"], counts["rows"]
-        if failed > (budget if budget >= 1 else budget * rows) or failed == rows:
+        if failed > (budget if budget >= 1 else budget * rows) or 0 < failed == rows:
             errors = finished.samples(["error"])["error"].dropna()
             where = f" of {counts['group']}" if "group" in counts else ""
             where += f" in {counts['task']}" if "task" in counts else ""
@@ -126,7 +127,7 @@ def _prepare(
     suite = SUITES[name].suite(settings)
     with open_executor(settings) as executor, Spool(suite.rows(), suite.input_schema) as spool:
         manifest = _describe(name, suite, spool, executor.plan.accelerated)
-        warn_of_unknown(gates, SUITES[name].analysis, manifest.groups)
+        warn_of_unknown(gates, SUITES[name].analysis, manifest.groups, suite.metric_names())
         output = settings.output or f"runs/{name}-{manifest.fingerprint[:8]}"
         yield suite, executor, spool, manifest, RunFolder(resolve_output(output))
 

@@ -43,12 +43,13 @@ def most_changed(
     if not found or not (column := pairs[0][0].run.analysis.shown_column):
         return [ChangedRow(row, a, b, metric.name, x, y) for row, a, b, x, y in found]
     texts_a, texts_b = (_texts(side.run, column, [row[0] for row in found]) for side in pairs[0])
-    return [
-        ChangedRow(
-            row, a, b, metric.name, value_a, value_b, *_excerpts(texts_a[row, a], texts_b[row, b])
-        )
-        for row, a, b, value_a, value_b in found
-    ]
+    changed = []
+    for row, a, b, value_a, value_b in found:
+        # A row that sums up several samples has no text.
+        has_texts = (row, a) in texts_a and (row, b) in texts_b
+        excerpts = _excerpts(texts_a[row, a], texts_b[row, b]) if has_texts else (None, None)
+        changed.append(ChangedRow(row, a, b, metric.name, value_a, value_b, *excerpts))
+    return changed
 
 
 def _texts(run: Run, column: str, ids: Sequence[str]) -> dict[tuple[str, str], str]:

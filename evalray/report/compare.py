@@ -1,16 +1,17 @@
 """Two runs, or two groups, compared row by row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Literal
 
-import numpy as np
 import pandas as pd
 
 from evalray.errors import GateError, InputError, did_you_mean
-from evalray.metrics.statistics import LEVEL, documents_needed, holm, paired_difference
+from evalray.metrics.statistics import LEVEL, documents_needed, holm
 from evalray.report.changes import ChangedRow, most_changed
+from evalray.report.difference import Change as Change
+from evalray.report.difference import change_in, is_mean
 from evalray.report.pairing import (
     Alignment,
     Contender,
@@ -21,7 +22,7 @@ from evalray.report.pairing import (
     settings_notes,
 )
 from evalray.report.run import Run
-from evalray.suites.analysis import COUNTS, Analysis, Metric, TextChange
+from evalray.suites.analysis import COUNTS, Metric, TextChange
 from evalray.suites.presentation import (
     LOSSES,
     MOST_LOST,
@@ -33,24 +34,6 @@ from evalray.suites.presentation import (
 
 # A rise in these makes a broken run look safe, so each is tested too, as a share of the rows.
 SHARES = tuple(Metric(name, f"Share of {name} rows", 0, 1, "lower") for name in LOSSES)
-
-
-@dataclass(frozen=True)
-class Change:
-    """One metric over the `pairs` of rows that count on both sides."""
-
-    metric: Metric
-    mean_a: float | None
-    mean_b: float | None
-    # B - A, and its 95% interval, which is not corrected.
-    difference: float | None
-    low: float | None
-    high: float | None
-    pairs: int
-    documents: int
-    p_value: float
-    corrected_p: float = 1.0
-    verdict: Literal["better", "worse"] | None = None
 
 
 @dataclass(frozen=True)
@@ -115,30 +98,50 @@ def compare_runs(
     pairs = _match_groups(left, right)
     if unpaired := [c.label for c in (*left, *right) if not any(c in pair for pair in pairs)]:
         notes.append(f"Left out, as the other run has no such group: {'; '.join(unpaired)}.")
-    alignments = [align(pair, common_rows) for pair in pairs]
+    covered = {*(a.group for a, _ in pairs), *right[0].run.analysis.groups}
+    missing = [contender.group for contender in left if contender.group not in covered]
+    if pairs[0][0].group != pairs[0][1].group:
+        scaled = [metric.name for metric in chosen if metric.own_scale]
+        notes += [f"Left out {name}, as each group has a scale of its own." for name in scaled]
+        chosen = [metric for metric in chosen if not metric.own_scale]
+    tested = {pair: [m for m in chosen if all(one.has(m) for one in pair)] for pair in pairs}
+    if not (pairs := [pair for pair in pairs if tested[pair]]):
+        raise InputError(" ".join(["The groups have no metric in common.", *notes]))
+    alignments = {pair: align(pair, common_rows) for pair in pairs}
     if common_rows:
-        notes += dict.fromkeys(aligned.note for aligned in alignments)
+        notes += dict.fromkeys(aligned.note for aligned in alignments.values())
     analysis = left[0].run.analysis
-    changes = _corrected([[_change(m, one, analysis) for m in chosen] for one in alignments])
+    changes = _corrected(
+        [[change_in(m, p, one) for m in tested[p]] for p, one in alignments.items()]
+    )
     # A family of their own, so that many metrics cannot hide a run that broke.
     shares = _corrected(
         [
-            [_change(m, one, analysis) for m in SHARES if any(f[m.name].any() for f in one.frames)]
-            for one in alignments
+            [change_in(m, pair, one) for m in SHARES if any(f[m.name].any() for f in one.frames)]
+            for pair, one in alignments.items()
         ]
     )
     groups = [
         GroupComparison(_side(pair, aligned, 0), _side(pair, aligned, 1), aligned.rows, own, share)
-        for pair, aligned, own, share in zip(pairs, alignments, changes, shares, strict=True)
+        for (pair, aligned), own, share in zip(alignments.items(), changes, shares, strict=True)
     ]
     groups = list(map(_without_credit_for_losses, groups))
     notes += [f"{group.label}: {caution}" for group in groups for caution in _cautions(group)]
+    texts = analysis.text_changes(right[0].run.analysis, alignments[pairs[0]].frames[0].index)
+    return Comparison(groups, _changed_rows(alignments, chosen), notes, missing, texts)
+
+
+def _changed_rows(
+    alignments: Mapping[tuple[Contender, Contender], Alignment], chosen: Sequence[Metric]
+) -> list[ChangedRow]:
+    """By the most telling metric that has a value for each row."""
     by_name = {metric.name: metric for metric in chosen}
-    lead = next((by_name[n] for n in analysis.headline if n in by_name), chosen[0])
-    covered = {*(a.group for a, _ in pairs), *right[0].run.manifest.groups}
-    missing = [contender.group for contender in left if contender.group not in covered]
-    texts = analysis.text_changes(right[0].run.analysis, alignments[0].frames[0].index)
-    return Comparison(groups, most_changed(pairs, alignments, lead), notes, missing, texts)
+    headline = next(iter(alignments))[0].run.analysis.headline
+    for metric in (by_name[name] for name in (*headline, *by_name) if name in by_name):
+        pairs = [pair for pair in alignments if all(one.has(metric) for one in pair)]
+        if pairs and is_mean(metric, pairs[0][0]):
+            return most_changed(pairs, [alignments[pair] for pair in pairs], metric)
+    return []
 
 
 def _choose_metrics(a: Run, b: Run, names: Sequence[str]) -> tuple[list[Metric], list[str]]:
@@ -173,27 +176,6 @@ def _match_groups(
     raise InputError(
         f"The runs have no group in common ({' against '.join(has)}). "
         f"Name one of each, as in: evalray compare '{left[0].label}' '{right[0].label}'"
-    )
-
-
-def _change(metric: Metric, aligned: Alignment, analysis: Analysis) -> Change:
-    paired = np.logical_and(*(frame[metric.name].notna().to_numpy() for frame in aligned.frames))
-    a, b = (analysis.weighted(metric, frame[paired]) for frame in aligned.frames)
-    found = paired_difference(a, b, aligned.documents[paired])
-    floor, ceiling = metric.minimum, metric.maximum
-    if not (floor is None or ceiling is None or found.low is None or found.high is None):
-        span = float(ceiling - floor)
-        found = replace(found, low=max(found.low, -span), high=min(found.high, span))
-    return Change(
-        metric,
-        float(a.mean()) if found.n else None,
-        float(b.mean()) if found.n else None,
-        found.value,
-        found.low,
-        found.high,
-        found.n,
-        len(set(aligned.documents[paired].tolist())),
-        found.p_value,
     )
 
 
@@ -270,8 +252,14 @@ def _doubts(group: GroupComparison, tests: int) -> Iterator[str]:
     yield from (f"in B, {failure}." for failure in group.b.task_failures)
     documents = min(change.documents for change in group.changes)
     needed = documents_needed(tests)
-    if not documents:
+    untested = [change.metric.name for change in group.changes if not change.documents]
+    if len(untested) == len(group.changes):
         yield "nothing could be compared, as no row is valid on both sides."
+    elif untested:
+        yield (
+            f"{', '.join(untested)} could not be compared, as too few rows count on both sides. "
+            "Use more data, or name the other metrics with --metric."
+        )
     elif is_broken(group.b.lost, group.rows):
         yield f"{group.b.lost:,} of {group.rows:,} outputs of B failed, are empty or are invalid."
     elif documents < needed:

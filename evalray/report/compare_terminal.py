@@ -3,20 +3,25 @@
 from collections.abc import Sequence
 
 from evalray.metrics.statistics import LEVEL
-from evalray.report.compare import Comparison, GroupComparison, Side
+from evalray.report.compare import Change, Comparison, GroupComparison, Side
 from evalray.report.ranking import Ranking
 from evalray.report.tables import Column, Screen
 from evalray.suites.analysis import Metric, TextChange
 from evalray.suites.formatting import format_count, format_interval, format_number, format_p
 
 _VERDICT_STYLES = {"better": "green", "worse": "bold red", None: ""}
+# More groups than this get a table for each metric, with a row for each group.
+_MOST_TABLES = 8
 _WIN_RATE = Metric("win_rate", "Win rate", 0, 1, "higher")
 
 
 def print_comparison(comparison: Comparison) -> None:
     screen = Screen()
-    for group in comparison.groups:
-        _print_group(screen, group)
+    if len(comparison.groups) > _MOST_TABLES:
+        _print_by_metric(screen, comparison.groups)
+    else:
+        for group in comparison.groups:
+            _print_group(screen, group)
     screen.paragraph(
         f"p is corrected for the number of tests (Holm); better and worse need p < {LEVEL}. "
         "The intervals resample documents and are not corrected.",
@@ -68,31 +73,49 @@ def _print_group(screen: Screen, group: GroupComparison) -> None:
     names = [change.metric.name for change in group.changes]
     names += [f"{share.metric.name} share" for share in group.shares]
     screen.line()
-    screen.table(
-        Column("metric", names, left=True),
-        [
-            Column("A", [format_number(c.mean_a, c.metric) for c in changes]),
-            Column("B", [format_number(c.mean_b, c.metric) for c in changes]),
-            Column("B - A", [format_number(c.difference, c.metric, signed=True) for c in changes]),
-            Column("95% interval", [format_interval(c.low, c.high, c.metric) for c in changes]),
-            Column("p", [format_p(c.corrected_p) if c.pairs else "n/a" for c in changes]),
-            Column(
-                "B is",
-                [change.verdict or "" for change in changes],
-                left=True,
-                styles=[_VERDICT_STYLES[change.verdict] for change in changes],
-            ),
-        ],
-    )
+    screen.table(Column("metric", names, left=True), _columns(changes))
     fewest = min(group.changes, key=lambda change: change.pairs)
     counted = f"Pairs: {fewest.pairs:,} of {group.rows:,}. Documents: {fewest.documents:,}."
-    is_whole = fewest.pairs == group.rows
-    if fewest.metric.task:
+    has_losses = any(s.counts["failed"] or s.counts["invalid"] for s in (group.a, group.b))
+    is_whole = fewest.pairs == group.rows or not has_losses
+    if fewest.metric.task or len({change.pairs for change in group.changes}) > 1:
         counted = f"Pairs: {', '.join(f'{c.metric.name} {c.pairs:,}' for c in group.changes)}."
-        is_whole = not any(s.counts["failed"] or s.counts["invalid"] for s in (group.a, group.b))
     dropped = f" Dropped: {_dropped(group.a)} in A; {_dropped(group.b)} in B."
     screen.paragraph(counted + (" None dropped." if is_whole else dropped))
     screen.line()
+
+
+def _print_by_metric(screen: Screen, groups: Sequence[GroupComparison]) -> None:
+    screen.line(f"A  {groups[0].a.run}", "bold")
+    screen.line(f"B  {groups[0].b.run}", "bold")
+    screen.line()
+    by_metric: dict[Metric, dict[str, Change]] = {}
+    for group in groups:
+        for change in (*group.changes, *group.shares):
+            by_metric.setdefault(change.metric, {})[group.label] = change
+    for metric, own in by_metric.items():
+        changes = list(own.values())
+        *numbers, verdicts = _columns(changes)
+        pairs = Column("pairs", [f"{change.pairs:,}" for change in changes])
+        screen.paragraph(f"{metric.label}: {metric.name}, {metric.better} is better", "bold")
+        screen.table(Column("group", list(own), left=True), [*numbers, pairs, verdicts])
+        screen.line()
+
+
+def _columns(changes: Sequence[Change]) -> list[Column]:
+    return [
+        Column("A", [format_number(c.mean_a, c.metric) for c in changes]),
+        Column("B", [format_number(c.mean_b, c.metric) for c in changes]),
+        Column("B - A", [format_number(c.difference, c.metric, signed=True) for c in changes]),
+        Column("95% interval", [format_interval(c.low, c.high, c.metric) for c in changes]),
+        Column("p", [format_p(c.corrected_p) if c.pairs else "n/a" for c in changes]),
+        Column(
+            "B is",
+            [change.verdict or "" for change in changes],
+            left=True,
+            styles=[_VERDICT_STYLES[change.verdict] for change in changes],
+        ),
+    ]
 
 
 def _print_text_change(screen: Screen, change: TextChange) -> None:

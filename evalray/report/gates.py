@@ -10,7 +10,7 @@ from typing import Any
 
 from evalray.errors import GateError, InputError, did_you_mean
 from evalray.report.run import Run
-from evalray.suites.analysis import COUNTS, Analysis
+from evalray.suites.analysis import COUNTS, Analysis, Metric
 from evalray.suites.presentation import LOSSES, is_broken, task_failure
 
 logger = logging.getLogger(__name__)
@@ -56,10 +56,17 @@ def parse_gates(texts: Iterable[str]) -> list[Gate]:
 
 
 def warn_of_unknown(
-    gates: Iterable[Gate], analysis_class: type[Analysis], groups: Sequence[str]
+    gates: Iterable[Gate],
+    analysis_class: type[Analysis],
+    groups: Sequence[str],
+    metrics: Iterable[str] | None = None,
 ) -> None:
-    """Tell of a misspelt gate before the run, which would otherwise end in its failure."""
-    names = _names(analysis_class)
+    """Tell of a misspelt gate before the run, which would otherwise end in its failure.
+
+    `metrics` are the run's own names, where the class cannot know them.
+    """
+    names = _names(analysis_class.metrics) if metrics is None else [*COUNTS, *metrics]
+    groups = analysis_class.summary_groups(groups)
     for gate in gates:
         if gate.name not in names:
             logger.warning("The gate '%s' will fail: %s", gate.text, _no_metric(gate, names))
@@ -106,19 +113,24 @@ def _parse(text: str) -> Gate:
 
 
 def _gated(gate: Gate, runs: Sequence[Run]) -> Sequence[Run]:
-    runs = [run for run in runs if gate.name in _names(type(run.analysis))] or runs
-    return [run for run in runs if gate.group in run.manifest.groups] or runs
+    runs = [run for run in runs if gate.name in _names(run.analysis.metrics)] or runs
+    return [run for run in runs if gate.group in run.analysis.groups] or runs
 
 
 def _check(gate: Gate, run: Run) -> tuple[bool, str]:
     if not run.finished:
         return False, "the run is unfinished."
-    groups = run.manifest.groups
+    groups = run.analysis.groups
     if gate.group is not None and gate.group not in groups:
         return False, _no_group(gate.group, groups)
     names = [*COUNTS, *dict.fromkeys(metric["name"] for metric in run.summary["metrics"])]
     if gate.name not in names:
         return False, _no_metric(gate, names)
+    if gate.name not in COUNTS:
+        having = {one["group"] for one in run.summary["metrics"] if one["name"] == gate.name}
+        groups = [group for group in groups if group in having]
+        if gate.group not in (None, *groups):
+            return False, f"{gate.group} has no metric '{gate.name}'; {groups[0]} has."
     findings = [_judge(gate, run, group) for group in groups if gate.group in (None, group)]
     failures = [finding for passed, finding in findings if not passed]
     reason = "; ".join(failures or [f for _, f in findings]) + "."
@@ -154,9 +166,9 @@ def _lost(run: Run, counts: dict[str, Any]) -> int:
     return run.analysis.count_lost(counts["group"])
 
 
-def _names(analysis_class: type[Analysis]) -> list[str]:
+def _names(metrics: Sequence[Metric]) -> list[str]:
     names = list(COUNTS)
-    for metric in analysis_class.metrics:
+    for metric in metrics:
         names.append(metric.name)
         if metric.worst_case:
             names += [f"{metric.name}.max", f"{metric.name}.p99"]

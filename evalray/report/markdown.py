@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from evalray.report.html.entries import Entry
 from evalray.report.run import Run
-from evalray.report.tables import Column, one_line
-from evalray.report.terminal import SummaryColumns, unfinished_mark
+from evalray.report.tables import Column, columns_of, one_line
+from evalray.report.terminal import counts_line, summary_tables, unfinished_mark
 from evalray.report.tradeoff import Tradeoff
 from evalray.report.tradeoff_tables import LEGEND, TITLE, names_column, number_columns
 from evalray.suites.analysis import Metric
+from evalray.suites.charts import Table
 
 # Also what would become a link, a mention or an emoji. Inside a word, `_` is only a character.
 _MARKUP = re.compile(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|[\w+-]+:)|(?<=www)\.")
@@ -16,21 +18,44 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def markdown_summary(run: Run, group: str | None = None) -> str:
-    summary = SummaryColumns(run)
-    columns = [summary.names]
-    for metric in summary.headline:
-        columns.append(summary.mean_and_interval(metric, metric.name + _arrow(metric)))
-        if metric.worst_case:
-            columns.append(summary.largest(metric, f"{metric.name}.max"))
-    columns += [summary.count(name) for name in ("rows", "failed", "empty", "truncated")]
+    entry = Entry(run)
+    overview = () if group else entry.presentation.overview()
     paragraphs = [
         *([] if run.finished else [f"**{unfinished_mark(run)}**"]),
-        _table(columns, group),
-        "Means, with 95% intervals in brackets. ↓ lower or ↑ higher is better; "
-        "truncated: reached the token limit.",
+        *(_overview(overview, entry) if overview else _metrics(run, group)),
         *(f"Note: {_escape(note)}" for note in run.summary["notes"]),
     ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def markdown_table(table: Table) -> Iterator[str]:
+    """Its paragraphs."""
+    yield f"**{_escape(table.title)}**" + (f". {_escape(table.caption)}" if table.caption else "")
+    yield _table(columns_of(table))
+
+
+def _overview(tables: Sequence[Table], entry: Entry) -> Iterator[str]:
+    for table in tables:
+        yield from markdown_table(table)
+    yield _escape("".join(entry.finding.text))
+    yield from (f"**Warning:** {_escape(''.join(words))}" for words in entry.finding.warnings)
+    yield counts_line(entry)
+
+
+def _metrics(run: Run, group: str | None) -> Iterator[str]:
+    for summary in summary_tables(run):
+        columns = [summary.names]
+        for metric in summary.headline:
+            columns.append(summary.mean_and_interval(metric, metric.name + _arrow(metric)))
+            if metric.worst_case:
+                columns.append(summary.largest(metric, f"{metric.name}.max"))
+        columns += [summary.count(name) for name in ("rows", "failed", "empty", "truncated")]
+        if group in (None, *summary.names.cells):
+            yield _table(columns, group)
+    yield (
+        "Means, with 95% intervals in brackets. ↓ lower or ↑ higher is better; "
+        "truncated: reached the token limit."
+    )
 
 
 def markdown_report(runs: Sequence[Run], tradeoff: Tradeoff | None) -> str:

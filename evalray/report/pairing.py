@@ -34,6 +34,13 @@ class Contender:
     def label(self) -> str:
         return f"{self.run.path}:{self.group}"
 
+    def has(self, metric: Metric) -> bool:
+        return self.run.analysis.applies(metric, self.group)
+
+    def unrun_tasks(self) -> set[str]:
+        metrics = self.run.analysis.metrics
+        return {m.task for m in metrics if m.task} - {m.task for m in metrics if self.has(m)}
+
     def rows(self) -> pd.DataFrame:
         frame = self.run.analysis.measurements
         return frame[frame["group"] == self.group].set_index("id")
@@ -76,13 +83,14 @@ def select(selections: Sequence[Selection]) -> list[list[Contender]]:
             path, group = _split(str(selection))
             run = open_run(path)
         if group is not None:
-            check_group(run, group)
-        chosen.append([Contender(run, one) for one in run.manifest.groups if group in (None, one)])
+            check_group(run, group, run.analysis.groups)
+        chosen.append([Contender(run, one) for one in run.analysis.groups if group in (None, one)])
     return chosen
 
 
-def check_group(run: Run, group: str) -> None:
-    if group not in (groups := run.manifest.groups):
+def check_group(run: Run, group: str, among: Sequence[str] = ()) -> None:
+    """Among the groups that have samples, by default."""
+    if group not in (groups := among or run.manifest.groups):
         raise InputError(
             f"The run in '{run.path}' has no group '{group}'.{did_you_mean(group, groups)} "
             f"Its groups: {'; '.join(groups)}."
@@ -92,6 +100,9 @@ def check_group(run: Run, group: str) -> None:
 def align(contenders: Sequence[Contender], common_rows: bool = False) -> Alignment:
     """Refuses contenders over different rows, unless `common_rows` keeps those that all share."""
     frames = [contender.rows() for contender in contenders]
+    # A task that cannot be run under one group's method is no difference in the data.
+    if unrun := {task for contender in contenders for task in contender.unrun_tasks()}:
+        frames = [frame[~frame["task"].isin(unrun)] for frame in frames]
     first = frames[0]
     shared, every = first.index, first.index
     for contender, frame in zip(contenders[1:], frames[1:], strict=True):

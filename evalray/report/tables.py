@@ -7,6 +7,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from evalray.suites.charts import Table
 from evalray.terminal import printable
 
 GAP = 2
@@ -27,6 +28,13 @@ class Column:
     @property
     def width(self) -> int:
         return max(cell_len(one_line(text)) for text in (self.header, *self.cells))
+
+
+def columns_of(table: Table) -> list[Column]:
+    return [
+        Column(header, [row[place] for row in table.rows], left=table.holds_words(place))
+        for place, header in enumerate(table.columns)
+    ]
 
 
 def table_width(columns: Sequence[Column]) -> int:
@@ -65,6 +73,18 @@ class Screen:
                 self.line(cells[0])
                 cells[0] = ""
             self._row(every, sizes, cells, [c.styles[row] if c.styles else "" for c in every])
+
+    def folded_table(self, names: Column, columns: Sequence[Column]) -> None:
+        """As many tables as the columns need, each with the names, and a blank line after each."""
+        room = self.width - min(names.width, self.width // 2) - GAP
+        parts: list[list[Column]] = [[]]
+        for column in columns:
+            if parts[-1] and table_width([*parts[-1], column]) > room:
+                parts.append([])
+            parts[-1].append(column)
+        for part in parts:
+            self.table(names, part)
+            self.line()
 
     def _row(
         self, columns: Sequence[Column], sizes: list[int], cells: list[str], styles: list[str]

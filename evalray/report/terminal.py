@@ -1,15 +1,19 @@
 """A run's summary as a table in the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from evalray.report.html.entries import Entry, families
 from evalray.report.run import Run
-from evalray.report.tables import GAP, Column, Screen, table_width
-from evalray.suites.analysis import Metric
+from evalray.report.tables import GAP, Column, Screen, columns_of, table_width
+from evalray.suites.analysis import COUNTS, Metric
+from evalray.suites.charts import Table
 from evalray.suites.formatting import format_interval, format_largest, format_number
 
 _BAR_WIDTH = 12
 _DOCUMENTS, _LONGEST_NAME = 5, 120
+# Beyond so many groups, a second table would push the first off the screen.
+_MANY_GROUPS = 12
 _TASK_COUNTS = {"failed": "bold red", "empty": "yellow", "unreadable": "yellow", "truncated": ""}
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
@@ -17,11 +21,11 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 class SummaryColumns:
     """The summary as columns of text, with a cell for each group."""
 
-    def __init__(self, run: Run) -> None:
-        self._groups = run.summary["groups"]
+    def __init__(self, run: Run, groups: Collection[str] | None = None) -> None:
+        self._groups = [g for g in run.summary["groups"] if groups is None or g["group"] in groups]
         self._tasks = {(t["task"], t["group"]): t for t in run.summary.get("tasks", [])}
         self._entries = {(m["group"], m["name"]): m for m in run.summary["metrics"]}
-        present = {name for _, name in self._entries}
+        present = {name for group, name in self._entries if groups is None or group in groups}
         defined = {metric.name: metric for metric in run.analysis.metrics}
         self.headline = [defined[name] for name in run.analysis.headline if name in present]
         self.names = Column("group", [entry["group"] for entry in self._groups], left=True)
@@ -51,18 +55,26 @@ class SummaryColumns:
         return Column(name, [f"{count:,}" for count in counts], styles=styles)
 
 
+def summary_tables(run: Run) -> list[SummaryColumns]:
+    """One for each set of groups that have the same headline metrics."""
+    headline = [m for m in run.analysis.metrics if m.name in run.analysis.headline]
+    names = ({group.name for group in own} for own, _ in families(Entry(run).groups, headline))
+    return [SummaryColumns(run, own) for own in names]
+
+
 def print_summary(run: Run, name_report: bool = True) -> None:
-    screen, summary = Screen(), SummaryColumns(run)
+    screen, summary, entry = Screen(), SummaryColumns(run), Entry(run)
     screen.line()
     if not run.finished:
         screen.paragraph(unfinished_mark(run), "bold yellow")
-    if "documents" in run.summary:
+    if tables := entry.presentation.overview():
+        _print_overview(screen, tables, entry)
+    elif "documents" in run.summary:
         _print_documents(screen, summary, run)
     else:
-        legend = (_print_tasks if "tasks" in run.summary else _print_metrics)(screen, summary)
-        screen.paragraph(
-            f"{run.summary['rows']:,} samples; {legend}; truncated: reached the token limit.", "dim"
-        )
+        draw = _print_tasks if "tasks" in run.summary else _print_metrics
+        *_, legend = (draw(screen, own) for own in summary_tables(run))
+        screen.paragraph(f"{entry.size}; {legend}; truncated: reached the token limit.", "dim")
     for note in run.summary["notes"]:
         screen.paragraph(f"Note: {note}", "yellow")
     screen.line(f"Run:    {run.path}")
@@ -70,6 +82,25 @@ def print_summary(run: Run, name_report: bool = True) -> None:
         screen.line(f"Found:  {run.folder.passages_path}")
     if name_report and run.folder.report_path.exists():
         screen.line(f"Report: {run.folder.report_path}")
+
+
+def _print_overview(screen: Screen, tables: Sequence[Table], entry: Entry) -> None:
+    for table in tables:
+        names, *columns = columns_of(table)
+        screen.paragraph(table.title, "bold")
+        if table.caption:
+            screen.paragraph(table.caption, "dim")
+        screen.line()
+        screen.folded_table(names, columns)
+    screen.paragraph("".join(entry.finding.text), "bold")
+    for warning in entry.finding.warnings:
+        screen.paragraph(f"Warning: {''.join(warning)}", "yellow")
+    screen.paragraph(counts_line(entry), "dim")
+
+
+def counts_line(entry: Entry) -> str:
+    counts = (f"{entry.counts[n]:,} {n}" for n in COUNTS if entry.counts[n] or n == "failed")
+    return f"{entry.size}: {', '.join(counts)}."
 
 
 def _print_documents(screen: Screen, summary: SummaryColumns, run: Run) -> None:
@@ -128,18 +159,26 @@ def _print_tasks(screen: Screen, summary: SummaryColumns) -> str:
 def _print_metrics(screen: Screen, summary: SummaryColumns) -> str:
     """Returns the legend."""
     down, up = ("(-)", "(+)") if screen.ascii_only else ("↓", "↑")
-    lead, *rest = summary.headline
-    first = [summary.mean(lead, "mean"), summary.interval(lead)]
-    first += [summary.largest(lead)] if lead.worst_case else []
-    others = [summary.mean(m, m.name + (down if m.better == "lower" else up)) for m in rest]
+    legend = f"{down} lower or {up} higher is better"
     counts = [
         summary.count("failed", "bold red"),
         summary.count("empty", "yellow"),
         summary.count("truncated"),
     ]
+    if not summary.headline:
+        screen.folded_table(summary.names, [summary.count("rows"), *counts])
+        return legend
+    lead, *rest = summary.headline
+    first = [summary.mean(lead, "mean"), summary.interval(lead)]
+    first += [summary.largest(lead)] if lead.worst_case else []
+    others = [summary.mean(m, m.name + (down if m.better == "lower" else up)) for m in rest]
+    is_long = len(summary.names.cells) > _MANY_GROUPS
+    if is_long:
+        counts = [column for column in counts if set(column.cells) != {"0"}]
     # Very long names go on lines of their own, and so leave room for the numbers.
     room = screen.width - min(summary.names.width, screen.width // 2) - GAP
-    _fill(first, [_bars(summary.values(lead.name), screen.ascii_only)], room)
+    needed = table_width([*others, *counts]) + GAP if is_long else 0
+    _fill(first, [_bars(summary.values(lead.name), screen.ascii_only)], room - needed)
     if table_width([*first, *others, *counts]) <= room:
         tables = [[*first, *others, *counts]]
     else:
@@ -152,7 +191,7 @@ def _print_metrics(screen: Screen, summary: SummaryColumns) -> str:
         screen.line()
         screen.table(summary.names, columns)
     screen.line()
-    return f"{down} lower or {up} higher is better"
+    return legend
 
 
 def unfinished_mark(run: Run) -> str:

@@ -39,6 +39,8 @@ class Metric:
     compared: Literal["always", "within_a_run", "never"] = "always"
     # Where its range would give too few.
     decimals: int | None = None
+    # Each group has a scale of its own, so only groups of one name are compared.
+    own_scale: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,17 +99,19 @@ def win_shares(values: NDArray[np.float64], metric: Metric) -> NDArray[np.float6
 
 
 class Analysis(ABC):
-    # A suite whose runs name their own metrics sets this and `headline` in `__init__`.
+    # A suite whose runs name their own metrics sets this, `headline` and `bases` in `__init__`.
     metrics: Sequence[Metric] = ()
     # The metrics of the terminal's table, the most telling first.
     headline: Sequence[str] = ()
     # The metrics whose win rates are averaged to rank groups.
     ranked_by: ClassVar[Sequence[Metric]] = ()
-    bases: ClassVar[Sequence[Basis]] = ()
+    bases: Sequence[Basis] = ()
     # The samples' column to show where a row has changed between runs.
     shown_column: ClassVar[str | None] = "output"
     # The suite's own export formats. Each makes the files of one group, or of all for None.
     layouts: ClassVar[Mapping[str, Layout]] = {}
+    # What a group's rows and `COUNTS` count.
+    unit: ClassVar[str] = "sample"
     # What must be said wherever the run's numbers show, even outside its summary.
     caveat: str | None = None
 
@@ -117,7 +121,7 @@ class Analysis(ABC):
 
     @classmethod
     def summary_groups(cls, saved: Sequence[str]) -> list[str]:
-        """The saved groups, and any that `measure` derives from them and gives rows of their own."""
+        """The saved groups, and any derived from them, to which `measure` gives rows too."""
         return list(saved)
 
     @property
@@ -207,7 +211,7 @@ class Analysis(ABC):
             own = frame[frame["group"] == group]
             counts = {name: int(own[name].sum()) for name in COUNTS}
             groups.append({"group": group, "rows": len(own), **counts})
-            for name, estimate in self._estimates(group, own):
+            for name, estimate in self._group_estimates(group, own):
                 metrics.append({"group": group, "name": name, **asdict(estimate)})
         saved = [group for group in groups if group["group"] in self.manifest.groups]
         totals = {name: sum(group[name] for group in saved) for name in ("rows", *COUNTS)}
@@ -223,7 +227,7 @@ class Analysis(ABC):
             "notes": list(self.notes()),
         }
 
-    def _estimates(self, group: str, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:
+    def _group_estimates(self, group: str, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:
         for metric in self.measured:
             if not self.applies(metric, group):
                 continue

@@ -1,11 +1,14 @@
 """Charts that carry their own numbers. None holds a sample's text: a redacted report shows them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from evalray.metrics.statistics import Estimate
 from evalray.suites.analysis import Metric
+
+_NUMBER = re.compile(r"[-+−<(]*\d")
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,7 @@ class Intervals:
 
     title: str
     caption: str
-    # Says how the numbers are written. With a minimum and a maximum, they are the axis.
+    # Says how the numbers are written. Its range is the axis, unless that reaches below zero.
     metric: Metric
     rows: Mapping[str, Estimate]
     # The value that means no effect, or chance.
@@ -104,6 +107,10 @@ class Table:
     rows: Sequence[Sequence[str]]
     # A report shows only its title until that is clicked.
     folded: bool = False
+
+    def holds_words(self, column: int) -> bool:
+        """Words are set to the left, and numbers to the right."""
+        return not column or not any(_NUMBER.match(row[column]) for row in self.rows)
 
 
 Drawing = Curves | Funnel | Stacks | Intervals | Table

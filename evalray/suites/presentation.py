@@ -97,13 +97,13 @@ class SampleView:
     underline: str = ""
     # The legend of `Marks.shaded`.
     shade: str = ""
-    # What the items are, in the plural, where `Presentation.shown` or `joined_by` makes them.
+    # What the rows of `Presentation.shown` are, in the plural.
     noun: str = "samples"
     # Columns of `Presentation.shown` to list and sort by, in place of the run's metrics.
     values: Sequence[Metric] = ()
-    # A column of `Presentation.shown`. A group's samples that share its value are one item, with
-    # that value for an id and the means of their values.
-    joined_by: str | None = None
+    # A saved column. The samples of a group that share its value are one item, with that id.
+    # `Presentation.shown` has a row for each item; or it has this column too, and is averaged.
+    joined_by: str = "id"
     # The saved columns that `item` and `marks` get, if not those of `texts`.
     columns: Sequence[str] = ()
 
@@ -114,9 +114,11 @@ class Shade:
 
     start: int
     end: int
-    level: float
+    # None where it could not be scored.
+    level: float | None
     tooltip: str = ""
-    # A longer text about the span, which opens under the panes, and a span to highlight in it.
+    # A longer text about the span, which opens under the panes, with a heading and highlights.
+    note: str = ""
     detail: str = ""
     highlighted: Sequence[tuple[int, int]] = ()
 
@@ -129,6 +131,10 @@ class Marks:
     underlined: Sequence[tuple[int, int]] = ()
     # They do not overlap one another.
     shaded: Sequence[Shade] = ()
+
+    @property
+    def spans(self) -> dict[str, Sequence[tuple[int, int]]]:
+        return {"highlighted": self.highlighted, "underlined": self.underlined}
 
 
 class Presentation(ABC):
@@ -161,7 +167,7 @@ class Presentation(ABC):
         return [(g, lead.name) for g in analysis.groups if lead and analysis.applies(lead, g)]
 
     def shown(self) -> pd.DataFrame:
-        """The rows of the measurements to browse, with any columns that `sample_view` adds."""
+        """A row for each item to browse: the measurements, some of them, or a frame like them."""
         return self.analysis.measurements
 
     def item(self, samples: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:

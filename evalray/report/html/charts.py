@@ -21,7 +21,10 @@ class Axis:
     ticks: Sequence[float]
 
     def at(self, value: float) -> str:
-        return self.span(self.low, value)
+        return f"{self.percent(value):.2f}%"
+
+    def percent(self, value: float) -> float:
+        return min(max(0.0, 100 * (value - self.low) / (self.high - self.low)), 100.0)
 
     def span(self, start: float, end: float) -> str:
         return f"{100 * (end - start) / (self.high - self.low):.2f}%"

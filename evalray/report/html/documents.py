@@ -88,7 +88,7 @@ def _quote(view: DocumentView, room: int, redact: bool) -> list[Quoted]:
 
 
 def _pieces(passage: Passage) -> Iterator[tuple[str, str]]:
-    spans = sorted((a, b, kind) for kind, own in vars(passage.marks).items() for a, b in own)
+    spans = sorted((a, b, kind) for kind, own in passage.marks.spans.items() for a, b in own)
     at = 0
     for start, end, kind in spans:
         yield "", passage.text[at:start]

@@ -8,7 +8,7 @@ from typing import Any
 from evalray.metrics.statistics import Estimate
 from evalray.report.run import Run
 from evalray.suites import find_suite
-from evalray.suites.analysis import Metric
+from evalray.suites.analysis import COUNTS, Metric
 from evalray.suites.presentation import Finding, Name, Words
 
 MISSING = Estimate(None, None, None, 0)
@@ -27,6 +27,8 @@ class Group:
     run: str
     counts: Mapping[str, Any]
     estimates: Mapping[str, Estimate]
+    # The metrics of its run that do not apply to it.
+    lacks: frozenset[str] = frozenset()
 
     def estimate(self, name: str) -> Estimate:
         return self.estimates.get(name, MISSING)
@@ -46,9 +48,23 @@ class Entry:
             estimate = Estimate(one["value"], one["low"], one["high"], one["n"])
             estimates[one["group"]][one["name"]] = estimate
         return [
-            Group(own["group"], self.label, own, estimates[own["group"]])
+            Group(own["group"], self.label, own, estimates[own["group"]], self._lacks(own["group"]))
             for own in summary["groups"]
         ]
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        """Over the saved groups, in the analysis's unit."""
+        saved = [group for group in self.groups if group.name in self.run.manifest.groups]
+        return {name: sum(group.counts[name] for group in saved) for name in ("rows", *COUNTS)}
+
+    @property
+    def size(self) -> str:
+        return f"{self.counts['rows']:,} {self.run.analysis.unit}s"
+
+    def _lacks(self, group: str) -> frozenset[str]:
+        analysis = self.run.analysis
+        return frozenset(m.name for m in analysis.metrics if not analysis.applies(m, group))
 
     @cached_property
     def finding(self) -> Finding:
@@ -63,10 +79,10 @@ class Entry:
                 "samples are saved, and every number here covers only those."
             ]
         for count, (happened, meaning) in _PROBLEMS.items():
-            if not summary[count]:
+            if not self.counts[count]:
                 continue
-            text = [f"{summary[count]:,} of {summary['rows']:,} samples {happened}"]
-            hit = [group for group in self.groups if group.counts[count]]
+            text = [f"{self.counts[count]:,} of {self.size} {happened}"]
+            hit = [g for g in self.groups if g.counts[count] and g.name in manifest.groups]
             if len(self.groups) > 1 and len(hit) <= _MOST_NAMES and count != "invalid":
                 for index, group in enumerate(hit):
                     opening = ", " if index else ": "
@@ -80,6 +96,16 @@ def by_analysis(entries: Sequence[Entry]) -> list[list[Entry]]:
     for entry in entries:
         kinds.setdefault(type(entry.run.analysis), []).append(entry)
     return list(kinds.values())
+
+
+def families(
+    groups: Sequence[Group], metrics: Sequence[Metric]
+) -> list[tuple[list[Group], list[Metric]]]:
+    """The groups that have the same of these metrics, with those. Each makes a table."""
+    found: dict[tuple[Metric, ...], list[Group]] = {}
+    for group in groups:
+        found.setdefault(tuple(m for m in metrics if m.name not in group.lacks), []).append(group)
+    return [(own, list(having)) for having, own in found.items()]
 
 
 def metrics_of(entries: Sequence[Entry]) -> dict[str, Metric]:

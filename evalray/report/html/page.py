@@ -1,41 +1,29 @@
 """Putting the page together."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from markupsafe import Markup
 
 from evalray import __version__
 from evalray.errors import InputError
-from evalray.metrics.statistics import Estimate
 from evalray.report.destination import refuse_run_data
 from evalray.report.gates import Gate, check_gates
-from evalray.report.html.charts import Plot, bars, histograms
 from evalray.report.html.documents import Library, library
-from evalray.report.html.entries import Entry, Group, by_analysis, metrics_of
+from evalray.report.html.entries import Entry, Group, by_analysis, families, metrics_of
+from evalray.report.html.figures import Exhibit, Figure, figures
 from evalray.report.html.rendering import asset, render
 from evalray.report.html.samples import BUDGET_BYTES, Embedded, embed
 from evalray.report.labels import label_runs
 from evalray.report.pairing import differing_bases, settings_notes
-from evalray.report.ranking import win_rates_across
 from evalray.report.run import Run
 from evalray.report.tradeoff import Tradeoff, find_tradeoff
 from evalray.runs.places import Place, writing
 from evalray.suites.analysis import COUNTS, Metric
-from evalray.suites.presentation import Chart, Distribution, Presentation
+from evalray.suites.presentation import Presentation
 
 _SIGNATURE = b'<meta name="generator" content="evalray '
-_STYLES = ("page", "tradeoff", "browser", "documents")
-
-
-@dataclass(frozen=True)
-class Figure:
-    chart: Chart
-    metric: Metric
-    plots: Sequence[Plot]
-    notes: Sequence[str] = ()
-    # The metrics named METRIC.PART, of which the chart's is the mean.
-    parts: Sequence[Metric] = ()
+_STYLES = ("page", "drawings", "tradeoff", "browser", "documents")
 
 
 @dataclass(frozen=True)
@@ -45,9 +33,8 @@ class Chapter:
     # Ends the ids of its elements. The first chapter's is empty.
     suffix: str
     presentation: Presentation
-    groups: Sequence[Group]
-    metrics: Sequence[Metric]
-    figures: Sequence[Figure]
+    tables: Sequence[tuple[Sequence[Group], Sequence[Metric]]]
+    figures: Sequence[Figure | Exhibit]
     # One of the two.
     samples: Embedded | None
     library: Library | None
@@ -119,12 +106,12 @@ def is_report(path: Place) -> bool:
 
 def _chapter(entries: Sequence[Entry], suffix: str, redact: bool, budget: int) -> Chapter:
     metrics, documents = metrics_of(entries), library(entries, redact)
+    groups = [group for entry in entries for group in entry.groups]
     return Chapter(
         suffix,
         entries[0].presentation,
-        [group for entry in entries for group in entry.groups],
-        list(metrics.values()),
-        list(_figures(entries, metrics)),
+        families(groups, [metric for metric in metrics.values() if not metric.relative]),
+        list(figures(entries, metrics)),
         None if documents else embed(entries, redact, budget),
         documents,
     )
@@ -137,55 +124,3 @@ def _mismatches(runs: Sequence[Run]) -> Iterator[str]:
             names = ", ".join(basis.metrics)
             yield f"The runs differ in {basis.label}, so do not compare their {names}."
     yield from settings_notes(runs)
-
-
-def _figures(entries: Sequence[Entry], metrics: dict[str, Metric]) -> Iterator[Figure]:
-    declared = {metric.name: metric for metric in entries[0].run.analysis.metrics}
-    for chart in dict.fromkeys(c for entry in entries for c in entry.presentation.charts()):
-        metric = declared[chart.metric]
-        parts = [one for name, one in declared.items() if name.startswith(f"{metric.name}.")]
-        if metric.relative and len(entries) > 1:
-            yield replace(_ranking(entries, chart, metric), parts=parts)
-        elif metric.name not in metrics:
-            continue
-        elif isinstance(chart, Distribution):
-            yield Figure(chart, metric, [histograms(entries, metric)])
-        else:
-            offering = [entry for entry in entries if chart in entry.presentation.charts()]
-            yield replace(_bars(offering, chart, metric), parts=parts)
-
-
-def _bars(entries: Sequence[Entry], chart: Chart, metric: Metric) -> Figure:
-    """Runs share a plot only if they measured the metric on the same rows."""
-    by_rows: dict[frozenset[int], list[Group]] = {}
-    for entry in entries:
-        frame = entry.run.analysis.measurements
-        if metric.name in frame:
-            own = frame[frame["task"] == metric.task] if metric.task else frame
-            by_rows.setdefault(frozenset(own["row_hash"]), []).extend(entry.groups)
-    notes = ["Each chart below is over other rows, so do not compare one with another."]
-    plots = [bars(groups, metric) for groups in by_rows.values()]
-    return Figure(chart, metric, plots, notes if len(plots) > 1 else [])
-
-
-def _ranking(entries: Sequence[Entry], chart: Chart, metric: Metric) -> Figure:
-    """A run's own win rates mean nothing beside another's, so all groups are ranked afresh."""
-    try:
-        ranking = win_rates_across([entry.run for entry in entries])
-    except InputError as error:
-        note = f"The runs cannot be ranked against one another. {error}"
-        ranked = [entry for entry in entries if metric in entry.run.analysis.measured]
-        note += " Each chart below ranks one run's groups only." if ranked else ""
-        return Figure(chart, metric, [bars(entry.groups, metric) for entry in ranked], [note])
-    labels = {str(entry.run.path): entry.label for entry in entries}
-    groups = []
-    for one in ranking.standings:
-        parts = {
-            f"{metric.name}.{name}": Estimate(value, None, None, ranking.rows)
-            for name, value in one.by_metric.items()
-        }
-        groups.append(
-            Group(one.group, labels[one.run], one.counts, {metric.name: one.win_rate, **parts})
-        )
-    scope = f"Every group of every run competes, on {ranking.rows:,} rows."
-    return Figure(chart, metric, [bars(groups, metric)], [scope, *ranking.notes])

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import math
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -10,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from evalray.report.html.command import as_texts, command_for
+from evalray.report.html.drawings import interval_axis, sketch
 from evalray.report.html.scatter import scatter
 from evalray.suites.analysis import Metric
 from evalray.suites.formatting import format_largest, format_number
@@ -41,6 +43,8 @@ def _environment() -> Environment:
         "number": format_number,
         "largest": format_largest,
         "whole": "{:,.0f}".format,
+        "brief": _brief,
+        "share": lambda part, whole: f"{part / (whole or 1):.1%}",
         "scale": _scale,
         "setting": _setting,
         "command": command_for,
@@ -50,13 +54,19 @@ def _environment() -> Environment:
     environment.tests |= {
         "name": lambda part: isinstance(part, Name),
         "distribution": lambda chart: isinstance(chart, Distribution),
+        "finite": lambda value: value is not None and math.isfinite(value),
     }
+    environment.globals |= {"sketch": sketch, "interval_axis": interval_axis}
     return environment
 
 
 def _defused(value: Any) -> Any:
     """Escaping stops markup; this stops the control characters that would reorder a line."""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _brief(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:z.3g}"
 
 
 def _scale(metric: Metric) -> str:

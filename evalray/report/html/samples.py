@@ -7,26 +7,22 @@ from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evalray.report.html.cells import LONGEST_LINE, Cell, cells_of, interned
+from evalray.report.html.cells import LONGEST_TEXT as LONGEST_TEXT
 from evalray.report.html.entries import Entry, metrics_of
 from evalray.report.html.selection import select
 from evalray.suites.analysis import COUNTS
-from evalray.suites.presentation import Marks, Text
+from evalray.suites.presentation import Text
 from evalray.terminal import printable
 
 BUDGET_BYTES = 7_000_000
-LONGEST_TEXT = 8000
-_LONGEST_LINE = 200
-# Characters shown before the mark that a long text is cut around.
-_LEAD = 1000
-_MOST_MARKS = 1000
 _ERROR = Text("error", "Error", "alert")
 # Inside a script element, these could end it or start a comment.
 _ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&\u2028\u2029"}
-
-Cell = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -38,14 +34,19 @@ class Embedded:
 
 
 def embed(entries: Sequence[Entry], redact: bool, budget: int = BUDGET_BYTES) -> Embedded:
-    view, metrics = entries[0].presentation.sample_view(), metrics_of(entries)
+    views = [entry.presentation.sample_view() for entry in entries]
+    metrics = {metric.name: metric for view in views for metric in view.values}
+    metrics = metrics or metrics_of(entries)
     # Runs of one suite need not have measured the same things.
-    wanted = (name for entry in entries for name in entry.presentation.sample_view().ranked_by)
+    wanted = (name for view in views for name in view.ranked_by)
     ranked_by = [name for name in dict.fromkeys(wanted) if name in metrics] or list(metrics)[:1]
     shown = [metric for metric in metrics.values() if not metric.relative]
-    texts = [text for text in view.texts if not redact or text.place == "pane"]
+    by_column = {text.column: text for view in views for text in view.texts}
+    texts = [text for text in by_column.values() if not redact or text.place == "pane"]
     texts += [] if redact else [_ERROR]
-    frames = [entry.run.analysis.measurements for entry in entries]
+    frames = [_items(entry, list(metrics)) for entry in entries]
+    if not any(map(len, frames)):
+        return Embedded("", 0, 0, frozenset())
     chosen = select(frames, [metrics[name] for name in ranked_by]).to_dict("records")
     cells = [
         dict(_read(entry, [row for row in chosen if row["run"] == run], texts, redact))
@@ -61,18 +62,13 @@ def embed(entries: Sequence[Entry], redact: bool, budget: int = BUDGET_BYTES) ->
     for row in chosen:
         own, known = cells[row["run"]][row["id"], row["group"]], len(strings)
         sample = {
-            "id": printable(row["id"][:_LONGEST_LINE]),
+            "id": printable(row["id"][:LONGEST_LINE]),
             "input": inputs.setdefault((row["id"], row["row_hash"]), len(inputs)),
             "group": group_numbers[row["run"], row["group"]],
             "reason": row["reason"],
             "flags": [count for count in COUNTS if row[count]],
-            "values": [_rounded(row[metric.name]) for metric in shown],
-            "cells": {
-                column: cell
-                if redact
-                else {**cell, "text": strings.setdefault(cell["text"], len(strings))}
-                for column, cell in own.items()
-            },
+            "values": [_rounded(row.get(metric.name)) for metric in shown],
+            "cells": {column: interned(cell, strings) for column, cell in own.items()},
         }
         added = list(islice(reversed(strings), len(strings) - known))
         spent += len(_encode([sample, *added]).encode())
@@ -93,64 +89,50 @@ def embed(entries: Sequence[Entry], redact: bool, budget: int = BUDGET_BYTES) ->
     return Embedded(_encode(content), len(samples), sum(map(len, frames)), reasons)
 
 
+def _items(entry: Entry, metrics: Sequence[str]) -> pd.DataFrame:
+    """A row for each item. A derived group has no samples to show."""
+    frame, key = entry.presentation.shown(), entry.presentation.sample_view().joined_by
+    if not (saved := frame["group"].isin(entry.run.manifest.groups)).all():
+        frame = frame[saved]
+    if key == "id" or key not in frame:
+        return frame
+    rules = {name: "mean" for name in metrics if name in frame} | dict.fromkeys(COUNTS, "any")
+    joined = frame.groupby([key, "group"], sort=False).agg({"row_hash": "first", **rules})
+    return joined.rename_axis(["id", "group"]).reset_index()
+
+
 def _read(
     entry: Entry, rows: Sequence[Mapping[str, Any]], texts: Sequence[Text], redact: bool
 ) -> Iterator[tuple[tuple[str, str], dict[str, Cell]]]:
-    """One shard at a time, and only the shards that hold one of `rows`."""
+    """One shard at a time, and only the shards that hold one of `rows`.
+
+    The samples of an item come from one row of the input, and so lie in one shard.
+    """
     folder, presentation = entry.run.folder, entry.presentation
+    view = presentation.sample_view()
     keys = {(row["id"], row["group"]) for row in rows}
     ids = pa.array({row_id for row_id, _ in keys}, pa.string())
-    columns = ["id", "group", "error", *(text.column for text in presentation.sample_view().texts)]
+    own = view.columns or [text.column for text in view.texts]
+    columns = list(dict.fromkeys(["id", "group", "error", view.joined_by, *own]))
     for shard in folder.saved_shards():
-        wanted = pc.is_in(folder.read_shard(shard, ["id"])["id"], ids)
+        wanted = pc.is_in(folder.read_shard(shard, [view.joined_by])[view.joined_by], ids)
         if not pc.any(wanted).as_py():
             continue
-        for sample in folder.read_shard(shard, columns).filter(wanted).to_pylist():
-            if (key := (sample["id"], sample["group"])) in keys:
-                yield key, _cells(sample, texts, presentation.marks(sample), redact)
+        table = folder.read_shard(shard, columns).filter(wanted)
+        places: dict[tuple[str, str], list[int]] = {}
+        pairs = zip(table[view.joined_by].to_pylist(), table["group"].to_pylist(), strict=True)
+        for place, key in enumerate(pairs):
+            if key in keys:
+                places.setdefault(key, []).append(place)
+        for key, some in places.items():
+            samples = table.take(some).to_pylist()
+            error = next(filter(None, (sample["error"] for sample in samples)), None)
+            item = {"error": error, **presentation.item(samples)}
+            yield key, cells_of(item, texts, presentation.marks(item), redact)
 
 
-def _cells(
-    sample: Mapping[str, Any], texts: Sequence[Text], marks: Mapping[str, Marks], redact: bool
-) -> dict[str, Cell]:
-    cells = {}
-    for text in texts:
-        if sample[text.column] is None:
-            continue
-        value, own = str(sample[text.column]), marks.get(text.column, Marks())
-        if redact:
-            cells[text.column] = _outline(value, own)
-        else:
-            room = _LONGEST_LINE if text.place == "line" else LONGEST_TEXT
-            cells[text.column] = _excerpt(value, own, room)
-    return cells
-
-
-def _outline(text: str, marks: Marks) -> Cell:
-    """Only how long the text is, and where its longest marks lie."""
-    spans = {
-        kind: sorted(own, key=lambda span: span[0] - span[1])[:_MOST_MARKS]
-        for kind, own in vars(marks).items()
-        if own
-    }
-    return {"length": len(text), **spans}
-
-
-def _excerpt(text: str, marks: Marks, room: int) -> Cell:
-    """All of the text, or `room` characters around its longest mark."""
-    spans = [*marks.highlighted, *marks.underlined]
-    longest, _ = max(spans, key=lambda span: span[1] - span[0], default=(0, 0))
-    start = max(0, min(longest - _LEAD, len(text) - room))
-    end = min(start + room, len(text))
-    cell: Cell = {"before": start, "after": len(text) - end}
-    for kind, own in vars(marks).items():
-        inside = [(max(a, start), min(b, end)) for a, b in own]
-        cell[kind] = [(a - start, b - start) for a, b in inside if a < b]
-    return {"text": text[start:end], **{key: value for key, value in cell.items() if value}}
-
-
-def _rounded(value: float) -> float | None:
-    return None if math.isnan(value) else round(value, 4)
+def _rounded(value: float | None) -> float | None:
+    return round(float(value), 4) if value is not None and math.isfinite(value) else None
 
 
 def _encode(content: Any) -> str:

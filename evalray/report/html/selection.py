@@ -30,7 +30,8 @@ def select(frames: Sequence[pd.DataFrame], ranked_by: Sequence[Metric]) -> pd.Da
         for metric in ranked_by
         if metric.name in frame
     ]
-    ranked = pd.concat(worst).sort_values("place", kind="stable")
+    unranked = frames[0][["id"]].iloc[:0].assign(place=0, run=0)
+    ranked = pd.concat(worst or [unranked]).sort_values("place", kind="stable")
     problems = in_turn(
         frame.loc[frame[problem], ["id", "group"]].groupby("group").head(_PROBLEMS_PER_GROUP)["id"]
         for frame in frames

@@ -21,14 +21,23 @@ function flags(sample) {
   return sample.flags.map((flag) => element("span", flag === "truncated" ? "flag" : "flag bad", flag));
 }
 
+function shade(box, { level, tooltip }) {
+  box.classList.add(level === null ? "unscored" : "shaded");
+  box.style.setProperty("--level", level);
+  if (tooltip) box.title = tooltip;
+  return box;
+}
+
 function redactedText(cell) {
   const strip = element("div", "strip");
+  const place = (box, [start, end]) => {
+    box.style.left = `${(100 * start) / cell.length}%`;
+    box.style.width = `${(100 * (end - start)) / cell.length}%`;
+    strip.append(box);
+  };
+  for (const one of cell.shaded ?? []) place(shade(element("i"), one), one.span);
   for (const kind of KINDS) {
-    for (const [start, end] of cell[kind] ?? []) {
-      const span = strip.appendChild(element("i", kind));
-      span.style.left = `${(100 * start) / cell.length}%`;
-      span.style.width = `${(100 * (end - start)) / cell.length}%`;
-    }
+    for (const span of cell[kind] ?? []) place(element("i", kind), span);
   }
   return element("div", "text", strip, element("em", "", `${format(cell.length)} characters, redacted`));
 }
@@ -41,6 +50,7 @@ function browse(suffix) {
   const ranked = data.rankedBy.map(metricNumber);
   const idOrder = new Intl.Collator("en", { numeric: true }).compare;
   const unfolded = new Set();
+  const shadeLines = new Map();
   let matching = [];
   let listed = PAGE;
   let current = null;
@@ -60,18 +70,50 @@ function browse(suffix) {
         for (let at = start; at < end; at++) classes[at] += ` ${kind}`;
       }
     }
+    const shades = characters.map(() => null);
+    for (const one of cell.shaded ?? []) shades.fill(one, ...one.span);
     const box = element("div", "text");
     const cut = (count) => element("em", "", `${format(count)} characters are left out here.`);
     if (cell.before) box.append(cut(cell.before));
     for (let start = 0, end = 1; start < characters.length; end++) {
-      if (classes[end] === classes[start]) continue;
+      if (classes[end] === classes[start] && shades[end] === shades[start]) continue;
       const piece = characters.slice(start, end).join("");
-      box.append(classes[start] ? element("mark", classes[start].trim(), piece) : piece);
+      const marked = classes[start] ? element("mark", classes[start].trim(), piece) : piece;
+      box.append(shades[start] ? shadedPiece(marked, shades[start]) : marked);
       start = end;
     }
     if (cell.after) box.append(cut(cell.after));
     if (!data.strings[cell.text].trim()) box.append(element("em", "", "Empty"));
     return box;
+  }
+
+  function shadedPiece(piece, one) {
+    const box = shade(element("span", "", piece), one);
+    box.addEventListener("click", () => {
+      const line = shadeLines.get(one);
+      if (!line) return;
+      shadeLines.forEach((other) => (other.open = other === line));
+      line.scrollIntoView({ block: "nearest" });
+    });
+    return box;
+  }
+
+  // A tooltip shows neither on paper nor under a finger, so each shade has a line too.
+  function listShades(sample) {
+    shadeLines.clear();
+    let darkest = null;
+    for (const cell of Object.values(sample.cells).filter((cell) => cell.shaded && "text" in cell)) {
+      const characters = Array.from(data.strings[cell.text]);
+      for (const one of cell.shaded.filter((one) => one.tooltip || one.detail)) {
+        const words = [element("bdi", "", characters.slice(...one.span).join("")), element("small", "", one.tooltip ?? "")];
+        const head = element(one.detail ? "summary" : "p", "", shade(element("i", "key"), one), element("span", "", ...words));
+        const body = one.detail ? [element("h4", "", one.note ?? ""), markedText(one.detail)] : [];
+        shadeLines.set(one, element(one.detail ? "details" : "div", "", head, ...body));
+        if (one.detail && !(darkest?.level >= one.level)) darkest = one;
+      }
+    }
+    if (darkest) shadeLines.get(darkest).open = true;
+    byId("shades").replaceChildren(...shadeLines.values());
   }
 
   function textBox(cell) {
@@ -126,6 +168,7 @@ function browse(suffix) {
       ...errors.map((text) => element("p", "warnings", `${text.label}: ${line(text)}`)),
       ...placed("pane").map(pane),
     );
+    listShades(sample);
     const values = data.metrics.map(({ name }, at) => [name, sample.values[at]]).filter(([, value]) => value !== null);
     byId("values").replaceChildren(...values.map(([name, value]) => fact(name, format(value))));
     byId("folded").replaceChildren(...placed("folded").filter(present).map(fold));
@@ -155,15 +198,15 @@ function browse(suffix) {
     });
     byId("list").replaceChildren(...rows);
     byId("more").hidden = matching.length <= listed;
-    byId("matches").textContent = `${format(matching.length)} of ${format(data.samples.length)} samples match`;
+    byId("matches").textContent = `${format(matching.length)} of ${format(data.samples.length)} ${byId("samples").dataset.noun} match`;
   }
 
   function searchFor(query) {
     if (!query) return () => true;
     lowerStrings ??= data.strings.map((text) => text.toLowerCase().replace(/\s+/g, " "));
     const found = lowerStrings.map((text) => text.includes(query));
-    return (sample) =>
-      sample.id.toLowerCase().includes(query) || Object.values(sample.cells).some((cell) => found[cell.text]);
+    const holds = (cell) => found[cell.text] || cell.shaded?.some((one) => found[one.detail?.text]);
+    return (sample) => sample.id.toLowerCase().includes(query) || Object.values(sample.cells).some(holds);
   }
 
   function ordering() {
@@ -190,10 +233,11 @@ function browse(suffix) {
     select(matching[0]);
   }
 
-  data.groups.forEach(({ run, name }, at) => byId("group").add(new Option(run ? `${run}: ${name}` : name, at)));
+  const held = new Set(data.samples.map((sample) => sample.group));
+  data.groups.forEach(({ run, name }, at) => held.has(at) && byId("group").add(new Option(run ? `${run}: ${name}` : name, at)));
   data.metrics.forEach(({ name }) => byId("sort").add(new Option(name, name)));
   byId("sort").add(new Option("id", ""));
-  byId("sort").value = data.rankedBy[0];
+  byId("sort").value = data.rankedBy[0] ?? "";
 
   byId("browser").querySelector(".controls").addEventListener("input", update);
   byId("more").addEventListener("click", () => {
@@ -216,7 +260,7 @@ function browse(suffix) {
 
 // Paper cannot be unfolded.
 addEventListener("beforeprint", () => {
-  const closed = document.querySelectorAll("details:not([open], .folded *)");
+  const closed = document.querySelectorAll("details:not([open], .folded *, .shades *)");
   closed.forEach((box) => (box.open = true));
   addEventListener("afterprint", () => closed.forEach((box) => (box.open = false)), { once: true });
 });
