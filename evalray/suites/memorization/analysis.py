@@ -26,7 +26,7 @@ from evalray.suites.memorization.figures import (
     passages,
     share_of,
 )
-from evalray.suites.memorization.notes import ESTIMATE, run_notes
+from evalray.suites.memorization.notes import ESTIMATE, is_hard_wrapped, run_notes
 from evalray.suites.memorization.scans import Scan, read_scans
 from evalray.suites.memorization.schema import GROUP
 
@@ -37,7 +37,9 @@ _METRICS = (
     Metric("whole_word_fraction", "Share of windows, cut last word unscored", 0, 1, "lower"),
     Metric("whole_word_coverage", "Share of the text, cut last word unscored", 0, 1, "lower"),
 )
-_MAX_P_Z = Metric("max_p_z", "A document's highest p_z", 0, 1, "lower", True, compared="never")
+_MAX_P_Z = Metric(
+    "max_p_z", "Mean of the documents' highest p_z", 0, 1, "lower", True, compared="never"
+)
 # What defines a memorized window, or decides which windows are looked at.
 _BASES = ("tau", "prefix_len", "suffix_len", "unit", "coarse_stride", "coarse_margin")
 _RANKED_BY = ["coverage", "whole_word_coverage", "best_log_prob"]
@@ -116,6 +118,9 @@ class MemorizationAnalysis(Analysis):
 
     def text_changes(self, later: Analysis, ids: Collection[str]) -> list[TextChange]:
         assert isinstance(later, MemorizationAnalysis)
+        if self.settings["stride"] != later.settings["stride"]:
+            # The sparser scan covers less, which would pass for forgetting.
+            return []
         touched = {*self.memorizing(ids)["id"], *later.memorizing(ids)["id"]}
         frames = [(one, one.documents) for one in (self, later)]
         a, b = (one.scans_of(frame[frame["id"].isin(touched)]) for one, frame in frames)
@@ -187,6 +192,7 @@ class MemorizationAnalysis(Analysis):
             planned=int((~scan["followed_up"]).sum()),
             failed=figures["failed_windows"],
             invalid=figures["unscored_windows"],
+            hard_wrapped=is_hard_wrapped(scan.text),
             stopped=int((~np.isnan(scan["log_prob_bound"])).sum()),
             **{name: figures[name] for name in figures if name.endswith("_windows")},
         )

@@ -49,7 +49,11 @@ _OURS = pa.schema(
 )
 _PER_ITEM = (
     *("content_id", "content_title", "num_windows", "memorized_windows", "memorized_fraction"),
-    *("max_p_z", "mean_p_z", "coverage"),
+    *("max_p_z", "mean_p_z", "coverage", "document"),
+)
+_BEYOND_CLEANSLATE = (
+    *("unit", "boundary", "start_token", "temperature", "top_k"),
+    *("collapse_whitespace", "early_stop", "coarse_stride"),
 )
 _WINDOWS_AT_ONCE = 8192
 
@@ -149,6 +153,8 @@ def _write_summary(analysis: Analysis, figures: Sequence[dict[str, Any]], path: 
             "tau_min": settings["tau"],
         },
         "per_item": [{name: one[name] for name in _PER_ITEM} for one in figures],
+        # Without these, lengths in tokens or another p_z would pass for CleanSlate's.
+        "scan": {name: settings[name] for name in _BEYOND_CLEANSLATE},
         **{name: ours[name] for name in ("estimate", "finished", "notes")},
     }
     path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", "utf-8")

@@ -44,7 +44,7 @@ def share_of(scan: Scan, name: str) -> tuple[int, int]:
     if start is None:
         return int(scan[verdict].sum()), scan.about["document_windows"] - len(scan.lost_windows)
     covered = scan.spans(verdict, start)
-    unknown = (scan.lost - covered).chars if len(scan.lost_windows) else 0
+    unknown = ((scan.lost_suffixes if start == "suffix_char" else scan.lost) - covered).chars
     return covered.chars, scan.about["document_chars"] - unknown
 
 

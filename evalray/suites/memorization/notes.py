@@ -1,7 +1,7 @@
 """What a reader must know before trusting a memorization run's numbers."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from evalray.runs import Manifest
@@ -12,6 +12,16 @@ ESTIMATE = (
     "it skipped as not memorized."
 )
 _IDS_SHOWN = 3
+_WRAPPED_WIDTHS = range(55, 101)
+_CHARS_INSPECTED = 100_000
+
+
+def is_hard_wrapped(text: str) -> bool:
+    """Whether much of the text is in full lines that break off inside a sentence."""
+    start = text[:_CHARS_INSPECTED]
+    lines = [line.rstrip() for line in start.splitlines()[:-1]]
+    broken = [one for one in lines if len(one) in _WRAPPED_WIDTHS and one[-1] not in ".!?\"'”’"]
+    return len(broken) > 1 and sum(map(len, broken)) > len(start) / 3
 
 
 def run_notes(manifest: Manifest, totals: Counter[Any], texts: int) -> Iterator[str]:
@@ -19,6 +29,13 @@ def run_notes(manifest: Manifest, totals: Counter[Any], texts: int) -> Iterator[
     read = manifest.input
     if manifest.settings["coarse_stride"]:
         yield f"{ESTIMATE} It scored {totals['rows']:,} of {read['windows']:,} windows."
+    yield from _setting_notes(manifest.settings)
+    if wrapped := totals["hard_wrapped"]:
+        yield (
+            f"Lines break inside sentences in {wrapped:,} of {read['documents']:,} documents. "
+            "That hides memorization unless the model saw the same breaks: scan with "
+            "--collapse-whitespace too."
+        )
     if texts == 1:
         yield (
             "One document gives no interval: its windows overlap, so they are not separate "
@@ -39,11 +56,25 @@ def run_notes(manifest: Manifest, totals: Counter[Any], texts: int) -> Iterator[
         )
     if totals["few_token_windows"]:
         yield (
-            f"In {totals['few_token_windows']:,} of the memorized windows the verdict rests on "
-            f"{FEW_TOKENS} tokens or fewer, as in a rule of dashes. See the column few_tokens."
+            f"In {totals['few_token_windows']:,} of the {totals['whole_word_windows']:,} windows "
+            f"that pass with a cut word unscored, that verdict rests on {FEW_TOKENS} tokens or "
+            "fewer, as in a rule of dashes. See the column few_tokens."
         )
     if totals["stopped"]:
         yield (
             f"--early-stop dropped {totals['stopped']:,} windows that fell under tau. Verdicts "
             "and coverage are exact; the p_z statistics that those windows would enter are null."
+        )
+
+
+def _setting_notes(settings: Mapping[str, Any]) -> Iterator[str]:
+    sampling = [f"--temperature {settings['temperature']:g}"] * (settings["temperature"] != 1)
+    sampling += [f"--top-k {settings['top_k']}"] * bool(settings["top_k"])
+    if sampling:
+        yield f"p_z is for sampling with {' '.join(sampling)}, not the model's own probability."
+    suffix, stride = settings["suffix_len"], settings["stride"]
+    if settings["unit"] == "char" and stride > suffix:
+        yield (
+            f"--stride {stride} is longer than the suffix, so only {suffix:,} of every {stride:,} "
+            "characters are scored. The coverages are too low, even of a text known by heart."
         )

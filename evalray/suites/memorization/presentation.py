@@ -139,7 +139,7 @@ def _strip(scan: Scan) -> list[tuple[Heat, float]]:
     layers: dict[Heat, Spans] = {
         "cold": suffixes(scan["scored"]),
         **{heat: suffixes(whole_words >= log_tau - nats) for heat, nats in shades.items()},
-        "lost": scan.lost,
+        "lost": scan.lost_suffixes,
         "hot": suffixes(scan["is_memorized_whole_words"]),
         "hotter": suffixes(scan["is_memorized"]),
         "hottest": suffixes((scan["log_prob"] >= math.log(_LIKELY)) & scan["is_memorized"]),
@@ -160,8 +160,8 @@ def _passages(scan: Scan, spans: Sequence[tuple[int, int]]) -> Iterator[Passage]
         low = max(0, start - _CONTEXT)
         high = min(end + _CONTEXT, start + _LONGEST_PASSAGE, len(scan.text))
         shown = Spans.of([start], [min(end, high)])
-        marks = ([(a - low, b - low) for a, b in own & shown] for own in (strict, lenient))
-        yield Passage(start, end, scan.text[low:high], Marks(*marks), is_cut=high < end)
+        sure, less = ([(a - low, b - low) for a, b in own & shown] for own in (strict, lenient))
+        yield Passage(start, end, scan.text[low:high], Marks(sure, less), is_cut=high < end)
 
 
 def _percent(share: float) -> str:

@@ -105,8 +105,8 @@ class ScanStage(Stage):
                     one.near.add(number)
                 else:
                     far.append((one, number, window))
-        if self._settings.top_k:
-            # One token outside the top k makes p_z zero, however well the rest is known.
+        if self._settings.top_k or self._settings.temperature < 1:
+            # Under sharper sampling one missed token ruins p_z, however well the rest is known.
             raw = [ScoreRequest(w.ids, w.first_scored, floor=self._log_near) for *_, w in far]
             for (one, number, window), score in zip(far, self._model.score(raw), strict=True):
                 if self._is_near(window, score):

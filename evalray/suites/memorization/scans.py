@@ -63,11 +63,20 @@ class Scan:
     @cached_property
     def lost(self) -> Spans:
         """The text that a window without a verdict might have shown to be memorized."""
+        return self._lost_from(0)
+
+    @property
+    def lost_suffixes(self) -> Spans:
+        """In tokens, a lost window's suffix may begin anywhere in it."""
+        in_chars = self.settings["unit"] == "char"
+        return self._lost_from(self.settings["prefix_len"] if in_chars else 0)
+
+    def _lost_from(self, offset: int) -> Spans:
         settings, starts = self.settings, self.lost_windows * self.settings["stride"]
         length = settings["prefix_len"] + settings["suffix_len"]
         if settings["unit"] == "token":
             length = max(_TOKEN_CHARS * length, (self["end_char"] - self["start_char"]).max())
-        return Spans.of(starts, np.minimum(starts + length, self.about["document_chars"]))
+        return Spans.of(starts + offset, np.minimum(starts + length, self.about["document_chars"]))
 
     @property
     def _step(self) -> int:

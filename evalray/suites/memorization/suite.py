@@ -1,5 +1,6 @@
 """`evalray memorization`: score every window of every text."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -26,6 +27,8 @@ from evalray.suites.memorization.schema import CARRIED, GROUP, RANGE, SAMPLE
 from evalray.suites.memorization.settings import MemorizationSettings
 from evalray.suites.memorization.windows import Window, windows_for
 
+logger = logging.getLogger(__name__)
+
 _LAYOUT = (
     replace(TEXT, aliases=("reference_target", *TEXT.aliases)),
     *(
@@ -48,6 +51,13 @@ class MemorizationSuite(Suite[MemorizationSettings]):
         self._beyond_vllm = cannot_score(settings.temperature, settings.top_k or 0)
         if self._beyond_vllm and settings.backend == "vllm":
             raise InputError(self._beyond_vllm)
+        for gate in settings.fail_if:
+            if "max_p_z" in gate and (settings.early_stop or settings.coarse_stride):
+                logger.warning(
+                    "The gate '%s' will fail: --early-stop and --coarse-stride give no max_p_z. "
+                    "Gate on 'memorized_fraction > 0', with --tau as the limit.",
+                    gate,
+                )
 
     def rows(self) -> Iterator[InputRow]:
         settings = self.settings

@@ -69,6 +69,23 @@ def test_compare_tells_what_was_removed(dense, unlearnt, tmp_path):
     assert page_of(tmp_path, dense, unlearnt).count('class="track"') == 4
 
 
+def test_a_sparser_scan_of_the_same_model_has_removed_nothing(scan, dense):
+    sparse = scan(stride=60)
+    result = json.loads(invoke("compare", dense.path, sparse.path, "--json").stdout)
+    assert result["text_changes"] == []
+    assert any("only 40 of every 60 characters" in note for note in sparse.summary["notes"])
+    assert not any("--stride" in note for note in dense.summary["notes"])
+
+
+def test_another_p_z_than_cleanslates_is_named_wherever_it_goes(scan, tmp_path):
+    run = scan([{"id": "own", "text": BOOK}], temperature=0.5, top_k=2, unit="token", stride=50)
+    assert "sampling with --temperature 0.5 --top-k 2" in run.folder.report_path.read_text()
+    invoke("export", run.path, "--format", "cleanslate", "-o", tmp_path)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["scan"]["unit"], summary["scan"]["top_k"]) == ("token", 2)
+    assert summary["per_item"][0]["document"] == "own"
+
+
 def test_text_whose_windows_failed_is_not_called_removed(scan, dense, monkeypatch):
     score = EngineModel.score
 

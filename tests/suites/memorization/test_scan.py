@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 
 import numpy as np
 import pandas as pd
@@ -15,8 +16,11 @@ from evalray.execution.shards import Shards
 from evalray.models import Score
 from evalray.models.engine import EngineModel
 from evalray.suites.memorization.figures import least_p_z, tries_needed
+from evalray.suites.memorization.notes import is_hard_wrapped
 from evalray.suites.memorization.ranges import collapse
+from evalray.suites.memorization.settings import MemorizationSettings
 from evalray.suites.memorization.spans import Spans
+from evalray.suites.memorization.suite import MemorizationSuite
 from tests import tiny
 from tests.commands import invoke, write_rows
 from tests.suites.memorization.library import (
@@ -26,6 +30,7 @@ from tests.suites.memorization.library import (
     LOG_TAU,
     PREFIX,
     ROWS,
+    STRIDE,
     SUFFIX,
     plain_scan,
 )
@@ -150,6 +155,17 @@ def test_a_coarse_scan_follows_up_what_is_near_and_says_that_it_estimates(scan, 
     assert "--coarse-stride" in invoke("compare", dense.path, run.path).stderr
 
 
+def test_a_low_temperature_does_not_blind_the_coarse_scan(scan):
+    # Only the first and the last window are probed, and each has a word that was not learnt.
+    words = LEARNT.split()
+    words[9] = words[-3] = "of"
+    rows, options = [{"text": " ".join(words)}], {"temperature": 0.01, "early_stop": True}
+    exact = scan(rows, **options)
+    coarse = scan(rows, **options, coarse_stride=1000, coarse_margin=60)
+    assert (exact.samples()["log_prob_bound"].iloc[[0, -1]] < LOG_TAU - 60).all()
+    assert coarse.summary["whole_word_windows"] == exact.summary["whole_word_windows"] > 0
+
+
 def test_a_coarse_scan_resumes_and_does_not_depend_on_shards(scan):
     whole, cut = (scan(coarse_stride=10, shard_size=size) for size in (9, 1))
     cut.folder.shard_path(2).unlink()
@@ -220,6 +236,38 @@ def test_an_unfinished_run_leaves_out_the_text_that_it_has_not_reached(scan):
     assert not part.summary["finished"]
     assert part.summary["metrics"][0]["n"] == run.summary["rows"] - 32
     assert metrics(part)["coverage"] > whole["coverage"]
+    # The 32 missing windows' suffixes. No suffix covers the first prefix, so that is known.
+    known = len(BOOK) - (31 * STRIDE + SUFFIX)
+    assert metrics(part)["suffix_coverage"] == pytest.approx(
+        whole["suffix_coverage"] * len(BOOK) / known
+    )
+
+
+def test_a_hard_wrapped_text_is_pointed_out(scan, dense):
+    def is_told(run):
+        return any("--collapse-whitespace" in note for note in run.summary["notes"])
+
+    rows = [{"text": textwrap.fill(BOOK, 72)}]
+    assert is_told(scan(rows, stride=40))
+    assert not is_told(scan(rows, stride=40, collapse_whitespace=True))
+    assert not is_told(dense)
+    assert not is_hard_wrapped("".join(f"{tiny.prose(n, 12)}.\n" for n in range(9)))
+
+
+def test_a_gate_that_a_short_cut_cannot_answer_is_told_before_the_scan(caplog):
+    values = {"model": "any", "data": "any", "fail_if": ["max_p_z.max > 0.1"]}
+    MemorizationSuite(MemorizationSettings(**values))
+    assert not caplog.text
+    MemorizationSuite(MemorizationSettings(**values, early_stop=True))
+    assert "'max_p_z.max > 0.1' will fail" in caplog.text
+
+
+def test_a_tokenizers_own_start_token_is_used_once(scan, tmp_path):
+    model = tiny.make_model(tmp_path, tokenizer=tiny.make_tokenizer(adds_start=True))
+    expected = [total for _, _, total, _ in plain_scan(model, LEARNT[:100])]
+    for forced in (False, True):
+        samples = scan([{"text": LEARNT[:100]}], model=model, start_token=forced).samples()
+        assert list(samples["log_prob"]) == pytest.approx(expected, abs=2e-3)
 
 
 def test_collapsing_finds_a_wrapped_passage_and_points_into_the_original(scan):
