@@ -56,9 +56,9 @@ _ABOUT_EVERY_ROW = re.compile(
 )
 
 
-def check_server_settings(settings: ModelSettings) -> None:
+def check_server_settings(settings: ModelSettings, key: str | None = None) -> None:
     """Contacts nothing, and never repeats the URL, which may hold a secret."""
-    url, key = settings.base_url or "", _read_key()
+    url, key = settings.base_url or "", _read_key(key)
     if re.search("[@?#]", url) or (len(key) >= REAL_KEY_LENGTH and key in url):
         raise InputError(
             "--base-url is saved with the run, so it cannot hold a user, password, key or query. "
@@ -85,19 +85,19 @@ def _is_web_address(url: str) -> bool:
     return has_host and parts.scheme in ("http", "https") and url.isprintable() and " " not in url
 
 
-def _read_key() -> str:
-    key = os.environ.get("OPENAI_API_KEY", "").strip()
+def _read_key(given: str | None) -> str:
+    key = (os.environ.get("OPENAI_API_KEY", "") if given is None else given).strip()
     if not re.fullmatch("[!-~]*", key):
         raise InputError("OPENAI_API_KEY holds a space or an unusual character. Set it again.")
     return key
 
 
 class OpenAIModel(Model):
-    def __init__(self, settings: ModelSettings) -> None:
-        check_server_settings(settings)
+    def __init__(self, settings: ModelSettings, key: str | None = None) -> None:
+        check_server_settings(settings, key)
         import openai
 
-        self._settings, self._key = settings, _read_key()
+        self._settings, self._key = settings, _read_key(key)
         key = self._key or "unset"
         self._client = openai.AsyncOpenAI(
             base_url=settings.base_url,

@@ -21,11 +21,13 @@ T = TypeVar("T")
 # What `Scores.counts` may hold, each worded to follow a number.
 COUNTS = {
     "empty_samples": "empty samples were left out",
+    "empty_sentences": "empty sentences got the lowest score, and no part in their answer's",
     "split_samples": "samples were longer than the model reads, and were read in pieces",
     "cut_texts": "texts were longer than the model reads, and lost their end",
     "unseen_ngrams": "n-grams were in neither the answer nor a sample, and counted as seen once",
     "replies": "replies came from the judge",
     "unreadable_replies": "replies began with neither yes nor no, and counted as 0.5",
+    "failed_requests": "requests to the judge failed, and were left out",
     "questions": "questions were asked",
     "dropped_questions": "drawn questions were unusable",
     "unquestioned_sentences": "sentences got no usable question, and scored 0.5",
@@ -89,6 +91,8 @@ class Access:
     concurrency: int = 8
     timeout: float = 120
     retries: int = 4
+    # In place of the key in the environment, for a scorer that stays in this process.
+    api_key: str | None = field(default=None, repr=False)
 
 
 class Shelf:
@@ -144,8 +148,8 @@ class Scorer(BaseModel, ABC):
 
     @property
     def wants_accelerator(self) -> bool:
-        """Whether it loads weights. Known after `find`."""
-        return bool(self._checkpoints)
+        """Whether it loads weights."""
+        return bool(self._models())
 
     def find(self, access: Access | None = None) -> Self:
         """Check all that can be checked without weights, and pin each model to a revision."""
@@ -165,12 +169,15 @@ class Scorer(BaseModel, ABC):
 
     def load(self, shelf: Shelf) -> Compute:
         """A function that gives each passage its scores or an error. Threads may share it."""
-        compute = self._load(shelf)
+        return self.guard(self._load(shelf))
+
+    def guard(self, compute: Compute) -> Compute:
+        """`compute` then gets no empty text, and no passage without sentences or samples."""
 
         def score(passages: Sequence[Passage]) -> list[Scores]:
             problems = list(map(self._problem, passages))
             sound = [one for one, bad in zip(passages, problems, strict=True) if not bad]
-            found = map(self._finish, sound, compute(list(map(_without_empty_samples, sound))))
+            found = map(self._finish, sound, compute(list(map(_without_empty_texts, sound))))
             return [Scores(error=bad) if bad else next(found) for bad in problems]
 
         return score
@@ -178,12 +185,11 @@ class Scorer(BaseModel, ABC):
     def _models(self) -> dict[str, str]:
         return {name: model for name in self.model_settings if (model := getattr(self, name))}
 
-    def _check(self) -> None:  # noqa: B027
+    def _check(self) -> None:
         """Raise an InputError for what would go wrong later."""
 
     @abstractmethod
-    def _load(self, shelf: Shelf) -> Compute:
-        """Its passages have sentences and samples, of which none is empty."""
+    def _load(self, shelf: Shelf) -> Compute: ...
 
     def _flag(self, setting: str) -> str:
         return f"--scorer {self.name}:{setting}"
@@ -192,29 +198,42 @@ class Scorer(BaseModel, ABC):
         return InputError(f"{self._flag(setting)}: {reason}")
 
     def _problem(self, passage: Passage) -> str | None:
-        if not passage.sentences:
+        if not _filled(passage.sentences):
             return "The answer is empty."
-        for number, sentence in enumerate(passage.sentences, 1):
-            if not sentence.strip():
-                return f"Sentence {number} is empty."
-        return NO_SAMPLES if self.needs_samples and not _filled(passage) else None
+        return NO_SAMPLES if self.needs_samples and not _filled(passage.samples) else None
 
     def _finish(self, passage: Passage, scores: Scores) -> Scores:
+        """Put back what `_without_empty_texts` took out."""
         if scores.error:
             return scores
         if not all(map(math.isfinite, scores.sentences)):
-            return Scores(error="The scorer's model gave NaN or infinity.")
-        kept, counts = _filled(passage), Counter(scores.counts)
+            return Scores(error="The model gave NaN or infinity.")
+        sentences, samples = _filled(passage.sentences), _filled(passage.samples)
+        counts = Counter(scores.counts)
+        counts["empty_sentences"] = len(passage.sentences) - len(sentences)
         if self.needs_samples:
-            counts["empty_samples"] = len(passage.samples) - len(kept)
-        against = scores.against or (None,) * len(scores.sentences)
-        against = tuple(None if at is None else kept[at] for at in against)
-        return Scores(scores.sentences, scores.passage, against, dict(+counts), scores.unreadable)
+            counts["empty_samples"] = len(passage.samples) - len(samples)
+        values = dict(zip(sentences, scores.sentences, strict=True))
+        against = {
+            sentence: samples[sample]
+            for sentence, sample in zip(sentences, scores.against, strict=False)
+            if sample is not None
+        }
+        places = range(len(passage.sentences))
+        return replace(
+            scores,
+            sentences=tuple(values.get(at, float(self.range[0])) for at in places),
+            against=tuple(map(against.get, places)),
+            counts=dict(+counts),
+        )
 
 
-def _filled(passage: Passage) -> list[int]:
-    return [at for at, sample in enumerate(passage.samples) if sample.strip()]
+def _filled(texts: Sequence[str]) -> list[int]:
+    return [at for at, text in enumerate(texts) if text.strip()]
 
 
-def _without_empty_samples(passage: Passage) -> Passage:
-    return replace(passage, samples=tuple(passage.samples[at] for at in _filled(passage)))
+def _without_empty_texts(passage: Passage) -> Passage:
+    sentences, samples = (
+        tuple(filter(str.strip, texts)) for texts in (passage.sentences, passage.samples)
+    )
+    return replace(passage, sentences=sentences, samples=samples)

@@ -27,7 +27,9 @@ KNOWN_MODELS: dict[str, tuple[int, float | None]] = {
     "roberta-large": (17, 0.83122575),
     "roberta-base": (10, 0.814463),
     "bert-base-multilingual-cased": (9, None),
-    "bert-base-chinese": (8, None),
+    "bert-base-chinese": (8, 0.54755783),
+    "bert-base-turkish-cased": (10, None),
+    "scibert_scivocab_uncased": (8, 0.5322364),
 }
 _FEWEST_WORDS = 4
 

@@ -1,0 +1,70 @@
+"""The judge behind OpenAI's, Groq's or any compatible server."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from evalray.errors import EvalrayError
+from evalray.models.contract import Generation
+from evalray.selfcheck.calling import ArgumentError, about, make, shelf_on
+from evalray.selfcheck.prompting import Prompting
+from evalray.suites.selfcheck.scorers import Access
+from evalray.suites.selfcheck.scorers.asking import Asker
+from evalray.suites.selfcheck.scorers.prompt import PromptScorer
+
+
+@dataclass(frozen=True)
+class _OneByOne:
+    completion: Callable[[str], str | None]
+
+    def room(self, prompt: str) -> float:
+        return math.inf
+
+    def ask(self, prompts: Sequence[str]) -> list[Generation]:
+        return [Generation(self.completion(prompt) or "", (), "stop") for prompt in prompts]
+
+
+class SelfCheckAPIPrompt(Prompting):
+    """Without `api_key`, the key comes from OPENAI_API_KEY or GROQ_API_KEY."""
+
+    def __init__(
+        self,
+        client_type: str = "openai",
+        model: str = "gpt-3.5-turbo",
+        api_key: str | None = None,
+        *,
+        base_url: str | None = None,
+        max_tokens: int = 5,
+        concurrency: int = Access.concurrency,
+        retries: int = Access.retries,
+    ) -> None:
+        if client_type not in ("openai", "groq"):
+            raise ArgumentError(
+                "client_type must be 'openai' or 'groq'. base_url names any server."
+            )
+        self.client_type, self.model = client_type, model
+        scorer = make(
+            PromptScorer,
+            model=model,
+            provider=client_type,
+            base_url=base_url,
+            max_tokens=max_tokens,
+        )
+        with about(self), shelf_on(self, None) as shelf:
+            scorer.find(Access(concurrency=concurrency, retries=retries, api_key=api_key))
+            super().__init__(scorer, scorer.asker(shelf))
+
+    def completion(self, prompt: str) -> str:
+        with about(self):
+            (reply,) = self._asker.ask([prompt])
+            if reply.error:
+                raise EvalrayError(reply.error)
+        return reply.text
+
+    def _current_asker(self) -> Asker:
+        # Whoever replaces `completion` wants their texts to go there, and nowhere else.
+        is_ours = getattr(self.completion, "__func__", None) is _OUR_COMPLETION
+        return self._asker if is_ours else _OneByOne(self.completion)
+
+
+_OUR_COMPLETION = SelfCheckAPIPrompt.completion
