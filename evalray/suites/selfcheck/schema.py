@@ -1,0 +1,63 @@
+"""The columns and labels of a selfcheck run."""
+
+import pyarrow as pa
+
+LABELS = {"accurate": 0.0, "minor_inaccurate": 0.5, "major_inaccurate": 1.0}
+_TEXTS = pa.list_(pa.string())
+_NUMBERS = pa.list_(pa.float64())
+
+# What is null here is generated, or is not known.
+PASSAGE = pa.schema(
+    [
+        ("passage", pa.string()),
+        ("prompt", pa.string()),
+        ("response", pa.string()),
+        ("samples", _TEXTS),
+        ("sentences", _TEXTS),
+        ("labels", _NUMBERS),
+        ("tokens", _TEXTS),
+        ("token_logprobs", _NUMBERS),
+        ("top_logprobs", pa.list_(_NUMBERS)),
+        # Of what the intervals resample: the prompt, or without one the answer.
+        ("document_hash", pa.int64()),
+        # Equal in two runs that can be paired: over one prompt, or one answer with its labels.
+        ("row_hash", pa.int64()),
+    ]
+)
+# A row for each sentence under each scorer. An answer without a sentence has one, with an error.
+SENTENCE = pa.schema(
+    [
+        ("id", pa.string()),
+        ("group", pa.string()),
+        ("passage", pa.string()),
+        ("position", pa.int64()),
+        ("sentence", pa.string()),
+        ("score", pa.float64()),
+        # Whether the score is above the scorer's threshold, if one was given.
+        ("flagged", pa.bool_()),
+        ("label", pa.float64()),
+        # The position in `samples` of the one that goes most against the sentence.
+        ("against", pa.int64()),
+        # Code points of `response`. Null for a given sentence that is not in it.
+        ("start_char", pa.int64()),
+        ("end_char", pa.int64()),
+        ("passage_score", pa.float64()),
+        ("prompt", pa.string()),
+        ("response", pa.string()),
+        ("finish_reason", pa.string()),
+        ("error", pa.string()),
+        # These five are saved with the first sentence only.
+        ("samples", _TEXTS),
+        ("sent_prompt", pa.string()),
+        ("thinking", pa.string()),
+        # JSON: what the scorer counted, and some of a judge's replies that could not be read.
+        ("counts", pa.string()),
+        ("unreadable_replies", _TEXTS),
+        ("document_hash", pa.int64()),
+        ("row_hash", pa.int64()),
+    ]
+)
+
+
+def sentence_id(passage: str, position: int) -> str:
+    return f"{passage}#{position}"

@@ -1,0 +1,98 @@
+"""The one stage of a selfcheck run. The scorers live beside the model, and share its GPU."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import pyarrow as pa
+
+from evalray.suites.base import InputRow, Stage, Worker
+from evalray.suites.selfcheck.checker import Checker, judge_sentences
+from evalray.suites.selfcheck.generation import Draft, Writer
+from evalray.suites.selfcheck.schema import SENTENCE, sentence_id
+from evalray.suites.selfcheck.scorers import Scores
+from evalray.suites.selfcheck.thresholds import Threshold
+
+# Roughly how much of a shard's time generating takes.
+_WRITING_SHARE = 0.7
+
+
+class SelfcheckStage(Stage):
+    runs_model = True
+
+    def __init__(self, checker: Checker, writer: Writer | None, seed: int) -> None:
+        self._checker, self._writer, self._seed = checker, writer, seed
+
+    def load(self, worker: Worker) -> dict[str, str]:
+        self._progress = worker.progress
+        facts = {}
+        with ExitStack() as loaded:
+            self._scorers = self._checker.load(worker.device, worker.threads, loaded)
+            if self._writer:
+                spec = self._checker.leave_room(self._writer.spec, worker.device)
+                self._model, self._prompter = spec.load(worker.device, worker.threads)
+                loaded.callback(self._model.close)
+                facts = self._model.facts
+            self._loaded = loaded.pop_all()
+        return facts
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        drafts = [Draft.of(row, self._seed) for row in batch.to_pylist()]
+        work = float(len(self._scorers) * sum(planned_sentences(one.row) for one in drafts))
+        if self._writer:
+            writing = _WRITING_SHARE * work
+            drafts = self._writer.complete(
+                drafts, self._model, self._prompter, lambda done: self._progress(done * writing)
+            )
+            work -= writing
+        sound = [draft.passage for draft in drafts if not draft.error]
+        results = {}
+        for group, score in self._scorers.items():
+            results[group] = iter(score(sound))
+            self._progress(work / len(self._scorers))
+        samples: list[dict[str, Any]] = []
+        for draft in drafts:
+            for group, found in results.items():
+                scores = Scores(error=draft.error) if draft.error else next(found)
+                samples += sentence_rows(draft, group, scores, self._checker.thresholds.get(group))
+        return pa.Table.from_pylist(samples, SENTENCE)
+
+    def close(self) -> None:
+        self._loaded.close()
+
+
+def planned_sentences(row: InputRow) -> int:
+    """Of an answer that is yet to be written, only the first is sure to have a row."""
+    return len(row["sentences"] or ()) or 1
+
+
+def sentence_rows(
+    draft: Draft, group: str, scores: Scores, threshold: Threshold | None = None
+) -> Iterator[dict[str, Any]]:
+    row, passage = draft.row, draft.passage
+    is_unwritten = row["response"] is None and draft.columns.get("finish_reason") in (None, "error")
+    shared = {
+        **{name: row[name] for name in ("passage", "prompt", "document_hash", "row_hash")},
+        "group": group,
+        "response": None if is_unwritten else passage.response,
+        "passage_score": scores.passage,
+        "finish_reason": draft.columns.get("finish_reason"),
+        "error": scores.error,
+    }
+    counts = {**scores.counts, "cut_samples": draft.cut_samples}
+    once = {
+        **draft.columns,
+        "samples": list(passage.samples),
+        "counts": json.dumps({name: count for name, count in counts.items() if count}),
+        "unreadable_replies": list(scores.unreadable),
+    }
+    for position, own in enumerate(judge_sentences(passage, scores, threshold) or [{}]):
+        yield {
+            "id": sentence_id(row["passage"], position),
+            "position": position,
+            "label": row["labels"][position] if row["labels"] else None,
+            **shared,
+            **own,
+            **({} if position else once),
+        }
