@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
-from pydantic import ValidationError
 
 from evalray.errors import EvalrayError, InputError, describe, did_you_mean
 from evalray.hashing import digest
 from evalray.methods.base import Method, Resources
+from evalray.specs import build_from_spec
 
 ENTRY_POINT_GROUP = "evalray.methods"
 BUILT_IN = {
@@ -28,8 +28,6 @@ BUILT_IN = {
     "rcad": "evalray.methods.rcad:RCAD",
 }
 _OWN_CLASS = re.compile(r"(?P<target>(?:[^=]+\.py|[\w.]+):\w+)(?:[:,](?P<settings>.*))?", re.DOTALL)
-# A comma starts a new setting only before `key=`, so that a path may hold commas.
-_NEXT_SETTING = re.compile(r",(?=\s*[\w-]+\s*=)")
 
 
 def parse_method(spec: str) -> Method:
@@ -44,11 +42,7 @@ def parse_method(spec: str) -> Method:
             f"--method {spec}: there is no method '{name}'.{did_you_mean(name, known)} "
             f"Choose from {', '.join(known)}, or name your own class as module:Class."
         )
-    kind = _load_class(target, spec)
-    try:
-        return kind.model_validate(_parse_settings(settings, spec))
-    except ValidationError as error:
-        raise InputError(f"--method {spec}: {_explain(error, kind)}") from None
+    return build_from_spec(_load_class(target, spec), settings, f"--method {spec}", "memfree:n=6")
 
 
 def prepare_method(spec: str, method: Method, resources: Resources) -> None:
@@ -84,28 +78,6 @@ def _content(setting: str | Path) -> str | None:
             with Path(setting).open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
     return None
-
-
-def _parse_settings(text: str, spec: str) -> dict[str, str]:
-    settings: dict[str, str] = {}
-    for pair in _NEXT_SETTING.split(text) if text.strip() else []:
-        key, sign, value = pair.partition("=")
-        key = key.strip().replace("-", "_")
-        if not sign:
-            raise InputError(f"--method {spec}: write settings as key=value, as in memfree:n=6.")
-        if key in settings:
-            raise InputError(f"--method {spec}: '{key}' is given twice.")
-        settings[key] = value.strip()
-    return settings
-
-
-def _explain(error: ValidationError, kind: type[Method]) -> str:
-    problem = error.errors()[0]
-    key = ".".join(map(str, problem["loc"]))
-    if problem["type"] == "extra_forbidden":
-        return f"it has no setting '{key}'. It takes {', '.join(kind.model_fields) or 'none'}."
-    message = problem["msg"].removeprefix("Value error, ")
-    return f"{key}: {message}" if key else message
 
 
 def _load_class(target: str, spec: str) -> type[Method]:
