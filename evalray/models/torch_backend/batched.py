@@ -1,6 +1,6 @@
 """The fast path: every running stream advances in one call of the stock model."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -12,6 +12,7 @@ from torch import Tensor
 from evalray.models.contract import ScoreRequest
 from evalray.models.torch_backend.attention import Plan, Segment
 from evalray.models.torch_backend.cache import Scratch, SlotCache
+from evalray.models.torch_backend.prefixes import Ids, waves
 from evalray.models.torch_backend.runner import Stream
 
 # Architectures whose layers mix tokens in attention alone. Each is tested against `generate`.
@@ -51,7 +52,7 @@ class Budget:
 class _Origin:
     """One reading of a prompt, which several streams may have started from."""
 
-    length: int
+    ids: Ids
 
 
 @dataclass(frozen=True)
@@ -82,18 +83,18 @@ class BatchedRunner:
 
     def start(self, prompts: Sequence[tuple[int, ...]], width: int) -> tuple[list[Stream], Tensor]:
         self._reserve(len(prompts), _rounded(width))
+        running = {stream.state.ids: slot for slot, stream in enumerate(self._slots) if stream}
         rows = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-        origins = {prompt: _Origin(len(prompt)) for prompt in rows}
+        origins = {prompt: _Origin(prompt) for prompt in rows}
         streams = [Stream(len(prompt), rows[prompt], origins[prompt]) for prompt in prompts]
         slots = [self._seat(stream) for stream in streams]
         # Streams with the same prompt share one reading of it.
         read_into = {prompt: slots[prompts.index(prompt)] for prompt in rows}
-        work = [_Reading(rows[ids], ids, len(ids) - 1, slot) for ids, slot in read_into.items()]
-        logits = [part for _, part in self._read(work, self._cache, self.budget.read_tokens)]
+        logits = dict(self._read_prompts(read_into, running))
         for prompt, slot in zip(prompts, slots, strict=True):
             if slot != read_into[prompt]:
                 self._cache.copy(read_into[prompt], slot)
-        return streams, torch.cat(logits)
+        return streams, torch.cat([logits[read_into[prompt]] for prompt in rows])
 
     def advance(self, streams: Sequence[Stream], tokens: Sequence[int]) -> Tensor:
         seated = self._compact()
@@ -101,10 +102,9 @@ class BatchedRunner:
         lengths = [stream.length for stream in seated]
         eldest: dict[_Origin, int] = {}
         segments = [
-            Segment(
-                1, slot, stream.length, (eldest.setdefault(stream.state, slot), stream.state.length)
-            )
+            Segment(1, slot, stream.length, (eldest.setdefault(origin, slot), len(origin.ids)))
             for slot, stream in enumerate(seated)
+            for origin in [stream.state]
         ]
         plan = self._planner(segments, self._cache)
         logits = self._forward([next_token[stream] for stream in seated], lengths, plan)
@@ -147,6 +147,27 @@ class BatchedRunner:
                 yield part
                 if not is_open(reading.index):
                     break
+
+    def _read_prompts(
+        self, slots: dict[Ids, int], running: dict[Ids, int]
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each slot and its last logits. What another prompt has read already is copied."""
+        lenders = dict(running)
+        for wave in waves(slots, running):
+            borrowers: dict[tuple[int, int], list[int]] = defaultdict(list)
+            work = []
+            for loan in wave:
+                slot, length = slots[loan.ids], loan.length if loan.lender in lenders else 0
+                work.append(_Reading(slot, loan.ids, len(loan.ids) - 1, slot, length))
+                if length:
+                    borrowers[lenders[loan.lender], length].append(slot)
+            for (source, length), targets in borrowers.items():
+                self._cache.lend(source, targets, length)
+            logits = dict(self._read(work, self._cache, self.budget.read_tokens))
+            yield from logits.items()
+            # An overflow late in a prompt spreads to its start, through masked products.
+            spoilt = torch.cat(list(logits.values())).amax(1).isnan().tolist()
+            lenders |= {one.ids: one.slot for one, bad in zip(work, spoilt, strict=True) if not bad}
 
     def _read_in_rounds(
         self, work: Sequence[_Reading], size: int, is_open: Callable[[int], bool]

@@ -1,6 +1,7 @@
 """Keys and values in fixed slots, written in place."""
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 class SlotCache:
@@ -12,6 +13,8 @@ class SlotCache:
     def __init__(self, slots: int, width: int) -> None:
         self.slots, self.width = slots, width
         self.layers: dict[int, Tensor] = {}
+        # A plan may interleave this many positions, which can then be copied only together.
+        self.grain = 1
 
     def layer(self, index: int, like: Tensor) -> Tensor:
         if index not in self.layers:
@@ -22,6 +25,14 @@ class SlotCache:
     def copy(self, source: int, target: int) -> None:
         for layer in self.layers.values():
             layer[:, target] = layer[:, source]
+
+    def lend(self, source: int, targets: list[int], length: int) -> None:
+        """Begin the targets with the source's first `length` positions."""
+        length = -(-length // self.grain) * self.grain
+        for layer in self.layers.values():
+            start = layer[:, source, :, :length]
+            # A masked NaN, from the source's own tokens or the slot's last user, spoils a product.
+            layer[:, targets] = pad(start, (0, 0, 0, self.width - length))[:, None]
 
     def resize(self, slots: int, width: int, live: int) -> None:
         """Keep the first `live` slots. Layer by layer, so that memory never doubles."""

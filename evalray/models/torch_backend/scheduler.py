@@ -10,6 +10,7 @@ from torch import Tensor
 from evalray.models.contract import Score, ScoreRequest
 from evalray.models.job import Job
 from evalray.models.sampling import Choice, Chooser
+from evalray.models.torch_backend.prefixes import common_length, widest_first
 from evalray.models.torch_backend.runner import Runner, Stream
 from evalray.models.torch_backend.scoring import score
 
@@ -40,7 +41,8 @@ class TorchEngine:
             else:
                 families[job.request.prompt.ids].append(job)
         # Longest first: the cache is sized once, and neighbours have similar lengths.
-        self._waiting += sorted(families.values(), key=lambda family: -max(map(_width, family)))
+        prompts, widths = list(families), [max(map(_width, own)) for own in families.values()]
+        self._waiting += (families[prompts[index]] for index in widest_first(prompts, widths))
 
     def step(self) -> None:
         starting = self._admit()
@@ -90,8 +92,13 @@ class TorchEngine:
     def _admit(self) -> list[Job]:
         starting: list[Job] = []
         tokens = 0
-        while self._waiting and tokens < _START_TOKENS:
+        while self._waiting:
             family, busy = self._waiting[0], [*self._running, *starting]
+            ids = family[0].request.prompt.ids
+            shared = common_length(ids, busy[-1].request.prompt.ids) if busy else 0
+            # A prompt that is mostly its neighbour's joins it, as that may be gone a step later.
+            if tokens >= _START_TOKENS * (2 if 2 * shared > len(ids) else 1):
+                break
             count = len(family)
             while count and not self._fits([*busy, *family[:count]]):
                 count -= 1
@@ -100,7 +107,7 @@ class TorchEngine:
             # Alone, a job always gets its try; a family that can never fit goes in parts.
             count = max(count, 1)
             starting += family[:count]
-            tokens += len(family[0].request.prompt.ids)
+            tokens += len(ids) - shared
             del family[:count]
             if not family:
                 self._waiting.popleft()

@@ -39,6 +39,7 @@ class KernelPlan:
         assert cache.width % LANES == 0
         assert all(s.slot < cache.slots and s.start + s.count <= cache.width for s in segments)
         self._cache = cache
+        cache.grain = LANES
         firsts = accumulate((segment.count for segment in segments), initial=0)
         rows = [
             (first, s.count, s.slot, s.start, *(s.shares or (s.slot, 0)))
