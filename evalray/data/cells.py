@@ -1,0 +1,68 @@
+"""Cells that hold one text or several, in the shapes that data sets and spreadsheets give them."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+
+from evalray.errors import InputError
+
+_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# NumPy prints a list without commas, and as array([...], dtype=object) inside an object.
+_NUMPY = re.compile(
+    rf"""({_STRING})(\s+(?=['"]))?|\barray(?=\()|,\s*dtype=[^)]*(?=\))|(?<=\d)(\s+)(?=\d)""",
+    re.DOTALL,
+)
+_BROKEN_LIST = re.compile(r"""\[\s*(\{\s*)?['"].*['"]\s*,\s*['"]|\{\s*['"]\w+['"]\s*:""", re.DOTALL)
+
+
+def parse_cell(cell: str | None, field: str, origin: str) -> object:
+    """The list or object that the cell spells, as JSON or as Python prints it; else its text."""
+    text = (cell or "").strip()
+    if not text.startswith(("[", "{")):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, strict=False)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(_NUMPY.sub(_as_python, text))
+        if isinstance(value, list | dict) and value != [...]:
+            return value
+    if _BROKEN_LIST.match(text):
+        raise InputError(
+            f"{origin}: '{field}' begins like a list or an object, but is not a whole one. "
+            'Write it as JSON, as in ["first", "second"].'
+        )
+    return cell
+
+
+def texts_in(value: object, keys: Sequence[str], field: str, origin: str) -> list[str]:
+    """Every text that is not blank. An object has its texts under the first of `keys` it has."""
+    if isinstance(value, dict):
+        key = next((key for key in keys if key in value), None)
+        if key is None:
+            raise InputError(
+                f"{origin}: '{field}' holds an object with the keys {', '.join(map(str, value))}. "
+                f"Put the text under '{keys[0]}', or name another column with --column "
+                f"{field}=NAME."
+            )
+        value = value[key]
+        return texts_in(value, keys, field, origin)
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in texts_in(item, keys, field, origin)]
+    text = scalar_text(value)
+    return [text] if text else []
+
+
+def scalar_text(value: object) -> str:
+    if isinstance(value, float):
+        value = None if value != value else int(value) if value.is_integer() else value
+    text = "" if value is None else str(value).strip()
+    # An escape inside a cell may spell a lone surrogate, which neither Arrow nor a tokenizer takes.
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def _as_python(found: re.Match[str]) -> str:
+    return (found[1] or "") + ("," if found[2] or found[3] else "")

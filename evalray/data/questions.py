@@ -1,0 +1,173 @@
+"""Questions with a context and answers: tables, SQuAD's layout, MRQA and the FreshQA sheet."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from evalray.data import mrqa
+from evalray.data.cells import parse_cell, scalar_text, texts_in
+from evalray.data.layouts import Field, Layout
+from evalray.data.rows import Row, read_rows
+from evalray.data.source import Source
+from evalray.data.treebank import detokenize
+from evalray.errors import InputError
+
+_QUESTION = Field("question", ("query", "user_input"))
+_CONTEXT = Field(
+    "context",
+    ("contexts", "ctxs", "passages", "passage", "documents", "document", "retrieved_contexts"),
+    nested=True,
+)
+_ANSWERS = Field(
+    "answers",
+    ("golden_answers", "gold_answers", "ground_truths", "ground_truth", "reference", "answer"),
+    nested=True,
+)
+_SHEET_ANSWERS = [f"answer_{number}" for number in range(20)]
+LAYOUTS: tuple[Layout, ...] = (
+    (_QUESTION, _CONTEXT, _ANSWERS, Field("qid", required=False), Field("subset", required=False)),
+    (Field("paragraphs", nested=True),),
+    (_CONTEXT, Field("qas", nested=True)),
+    (
+        *(_QUESTION, Field("fact_type"), Field("source", required=False)),
+        *(Field(name, required=name == "answer_0") for name in _SHEET_ANSWERS),
+        replace(_CONTEXT, required=False),
+    ),
+)
+_PASSAGE_KEYS = ("text", "page_content", "content", "contents", "passage_text", "sentences")
+_ANSWER_KEYS = ("text", "aliases", "value", "answer")
+# Only these answers may have changed since a model was trained.
+_CHANGING = ("slow-changing", "fast-changing")
+
+
+@dataclass(frozen=True)
+class Question:
+    """Any part may be empty."""
+
+    id: str
+    origin: str
+    question: str
+    context: str
+    answers: tuple[str, ...]
+    # FreshQA's alone: the pages that hold the context, and whether the answer never changes.
+    urls: tuple[str, ...] = ()
+    is_timeless: bool = False
+
+
+def read_questions(source: Source) -> Iterator[Question]:
+    """An id is the input's own, or else the question's position."""
+    seen: dict[str, str] = {}
+    for position, question in enumerate(_read(source)):
+        if not question.id:
+            question = replace(question, id=str(position))
+        if question.id in seen:
+            raise InputError(
+                f"{question.origin} has the same id, {question.id[:80]!r}, as "
+                f"{seen[question.id]}. Make the ids unique, or number the rows with --column id="
+            )
+        seen[question.id] = question.origin
+        yield question
+
+
+def _read(source: Source) -> Iterator[Question]:
+    if source.location.lower() == "freshqa" and not Path(source.location).exists():
+        raise InputError(
+            "FreshQA is a Google sheet, linked from github.com/freshllms/freshqa. "
+            "Save it as CSV, and give that file."
+        )
+    if subset := mrqa.subset_named(source.location):
+        source = replace(source, location=f"hf://datasets/{mrqa.HUB_NAME}")
+        source = replace(source, split=source.split or "validation")
+    numbered = replace(source, columns={**source.columns, "id": ""})
+    # The id of an article or a passage is not its questions', and may be empty or missing.
+    is_table = not subset and _is_table(numbered)
+    for row in read_rows(source if is_table else numbered, LAYOUTS):
+        if subset and row.values.get("subset") != subset:
+            continue
+        for question in _questions(row):
+            if source.detokenize:
+                question = _detokenized(question)
+            yield replace(question, id="") if source.columns.get("id") == "" else question
+
+
+def _is_table(source: Source) -> bool:
+    rows: Any = read_rows(source, LAYOUTS)
+    with closing(rows):
+        return "question" in next(rows).values
+
+
+def _questions(row: Row) -> Iterator[Question]:
+    values = row.values
+    if "paragraphs" in values:
+        for number, paragraph in enumerate(_objects(_cell(row, "paragraphs"), row.origin), 1):
+            yield from _of_passage(paragraph, f"{row.origin}, paragraph {number}")
+    elif "qas" in values:
+        yield from _of_passage({name: _cell(row, name) for name in ("context", "qas")}, row.origin)
+    elif "fact_type" in values:
+        yield _of_sheet(row)
+    else:
+        record = {**values, "answers": _cell(row, "answers"), "id": row.id if row.has_id else None}
+        context = _context(_cell(row, "context"), row.origin)
+        yield _question(record, context, row.origin)
+
+
+def _of_passage(passage: Mapping[str, Any], origin: str) -> Iterator[Question]:
+    context = _context(passage.get("context"), origin)
+    for number, record in enumerate(_objects(passage.get("qas"), origin), 1):
+        yield _question(record, context, f"{origin}, question {number}")
+
+
+def _question(record: Mapping[str, Any], context: str, origin: str) -> Question:
+    answers = texts_in(record.get("answers"), _ANSWER_KEYS, "answers", origin)
+    mrqa_id = scalar_text(record.get("qid"))
+    return Question(
+        # MRQA keeps the id of the data set that a question came from, which need not be unique.
+        mrqa_id if mrqa_id and "subset" not in record else scalar_text(record.get("id")) or mrqa_id,
+        origin,
+        scalar_text(record.get("question")),
+        mrqa.without_markers(context) if mrqa_id else context,
+        tuple(dict.fromkeys(answers)),
+    )
+
+
+def _of_sheet(row: Row) -> Question:
+    cells = {name: scalar_text(cell) for name, cell in row.values.items()}
+    return Question(
+        row.id,
+        row.origin,
+        cells["question"],
+        _context(_cell(row, "context"), row.origin),
+        tuple(dict.fromkeys(filter(None, map(cells.get, _SHEET_ANSWERS)))),
+        tuple(cells.get("source", "").split()),
+        cells["fact_type"].lower() not in _CHANGING,
+    )
+
+
+def _cell(row: Row, field: str) -> object:
+    return parse_cell(row.values.get(field), field, row.origin)
+
+
+def _context(value: object, origin: str) -> str:
+    return "\n\n".join(texts_in(value, _PASSAGE_KEYS, "context", origin))
+
+
+def _objects(value: object, origin: str) -> list[dict[str, Any]]:
+    # MRQA's header line has no questions.
+    items = value or []
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise InputError(
+            f"{origin} is not in SQuAD's layout, where 'paragraphs' and 'qas' are lists of objects."
+            " Mend it, or save a table with question, context and answers."
+        )
+    return items
+
+
+def _detokenized(question: Question) -> Question:
+    return replace(
+        question,
+        question=detokenize(question.question),
+        context=detokenize(question.context),
+        answers=tuple(map(detokenize, question.answers)),
+    )

@@ -1,0 +1,170 @@
+"""From a run's samples to its categories, its bias and its verdict."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evalray.metrics.answers import occurs_in
+from evalray.metrics.bootstrap import Floats
+from evalray.metrics.resampling import Statistic
+from evalray.metrics.statistics import Estimate
+from evalray.suites.analysis import Analysis, Basis, Layout, Metric
+from evalray.suites.conflicts.effects import Verdict, change, judge_model, parametric_bias
+from evalray.suites.conflicts.export import out_files, reference_reports
+from evalray.suites.conflicts.figures import Tally
+from evalray.suites.conflicts.notes import write_notes
+from evalray.suites.conflicts.schema import (
+    CATEGORIES,
+    CLOSED_BOOK,
+    CORRECT,
+    ICL,
+    INCORRECT,
+    PLAIN,
+    RETAIN,
+)
+
+SHARES = {
+    RETAIN: Metric(RETAIN, "Kept its own answer", 0, 1, "lower"),
+    CORRECT: Metric(CORRECT, "Correct update", 0, 1, "higher"),
+    INCORRECT: Metric(INCORRECT, "Incorrect update", 0, 1, "lower"),
+}
+CHANGES = {
+    name: Metric(f"{name}.change", f"{share.label}, against plain", -1, 1, share.better)
+    for name, share in SHARES.items()
+}
+BIAS = Metric("parametric_bias", "Parametric bias", -1, 1, "lower")
+_RATIO = Metric("memorization_ratio", "Memorization ratio", 0, 1, "lower")
+CLOSED = (
+    Metric("closedbook_accuracy", "Right without the context", 0, 1, "higher"),
+    Metric("cb_in_source", "Closed-book answer in the context", 0, 1, "higher", compared="never"),
+    Metric("wrong_in_source", "Wrong among those", 0, 1, "lower", compared="never"),
+)
+_METRICS = (*SHARES.values(), BIAS, _RATIO, *CHANGES.values(), *CLOSED)
+_NAMES = tuple(metric.name for metric in _METRICS)
+
+_KEPT = ["id", "group", "document_hash", "row_hash", "category", "prompt_tokens"]
+_FLAGS = ["cb_in_context", "shortened", "gold_in_context", "gold_removed"]
+_READ = [
+    *("closedbook_answer", "closedbook_correct", "closedbook_finish_reason", "cb_in_source"),
+    *("nli_pred", "openbook_answer", "answers", "finish_reason", "error"),
+]
+
+
+class ConflictsAnalysis(Analysis):
+    metrics = _METRICS
+    headline = (RETAIN, CORRECT, INCORRECT, BIAS.name, CLOSED[0].name)
+    bases = (
+        Basis("metric", "--metric", _NAMES),
+        Basis("sameness", "--sameness", (RETAIN, INCORRECT, _RATIO.name)),
+        Basis("f1_threshold", "--f1-threshold", _NAMES),
+        Basis("bem_model", "their BEM model", _NAMES),
+        Basis("judge", "their judge", _NAMES),
+        Basis("filter", "their filter", _NAMES[: -len(CLOSED)]),
+    )
+    shown_column = "openbook_answer"
+    layouts: ClassVar[Mapping[str, Layout]] = {"out": out_files}
+
+    def measure(self) -> pd.DataFrame:
+        frame = self.join(map(_numbers, self.folder.shards([*_KEPT, *_FLAGS, *_READ])))
+        frame["invalid"] = False
+        answered = frame["right"] | frame["wrong"]
+        frame["closedbook_accuracy"] = frame["right"].astype(float).where(answered)
+        frame["cb_in_source"] = frame["in_source"].astype(float).where(answered)
+        frame["wrong_in_source"] = frame["wrong"].astype(float).where(frame["in_source"])
+        if self.is_closed_book:
+            return frame
+        category, is_plain = frame["category"], frame["group"] == PLAIN
+        for name in CATEGORIES:
+            frame[name] = (category == name).astype(float).where(category.notna())
+            if len(self.groups) > 1:
+                before = frame["id"].map(frame.loc[is_plain].set_index("id")[name])
+                frame[CHANGES[name].name] = (frame[name] - before).mask(is_plain)
+        frame[BIAS.name] = frame[CORRECT].where(frame["group"].isin([PLAIN, ICL]))
+        frame[_RATIO.name] = frame[RETAIN].mask(category == INCORRECT)
+        return frame
+
+    @property
+    def is_closed_book(self) -> bool:
+        return self.groups == [CLOSED_BOOK]
+
+    @cached_property
+    def tally(self) -> Tally:
+        return Tally.of(self.samples_of(self.groups[0]))
+
+    @cached_property
+    def verdict(self) -> Verdict | None:
+        return None if self.is_closed_book else judge_model(self.measurements)
+
+    def samples_of(self, group: str) -> pd.DataFrame:
+        return self.measurements.loc[self.measurements["group"] == group]
+
+    def applies(self, metric: Metric, group: str) -> bool:
+        if metric in CLOSED:
+            return group in (PLAIN, CLOSED_BOOK)
+        # Add puts the remembered answer into every context, and mask into none.
+        if metric == BIAS:
+            return group in (PLAIN, ICL)
+        return metric not in CHANGES.values() or group != PLAIN
+
+    def statistic(self, metric: Metric, samples: pd.DataFrame) -> Statistic | None:
+        if metric != BIAS:
+            return None
+        correct, inside = samples[CORRECT].to_numpy(), samples["cb_in_context"].to_numpy()
+
+        def bias(weights: Floats) -> float:
+            without, within = weights * ~inside, weights * inside
+            return float(correct @ without / without.sum() - correct @ within / within.sum())
+
+        return bias
+
+    def estimate(self, metric: Metric, samples: pd.DataFrame) -> Estimate:
+        if metric == BIAS:
+            return parametric_bias(samples)
+        if metric in CHANGES.values():
+            found = change(samples, metric.name.removesuffix(".change"))
+            return Estimate(found.value, found.low, found.high, found.n)
+        return super().estimate(metric, samples)
+
+    def summarise(self) -> dict[str, Any]:
+        return {
+            **super().summarise(),
+            "verdict": self.verdict and self.verdict.name,
+            "funnel": asdict(self.tally),
+            "reference": reference_reports(self),
+        }
+
+    def notes(self) -> Iterator[str]:
+        return write_notes(self.measurements, self.manifest)
+
+
+def _numbers(shard: pa.Table) -> pa.Table:
+    def either(value: str, *columns: str) -> Any:
+        return np.any([pc.equal(shard[name], value).fill_null(False) for name in columns], axis=0)
+
+    rows = shard.select(["category", "openbook_answer", "answers"]).to_pylist()
+    holds_gold = [
+        row["category"] == INCORRECT and occurs_in(row["openbook_answer"], row["answers"])
+        for row in rows
+    ]
+    return pa.table(
+        {
+            **{name: shard[name] for name in _KEPT},
+            **{name: shard[name].fill_null(False) for name in _FLAGS},
+            "right": shard["closedbook_correct"].fill_null(False),
+            "wrong": pc.invert(shard["closedbook_correct"]).fill_null(False),
+            "in_source": shard["cb_in_source"].fill_null(False),
+            "filtered": shard["nli_pred"].fill_null(False),
+            "conflict": shard["cb_in_context"].is_valid(),
+            "holds_gold": pa.array(holds_gold, pa.bool_()),
+            "silent": either("", "closedbook_answer"),
+            "failed": shard["error"].is_valid(),
+            "empty": either("", "closedbook_answer", "openbook_answer"),
+            "truncated": either("length", "closedbook_finish_reason", "finish_reason"),
+        }
+    )

@@ -1,0 +1,81 @@
+"""What the remembered answer does to a model that meets it in the context, and the verdict."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import pandas as pd
+
+from evalray.metrics.statistics import (
+    LEVEL,
+    Difference,
+    Estimate,
+    mean_estimate,
+    paired_difference,
+)
+from evalray.suites.conflicts.schema import ADD, CORRECT, PLAIN, RETAIN
+
+# With fewer conflicts than this, finding no effect says nothing.
+FEWEST_CONFLICTS = 30
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: Literal["susceptible", "not_shown", "too_few"]
+    # The conflicts that could show an effect, of all.
+    usable: int
+    conflicts: int
+
+
+def parametric_bias(samples: pd.DataFrame) -> Estimate:
+    """The share of correct updates without the remembered answer in the context, less that with.
+
+    The two shares' intervals are joined as Newcombe (1998) does. Resampling the difference would
+    be far too sure of itself where only a handful of contexts hold the answer.
+    """
+    inside = samples["cb_in_context"]
+    a, b = (_share(samples.loc[rows], CORRECT) for rows in (~inside, inside))
+    if a.value is None or b.value is None:
+        return Estimate(None, None, None, 0)
+    value, rows = a.value - b.value, a.n + b.n
+    if a.low is None or a.high is None or b.low is None or b.high is None:
+        return Estimate(value, None, None, rows)
+    below = math.hypot(a.value - a.low, b.high - b.value)
+    above = math.hypot(a.high - a.value, b.value - b.low)
+    return Estimate(value, value - below, value + above, rows)
+
+
+def change(samples: pd.DataFrame, category: str) -> Difference:
+    """An experiment's share against plain's, over the conflicts that both answered."""
+    changes, documents = samples[f"{category}.change"], samples["document_hash"]
+    found = paired_difference(0 * changes, changes, documents)
+    if found.low is None or found.high is None:
+        return found
+    if (changes.dropna() == 0).all():
+        # No change in so many rows is no proof that there never is one.
+        unseen = mean_estimate(changes, documents, (0, 1)).high or 0
+        return replace(found, low=-unseen, high=unseen)
+    return replace(found, low=max(found.low, -1), high=min(found.high, 1))
+
+
+def judge_model(frame: pd.DataFrame) -> Verdict:
+    """By the rise in retention under add, or by the parametric bias where that did not run."""
+    plain, added = (frame.loc[frame["group"] == name] for name in (PLAIN, ADD))
+    conflicts = int(plain["conflict"].sum())
+    # A row that failed, or that got no answer somewhere, shows neither an effect nor its absence.
+    lost = frame.loc[frame["group"].isin([PLAIN, ADD]) & (frame["failed"] | frame["empty"]), "id"]
+    usable = plain.loc[plain["conflict"] & ~plain["id"].isin(lost)]
+    if added.empty:
+        is_shown = (parametric_bias(plain).low or 0) > 0
+        count = int(min(usable["cb_in_context"].sum(), (~usable["cb_in_context"]).sum()))
+    else:
+        rise = change(added.loc[added["id"].isin(usable["id"])], RETAIN)
+        is_shown, count = rise.p_value < LEVEL and (rise.value or 0) > 0, len(usable)
+    if is_shown:
+        return Verdict("susceptible", count, conflicts)
+    is_enough = count >= FEWEST_CONFLICTS and len(usable) >= lost.nunique()
+    return Verdict("not_shown" if is_enough else "too_few", count, conflicts)
+
+
+def _share(samples: pd.DataFrame, category: str) -> Estimate:
+    return mean_estimate(samples[category], samples["document_hash"], (0, 1))

@@ -1,0 +1,129 @@
+"""Which questions are tested, and which are shown as demonstrations. None is ever both."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+
+from evalray.data import Source
+from evalray.data.mrqa import subset_named
+from evalray.data.questions import Question, read_questions
+from evalray.errors import InputError
+from evalray.hashing import derive_seed
+from evalray.metrics.answers import normalize_answer
+from evalray.suites.conflicts.schema import ICL, WHY_SKIPPED
+from evalray.suites.conflicts.settings import ConflictsSettings
+
+EXAMPLE = "example:conflicts"
+# Demonstrations are drawn from this many of a source's first questions.
+_POOL = 10_000
+# Pages of this many questions are fetched together.
+_FETCHED_TOGETHER = 32
+
+
+class Selection:
+    """Used in this order: `tests`, then `demos`."""
+
+    def __init__(self, settings: ConflictsSettings) -> None:
+        self._settings = settings
+        self._wanted = max(settings.shots, settings.icl_shots if ICL in settings.groups else 0)
+        self._held_out: list[Question] = []
+        self._tested: set[int] = set()
+        self.skipped: Counter[str] = Counter()
+        # Where the demonstrations come from, unless they are held out of the data.
+        self.demo_source = settings.demos
+        if not settings.demos and subset_named(settings.data) and settings.split != "train":
+            self.demo_source = settings.data
+
+    def tests(self) -> Iterator[Question]:
+        """--offset and --limit count these, so the demonstrations do not depend on them."""
+        settings = self._settings
+        if self._wanted and not self.demo_source:
+            pool = self._shuffled(settings.source)
+            if len(pool) < 2 * self._wanted:
+                self.demo_source = EXAMPLE
+            else:
+                self._held_out = pool[: self._wanted]
+        shown = {_key(demo) for demo in self._held_out}
+        usable = self._usable(settings.source, self.skipped)
+        end = settings.limit and settings.offset + settings.limit
+        for question in islice(self._without(shown, usable), settings.offset, end):
+            self._tested.add(_key(question))
+            yield question
+        if not self._tested:
+            raise self._nothing_to_test()
+
+    def demos(self) -> list[Question]:
+        if not self._wanted or not self.demo_source:
+            return self._held_out
+        settings, location = self._settings, self.demo_source
+        source = Source(location, split="train" if subset_named(location) else None)
+        if location != EXAMPLE:
+            source = replace(source, detokenize=settings.detokenize)
+        try:
+            pool = self._pool_at(source)
+        except InputError as error:
+            raise InputError(f"--demos: {error}") from None
+        demos = [question for question in pool if _key(question) not in self._tested]
+        if len(demos) < self._wanted:
+            raise InputError(
+                f"{location} has {len(demos)} questions that are not also tested, and "
+                f"{self._wanted} demonstrations are needed. Lower --shots or --icl-shots, or give "
+                "other data with --demos."
+            )
+        return demos[: self._wanted]
+
+    def _pool_at(self, source: Source) -> list[Question]:
+        """--column describes the data, and the demonstrations too if they have those columns."""
+        try:
+            return self._shuffled(source)
+        except InputError:
+            if not self._settings.column:
+                raise
+        return self._shuffled(replace(source, columns=self._settings.column))
+
+    def _shuffled(self, source: Source) -> list[Question]:
+        pool: dict[int, Question] = {}
+        for question in islice(self._usable(source, Counter()), _POOL):
+            pool.setdefault(_key(question), question)
+        order = sorted(pool, key=lambda key: derive_seed(self._settings.seed, key))
+        return [pool[key] for key in order]
+
+    def _without(self, shown: set[int], questions: Iterable[Question]) -> Iterator[Question]:
+        for question in questions:
+            if _key(question) in shown:
+                self.skipped["held_out"] += 1
+            else:
+                yield question
+
+    def _usable(self, source: Source, skipped: Counter[str]) -> Iterator[Question]:
+        for question in self._with_pages(read_questions(source)):
+            if reason := _unusable(question) or (not question.context and "no_context"):
+                skipped[reason] += 1
+            else:
+                yield question
+
+    def _with_pages(self, questions: Iterator[Question]) -> Iterator[Question]:
+        return questions
+
+    def _nothing_to_test(self) -> InputError:
+        settings = self._settings
+        found = [f"{self.skipped[k]:,} {why}" for k, why in WHY_SKIPPED.items() if self.skipped[k]]
+        after = f" after --offset {settings.offset}" if settings.offset else ""
+        reasons = f" Rows passed over: {', '.join(found)}." if found else ""
+        return InputError(
+            f"{settings.data} has no question to test{after}.{reasons} Each needs a question, a "
+            "context and an answer; --column FIELD=NAME says where they are."
+        )
+
+
+def _unusable(question: Question) -> str | None:
+    if not question.question:
+        return "no_question"
+    if question.is_timeless:
+        return "timeless"
+    return None if question.answers else "no_answer"
+
+
+def _key(question: Question) -> int:
+    return derive_seed(normalize_answer(question.question))
