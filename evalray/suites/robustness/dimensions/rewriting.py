@@ -4,14 +4,15 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from evalray.models.classifier import find_auxiliary
 from evalray.suites.robustness.dimensions.base import Choose, Dimension, Request, Variant
 from evalray.suites.robustness.dimensions.text import Example
-from evalray.suites.robustness.dimensions.toolbox import Toolbox, find_model
+from evalray.suites.robustness.dimensions.toolbox import Toolbox
 
 
 class EmbeddingDimension(Dimension):
     def check(self, corpus: Sequence[str]) -> dict[str, Any]:
-        self._checkpoint = find_model(self.options.encoder, "--encoder")
+        self._checkpoint = find_auxiliary(self.options.encoder, "--encoder")
         return {"encoder": self._checkpoint.revision}
 
     def load(self, toolbox: Toolbox) -> None:

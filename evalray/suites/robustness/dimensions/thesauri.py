@@ -1,0 +1,177 @@
+"""Where synonyms come from: WordNet, HowNet, or the user's table."""
+
+import contextlib
+import csv
+import hashlib
+import io
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
+
+from evalray.data.decoding import decode
+from evalray.errors import InputError
+from evalray.hashing import digest
+from evalray.suites.robustness.dimensions.lexicon import resources, wordnet
+
+_HOWNET_CLASSES = {"noun": "NOUN", "verb": "VERB", "adj": "ADJ", "adv": "ADV"}
+_HEADINGS = ("word", "term", "lemma", "source")
+
+
+class Thesaurus(Protocol):
+    """Pickles small, unless it is a table, and loads at its first use."""
+
+    name: str
+    identity: Any
+
+    def synonyms(self, lemma: str, word_class: str) -> Sequence[str]: ...
+
+
+class WordNet:
+    name = "wordnet"
+
+    def __init__(self, senses: int) -> None:
+        self._senses = senses
+        self.identity = {"senses": senses} | resources("wordnet.tsv.gz")
+
+    def synonyms(self, lemma: str, word_class: str) -> Sequence[str]:
+        # The shared sense must be common for both: "bum" is rarely read as "cheap".
+        return [
+            other
+            for other in self._common(lemma, word_class)
+            if lemma in self._common(other, word_class)
+        ]
+
+    def _common(self, lemma: str, word_class: str) -> list[str]:
+        senses = wordnet(lemma, word_class).senses[: self._senses]
+        return [other for sense in senses for other in sense]
+
+
+class HowNet:
+    """Words with the same sememes, from the data that OpenHowNet has downloaded."""
+
+    name = "hownet"
+
+    def __init__(self) -> None:
+        if not self.is_installed():
+            raise InputError(
+                "--synonyms hownet needs OpenHowNet and its data. Run `pip install OpenHowNet` and "
+                "`python -c 'import OpenHowNet; OpenHowNet.download()'`, or drop the flag."
+            )
+        with self._data().open("rb") as file:
+            self.identity = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        self._groups: dict[tuple[str, str], list[set[str]]] | None = None
+
+    @staticmethod
+    def _data() -> Path:
+        return Path.home() / ".openhownet/resources/HowNet_dict_complete"
+
+    @classmethod
+    def is_installed(cls) -> bool:
+        return find_spec("OpenHowNet") is not None and cls._data().is_file()
+
+    def synonyms(self, lemma: str, word_class: str) -> Sequence[str]:
+        if self._groups is None:
+            self._groups = self._read()
+        return sorted(set().union(*self._groups.get((lemma, word_class), ())))
+
+    def _read(self) -> dict[tuple[str, str], list[set[str]]]:
+        # It prints its progress, and its errors in place of raising them.
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            try:
+                from OpenHowNet import HowNetDict
+
+                senses = HowNetDict().get_all_senses()
+            except (ImportError, AttributeError) as error:
+                raise InputError(
+                    f"HowNet does not load in this worker: {printed.getvalue().strip() or error} "
+                    "Install it on every node, or pass --synonyms wordnet."
+                ) from error
+        meanings: dict[tuple[str, frozenset[Any]], set[str]] = defaultdict(set)
+        groups = defaultdict(list)
+        for sense in senses:
+            word, word_class = sense.en_word.strip(), _HOWNET_CLASSES.get(sense.en_grammar)
+            if word_class and sense.sememes and word.isalpha() and word.islower():
+                group = meanings[word_class, frozenset(one.en_zh for one in sense.sememes)]
+                group.add(word)
+                groups[word, word_class].append(group)
+        return groups
+
+
+class Table:
+    """A word and its synonyms on each line, or a JSON object from words to lists."""
+
+    name = "table"
+
+    def __init__(self, location: str) -> None:
+        self.words: dict[str, list[str]] = {}
+        for row in _rows(read_text(location, "--synonyms"), location):
+            word, *others = [cell.strip() for cell in row] or [""]
+            others = [one for one in others if len(one.split()) == 1 and one != word]
+            if len(word.split()) == 1 and others:
+                self.words.setdefault(word.lower(), []).extend(others)
+        if not self.words:
+            raise InputError(
+                f"--synonyms {location} has no word with a one-word synonym. Write a word and its "
+                "synonyms on each line, with tabs or commas between them."
+            )
+        self.identity = digest(self.words)
+
+    def synonyms(self, lemma: str, word_class: str) -> Sequence[str]:
+        return self.words.get(lemma, ())
+
+
+def find_thesauri(given: Sequence[str], senses: int) -> list[Thesaurus]:
+    names = given or ["wordnet", *["hownet"] * HowNet.is_installed()]
+    return [
+        WordNet(senses) if name == "wordnet" else HowNet() if name == "hownet" else Table(name)
+        for name in dict.fromkeys(names)
+    ]
+
+
+def read_text(location: str, flag: str) -> str:
+    try:
+        with Path(location).expanduser().open("rb") as file:
+            text = "".join(decode(file, location, None))
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {flag} {location}: {error.strerror}. Give the path of a text file."
+        ) from None
+    if "\0" in text:
+        raise InputError(f"{flag} {location} is not plain text. Save it as CSV or text in UTF-8.")
+    return text
+
+
+def _rows(text: str, location: str) -> Iterator[list[str]]:
+    if text.lstrip().startswith(("{", "[")):
+        yield from _json_rows(text, location)
+        return
+    lines = [
+        line for line in text.split("\n") if line.strip() and not line.startswith(("#", "sep="))
+    ]
+    for number, line in enumerate(lines):
+        # One cell may list all the synonyms, so every delimiter splits, quoted or not.
+        cells = next(csv.reader([line.replace("\t", ",").replace(";", ",")], skipinitialspace=True))
+        row = [part for cell in cells for part in cell.split(",")]
+        is_heading = row[0].strip().lower() in _HEADINGS and "synonym" in line.lower()
+        if number or not is_heading:
+            yield row
+
+
+def _json_rows(text: str, location: str) -> Iterator[list[str]]:
+    advice = 'Write one JSON object, as in {"film": ["movie", "picture"]}.'
+    try:
+        table = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"--synonyms {location}, line {error.lineno}: {error.msg}. {advice}"
+        ) from None
+    if not isinstance(table, dict):
+        raise InputError(f"--synonyms {location} holds a list. {advice}")
+    for word, others in table.items():
+        row = [word, *(others if isinstance(others, list) else [others])]
+        if not all(isinstance(one, str) for one in row):
+            raise InputError(f"--synonyms {location}: the entry '{word}' is not words. {advice}")
+        yield row
