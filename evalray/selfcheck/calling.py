@@ -1,6 +1,7 @@
 """Between a caller's arguments and a scorer: devices, checks, errors and warnings."""
 
 import re
+import threading
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -74,7 +75,9 @@ def shelf_on(owner: object, device: object) -> Iterator[Shelf]:
 
         place = torch.cuda.device(int(index or 0))
     shelf = Shelf("cuda" if kind == "cuda" else "cpu")
-    weakref.finalize(owner, shelf.close)
+    # Not in the collecting thread, which may be the very one that closing waits for.
+    closer = threading.Thread(target=shelf.close, daemon=False)
+    weakref.finalize(owner, closer.start).atexit = False
     with place:
         yield shelf
 

@@ -54,6 +54,12 @@ class SelfCheckAPIPrompt(Prompting):
             scorer.find(Access(concurrency=concurrency, retries=retries, api_key=api_key))
             super().__init__(scorer, scorer.asker(shelf))
 
+    def __setattr__(self, name: str, value: object) -> None:
+        # It would be ignored, and the texts would go to a server that the caller did not mean.
+        if name == "client":
+            raise ArgumentError("There is no client to replace. Give base_url and api_key.")
+        super().__setattr__(name, value)
+
     def completion(self, prompt: str) -> str:
         with about(self):
             (reply,) = self._asker.ask([prompt])

@@ -11,8 +11,15 @@ from evalray.suites.selfcheck.scorers.base import Compute, Passage, Scorer, Scor
 
 
 def load_nli(spec: NliSpec, shelf: Shelf) -> Nli:
-    key = (Nli, spec.classifier.checkpoint.weights)
-    return shelf.get(key, lambda: spec.load(shelf.device, shelf.threads))
+    from evalray.models import deberta
+
+    def load() -> Nli:
+        nli = spec.load(shelf.device, shelf.threads)
+        if deberta.suits(nli.classifier.network):
+            nli.classifier.network = deberta.LeanDeberta(nli.classifier.network)
+        return nli
+
+    return shelf.get((Nli, spec.classifier.checkpoint.weights), load)
 
 
 class NliScorer(Scorer):

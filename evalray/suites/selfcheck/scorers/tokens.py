@@ -28,7 +28,7 @@ def tokens_of(generation: Generation, prompt: Prompt, tokenizer: Tokenizer) -> T
         texts.append(text)
     first = 0
     if generation.thinking is not None and (closed := "".join(texts).find(CLOSE)) >= 0:
-        first = bisect_right(list(accumulate(map(len, texts))), closed + len(CLOSE))
+        first = bisect_left(list(accumulate(map(len, texts))), closed + len(CLOSE)) + 1
     top = tuple(tuple(one.values()) for one in generation.top_logprobs[first : len(ids)])
     return Tokens(tuple(texts[first:]), generation.logprobs[first : len(ids)], top)
 

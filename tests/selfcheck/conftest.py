@@ -1,0 +1,3 @@
+from tests.suites.selfcheck.scorers.support import models
+
+__all__ = ["models"]
