@@ -22,8 +22,10 @@ from pathlib import Path
 
 TABLES = Path(__file__).parents[1] / "evalray/suites/robustness/dimensions/tables"
 WORD_CLASSES = {"noun": "NOUN", "verb": "VERB", "adj": "ADJ", "adv": "ADV"}
-_PLAIN_WORD = re.compile(r"[a-z]+(-[a-z]+)*")
+_PLAIN_WORD = re.compile(r"[a-z]{2,}(-[a-z]+)*")
 NEAREST = 20
+# A sense is rare below this share of a word's uses in the corpus that WordNet counted.
+RARE = 0.15
 
 # Digits and signs, then Cyrillic, Greek and other letters of the same shape.
 HOMOGLYPHS = (
@@ -87,8 +89,19 @@ def _records(path: Path) -> Iterator[list[str]]:
     return (line.partition("|")[0].split() for line in lines if not line.startswith(" "))
 
 
-def wordnet(folder: Path) -> Iterator[str]:
+def sense_counts(folder: Path) -> dict[tuple[str, str], Counter[int]]:
+    counts: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
+    for key, sense, count in _records(folder / "cntlist.rev"):
+        word, _, rest = key.partition("%")
+        # The fifth kind is an adjective that hangs on another.
+        word_class = ("NOUN", "VERB", "ADJ", "ADV", "ADJ")[int(rest[0]) - 1]
+        counts[word, word_class][int(sense) - 1] += int(count)
+    return counts
+
+
+def wordnet(folder: Path, known: set[str]) -> Iterator[str]:
     """Word, class, the synonyms of each sense from the commonest down, and antonyms."""
+    counts = sense_counts(folder)
     for suffix, word_class in WORD_CLASSES.items():
         members, links = {}, []
         for offset, _, _, count, *rest in _records(folder / f"data.{suffix}"):
@@ -105,11 +118,22 @@ def wordnet(folder: Path) -> Iterator[str]:
         for offset, source, other, target in links:
             antonyms[members[offset][source - 1]].add(members[other][int(target, 16) - 1])
         for word, _, count, *rest in _records(folder / f"index.{suffix}"):
-            # A sense in which the word has a capital is a name.
-            senses = [members[at] for at in rest[-int(count) :] if word in members[at]]
-            synonyms = [_plain(other for other in sense if other != word) for sense in senses]
+            uses = counts[word, word_class]
+            senses = [
+                members[at]
+                for sense, at in enumerate(rest[-int(count) :])
+                # A sense in which the word has a capital is a name.
+                if word in members[at] and uses[sense] >= RARE * uses.total()
+            ]
+            # The pronouncing dictionary lacks what no reader knows, such as "hebdomad".
+            synonyms = [
+                _plain(one for one in sense if one != word and known.issuperset(one.split("-")))
+                for sense in senses
+            ]
             opposites = _plain(sorted(antonyms[word]))
-            if _PLAIN_WORD.fullmatch(word) and (any(synonyms) or opposites):
+            # That "entertaining" is an adjective is worth knowing, though it has no synonym.
+            is_participle = word_class == "ADJ" and word.endswith(("ing", "ed"))
+            if _PLAIN_WORD.fullmatch(word) and (any(synonyms) or opposites or is_participle):
                 yield "\t".join([word, word_class, "|".join(synonyms).rstrip("|"), opposites])
 
 
@@ -141,8 +165,9 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=TABLES)
     given = parser.parse_args()
     write(given.output / "glyphs.json", [json.dumps(glyphs(), ensure_ascii=False)])
-    write(given.output / "wordnet.tsv.gz", wordnet(given.wordnet))
-    write(given.output / "homophones.txt.gz", homophones())
+    sounds = list(homophones())
+    write(given.output / "homophones.txt.gz", sounds)
+    write(given.output / "wordnet.tsv.gz", wordnet(given.wordnet, set(" ".join(sounds).split())))
     write(given.output / "stop_words.txt", sorted(ENGLISH_STOP_WORDS))
 
 

@@ -75,7 +75,9 @@ def pattern_rewrites(sentence: Sentence) -> Iterator[tuple[str, str]]:
         return
     if (fronted := _FRONTED.match(body)) and body[fronted.end() :].startswith(","):
         rest = body[fronted.end() + 1 :].strip()
-        if _is_clause(rest) and not _LINKS.search(rest):
+        # In "in an effort, I suspect, to please", the phrase goes on after the aside.
+        is_aside = "," in rest and len(rest.partition(",")[0].split()) < 3
+        if _is_clause(rest) and not is_aside and not _LINKS.search(rest):
             yield sentence.join(rest, COMMA, sentence.inside(fronted[0])), "move"
         return
     if len(sides := _BUT.split(body)) == 2:

@@ -58,6 +58,10 @@ def wordnet(lemma: str, word_class: str) -> Entry:
     return Entry([_listed(sense) for sense in senses.split("|")], _listed(antonyms))
 
 
+def is_adjective(participle: str) -> bool:
+    return (participle, "ADJ") in _wordnet()
+
+
 def _listed(words: str) -> list[str]:
     return words.split(",") if words else []
 

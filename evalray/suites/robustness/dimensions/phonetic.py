@@ -42,7 +42,7 @@ _RESPELLINGS = {
     "oa": "oe ow",
     "oi": "oy",
     "oy": "oi",
-    r"oo(?!r)": "u ou",
+    r"oo(?!r)": "u",
     r"ou(?=nd|nt|t|d)": "ow",
     r"ow(?=n|d|er)": "ou",
     r"C(ow)\b": "oe",
@@ -58,13 +58,14 @@ _RESPELLINGS = {
     r"(?<=C)[eiu](?=r(?:[^aeiouyr]|\b))": "e i u",
     r"VC+([eo]r)\b": "ar er or",
     r"[bcdfgkpt](le)s?\b": "el ul",
-    r"(?<=[^s])tion": "shun shon sion",
+    r"(?<=[^s])tion": "shun shon",
     r"VC+(ous)": "us ess",
     r"[aeiouy]C+(ure)\b": "ur",
     r"[aeiouy]C+iv(e)\b": "",
     r"(?<=C)e(?=d\b)": "",
     # A vowel after the first syllable is often unstressed, unless a silent e makes it long.
-    r"[aeiouy]C+([aeiou])(?=C)(?!Ce[sd]?\b|[sdw]\b|ng|gh)": "a e i",
+    r"[aeiouy]C+([aio])(?=C)(?!Ce[sd]?\b|[sdw]\b|ng|gh|ss|ct|ll|Cion)": "e",
+    r"[aeiouy]C+(e)(?=C)(?!Ce[sd]?\b|[sdw]\b|ng|gh|ss|ct|ll|Cion)": "a i",
 }
 _RULES = [
     (re.compile(f"(?=({expanded}))"), new.split(" "))
@@ -73,7 +74,7 @@ _RULES = [
 ]
 _DOUBLED = re.compile(r"([bdfglmnprstz])\1")
 # After a single vowel, and not before an e, i or y that may make that vowel long.
-_SINGLE = re.compile(r"(?<![aeiou])[aeiou]([bdfglmnprt])(?![eiy]|\1|h)")
+_SINGLE = re.compile(r"(?<![aeiou])[aeiou]([bdfglmnprt])(?![eiyh]|\1|(?<=n)[gk]|(?<=ed)\b)")
 
 
 class Phonetic(EditDimension):

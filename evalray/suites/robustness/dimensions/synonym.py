@@ -8,6 +8,7 @@ from evalray.suites.robustness.dimensions.lexicon import (
     antonyms_of,
     class_of,
     inflected,
+    is_adjective,
     is_negation,
     lemma_of,
     resources,
@@ -20,6 +21,7 @@ from evalray.suites.robustness.dimensions.toolbox import Toolbox
 
 # Their synonyms cannot stand where they stand: "does" is not "performs" in "it does work".
 _AUXILIARIES = ("be", "do", "have")
+_PERFECT = ("have", "has", "had", "having", "'ve")
 
 
 class Synonym(EditDimension):
@@ -52,6 +54,9 @@ class Synonym(EditDimension):
         word = core.lower()
         if not tag or word in stop_words() or is_negation(word):
             return []
+        # "Entertaining" is seldom the verb, whose synonyms are "harbouring" and "nursing".
+        if tag in ("VBG", "VBN") and is_adjective(word) and before.lower() not in _PERFECT:
+            tag = "JJ"
         found = []
         for thesaurus in self._thesauri:
             words = [

@@ -17,7 +17,7 @@ from evalray.suites.robustness.dimensions.text import Example
 _PARSED_CHARACTERS = 50_000
 _CLITIC = re.compile(r"['’](s|re|ve|d|ll|m)|ca|wo", re.IGNORECASE)
 _BEFORE_NOUNS = ("a", "an", "the", "its", "his", "their", "my", "your", "our", "every")
-_BEFORE_VERBS = ("i", "we", "they", "n't", "will", "would", "can", "could", "should", "may")
+_BEFORE_VERBS = ("i", "we", "they", "who", "n't", "will", "would", "can", "could", "should", "may")
 
 
 def check_tagger(parser: str | None) -> dict[str, Any]:
@@ -64,16 +64,19 @@ def lexicon_tags(example: Example) -> list[str]:
     cores = example.cores
     # Capitals say nothing of names in a text that is shouted.
     shown: Sequence[str] = [core.lower() for core in cores] if example.text.isupper() else cores
-    tags, previous = [], ""
+    tags: list[str] = []
+    previous = ""
     for word, core in zip(example.words, shown, strict=True):
         starts_sentence = previous[-1:] in ".!?:"
         tag = parser.find_tags([core] if starts_sentence else ["", core])[-1][1] if core else ""
         if _CLITIC.fullmatch(word):
             tag = ""
-        elif previous in _BEFORE_NOUNS and tag in ("VB", "VBP", "VBZ"):
+        elif tag in ("VB", "VBP", "VBZ") and (
+            previous in _BEFORE_NOUNS or (tag == "VB" and tags[-1:] == ["JJ"])
+        ):
             tag = "NNS" if tag == "VBZ" else "NN"
         elif previous in _BEFORE_VERBS and tag == "NN" and forms_of(core.lower(), "VERB"):
-            tag = "VBP" if previous in ("i", "we", "they") else "VB"
+            tag = "VBP" if previous in ("i", "we", "they", "who") else "VB"
         # The lexicon has a few double tags, as in NN|JJ.
         tags.append(tag.partition("|")[0])
         previous = word.lower()
