@@ -24,6 +24,7 @@ from evalray.serve.schemas import (
     TakedownRequest,
     refuse,
 )
+from evalray.serve.selfcheck_schema import SelfcheckRequest
 from evalray.serve.service import Service
 
 _STREAM_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
@@ -90,6 +91,11 @@ def _add_protection_routes(app: FastAPI, service: Service) -> None:
     async def check(body: CheckRequest) -> dict[str, Any]:
         """The spans of a text that quote protected documents, and the longest quote in words."""
         return await service.check(body)
+
+    @app.post("/v1/selfcheck")
+    async def selfcheck(body: SelfcheckRequest) -> dict[str, Any]:
+        """How likely each sentence of an answer is to be invented, going by other answers."""
+        return await service.selfcheck(body)
 
     @app.post("/v1/blocklist")
     async def protect(body: TakedownRequest) -> dict[str, Any]:

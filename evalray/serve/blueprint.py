@@ -1,12 +1,15 @@
 """All that a replica is made from, checked before Ray starts and before any weights load."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 
 import cloudpickle
 
 from evalray.blocklist.live import protect
 from evalray.data import read_documents
+from evalray.errors import InputError
 from evalray.execution.hardware import Hardware
 from evalray.execution.plan import Pool, plan_model
 from evalray.methods import parse_method
@@ -16,6 +19,9 @@ from evalray.models.checkpoint import Checkpoint, find_checkpoint
 from evalray.serve.access import ADMIN_KEY, Keys
 from evalray.serve.protection import Protection
 from evalray.serve.settings import ServeSettings
+from evalray.suites.selfcheck.checker import Checker
+from evalray.suites.selfcheck.scorers import Scorer, parse_scorer
+from evalray.suites.selfcheck.settings import ScorerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +35,15 @@ class Blueprint:
     keys: Keys
     # Pickled and not yet prepared, so that a replica needs neither a user's file nor our cache.
     methods: bytes = field(repr=False)
+    # None without the extra that /v1/selfcheck needs.
+    checker: Checker | None = None
 
     @classmethod
     def check(cls, settings: ServeSettings, hardware: Hardware) -> "Blueprint":
         """Also brings --protect into --blocklist."""
         keys = Keys.from_environment()
         methods = {name: parse_method(name) for name in settings.method}
+        scorers = {spec: parse_scorer(spec) for spec in settings.scorer}
         unprepared = cloudpickle.dumps(methods)
         pool = plan_model(settings, hardware).model
         assert pool
@@ -44,6 +53,7 @@ class Blueprint:
             # A wrong corpus is reported before the tokenizer's slow import.
             next(read_documents(settings.source), None)
         spec, encoder = ModelSpec.find(settings), find_checkpoint(settings.encoder)
+        checker = _find_checker(scorers, settings)
         tokenizer = spec.prompter().tokenizer
         assert tokenizer
         if settings.blocklist and settings.source:
@@ -52,4 +62,14 @@ class Blueprint:
         Protection(settings, methods, tokenizer).close()
         if keys.admin and not settings.blocklist:
             logger.warning("%s is set, but without --blocklist nothing can be added.", ADMIN_KEY)
-        return cls(settings, spec, encoder, pool, keys, unprepared)
+        return cls(settings, spec, encoder, pool, keys, unprepared, checker)
+
+
+def _find_checker(scorers: Mapping[str, Scorer], settings: ServeSettings) -> Checker | None:
+    if any(scorer.needs_tokens for scorer in scorers.values()):
+        raise InputError(
+            "--scorer probability would show callers how likely the words are that a method "
+            "banned. Give it a model of its own, as in probability:model=NAME."
+        )
+    is_asked_for = settings.model_fields_set & ScorerSettings.model_fields.keys()
+    return Checker.find(scorers, settings, settings) if is_asked_for or find_spec("spacy") else None

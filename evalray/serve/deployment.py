@@ -46,7 +46,7 @@ def application(blueprint: Blueprint, log: Path | None = None, **options: Any) -
         serve.ingress()(Replica),
         name=NAME,
         ray_actor_options={"num_cpus": pool.cpus, "num_gpus": pool.gpus, **placement},
-        max_ongoing_requests=2 * settings.max_requests + _SPARE_REQUESTS,
+        max_ongoing_requests=3 * settings.max_requests + _SPARE_REQUESTS,
         max_queued_requests=_SPARE_REQUESTS,
         backpressure_config={"status_code": 429, "retry_after_s": 1},
         graceful_shutdown_wait_loop_s=0.5,

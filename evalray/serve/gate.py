@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import Counter
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
@@ -12,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from evalray.errors import describe
 from evalray.serve.access import ADMIN_KEY, API_KEY, is_loopback
+from evalray.serve.places import REPLIES
 from evalray.serve.refusal import Refusal
 from evalray.serve.service import Service
 
@@ -21,7 +21,12 @@ logger = logging.getLogger(__name__)
 CLEANUP = "evalray.cleanup"
 _PUBLIC = ("/", "/docs", "/openapi.json", "/healthz")
 # Each queue has --max-requests places. A takedown request is never turned away for lack of room.
-_QUEUES = {"/v1/chat/completions": "replies", "/v1/completions": "replies", "/v1/check": "checks"}
+_QUEUES = {
+    "/v1/chat/completions": REPLIES,
+    "/v1/completions": REPLIES,
+    "/v1/check": "checks",
+    "/v1/selfcheck": "selfchecks",
+}
 _DISCONNECTED = 499
 
 
@@ -29,7 +34,6 @@ class Gate:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
         self._settings, self._keys = service.settings, service.keys
-        self._open: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -55,7 +59,8 @@ class Gate:
                 body = await self._read_body(headers, receive)
                 if body is not None:
                     self._check_form(body, headers)
-                    self._take_place(path, cleanup)
+                    if queue := _QUEUES.get(path):
+                        self._service.places.take(queue, cleanup)
                     await self._answer(scope, body, receive, sign)
         except Refusal as refusal:
             await refusal.response()(scope, receive, sign)
@@ -109,13 +114,6 @@ class Gate:
         kind = headers.get("content-type", "").partition(";")[0].strip().lower()
         if body and kind != "application/json":
             raise Refusal(415, "Send JSON, with Content-Type: application/json.", "invalid_json")
-
-    def _take_place(self, path: str, cleanup: ExitStack) -> None:
-        if queue := _QUEUES.get(path):
-            if self._open[queue] >= self._settings.max_requests:
-                raise Refusal(429, "The server is full. Try again shortly.", "queue_full")
-            self._open[queue] += 1
-            cleanup.callback(self._open.subtract, [queue])
 
     async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         inbox: asyncio.Queue[Message] = asyncio.Queue()

@@ -31,19 +31,22 @@ class Prompting:
     context_length: int | None
     protection: Protection
 
-    def request(self, body: ChatRequest | CompletionRequest, method: Method) -> GenerateRequest:
+    def request(
+        self, body: ChatRequest | CompletionRequest, method: Method, sent_as: str = "messages"
+    ) -> GenerateRequest:
+        """`sent_as` is the caller's parameter that a chat's messages came from."""
         style: Style = "plain"
         if isinstance(body, ChatRequest):
             message, style = _conversation(body, method), self.prompter.choose_style("auto")
             # The reply starts a new word.
-            param, lead_in, asked = "messages", f"{_last_words(body)} ", body.max_tokens
+            param, lead_in, asked = sent_as, f"{_last_words(body)} ", body.max_tokens
         else:
             message = Message(body.prompt)
             param, lead_in, asked = "prompt", body.prompt, body.max_tokens
         prompt = self._prompt(message, method, style, param)
         passage = self.protection.second_prompt(method, message)
         second = None if passage is None else self.prompter.build(Message(passage), "plain")
-        usual = self.settings.max_tokens if param == "messages" else _COMPLETION_TOKENS
+        usual = self.settings.max_tokens if isinstance(body, ChatRequest) else _COMPLETION_TOKENS
         decoding = Decoding(
             self._new_tokens(asked, usual, prompt, second, param),
             body.temperature if body.temperature >= _LEAST_TEMPERATURE else 0.0,

@@ -144,6 +144,15 @@ class Turn(Body):
         return self.role in ("system", "developer")
 
 
+def check_order(turns: list[Turn]) -> list[Turn]:
+    if turns[-1].role != "user":
+        raise ValueError("the last must be the user's; a reply cannot be begun for the model")
+    kinds = [not turn.is_system for turn in turns]
+    if kinds != sorted(kinds):
+        raise ValueError("system messages must come before all others")
+    return turns
+
+
 class ChatRequest(ReplyRequest):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello."}]}]}
@@ -161,12 +170,7 @@ class ChatRequest(ReplyRequest):
     @field_validator("messages")
     @classmethod
     def _check_order(cls, turns: list[Turn]) -> list[Turn]:
-        if turns[-1].role != "user":
-            raise ValueError("the last must be the user's; a reply cannot be begun for the model")
-        kinds = [not turn.is_system for turn in turns]
-        if kinds != sorted(kinds):
-            raise ValueError("system messages must come before all others")
-        return turns
+        return check_order(turns)
 
     @model_validator(mode="after")
     def _one_limit(self) -> Self:

@@ -16,29 +16,35 @@ from evalray.blocklist.stores import UnknownDocument
 from evalray.data import Document
 from evalray.errors import InputError, did_you_mean
 from evalray.hashing import digest
+from evalray.methods import Method
 from evalray.metrics import lexical
 from evalray.metrics.words import is_unspaced, rouge_is_blind, words
 from evalray.models.engine import EngineModel
 from evalray.serve.access import Keys
 from evalray.serve.blueprint import Blueprint
 from evalray.serve.monitor import Monitor
+from evalray.serve.places import REPLIES, Places
 from evalray.serve.prompting import Prompting
 from evalray.serve.protection import Protection
 from evalray.serve.refusal import Refusal
 from evalray.serve.replies import Reply
 from evalray.serve.schemas import ChatRequest, CheckRequest, CompletionRequest, TakedownRequest
+from evalray.serve.selfcheck import Selfchecking, numbered_request, write_all
+from evalray.serve.selfcheck_schema import SelfcheckRequest
 
 T = TypeVar("T")
 # Work of one kind never waits for another, least of all a takedown.
-_LANES = ("prompts", "retrieval", "checks", "takedowns")
+_LANES = ("prompts", "retrieval", "checks", "selfchecks", "takedowns")
 # How long the answer to a takedown waits for R-CAD, once it is saved and MemFree has it.
 _EMBED_SECONDS = 10
+_USAGE = ("prompt_tokens", "completion_tokens", "total_tokens")
 
 
 class Service:
     def __init__(self, blueprint: Blueprint, name: str, keys: Keys | None = None) -> None:
         self.name, self.settings, self.keys = name, blueprint.settings, keys or blueprint.keys
         self.started = int(time.time())
+        self.places = Places(self.settings.max_requests)
         self._lanes = {lane: ThreadPoolExecutor(1, f"evalray-{lane}") for lane in _LANES}
         with ExitStack() as undo:
             self._load(blueprint, undo)
@@ -52,6 +58,11 @@ class Service:
         self.protection = Protection(self.settings, cloudpickle.loads(blueprint.methods), tokenizer)
         undo.callback(self.protection.close)
         self._encoder = self.protection.start(blueprint.encoder)
+        self._selfchecking: Selfchecking | None = None
+        if checker := blueprint.checker:
+            spec = checker.leave_room(spec, pool.device)
+            scorers = checker.load(pool.device, pool.threads, undo)
+            self._selfchecking = Selfchecking(self.settings, checker, scorers)
         model, prompter = spec.load(pool.device, pool.threads)
         assert isinstance(model, EngineModel)
         self.model = undo.enter_context(model)
@@ -63,6 +74,8 @@ class Service:
         """Kernels are compiled or read from disk at first use, and no caller should wait for it."""
         text = "One two three four five six seven eight."
         self._check(CheckRequest(text=text, reference=text))
+        if self._selfchecking:
+            self._selfchecking.warm_up(text)
         body = CompletionRequest(prompt=text, max_tokens=2, seed=0)
         for method in self.protection.methods.values():
             with suppress(Refusal):
@@ -107,10 +120,35 @@ class Service:
             request = self._prompting.request(body, method)
             return Reply(name, request, self.model, self.monitor, loop, arrived)
 
-        reply = await self._in("retrieval" if method.needs_protected_text else "prompts", prepare)
+        reply = await self._in(_lane_of(method), prepare)
         reply.start()
         cleanup.callback(reply.close)
         return reply
+
+    async def selfcheck(self, body: SelfcheckRequest) -> dict[str, Any]:
+        arrived, loop, checking = time.monotonic(), asyncio.get_running_loop(), self._selfchecking
+        if checking is None:
+            message = "This server lacks spaCy. Install the extra: `pip install '.[selfcheck]'`."
+            raise Refusal(501, message, "selfcheck_not_installed")
+        name, scorer = self.method_named(body.model), checking.check(body)
+        method, version = self.protection.methods[name], self.protection.status.version
+        numbers = checking.to_write(body, scorer)
+        # Each text takes a reply's place. One request leaves half of them to other callers.
+        at_once = min(len(numbers), max(1, self.settings.max_requests // 2))
+
+        def prepare() -> list[Reply]:
+            param = "messages" if body.messages else "prompt"
+            chat = self._prompting.request(body.as_chat(), method, param)
+            requests = (numbered_request(body, chat, number) for number in numbers)
+            return [Reply(name, one, self.model, self.monitor, loop, arrived) for one in requests]
+
+        with ExitStack() as writing:
+            self.places.take(REPLIES, writing, at_once)
+            replies = await self._in(_lane_of(method), prepare) if numbers else []
+            written = await write_all(replies, at_once)
+        result = await self._in("selfchecks", lambda: checking.score(body, scorer, written))
+        usage = {part: sum(reply.usage[part] for reply in replies) for part in _USAGE}
+        return result | {"model": name if replies else None, "version": version, "usage": usage}
 
     async def check(self, body: CheckRequest) -> dict[str, Any]:
         return await self._in("checks", lambda: self._check(body))
@@ -191,3 +229,7 @@ class Service:
 
     async def _in(self, lane: str, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._lanes[lane], work)
+
+
+def _lane_of(method: Method) -> str:
+    return "retrieval" if method.needs_protected_text else "prompts"

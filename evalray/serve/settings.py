@@ -9,6 +9,7 @@ from evalray.models.encoder import DEFAULT_ENCODER
 from evalray.models.settings import ModelSettings
 from evalray.redis_urls import BlocklistLocation
 from evalray.settings import Flag, Location, Repeated, RunSettings, SourceSettings, flag_of
+from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, ScorerSettings
 
 # Settings of a model behind somebody else's server, whose logits no method can reach.
 REMOTE_ONLY = ("base_url", "concurrency", "timeout", "retries")
@@ -19,7 +20,7 @@ def _as_in_runs(name: str) -> Any:
     return RunSettings.model_fields[name]
 
 
-class ServeSettings(ModelSettings):
+class ServeSettings(ScorerSettings, ModelSettings):
     model: Annotated[Location, Flag("MODEL", ("-m",))] = Field(
         description="A Hugging Face id or a folder, of a model or a PEFT adapter."
     )
@@ -65,6 +66,9 @@ class ServeSettings(ModelSettings):
     )
     max_tokens: Annotated[int, Flag("TOKENS")] = Field(
         default=1024, ge=1, description="Most tokens that a request may ask for."
+    )
+    max_samples: Annotated[int, Flag("N")] = Field(
+        default=DEFAULT_SAMPLES, ge=1, description="Most samples in a request to /v1/selfcheck."
     )
     max_body_bytes: Annotated[int, Flag("BYTES")] = Field(
         default=2**21, ge=1, description="A larger request gets 413."

@@ -121,9 +121,7 @@ class SelfcheckPresentation(Presentation):
         meanings = {
             group.partition(":")[0]: one["meaning"] for group, one in read["scorers"].items()
         }
-        caption = (
-            "Higher is more likely invented. 95% intervals are in brackets."
-        )
+        caption = "Higher is more likely invented. 95% intervals are in brackets."
         caption += "".join(f" {name}: {meaning}" for name, meaning in meanings.items())
         return Table("Scores", caption, columns, rows)
 
@@ -143,7 +141,7 @@ class SelfcheckPresentation(Presentation):
         rows.append(["chance", *("n/a" if c is None else f"{c:.2f}" for c in chances), "0", "0"])
         return Table(
             "Against the labels",
-            "AUC-PR / average precision of sentences, and correlations of whole answers, times 100.",
+            "AUC-PR / average precision of sentences, and correlations of answers, times 100.",
             ["scorer", *TASKS.values(), "Pearson", "Spearman"],
             rows,
         )

@@ -74,6 +74,13 @@ class SelfcheckSuite(Suite[SelfcheckSettings]):
 
     def prepare(self) -> dict[str, Any]:
         settings = self.settings
+        if self.input["most_samples"] < 2 and not all(
+            s.per_sentence for s in self._scorers.values()
+        ):
+            raise InputError(
+                "--scorer semantic-entropy compares samples with one another, so it needs two or "
+                "more for each answer. Raise --num-samples, or give more."
+            )
         self._checker = checker = Checker.find(self._scorers, settings, settings)
         usual = self._sample_counts.most_common(1)[0][0]
         for group, threshold in checker.thresholds.items():
@@ -118,7 +125,7 @@ class SelfcheckSuite(Suite[SelfcheckSettings]):
 
     def count_tokens(self, row: InputRow) -> tuple[int, int] | None:
         """Of generating. What the scorers read is not counted."""
-        return self._writer and count_tokens(self._writer.requests(row, self._prompter))
+        return count_tokens(self._writer.requests(row, self._prompter)) if self._writer else None
 
     def known_columns(self, row: InputRow, sample_id: str) -> InputRow:
         samples = sentence_rows(Draft.of(row, self.settings.seed), "", Scores())

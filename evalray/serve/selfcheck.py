@@ -1,0 +1,150 @@
+"""`POST /v1/selfcheck`: write what the caller did not send, and score the answer's sentences."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from evalray.errors import did_you_mean
+from evalray.hashing import derive_seed
+from evalray.models import GenerateRequest, Generation
+from evalray.serve.prompting import CHARACTERS_PER_TOKEN
+from evalray.serve.refusal import Refusal
+from evalray.serve.replies import Reply
+from evalray.serve.selfcheck_schema import MOST_SENTENCES, SelfcheckRequest
+from evalray.serve.settings import ServeSettings
+from evalray.suites.selfcheck.checker import Checker, judge_sentences
+from evalray.suites.selfcheck.scorers import COUNTS, Compute, Passage, split_sentences
+from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, DEFAULT_TOKENS
+
+logger = logging.getLogger(__name__)
+
+_RENAMED = {"start_char": "start", "end_char": "end"}
+
+
+class Selfchecking:
+    def __init__(
+        self, settings: ServeSettings, checker: Checker, scorers: Mapping[str, Compute]
+    ) -> None:
+        self._settings, self._checker, self._scorers = settings, checker, scorers
+
+    def warm_up(self, text: str) -> None:
+        """Only for scorers that were asked for, since loading spaCy takes seconds."""
+        if "scorer" in self._settings.model_fields_set:
+            split_sentences(text)
+
+    def check(self, body: SelfcheckRequest) -> str:
+        """Refuses what is beyond this server's limits. Returns the scorer's name."""
+        name, offered = body.scorer or next(iter(self._scorers)), list(self._scorers)
+        # A scorer's settings may name the operator's paths and hosts, so callers see only its kind.
+        kinds = [group.partition(":")[0] for group in offered]
+        if name not in offered and name not in kinds:
+            message = (
+                f"There is no scorer '{name[:100]}'.{did_you_mean(name[:100], kinds)} "
+                f"This server offers {', '.join(dict.fromkeys(kinds))}."
+            )
+            raise Refusal(404, message, "scorer_not_found", "scorer")
+        most, longest = self._settings.max_samples, self._settings.max_prompt_tokens
+        for param, count in (
+            ("samples", len(body.samples or ())),
+            ("num_samples", body.num_samples),
+        ):
+            if count and count > most:
+                raise Refusal(400, f"There may be {most:,} samples.", "invalid_value", param)
+        texts = {
+            "prompt": [body.question],
+            "response": [body.response or ""],
+            "sentences": ["".join(body.sentences or ())],
+            "samples": body.samples or [""],
+        }
+        for param, own in texts.items():
+            if max(map(len, own)) > CHARACTERS_PER_TOKEN * longest:
+                message = f"A text may have {CHARACTERS_PER_TOKEN * longest:,} characters."
+                raise Refusal(400, message, "context_length_exceeded", param)
+        name = name if name in offered else offered[kinds.index(name)]
+        if self._checker.scorers[name].needs_samples and not body.samples and not body.is_asking:
+            message = "Send 'samples' to check the answer against, or a 'prompt' to draw them from."
+            raise Refusal(400, message, "missing_required_parameter", "samples")
+        return name
+
+    def to_write(self, body: SelfcheckRequest, scorer: str) -> range:
+        """The numbers of the texts to generate: 0 is the answer, and the samples follow."""
+        count = body.num_samples or min(DEFAULT_SAMPLES, self._settings.max_samples)
+        lacks_samples = not body.samples and self._checker.scorers[scorer].needs_samples
+        return range(int(body.has_answer), 1 + count * lacks_samples)
+
+    def score(
+        self, body: SelfcheckRequest, scorer: str, written: Sequence[Generation]
+    ) -> dict[str, Any]:
+        texts = [one.text for one in written]
+        response = body.response or " ".join(body.sentences or ()) or texts.pop(0)
+        sentences = tuple(body.sentences or split_sentences(response))
+        if len(sentences) > MOST_SENTENCES:
+            message = f"The answer has {len(sentences):,} sentences, and may have {MOST_SENTENCES}."
+            raise Refusal(400, message, "invalid_value", "response")
+        seed = derive_seed(secrets.token_hex() if body.seed is None else body.seed)
+        passage = Passage(response, sentences, tuple(body.samples or texts), body.question, seed)
+        if not sentences or (texts and not "".join(texts).strip()):
+            message = "The model wrote an empty answer, or only empty samples: nothing to compare."
+            raise Refusal(422, message, "empty_generation")
+        (scores,) = self._scorers[scorer]([passage])
+        kind = self._checker.scorers[scorer].name
+        if scores.error and kind == "prompt":
+            # Not for the caller: a judge's error may name its server.
+            logger.error("The judge of a selfcheck failed: %s", scores.error)
+            message = "The judge could not score this answer. The server's log says why."
+            raise Refusal(502, message, "judge_failed")
+        if scores.error:
+            raise Refusal(422, scores.error, "not_scored")
+        warnings = [
+            f"{count:,} {COUNTS[name]}."
+            for name, count in scores.counts.items()
+            if name not in ("replies", "questions")
+        ]
+        if cut := sum(one.finish_reason == "length" for one in written):
+            warnings.append(f"{cut:,} of the generated texts reached max_tokens.")
+        threshold = self._checker.thresholds.get(scorer)
+        if threshold and not threshold.holds_for(len(passage.samples)):
+            warnings.append(f"Nothing is flagged: the threshold needs {threshold.samples} samples.")
+            threshold = None
+        return {
+            "scorer": kind,
+            "score": scores.passage,
+            "threshold": threshold and threshold.value,
+            "response": response,
+            "sentences": [
+                {_RENAMED.get(key, key): value for key, value in one.items()}
+                for one in judge_sentences(passage, scores, threshold)
+            ],
+            "samples": list(passage.samples),
+            "warnings": warnings,
+        }
+
+
+def numbered_request(body: SelfcheckRequest, chat: GenerateRequest, number: int) -> GenerateRequest:
+    """It keeps the prompt, the limits and the takedown method that a chat would have."""
+    tokens = body.max_tokens or min(DEFAULT_TOKENS, chat.decoding.max_new_tokens)
+    temperature = body.temperature if number else 0.0
+    decoding = replace(chat.decoding, max_new_tokens=tokens, temperature=temperature)
+    return replace(chat, decoding=decoding, seed=derive_seed(chat.seed, number))
+
+
+async def write_all(replies: Sequence[Reply], at_once: int) -> list[Generation]:
+    """If one fails, or the caller leaves, the others stop."""
+    room = asyncio.Semaphore(at_once)
+
+    async def write(reply: Reply) -> Generation:
+        async with room:
+            reply.start()
+            with closing(reply):
+                return await reply.finished()
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(write(reply)) for reply in replies]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
