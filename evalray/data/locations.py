@@ -39,7 +39,7 @@ _LITTER = re.compile(
     re.IGNORECASE,
 )
 _RUN_MANIFEST = re.compile(rb'\{\s*"format": \d+,\s*"suite": "')
-_PAPERWORK = re.compile(r"(README|LICEN[CS]E|NOTICE)(\.\w+)?", re.IGNORECASE)
+_PAPERWORK = re.compile(r"(README|LICEN[CS]E|NOTICE|SOURCE)(\.\w+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
