@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
 
@@ -58,11 +58,14 @@ def starts_with_header(text: str, matcher: ColumnMatcher) -> bool:
     )
 
 
-def read_delimited(chunks: Iterator[str], name: str, matcher: ColumnMatcher) -> Records:
+def read_delimited(
+    chunks: Iterator[str], name: str, matcher: ColumnMatcher, given: Sequence[str] = ()
+) -> Records:
+    """`given` names the columns of a file that has no header."""
     csv.field_size_limit(2**31 - 1)
     lines = _lines(chunks)
     top = list(islice(lines, _HEADER_SEARCH_LINES))
-    header = _find_header(top, matcher)
+    header = _given_header(top, given) if given else _find_header(top, matcher)
     if header is None:
         return
     names = header.names
@@ -100,6 +103,18 @@ def _split(line: str, delimiter: str) -> list[str]:
     cells = next(csv.reader([line[:_HEADER_MAX_CHARS].rstrip("\n")], delimiter=delimiter), [])
     # A space before the opening quote hides it from the parser.
     return [re.sub(r'^( +)"(.*)" *$', r"\1\2", cell) for cell in cells]
+
+
+def _given_header(top: list[str], names: Sequence[str]) -> _Header:
+    """With the delimiter that gives the most rows a cell for each name."""
+    if top and (declared := _SEPARATOR_LINE.fullmatch(top[0])):
+        return _Header(0, declared[1], list(names))
+
+    def fitting(delimiter: str) -> int:
+        return sum(len(cells) == len(names) for cells in csv.reader(top, delimiter=delimiter))
+
+    # In a tie: prose holds commas more often than it holds tabs.
+    return _Header(-1, max("\t" + _DELIMITERS, key=fitting), list(names))
 
 
 def _find_header(top: list[str], matcher: ColumnMatcher) -> _Header | None:

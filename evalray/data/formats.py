@@ -68,8 +68,8 @@ def _read(file: DataFile, source: Source, matcher: ColumnMatcher) -> Records:
             yield from read_json(chunks, file.name, matcher, source.split, may_wrap=may_wrap)
             return
         # Excel saves tab-separated tables as .txt.
-        if is_delimited or (file.alone and starts_with_header(start, matcher)):
-            records = read_delimited(text, file.name, matcher)
+        if is_delimited or source.header or (file.alone and starts_with_header(start, matcher)):
+            records = read_delimited(text, file.name, matcher, source.header)
         else:
             records = _read_text(text, file.name, matcher)
     if source.split is not None:

@@ -18,3 +18,5 @@ class Source:
     """Needed only when the guess is wrong."""
     detokenize: bool = False
     """Tidy Treebank spacing in every field but the id."""
+    header: tuple[str, ...] = ()
+    """The names of the columns of a delimited file whose first line is already data."""

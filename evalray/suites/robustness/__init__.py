@@ -1,0 +1,1 @@
+"""How a classifier fares on perturbed text, after RobTest (Chen, Gao et al., 2023)."""

@@ -1,0 +1,146 @@
+"""Labelled texts from any table, and from files without a header such as RobTest's."""
+
+import heapq
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from evalray.data import TEXT, Field, Layout, Row, Source, read_rows
+from evalray.data.locations import hub_name
+from evalray.errors import InputError
+from evalray.hashing import derive_seed
+from evalray.suites.robustness.labels import as_number
+from evalray.suites.robustness.settings import RobustnessSettings
+
+_LABEL = Field("label", ("labels", "gold_label", "class", "sentiment", "category", "toxic"))
+_SINGLE = ("sentence", "comment_text", "comment", "review", "tweet", *TEXT.aliases)
+_FIRST = ("sentence1", "premise", "question1", "text1", "text_a")
+_SECOND = ("text_pair", "sentence2", "hypothesis", "question2", "text2", "text_b")
+# AG News and its relatives, whose classes count from 1.
+_TITLED = (Field("class_index"), Field("title"), Field("description"))
+LAYOUTS: tuple[Layout, ...] = (
+    (Field("text", (*_FIRST, *_SINGLE)), Field("pair", _SECOND), _LABEL),
+    (Field("question"), Field("sentence"), _LABEL),
+    (Field("text", _SINGLE), _LABEL),
+    _TITLED,
+)
+_HEADERS = (("class_index", "title", "description"), ("text", "label"), ("label", "text"))
+_ROWS_TO_RECOGNISE = 50
+_SPLIT_FILE = re.compile(r"(train|dev|val|valid|validation|test)\.(csv|tsv|jsonl|parquet)(\.gz)?")
+_WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0+")
+
+
+def read_examples(
+    settings: RobustnessSettings, facts: dict[str, Any], usual_split: str = "test"
+) -> Iterator[dict[str, Any]]:
+    """`text` is the side to perturb. `facts` learns how the data was read."""
+    source = _choose_split(settings.source, facts, usual_split)
+    end = settings.limit and settings.offset + settings.limit
+    rows: Iterable[Row] = islice(_rows(source, facts), settings.offset, end)
+    if settings.sample:
+        drawn = heapq.nsmallest(
+            settings.sample, enumerate(rows), key=lambda one: derive_seed(settings.seed, one[1].id)
+        )
+        rows = [row for _, row in sorted(drawn, key=lambda one: one[0])]
+    for row in rows:
+        first, second = _texts(row.values)
+        if settings.side == "second" and second is None:
+            raise InputError(
+                f"--side second needs pairs, and {row.origin} has one text. "
+                "Name the second with --column pair=NAME."
+            )
+        facts |= {"first_class": int("class_index" in row.values), "pairs": second is not None}
+        text, other = (second, first) if settings.side == "second" else (first, second)
+        label = _label(row)
+        yield {
+            "id": row.id,
+            "row_hash": derive_seed(first, second, label),
+            "text": text,
+            "other_text": other,
+            "data_label": label,
+        }
+
+
+def first_texts(source: Source, count: int) -> list[str]:
+    """Up to the first broken row, which the run itself may never come to."""
+    texts: list[str] = []
+    with suppress(InputError):
+        texts += (
+            _texts(row.values)[0] for row in islice(_rows(_choose_split(source, {}), {}), count)
+        )
+    return texts
+
+
+def _choose_split(source: Source, facts: dict[str, Any], usual: str = "test") -> Source:
+    """A folder of splits stands for one of them: with its training rows a model looks too good."""
+    folder = Path(source.location).expanduser()
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError:
+        return source
+    splits = {found[1]: path for path in paths if (found := _SPLIT_FILE.fullmatch(path.name))}
+    if not splits:
+        return source
+    wanted = source.split or (next(iter(splits)) if len(splits) == 1 else usual)
+    if wanted not in splits:
+        raise InputError(
+            f"{folder} has no split '{wanted}'. Pass --split with one of: {', '.join(splits)}."
+        )
+    facts["split_file"] = splits[wanted].name
+    return replace(source, location=str(splits[wanted]), split=None)
+
+
+def _rows(source: Source, facts: dict[str, Any]) -> Iterator[Row]:
+    rows = read_rows(source, LAYOUTS)
+    try:
+        return chain([next(rows)], rows)
+    except InputError:
+        is_open = not source.columns and not hub_name(source.location)
+        header = next((one for one in _HEADERS if is_open and _fits(source, one)), None)
+        if header is None:
+            raise
+    facts["header"] = list(header)
+    return read_rows(replace(source, header=header), LAYOUTS)
+
+
+def _fits(source: Source, header: tuple[str, ...]) -> bool:
+    """Whether the first line is data in this layout, and no header with names unknown to us."""
+    rows: list[Row] = []
+    # A broken row further down is reported when the file is read in earnest.
+    with suppress(InputError):
+        rows += islice(read_rows(replace(source, header=header), LAYOUTS), _ROWS_TO_RECOGNISE)
+    labels = [_label_cell(row) for row in rows]
+    if not labels or as_number(_texts(rows[0].values)[0]) is not None:
+        return False
+    numbers = list(map(as_number, labels))
+    if "class_index" in header:
+        return all(numbers)
+    recurs = labels[0] in labels[1:] and 2 * len(set(labels)) <= len(labels)
+    return None not in numbers or recurs
+
+
+def _texts(values: Mapping[str, str | None]) -> tuple[str, str | None]:
+    cells = {name: (text or "").strip() for name, text in values.items()}
+    if "title" in cells:
+        return f"{cells['title']} {cells['description']}".strip(), None
+    if "question" in cells:
+        return cells["question"], cells["sentence"]
+    return cells["text"], cells.get("pair")
+
+
+def _label_cell(row: Row) -> str:
+    label = (row.values.get("label") or row.values.get("class_index") or "").strip()
+    return label.partition(".")[0] if _WHOLE_FLOAT.fullmatch(label) else label
+
+
+def _label(row: Row) -> str:
+    if label := _label_cell(row):
+        return label
+    raise InputError(
+        f"{row.origin} has no label. Fill it in, remove the row, or name another column with "
+        "--column label=NAME."
+    )

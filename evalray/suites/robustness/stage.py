@@ -1,0 +1,146 @@
+"""The model's stage: it classifies all of a shard's variants, and in a guided mode makes them."""
+
+import math
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from evalray.suites.base import Stage, Worker
+from evalray.suites.robustness.chance import check_chance
+from evalray.suites.robustness.perturbing import Cells, Perturber
+from evalray.suites.robustness.saliency import Guide
+from evalray.suites.robustness.schema import CLEAN, EXAMPLE, SAMPLE, sample_id
+from evalray.suites.robustness.settings import RobustnessSettings
+from evalray.suites.robustness.victims.base import Answer, Query, Victim, query_of
+from evalray.suites.robustness.victims.classifier import ClassifierVictim
+
+if TYPE_CHECKING:
+    from evalray.suites.robustness.gradients import Gradients
+
+# Enough to sort into even batches, and few enough that the progress bar moves.
+_QUERIES_AT_ONCE = {"cpu": 1024, "cuda": 16384}
+_GUIDING_SHARE = 0.9
+
+
+class ClassifyStage(Stage):
+    runs_model = True
+
+    def __init__(
+        self,
+        victim: Victim,
+        class_of: Mapping[str, str],
+        settings: RobustnessSettings,
+        trial: Sequence[tuple[Query, str]],
+        perturber: Perturber | None = None,
+    ) -> None:
+        """`trial` holds clean examples with their labels, for the check against chance."""
+        self._victim, self._class_of, self._settings = victim, class_of, settings
+        self._trial, self._perturber = trial, perturber
+
+    def load(self, worker: Worker) -> dict[str, str]:
+        self._worker, self._guiding = worker, threading.Lock()
+        facts = self._victim.load(worker)
+        try:
+            self._known = self._try_clean_examples()
+            self._gradients = self._load_guidance(worker)
+        except BaseException:
+            self._victim.close()
+            raise
+        return facts
+
+    def close(self) -> None:
+        self._victim.close()
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        rows, settings = batch.to_pylist(), self._settings
+        share = 1.0
+        if self._perturber:
+            guide = Guide(self._victim, settings.mode, settings.side, self._gradients)
+            work = len(rows) * len(settings.dimension) * len(settings.degrees) * _GUIDING_SHARE
+            # Dimensions, users' among them, need not be safe for threads.
+            with self._guiding:
+                self._perturber.fill(rows, guide, lambda done: self._worker.progress(done * work))
+            share -= _GUIDING_SHARE
+        for row in rows:
+            clean = {"group": CLEAN, "number": 0, "variant": row["text"], "degree_reached": 0.0}
+            row["variants"] = [clean, *(row["variants"] or ())]
+        planned = sum(not one["number"] for row in rows for one in row["variants"])
+        answers = self._classify(rows, planned * share)
+        samples = [sample for row in rows for sample in self._samples(row, answers)]
+        return pa.Table.from_pylist(samples, SAMPLE)
+
+    def _try_clean_examples(self) -> dict[Query, Answer]:
+        """Returns the answers, so that the check costs no query twice."""
+        if not self._trial:
+            return {}
+        queries, labels = zip(*self._trial, strict=True)
+        answers = self._victim.classify(queries)
+        check_chance(labels, answers, self._class_of, len(self._victim.classes))
+        return {query: one for query, one in zip(queries, answers, strict=True) if not one.error}
+
+    def _load_guidance(self, worker: Worker) -> "Gradients | None":
+        victim = self._victim
+        if self._perturber is None:
+            return None
+        # A language model's engine has taken the GPU's memory.
+        is_classifier = isinstance(victim, ClassifierVictim)
+        self._perturber.load(worker.device if is_classifier else "cpu", worker.threads)
+        if self._settings.mode != "gradient":
+            return None
+        from evalray.suites.robustness.gradients import Gradients
+
+        assert isinstance(victim, ClassifierVictim)
+        return Gradients(victim.classifier)
+
+    def _classify(self, rows: Sequence[Cells], work: float) -> dict[Query, Answer]:
+        """Each distinct text once, whatever its example, dimension or degree."""
+        queries = dict.fromkeys(
+            self._query(row, one["variant"])
+            for row in rows
+            for one in row["variants"]
+            if one.get("variant") is not None
+        )
+        answers = {query: self._known[query] for query in queries if query in self._known}
+        left = [query for query in queries if query not in answers]
+        left.sort(key=lambda query: sum(map(len, query)))
+        size = _QUERIES_AT_ONCE[self._worker.device]
+        for start in range(0, len(left), size):
+            some = left[start : start + size]
+            answers.update(zip(some, self._victim.classify(some), strict=True))
+            self._worker.progress(work * len(some) / len(left))
+        return answers
+
+    def _samples(self, row: Cells, answers: Mapping[Query, Answer]) -> Iterator[Cells]:
+        label = self._class_of[row["data_label"]]
+        shared = {name: row[name] for name in EXAMPLE.names} | {
+            "example": row["id"],
+            "label": label,
+            "clean_prediction": answers[self._query(row, row["text"])].label,
+        }
+        for one in row["variants"]:
+            sample = shared | one | {"id": sample_id(row["id"], one["group"], one["number"])}
+            if (text := one.get("variant")) is not None:
+                answer = answers[self._query(row, text)]
+                sample |= {
+                    "changed": text != row["text"],
+                    "prediction": answer.label,
+                    "correct": None if answer.error else answer.label == label,
+                    "label_probability": _probability(answer, label),
+                    "reply": answer.reply,
+                    "truncated": answer.is_cut,
+                    "error": answer.error,
+                }
+            yield sample
+
+    def _query(self, row: Cells, text: str) -> Query:
+        return query_of(text, row["other_text"], self._settings.side)
+
+
+def _probability(answer: Answer, label: str) -> float | None:
+    if not answer.scores or label not in answer.scores:
+        return None
+    top = max(answer.scores.values())
+    total = sum(math.exp(score - top) for score in answer.scores.values())
+    return math.exp(answer.scores[label] - top) / total
