@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +13,7 @@ import pyarrow as pa
 from evalray.errors import InputError
 from evalray.execution.hardware import Hardware, counted
 from evalray.execution.plan import Plan, make_plan
+from evalray.execution.session import RaySession
 from evalray.models.backends import local_gpus
 from evalray.settings import RunSettings
 from evalray.suites.base import Stage, Worker
@@ -65,7 +66,10 @@ class InlineExecutor:
 
 
 @contextmanager
-def open_executor(settings: RunSettings) -> Iterator[Executor]:
+def open_executor(
+    settings: RunSettings, session: RaySession | None = None
+) -> Iterator[Executor]:
+    """A `session` that is given stays open, for further runs."""
     if settings.executor == "inline":
         if settings.address:
             raise InputError("--executor inline runs in this process. Drop it, or drop --address.")
@@ -75,10 +79,9 @@ def open_executor(settings: RunSettings) -> Iterator[Executor]:
     if not find_spec("ray"):
         raise InputError("Ray is missing. Run `pip install 'ray[data]'`, or use --executor inline.")
     from evalray.execution.pools import RayExecutor
-    from evalray.execution.session import RaySession
 
-    with RaySession(settings.address) as session:
-        yield RayExecutor(session, make_plan(settings, session.hardware() or local_hardware()))
+    with nullcontext(session) if session else RaySession(settings.address) as opened:
+        yield RayExecutor(opened, make_plan(settings, opened.hardware() or local_hardware()))
 
 
 def local_hardware() -> Hardware:

@@ -45,7 +45,9 @@ class RaySession:
     A Ray that the caller started is used, and left running.
     """
 
-    def __init__(self, address: str | None) -> None:
+    def __init__(self, address: str | None, gpus: int = 0) -> None:
+        """A private Ray gets at least `gpus`: a later run may need more than the first."""
+        self._gpus, self._is_private = gpus, False
         self._address = address or os.environ.get("RAY_ADDRESS")
         self._cleanup = ExitStack()
 
@@ -59,7 +61,7 @@ class RaySession:
 
     def hardware(self) -> Hardware | None:
         """None where the run is for this machine alone."""
-        if not _is_connected():
+        if self._is_private or not _is_connected():
             return None
         from evalray.execution.survey import survey
 
@@ -68,6 +70,7 @@ class RaySession:
     def start(self, cpus: int, gpus: int) -> None:
         if _is_connected():
             return
+        self._is_private = True
         short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_ROOT
         folder = Path(tempfile.mkdtemp(prefix="evalray-", dir=None if short else "/tmp"))
         self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -93,7 +96,7 @@ class RaySession:
                     address="local",
                     num_cpus=cpus,
                     # torch's count: where Ray finds fewer (MIG, WSL), it would wait for ever.
-                    num_gpus=gpus,
+                    num_gpus=max(gpus, self._gpus),
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
                     runtime_env={"env_vars": for_workers},
