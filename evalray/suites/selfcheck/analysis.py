@@ -154,9 +154,13 @@ class SelfcheckAnalysis(Analysis):
             name: int(frame["sentences"][frame[name]].sum())
             for name in ("failed", "empty", "truncated", "invalid")
         }
+        rows = int(frame["sentences"].sum())
+        # How many sentences a model will write is not known, so the manifest counts its answers.
+        planned = len(frame) if "response" in self.manifest.input["generated"] else rows
         return summary | {
-            "finished": len(frame) == self.manifest.input["answers"] * len(self.groups),
-            "rows": int(frame["sentences"].sum()),
+            "finished": planned == self.manifest.samples,
+            "planned": planned,
+            "rows": rows,
             **totals,
             "chance": {
                 group: {name: task.chance for name, task in own.tasks.items()}

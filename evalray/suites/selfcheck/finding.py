@@ -60,8 +60,8 @@ def _detection(analysis: SelfcheckAnalysis, group: str, rivals: int) -> Iterator
     precision, recall = (estimates[group, f"heldout_{n}"].value for n in ("precision", "recall"))
     if precision is not None and recall is not None:
         yield (
-            f" On held-out answers, a fitted threshold flags {recall:.0f}% of them, and "
-            f"{precision:.0f}% of its flags are right."
+            f" On held-out answers, a fitted threshold flags {recall:.0f}% of the inaccurate "
+            f"sentences, and {precision:.0f}% of its flags are right."
         )
 
 

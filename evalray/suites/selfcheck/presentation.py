@@ -20,7 +20,7 @@ from evalray.suites.selfcheck.shading import COLUMNS, Shading, shaded_answer
 _TEXTS = (
     Text("prompt", "Prompt", "pane"),
     Text("response", "Answer", "pane"),
-    Text("samples", "All samples", "folded"),
+    Text("samples", "Samples", "folded"),
     Text("unreadable_replies", "Replies of the judge that could not be read", "folded"),
     Text("sent_prompt", "Prompt, as it was sent", "folded"),
     Text("thinking", "Thinking", "folded"),
@@ -61,9 +61,9 @@ class SelfcheckPresentation(Presentation):
         return (curves, *self.overview())
 
     def sample_view(self) -> SampleView:
-        frame = self.analysis.measurements
+        frame, has_prompts = self.analysis.measurements, self.analysis.manifest.input["has_prompts"]
         return SampleView(
-            _TEXTS,
+            [text for text in _TEXTS if text.column != "prompt" or has_prompts],
             ranked_by=["passage_score", "highest"],
             shade="darker: more likely invented",
             noun="answers",

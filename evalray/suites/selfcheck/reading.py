@@ -15,7 +15,7 @@ from evalray.suites.selfcheck.schema import LABELS
 from evalray.suites.selfcheck.scorers import split_sentences
 from evalray.suites.selfcheck.settings import SelfcheckSettings
 
-_PROMPT = Field("prompt", ("question", "instruction", "query", "input"), required=False)
+_PROMPT = Field("prompt", ("question", "query"), required=False)
 _RESPONSE = Field("response", ("gpt3_text",), required=False)
 _SAMPLES = Field("samples", ("gpt3_text_samples", "sampled_passages"), required=False, nested=True)
 _SENTENCES = Field("sentences", ("gpt3_sentences",), required=False, nested=True)

@@ -14,7 +14,7 @@ DEFAULT_SAMPLES = 20
 DEFAULT_TOKENS = 256
 # Flags that would go unheeded without a model.
 _GENERATING = (
-    *("revision", "backend", "base_url", "thinking", "max_model_len", "system_prompt"),
+    *("revision", "base_url", "thinking", "max_model_len", "system_prompt"),
     *("prompt_style", "max_tokens", "temperature", "top_p", "answer_temperature"),
 )
 

@@ -67,6 +67,7 @@ class SelfcheckSuite(Suite[SelfcheckSettings]):
         self.input = {
             "answers": self._sample_counts.total(),
             "labelled_sentences": labelled,
+            "has_prompts": any(row["prompt"] for row in self._first_rows),
             "generated": self._lacking,
             "fewest_samples": min(self._sample_counts),
             "most_samples": max(self._sample_counts),

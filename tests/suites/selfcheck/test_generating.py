@@ -1,11 +1,13 @@
 """From prompts: a local model, a server, and a judge behind one."""
 
 import json
+import pickle
 
 import pytest
 
 from evalray.report.compare import compare_runs
 from evalray.suites.selfcheck.settings import SelfcheckSettings
+from evalray.suites.selfcheck.suite import SelfcheckSuite
 from tests import tiny
 from tests.commands import write_rows
 from tests.models.openai_server import OpenAIServer, status
@@ -56,6 +58,20 @@ def test_a_dry_run_counts_every_text_and_a_misfit_is_refused(prompts, tiny_model
     assert "Lower --max-tokens" in " ".join(refused.output.split())
 
 
+def test_the_stage_travels_small_and_a_lost_row_keeps_its_prompt(prompts, tiny_model, tmp_path):
+    nli = tiny.make_classifier(tmp_path / "nli", ["entailment", "neutral", "contradiction"])
+    settings = {"data": prompts, "model": tiny_model, "scorer": f"nli:model={nli}"}
+    suite = SelfcheckSuite(SelfcheckSettings.parse(settings))
+    row, *_ = suite.rows()
+    suite.prepare()
+
+    ((name, _),) = suite.sample_keys(row)
+    known = suite.known_columns(row, name)
+
+    assert len(pickle.dumps(suite.stages())) < 20_000
+    assert (known["prompt"], known["response"], known["position"]) == (row["prompt"], None, 0)
+
+
 def test_only_the_samples_of_a_ready_answer_are_generated(tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", UNLABELLED[:1])
     with OpenAIServer(lambda request: f"Sample {request.body['seed']}.") as server:
@@ -88,7 +104,7 @@ def test_failed_prompts_count_as_answers_and_can_be_retried(prompts, tmp_path):
     assert (broken.exit_code, gated.exit_code) == (1, 3)
     assert "5 of 8 outputs of ngram failed" in " ".join(gated.output.split())
     assert (mended.summary["rows"], mended.summary["failed"]) == (8 * 40, 0)
-    assert mended.summary["finished"]
+    assert (mended.summary["finished"], mended.summary["planned"]) == (True, 8)
     assert len(server.requests) == asked
 
 
