@@ -39,6 +39,9 @@ def predictor(package, name, job):
         predict = classes.SelfCheckNgram(1).predict
         return lambda *texts: predict(*texts)["sent_level"]["max_neg_logprob"]
     if name == "nli":
+        if package == "selfcheckgpt":
+            # Its slower class needs spm.model, which not every checkpoint has.
+            classes.DebertaV2Tokenizer = classes.AutoTokenizer
         checker = classes.SelfCheckNLI(model)
     elif name == "prompt":
         checker = classes.SelfCheckLLMPrompt(model)
