@@ -20,6 +20,7 @@ from evalray.files import cache_folder
 _EXTRAS = {
     "validate": "evalray validate",
     "selfcheck": "evalray selfcheck",
+    "conflicts": "evalray conflicts --fetch-pages",
     "robustness": "evalray robustness",
     "unlearn": "evalray unlearn",
     "vllm": "--backend vllm",

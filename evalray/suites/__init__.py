@@ -64,6 +64,30 @@ SUITES = {
         "memorization.analysis:MemorizationAnalysis",
         "memorization.presentation:MemorizationPresentation",
     ),
+    "validate": Registration(
+        "validate.settings:ValidateSettings",
+        "validate.suite:ValidateSuite",
+        "validate.analysis:ValidateAnalysis",
+        "validate.presentation:ValidatePresentation",
+    ),
+    "selfcheck": Registration(
+        "selfcheck.settings:SelfcheckSettings",
+        "selfcheck.suite:SelfcheckSuite",
+        "selfcheck.analysis:SelfcheckAnalysis",
+        "selfcheck.presentation:SelfcheckPresentation",
+    ),
+    "conflicts": Registration(
+        "conflicts.settings:ConflictsSettings",
+        "conflicts.suite:ConflictsSuite",
+        "conflicts.analysis:ConflictsAnalysis",
+        "conflicts.presentation:ConflictsPresentation",
+    ),
+    "robustness": Registration(
+        "robustness.settings:RobustnessSettings",
+        "robustness.suite:RobustnessSuite",
+        "robustness.analysis:RobustnessAnalysis",
+        "robustness.presentation:RobustnessPresentation",
+    ),
 }
 
 
