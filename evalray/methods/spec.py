@@ -60,11 +60,11 @@ def method_identity(method: Method) -> dict[str, Any]:
     if f"{kind.__module__}:{kind.__name__}" in BUILT_IN.values():
         return method.identity()
     files = {name: _content(value) for name, value in method if isinstance(value, str | Path)}
-    return {"settings": method.identity(), "files": files, "code": _code(kind)}
+    return {"settings": method.identity(), "files": files, "code": code_of_module(kind)}
 
 
 @cache
-def _code(kind: type[Method]) -> str:
+def code_of_module(kind: Any) -> str:
     """Read once: a class that is loaded stays as it was, however its file changes."""
     try:
         return digest(inspect.getsource(sys.modules[kind.__module__]))
@@ -83,7 +83,7 @@ def _content(setting: str | Path) -> str | None:
 def _load_class(target: str, spec: str) -> type[Method]:
     where, _, name = target.rpartition(":")
     try:
-        module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+        module = import_file(Path(where)) if where.endswith(".py") else import_module(where)
     except Exception as error:
         raise InputError(
             f"--method {spec}: cannot import '{where}' ({describe(error)}). Built-in methods are "
@@ -97,7 +97,7 @@ def _load_class(target: str, spec: str) -> type[Method]:
     return kind
 
 
-def _import_module(name: str) -> Any:
+def import_module(name: str) -> Any:
     # An installed command, unlike `python script.py`, does not look in the current folder.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
@@ -109,7 +109,7 @@ def _import_module(name: str) -> Any:
     return module
 
 
-def _import_file(path: Path) -> Any:
+def import_file(path: Path) -> Any:
     name = f"evalray_user_{digest(path.read_text(encoding='utf-8'))}"
     if name not in sys.modules:
         found = importlib.util.spec_from_file_location(name, path)

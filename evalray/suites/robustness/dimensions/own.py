@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from evalray.errors import InputError, describe, did_you_mean
-from evalray.methods.spec import _code, _import_file, _import_module
+from evalray.methods.spec import code_of_module, import_file, import_module
 
 
 def find_own(spec: str, flag: str) -> Any:
@@ -14,7 +14,7 @@ def find_own(spec: str, flag: str) -> Any:
     if not (where and name.isidentifier()):
         raise InputError(f"{flag} {spec} names no code. {advice}")
     try:
-        module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+        module = import_file(Path(where)) if where.endswith(".py") else import_module(where)
     except Exception as error:
         raise InputError(
             f"{flag} {spec}: cannot import '{where}' ({describe(error)}). {advice}"
@@ -27,4 +27,4 @@ def find_own(spec: str, flag: str) -> Any:
 
 def code_of(own: Any) -> str:
     """A hash of the source of the module that defines it."""
-    return _code(own if hasattr(own, "__qualname__") else type(own))
+    return code_of_module(own if hasattr(own, "__qualname__") else type(own))
