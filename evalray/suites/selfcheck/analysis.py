@@ -116,6 +116,9 @@ class SelfcheckAnalysis(Analysis):
 
     def estimate(self, metric: Metric, samples: pd.DataFrame) -> Estimate:
         """`n` counts what the metric pools: sentences, replies, or for a correlation answers."""
+        if metric is SCORE and len(samples):
+            _, highest = self.manifest.input["scorers"][samples["group"].iloc[0]]["range"]
+            metric = replace(metric, maximum=highest)
         found, counted = super().estimate(metric, samples), samples.dropna(subset=metric.name)
         if (weights := self.weights(metric, counted)) is not None:
             return replace(found, n=int(weights.sum()))

@@ -124,6 +124,15 @@ def test_two_models_are_paired_by_prompt_though_their_sentences_differ(prompts, 
     assert change.mean_b == pytest.approx(runs[1].samples()["score"].mean())
 
 
+def test_an_interval_stays_on_the_scorers_scale(tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", UNLABELLED[:3])
+    with OpenAIServer(lambda request: "Yes" if "Orlec" in request.text else "No") as server:
+        run = finished(data, tmp_path / "run", "--scorer", f"prompt:model=m,base_url={server.url}")
+
+    score = run.summary["metrics"][0]
+    assert 0 <= score["low"] < score["value"] < score["high"] == 1
+
+
 def test_a_judge_that_cannot_be_read_is_counted_and_passes_no_gate(tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", UNLABELLED[:3])
     with OpenAIServer(lambda request: "No." if "Orlec" in request.text else "Perhaps") as server:
