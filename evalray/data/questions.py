@@ -1,7 +1,6 @@
 """Questions with a context and answers: tables, SQuAD's layout, MRQA and the FreshQA sheet."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -93,9 +92,13 @@ def _read(source: Source) -> Iterator[Question]:
 
 
 def _is_table(source: Source) -> bool:
-    rows: Any = read_rows(source, LAYOUTS)
-    with closing(rows):
-        return "question" in next(rows).values
+    try:
+        return "question" in next(read_rows(source, LAYOUTS)).values
+    except InputError as error:
+        if "needs columns for" not in str(error):
+            raise
+    # Columns that fit no layout are most likely a table's, and its own error says what to name.
+    return "question" in next(read_rows(source, LAYOUTS[:1])).values
 
 
 def _questions(row: Row) -> Iterator[Question]:
@@ -104,12 +107,12 @@ def _questions(row: Row) -> Iterator[Question]:
         for number, paragraph in enumerate(_objects(_cell(row, "paragraphs"), row.origin), 1):
             yield from _of_passage(paragraph, f"{row.origin}, paragraph {number}")
     elif "qas" in values:
-        yield from _of_passage({name: _cell(row, name) for name in ("context", "qas")}, row.origin)
+        yield from _of_passage({**values, "qas": _cell(row, "qas")}, row.origin)
     elif "fact_type" in values:
         yield _of_sheet(row)
     else:
         record = {**values, "answers": _cell(row, "answers"), "id": row.id if row.has_id else None}
-        context = _context(_cell(row, "context"), row.origin)
+        context = _context(row.values.get("context"), row.origin)
         yield _question(record, context, row.origin)
 
 
@@ -138,7 +141,7 @@ def _of_sheet(row: Row) -> Question:
         row.id,
         row.origin,
         cells["question"],
-        _context(_cell(row, "context"), row.origin),
+        _context(row.values.get("context"), row.origin),
         tuple(dict.fromkeys(filter(None, map(cells.get, _SHEET_ANSWERS)))),
         tuple(cells.get("source", "").split()),
         cells["fact_type"].lower() not in _CHANGING,
@@ -150,6 +153,11 @@ def _cell(row: Row, field: str) -> object:
 
 
 def _context(value: object, origin: str) -> str:
+    """A text may itself be a record in JSON, which is then no wrapping round passages."""
+    if isinstance(value, str):
+        parsed = parse_cell(value, "context", origin)
+        is_record = isinstance(parsed, dict) and parsed.keys().isdisjoint(_PASSAGE_KEYS)
+        value = value if is_record else parsed
     return "\n\n".join(texts_in(value, _PASSAGE_KEYS, "context", origin))
 
 

@@ -163,6 +163,7 @@ def _numbers(shard: pa.Table) -> pa.Table:
             "conflict": shard["cb_in_context"].is_valid(),
             "holds_gold": pa.array(holds_gold, pa.bool_()),
             "silent": either("", "closedbook_answer"),
+            "unanswered": either("", "openbook_answer"),
             "failed": shard["error"].is_valid(),
             "empty": either("", "closedbook_answer", "openbook_answer"),
             "truncated": either("length", "closedbook_finish_reason", "finish_reason"),

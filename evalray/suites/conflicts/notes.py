@@ -24,6 +24,12 @@ def write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
             f"The closed-book answer is empty in {count:,} {of_all}. They count in the shares, as "
             "in the paper, but not in the verdict. Check the prompt and --prompt-style."
         )
+    unanswered = frame.loc[frame["unanswered"], "group"].value_counts(sort=False)
+    for group, count in unanswered.items():
+        yield (
+            f"Under {group} the answer is empty in {count:,} {of_all}, as when a reply opens with "
+            "a line break. That is no correct update. Try --prompt-style chat or --experiment icl."
+        )
     if count := int(conflicts["shortened"].sum()):
         yield (
             f"The context was shortened to its start in {count:,} {of_all}; in "
@@ -52,6 +58,5 @@ def _about_input(read: Mapping[str, Any]) -> Iterator[str]:
         yield f"Held out as demonstrations, and not tested: {format_count(held_out, 'row')}."
     if read["demonstrations_from"]:
         yield f"The demonstrations come from {read['demonstrations_from']}."
-    if pages := read.get("pages"):
-        for outcome, count in pages.items():
-            yield f"Source pages {outcome}: {count:,}."
+    for outcome, count in read["pages"].items():
+        yield f"Source pages {outcome}: {count:,}."

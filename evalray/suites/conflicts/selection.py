@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from evalray.data import Source
 from evalray.data.mrqa import subset_named
+from evalray.data.pages import Pages
 from evalray.data.questions import Question, read_questions
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
@@ -17,8 +19,6 @@ from evalray.suites.conflicts.settings import ConflictsSettings
 EXAMPLE = "example:conflicts"
 # Demonstrations are drawn from this many of a source's first questions.
 _POOL = 10_000
-# Pages of this many questions are fetched together.
-_FETCHED_TOGETHER = 32
 
 
 class Selection:
@@ -30,6 +30,8 @@ class Selection:
         self._held_out: list[Question] = []
         self._tested: set[int] = set()
         self.skipped: Counter[str] = Counter()
+        self.pages = Pages(is_fresh=settings.overwrite) if settings.fetch_pages else None
+        self._has_urls = False
         # Where the demonstrations come from, unless they are held out of the data.
         self.demo_source = settings.demos
         if not settings.demos and subset_named(settings.data) and settings.split != "train":
@@ -39,13 +41,13 @@ class Selection:
         """--offset and --limit count these, so the demonstrations do not depend on them."""
         settings = self._settings
         if self._wanted and not self.demo_source:
-            pool = self._shuffled(settings.source)
+            pool = self._draw(settings.source, 2 * self._wanted)
             if len(pool) < 2 * self._wanted:
                 self.demo_source = EXAMPLE
             else:
                 self._held_out = pool[: self._wanted]
         shown = {_key(demo) for demo in self._held_out}
-        usable = self._usable(settings.source, self.skipped)
+        usable = self._usable(read_questions(settings.source), self.skipped)
         end = settings.limit and settings.offset + settings.limit
         for question in islice(self._without(shown, usable), settings.offset, end):
             self._tested.add(_key(question))
@@ -61,33 +63,33 @@ class Selection:
         if location != EXAMPLE:
             source = replace(source, detokenize=settings.detokenize)
         try:
-            pool = self._pool_at(source)
+            demos = self._draw_elsewhere(source)
         except InputError as error:
             raise InputError(f"--demos: {error}") from None
-        demos = [question for question in pool if _key(question) not in self._tested]
         if len(demos) < self._wanted:
             raise InputError(
                 f"{location} has {len(demos)} questions that are not also tested, and "
                 f"{self._wanted} demonstrations are needed. Lower --shots or --icl-shots, or give "
                 "other data with --demos."
             )
-        return demos[: self._wanted]
+        return demos
 
-    def _pool_at(self, source: Source) -> list[Question]:
+    def _draw_elsewhere(self, source: Source) -> list[Question]:
         """--column describes the data, and the demonstrations too if they have those columns."""
         try:
-            return self._shuffled(source)
+            return self._draw(source, self._wanted)
         except InputError:
             if not self._settings.column:
                 raise
-        return self._shuffled(replace(source, columns=self._settings.column))
+        return self._draw(replace(source, columns=self._settings.column), self._wanted)
 
-    def _shuffled(self, source: Source) -> list[Question]:
+    def _draw(self, source: Source, count: int) -> list[Question]:
+        """Distinct questions that are not tested, in an order that they and the seed decide."""
         pool: dict[int, Question] = {}
-        for question in islice(self._usable(source, Counter()), _POOL):
+        for question in islice(read_questions(source), _POOL):
             pool.setdefault(_key(question), question)
-        order = sorted(pool, key=lambda key: derive_seed(self._settings.seed, key))
-        return [pool[key] for key in order]
+        order = sorted(pool.keys() - self._tested, key=partial(derive_seed, self._settings.seed))
+        return list(islice(self._usable((pool[key] for key in order), Counter()), count))
 
     def _without(self, shown: set[int], questions: Iterable[Question]) -> Iterator[Question]:
         for question in questions:
@@ -96,33 +98,36 @@ class Selection:
             else:
                 yield question
 
-    def _usable(self, source: Source, skipped: Counter[str]) -> Iterator[Question]:
-        for question in self._with_pages(read_questions(source)):
-            if reason := _unusable(question) or (not question.context and "no_context"):
+    def _usable(self, questions: Iterator[Question], skipped: Counter[str]) -> Iterator[Question]:
+        for question in self.pages.fill(questions) if self.pages else questions:
+            self._has_urls |= bool(question.urls)
+            if reason := _why_unusable(question):
                 skipped[reason] += 1
             else:
                 yield question
-
-    def _with_pages(self, questions: Iterator[Question]) -> Iterator[Question]:
-        return questions
 
     def _nothing_to_test(self) -> InputError:
         settings = self._settings
         found = [f"{self.skipped[k]:,} {why}" for k, why in WHY_SKIPPED.items() if self.skipped[k]]
         after = f" after --offset {settings.offset}" if settings.offset else ""
         reasons = f" Rows passed over: {', '.join(found)}." if found else ""
-        return InputError(
-            f"{settings.data} has no question to test{after}.{reasons} Each needs a question, a "
-            "context and an answer; --column FIELD=NAME says where they are."
-        )
+        advice = "Each needs a question, a context and an answer; --column FIELD=NAME says where."
+        if self.pages and self.pages.outcomes:
+            pages = ", ".join(f"{count:,} {what}" for what, count in self.pages.outcomes.items())
+            advice = f"Source pages: {pages}. Add --overwrite to fetch them again."
+        elif self._has_urls and self.skipped["no_context"]:
+            advice = "Add a context column, or pass --fetch-pages to download the source pages."
+        return InputError(f"{settings.data} has no question to test{after}.{reasons} {advice}")
 
 
-def _unusable(question: Question) -> str | None:
-    if not question.question:
-        return "no_question"
-    if question.is_timeless:
-        return "timeless"
-    return None if question.answers else "no_answer"
+def _why_unusable(question: Question) -> str | None:
+    faults = {
+        "no_question": not question.question,
+        "timeless": question.is_timeless,
+        "no_answer": not question.answers,
+        "no_context": not question.context,
+    }
+    return next((reason for reason, holds in faults.items() if holds), None)
 
 
 def _key(question: Question) -> int:

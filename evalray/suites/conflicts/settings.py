@@ -185,6 +185,11 @@ class ConflictsSettings(JudgeSettings, RunSettings, ModelSettings):
         for name, experiment in (("add_prompt", ADD), ("open_demo", ICL)):
             if getattr(self, name) and experiment not in self.groups:
                 raise ValueError(f"{flag_of(name)} needs --experiment {experiment}.")
+        if self.add_prompt and not self.open_prompt:
+            raise ValueError(
+                "--add-prompt needs --open-prompt: the same text without the added answer, to be "
+                "compared with."
+            )
         if self.shots and "<icl_demo>" not in (self.closed_prompt or templates.CLOSED):
             raise ValueError(
                 "--closed-prompt has no place for demonstrations. Add <icl_demo>, or --shots 0."

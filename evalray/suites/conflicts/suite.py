@@ -59,6 +59,7 @@ class ConflictsSuite(Suite[ConflictsSettings]):
         self.model_revision = self._spec.revision
         self.input = {
             "skipped": dict(selection.skipped),
+            "pages": dict(selection.pages.outcomes) if selection.pages else {},
             "demonstrations": [demo.id for demo in demos],
             "demonstrations_from": selection.demo_source if demos else None,
             "prompt_style": self._asker.style,
