@@ -9,7 +9,7 @@ from typing import Any
 from rapidfuzz.distance import Levenshtein
 
 from evalray.suites.robustness.dimensions.editing import Draft, EditDimension
-from evalray.suites.robustness.dimensions.lexicon import read_table, resources
+from evalray.suites.robustness.dimensions.lexicon import is_negation, read_table, resources
 from evalray.suites.robustness.dimensions.text import Example, with_capitals_of
 
 _WORD = re.compile(r"(?=.{3,30}$)[A-Za-z]+(?:['’-][A-Za-z]+)*")
@@ -110,9 +110,10 @@ def spellings(word: str, setting: str) -> dict[str, int]:
     if not _WORD.fullmatch(word):
         return {}
     lower, sounds = word.lower(), _homophones()
-    # The same first letter keeps "know" from becoming "no".
-    found = [with_capitals_of(word, one) for one in sounds.get(lower, ()) if one[0] == lower[0]]
-    code, parts = metaphone(lower), set(lower.split("-"))
+    alike = [one for one in sounds.get(lower, ()) if not is_negation(one)]
+    # With another first letter, most of the dictionary's homophones are unreadable surnames.
+    found = [with_capitals_of(word, one) for one in alike if one[0] == lower[0]]
+    code, parts = metaphone(lower), {*lower.split("-"), *alike}
     for spelling in _respellings(word, _MOST_RULES[setting]):
         # Another word of the dictionary is read as that word, as "bed" is for "bad".
         is_new = all(part in parts or part not in sounds for part in spelling.lower().split("-"))

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from evalray.errors import InputError, describe
-from evalray.suites.robustness.dimensions.lexicon import forms_of, resources
+from evalray.suites.robustness.dimensions.lexicon import forms_of, lemma_of, resources
 from evalray.suites.robustness.dimensions.text import Example
 
 # A parser's memory grows with its text. Words beyond this get the lexicon's tags.
 _PARSED_CHARACTERS = 50_000
 _CLITIC = re.compile(r"['’](s|re|ve|d|ll|m)|ca|wo", re.IGNORECASE)
 _BEFORE_NOUNS = ("a", "an", "the", "its", "his", "their", "my", "your", "our", "every")
+_SUBJECTS = ("i", "he", "she", "we", "they")
 _BEFORE_VERBS = ("i", "we", "they", "who", "n't", "will", "would", "can", "could", "should", "may")
 
 
@@ -58,7 +59,7 @@ class Tagger:
 
 
 def lexicon_tags(example: Example) -> list[str]:
-    """Each word's commonest tag, mended where the word before it settles noun or verb."""
+    """Each word's commonest tag, mended where the word before it settles a doubt."""
     from textblob.en import parser
 
     cores = example.cores
@@ -71,6 +72,10 @@ def lexicon_tags(example: Example) -> list[str]:
         tag = parser.find_tags([core] if starts_sentence else ["", core])[-1][1] if core else ""
         if _CLITIC.fullmatch(word):
             tag = ""
+        elif starts_sentence and tag.startswith("NNP") and _is_plural(core.lower()):
+            tag = "NNS"
+        elif previous in _SUBJECTS and tag == "VBN":
+            tag = "VBD"
         elif tag in ("VB", "VBP", "VBZ") and (
             previous in _BEFORE_NOUNS or (tag == "VB" and tags[-1:] == ["JJ"])
         ):
@@ -81,6 +86,10 @@ def lexicon_tags(example: Example) -> list[str]:
         tags.append(tag.partition("|")[0])
         previous = word.lower()
     return tags
+
+
+def _is_plural(word: str) -> bool:
+    return lemma_of(word, "NOUN") != word
 
 
 def _load_pipeline(parser: str) -> Any:

@@ -5,6 +5,7 @@ import csv
 import hashlib
 import io
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
@@ -17,7 +18,9 @@ from evalray.hashing import digest
 from evalray.suites.robustness.dimensions.lexicon import resources, wordnet
 
 _HOWNET_CLASSES = {"noun": "NOUN", "verb": "VERB", "adj": "ADJ", "adv": "ADV"}
-_HEADINGS = ("word", "term", "lemma", "source")
+_HEADINGS = ("word", "term", "lemma", "headword")
+_LINES_BEFORE_HEADER = 10
+_DELIMITER = re.compile("[\t,;]")
 
 
 class Thesaurus(Protocol):
@@ -151,13 +154,28 @@ def _rows(text: str, location: str) -> Iterator[list[str]]:
     lines = [
         line for line in text.split("\n") if line.strip() and not line.startswith(("#", "sep="))
     ]
-    for number, line in enumerate(lines):
-        # One cell may list all the synonyms, so every delimiter splits, quoted or not.
-        cells = next(csv.reader([line.replace("\t", ",").replace(";", ",")], skipinitialspace=True))
-        row = [part for cell in cells for part in cell.split(",")]
-        is_heading = row[0].strip().lower() in _HEADINGS and "synonym" in line.lower()
-        if number or not is_heading:
-            yield row
+    for number, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
+        names = [cell.lower() for cell in _cells(line)]
+        if set(names) & set(_HEADINGS) and any(name.startswith("synonym") for name in names):
+            try:
+                yield from _named_columns(lines[number:], names)
+            except csv.Error as error:
+                raise InputError(f"--synonyms {location}: {error}. Check its quotes.") from None
+            return
+    yield from map(_cells, lines)
+
+
+def _cells(text: str) -> list[str]:
+    """One cell may list all the synonyms, so every delimiter splits, quoted or not."""
+    return [cell.strip().strip('"').strip() for cell in _DELIMITER.split(text)]
+
+
+def _named_columns(lines: list[str], names: list[str]) -> Iterator[list[str]]:
+    word = next(at for at, name in enumerate(names) if name in _HEADINGS)
+    others = {at for at, name in enumerate(names) if name and not name.startswith("synonym")}
+    for row in csv.reader(lines[1:], delimiter=_DELIMITER.findall(lines[0])[0]):
+        listed = ",".join(cell for at, cell in enumerate(row) if at not in others)
+        yield row[word : word + 1] + _cells(listed) if len(row) > word else []
 
 
 def _json_rows(text: str, location: str) -> Iterator[list[str]]:

@@ -1,0 +1,72 @@
+"""How many variants one core makes in a second, in rule mode, over the default degrees.
+
+python benchmarks/perturbing.py --data FOLDER
+"""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from evalray.suites.robustness.dimensions import (
+    DimensionSettings,
+    Request,
+    Setting,
+    Toolbox,
+    find_dimension,
+)
+
+SENTENCES = Path("robustness/sst2/dev.tsv")
+DEGREES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
+CASES: tuple[tuple[str, Setting], ...] = (
+    ("typo", "malicious"),
+    ("typo", "general"),
+    ("glyph", "malicious"),
+    ("glyph", "general"),
+    ("phonetic", "malicious"),
+    ("phonetic", "general"),
+    ("synonym", "general"),
+    ("inflect", "general"),
+)
+TARGETS = {"typo": 5000, "glyph": 5000}
+
+
+def rates(name: str, setting: Setting, texts: list[str], attempts: int) -> tuple[float, float]:
+    """Over all degrees, with seeding and each text's preparation, and at the slowest degree."""
+    dimension = find_dimension(name, setting, DimensionSettings(synonyms=("wordnet",)))
+    dimension.load(Toolbox())
+    dimension.prepare(["The tables load at their first use."])
+    start = time.process_time()
+    examples = dimension.prepare(texts)
+    seconds = []
+    for degree in DEGREES:
+        began = time.process_time()
+        dimension.perturb([Request(one, degree, attempts, at) for at, one in enumerate(examples)])
+        seconds.append(time.process_time() - began)
+    each = len(texts) * attempts
+    return each * len(DEGREES) / (time.process_time() - start), each / max(seconds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="holds robustness/sst2/")
+    parser.add_argument("--rows", type=int, default=100)
+    parser.add_argument("--aug-num", type=int, default=20)
+    given = parser.parse_args()
+    if not (path := given.data / SENTENCES).is_file():
+        parser.error(f"{path} does not exist.")
+    lines = path.read_text(encoding="utf-8").splitlines()[1 : given.rows + 1]
+    texts = [line.split("\t")[0] for line in lines]
+    print(f"{'variants a second':<22}{'all degrees':>12}{'slowest':>10}")
+    missed = []
+    for name, setting in CASES:
+        overall, slowest = rates(name, setting, texts, given.aug_num)
+        print(f"{f'{name}, {setting}':<22}{overall:>12,.0f}{slowest:>10,.0f}", flush=True)
+        if overall < TARGETS.get(name, 0):
+            missed.append(f"{name} ({setting}) is under {TARGETS[name]:,}")
+    if missed:
+        sys.exit(f"Missed a target: {'; '.join(missed)}.")
+
+
+if __name__ == "__main__":
+    main()
