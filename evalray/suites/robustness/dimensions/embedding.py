@@ -46,8 +46,8 @@ class Embedder:
             self._sums.clear()
         cut = [self._windows(ids) for ids in bare_ids(self._tokenizer, texts)]
         self._add(list(dict.fromkeys(w for some in cut for w in some if w not in self._sums)))
-        sums = [np.sum([self._sums[w] for w in some], axis=0, dtype=np.float64) for some in cut]
-        return [one / np.linalg.norm(one) for one in sums]
+        sums = [np.array([self._sums[w] for w in some], np.float64).sum(0) for some in cut]
+        return [np.asarray(one / np.linalg.norm(one)) for one in sums]
 
     def _windows(self, ids: list[int]) -> list[Window]:
         # A tokenizer that adds no special token leaves nothing of an empty text.

@@ -57,7 +57,7 @@ def _find_own(
     if missing:
         raise InputError(f"--dimension {spec} must define {missing[0]}().")
     try:
-        dimension = kind(kind.__name__, setting, options, corpus)
+        dimension: Dimension = kind(kind.__name__, setting, options, corpus)
     except EvalrayError:
         raise
     except Exception as error:

@@ -27,4 +27,5 @@ def find_own(spec: str, flag: str) -> Any:
 
 def code_of(own: Any) -> str:
     """A hash of the source of the module that defines it."""
-    return code_of_module(own if hasattr(own, "__qualname__") else type(own))
+    named: Any = own if hasattr(own, "__qualname__") else type(own)
+    return code_of_module(named)

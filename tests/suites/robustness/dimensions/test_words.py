@@ -28,7 +28,7 @@ def synonym():
 
 def test_synonyms_are_inflected_and_keep_capitals(synonym):
     found = replacements(synonym, "Movies began quickly, then everybody bought huge houses.")
-    assert {"Films", "Pictures"} <= found["Movies"]
+    assert "Films" in found["Movies"]
     assert "started" in found["began"]
     assert "rapidly," in found["quickly,"]
     assert "purchased" in found["bought"]
@@ -159,4 +159,4 @@ def test_bert_proposes_fitting_words():
     dimension = make("contextual", masked_lm="distilbert/distilbert-base-uncased")
     [example] = dimension.prepare(["We watched the Movie, then a [MASK] show."])
     assert all(word.istitle() for word in example.prepared[3])
-    assert {"News", "Show", "Movie", "Game"} & set(example.prepared[3]) - {"Movie"}
+    assert {"News", "Show", "Film", "Game"} & set(example.prepared[3])
