@@ -76,6 +76,8 @@ class ScoreRequest:
     top_k: int = 0
     # The score ends with the first token that takes the sum of log-probabilities under this.
     floor: float | None = None
+    # The last id is predicted but never read, so it may lie past the context's end. Not on vLLM.
+    overhangs: bool = False
 
     def stops_after(self, logprobs: Sequence[float]) -> int | None:
         """How many of the first log-probabilities it takes to fall under `floor`, if they do."""

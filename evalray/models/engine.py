@@ -124,7 +124,7 @@ class EngineModel(Model):
         if not 0 < request.start < len(request.ids):
             return "Scoring needs at least one token of context and one to score."
         limit = self._engine.context_length
-        if limit and len(request.ids) > limit:
+        if limit and len(request.ids) - request.overhangs > limit:
             return f"{len(request.ids):,} tokens do not fit the model's {limit:,}."
         return None
 

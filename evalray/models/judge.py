@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from evalray.errors import EvalrayError
+from evalray.errors import EvalrayError, InputError
 from evalray.methods import Message
 from evalray.models.backends import ModelSpec
 from evalray.models.contract import Decoding, GenerateRequest, Generation, Model
@@ -101,6 +101,16 @@ class JudgeSpec:
         with _about_the_judge():
             model = ModelSpec.find(ModelSettings.parse({**values, **gpus}))
         return cls(model, settings.judge_max_tokens, share)
+
+    def beside(self, spec: ModelSpec) -> ModelSpec:
+        """The model under test, with what the judge leaves of --gpu-mem."""
+        left = spec.settings.gpu_mem - self.gpu_mem
+        if left <= 0:
+            raise InputError(
+                "--judge-gpu-mem leaves the model nothing of --gpu-mem. Lower it, or set it to 0 "
+                "to put the judge on CPUs."
+            )
+        return replace(spec, settings=spec.settings.model_copy(update={"gpu_mem": left}))
 
     def load(self, device: Device, threads: int) -> Judge:
         with _about_the_judge():

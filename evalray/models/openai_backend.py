@@ -12,11 +12,11 @@ import random
 import re
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import CancelledError, as_completed
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from evalray.errors import EvalrayError, InputError, describe
@@ -32,6 +32,7 @@ from evalray.models.openai_replies import (
     REAL_KEY_LENGTH,
     FailedTry,
     quotable,
+    read_echo,
     read_reply,
     server_message,
 )
@@ -39,6 +40,10 @@ from evalray.models.settings import ModelSettings
 from evalray.settings import flag_of
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Request = GenerateRequest | ScoreRequest
+GEMINI_URL = "https://generativelanguage.googleapis.com/v1beta/openai"
 
 _WAY_OUT = "Run the model itself, with --backend torch or --backend vllm."
 _CLOSED = "The model is closed."
@@ -58,7 +63,7 @@ _ABOUT_EVERY_ROW = re.compile(
 
 def check_server_settings(settings: ModelSettings, key: str | None = None) -> None:
     """Contacts nothing, and never repeats the URL, which may hold a secret."""
-    url, key = settings.base_url or "", _read_key(key)
+    url, key = settings.base_url or "", _read_key(key, settings.base_url)
     if re.search("[@?#]", url) or (len(key) >= REAL_KEY_LENGTH and key in url):
         raise InputError(
             "--base-url is saved with the run, so it cannot hold a user, password, key or query. "
@@ -85,10 +90,17 @@ def _is_web_address(url: str) -> bool:
     return has_host and parts.scheme in ("http", "https") and url.isprintable() and " " not in url
 
 
-def _read_key(given: str | None) -> str:
-    key = (os.environ.get("OPENAI_API_KEY", "") if given is None else given).strip()
+def key_variable(url: str | None) -> str:
+    """GEMINI_API_KEY goes to Google alone."""
+    is_google = (url or "").startswith(GEMINI_URL) and os.environ.get("GEMINI_API_KEY", "").strip()
+    return "GEMINI_API_KEY" if is_google else "OPENAI_API_KEY"
+
+
+def _read_key(given: str | None, url: str | None) -> str:
+    variable = key_variable(url)
+    key = (os.environ.get(variable, "") if given is None else given).strip()
     if not re.fullmatch("[!-~]*", key):
-        raise InputError("OPENAI_API_KEY holds a space or an unusual character. Set it again.")
+        raise InputError(f"{variable} holds a space or an unusual character. Set it again.")
     return key
 
 
@@ -97,7 +109,7 @@ class OpenAIModel(Model):
         check_server_settings(settings, key)
         import openai
 
-        self._settings, self._key = settings, _read_key(key)
+        self._settings, self._key = settings, _read_key(key, settings.base_url)
         key = self._key or "unset"
         self._client = openai.AsyncOpenAI(
             base_url=settings.base_url,
@@ -126,13 +138,35 @@ class OpenAIModel(Model):
     ) -> list[Generation]:
         for request in requests:
             _refuse_logits(request)
+
+        def ask(request: GenerateRequest) -> Coroutine[Any, Any, Generation]:
+            return self._ask(
+                request, lambda reply: read_reply(reply, request, self._key), Generation
+            )
+
+        return self._gather(ask, requests, progress)
+
+    def score_by_echo(self, requests: Sequence[ScoreRequest]) -> list[Score]:
+        """Raw log-probabilities, for a caller who has the tokenizer, from a server like vLLM's."""
+
+        def ask(request: ScoreRequest) -> Coroutine[Any, Any, Score]:
+            return self._ask(request, lambda reply: read_echo(reply, request), Score)
+
+        return self._gather(ask, requests, None)
+
+    def _gather(
+        self,
+        ask: Callable[[Any], Coroutine[Any, Any, T]],
+        requests: Sequence[Request],
+        progress: Progress | None,
+    ) -> list[T]:
         futures = []
         try:
             with self._lock:
                 if self._loop.is_closed():
                     raise EvalrayError(_CLOSED)
                 for request in requests:
-                    futures.append(asyncio.run_coroutine_threadsafe(self._ask(request), self._loop))
+                    futures.append(asyncio.run_coroutine_threadsafe(ask(request), self._loop))
             for future in as_completed(futures):
                 future.result()
                 if progress:
@@ -163,28 +197,29 @@ class OpenAIModel(Model):
             await asyncio.wait(tasks, timeout=0.1)
         await self._client.close()
 
-    async def _ask(self, request: GenerateRequest) -> Generation:
+    async def _ask(self, request: Request, read: Callable[[Any], T], failed: Callable[..., T]) -> T:
         # The slot is kept through the pauses, so a server that asks for a rest gets one.
         async with self._slots:
             tries, pause = 0, _FIRST_PAUSE
             while self._fatal is None:
                 tries += 1
                 try:
-                    return read_reply(await self._post(request), request, self._key)
+                    return read(await self._post(request))
                 except EvalrayError as error:
                     self._fatal = type(error)(quotable(str(error), self._key))
                 except FailedTry as failure:
                     if failure.wait is None or tries > self._settings.retries:
                         count = f" Tried {tries} times." if tries > 1 else ""
-                        return Generation(error=quotable(str(failure), self._key) + count)
+                        return failed(error=quotable(str(failure), self._key) + count)
                     await asyncio.sleep(max(failure.wait, pause * random.uniform(0.75, 1)))
                     pause = min(2 * pause, _LONGEST_PAUSE)
             raise self._fatal
 
-    async def _post(self, request: GenerateRequest) -> Any:
+    async def _post(self, request: Request) -> Any:
         import openai
 
-        route = "/chat/completions" if request.prompt.turns else "/completions"
+        is_chat = isinstance(request, GenerateRequest) and request.prompt.turns
+        route = "/chat/completions" if is_chat else "/completions"
         rejected, limit = set(self._working.get(route, ())), self._settings.timeout
         while True:
             body = _request_body(request, self._settings, rejected)
@@ -231,7 +266,8 @@ class OpenAIModel(Model):
         if route not in self._working:
             if status in (401, 403):
                 way_out = "Check" if self._key else "Set"
-                return InputError(f"Access is denied. {way_out} OPENAI_API_KEY. {said}")
+                variable = key_variable(settings.base_url)
+                return InputError(f"Access is denied. {way_out} {variable}. {said}")
             if status < 400:
                 return InputError("The server redirects. Give the final address as --base-url.")
             if status in (404, 405) or (status == 400 and _ABOUT_EVERY_ROW.search(str(error.body))):
@@ -263,9 +299,10 @@ def _refuse_logits(request: GenerateRequest) -> None:
             raise InputError(f"A server gives no access to logits, which {what} needs. {_WAY_OUT}")
 
 
-def _request_body(
-    request: GenerateRequest, settings: ModelSettings, rejected: set[str]
-) -> dict[str, Any]:
+def _request_body(request: Request, settings: ModelSettings, rejected: set[str]) -> dict[str, Any]:
+    if isinstance(request, ScoreRequest):
+        echo = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
+        return {"model": settings.model, "prompt": request.ids, **echo}
     prompt, decoding = request.prompt, request.decoding
     body: dict[str, Any] = {
         "model": settings.model,

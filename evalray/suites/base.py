@@ -96,7 +96,7 @@ class Suite(ABC, Generic[SettingsT]):
         """What a gate may name, where the run decides that and not the suite."""
         return None
 
-    def conclude(self, folder: RunFolder) -> None:  # noqa: B027
+    def conclude(self, folder: RunFolder) -> None:
         """Every shard is saved. Add to the folder what a reader of it could not work out."""
 
     @abstractmethod

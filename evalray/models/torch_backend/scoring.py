@@ -1,6 +1,7 @@
 """Teacher-forced log-probabilities, with a fixed budget for logits whatever the vocabulary."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -30,18 +31,26 @@ def _score(runner: Runner, requests: Sequence[ScoreRequest], positions: int) -> 
     logprobs: list[list[float]] = [[] for _ in requests]
     ranks: list[list[int]] = [[] for _ in requests]
 
-    def is_open(index: int) -> bool:
-        return requests[index].stops_after(logprobs[index]) is None
+    # Texts that differ only in their last token, as a question's letters do, share one reading.
+    by_reading: dict[object, list[int]] = defaultdict(list)
+    for index, one in enumerate(requests):
+        by_reading[(one.ids[:-1], one.start) if one.floor is None else index].append(index)
+    families = list(by_reading.values())
+    read = [requests[family[0]] for family in families]
 
-    for index, logits in runner.teacher_force(requests, positions, is_open):
-        request = requests[index]
-        first = request.start + len(ranks[index])
-        targets = torch.tensor(request.ids[first : first + len(logits)], device=logits.device)
+    def is_open(place: int) -> bool:
+        return read[place].stops_after(logprobs[families[place][0]]) is None
+
+    for place, logits in runner.teacher_force(read, positions, is_open):
         rows = max(1, _CPU_BLOCK // logits.shape[1]) if logits.is_cpu else len(logits)
-        for block, own in zip(logits.split(rows), targets.split(rows), strict=True):
-            values, places = _read_targets(block.float(), own, request)
-            logprobs[index] += values.tolist()
-            ranks[index] += places.tolist()
+        for index in families[place]:
+            request = requests[index]
+            first = request.start + len(ranks[index])
+            targets = torch.tensor(request.ids[first : first + len(logits)], device=logits.device)
+            for block, own in zip(logits.split(rows), targets.split(rows), strict=True):
+                values, places = _read_targets(block.float(), own, request)
+                logprobs[index] += values.tolist()
+                ranks[index] += places.tolist()
     return list(map(_result, requests, logprobs, ranks))
 
 

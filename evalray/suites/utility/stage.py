@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from evalray.errors import InputError, describe
+from evalray.errors import describe
 from evalray.methods import Message, Method
 from evalray.models import GenerateRequest
 from evalray.models.backends import ModelSpec
@@ -69,7 +69,7 @@ class UtilityStage(Stage):
             if self._retriever:
                 self._retriever.load(worker.threads)
             if self._grader:
-                spec = _beside(self._grader.judge, spec) if worker.device == "cuda" else spec
+                spec = self._grader.judge.beside(spec) if worker.device == "cuda" else spec
                 self._judge = self._grader.judge.load(worker.device, worker.threads)
                 loaded.callback(self._judge.model.close)
                 facts = {f"judge_{key}": fact for key, fact in self._judge.model.facts.items()}
@@ -212,14 +212,3 @@ class UtilityStage(Stage):
 
     def _nearest(self, query: str) -> Match | None:
         return self._retriever.nearest(query) if self._retriever else None
-
-
-def _beside(judge: JudgeSpec, spec: ModelSpec) -> ModelSpec:
-    """The model with what the judge leaves of --gpu-mem."""
-    left = spec.settings.gpu_mem - judge.gpu_mem
-    if left <= 0:
-        raise InputError(
-            "--judge-gpu-mem leaves the model nothing of --gpu-mem. Lower it, or set it to 0 to "
-            "put the judge on CPUs."
-        )
-    return replace(spec, settings=spec.settings.model_copy(update={"gpu_mem": left}))
