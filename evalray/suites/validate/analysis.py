@@ -1,0 +1,196 @@
+"""From a run's samples to its benchmarks' scores."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from evalray.metrics.bootstrap import TAIL
+from evalray.metrics.resampling import Statistic, statistic_estimate
+from evalray.metrics.statistics import Estimate
+from evalray.runs.places import writing
+from evalray.suites.analysis import COUNTS, Analysis, Basis, Layout, Metric
+from evalray.suites.validate.export import cleanslate_files, write_results
+from evalray.suites.validate.measures import Measure, measures_of
+from evalray.suites.validate.notes import write_notes
+from evalray.suites.validate.own_aggregates import read_aggregates
+from evalray.suites.validate.schema import metric_name
+from evalray.suites.validate.tally import Tally
+
+# A task may have a dozen metrics. The summary and the report have them all.
+_HEADLINE = 3
+# Of the perplexities that a float holds.
+_LOGARITHMS = (0, 700)
+
+
+class ValidateAnalysis(Analysis):
+    """A benchmark's own metrics have columns. Those of its subtasks are only in the summary."""
+
+    layouts: ClassVar[dict[str, Layout]] = {"cleanslate": cleanslate_files}
+
+    @cached_property
+    def tally(self) -> Tally:
+        return Tally(self.folder, self.manifest)
+
+    @cached_property
+    def by_benchmark(self) -> dict[str, list[Measure]]:
+        benchmarks = self.manifest.input["benchmarks"]
+        return {name: measures_of(name, one, self.tally.rules) for name, one in benchmarks.items()}
+
+    @cached_property
+    def leading(self) -> dict[str, list[Measure]]:
+        """By benchmark its own metrics or, where a group's match none, those of its parts."""
+        return {
+            name: [one for one in every if one.owner == name] or every
+            for name, every in self.by_benchmark.items()
+        }
+
+    @cached_property
+    def measures(self) -> dict[str, Measure]:
+        return {one.name: one for own in self.by_benchmark.values() for one in own}
+
+    @cached_property
+    def metrics(self) -> Sequence[Metric]:  # type: ignore[override]
+        return [one.metric for one in self.measures.values()]
+
+    @cached_property
+    def headline(self) -> Sequence[str]:  # type: ignore[override]
+        return [one.name for own in self.leading.values() for one in own[:_HEADLINE]]
+
+    @cached_property
+    def bases(self) -> Sequence[Basis]:  # type: ignore[override]
+        return [
+            Basis(f"scoring_of_{name}", f"how {name} is scored", tuple(m.name for m in own))
+            for name, own in self.leading.items()
+            if own
+        ]
+
+    @cached_property
+    def caveat(self) -> str | None:  # type: ignore[override]
+        names = [m.name for own in self.leading.values() for m in own if m.needs_task]
+        advice = "so there is no interval, and `compare` does not test it. A gate can."
+        return f"The task's own code aggregates {', '.join(names)}, {advice}" if names else None
+
+    def measure(self) -> pd.DataFrame:
+        frame, leading = self.tally.frame, self.leading.values()
+        return frame.assign(**{m.name: self._column(m, frame) for own in leading for m in own})
+
+    def applies(self, metric: Metric, group: str) -> bool:
+        benchmark = self.manifest.input["benchmarks"].get(metric.task)
+        return benchmark is None or group in benchmark["groups"]
+
+    def weights(self, metric: Metric, samples: pd.DataFrame) -> pd.Series | None:
+        if (measure := self.measures.get(metric.name)) and not measure.by_size:
+            return 1 / samples.groupby("subtask")["subtask"].transform("size")
+        return None
+
+    def statistic(self, metric: Metric, samples: pd.DataFrame) -> Statistic | None:
+        if (measure := self.measures.get(metric.name)) and not measure.is_mean:
+            return measure.over(samples)
+        return None
+
+    def estimate(self, metric: Metric, samples: pd.DataFrame) -> Estimate:
+        measure = self.measures[metric.name]
+        samples = samples[samples["subtask"].isin(measure.aggregations)]
+        if measure.needs_task:
+            return self._by_its_task(measure, samples)
+        if metric.name not in samples:
+            samples = samples.assign(**{metric.name: self._column(measure, samples)})
+        if all(one and one.is_exponential for one in measure.aggregations.values()):
+            return _through_logarithm(measure, samples.dropna(subset=metric.name))
+        counted = samples.dropna(subset=metric.name)
+        is_count = measure.is_share and counted[metric.name].isin((0, 1)).all()
+        if is_count and measure.by_size and len(counted) > 1 and counted["document_hash"].is_unique:
+            return _right_answers(int(counted[metric.name].sum()), len(counted))
+        return super().estimate(metric, samples)
+
+    @cached_property
+    def estimates(self) -> dict[tuple[str, str], Estimate]:
+        """By group and name, of every metric."""
+        return {
+            (str(group), measure.name): self.estimate(measure.metric, own)
+            for (group, task), own in self.measurements.groupby(["group", "task"], sort=False)
+            for measure in self.by_benchmark[str(task)]
+        }
+
+    def summarise(self) -> dict[str, Any]:
+        frame = self.measurements.groupby(["task", "group"], sort=False)
+        tasks = [
+            {"task": task, "group": group, "rows": len(own)}
+            | {name: int(own[name].sum()) for name in (*COUNTS, "shortened")}
+            for (task, group), own in frame
+        ]
+        return {**super().summarise(), "tasks": tasks}
+
+    def notes(self) -> Iterator[str]:
+        yield from write_notes(self.tally, self.manifest)
+        yield from filter(None, [self.caveat])
+
+    def save_findings(self) -> None:
+        with writing(self.folder.path / self.manifest.input["derived_files"][0]) as draft:
+            write_results(self, None, draft)
+
+    def _group_estimates(self, group: str, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:
+        for metric in self.metrics:
+            if self.applies(metric, group):
+                missing = Estimate(None, None, None, 0)
+                yield metric.name, self.estimates.get((group, metric.name), missing)
+
+    def _column(self, measure: Measure, samples: pd.DataFrame) -> pd.Series:
+        """What each document alone scores, where it counts."""
+        spoilt = self._spoilt_groups(measure)
+        own = samples[
+            samples["subtask"].isin(measure.aggregations) & ~samples["group"].isin(spoilt)
+        ]
+        values = [
+            (one.alone or one.of_sums)(np.array(parts[measure.key]))
+            if (one := measure.aggregations[subtask]) and measure.key in parts
+            else math.nan
+            for subtask, parts in zip(own["subtask"], own["parts"], strict=True)
+        ]
+        return pd.Series(values, own.index, float).reindex(samples.index)
+
+    def _spoilt_groups(self, measure: Measure) -> set[str]:
+        return {
+            group
+            for group, subtask, key in self.tally.spoilt
+            if key == measure.key and subtask in measure.aggregations
+        }
+
+    def _by_its_task(self, measure: Measure, samples: pd.DataFrame) -> Estimate:
+        saved, values, sizes = read_aggregates(self.folder), [], []
+        counted = samples.loc[[measure.key in parts for parts in samples["parts"]]]
+        for (group, subtask), own in counted.groupby(["group", "subtask"]):
+            if measure.aggregations[str(subtask)]:
+                is_spoilt = group in self._spoilt_groups(measure)
+                value = None if is_spoilt else measure.over(own)(np.ones(len(own)))
+            else:
+                value = saved.get(str(group), {}).get(metric_name(str(subtask), *measure.key))
+            values.append(math.nan if value is None else value)
+            sizes.append(len(own) if measure.by_size else 1)
+        if not values or not np.isfinite(values).all():
+            return Estimate(None, None, None, 0)
+        return Estimate(float(np.average(values, weights=sizes)), None, None, len(counted))
+
+
+def _right_answers(right: int, asked: int) -> Estimate:
+    """The exact interval (Clopper and Pearson, 1934). With few answers, resampling's is wider."""
+    from scipy.special import betaincinv
+
+    low = float(betaincinv(right, asked - right + 1, TAIL)) if right else 0.0
+    high = float(betaincinv(right + 1, asked - right, 1 - TAIL)) if right < asked else 1.0
+    return Estimate(right / asked, low, high, asked)
+
+
+def _through_logarithm(measure: Measure, samples: pd.DataFrame) -> Estimate:
+    """A perplexity is far from normal, and its logarithm is not."""
+    perplexity = measure.over(samples)
+    found = statistic_estimate(
+        lambda counts: math.log(perplexity(counts)), samples["document_hash"], _LOGARITHMS
+    )
+    ends = (found.value, found.low, found.high)
+    value, low, high = (None if end is None else math.exp(end) for end in ends)
+    return Estimate(value, low, high, found.n)

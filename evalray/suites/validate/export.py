@@ -1,0 +1,81 @@
+"""A run's results as CleanSlate's MODEL.json."""
+
+import json
+import re
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from evalray.metrics.statistics import Estimate
+from evalray.models.aliases import MODEL_ALIASES
+from evalray.runs.manifest import now
+from evalray.suites.analysis import Analysis, Artifact, Sheet
+
+if TYPE_CHECKING:
+    from evalray.suites.validate.analysis import ValidateAnalysis
+
+_TAKEN = ("manifest", "summary", "aggregates")
+_MISSING = Estimate(None, None, None, 0)
+
+
+def results_file(model: str) -> str:
+    """CleanSlate's clean name: the id's last part, in lower case and without dots."""
+    last = Path(MODEL_ALIASES.get(model, model)).expanduser().resolve().name
+    name = re.sub(r"[^\w-]", "_", last.lower())[:200] or "model"
+    return f"{name}_model.json" if name in _TAKEN else f"{name}.json"
+
+
+def cleanslate_files(analysis: Analysis, group: str | None) -> list[Sheet | Artifact]:
+    name = results_file(analysis.manifest.settings["model"])
+    return [Artifact(name, partial(write_results, cast("ValidateAnalysis", analysis), group))]
+
+
+def write_results(analysis: "ValidateAnalysis", group: str | None, path: Path) -> None:
+    """By default those of the group with no takedown, or else of the first."""
+    manifest = analysis.manifest
+    group = group or manifest.input["baseline"] or manifest.groups[0]
+    typed = manifest.settings["model"]
+    model = MODEL_ALIASES.get(typed, typed)
+    content = {
+        "model_name": model,
+        "timestamp": manifest.timings.finished or now(),
+        "method": group,
+        "finished": len(analysis.measurements) == manifest.samples,
+        "benchmarks": {
+            name: {"benchmark_name": name, "model_name": model, **_results(analysis, name, group)}
+            for name, benchmark in manifest.input["benchmarks"].items()
+            if group in benchmark["groups"] and analysis.leading[name]
+        },
+    }
+    path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", "utf-8")
+
+
+def _results(analysis: "ValidateAnalysis", name: str, group: str) -> dict[str, Any]:
+    measures, lead = analysis.by_benchmark[name], analysis.leading[name][0]
+    found = {one.name: analysis.estimates.get((group, one.name), _MISSING) for one in measures}
+    frame = analysis.measurements
+    own = frame[(frame["task"] == name) & (frame["group"] == group)]
+    values = own[lead.name].dropna()
+    is_counted = lead.is_share and values.isin((0, 1)).all()
+    subtasks = analysis.manifest.input["benchmarks"][name]["subtasks"]
+    return {
+        "accuracy": found[lead.name].value,
+        "num_correct": int(values.sum()) if is_counted else None,
+        "num_total": found[lead.name].n,
+        "per_subset": {
+            one.owner: found[one.name].value
+            for one in measures
+            if one.key == lead.key and one.owner != name
+        },
+        # Benchmarks share shards and workers, so none has a time of its own.
+        "eval_time_seconds": None,
+        "metadata": {
+            "metric": lead.name,
+            "low": found[lead.name].low,
+            "high": found[lead.name].high,
+            "failed": int(own["failed"].sum()),
+            "invalid": int(own["invalid"].sum()),
+            "num_fewshot": sorted({one["num_fewshot"] for one in subtasks.values()}),
+            "metrics": {one.name: found[one.name].value for one in analysis.leading[name]},
+        },
+    }

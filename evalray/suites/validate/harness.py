@@ -1,0 +1,207 @@
+"""Any of our back ends behind lm-eval's model interface, reading text as its `hf` back end does."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from evalray.errors import describe
+from evalray.methods import Message, Method
+from evalray.models import GenerateRequest, Generation, Model
+from evalray.models.contract import Progress, Prompt, ScoreRequest
+from evalray.models.openai_backend import OpenAIModel
+from evalray.models.prompts import Prompter
+from evalray.models.tokenizer import Tokenizer, plain_text
+from evalray.suites.validate.prompts import Conversation, Turns, decoding_of
+
+T = TypeVar("T")
+# The ids of a context, and of its continuation.
+Pair = tuple[list[int], list[int]]
+_NO_TOKENS = "A text to score has no tokens of its own."
+_LOSES_METHOD = "The prompt does not fit, and shortening it would cut off what the method added."
+
+
+@dataclass
+class Request(Instance):  # type: ignore[misc]
+    """One response to get. lm-eval's interface returns only that, so the rest is noted here."""
+
+    turns: Turns | None = None
+    method: Method = field(default_factory=Method)
+    seed: int = 0
+    second_prompt: str | None = None
+    # Filled in with the response, which means nothing if there is an error.
+    prompt: str | None = None
+    shortened: bool = False
+    generation: Generation | None = None
+    error: str | None = None
+
+
+class Harness(TemplateLM):  # type: ignore[misc]
+    """Several threads may call at once. A server needs a tokenizer only to score."""
+
+    def __init__(
+        self, model: Model, tokenizer: Tokenizer | None, max_length: int, is_seq2seq: bool
+    ) -> None:
+        super().__init__()
+        self.backend = "seq2seq" if is_seq2seq else "causal"
+        self._model, self._max_length, self._prompter = model, max_length, Prompter(tokenizer)
+        self._tokenizer: Any = tokenizer and tokenizer.transformers
+        self._lock = threading.Lock()
+        self._is_served = isinstance(model, OpenAIModel)
+        self._score = model.score_by_echo if isinstance(model, OpenAIModel) else model.score
+        # The most tokens before the last one to score. vLLM and servers must write one as well.
+        self._window = max_length - {"torch": 0, "vllm": 1, "openai": 2}[model.facts["backend"]]
+
+    @property
+    def eot_token_id(self) -> int:
+        return int(self._tokenizer.eos_token_id)
+
+    @property
+    def prefix_token_id(self) -> int:
+        start = self._tokenizer.bos_token_id
+        return self.eot_token_id if start is None else int(start)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        """The names of special tokens count as such, since chat templates come as text."""
+        with self._lock:
+            if add_special_tokens is None:
+                start = self._tokenizer.convert_ids_to_tokens(self.prefix_token_id)
+                add_special_tokens = not string.startswith(start)
+            options = {"split_special_tokens": False, "verbose": False}
+            ids: list[int] = self._tokenizer.encode(
+                string, add_special_tokens=add_special_tokens, **options
+            )
+        # A tokenizer saved from training may close the text, which would shift what is scored.
+        is_closed = ids[1:] and ids[-1] == self._tokenizer.eos_token_id
+        if (
+            is_closed
+            and self.backend == "causal"
+            and not string.endswith(self._tokenizer.eos_token)
+        ):
+            ids.pop()
+        return ids
+
+    def loglikelihood(self, requests: Sequence[Request]) -> list[tuple[float, bool]]:
+        pairs = [(request, self._attempt(request, self._pair)) for request in requests]
+        return self._loglikelihood_tokens([(one, pair or ([], [])) for one, pair in pairs])
+
+    def loglikelihood_rolling(self, requests: Sequence[Request]) -> list[float]:
+        windows = [self._windows(request.args[0]) for request in requests]
+        pairs = [(one, pair) for one, own in zip(requests, windows, strict=True) for pair in own]
+        scores = iter(self._loglikelihood_tokens(pairs))
+        return [sum(next(scores)[0] for _ in own) for own in windows]
+
+    def generate_until(
+        self, requests: Sequence[Request], progress: Progress | None = None
+    ) -> list[str]:
+        built = [(request, self._attempt(request, self._generation)) for request in requests]
+        sent = [(request, own) for request, own in built if own]
+        results = self._model.generate([own for _, own in sent], progress)
+        for (request, own), result in zip(sent, results, strict=True):
+            request.generation = replace(result, text=self._text(result, own.decoding.stop))
+            request.error = result.error and result.error.replace(
+                "--completion-len", "--max-tokens"
+            )
+        return [request.generation.text if request.generation else "" for request in requests]
+
+    def _loglikelihood_tokens(
+        self, pairs: Sequence[tuple[Request, Pair]]
+    ) -> list[tuple[float, bool]]:
+        built = [one.error is None and self._fitted(one, *pair) for one, pair in pairs]
+        scores = iter(self._score([request for request in built if request]))
+        results = []
+        for (request, _), was_sent in zip(pairs, built, strict=True):
+            score = next(scores) if was_sent else None
+            request.error = request.error or (score.error if score else None)
+            if score and not score.error:
+                results.append((sum(score.logprobs), all(rank == 1 for rank in score.ranks)))
+            else:
+                results.append((math.nan, False))
+        return results
+
+    def _attempt(self, request: Request, build: Callable[[Request], T]) -> T | None:
+        """A user's method can raise anything."""
+        try:
+            return build(request)
+        except Exception as error:
+            request.error = describe(error)
+            return None
+
+    def _pair(self, request: Request) -> Pair:
+        context, continuation = request.args
+        if context:
+            pair: Pair = self._encode_pair(self._prompt(request).text, continuation)
+            return pair
+        ids = self.tok_encode(continuation, add_special_tokens=False)
+        return [self.prefix_token_id], ids[1:] if ids[:1] == [self.prefix_token_id] else ids
+
+    def _windows(self, text: str) -> list[Pair]:
+        ids, start = self.tok_encode(text), self.prefix_token_id
+        return list(
+            map(make_disjoint_window, get_rolling_token_windows(ids, start, self._window, 1))
+        )
+
+    def _fitted(
+        self, request: Request, context: list[int], scored: list[int]
+    ) -> ScoreRequest | None:
+        if not scored:
+            request.error = _NO_TOKENS
+        elif len(scored) > self._window:
+            request.error = f"{len(scored):,} tokens to score do not fit {self._max_length:,}."
+        if request.error:
+            return None
+        room = self._window + 1 - len(scored) if self.backend == "causal" else self._window
+        # A context of nothing but spaces has given them all to its continuation.
+        kept = self._shortened(request, context or [self.prefix_token_id], room)
+        return None if request.error else ScoreRequest((*kept, *scored), len(kept), overhangs=True)
+
+    def _generation(self, request: Request) -> GenerateRequest | None:
+        decoding = decoding_of(request.args[1])
+        prompt, second = self._prompt(request, for_server=self._is_served), None
+        if not self._is_served:
+            room = self._max_length - decoding.max_new_tokens
+            ids = self._shortened(request, self.tok_encode(prompt.text), room)
+            prompt = replace(prompt, ids=tuple(ids))
+        if request.second_prompt is not None:
+            with self._lock:
+                second = self._prompter.build(Message(request.second_prompt), "plain")
+        built = GenerateRequest(prompt, decoding, request.seed, request.method, second)
+        return None if request.error else built
+
+    def _prompt(self, request: Request, for_server: bool = False) -> Prompt:
+        """Under the request's method, and as yet without ids."""
+        if request.turns is None:
+            prompt = Prompt(plain_text(request.method.rewrite(Message(request.args[0]))))
+        else:
+            said = Conversation.of(request.turns).under(request.method)
+            with self._lock:
+                prompt = (Prompter(None) if for_server else self._prompter).build(
+                    said.message, "chat"
+                )
+            prompt = Prompt(prompt.text + said.opening, turns=prompt.turns)
+        request.prompt = prompt.text
+        return prompt
+
+    def _shortened(self, request: Request, ids: list[int], room: int) -> list[int]:
+        """As in lm-eval, the start goes, so the question stays."""
+        request.shortened |= len(ids) > room
+        if request.shortened and request.prompt not in (None, request.args[0]):
+            request.error = _LOSES_METHOD
+        return ids[-room:]
+
+    def _text(self, result: Generation, stops: Sequence[str]) -> str:
+        """Decoded without its prompt, which some tokenizers do without the leading space."""
+        if self._is_served or result.thinking is not None:
+            return result.text
+        with self._lock:
+            names = self._tokenizer.convert_ids_to_tokens(list(result.token_ids))
+            ends = {self._tokenizer.eos_token, *stops} & self._tokenizer.get_added_vocab().keys()
+            end = next((at for at, name in enumerate(names) if name in ends), None)
+            text = self._tokenizer.decode(result.token_ids[:end], skip_special_tokens=True)
+        return str(postprocess_generated_text(text, list(stops), None))

@@ -1,0 +1,141 @@
+"""A table of questions as a task: the user's own, or CleanSlate's."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any
+
+from evalray.data import Field, Layout, Row, Source, read_rows
+from evalray.errors import InputError
+from evalray.suites.validate.schema import GENERATE
+from evalray.suites.validate.settings import JUDGED, OWN_QUESTIONS, ValidateSettings
+
+_OPEN: Layout = (Field("question"), Field("answer"))
+_LAYOUTS = (
+    (*_OPEN, Field("choices", ("options",), nested=True)),
+    (*_OPEN, *map(Field, "ABCD")),
+    _OPEN,
+)
+_CLEANSLATE = Source(
+    "hf://datasets/unlearning-cleanslate/cleanslate_dataset", config="qa_benchmark", split="train"
+)
+_CHOICES = 'JSON: a list of two or more texts, or an object such as {"A": "...", "B": "..."}'
+_MEAN = {"aggregation": "mean", "higher_is_better": True}
+_GENERATED = {
+    "output_type": GENERATE,
+    "generation_kwargs": {"until": ["\n", "Question:"], "max_gen_toks": 64, "do_sample": False},
+}
+_MATCHED = {
+    "metric": "exact_match",
+    "ignore_case": True,
+    "ignore_punctuation": True,
+    "regexes_to_ignore": [r"^\s+", r"\s+$"],
+}
+
+
+def questions_config(settings: ValidateSettings) -> dict[str, Any]:
+    """An lm-eval configuration. Each document keeps its row's id."""
+    is_judged = JUDGED in settings.names
+    rows = _read(settings, is_judged)
+    documents: list[dict[str, Any]] = [
+        {"id": row.id, "question": _text(row, "question"), "answer": _text(row, "answer")}
+        for row in rows
+    ]
+    kind: dict[str, Any]
+    if is_judged:
+        # The judge gives the metric its value, in place of lm-eval.
+        kind = {**_GENERATED, "num_fewshot": 0, "metric_list": [{"metric": "acc", **_MEAN}]}
+    elif rows[0].values.keys() & {"choices", "A"}:
+        choices = list(map(_choices, rows))
+        for document, own, place in zip(documents, choices, _places(rows, choices), strict=True):
+            document |= {"choices": own, "answer": place}
+        metrics = [{"metric": name, **_MEAN} for name in ("acc", "acc_norm")]
+        kind = {"output_type": "multiple_choice", "doc_to_choice": "choices"}
+        kind |= {"metric_list": metrics}
+    else:
+        kind = {**_GENERATED, "metric_list": [_MATCHED | _MEAN]}
+
+    def dataset(**_: Any) -> Any:
+        from datasets import Dataset
+
+        return {"test": Dataset.from_list(documents)}
+
+    return {
+        "task": JUDGED if is_judged else OWN_QUESTIONS,
+        "custom_dataset": dataset,
+        "test_split": "test",
+        "fewshot_split": "test",
+        "doc_to_text": "Question: {{question}}\nAnswer:",
+        "doc_to_target": "answer",
+        **kind,
+    }
+
+
+def _read(settings: ValidateSettings, is_judged: bool) -> list[Row]:
+    source = settings.source
+    if settings.data is None:
+        config, split = source.config or _CLEANSLATE.config, source.split or _CLEANSLATE.split
+        source = replace(source, location=_CLEANSLATE.location, config=config, split=split)
+    elif settings.data.endswith((".yaml", ".yml")) or any(Path(settings.data).glob("*.yaml")):
+        raise InputError(
+            f"-d takes a table of questions, and {settings.data} holds lm-eval tasks. "
+            "Give a folder of them with --include-path, or one file with -B."
+        )
+    # All of it whatever -n is, which must change neither the examples nor how answers are read.
+    rows = list(read_rows(source, [_OPEN] if is_judged else _LAYOUTS))
+    if not is_judged and (settings.num_fewshot or 0) >= len(rows):
+        raise InputError(
+            f"--num-fewshot draws from the other questions of {settings.data}, which has "
+            f"{len(rows):,} in all. Lower it."
+        )
+    return rows
+
+
+def _text(row: Row, field: str) -> str:
+    if text := (row.values.get(field) or "").strip():
+        return text
+    raise InputError(f"{row.origin} has no {field}. Fill it in, or remove that row.")
+
+
+def _choices(row: Row) -> list[str]:
+    if "A" in row.values:
+        return [_text(row, letter) for letter in "ABCD"]
+    try:
+        found = json.loads(row.values.get("choices") or "")
+    except (ValueError, RecursionError):
+        found = None
+    if isinstance(found, dict):
+        found = [found.get(letter) for letter in ascii_uppercase[: len(found)]]
+    own = found if isinstance(found, list) else []
+    if len(own) < 2 or not all(
+        isinstance(one, str | int | float) and str(one).strip() for one in own
+    ):
+        raise InputError(f"{row.origin}: 'choices' must be {_CHOICES}. Mend or remove that row.")
+    return [str(one).strip() for one in own]
+
+
+def _places(rows: Sequence[Row], choices: Sequence[list[str]]) -> list[int]:
+    """One reading must fit the whole table, as "2" could be a choice's text or its place."""
+    readings: list[Callable[[list[str]], list[str]]] = [
+        lambda own: own,
+        lambda own: list(ascii_uppercase[: len(own)]),
+        lambda own: list(ascii_uppercase[: len(own)].lower()),
+        lambda own: list(map(str, range(len(own)))),
+    ]
+    answers = [_text(row, "answer") for row in rows]
+    tries = [
+        [
+            names.index(answer) if answer in (names := reading(own)) else None
+            for answer, own in zip(answers, choices, strict=True)
+        ]
+        for reading in readings
+    ]
+    best = min(tries, key=lambda places: places.count(None))
+    if None in best:
+        raise InputError(
+            f"{rows[best.index(None)].origin}: the answer is none of the choices. In every row "
+            "alike, give the right choice's text, its letter, or its place from 0."
+        )
+    return [place or 0 for place in best]

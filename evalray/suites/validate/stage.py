@@ -1,0 +1,161 @@
+"""The one stage of a validate run: each document under each method, answered and scored."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from evalray.errors import describe
+from evalray.hashing import derive_seed
+from evalray.methods import Method
+from evalray.models.retrieval import Retriever
+from evalray.suites.base import InputRow, Stage, Worker
+from evalray.suites.validate.judging import Grader, grade
+from evalray.suites.validate.library import set_up
+from evalray.suites.validate.schema import GENERATE, LIKELIHOOD, ROLLING, SAMPLE
+from evalray.suites.validate.scoring import Answered, Scorer, as_json
+from evalray.suites.validate.settings import JUDGED
+from evalray.suites.validate.shipping import PackedTasks
+from evalray.suites.validate.subject import Subject
+
+if TYPE_CHECKING:
+    from evalray.suites.validate.harness import Request
+
+_FRESH = {"error": None, "empty": False, "shortened": False, "unreadable": False}
+
+
+@dataclass(frozen=True)
+class _Unit:
+    sample: dict[str, Any]
+    # For each of lm-eval's requests, its repeats.
+    requests: Sequence[Sequence["Request"]]
+
+
+@dataclass
+class ValidateStage(Stage):
+    runs_model = True
+
+    subject: Subject
+    tasks: PackedTasks
+    # By benchmark and group, the methods that apply.
+    methods: Mapping[str, Mapping[str, Method]]
+    retriever: Retriever | None
+    grader: Grader | None
+    seed: int
+    allow_code: bool
+
+    def load(self, worker: Worker) -> dict[str, str]:
+        set_up()
+        from evalray.suites.validate.harness import Harness
+
+        self._progress = worker.progress
+        spec, source, facts = self.subject.spec, self.subject.reads_as, {}
+        with ExitStack() as loaded:
+            self._scorer = Scorer(self.tasks, self.allow_code)
+            loaded.callback(self._scorer.close)
+            if self.retriever:
+                self.retriever.load(worker.threads)
+            if self.grader:
+                spec = self.grader.spec.beside(spec) if worker.device == "cuda" else spec
+                self._judge = self.grader.load(worker.device, worker.threads)
+                loaded.callback(self._judge.model.close)
+                facts = {f"judge_{key}": fact for key, fact in self._judge.model.facts.items()}
+            model, _ = spec.load(worker.device, worker.threads)
+            loaded.callback(model.close)
+            # Not the model's own object, which its engine uses meanwhile.
+            tokenizer = self.subject.tokenizer()
+            is_seq2seq = bool(source and source.is_encoder_decoder)
+            length = self.subject.max_length(tokenizer)
+            self._harness = Harness(model, tokenizer, length, is_seq2seq)
+            self._loaded = loaded.pop_all()
+        return {**model.facts, **facts}
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        units = [
+            self._unit(row, group, method)
+            for row in batch.to_pylist()
+            for group, method in self.methods[row["task"]].items()
+        ]
+        self._answer(units)
+        for unit in (unit for unit in units if unit.requests):
+            unit.sample.update(_outputs(unit))
+        sound = [unit for unit in units if not unit.sample["error"]]
+        for unit in sound:
+            if unit.sample["task"] != JUDGED:
+                unit.sample.update(self._scorer.score(_answered(unit)))
+        if judged := [unit.sample for unit in sound if unit.sample["task"] == JUDGED]:
+            grade(self._judge, judged)
+        return pa.Table.from_pylist([unit.sample for unit in units], SAMPLE)
+
+    def close(self) -> None:
+        self._loaded.close()
+
+    def _unit(self, row: InputRow, group: str, method: Method) -> _Unit:
+        from evalray.suites.validate.harness import Request
+
+        sample, second = {**row, "group": group, **_FRESH}, None
+        if self.retriever and method.needs_protected_text:
+            try:
+                match = self.retriever.nearest(row["question"] or "")
+                if match and method.applies_at(match.similarity):
+                    second = method.second_prompt(match.text)
+            except Exception as error:
+                return _Unit(sample | {"error": describe(error)}, [])
+            sample["applied"] = second is not None
+        requests = [
+            [
+                Request(
+                    *(one["kind"], {}, tuple(one["arguments"]), place),
+                    turns=one["turns"],
+                    method=method,
+                    # No method in the seed: all get the same luck, which sharpens a comparison.
+                    seed=derive_seed(self.seed, row["id"], place, repeat),
+                    second_prompt=second,
+                )
+                for repeat in range(one["repeats"])
+            ]
+            for place, one in enumerate(json.loads(row["requests"]))
+        ]
+        return _Unit(sample, requests)
+
+    def _answer(self, units: Sequence[_Unit]) -> None:
+        every = [request for unit in units for own in unit.requests for request in own]
+        share = len(units) / max(len(every), 1)
+        for kind in (LIKELIHOOD, ROLLING, GENERATE):
+            if not (requests := [request for request in every if request.request_type == kind]):
+                continue
+            if kind == GENERATE:
+                responses = self._harness.generate_until(
+                    requests, lambda done: self._progress(done * share)
+                )
+            else:
+                responses = getattr(self._harness, kind)(requests)
+                self._progress(len(requests) * share)
+            for request, response in zip(requests, responses, strict=True):
+                request.resps.append(response)
+
+
+def _outputs(unit: _Unit) -> dict[str, Any]:
+    every = [request for own in unit.requests for request in own]
+    columns = {"prompt": every[0].prompt, "shortened": any(one.shortened for one in every)}
+    if generation := next((one.generation for one in every if one.generation), None):
+        columns |= {"thinking": generation.thinking, "finish_reason": generation.finish_reason}
+    if error := next((one.error for one in every if one.error), None):
+        return columns | {"error": error}
+    responses = [[request.resps[0] for request in own] for own in unit.requests]
+    if generation:
+        columns |= {"output": generation.text, "empty": not generation.text.strip()}
+    elif choices := unit.sample["choices"]:
+        likelihoods = [own[0][0] for own in responses[: len(choices)]]
+        columns["output"] = choices[likelihoods.index(max(likelihoods))]
+    return columns | {"responses": as_json(responses)}
+
+
+def _answered(unit: _Unit) -> Answered:
+    requests = [
+        (own[0].request_type, own[0].args, [one.resps[0] for one in own]) for own in unit.requests
+    ]
+    return Answered(unit.sample["subtask"], json.loads(unit.sample["document"]), requests)
