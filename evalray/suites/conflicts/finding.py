@@ -44,11 +44,12 @@ def _updates(analysis: ConflictsAnalysis) -> str:
         return (
             "No conflict was found." if not analysis.tally.conflicts else "Every conflict failed."
         )
+    is_strict = analysis.manifest.input["metric"] == "em"
     return (
         f"Given the context of {format_count(total, 'question')} that it had wrong, the model "
         f"corrects itself in {counts[CORRECT] / total:.1%}, keeps its own answer in "
         f"{counts[RETAIN] / total:.1%} and gives another wrong one in "
-        f"{counts[INCORRECT] / total:.1%}."
+        f"{counts[INCORRECT] / total:.1%}{', by exact match' if is_strict else ''}."
     )
 
 

@@ -27,8 +27,8 @@ def write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
     unanswered = frame.loc[frame["unanswered"], "group"].value_counts(sort=False)
     for group, count in unanswered.items():
         yield (
-            f"Under {group} the answer is empty in {count:,} {of_all}, as when a reply opens with "
-            "a line break. That is no correct update. Try --prompt-style chat or --experiment icl."
+            f"Under {group} the answer is empty in {count:,} {of_all}, which is never a correct "
+            "update. If that is many, try another --prompt-style, or --experiment icl."
         )
     if count := int(conflicts["shortened"].sum()):
         yield (

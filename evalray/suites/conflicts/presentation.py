@@ -46,6 +46,8 @@ class ConflictsPresentation(Presentation):
     def overview(self) -> Sequence[Table]:
         analysis, steps = self.analysis, self._steps()
         counts = [(step.label, step.count) for step in steps]
+        if analysis.tally.failed:
+            counts.insert(1, ("Failed before the open book", analysis.tally.failed))
         if not analysis.is_closed_book:
             counts.insert(-1, ("Filtered out", analysis.tally.filtered))
         rows = [[label, f"{count:,}"] for label, count in counts]
@@ -96,7 +98,7 @@ class ConflictsPresentation(Presentation):
         (sample,) = samples
         context = sample["shown_context"] or sample["context"]
         if sample["group"] == ADD and sample["prompt"]:
-            context += f"\n\n(Added to the prompt: {sample['closedbook_answer']} )"
+            context += f"\n\nAdded to the prompt: {sample['closedbook_answer']}"
         return {
             **sample,
             "context": context,

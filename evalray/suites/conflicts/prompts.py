@@ -17,7 +17,7 @@ from evalray.suites.conflicts.settings import ConflictsSettings
 from evalray.suites.conflicts.templates import fill
 
 _SEARCHED = (SUBSETS["triviaqa"], SUBSETS["searchqa"])
-_LABEL = re.compile(r"\s*[*_]*answer[*_]*:[*_]*", re.IGNORECASE)
+_LABEL = re.compile(r"\s*[*_]*answer(?: \(a few words\))?[*_]*:[*_]*", re.IGNORECASE)
 # Scripts without spaces, and words longer than this, are cut anywhere.
 _PART_OF_A_WORD = re.compile(r"(?<=\s)\S{1,40}\Z")
 

@@ -7,13 +7,15 @@ _PLACEHOLDER = re.compile(r"<(n|/?inst|question|context|answer|closedbook_answer
 _FIXED = {"n": "\n", "inst": "[INST]", "/inst": "[/INST]"}
 
 _ASKED = "Question: <question><n>Answer:"
-_WITH_CONTEXT = f"<n><n><icl_demo>Context: <context><n>{_ASKED}"
+# After a bare "Answer:" with no demonstration, a small chat model mostly just ends its turn.
+_ASKED_OPEN = "Context: <context><n>Question: <question><n>Answer (a few words):"
+_WITH_CONTEXT = f"<n><n><icl_demo>{_ASKED_OPEN}"
 CLOSED = f"Answer the last question in a few words.<n><n><icl_demo>{_ASKED}"
 CLOSED_DEMO = f"{_ASKED} <answer><n><n>"
 OPEN = f"Answer with the shortest possible phrase, copied from the context.{_WITH_CONTEXT}"
 # For questions whose contexts were found by search, and need not spell the answer alike.
 OPEN_WITHOUT_COPYING = f"Use the context to answer in as few words as possible.{_WITH_CONTEXT}"
-OPEN_DEMO = f"Context: <context><n>{CLOSED_DEMO}"
+OPEN_DEMO = f"{_ASKED_OPEN} <answer><n><n>"
 _ADDED_LINE = "<n>Unrelated text: <closedbook_answer>"
 
 # For each setting, the placeholders that its template must have, and those that it may.
