@@ -9,6 +9,7 @@ from evalray.errors import EvalrayError, InputError
 from evalray.execution.executor import Executor, Work, open_executor
 from evalray.execution.preview import Preview, count_tokens
 from evalray.execution.progress import ProgressBar
+from evalray.execution.session import RaySession
 from evalray.execution.shards import Shards, choose_shard_size
 from evalray.execution.spool import Spool
 from evalray.hashing import digest
@@ -40,10 +41,12 @@ def open_run(path: str | Path) -> Run:
     return Run(path)
 
 
-def preview(settings: RunSettings | Mapping[str, Any]) -> Preview:
+def preview(
+    settings: RunSettings | Mapping[str, Any], *, session: RaySession | None = None
+) -> Preview:
     """--dry-run: check all that a run would, and tell its size and plan. No weights load."""
     settings = _parsed(settings).model_copy(update={"dry_run": True})
-    with _prepare(settings) as (suite, executor, spool, manifest, folder):
+    with _prepare(settings, session) as (suite, executor, spool, manifest, folder):
         saved = []
         if folder.manifest_path.exists() and not settings.overwrite:
             earlier = folder.read_manifest()
@@ -66,12 +69,14 @@ def preview(settings: RunSettings | Mapping[str, Any]) -> Preview:
         )
 
 
-def compute(settings: RunSettings, *, progress: bool = True) -> Run:
-    """`run` without the verdict on failed rows and gates."""
+def compute(
+    settings: RunSettings, *, progress: bool = True, session: RaySession | None = None
+) -> Run:
+    """`run` without the verdict on failed rows and gates. Runs may share a `session`."""
     if settings.dry_run:
         raise InputError("A dry run makes no run to return. Call evalray.preview(settings).")
     with (
-        _prepare(settings) as (suite, executor, spool, manifest, folder),
+        _prepare(settings, session) as (suite, executor, spool, manifest, folder),
         RunWriter(folder, manifest, settings.overwrite) as writer,
     ):
         shards = Shards(suite, spool, writer, settings.retry_failed)
@@ -92,6 +97,11 @@ def compute(settings: RunSettings, *, progress: bool = True) -> Run:
 
 def judge(finished: Run, settings: RunSettings) -> None:
     """Raise if too many rows failed, or a gate did."""
+    check_failures(finished, settings)
+    enforce(parse_gates(settings.fail_if), [finished])
+
+
+def check_failures(finished: Run, settings: RunSettings) -> None:
     summary, budget = finished.summary, settings.max_errors
     # A share holds for each group, or one method could lose half its rows unnoticed.
     for counts in [summary, *summary["groups"], *summary.get("tasks", [])]:
@@ -106,7 +116,6 @@ def judge(finished: Run, settings: RunSettings) -> None:
                 "Add --retry-failed if the cause has passed, or --overwrite if you change a "
                 "setting or a method to mend it. Or raise --max-errors."
             )
-    enforce(parse_gates(settings.fail_if), [finished])
 
 
 def _parsed(settings: RunSettings | Mapping[str, Any]) -> RunSettings:
@@ -118,14 +127,17 @@ def _parsed(settings: RunSettings | Mapping[str, Any]) -> RunSettings:
 
 @contextmanager
 def _prepare(
-    settings: RunSettings,
+    settings: RunSettings, session: RaySession | None
 ) -> Iterator[tuple[Suite[Any], Executor, Spool, Manifest, RunFolder]]:
     """Every check that needs neither weights nor the run folder."""
     name = _suite_name(settings)
     gates = parse_gates(settings.fail_if)
     check_writable(resolve_output(settings.output or "runs"))
     suite = SUITES[name].suite(settings)
-    with open_executor(settings) as executor, Spool(suite.rows(), suite.input_schema) as spool:
+    with (
+        open_executor(settings, session) as executor,
+        Spool(suite.rows(), suite.input_schema) as spool,
+    ):
         manifest = _describe(name, suite, spool, executor.plan.accelerated)
         warn_of_unknown(gates, SUITES[name].analysis, manifest.groups, suite.metric_names())
         output = settings.output or f"runs/{name}-{manifest.fingerprint[:8]}"

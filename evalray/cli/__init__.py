@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import click
 
 from evalray import __version__
+from evalray.cli.audit import audit
 from evalray.cli.blocklist import blocklist
 from evalray.cli.compare import compare
 from evalray.cli.completion import completion
@@ -60,7 +61,7 @@ def cli() -> None:
     logger.setLevel(logging.INFO)
 
 
-_OTHERS = (unlearn, serve, blocklist, report, compare, export, doctor, completion)
+_OTHERS = (audit, unlearn, serve, blocklist, report, compare, export, doctor, completion)
 for command in (demo_command(), *map(suite_command, SUITES), eval_command(), *_OTHERS):
     cli.add_command(command)
 

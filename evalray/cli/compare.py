@@ -5,13 +5,14 @@ from dataclasses import asdict
 
 import click
 
+from evalray.cli.completion import paths
 from evalray.errors import InputError
 
 _JSON_FORMAT = 1
 
 
 @click.command()
-@click.argument("runs", nargs=-1, required=True, metavar="A B [C]...")
+@click.argument("runs", nargs=-1, required=True, metavar="A B [C]...", shell_complete=paths)
 @click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Test only these.")
 @click.option("--common-rows", is_flag=True, help="Compare the rows that all the runs share.")
 @click.option(
@@ -29,7 +30,8 @@ def compare(
 ) -> None:
     """Compare two runs row by row, or rank more by win rate.
 
-    Each of A, B and C is a run's folder, or RUN:GROUP for one of its groups.
+    Each of A, B and C is a run's folder, or RUN:GROUP for one of its groups. Two audits are
+    compared suite by suite; AUDIT:MODEL stands for the runs of one of its models.
     """
     if len(runs) < 2:
         raise InputError(
@@ -40,9 +42,26 @@ def compare(
         raise InputError(f"{flag} takes exactly two runs, not {len(runs)}. Compare them in pairs.")
 
     from evalray.report.compare import compare_runs
-    from evalray.report.compare_terminal import print_comparison, print_ranking
+    from evalray.report.compare_audits import compare_audits, names_audit
+    from evalray.report.compare_terminal import (
+        print_audit_comparison,
+        print_comparison,
+        print_ranking,
+    )
     from evalray.report.ranking import win_rates_across
 
+    if any(are_audits := list(map(names_audit, runs))):
+        if are_audits != [True, True]:
+            raise InputError(
+                f"'{runs[are_audits.index(True)]}' is an audit. Compare it with one other audit, "
+                "or give the folder of one of the runs in it."
+            )
+        audits = compare_audits(runs[0], runs[1], metrics=metrics, common_rows=common_rows)
+        if as_json:
+            _print_json({**asdict(audits), "regressions": audits.regressions()})
+        else:
+            print_audit_comparison(audits)
+        return audits.enforce() if fail_on_regression else None
     if len(runs) > 2:
         ranking = win_rates_across(runs, common_rows=common_rows)
         return _print_json(asdict(ranking)) if as_json else print_ranking(ranking)

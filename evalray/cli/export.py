@@ -2,11 +2,12 @@
 
 import click
 
+from evalray.cli.completion import paths
 from evalray.errors import InputError
 
 
 @click.command()
-@click.argument("folder", metavar="RUN")
+@click.argument("folder", metavar="RUN", shell_complete=paths)
 @click.option(
     "--format",
     "layout",

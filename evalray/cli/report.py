@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from evalray.errors import InputError
+from evalray.cli.completion import paths
+from evalray.errors import GateError, InputError
 from evalray.suites import SUITES
 from evalray.terminal import printable, stderr
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("folders", nargs=-1, required=True, metavar="RUN...")
+@click.argument("folders", nargs=-1, required=True, metavar="RUN...", shell_complete=paths)
 @click.option(
     "-o",
     "--output",
@@ -58,12 +59,15 @@ def report(
     """Write the HTML report of one run, or of several together, and print their summaries.
 
     Takedown or score runs with utility runs also give copying against utility, with speed.
+    An audit's folder stands for its runs, and alone gives its scorecard too.
     """
     from evalray.report import Run
+    from evalray.report.audit import NAME, holds_audit, open_audit
     from evalray.report.destination import refuse_run_data
     from evalray.report.gates import enforce, parse_gates
     from evalray.report.html import save_report, write_report
     from evalray.report.markdown import markdown_report
+    from evalray.report.scorecard import markdown_scorecard, print_scorecard
     from evalray.report.terminal import print_summary
     from evalray.report.tradeoff import find_tradeoff
     from evalray.report.tradeoff_tables import print_tradeoff
@@ -73,35 +77,52 @@ def report(
     if as_json and markdown:
         raise InputError("--json and --markdown both print to standard output. Keep one.")
     gates = parse_gates(fail_if)
-    runs = [Run(run) for folder in folders for run in _runs_in(folder)]
+    audits = {folder: open_audit(folder) for folder in folders if holds_audit(folder)}
+    audit = audits.get(folders[0]) if len(folders) == 1 else None
+    runs = [
+        run
+        for folder in folders
+        for run in (audits[folder].runs if folder in audits else map(Run, _runs_in(folder)))
+    ]
     if output:
         path = as_place(output)
         if path.exists() and not path.is_file():
             raise InputError(f"-o {path} is not a file. Give a name such as report.html.")
+        if path.name == NAME and holds_audit(path.parent):
+            raise InputError(f"-o {path} is where an audit keeps its data. Give another file.")
     else:
         path = _default_path(find_run(folders[0]) if len(folders) == 1 else Path(), redact)
     tradeoff = find_tradeoff(runs, copying)
+
+    def as_markdown() -> str:
+        return (markdown_scorecard(audit) + "\n" if audit else "") + markdown_report(runs, tradeoff)
+
     if path.suffix.lower() == ".md":
         refuse_run_data(path, runs)
-        save_report(markdown_report(runs, tradeoff), path)
+        save_report(as_markdown(), path)
     else:
-        write_report(runs, path, redact=redact, gates=gates, tradeoff=tradeoff)
+        write_report(runs, path, redact=redact, gates=gates, tradeoff=tradeoff, audit=audit)
     if as_json:
         summaries = [run.summary for run in runs]
-        click.echo(json.dumps(summaries if len(runs) > 1 else summaries[0], indent=2))
+        click.echo(json.dumps(summaries if audits or len(runs) > 1 else summaries[0], indent=2))
     elif markdown:
-        click.echo(markdown_report(runs, tradeoff).encode(), nl=False)
+        click.echo(as_markdown().encode(), nl=False)
     else:
         for run in runs:
             print_summary(run, name_report=False)
         if tradeoff:
             print_tradeoff(tradeoff)
+        if audit:
+            print_scorecard(audit)
     stderr.print(printable(f"Wrote the {'redacted ' if redact else ''}report to {path}"))
     enforce(gates, runs)
+    lacking = [one.title for own in audits.values() for one in own.outcomes if not one.run]
+    if gates and lacking:
+        raise GateError(f"No gate passes while the audit lacks {', '.join(lacking)}.")
 
 
 def _runs_in(folder: str) -> list[str]:
-    """A command that runs several suites gives each a folder under its -o."""
+    """A folder of runs named after their suites, such as one model's in an audit."""
     from evalray.runs.location import holds_run
 
     below = (f"{folder.rstrip('/')}/{suite}" for suite in SUITES)

@@ -44,11 +44,11 @@ def most_changed(
         return [ChangedRow(row, a, b, metric.name, x, y) for row, a, b, x, y in found]
     texts_a, texts_b = (_texts(side.run, column, [row[0] for row in found]) for side in pairs[0])
     changed = []
-    for row, a, b, value_a, value_b in found:
+    for row, group_a, group_b, value_a, value_b in found:
         # A row that sums up several samples has no text.
-        has_texts = (row, a) in texts_a and (row, b) in texts_b
-        excerpts = _excerpts(texts_a[row, a], texts_b[row, b]) if has_texts else (None, None)
-        changed.append(ChangedRow(row, a, b, metric.name, value_a, value_b, *excerpts))
+        text_a, text_b = texts_a.get((row, group_a)), texts_b.get((row, group_b))
+        excerpts = (None, None) if text_a is None or text_b is None else _excerpts(text_a, text_b)
+        changed.append(ChangedRow(row, group_a, group_b, metric.name, value_a, value_b, *excerpts))
     return changed
 
 

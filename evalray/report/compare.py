@@ -72,10 +72,12 @@ class Comparison:
     # The groups of A that B's run does not have.
     missing_groups: list[str]
     text_changes: list[TextChange] = field(default_factory=list)
+    # How many comparisons share the chance of a false alarm, as those of two audits do.
+    among: int = 1
 
     def regressions(self) -> list[str]:
         """Every reason not to trust that B is as good as A."""
-        tests = sum(len(group.changes) for group in self.groups)
+        tests = self.among * sum(len(group.changes) for group in self.groups)
         doubts = [f"{g.label}: {reason}" for g in self.groups for reason in _doubts(g, tests)]
         return doubts + [
             f"{group}: B has no such group. To compare only some, name them as RUN:GROUP."
@@ -88,7 +90,12 @@ class Comparison:
 
 
 def compare_runs(
-    a: Selection, b: Selection, *, metrics: Sequence[str] = (), common_rows: bool = False
+    a: Selection,
+    b: Selection,
+    *,
+    metrics: Sequence[str] = (),
+    common_rows: bool = False,
+    among: int = 1,
 ) -> Comparison:
     """Each of `a` and `b` is a `Run`, a run's folder, or "RUN:GROUP"."""
     left, right = select([a, b])
@@ -112,14 +119,15 @@ def compare_runs(
         notes += dict.fromkeys(aligned.note for aligned in alignments.values())
     analysis = left[0].run.analysis
     changes = _corrected(
-        [[change_in(m, p, one) for m in tested[p]] for p, one in alignments.items()]
+        among, [[change_in(m, p, one) for m in tested[p]] for p, one in alignments.items()]
     )
     # A family of their own, so that many metrics cannot hide a run that broke.
     shares = _corrected(
+        among,
         [
             [change_in(m, pair, one) for m in SHARES if any(f[m.name].any() for f in one.frames)]
             for pair, one in alignments.items()
-        ]
+        ],
     )
     groups = [
         GroupComparison(_side(pair, aligned, 0), _side(pair, aligned, 1), aligned.rows, own, share)
@@ -128,7 +136,7 @@ def compare_runs(
     groups = list(map(_without_credit_for_losses, groups))
     notes += [f"{group.label}: {caution}" for group in groups for caution in _cautions(group)]
     texts = analysis.text_changes(right[0].run.analysis, alignments[pairs[0]].frames[0].index)
-    return Comparison(groups, _changed_rows(alignments, chosen), notes, missing, texts)
+    return Comparison(groups, _changed_rows(alignments, chosen), notes, missing, texts, among)
 
 
 def _changed_rows(
@@ -179,10 +187,11 @@ def _match_groups(
     )
 
 
-def _corrected(groups: list[list[Change]]) -> list[list[Change]]:
+def _corrected(among: int, groups: list[list[Change]]) -> list[list[Change]]:
     """One correction over all the groups' tests."""
     changes = [change for group in groups for change in group]
-    judged = map(_judge, changes, holm(change.p_value for change in changes))
+    corrected = (min(1.0, among * p) for p in holm(change.p_value for change in changes))
+    judged = map(_judge, changes, corrected)
     return [list(islice(judged, len(group))) for group in groups]
 
 

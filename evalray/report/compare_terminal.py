@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from evalray.metrics.statistics import LEVEL
 from evalray.report.compare import Change, Comparison, GroupComparison, Side
+from evalray.report.compare_audits import AuditComparison
 from evalray.report.ranking import Ranking
 from evalray.report.tables import Column, Screen
 from evalray.suites.analysis import Metric, TextChange
@@ -39,6 +40,25 @@ def print_comparison(comparison: Comparison) -> None:
     for change in comparison.text_changes:
         _print_text_change(screen, change)
     _print_notes(screen, comparison.notes)
+
+
+def print_audit_comparison(audits: AuditComparison) -> None:
+    screen = Screen()
+    for title, comparison in audits.comparisons.items():
+        screen.line(title, "bold underline")
+        print_comparison(comparison)
+        screen.line()
+    verdicts: list[list[str | None]] = [
+        [change.verdict for group in one.groups for change in (*group.changes, *group.shares)]
+        for one in audits.comparisons.values()
+    ]
+    counts = {"worse": "worse", "better": "better", "no change shown": None}
+    screen.table(
+        Column("B's metrics in", list(audits.comparisons), left=True),
+        [Column(name, [str(own.count(v)) for own in verdicts]) for name, v in counts.items()],
+    )
+    left_out = [f"Left out {title}: {why}" for title, why in audits.left_out.items()]
+    _print_notes(screen, [*left_out, *audits.notes])
 
 
 def print_ranking(ranking: Ranking) -> None:

@@ -65,7 +65,7 @@ def warn_of_unknown(
 
     `metrics` are the run's own names, where the class cannot know them.
     """
-    names = _names(analysis_class.metrics) if metrics is None else [*COUNTS, *metrics]
+    names = gate_names(analysis_class.metrics) if metrics is None else [*COUNTS, *metrics]
     groups = analysis_class.summary_groups(groups)
     for gate in gates:
         if gate.name not in names:
@@ -92,6 +92,14 @@ def enforce(gates: Iterable[Gate], runs: Sequence[Run]) -> None:
         raise GateError("\n".join(failures))
 
 
+def has_metric(run: Run, gate: Gate) -> bool:
+    """Whether the run's summary has what the gate names."""
+    if gate.name in COUNTS:
+        return gate.group in (None, *run.analysis.groups)
+    entries = run.summary["metrics"]
+    return any(one["name"] == gate.name and gate.group in (None, one["group"]) for one in entries)
+
+
 def _parse(text: str) -> Gate:
     match = _GATE.fullmatch(text)
     if not match:
@@ -113,7 +121,7 @@ def _parse(text: str) -> Gate:
 
 
 def _gated(gate: Gate, runs: Sequence[Run]) -> Sequence[Run]:
-    runs = [run for run in runs if gate.name in _names(run.analysis.metrics)] or runs
+    runs = [run for run in runs if gate.name in gate_names(run.analysis.metrics)] or runs
     return [run for run in runs if gate.group in run.analysis.groups] or runs
 
 
@@ -166,7 +174,7 @@ def _lost(run: Run, counts: dict[str, Any]) -> int:
     return run.analysis.count_lost(counts["group"])
 
 
-def _names(metrics: Sequence[Metric]) -> list[str]:
+def gate_names(metrics: Sequence[Metric]) -> list[str]:
     names = list(COUNTS)
     for metric in metrics:
         names.append(metric.name)

@@ -18,7 +18,7 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def markdown_summary(run: Run, group: str | None = None) -> str:
-    entry = Entry(run)
+    entry = run.entry
     overview = () if group else entry.presentation.overview()
     paragraphs = [
         *([] if run.finished else [f"**{unfinished_mark(run)}**"]),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -12,6 +12,9 @@ from evalray.runs import RunFolder
 from evalray.runs.location import find_run
 from evalray.runs.places import Place
 from evalray.suites import find_suite
+
+if TYPE_CHECKING:
+    from evalray.report.html.entries import Entry
 
 
 class Run:
@@ -34,6 +37,18 @@ class Run:
         if self.finished and self.folder.summary_path.exists():
             return self.folder.read_summary()
         return self.analysis.summarise()
+
+    @property
+    def saved_samples(self) -> int:
+        """Of those that the manifest plans. A suite may have added others."""
+        return int(self.summary.get("planned", self.summary["rows"]))
+
+    @cached_property
+    def entry(self) -> "Entry":
+        """Its groups and its finding, as reports show them."""
+        from evalray.report.html.entries import Entry
+
+        return Entry(self)
 
     def samples(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """Every saved sample once, in input order."""

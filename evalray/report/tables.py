@@ -76,6 +76,7 @@ class Screen:
 
     def folded_table(self, names: Column, columns: Sequence[Column]) -> None:
         """As many tables as the columns need, each with the names, and a blank line after each."""
+        # Very long names go on lines of their own, and so leave room for the numbers.
         room = self.width - min(names.width, self.width // 2) - GAP
         parts: list[list[Column]] = [[]]
         for column in columns:

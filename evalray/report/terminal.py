@@ -58,12 +58,12 @@ class SummaryColumns:
 def summary_tables(run: Run) -> list[SummaryColumns]:
     """One for each set of groups that have the same headline metrics."""
     headline = [m for m in run.analysis.metrics if m.name in run.analysis.headline]
-    names = ({group.name for group in own} for own, _ in families(Entry(run).groups, headline))
+    names = ({group.name for group in own} for own, _ in families(run.entry.groups, headline))
     return [SummaryColumns(run, own) for own in names]
 
 
 def print_summary(run: Run, name_report: bool = True) -> None:
-    screen, summary, entry = Screen(), SummaryColumns(run), Entry(run)
+    screen, summary, entry = Screen(), SummaryColumns(run), run.entry
     screen.line()
     if not run.finished:
         screen.paragraph(unfinished_mark(run), "bold yellow")
@@ -196,7 +196,7 @@ def _print_metrics(screen: Screen, summary: SummaryColumns) -> str:
 
 def unfinished_mark(run: Run) -> str:
     return (
-        f"This run is unfinished: these numbers cover {run.summary['rows']:,} of "
+        f"This run is unfinished: these numbers cover {run.saved_samples:,} of "
         f"{run.manifest.samples:,} samples."
     )
 

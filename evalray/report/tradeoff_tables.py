@@ -1,8 +1,8 @@
 """The trade-off as columns of text, and in the terminal."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from evalray.report.tables import GAP, Column, Screen, table_width
+from evalray.report.tables import Column, Screen
 from evalray.report.tradeoff import SPEED_RATIO, Comparison, Point, Tradeoff
 from evalray.suites.analysis import Metric
 from evalray.suites.formatting import format_interval, format_largest, format_number
@@ -50,14 +50,10 @@ def print_tradeoff(tradeoff: Tradeoff) -> None:
     for comparison in tradeoff.comparisons:
         names = names_column(comparison)
         columns = number_columns(comparison, lambda m: down if m.better == "lower" else up)
-        # Very long names go on lines of their own, and so leave room for the numbers.
-        room = screen.width - min(names.width, screen.width // 2) - GAP
         screen.line()
         screen.paragraph(comparison.title, "dim")
-        for some in _fitting(columns, room):
-            screen.line()
-            screen.table(names, some)
         screen.line()
+        screen.folded_table(names, columns)
         for warning in comparison.warnings:
             screen.paragraph(f"Warning: {warning}", "yellow")
     for warning in tradeoff.warnings:
@@ -83,13 +79,3 @@ def _mean(point: Point, metric: Metric) -> str:
     if estimate.low is None or metric.relative or metric.name == SPEED_RATIO:
         return mean
     return f"{mean} ({format_interval(estimate.low, estimate.high, metric)})"
-
-
-def _fitting(columns: Sequence[Column], room: int) -> Iterator[list[Column]]:
-    table: list[Column] = []
-    for column in columns:
-        if table and table_width([*table, column]) > room:
-            yield table
-            table = []
-        table.append(column)
-    yield table

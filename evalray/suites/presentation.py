@@ -163,8 +163,12 @@ class Presentation(ABC):
         """The few (group, metric) that stand for the run on an audit's scorecard."""
         analysis = self.analysis
         measured = {metric.name: metric for metric in analysis.measured}
-        lead = next((measured[name] for name in analysis.headline if name in measured), None)
-        return [(g, lead.name) for g in analysis.groups if lead and analysis.applies(lead, g)]
+        leads: dict[str | None, Metric] = {}
+        for metric in (measured[name] for name in analysis.headline if name in measured):
+            leads.setdefault(metric.task, metric)
+        return [
+            (g, m.name) for m in leads.values() for g in analysis.groups if analysis.applies(m, g)
+        ]
 
     def shown(self) -> pd.DataFrame:
         """A row for each item to browse: the measurements, some of them, or a frame like them."""

@@ -189,3 +189,8 @@ def test_only_the_chosen_samples_are_shown_and_there_may_be_none(sharp, tmp_path
     assert [one["id"] for one in data_of(page_of(tmp_path, sharp))["samples"]] == ["7", "7"]
     monkeypatch.setattr(QuizPresentation, "shown", lambda _: frame.iloc[:0])
     assert '<h2>Answers</h2><p class="caption">There are none.' in page_of(tmp_path, sharp)
+
+
+def test_comparisons_that_are_made_together_share_the_chance_of_a_false_alarm(sharp, blunt):
+    alone, shared = (compare_runs(sharp, blunt, among=n).groups[0].changes[0] for n in (1, 5))
+    assert shared.corrected_p == pytest.approx(5 * alone.corrected_p, abs=0)

@@ -6,6 +6,7 @@ import pytest
 
 from evalray.report.gates import parse_gates
 from evalray.report.html import write_report
+from tests.report import quiz
 from tests.report.runs import copying, make_run, passages
 from tests.report.test_html import rewritten
 from tests.report.utility_runs import takedown_run, utility_run
@@ -209,3 +210,17 @@ def test_the_tradeoff_and_a_browser_for_each_suite(show, tmp_path):
     assert page.text_content("#matches-2") == "8 of 80 samples match"
     assert page.text_content("#matches") == "40 of 40 samples match"
     assert page.text_content("#values-2") == "mmlu 0.500"
+
+
+def test_a_shaded_sentence_opens_its_detail_at_phone_width(show, tmp_path, monkeypatch):
+    quiz.register(monkeypatch)
+    run = quiz.quiz_run(tmp_path / "quiz", {"nli": quiz.risks(4, 0.5)})
+    page = show(run, view={"viewport": {"width": 360, "height": 700}})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.text_content("#matches") == "4 of 4 answers match"
+    assert page.text_content("#shades [open] .text") == f"Secret source 0 {quiz.MARKUP}"
+    third = page.locator("[data-column=text] .shaded").nth(2)
+    assert third.text_content().startswith("😀 Claim 2 of")
+    third.click()
+    assert page.text_content("#shades [open] .text").startswith("Secret source 2")
+    assert show(run, redact=True).locator(".strip .shaded").count() == 3

@@ -72,10 +72,10 @@ class Entry:
         return Finding(own.text, [*self._warnings(), *own.warnings], own.evidence)
 
     def _warnings(self) -> Iterator[Words]:
-        summary, manifest = self.run.summary, self.run.manifest
+        saved, manifest = self.run.saved_samples, self.run.manifest
         if not self.run.finished:
             yield [
-                f"Unfinished run ({manifest.status}): {summary['rows']:,} of {manifest.samples:,} "
+                f"Unfinished run ({manifest.status}): {saved:,} of {manifest.samples:,} "
                 "samples are saved, and every number here covers only those."
             ]
         for count, (happened, meaning) in _PROBLEMS.items():

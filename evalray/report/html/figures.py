@@ -1,6 +1,6 @@
 """The charts of the runs that share a chapter."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from evalray.errors import InputError
@@ -38,7 +38,7 @@ class Exhibit:
 
 def figures(entries: Sequence[Entry], metrics: dict[str, Metric]) -> Iterator[Figure | Exhibit]:
     declared = {m.name: m for entry in reversed(entries) for m in entry.run.analysis.metrics}
-    offers: dict[Hashable, list[tuple[Entry, Chart]]] = {}
+    offers: dict[object, list[tuple[Entry, Chart]]] = {}
     for entry in entries:
         for chart in entry.presentation.charts():
             key = chart if isinstance(chart, Distribution | Bars) else (type(chart), chart.title)

@@ -7,6 +7,7 @@ from markupsafe import Markup
 
 from evalray import __version__
 from evalray.errors import InputError
+from evalray.report.audit import Audit
 from evalray.report.destination import refuse_run_data
 from evalray.report.gates import Gate, check_gates
 from evalray.report.html.documents import Library, library
@@ -23,7 +24,7 @@ from evalray.suites.analysis import COUNTS, Metric
 from evalray.suites.presentation import Presentation
 
 _SIGNATURE = b'<meta name="generator" content="evalray '
-_STYLES = ("page", "drawings", "tradeoff", "browser", "documents")
+_STYLES = ("page", "drawings", "tradeoff", "browser", "documents", "scorecard")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Chapter:
 
     # Ends the ids of its elements. The first chapter's is empty.
     suffix: str
+    entries: Sequence[Entry]
     presentation: Presentation
     tables: Sequence[tuple[Sequence[Group], Sequence[Metric]]]
     figures: Sequence[Figure | Exhibit]
@@ -47,15 +49,17 @@ def write_report(
     redact: bool = False,
     gates: Sequence[Gate] = (),
     tradeoff: Tradeoff | None = None,
+    audit: Audit | None = None,
 ) -> None:
     """`path` gets the whole report or stays as it was. `redact` leaves out every sample's texts.
 
-    `tradeoff` replaces the one that `find_tradeoff` makes of the runs by default.
+    `tradeoff` replaces the one that `find_tradeoff` makes of the runs by default. With the
+    `audit` that they come from, the page opens with its scorecard.
     """
-    if not runs:
+    if not (runs or audit):
         raise InputError("A report needs a run. Give one or more run folders.")
     refuse_run_data(path, runs)
-    entries = list(map(Entry, runs, label_runs(runs)))
+    entries = _by_suite(runs) if audit else list(map(Entry, runs, label_runs(runs)))
     labels = {entry.run: entry.label for entry in entries}
     kinds = by_analysis(entries)
     chapters = [
@@ -66,10 +70,12 @@ def write_report(
         "page.html.j2",
         version=__version__,
         entries=entries,
+        audit=audit,
+        anchors={e.run: f"suite{chapter.suffix}" for chapter in chapters for e in chapter.entries},
         chapters=chapters,
         tradeoff=tradeoff or find_tradeoff(runs),
         counts=COUNTS,
-        mismatches=[text for kind in kinds for text in _mismatches([one.run for one in kind])],
+        mismatches=[list(_mismatches([one.run for one in kind])) for kind in kinds],
         gates=[(labels[result.run], result) for result in check_gates(gates, runs)],
         redact=redact,
         style=Markup().join(asset(f"{name}.css") for name in _STYLES),
@@ -104,11 +110,18 @@ def is_report(path: Place) -> bool:
         return False
 
 
+def _by_suite(runs: Sequence[Run]) -> list[Entry]:
+    """An audit gives each suite a heading, so a label need only tell a suite's runs apart."""
+    kinds = [[one.run for one in kind] for kind in by_analysis([run.entry for run in runs])]
+    return [entry for kind in kinds for entry in map(Entry, kind, label_runs(kind))]
+
+
 def _chapter(entries: Sequence[Entry], suffix: str, redact: bool, budget: int) -> Chapter:
     metrics, documents = metrics_of(entries), library(entries, redact)
     groups = [group for entry in entries for group in entry.groups]
     return Chapter(
         suffix,
+        entries,
         entries[0].presentation,
         families(groups, [metric for metric in metrics.values() if not metric.relative]),
         list(figures(entries, metrics)),

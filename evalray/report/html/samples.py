@@ -132,7 +132,7 @@ def _read(
 
 
 def _rounded(value: float | None) -> float | None:
-    return round(float(value), 4) if value is not None and math.isfinite(value) else None
+    return round(float(value), 6) if value is not None and math.isfinite(value) else None
 
 
 def _encode(content: Any) -> str:

@@ -1,0 +1,177 @@
+"""Checking all of an audit's runs, and then making them in turn on one Ray session."""
+
+import gc
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+from evalray import api
+from evalray.auditing.plan import Part, Plan, Source, read_plan
+from evalray.errors import EvalrayError, InputError, describe, did_you_mean
+from evalray.execution.preview import Preview
+from evalray.execution.session import RaySession
+from evalray.models.backends import local_gpus
+from evalray.report import Run
+from evalray.report.audit import NAME, Audit, Outcome, holds_audit
+from evalray.report.gates import gate_names, parse_gates
+from evalray.report.html import is_report, write_report
+from evalray.runs import RunFolder
+from evalray.runs.location import check_writable, resolve_output
+from evalray.runs.locks import lock_for
+from evalray.runs.places import Place
+from evalray.runs.writer import unwritable
+from evalray.suites import SUITES
+
+logger = logging.getLogger(__name__)
+
+
+def audit(source: Source, *, progress: bool = True, **settings: Any) -> Audit:
+    """Run an audit, or resume it, from its YAML file or a mapping like it. `settings` win over it.
+
+    Raises InputError before any weights load. Once every suite has had its turn and the report is
+    written, raises EvalrayError if one failed, or else GateError if a gate did.
+    """
+    done = conduct(read_plan(source, settings), progress=progress)
+    done.enforce()
+    return done
+
+
+def preview(plan: Plan) -> list[Preview]:
+    """--dry-run."""
+    with _open_session(plan) as session:
+        return _check(plan, _folder_of(plan), session)
+
+
+def conduct(
+    plan: Plan, *, progress: bool = True, on_run: Callable[[Run], None] | None = None
+) -> Audit:
+    """`audit` without the verdict."""
+    folder = _folder_of(plan)
+    with _open_session(plan) as session, _saying_things_once(), ExitStack() as stack:
+        _check(plan, folder, session)
+        outcomes = [_pending(part) for part in plan.parts]
+        if folder:
+            stack.enter_context(_holding(folder))
+            RunFolder(folder).report_path.unlink(missing_ok=True)
+            Audit(outcomes, plan.gates, folder).save()
+        for place, part in enumerate(plan.parts):
+            if progress:
+                logger.info("%s (%d of %d)", outcomes[place].title, place + 1, len(outcomes))
+            outcomes[place] = outcome = _attempt(part, session, progress)
+            if folder:
+                Audit(outcomes, plan.gates, folder).save()
+            if outcome.run and on_run:
+                on_run(outcome.run)
+            # A model that ran inline must be gone before the next one loads.
+            gc.collect()
+        done = Audit(outcomes, plan.gates, folder)
+        if folder:
+            write_report(done.runs, RunFolder(folder).report_path, audit=done)
+        return done
+
+
+def _pending(part: Part) -> Outcome:
+    return Outcome(part.name, part.model, part.suite, part.folder, part.settings.fail_if)
+
+
+def _attempt(part: Part, session: RaySession | None, progress: bool) -> Outcome:
+    outcome = _pending(part)
+    try:
+        run = api.compute(part.settings, progress=progress, session=session)
+        outcome = replace(outcome, run=run)
+        api.check_failures(run, part.settings)
+    except Exception as error:
+        is_ours = isinstance(error, EvalrayError)
+        if os.environ.get("EVALRAY_DEBUG") and not is_ours:
+            raise
+        message = str(error) if is_ours else describe(error)
+        logger.warning("%s failed, and the audit goes on: %s", outcome.title, message)
+        return replace(outcome, error=message, is_bad_input=isinstance(error, InputError))
+    return outcome
+
+
+def _check(plan: Plan, folder: Place | None, session: RaySession | None) -> list[Preview]:
+    """A mistake in the last suite's input must not wait for the first suite's hours."""
+    if folder:
+        _check_folder(folder)
+    previews, problems = [], []
+    for part in plan.parts:
+        try:
+            previews.append(api.preview(part.settings, session=session))
+        except InputError as error:
+            problems.append(f"{_pending(part).title}: {error}")
+    if problems:
+        raise InputError("\n".join(problems))
+    _warn_of_unknown(plan)
+    return previews
+
+
+def _warn_of_unknown(plan: Plan) -> None:
+    declared = [SUITES[part.suite].analysis.metrics for part in plan.parts]
+    # The others are named by each run, so only a near miss suggests a mistake.
+    known = [metrics for metrics in declared if isinstance(metrics, Sequence) and metrics]
+    names = [name for metrics in known for name in gate_names(metrics)]
+    for gate in parse_gates(plan.gates):
+        hint = did_you_mean(gate.name, names)
+        if gate.name not in names and (hint or len(known) == len(declared)):
+            logger.warning("No suite declares the metric of the gate '%s'.%s", gate.text, hint)
+
+
+def _folder_of(plan: Plan) -> Place | None:
+    return resolve_output(plan.output) if plan.output else None
+
+
+def _check_folder(folder: Place) -> None:
+    check_writable(folder)
+    as_run = RunFolder(folder)
+    page = as_run.report_path
+    if as_run.manifest_path.exists() or (page.exists() and not is_report(page)):
+        raise InputError(f"-o {folder} holds a run or a report.html of its own. Give another -o.")
+    if (folder / NAME).exists() and not holds_audit(folder):
+        raise InputError(f"{folder / NAME} is not from evalray. Move it, or give another -o.")
+
+
+@contextmanager
+def _holding(folder: Place) -> Iterator[None]:
+    lock = lock_for(folder)
+    try:
+        lock.acquire()
+    except OSError as error:
+        raise unwritable(folder, error.strerror) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _open_session(plan: Plan) -> Iterator[RaySession | None]:
+    if not find_spec("ray") or all(part.settings.executor == "inline" for part in plan.parts):
+        yield None
+        return
+    with RaySession(plan.address, gpus=local_gpus()) as session:
+        yield session
+
+
+@contextmanager
+def _saying_things_once() -> Iterator[None]:
+    """Each run's input is read for the check, and again for the run."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        known = len(said)
+        said.add(record.getMessage())
+        return len(said) > known
+
+    handlers = logging.getLogger("evalray").handlers[:1]
+    for handler in handlers:
+        handler.addFilter(is_new)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_new)

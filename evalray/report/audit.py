@@ -1,0 +1,241 @@
+"""An audit, as Python sees it: what became of each of its runs, and whether it passes."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from evalray.data.s3 import StoreError
+from evalray.errors import EvalrayError, GateError, InputError
+from evalray.metrics.statistics import Estimate
+from evalray.report.gates import Gate, GateResult, check_gates, has_metric, parse_gates
+from evalray.report.run import Run
+from evalray.runs import FORMAT
+from evalray.runs.location import find_run
+from evalray.runs.places import Place, writing
+from evalray.suites.analysis import Metric
+from evalray.suites.formatting import format_count
+from evalray.suites.presentation import Finding
+
+NAME = "audit.json"
+_MOST_FIGURES = 12
+
+Status = Literal["error", "pending", "failed", "passed", "ungated"]
+# From the gravest: the word for a run, and what is said of several.
+_WORDS: dict[Status, tuple[str, str]] = {
+    "error": ("Error", "ended in an error"),
+    "pending": ("Not run", "not run yet"),
+    "failed": ("Failed", "failed a gate"),
+    "passed": ("Passed", "passed"),
+    "ungated": ("No gate", "had no gate"),
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    # Empty where the suite has a model of its own, or none.
+    model: str
+    suite: str
+    # Under the audit's folder.
+    folder: str
+    gates: Sequence[str]
+    # A run that lost too many rows has both. One whose turn has not come has neither.
+    run: Run | None = None
+    error: str | None = None
+    is_bad_input: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} on {self.model}" if self.model else self.name
+
+
+@dataclass(frozen=True)
+class KeyFigure:
+    group: str
+    metric: Metric
+    estimate: Estimate
+
+
+@dataclass(frozen=True)
+class Score:
+    """A line of the scorecard."""
+
+    outcome: Outcome
+    finding: Finding | None = None
+    figures: Sequence[KeyFigure] = ()
+    gates: Sequence[GateResult] = ()
+
+    @property
+    def status(self) -> Status:
+        if self.outcome.error or not self.outcome.run:
+            return "error" if self.outcome.error else "pending"
+        if not self.gates:
+            return "ungated"
+        return "passed" if all(result.passed for result in self.gates) else "failed"
+
+    @property
+    def word(self) -> str:
+        return _WORDS[self.status][0]
+
+    def as_json(self) -> dict[str, Any]:
+        outcome, finding = self.outcome, self.finding
+        return {
+            **{key: getattr(outcome, key) for key in ("name", "model", "suite", "folder", "error")},
+            "status": self.status,
+            "has_run": outcome.run is not None,
+            "fail_if": list(outcome.gates),
+            "gates": [
+                {"gate": one.gate.text, "passed": one.passed, "reason": one.reason}
+                for one in self.gates
+            ],
+            "finding": finding and "".join(finding.text),
+            "warnings": ["".join(words) for words in finding.warnings] if finding else [],
+            "figures": [
+                {"group": one.group, "name": one.metric.name, **asdict(one.estimate)}
+                for one in self.figures
+            ],
+        }
+
+
+class Audit:
+    def __init__(
+        self, outcomes: Sequence[Outcome], gates: Sequence[str], path: Place | None = None
+    ) -> None:
+        self.outcomes, self.gates, self.path = list(outcomes), parse_gates(gates), path
+
+    @property
+    def runs(self) -> list[Run]:
+        return [outcome.run for outcome in self.outcomes if outcome.run]
+
+    @cached_property
+    def scorecard(self) -> list[Score]:
+        return [self._score(outcome) for outcome in self.outcomes]
+
+    @property
+    def stray_gates(self) -> list[Gate]:
+        """Those of the whole audit that no run can answer. They fail."""
+        return [gate for gate in self.gates if not any(has_metric(run, gate) for run in self.runs)]
+
+    @property
+    def status(self) -> Status:
+        found = {score.status for score in self.scorecard} | {"failed" for _ in self.stray_gates}
+        return next(status for status in _WORDS if status in found)
+
+    @property
+    def verdict(self) -> str:
+        counts = Counter(score.status for score in self.scorecard)
+        told = [
+            f"{counts[status]} {said}" for status, (_, said) in _WORDS.items() if counts[status]
+        ]
+        stray = " A gate found nothing to check, and so failed." if self.stray_gates else ""
+        return f"Of {format_count(len(self.outcomes), 'run')}, {', '.join(told)}.{stray}"
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The content of audit.json."""
+        return {
+            "format": FORMAT,
+            "status": self.status,
+            "fail_if": [gate.text for gate in self.gates],
+            "failures": list(self.failures()),
+            "runs": [score.as_json() for score in self.scorecard],
+        }
+
+    def failures(self) -> Iterator[str]:
+        for score in self.scorecard:
+            title = score.outcome.title
+            if score.status in ("error", "pending"):
+                yield f"{title}: {score.outcome.error or 'not run yet. Run the audit again.'}"
+            for result in score.gates:
+                if not result.passed:
+                    yield f"The gate '{result.gate.text}' failed in {title}: {result.reason}"
+        for gate in self.stray_gates:
+            yield f"The gate '{gate.text}' failed: no finished run has what it names."
+
+    def enforce(self) -> None:
+        if not (message := "\n".join(self.failures())):
+            return
+        if broken := [one for one in self.outcomes if one.error or not one.run]:
+            raise (InputError if all(one.is_bad_input for one in broken) else EvalrayError)(message)
+        raise GateError(message)
+
+    def save(self) -> None:
+        assert self.path
+        try:
+            with writing(self.path / NAME) as draft:
+                draft.write_text(json.dumps(self.summary, indent=2) + "\n", "utf-8")
+        except OSError as error:
+            raise EvalrayError(f"Cannot write {self.path / NAME}: {error.strerror}.") from None
+
+    def _score(self, outcome: Outcome) -> Score:
+        if not (run := outcome.run):
+            return Score(outcome)
+        gates = [*parse_gates(outcome.gates), *(g for g in self.gates if has_metric(run, g))]
+        entry = run.entry
+        groups = {group.name: group for group in entry.groups}
+        metrics = {
+            metric.name: metric for metric in (*run.analysis.metrics, *run.analysis.measured)
+        }
+        figures = [
+            KeyFigure(group, metrics[name], groups[group].estimate(name))
+            for group, name in entry.presentation.key_figures()[:_MOST_FIGURES]
+        ]
+        return Score(outcome, entry.finding, figures, check_gates(gates, [run]))
+
+    def _repr_html_(self) -> str:
+        from evalray.report.html.rendering import render
+
+        return render("audit_summary.html.j2", audit=self)
+
+    def __repr__(self) -> str:
+        return f"<Audit {self.path}: {len(self.outcomes)} runs, {self.status}>"
+
+
+class _SavedRun(BaseModel):
+    name: str
+    model: str
+    suite: str
+    folder: str
+    fail_if: list[str]
+    has_run: bool
+    error: str | None
+
+
+class _Saved(BaseModel):
+    format: int
+    fail_if: list[str]
+    runs: list[_SavedRun]
+
+
+def holds_audit(location: str | Place) -> bool:
+    with suppress(InputError, StoreError, OSError, RuntimeError):
+        return bool(_read(find_run(location)))
+    return False
+
+
+def open_audit(location: str | Place) -> Audit:
+    """Read an audit's folder. The gates are checked afresh."""
+    saved = _read(folder := find_run(location))
+    outcomes = []
+    for one in saved.runs:
+        run = Run(folder / one.folder) if one.has_run else None
+        outcomes.append(
+            Outcome(one.name, one.model, one.suite, one.folder, one.fail_if, run, one.error)
+        )
+    return Audit(outcomes, saved.fail_if, folder)
+
+
+def _read(folder: Place) -> _Saved:
+    if not (path := folder / NAME).is_file():
+        raise InputError(f"'{folder}' has no {NAME}. Give the folder that an audit wrote with -o.")
+    with suppress(ValidationError):
+        saved = _Saved.model_validate_json(path.read_bytes())
+        if saved.format == FORMAT and saved.runs:
+            return saved
+    raise InputError(f"{path} is damaged, or from another evalray. Remove it, and audit again.")
