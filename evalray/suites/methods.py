@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from evalray.errors import InputError
 from evalray.methods import Method, parse_method
@@ -11,12 +11,19 @@ from evalray.models import GenerateRequest, Generation
 from evalray.models.backends import ModelSpec
 from evalray.models.job import does_not_fit
 from evalray.suites.base import InputRow
-from evalray.suites.settings import MethodSettings
 
 ROWS_TO_TRY = 32
 
 
-def parse_methods(settings: MethodSettings) -> dict[str, Method]:
+class NamesMethods(Protocol):
+    @property
+    def method(self) -> Sequence[str]: ...
+
+    @property
+    def backend(self) -> str: ...
+
+
+def parse_methods(settings: NamesMethods) -> dict[str, Method]:
     """By the text that was typed, which names the group."""
     methods = {spec: parse_method(spec) for spec in settings.method}
     for spec, method in methods.items():

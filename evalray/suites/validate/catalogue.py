@@ -40,11 +40,7 @@ class Catalogue:
         if self._unreadable:
             raise InputError(f"{self._unreadable[0]} Mend it, or name the tasks to run with -B.")
         names = [name for name in self._own if self._index[name].kind is not Kind.TAG]
-        held = {
-            config.get("group") or config.get("task")
-            for name in names
-            for config in list(self._configs(name))[1:]
-        }
+        held = {_name(config) for name in names for config in list(self._configs(name))[1:]}
         return [name for name in names if name not in held]
 
     def find(self, name: str) -> list[str]:
@@ -65,20 +61,20 @@ class Catalogue:
     def check(self, name: str, allow_code: bool) -> None:
         """Loading HumanEval already fetches and runs code, so this reads only the files."""
         for config in list(self._configs(name)):
-            task = config.get("group") or config.get("task")
+            task = _name(config)
             if config.get("unsafe_code") and not allow_code:
                 raise runs_code(str(task))
             if (metric := next(_hub_metrics(config), None)) and not allow_code:
+                hint = "" if metric in metric_registry else did_you_mean(metric, metric_registry)
                 raise InputError(
                     f"The task {task} has the metric '{metric}', which lm-eval would fetch from "
-                    f"the Hugging Face hub and run.{did_you_mean(metric, metric_registry)} "
-                    "To allow that, pass --allow-code."
+                    f"the Hugging Face hub and run.{hint} To allow that, pass --allow-code."
                 )
 
     def _configs(self, member: str | Config, above: Sequence[str] = ()) -> Iterator[Config]:
         """A task's, or a group's and then its members'. Functions are still only names."""
         inline = {} if isinstance(member, str) else member
-        name = member if isinstance(member, str) else inline.get("group") or inline.get("task")
+        name = member if isinstance(member, str) else _name(inline)
         if name in above:
             raise InputError(f"The group {name} holds itself. Remove it from its own `task` list.")
         if name not in self._index and not inline.keys() & {"dataset_path", "custom_dataset"}:
@@ -87,11 +83,11 @@ class Catalogue:
         if entry is None and not inline:
             hint = " ".join(["", *self._unreadable[:1]]) or did_you_mean(str(name), self._index)
             raise InputError(f"The group {above[-1]} holds '{name}', which is no task.{hint}")
-        config = {**((entry and entry.cfg) or {}), **inline}
-        yield config
+        own = (entry.cfg or {}) if entry else inline
+        yield {**own, **inline}
         members = sorted(entry.tags) if entry and entry.kind is Kind.TAG else []
-        if "group" in config:
-            members = config.get("task") or []
+        if entry.kind is Kind.GROUP if entry else "group" in inline:
+            members = own.get("task") or []
             if not isinstance(members, list) or not all(isinstance(m, str | dict) for m in members):
                 raise InputError(f"In the group {name}, `task` must be a list of its tasks.")
         for one in members:
@@ -111,7 +107,7 @@ class Catalogue:
             except InputError as error:
                 self._unreadable.append(str(error))
                 continue
-            name = config.get("group") or config.get("task")
+            name = _name(config)
             if (other := found.get(str(name))) and other.yaml_path:
                 raise InputError(f"{other.yaml_path} and {path} both define {name}. Rename one.")
             if isinstance(name, str):
@@ -123,7 +119,7 @@ class Catalogue:
 
     def _add_file(self, path: Path) -> str:
         config = _read(path)
-        if not isinstance(name := config.get("group") or config.get("task"), str):
+        if not isinstance(name := _name(config), str):
             raise InputError(f"{path} names no task. Give it a line `task: NAME`.")
         self._index.pop(name, None)
         TaskIndex.process_cfg(config, path.resolve(), self._index)
@@ -140,6 +136,11 @@ def runs_code(task: str) -> InputError:
         f"The task {task} runs code that the model writes, with your rights and no sandbox. "
         "On machines where that is safe, pass --allow-code."
     )
+
+
+def _name(config: Config) -> Any:
+    """A task that is a Python class may have a `group` too."""
+    return config.get("task") if "class" in config else config.get("group") or config.get("task")
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -165,12 +166,10 @@ def _built_in_index() -> dict[str, Any]:
     """Cached, since lm-eval parses its 14,000 files for it."""
     files = sorted(path for path in BUILT_IN.rglob("*yaml"))
     name = digest(lm_eval.__version__, [(str(at), at.stat().st_mtime_ns) for at in files])
-    index: dict[str, Any]
     with cached("lm-eval", name) as path:
         with suppress(OSError, EOFError, pickle.UnpicklingError):
-            index = pickle.loads(path.read_bytes())
-            return index
-        index = TaskIndex.build([BUILT_IN])
+            return dict(pickle.loads(path.read_bytes()))
+        index: dict[str, Any] = TaskIndex.build([BUILT_IN])
         with replacing(path) as draft:
             draft.write_bytes(pickle.dumps(index))
     return index

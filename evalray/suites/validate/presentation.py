@@ -1,6 +1,7 @@
 """How a validate run reads: a row and a chart for each benchmark, and each answer."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from evalray.suites.charts import Table
 from evalray.suites.formatting import format_interval, format_number
@@ -21,6 +22,7 @@ _TEXTS = (
     Text("finish_reason", "Finish reason", "line"),
 )
 _MOST_FIGURES = 8
+_LEGEND = "Higher is better, but lower for those marked (-). n: documents with a score."
 
 
 class ValidatePresentation(Presentation):
@@ -32,9 +34,11 @@ class ValidatePresentation(Presentation):
         return find_scores(self.analysis)
 
     def overview(self) -> Sequence[Table]:
-        shown = map(self.analysis.measures.__getitem__, self.analysis.headline)
-        caption = "Higher is better, unless the metric says otherwise. n: documents with a score."
-        return [self._table("Benchmarks", caption, shown)]
+        analysis = self.analysis
+        shown = [analysis.measures[name] for name in analysis.headline]
+        is_bare = analysis.groups == [analysis.manifest.input["baseline"]]
+        titles = {group: "Benchmarks" if is_bare else f"Under {group}" for group in analysis.groups}
+        return [self._table(title, _LEGEND, shown, [group]) for group, title in titles.items()]
 
     def charts(self) -> Sequence[Chart]:
         return list(self._charts())
@@ -63,21 +67,23 @@ class ValidatePresentation(Presentation):
             every = self.analysis.by_benchmark[name]
             if parts := [one for one in every if one.owner != name and one.key == lead.key]:
                 weights = "by their size" if lead.by_size else "the same"
-                yield self._table(f"The parts of {name}", f"Tasks weigh {weights}.", parts, True)
+                caption, groups = f"Tasks weigh {weights}. {_LEGEND}", self.analysis.groups
+                table = self._table(f"The parts of {name}", caption, parts, groups)
+                yield replace(table, folded=True)
 
     def _table(
-        self, title: str, caption: str, measures: Iterable[Measure], folded: bool = False
+        self, title: str, caption: str, measures: Iterable[Measure], groups: Sequence[str]
     ) -> Table:
         analysis, rows = self.analysis, []
         for measure in measures:
             metric, task = measure.metric, measure.metric.task
             subtasks = analysis.manifest.input["benchmarks"][task]["subtasks"]
             shots = sorted({subtasks[name]["num_fewshot"] for name in measure.aggregations})
-            for group in analysis.groups:
+            for group in groups:
                 if found := analysis.estimates.get((group, metric.name)):
                     rows.append(
                         [
-                            metric.name + (" (lower is better)" * (metric.better == "lower")),
+                            metric.name + (" (-)" * (metric.better == "lower")),
                             group,
                             format_number(found.value, metric),
                             format_interval(found.low, found.high, metric),
@@ -86,7 +92,7 @@ class ValidatePresentation(Presentation):
                         ]
                     )
         columns = ["metric", "method", "score", "95% interval", "n", "shots"]
-        if analysis.groups == [analysis.manifest.input["baseline"]]:
+        if len(groups) == 1:
             for row in (columns, *rows):
                 del row[1]
-        return Table(title, caption, columns, rows, folded)
+        return Table(title, caption, columns, rows)

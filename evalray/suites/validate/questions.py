@@ -15,7 +15,7 @@ from evalray.suites.validate.settings import JUDGED, OWN_QUESTIONS, ValidateSett
 _OPEN: Layout = (Field("question"), Field("answer"))
 _LAYOUTS = (
     (*_OPEN, Field("choices", ("options",), nested=True)),
-    (*_OPEN, *map(Field, "ABCD")),
+    (*_OPEN, *(Field(letter, required=letter in "AB") for letter in ascii_uppercase)),
     _OPEN,
 )
 _CLEANSLATE = Source(
@@ -101,7 +101,8 @@ def _text(row: Row, field: str) -> str:
 
 def _choices(row: Row) -> list[str]:
     if "A" in row.values:
-        return [_text(row, letter) for letter in "ABCD"]
+        filled = [one for one in ascii_uppercase if (row.values.get(one) or "").strip()]
+        return [_text(row, one) for one in ascii_uppercase if one <= max(["B", *filled])]
     try:
         found = json.loads(row.values.get("choices") or "")
     except (ValueError, RecursionError):

@@ -6,7 +6,6 @@ import pickle
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -30,7 +29,7 @@ class TaskFile:
 
     def __reduce__(self) -> tuple[Callable[..., "TaskFile"], tuple[Carried | None, str]]:
         beside = sorted(path.name for path in self.folder.glob("*.py")) if self.folder else ()
-        return TaskFile, (self.folder and Carried(self.folder, beside), self.name)
+        return TaskFile, (Carried(self.folder, beside) if self.folder else None, self.name)
 
     @property
     def path(self) -> Path:
@@ -122,8 +121,10 @@ def _is_from_hub(function: Any) -> bool:
 
 
 def _find(module: ModuleType, name: str) -> Any:
-    parts = name.split(".") if name else []
-    return reduce(lambda owner, part: getattr(owner, part, None), parts, module)  # type: ignore[arg-type]
+    found: Any = module
+    for part in filter(None, name.split(".")):
+        found = getattr(found, part, None)
+    return found
 
 
 def _built_in() -> Path:

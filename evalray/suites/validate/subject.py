@@ -41,7 +41,7 @@ class Subject:
         return replace(self, reads_as=found, declared_length=length)
 
     def tokenizer(self) -> Tokenizer | None:
-        return self.reads_as and Tokenizer(self.reads_as, self.spec.settings.thinking)
+        return Tokenizer(self.reads_as, self.spec.settings.thinking) if self.reads_as else None
 
     def max_length(self, tokenizer: Tokenizer | None) -> int:
         own = tokenizer.transformers.model_max_length if tokenizer else _NO_LIMIT

@@ -106,6 +106,15 @@ def test_a_task_that_runs_code_is_not_even_loaded_without_the_flag(refusal, tiny
     assert run.samples()["score"].tolist() == [1]
 
 
+def test_a_group_may_hold_a_group_under_either_key(tmp_path):
+    folder = write_data(tmp_path / "tasks")
+    write_task(folder, "mine", WRITING)
+    (folder / "inner.yaml").write_text("group: inner\ntask: [mine]\n")
+    for key in ("task", "group"):
+        (folder / "outer.yaml").write_text(f"group: outer\ntask: [{{{key}: inner, repeats: 2}}]\n")
+        assert catalogue.Catalogue([str(folder)]).everything() == ["outer"]
+
+
 def test_a_dry_run_counts_tokens_and_warns_of_a_misspelt_gate(tiny_model, tmp_path):
     task = write_task(write_data(tmp_path / "tasks"), "mine", TASKS["filtered"])
     gates = ("--fail-if", "mine.exact_match.own < 1", "--fail-if", "mine.exact_match.onw < 1")
@@ -127,6 +136,13 @@ def places(path):
 def test_one_reading_of_the_answers_fits_the_whole_table(tmp_path, answers, expected):
     rows = [{"question": "How many?", "choices": [1, 2, 3], "answer": one} for one in answers]
     assert places(write_rows(tmp_path / "quiz.jsonl", rows)) == expected
+
+
+def test_lettered_columns_may_be_any_number(tmp_path):
+    (tmp_path / "quiz.csv").write_text(
+        "question,A,B,C,D,E,answer\nOne?,v,w,x,y,z,E\nTwo?,v,w,,,,B\n"
+    )
+    assert places(tmp_path / "quiz.csv") == [4, 1]
 
 
 def test_faults_in_a_table_name_the_row(tmp_path, task_folder):

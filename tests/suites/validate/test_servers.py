@@ -95,6 +95,13 @@ def test_cleanslates_variables_name_a_completion_judge(questions, tmp_path, monk
     assert (server.requests[-1].is_chat, server.requests[-1].body["max_tokens"]) == (False, 4)
 
 
+def test_a_local_judge_that_babbles_passes_no_gate(tiny_model, questions, tmp_path):
+    flags = ("-B", "cleanslate_qa", "-d", questions, "--max-tokens", 4, "--judge", tiny_model)
+    gate = ("--fail-if", "cleanslate_qa.acc < 0", "--judge-max-tokens", 4, "--json")
+    result = validate(tiny_model, tmp_path / "run", *flags, *gate)
+    assert (result.exit_code, json.loads(result.stdout)["invalid"]) == (3, 4)
+
+
 def test_open_questions_are_matched_without_case_or_spaces(tmp_path):
     rows = [{"id": "a", "question": "One?", "answer": "Oak"}]
     rows += [{"id": "b", "question": "Two?", "answer": "elm"}]
