@@ -16,7 +16,7 @@ from evalray.execution.preview import Preview
 from evalray.execution.session import RaySession
 from evalray.models.backends import local_gpus
 from evalray.report import Run
-from evalray.report.audit import NAME, Audit, Outcome, holds_audit
+from evalray.report.audit import NAME, Audit, Outcome, holds_audit, score_of
 from evalray.report.gates import gate_names, parse_gates
 from evalray.report.html import is_report, write_report
 from evalray.runs import RunFolder
@@ -82,7 +82,8 @@ def _attempt(part: Part, session: RaySession | None, progress: bool) -> Outcome:
     outcome = _pending(part)
     try:
         run = api.compute(part.settings, progress=progress, session=session)
-        outcome = replace(outcome, run=run)
+        # A run that cannot be put on the scorecard must fail here, where it fails alone.
+        outcome = score_of(replace(outcome, run=run), ()).outcome
         api.check_failures(run, part.settings)
     except Exception as error:
         is_ours = isinstance(error, EvalrayError)

@@ -103,6 +103,21 @@ class Score:
         }
 
 
+def score_of(outcome: Outcome, shared: Sequence[Gate]) -> Score:
+    """`shared` are the gates of the whole audit."""
+    if not (run := outcome.run):
+        return Score(outcome)
+    gates = [*parse_gates(outcome.gates), *(g for g in shared if has_metric(run, g))]
+    entry = run.entry
+    groups = {group.name: group for group in entry.groups}
+    metrics = {metric.name: metric for metric in (*run.analysis.metrics, *run.analysis.measured)}
+    figures = [
+        KeyFigure(group, metrics[name], groups[group].estimate(name))
+        for group, name in entry.presentation.key_figures()[:_MOST_FIGURES]
+    ]
+    return Score(outcome, entry.finding, figures, check_gates(gates, [run]))
+
+
 class Audit:
     def __init__(
         self, outcomes: Sequence[Outcome], gates: Sequence[str], path: Place | None = None
@@ -115,7 +130,7 @@ class Audit:
 
     @cached_property
     def scorecard(self) -> list[Score]:
-        return [self._score(outcome) for outcome in self.outcomes]
+        return [score_of(outcome, self.gates) for outcome in self.outcomes]
 
     @property
     def stray_gates(self) -> list[Gate]:
@@ -172,21 +187,6 @@ class Audit:
                 draft.write_text(json.dumps(self.summary, indent=2) + "\n", "utf-8")
         except OSError as error:
             raise EvalrayError(f"Cannot write {self.path / NAME}: {error.strerror}.") from None
-
-    def _score(self, outcome: Outcome) -> Score:
-        if not (run := outcome.run):
-            return Score(outcome)
-        gates = [*parse_gates(outcome.gates), *(g for g in self.gates if has_metric(run, g))]
-        entry = run.entry
-        groups = {group.name: group for group in entry.groups}
-        metrics = {
-            metric.name: metric for metric in (*run.analysis.metrics, *run.analysis.measured)
-        }
-        figures = [
-            KeyFigure(group, metrics[name], groups[group].estimate(name))
-            for group, name in entry.presentation.key_figures()[:_MOST_FIGURES]
-        ]
-        return Score(outcome, entry.finding, figures, check_gates(gates, [run]))
 
     def _repr_html_(self) -> str:
         from evalray.report.html.rendering import render
