@@ -49,6 +49,9 @@ def predictor(package, name, job):
         if package == "selfcheckgpt":
             # It would keep bfloat16, which most CPUs only emulate, and skip the chat template.
             checker.model.float()
+            # It finds the reply by deleting the prompt, so the template's tokens must be decoded.
+            decode = checker.tokenizer.batch_decode
+            checker.tokenizer.batch_decode = lambda ids, **_: decode(ids)
             turn = [{"role": "user", "content": job["template"]}]
             checker.set_prompt_template(
                 checker.tokenizer.apply_chat_template(

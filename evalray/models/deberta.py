@@ -82,4 +82,4 @@ class LeanDeberta:
 
     def _split(self, rows: Tensor) -> Tensor:
         """[heads, rows, size]."""
-        return rows.unflatten(1, (self._heads, -1)).transpose(0, 1)
+        return rows.view(len(rows), self._heads, -1).transpose(0, 1)

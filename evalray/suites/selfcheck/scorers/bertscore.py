@@ -38,7 +38,7 @@ class TokenEncoder:
     """A unit vector for each token. The layers after the one that is read are never loaded."""
 
     def __init__(self, checkpoint: Checkpoint, layer: int, flag: str, shelf: Shelf) -> None:
-        from transformers import AutoModel
+        from transformers import AutoModel, logging
 
         self._tokenizer = load_tokenizer(checkpoint, flag)
         self._window = window_of(checkpoint, self._tokenizer)
@@ -46,9 +46,15 @@ class TokenEncoder:
         options: dict[str, Any] = {_layers_key(checkpoint): layer}
         if _has_pooler(checkpoint):
             options["add_pooling_layer"] = False
-        self._network = load_pretrained(
-            checkpoint, AutoModel, flag, shelf.device, shelf.threads, **options
-        )
+        # transformers would report the layers that are left out on purpose as unexpected.
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity(max(verbosity, logging.ERROR))
+        try:
+            self._network = load_pretrained(
+                checkpoint, AutoModel, flag, shelf.device, shelf.threads, **options
+            )
+        finally:
+            logging.set_verbosity(verbosity)
         if shelf.device == "cpu" and checkpoint.config["model_type"].endswith(("bert", "roberta")):
             import torch
 
@@ -197,5 +203,5 @@ def _has_pooler(checkpoint: Checkpoint) -> bool:
     """It is never read, and a checkpoint for masked words has no weights for it."""
     from transformers import CONFIG_MAPPING, MODEL_MAPPING
 
-    kind = MODEL_MAPPING[CONFIG_MAPPING[checkpoint.config["model_type"]]]
+    kind: Any = MODEL_MAPPING[CONFIG_MAPPING[checkpoint.config["model_type"]]]
     return "add_pooling_layer" in inspect.signature(kind).parameters

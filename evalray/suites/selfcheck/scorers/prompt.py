@@ -91,7 +91,7 @@ class PromptScorer(Scorer):
             except OSError as error:
                 reason = f"cannot read the file {self.template[:80]}: {error.strerror}."
                 raise self._refuse("template", reason) from None
-            text = text.replace("\r\n", "\n").removesuffix("\n")
+            text = text.replace("\r\n", "\n").rstrip()
             self._template = check_template(text, self._flag("template"))
         with self._reworded():
             self._spec = self._find_local() if self.wants_accelerator else self._find_server()

@@ -9,7 +9,7 @@ from typing import Any
 from evalray.extras import require
 
 # spaCy keeps every word that it has met, so it is started afresh when it knows this many.
-_MOST_WORDS = 100_000
+_MOST_WORDS = 50_000
 # Scripts that put no space between words, or after a sentence. Each character counts as a word.
 _UNSPACED = re.compile(
     "([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff！，：；？])"
