@@ -111,7 +111,8 @@ def _given_header(top: list[str], names: Sequence[str]) -> _Header:
         return _Header(0, declared[1], list(names))
 
     def fitting(delimiter: str) -> int:
-        return sum(len(cells) == len(names) for cells in csv.reader(top, delimiter=delimiter))
+        rows = csv.reader(top, delimiter=delimiter)
+        return sum(len(cells) >= len(names) and not any(cells[len(names) :]) for cells in rows)
 
     # In a tie: prose holds commas more often than it holds tabs.
     return _Header(-1, max("\t" + _DELIMITERS, key=fitting), list(names))

@@ -29,6 +29,10 @@ LAYOUTS: tuple[Layout, ...] = (
     _TITLED,
 )
 _HEADERS = (("class_index", "title", "description"), ("text", "label"), ("label", "text"))
+_WITHOUT_HEADER = (
+    " A file without a header must open with its first row: a text and a label, or a class from 1, "
+    "a title and a description."
+)
 _ROWS_TO_RECOGNISE = 50
 _SPLIT_FILE = re.compile(r"(train|dev|val|valid|validation|test)\.(csv|tsv|jsonl|parquet)(\.gz)?")
 _WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0+")
@@ -98,11 +102,12 @@ def _rows(source: Source, facts: dict[str, Any]) -> Iterator[Row]:
     rows = read_rows(source, LAYOUTS)
     try:
         return chain([next(rows)], rows)
-    except InputError:
+    except InputError as error:
         is_open = not source.columns and not hub_name(source.location)
         header = next((one for one in _HEADERS if is_open and _fits(source, one)), None)
         if header is None:
-            raise
+            is_about_columns = is_open and "Say which" in str(error)
+            raise InputError(f"{error}{_WITHOUT_HEADER * is_about_columns}") from None
     facts["header"] = list(header)
     return read_rows(replace(source, header=header), LAYOUTS)
 
@@ -114,13 +119,15 @@ def _fits(source: Source, header: tuple[str, ...]) -> bool:
     with suppress(InputError):
         rows += islice(read_rows(replace(source, header=header), LAYOUTS), _ROWS_TO_RECOGNISE)
     labels = [_label_cell(row) for row in rows]
-    if not labels or as_number(_texts(rows[0].values)[0]) is not None:
+    if not labels:
         return False
-    numbers = list(map(as_number, labels))
+    # A number where the last text belongs shows another layout, such as id, text and label.
+    if as_number(rows[0].values.get("description") or rows[0].values.get("text") or "") is not None:
+        return False
+    first = as_number(labels[0])
     if "class_index" in header:
-        return all(numbers)
-    recurs = labels[0] in labels[1:] and 2 * len(set(labels)) <= len(labels)
-    return None not in numbers or recurs
+        return bool(first)
+    return first is not None or (labels[0] in labels[1:] and 2 * len(set(labels)) <= len(labels))
 
 
 def _texts(values: Mapping[str, str | None]) -> tuple[str, str | None]:

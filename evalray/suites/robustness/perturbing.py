@@ -29,8 +29,9 @@ class Perturber:
 
     def load(self, device: Device, threads: int) -> None:
         toolbox = Toolbox(device, threads)
-        for part in (*self._dimensions, self._validity):
-            part.load(toolbox)
+        for dimension in self._dimensions:
+            dimension.load(toolbox)
+        self._validity.load(toolbox)
 
     def fill(
         self,

@@ -1,7 +1,7 @@
 """How a robustness run reads: curves by dimension, and the smallest edits that flip an answer."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,8 @@ from evalray.suites.robustness.analysis import AVERAGE, WORST, RobustnessAnalysi
 from evalray.suites.robustness.figures import Figures
 from evalray.suites.robustness.finding import find_weakness
 from evalray.suites.robustness.schema import CLEAN
+
+Span = tuple[int, int]
 
 _TEXTS = (
     Text("text", "Original", "pane"),
@@ -106,22 +108,28 @@ class RobustnessPresentation(Presentation):
 
 def mark_edits(original: str, variant: str) -> tuple[Marks, Marks]:
     """The words that differ, and inside a word that is only misspelt, the characters."""
-    sides = [list(_WORD.finditer(text[:_MOST_ALIGNED])) for text in (original, variant)]
-    words: tuple[list[tuple[int, int]], ...] = ([], [])
-    characters: tuple[list[tuple[int, int]], ...] = ([], [])
-    for kind, a, a_end, b, b_end in Levenshtein.opcodes(*([w[0] for w in side] for side in sides)):
-        if kind == "equal":
-            continue
-        runs = (sides[0][a:a_end], sides[1][b:b_end])
-        for spans, run in zip(words, runs, strict=True):
-            spans += [(run[0].start(), run[-1].end())] if run else []
-        for old, new in zip(*runs, strict=False):
-            if Levenshtein.normalized_similarity(old[0], new[0]) < 0.5:
-                continue
-            for tag, *ends in Levenshtein.opcodes(old[0], new[0]):
-                for spans, word, (start, end) in zip(
-                    characters, (old, new), (ends[:2], ends[2:]), strict=True
-                ):
-                    if tag != "equal" and start < end:
-                        spans.append((word.start() + start, word.start() + end))
-    return Marks(words[0], characters[0]), Marks(words[1], characters[1])
+    old, new = (list(_WORD.finditer(text[:_MOST_ALIGNED])) for text in (original, variant))
+    runs = list(_differences([word[0] for word in old], [word[0] for word in new]))
+    misspelt = [
+        (a, b, spans)
+        for before, after in runs
+        for a, b in zip(old[slice(*before)], new[slice(*after)], strict=False)
+        if Levenshtein.normalized_similarity(a[0], b[0]) >= 0.5
+        for spans in _differences(a[0], b[0])
+    ]
+
+    def marks(side: int, words: Sequence[re.Match[str]]) -> Marks:
+        changed = (run[side] for run in runs)
+        inside = (((a, b)[side].start(), *spans[side]) for a, b, spans in misspelt)
+        return Marks(
+            [(words[start].start(), words[end - 1].end()) for start, end in changed if start < end],
+            [(at + start, at + end) for at, start, end in inside if start < end],
+        )
+
+    return marks(0, old), marks(1, new)
+
+
+def _differences(a: Sequence[str], b: Sequence[str]) -> Iterator[tuple[Span, Span]]:
+    for step in Levenshtein.opcodes(a, b):
+        if step.tag != "equal":
+            yield (step.src_start, step.src_end), (step.dest_start, step.dest_end)

@@ -126,7 +126,7 @@ class Guide:
 
 def support(answer: Answer, label: str | None) -> float:
     """The class's score; from a victim that gives none, whether it chose the class."""
-    if answer.scores and label in answer.scores:
+    if label and answer.scores and label in answer.scores:
         return answer.scores[label]
     return float(answer.label == label)
 

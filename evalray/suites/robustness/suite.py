@@ -1,6 +1,7 @@
 """`evalray robustness`: classify each example, and its variants in every dimension and degree."""
 
 import heapq
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -12,6 +13,7 @@ import pyarrow.compute as pc
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.base import InputRow, Stage, Suite
+from evalray.suites.formatting import format_count
 from evalray.suites.robustness import chance
 from evalray.suites.robustness.dimensions import Dimension, DimensionSettings, find_dimension
 from evalray.suites.robustness.examples import first_texts, read_examples
@@ -26,6 +28,8 @@ from evalray.suites.robustness.validity import Validity
 from evalray.suites.robustness.victims import find_victim
 from evalray.suites.robustness.victims.base import Query, query_of
 from evalray.suites.robustness.victims.prompted import PromptedVictim
+
+logger = logging.getLogger(__name__)
 
 _MOST_LABELS = 10_000
 _CORPUS_TEXTS = 30
@@ -58,6 +62,11 @@ class RobustnessSuite(Suite[RobustnessSettings]):
             yield row
         if not self._labels:
             raise InputError(f"{settings.data} has no rows after --offset {settings.offset}.")
+        if not self._words:
+            raise InputError(
+                f"Every text read from {settings.data} is empty. "
+                "Name the right column with --column text=NAME."
+            )
 
     def prepare(self) -> dict[str, Any]:
         settings, read = self.settings, self.input
@@ -80,6 +89,8 @@ class RobustnessSuite(Suite[RobustnessSettings]):
         }
         if isinstance(victim, PromptedVictim):
             read["prompt"] = victim.example.text
+        if self._perturber:
+            self._tell_the_size()
         # By name too, so that `compare` can say how two runs' variants were made differently.
         options = settings.model_dump(mode="json", include=set(DimensionSettings.model_fields))
         return {**options, **made, **victim.identity(), "class_of_label": self._class_of}
@@ -131,6 +142,16 @@ class RobustnessSuite(Suite[RobustnessSettings]):
             for degree in settings.degrees
         )
         return 1 + settings.aug_num * sum(an_attempt)
+
+    def _tell_the_size(self) -> None:
+        """The plan and the progress bar count only one sample for each example and group."""
+        examples = self._labels.total()
+        logger.info(
+            "%s, with %s at each dimension and degree: roughly %s queries, if none repeats.",
+            format_count(examples, "example"),
+            format_count(self.settings.aug_num, "attempt"),
+            f"{examples * self._queries(self._words / examples):,.0f}",
+        )
 
     def _note(self, row: InputRow) -> None:
         self._labels[row["data_label"]] += 1

@@ -28,6 +28,7 @@ def saved(tmp_path, content, name="data.csv"):
         '\ufeff"fine, ""really""";1\r\n\r\nawful;0',
         'sep=;\n"fine, ""really""";1\nawful;0\n',
         'fine, "really"\t1\nawful\t0\n'.encode("utf-16"),
+        '"fine, ""really""",1,\nawful,0,\n',
         '1,"fine, ""really"""\n0,awful\n',
     ],
 )
@@ -66,6 +67,10 @@ def test_an_unknown_header_is_not_taken_for_a_row(tmp_path, body):
 def test_a_broken_row_without_a_header_is_named_by_its_own_number(tmp_path):
     with pytest.raises(InputError, match="row 3 has 1 cell"):
         read(saved(tmp_path, "a,1\nb,0\nc\n"))
+    with pytest.raises(InputError, match="row 2 has no label"):
+        read(saved(tmp_path, "a,1\nb,\n"))
+    with pytest.raises(InputError, match="without a header must open"):
+        read(saved(tmp_path, "1,a,0\n2,b,1\n"))
     with pytest.raises(InputError, match="row 3 has no label"):
         read(saved(tmp_path, "text,label\na,1\nb,\n"))
 

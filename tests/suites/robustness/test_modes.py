@@ -25,8 +25,8 @@ def classifier(tmp_path_factory):
     return tiny.make_classifier(tmp_path_factory.mktemp("classifier"), LABELS, window=128)
 
 
-def loaded(model):
-    settings = RobustnessSettings.parse({"model": model, "data": "-"})
+def loaded(model, mode="score"):
+    settings = RobustnessSettings.parse({"model": model, "data": "-", "mode": mode})
     victim = find_victim(settings, LABELS, 0, False)
     victim.load(Worker("cpu", 1, lambda done: None))
     return victim
@@ -71,12 +71,14 @@ def test_batched_rounds_equal_a_plain_greedy_loop(classifier, setting, degree):
 @pytest.mark.parametrize("family", ["bert", "distilbert", "roberta"])
 def test_integrated_gradients_equal_their_formula(tmp_path, classifier, family):
     import torch
+    from transformers import AutoModelForSequenceClassification
 
     model = (
         classifier if family == "bert" else tiny.make_classifier(tmp_path, LABELS, family=family)
     )
-    victim = loaded(model)
-    network, tokenizer = victim.classifier.network, victim.classifier.tokenizer
+    victim = loaded(model, "gradient")
+    network = AutoModelForSequenceClassification.from_pretrained(model)
+    tokenizer = victim.classifier.tokenizer
     other, text = "old quay", "the harbourmaster voted  twice"
     inputs = tokenizer(other, text, return_tensors="pt")
     words = inputs.word_ids()
@@ -84,7 +86,7 @@ def test_integrated_gradients_equal_their_formula(tmp_path, classifier, family):
     target = network(ids, **inputs).logits.argmax()
     if family == "roberta":
         inputs["position_ids"] = torch.arange(ids.shape[1])[None] + network.config.pad_token_id + 1
-    whole = network.get_input_embeddings()(ids)
+    whole = network.get_input_embeddings()(ids).detach()
     points = (torch.arange(51)[:, None, None] / 50 * whole).requires_grad_()
     repeated = {name: value.expand(51, -1) for name, value in inputs.items()}
     network(inputs_embeds=points, **repeated).logits[:, target].sum().backward()
@@ -130,7 +132,7 @@ def test_gradient_mode_edits_its_own_top_word_in_any_shard(tmp_path, classifier)
         run(tmp_path / "b", classifier, *options, "gradient", "--shard-size", 1)
     )
     assert variants(finished) != variants(run(tmp_path / "c", classifier, *options, "score"))
-    victim = loaded(classifier)
+    victim = loaded(classifier, "gradient")
     guide = Guide(victim, "gradient", "first", Gradients(victim.classifier))
     for sample in finished.samples().query("group != 'clean'").itertuples():
         shares = saliency(guide, sample.text)
@@ -165,7 +167,7 @@ def test_long_texts_cost_a_bounded_number_of_queries():
 
 @pytest.mark.pretrained
 def test_masking_and_gradients_agree_on_the_first_row_of_sst2():
-    victim = loaded(SST2)
+    victim = loaded(SST2, "gradient")
     gradients = Gradients(victim.classifier)
     for guide in (Guide(victim, "score", "first"), Guide(victim, "gradient", "first", gradients)):
         shares = saliency(guide, "one long string of cliches .")

@@ -169,7 +169,10 @@ def test_robtests_command_line(tmp_path, monkeypatch):
     assert translate("robustness", theirs, {}) == {
         "model": "roberta-base-sst2",
         "data": "datasets/sst2/test.tsv",
-        "degree": GRID, "mode": "score", "dimension": "typo", "sample": 1000,
+        "degree": GRID,
+        "mode": "score",
+        "dimension": "typo",
+        "sample": 1000,
     }
     flags = ("--data", "sst2", "--attacker", "typo", "--dis_type", "word", "--aug_num", 2)
     flags += ("--choice", "both", "--label", "negative", "--label", "positive", "--degree", 0.5)
@@ -188,3 +191,13 @@ def test_the_trainer_makes_a_victim_that_knows_its_classes(tmp_path):
     assert main(options) == 2
     finished = run(tmp_path / "run", str(tmp_path / "victim"), "-d", data, "--degree", 0)
     assert values(finished) == {("clean", "average"): 1, ("clean", "worst"): 1}
+
+
+@pytest.mark.pretrained
+def test_a_real_classifier_collapses_under_heavy_typos(tmp_path, real_data):
+    model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    options = ("-d", real_data / "robustness" / "sst2" / "dev.tsv", "-n", 100, "--aug-num", 1)
+    finished = run(tmp_path / "run", model, *options, "--dimension", "typo", "--degree", 0.3)
+    assert values(finished)["clean", "average"] == pytest.approx(0.94)
+    assert values(finished)["typo@0.3", "average"] == pytest.approx(0.58, abs=0.06)
+    assert "nearly all variants one class" in finished.summary["notes"][0]

@@ -3,12 +3,15 @@
 import math
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from evalray.errors import EvalrayError, InputError
+from evalray.models.classifier import ClassifierSpec
 from evalray.suites.base import Worker
 from evalray.suites.robustness.chance import check_chance
 from evalray.suites.robustness.settings import RobustnessSettings
+from evalray.suites.robustness.suite import RobustnessSuite
 from evalray.suites.robustness.victims import find_victim
 from evalray.suites.robustness.victims.base import Answer
 from evalray.suites.robustness.victims.function import FunctionVictim
@@ -16,7 +19,7 @@ from evalray.suites.robustness.victims.prompted import read_class
 from tests import tiny
 from tests.models.openai_server import OpenAIServer, status
 from tests.suites.robustness import victims
-from tests.suites.robustness.runs import refusal, reviews, run, values
+from tests.suites.robustness.runs import OWN, refusal, reviews, run, values
 
 WORKER = Worker("cpu", 1, lambda done: None)
 QUICK = ("--dimension", "typo", "--degree", 0.1, "--aug-num", 2)
@@ -149,6 +152,37 @@ def test_a_classifier_reads_pairs_in_the_datas_order(tmp_path):
             shares[int(sample.example)].item(), abs=1e-4
         )
         assert sample.truncated == (sample.example == "2")
+
+
+@pytest.mark.parametrize("family", ["distilbert", "roberta", "xlm-roberta", "camembert", "electra"])
+def test_shortcuts_leave_the_logits_as_they_are(tmp_path, family):
+    model = tiny.make_classifier(tmp_path, ["no", "yes"], family=family)
+    texts = [tiny.prose(words, words) for words in (0, 3, 20)]
+    expected, _ = ClassifierSpec.find(model, "-m").load("cpu", 1).logits(texts)
+    victim = find_victim(RobustnessSettings(model=model, data="-"), {"0"}, 0, False)
+    victim.load(WORKER)
+    found = [list(one.scores.values()) for one in victim.classify([(text,) for text in texts])]
+    assert np.array(found) == pytest.approx(expected, abs=1e-4)
+
+
+def test_stages_travel_small_and_work_where_they_arrive(tiny_model):
+    import cloudpickle
+
+    for model, mode in ((tiny_model, "decision"), (OWN + "count_words", "rule")):
+        values = {"model": model, "data": "example:reviews", "mode": mode, "limit": 2}
+        suite = RobustnessSuite(
+            RobustnessSettings(**values, dimension="typo", degree=0.05, aug_num=1)
+        )
+        batch = pa.Table.from_pylist(list(suite.rows()), suite.input_schema)
+        suite.prepare()
+        for packed in map(cloudpickle.dumps, suite.stages()):
+            assert len(packed) < 20_000
+            stage = cloudpickle.loads(packed)
+            stage.load(WORKER)
+            batch = stage(batch)
+            stage.close()
+        assert batch["changed"].to_pylist() == [False, True] * 2
+        assert batch["prediction"].null_count == 0
 
 
 def test_the_wrong_kind_of_model_or_flag_is_refused(tmp_path, tiny_model, tiny_encoder):

@@ -38,6 +38,8 @@ class ClassifierVictim(Victim):
             raise InputError(f"'{model}' has two classes of one name. Name each with --label.")
 
     def load(self, worker: Worker) -> dict[str, str]:
+        from evalray.suites.robustness.victims.shortcuts import take_shortcuts
+
         self.classifier = self._spec.load(worker.device, worker.threads, self._settings.dtype)
         tokenizer = self.classifier.tokenizer
         self.classifier.window = self._window(tokenizer)
@@ -45,6 +47,7 @@ class ClassifierVictim(Victim):
         unknown = tokenizer.unk_token if tokenizer.unk_token != tokenizer.eos_token else None
         self.mask = tokenizer.mask_token or unknown or ""
         dtype = str(self.classifier.network.dtype).removeprefix("torch.")
+        take_shortcuts(self.classifier.network, self._settings.mode == "gradient")
         return {"backend": "torch", "device": worker.device, "dtype": dtype}
 
     def classify(self, queries: Sequence[Query]) -> list[Answer]:
