@@ -4,10 +4,12 @@ As for means, each side of an interval is the wider of the bootstrap's and Stude
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from evalray.metrics.bootstrap import TAIL, Floats
 from evalray.metrics.statistics import LEVEL, Difference, Estimate
@@ -17,6 +19,7 @@ Statistic = Callable[[Floats], float]
 
 _SEED = 0
 _RESAMPLES = 1000
+_MOST_BLOCKS = 200
 
 
 def statistic_estimate(
@@ -28,10 +31,9 @@ def statistic_estimate(
     rows = np.size(documents)
     if (value := value_of(statistic, rows)) is None:
         return Estimate(None, None, None, 0)
-    draws, units = _resample(statistic, documents)
-    if not len(draws) or not _error(draws, units):
+    if not (spread := _spread(statistic, documents)) or not spread.error:
         return Estimate(value, None, None, rows)
-    low, high = _interval(value, draws, units)
+    low, high = spread.interval(value)
     floor = -math.inf if bounds[0] is None else float(bounds[0])
     ceiling = math.inf if bounds[1] is None else float(bounds[1])
     return Estimate(value, max(low, floor), min(high, ceiling), rows)
@@ -49,13 +51,11 @@ def statistic_difference(
     rows = np.size(documents)
     if (value := value_of(difference, rows)) is None:
         return Difference(None, None, None, 0, 1.0)
-    draws, units = _resample(difference, documents)
-    if not len(draws):
+    if not (spread := _spread(difference, documents)):
         return Difference(value, None, None, rows, 1.0)
-    low, high = _interval(value, draws, units)
-    error = _error(draws, units)
-    student = float(stdtr(units - 1, -abs(value) / error)) if error else 0.0
-    crossed = float(np.mean(np.sign(value) * draws <= 0))
+    low, high = spread.interval(value)
+    student = float(stdtr(spread.freedom, -abs(value) / spread.error)) if spread.error else 0.0
+    crossed = float(np.mean(np.sign(value) * spread.draws <= 0))
     # However alike k changes are, chance alone sends them all one way once in 2^(k-1) times.
     p_value = min(1.0, max(2 * student, 2 * crossed, 2.0 ** (1 - changed)))
     if p_value >= LEVEL:
@@ -70,31 +70,44 @@ def value_of(statistic: Statistic, rows: int) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _resample(statistic: Statistic, documents: ArrayLike) -> tuple[Floats, int]:
-    """The resamples' values, sorted, and the number of documents. No values if too few tell."""
+@dataclass(frozen=True)
+class _Spread:
+    # The resamples' values, sorted.
+    draws: Floats
+    error: float
+    freedom: int
+
+    def interval(self, value: float) -> tuple[float, float]:
+        from scipy.special import stdtrit
+
+        reach = float(stdtrit(self.freedom, 1 - TAIL)) * self.error
+        rank = math.ceil(TAIL * len(self.draws))
+        low, high = float(self.draws[rank - 1]), float(self.draws[-rank])
+        return min(low, value - reach), max(high, value + reach)
+
+
+def _spread(statistic: Statistic, documents: ArrayLike) -> _Spread | None:
+    """None where the documents are too few to tell."""
     codes, index = np.unique(documents, return_inverse=True)
     units, random = len(codes), np.random.default_rng(_SEED)
     if units < 2:
-        return np.empty(0), units
-    counts = (
-        np.bincount(random.integers(units, size=units), minlength=units) for _ in range(_RESAMPLES)
-    )
-    with np.errstate(all="ignore"):
-        draws = np.array([statistic(one.astype(np.float64)[index]) for one in counts])
-    defined = np.sort(draws[np.isfinite(draws)])
+        return None
+
+    def values(counts: Iterable[NDArray[Any]]) -> Floats:
+        with np.errstate(all="ignore"):
+            found = np.array([statistic(one.astype(np.float64)[index]) for one in counts])
+        return np.sort(found[np.isfinite(found)])
+
+    drawn = (random.integers(units, size=units) for _ in range(_RESAMPLES))
+    draws = values(np.bincount(one, minlength=units) for one in drawn)
     # Those without a value could have filled a whole tail.
-    return defined if len(defined) > (1 - TAIL) * _RESAMPLES else np.empty(0), units
-
-
-def _error(draws: Floats, units: int) -> float:
+    if len(draws) <= (1 - TAIL) * _RESAMPLES:
+        return None
     if math.isclose(draws[0], draws[-1], rel_tol=1e-12):
-        return 0.0
-    return float(draws.std(ddof=1)) * math.sqrt(units / (units - 1))
-
-
-def _interval(value: float, draws: Floats, units: int) -> tuple[float, float]:
-    from scipy.special import stdtrit
-
-    reach = float(stdtrit(units - 1, 1 - TAIL)) * _error(draws, units)
-    rank = math.ceil(TAIL * len(draws))
-    return min(float(draws[rank - 1]), value - reach), max(float(draws[-rank]), value + reach)
+        return _Spread(draws, 0.0, units - 1)
+    # With few documents the bootstrap's error is too small, and the jackknife's errs the other way.
+    blocks = random.permutation(units) % (count := min(units, _MOST_BLOCKS))
+    left_out = values(blocks != block for block in range(count))
+    jackknife = (count - 1) * left_out.var() if len(left_out) else 0
+    variance = max(draws.var(ddof=1) * units / (units - 1), jackknife)
+    return _Spread(draws, math.sqrt(variance), units - 1)
