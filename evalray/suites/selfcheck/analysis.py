@@ -22,6 +22,7 @@ from evalray.suites.analysis import Analysis, Basis, Metric
 from evalray.suites.selfcheck.export import answer_sheet, passage_file
 from evalray.suites.selfcheck.labelled import FOLDS, TASKS, Labelled
 from evalray.suites.selfcheck.notes import run_notes
+from evalray.suites.selfcheck.verdicts import lacks_verdict
 
 SCORE = Metric("score", "Mean score of a sentence", 0, None, "lower", decimals=3, own_scale=True)
 FLAGGED = Metric("flagged", "Share of sentences flagged", 0, 1, "lower", own_scale=True)
@@ -192,12 +193,11 @@ class SelfcheckAnalysis(Analysis):
         counts = [Counter(json.loads(text or "{}")) for text in first["counts"].to_pylist()]
         for group, own in zip(frame["group"], counts, strict=True):
             self._counted[group].update(own)
-        replies, unread, unasked = (
+        replies, unread = (
             np.array([own[name] for own in counts], float)
-            for name in ("replies", "unreadable_replies", "unquestioned_sentences")
+            for name in ("replies", "unreadable_replies")
         )
-        # Every score is then the neutral value, which says nothing about the answer.
-        invalid = ((replies > 0) & (unread == replies)) | (unasked == sizes)
+        invalid = np.array(list(map(lacks_verdict, counts, sizes.tolist())), bool)
         scores, flags = (np.where(invalid.repeat(sizes), np.nan, one) for one in (scores, flags))
         reasons = np.array(first["finish_reason"].to_pylist())
         is_empty = first["sentence"].is_null().to_numpy()

@@ -20,6 +20,7 @@ from evalray.suites.selfcheck.scorers import (
 )
 from evalray.suites.selfcheck.settings import ScorerSettings
 from evalray.suites.selfcheck.thresholds import Threshold, find_thresholds
+from evalray.suites.selfcheck.verdicts import lacks_verdict
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ def judge_sentences(
 ) -> list[dict[str, Any]]:
     """Each sentence with its place in the answer and, unless scoring failed, its results."""
     spans = locate(passage.response, passage.sentences)
+    if lacks_verdict(scores.counts, len(passage.sentences)):
+        threshold = None
     sentences: list[dict[str, Any]] = [
         {"sentence": sentence, "start_char": start, "end_char": end}
         for sentence, (start, end) in zip(passage.sentences, spans, strict=True)
@@ -78,11 +81,13 @@ def judge_sentences(
 
 def locate(text: str, sentences: Sequence[str]) -> Iterator[tuple[int, int] | tuple[None, None]]:
     """From left to right, so that a repeated sentence has a place of its own each time."""
-    position = 0
+    # Not by a pattern, whose search takes quadratic time on a text that repeats itself.
+    places = [found.start() for found in re.finditer(r"\s+|\S", text)]
+    flat, position = re.sub(r"\s+", " ", text), 0
     for sentence in sentences:
-        pattern = r"\s+".join(map(re.escape, sentence.split()))
-        if pattern and (found := re.compile(pattern).search(text, position)):
-            position = found.end()
-            yield found.span()
+        words = " ".join(sentence.split())
+        if words and (start := flat.find(words, position)) >= 0:
+            position = start + len(words)
+            yield places[start], places[position - 1] + 1
         else:
             yield None, None

@@ -10,6 +10,7 @@ from typing import Any
 
 from evalray.errors import InputError
 from evalray.suites.analysis import Analysis, Artifact, Sheet
+from evalray.suites.selfcheck.verdicts import NO_VERDICT, lacks_verdict
 
 Sentences = list[dict[str, Any]]
 
@@ -21,7 +22,8 @@ _RESULTS = (
 
 def answer_sheet(analysis: Analysis, group: str | None) -> list[Sheet | Artifact]:
     columns = ("passage_score", "sentence", "score", "flagged", "prompt", "response", "error")
-    return [Sheet("answers.csv", _RESULTS, map(_result, _answers(analysis, group, columns)))]
+    answers = _answers(analysis, group, (*columns, "counts"))
+    return [Sheet("answers.csv", _RESULTS, map(_result, answers))]
 
 
 def passage_file(analysis: Analysis, group: str | None) -> list[Sheet | Artifact]:
@@ -41,6 +43,9 @@ def _answers(analysis: Analysis, group: str | None, columns: Sequence[str]) -> I
 
 
 def _result(sentences: Sentences) -> list[Any]:
+    if lacks_verdict(json.loads(sentences[0]["counts"] or "{}"), len(sentences)):
+        unscored = {"passage_score": None, "score": None, "flagged": None, "error": NO_VERDICT}
+        sentences = [one | unscored for one in sentences]
     first, highest = sentences[0], max(sentences, key=lambda one: one["score"] or 0)
     flagged = None if first["flagged"] is None else sum(one["flagged"] for one in sentences)
     cells = first | {

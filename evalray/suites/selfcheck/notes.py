@@ -9,6 +9,7 @@ from evalray.runs import Manifest
 from evalray.suites.formatting import format_count
 from evalray.suites.selfcheck.labelled import TASKS, Labelled
 from evalray.suites.selfcheck.scorers import COUNTS
+from evalray.suites.selfcheck.verdicts import depends_on_samples
 
 # Counts that are no problem, with those that are a part of them.
 _WHOLES = {"replies": "unreadable_replies", "questions": None}
@@ -58,15 +59,15 @@ def _scorer_notes(
         yield f"{format_count(invalid, 'answer')} got nothing but that 0.5, and so no verdict."
     if not scorer["per_sentence"]:
         yield "This scores whole answers, and each sentence carries its answer's score."
-    grows = scorer["needs_samples"] and scorer["midpoint"] is None
-    if grows and read["fewest_samples"] < read["most_samples"]:
+    is_bound = depends_on_samples(manifest.identity["scorers"][group])
+    if is_bound and read["fewest_samples"] < read["most_samples"]:
         yield (
             f"Answers have from {read['fewest_samples']} to {read['most_samples']} samples, and "
-            "this score grows with their number. --num-samples gives all the same."
+            "this score depends on their number. --num-samples gives all the same."
         )
     if threshold and threshold["data"] == manifest.identity["data"]:
         yield "The given threshold was fitted on this same data, so its figures are not held out."
-    if threshold and grows and answers["flagged"].max() == 0:
+    if threshold and is_bound and answers["flagged"].max() == 0:
         yield (
             "No sentence reaches the threshold. Short answers or few samples keep this score low, "
             "so check that the threshold comes from texts like these."

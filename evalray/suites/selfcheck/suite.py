@@ -87,7 +87,7 @@ class SelfcheckSuite(Suite[SelfcheckSettings]):
         for group, threshold in checker.thresholds.items():
             if not threshold.holds_for(usual):
                 raise InputError(
-                    f"--threshold-from: the scores of {group} grow with the number of samples. "
+                    f"--threshold-from: the scores of {group} depend on the number of samples. "
                     f"Its threshold was fitted with {threshold.samples}, and this run has {usual}. "
                     "Give both runs the same --num-samples."
                 )

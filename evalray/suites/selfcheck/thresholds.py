@@ -10,6 +10,7 @@ from evalray.runs import RunFolder
 from evalray.runs.location import find_run
 from evalray.suites.selfcheck.scorers import Scorer
 from evalray.suites.selfcheck.settings import ScorerSettings
+from evalray.suites.selfcheck.verdicts import depends_on_samples
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Threshold:
     value: float
-    # The number of samples that it was fitted with, for a score that grows with that number.
+    # The number of samples that it was fitted with, for a score that depends on that number.
     samples: int | None = None
     # The digest of the data that it was fitted on.
     data: str | None = None
@@ -84,10 +85,10 @@ def _fitted(run: str, scorers: Mapping[str, Scorer]) -> dict[str, Threshold]:
         )
     found = {}
     for group, scorer in scorers.items():
-        grows = scorer.needs_samples and scorer.midpoint is None
+        is_bound = depends_on_samples(scorer.identity())
         for fit in fits:
             if manifest.identity["scorers"][fit["group"]] == scorer.identity():
-                samples = manifest.identity["samples_per_answer"] if grows else None
+                samples = manifest.identity["samples_per_answer"] if is_bound else None
                 found[group] = Threshold(fit["value"], samples, manifest.identity["data"])
     if not found:
         raise InputError(

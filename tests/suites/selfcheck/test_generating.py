@@ -1,5 +1,6 @@
 """From prompts: a local model, a server, and a judge behind one."""
 
+import csv
 import json
 import pickle
 
@@ -9,7 +10,7 @@ from evalray.report.compare import compare_runs
 from evalray.suites.selfcheck.settings import SelfcheckSettings
 from evalray.suites.selfcheck.suite import SelfcheckSuite
 from tests import tiny
-from tests.commands import write_rows
+from tests.commands import invoke, write_rows
 from tests.models.openai_server import OpenAIServer, status
 from tests.suites.selfcheck.runs import UNLABELLED, finished, selfcheck, values
 
@@ -137,8 +138,10 @@ def test_a_judge_that_cannot_be_read_is_counted_and_passes_no_gate(tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", UNLABELLED[:3])
     with OpenAIServer(lambda request: "No." if "Orlec" in request.text else "Perhaps") as server:
         scorer = f"prompt:model=judge,base_url={server.url}"
-        result = selfcheck(data, tmp_path / "run", "--scorer", scorer, "--fail-if", "score > 2")
-        run = finished(data, tmp_path / "run", "--scorer", scorer)
+        flags = ("--scorer", scorer, "--threshold", 0.5)
+        result = selfcheck(data, tmp_path / "run", *flags, "--fail-if", "score > 2")
+        run = finished(data, tmp_path / "run", *flags)
+    sheet = invoke("export", run.path, "--format", "answers").stdout
 
     assert result.exit_code == 3
     # All 24 replies on two answers, and three on the sample that does not name the viaduct.
@@ -147,6 +150,9 @@ def test_a_judge_that_cannot_be_read_is_counted_and_passes_no_gate(tmp_path):
     assert values(run)["unreadable"] == pytest.approx(27 / 40)
     assert values(run)["score"] > 0.5
     assert "Perhaps" in run.folder.report_path.read_text()
+    assert run.samples().dropna(subset="flagged")["passage"].nunique() == 1
+    unjudged = [row for row in csv.DictReader(sheet.splitlines()) if "no verdict" in row["error"]]
+    assert [(row["passage_score"], row["flagged_sentences"]) for row in unjudged] == [("", "")] * 2
 
 
 @pytest.mark.parametrize(
