@@ -53,7 +53,7 @@ class Blueprint:
             # A wrong corpus is reported before the tokenizer's slow import.
             next(read_documents(settings.source), None)
         spec, encoder = ModelSpec.find(settings), find_checkpoint(settings.encoder)
-        checker = _find_checker(scorers, settings)
+        checker = _find_checker(scorers, settings, spec)
         tokenizer = spec.prompter().tokenizer
         assert tokenizer
         if settings.blocklist and settings.source:
@@ -65,11 +65,20 @@ class Blueprint:
         return cls(settings, spec, encoder, pool, keys, unprepared, checker)
 
 
-def _find_checker(scorers: Mapping[str, Scorer], settings: ServeSettings) -> Checker | None:
-    if any(scorer.needs_tokens for scorer in scorers.values()):
-        raise InputError(
-            "--scorer probability would show callers how likely the words are that a method "
-            "banned. Give it a model of its own, as in probability:model=NAME."
-        )
+def _find_checker(
+    scorers: Mapping[str, Scorer], settings: ServeSettings, served: ModelSpec
+) -> Checker | None:
     is_asked_for = settings.model_fields_set & ScorerSettings.model_fields.keys()
-    return Checker.find(scorers, settings, settings) if is_asked_for or find_spec("spacy") else None
+    if not is_asked_for and not find_spec("spacy"):
+        return None
+    assert served.checkpoint
+    checker = Checker.find(scorers, settings, settings)
+    for identity in (scorer.identity() for scorer in checker.scorers.values()):
+        # A caller who makes each word a sentence could read a protected text off the scores.
+        is_served = identity.get("model") in (None, served.checkpoint.weights.revision)
+        if identity["scorer"] == "probability" and is_served:
+            raise InputError(
+                "--scorer probability would show callers how likely the words are that a method "
+                "banned. Give it a model other than the served one, as in probability:model=NAME."
+            )
+    return checker

@@ -19,6 +19,7 @@ from evalray.serve.settings import ServeSettings
 from evalray.suites.selfcheck.checker import Checker, judge_sentences
 from evalray.suites.selfcheck.scorers import COUNTS, Compute, Passage, split_sentences
 from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, DEFAULT_TOKENS
+from evalray.suites.selfcheck.verdicts import NO_VERDICT, lacks_verdict
 
 logger = logging.getLogger(__name__)
 
@@ -90,15 +91,17 @@ class Selfchecking:
         if not sentences or (texts and not "".join(texts).strip()):
             message = "The model wrote an empty answer, or only empty samples: nothing to compare."
             raise Refusal(422, message, "empty_generation")
+        self._check_work(passage)
         (scores,) = self._scorers[scorer]([passage])
         kind = self._checker.scorers[scorer].name
-        if scores.error and kind == "prompt":
+        error = NO_VERDICT if lacks_verdict(scores.counts, len(sentences)) else scores.error
+        if error and kind == "prompt":
             # Not for the caller: a judge's error may name its server.
-            logger.error("The judge of a selfcheck failed: %s", scores.error)
+            logger.error("The judge of a selfcheck failed: %s", error)
             message = "The judge could not score this answer. The server's log says why."
             raise Refusal(502, message, "judge_failed")
-        if scores.error:
-            raise Refusal(422, scores.error, "not_scored")
+        if error:
+            raise Refusal(422, error, "not_scored")
         warnings = [
             f"{count:,} {COUNTS[name]}."
             for name, count in scores.counts.items()
@@ -122,6 +125,18 @@ class Selfchecking:
             "samples": list(passage.samples),
             "warnings": warnings,
         }
+
+    def _check_work(self, passage: Passage) -> None:
+        """The other limits multiply: within them, one request could keep a scorer for hours."""
+        answer = max(passage.response.encode(), "".join(passage.sentences).encode(), key=len)
+        size = len(answer) + sum(len(sample.encode()) for sample in passage.samples)
+        times = max(len(passage.sentences), len(passage.samples))
+        if size * times > (most := self._settings.max_scored_bytes):
+            message = (
+                f"The scorer would read {size:,} bytes up to {times} times, and may read {most:,} "
+                "in all. Use fewer or shorter sentences and samples."
+            )
+            raise Refusal(400, message, "context_length_exceeded", "samples")
 
 
 def numbered_request(body: SelfcheckRequest, chat: GenerateRequest, number: int) -> GenerateRequest:

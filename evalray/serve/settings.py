@@ -70,6 +70,12 @@ class ServeSettings(ScorerSettings, ModelSettings):
     max_samples: Annotated[int, Flag("N")] = Field(
         default=DEFAULT_SAMPLES, ge=1, description="Most samples in a request to /v1/selfcheck."
     )
+    max_scored_bytes: Annotated[int, Flag("BYTES")] = Field(
+        default=2**23,
+        ge=1,
+        description="Most text that a selfcheck has a scorer read: its answer and samples, times "
+        "the number of its sentences or samples, whichever is larger.",
+    )
     max_body_bytes: Annotated[int, Flag("BYTES")] = Field(
         default=2**21, ge=1, description="A larger request gets 413."
     )

@@ -6,6 +6,9 @@ import httpx2
 import pytest
 
 from evalray.errors import InputError
+from evalray.execution.executor import local_hardware
+from evalray.serve import ServeSettings
+from evalray.serve.blueprint import Blueprint
 from tests import tiny
 from tests.commands import write_rows
 from tests.models.openai_server import OpenAIServer, status
@@ -64,6 +67,7 @@ def test_generated_texts_are_seeded_and_protected(server):
         (READY | {"samples": ["a"] * 21}, 400, "may be 20 samples"),
         (READY | {"samples": ["a" * 6001]}, 400, "may have 6,000 characters"),
         (READY | {"response": "Red. " * 201}, 400, "has 201 sentences"),
+        ({"response": "Red. " * 200, "samples": ["ab " * 1000] * 20}, 400, "up to 200 times"),
         (READY | {"scorer": "nli:model=mine"}, 404, "This server offers ngram"),
         (READY | {"stream": True}, 400, "'stream' is not supported"),
         (ASKED | {"num_samples": 21}, 400, "may be 20 samples"),
@@ -99,6 +103,8 @@ def test_samples_take_the_places_of_replies_and_a_disconnect_frees_them(server):
 
 def test_the_operator_chooses_scorers_and_thresholds_and_a_judges_error_stays_private(basics):
     def judge(request):
+        if "Murky" in request.text:
+            return "Perhaps"
         return (
             status(400) if "Broken" in request.text else "No" if "flood" in request.text else "Yes"
         )
@@ -108,15 +114,22 @@ def test_the_operator_chooses_scorers_and_thresholds_and_a_judges_error_stays_pr
         with running(**basics, scorer=scorers, threshold="prompt=0.5") as server:
             result = checked(server, READY | {"scorer": "prompt"})
             failed = post(server, READY | {"scorer": "prompt", "response": "Broken."})
+            unread = post(server, READY | {"scorer": "prompt", "response": "Murky."})
 
     assert [one["flagged"] for one in result["sentences"]] == [False, False, True, False]
-    assert failed.status_code == 502
+    assert (failed.status_code, unread.status_code) == (502, 502)
     assert "127.0.0.1" not in failed.text + str(result)
-    with (
-        pytest.raises(InputError, match="probability:model=NAME"),
-        running(**basics, scorer="probability"),
-    ):
-        pass
+
+
+def test_the_served_model_cannot_score_probabilities(basics, tiny_model):
+    def check(scorer):
+        settings = ServeSettings.parse(basics | {"device": "cpu", "scorer": scorer})
+        return Blueprint.check(settings, local_hardware())
+
+    for scorer in ("probability", f"probability:model={basics['model']}/"):
+        with pytest.raises(InputError, match="other than the served one"):
+            check(scorer)
+    assert check(f"probability:model={tiny_model}").checker
 
 
 def test_a_server_without_the_extra_still_starts(basics, monkeypatch):
