@@ -28,7 +28,8 @@ class Verdict:
     # The probabilities of entailment among all classes, and of contradiction between those two.
     entailment: float
     contradiction: float
-    # Above 1 where the long side was split. The piece that supports the other side most counts.
+    # Above 1 where the long side was split. Of the pieces that entail, or else of those that
+    # contradict, or else of all, the one with the most support counts.
     parts: int = 1
     # The other side took over half of the window too, and lost its end.
     is_cut: bool = False
@@ -91,7 +92,10 @@ class Nli:
     def _verdict(self, logits: np.ndarray, is_cut: bool) -> Verdict:
         logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
         entails = logs.argmax(1) == self.entailment
-        best = logs[np.lexsort((logs[:, self.entailment], entails))[-1]]
+        contradicts = logs.argmax(1) == self.contradiction
+        # Support anywhere settles it. A piece about something else must not hide a contradiction.
+        speaking = next((logs[some] for some in (entails, contradicts) if some.any()), logs)
+        best = speaking[speaking[:, self.entailment].argmax()]
         yes, no = best[self.entailment], best[self.contradiction]
         contradiction = float(np.exp(no - np.logaddexp(yes, no)))
         return Verdict(bool(entails.any()), float(np.exp(yes)), contradiction, len(logs), is_cut)

@@ -97,6 +97,22 @@ def test_a_long_text_is_read_whole_in_pieces(nli, monkeypatch, long):
     assert (verdict.parts, verdict.is_cut) == (len(seen), False)
     assert {other for _, other in seen} == {claim}
     assert all(any(word in piece for piece, _ in seen) for word in text.split())
-    each = nli.judge([pair[::step] for pair in seen], long)
-    best = max(each, key=lambda one: (one.entails, one.entailment))
-    assert verdict.contradiction == pytest.approx(best.contradiction, abs=1e-4)
+
+
+SUPPORTS, CONTRADICTS, UNRELATED = [0.1, 0.2, 0.7], [0.9, 0.09, 0.01], [0.05, 0.9, 0.05]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "counted"),
+    [([CONTRADICTS, SUPPORTS], SUPPORTS), ([CONTRADICTS], CONTRADICTS), ([], UNRELATED)],
+)
+def test_the_piece_that_speaks_of_the_claim_counts(nli, monkeypatch, pieces, counted):
+    def logits(firsts, _):
+        rows = [UNRELATED] * (len(firsts) - len(pieces)) + pieces
+        return np.log(rows), np.zeros(len(rows), bool)
+
+    monkeypatch.setattr(nli.classifier, "logits", logits)
+    (verdict,) = nli.judge([(tiny.prose(0, 200), "a claim")])
+    no, _, yes = counted
+    assert verdict.contradiction == pytest.approx(no / (no + yes))
+    assert verdict.entails == (counted is SUPPORTS)
