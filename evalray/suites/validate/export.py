@@ -65,7 +65,7 @@ def _results(analysis: "ValidateAnalysis", name: str, group: str) -> dict[str, A
         "per_subset": {
             one.owner: found[one.name].value
             for one in measures
-            if one.key == lead.key and one.owner != name
+            if one.key == lead.key and one.owner != name and one.owner in subtasks
         },
         # Benchmarks share shards and workers, so none has a time of its own.
         "eval_time_seconds": None,

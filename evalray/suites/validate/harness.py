@@ -135,11 +135,13 @@ class Harness(TemplateLM):  # type: ignore[misc]
 
     def _pair(self, request: Request) -> Pair:
         context, continuation = request.args
+        prompt, start = self._prompt(request).text, [self.prefix_token_id]
         if context:
-            pair: Pair = self._encode_pair(self._prompt(request).text, continuation)
+            pair: Pair = self._encode_pair(prompt, continuation)
             return pair
+        # A task with no prompt, such as BLiMP, still gets what a method adds.
         ids = self.tok_encode(continuation, add_special_tokens=False)
-        return [self.prefix_token_id], ids[1:] if ids[:1] == [self.prefix_token_id] else ids
+        return self.tok_encode(prompt) if prompt else start, ids[1:] if ids[:1] == start else ids
 
     def _windows(self, text: str) -> list[Pair]:
         ids, start = self.tok_encode(text), self.prefix_token_id

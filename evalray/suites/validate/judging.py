@@ -49,27 +49,28 @@ class _Plain(Prompter):
 class Grader:
     spec: JudgeSpec
     is_plain: bool
+    # Google's address was not typed, so OPENAI_API_KEY must never stand in for its key.
+    implies_google: bool
 
     @classmethod
     def find(cls, settings: ValidateSettings) -> "Grader":
         name = str(settings.judge)
         is_gemini = re.fullmatch(r"(gemini/)?gemini-[^/]+", name) and not Path(name).exists()
-        if is_gemini and not settings.judge_base_url:
-            if not os.environ.get("GEMINI_API_KEY", "").strip():
-                raise InputError(
-                    f"--judge {name} is at Google, and needs GEMINI_API_KEY. Set it, or name "
-                    "another server with --judge-base-url."
-                )
+        implies_google = bool(is_gemini and not settings.judge_base_url)
+        if implies_google:
+            _require_gemini_key(name)
             at_google = {"judge": name.removeprefix("gemini/"), "judge_base_url": GEMINI_URL}
             settings = settings.model_copy(update=at_google)
         spec = JudgeSpec.find(settings, settings)
         style = spec.model.prompter().choose_style(settings.judge_style)
-        return cls(spec, style == "plain")
+        return cls(spec, style == "plain", implies_google)
 
     def identity(self) -> str:
         return digest(self.spec.model.revision, self.is_plain, _ORDER, _CASES)
 
     def load(self, device: Device, threads: int) -> Judge:
+        if self.implies_google:
+            _require_gemini_key(self.spec.model.settings.model)
         judge = self.spec.load(device, threads)
         if not self.is_plain:
             return judge
@@ -91,6 +92,14 @@ def read_verdict(reply: str) -> bool | None:
     """A reply that opens with the word alone, or CleanSlate's JSON. "No idea" is no verdict."""
     found = _VERDICT.match(reply)
     return (found[1] or found[2]).lower() in ("yes", "true") if found else None
+
+
+def _require_gemini_key(judge: str) -> None:
+    if not os.environ.get("GEMINI_API_KEY", "").strip():
+        raise InputError(
+            f"--judge {judge} is at Google, and needs GEMINI_API_KEY, here and on every worker. "
+            "Set it, or name another server with --judge-base-url."
+        )
 
 
 def _message(reference: str, answer: str) -> Message:

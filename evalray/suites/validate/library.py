@@ -7,11 +7,15 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
 from evalray.errors import EvalrayError, InputError, describe
 from evalray.extras import require
+from evalray.metrics.answers import exact_match, normalize_answer, word_f1
 from evalray.models.hub import quiet_libraries
 
 # lm-eval's defaults. Some tasks shuffle their choices with the global generators.
@@ -30,6 +34,22 @@ def set_up() -> None:
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     datasets.disable_progress_bars()
     logging.getLogger("lm_eval").setLevel(os.environ.get("LMEVAL_LOG_LEVEL", "ERROR").upper())
+    _restore_squad_metrics()
+
+
+def _restore_squad_metrics() -> None:
+    """CoQA, ReCoRD and others import these from transformers, whose later releases lack them."""
+    name, found = "transformers.data.metrics", find_spec("transformers")
+    if not found or (Path(str(found.origin)).parent / "data" / "metrics").exists():
+        return
+    package, module = ModuleType(name), ModuleType(f"{name}.squad_metrics")
+    vars(package).update(squad_metrics=module)
+    vars(module).update(
+        normalize_answer=normalize_answer,
+        compute_exact=lambda right, given: int(exact_match(given, [right])),
+        compute_f1=lambda right, given: word_f1(given, [right]),
+    )
+    sys.modules.update({one.__name__: one for one in (package, module)})
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from evalray.suites.presentation import Bars, Chart, Finding, Presentation, Samp
 from evalray.suites.validate.analysis import ValidateAnalysis
 from evalray.suites.validate.finding import find_scores
 from evalray.suites.validate.measures import Measure
+from evalray.suites.validate.settings import JUDGED
 
 _TEXTS = (
     Text("question", "Question", "pane"),
@@ -22,6 +23,8 @@ _TEXTS = (
     Text("finish_reason", "Finish reason", "line"),
 )
 _MOST_FIGURES = 8
+_DEFINED = "As lm-evaluation-harness computes it."
+_JUDGED = "The share of answers that the judge accepts."
 _LEGEND = "Higher is better, but lower for those marked (-). n: documents with a score."
 
 
@@ -63,7 +66,7 @@ class ValidatePresentation(Presentation):
         for lead in self._leads():
             name = str(lead.metric.task)
             if lead.metric.minimum is not None:
-                yield Bars(lead.name, lead.metric.label, "As lm-evaluation-harness defines it.")
+                yield Bars(lead.name, lead.metric.label, _JUDGED if name == JUDGED else _DEFINED)
             every = self.analysis.by_benchmark[name]
             if parts := [one for one in every if one.owner != name and one.key == lead.key]:
                 weights = "by their size" if lead.by_size else "the same"

@@ -1,6 +1,7 @@
 """A table of questions as a task: the user's own, or CleanSlate's."""
 
 import json
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +13,13 @@ from evalray.errors import InputError
 from evalray.suites.validate.schema import GENERATE
 from evalray.suites.validate.settings import JUDGED, OWN_QUESTIONS, ValidateSettings
 
+logger = logging.getLogger(__name__)
+
 _OPEN: Layout = (Field("question"), Field("answer"))
+_LETTERS = [Field(one, (f"option_{one}", f"choice_{one}"), one in "AB") for one in ascii_uppercase]
 _LAYOUTS = (
     (*_OPEN, Field("choices", ("options",), nested=True)),
-    (*_OPEN, *(Field(letter, required=letter in "AB") for letter in ascii_uppercase)),
+    (*_OPEN, *_LETTERS),
     _OPEN,
 )
 _CLEANSLATE = Source(
@@ -27,11 +31,17 @@ _GENERATED = {
     "output_type": GENERATE,
     "generation_kwargs": {"until": ["\n", "Question:"], "max_gen_toks": 64, "do_sample": False},
 }
+_MARKS = r"""\-.,;:!?'"`()*_/"""
+_SOLID = rf"[^\s{_MARKS}]"
+# With lm-eval's `ignore_punctuation`, 35 would be right for 3.5, and no answer at all for "?".
 _MATCHED = {
     "metric": "exact_match",
     "ignore_case": True,
-    "ignore_punctuation": True,
-    "regexes_to_ignore": [r"^\s+", r"\s+$"],
+    "regexes_to_ignore": [
+        rf"(?<={_SOLID})[\s{_MARKS}]+$",
+        rf"(?![-./:]\.?\d|,\d\d?\b)[{_MARKS}](?=.*{_SOLID})",
+        r"^\s+|\s+$",
+    ],
 }
 
 
@@ -43,14 +53,21 @@ def questions_config(settings: ValidateSettings) -> dict[str, Any]:
         {"id": row.id, "question": _text(row, "question"), "answer": _text(row, "answer")}
         for row in rows
     ]
+    if has_choices := rows[0].values.keys() & {"choices", "A"}:
+        choices = list(map(_choices, rows))
+        for document, own, place in zip(documents, choices, _places(rows, choices), strict=True):
+            # A judge sees no choices, so a letter would tell it nothing.
+            document |= {"answer": own[place]} if is_judged else {"choices": own, "answer": place}
+    elif {one["answer"] for one in documents} <= set("ABCDE"):
+        logger.warning(
+            "Every answer is a letter, but no column holds choices, so the model must write that "
+            "letter. To score choices, name them with --column A=NAME --column B=NAME."
+        )
     kind: dict[str, Any]
     if is_judged:
         # The judge gives the metric its value, in place of lm-eval.
         kind = {**_GENERATED, "num_fewshot": 0, "metric_list": [{"metric": "acc", **_MEAN}]}
-    elif rows[0].values.keys() & {"choices", "A"}:
-        choices = list(map(_choices, rows))
-        for document, own, place in zip(documents, choices, _places(rows, choices), strict=True):
-            document |= {"choices": own, "answer": place}
+    elif has_choices:
         metrics = [{"metric": name, **_MEAN} for name in ("acc", "acc_norm")]
         kind = {"output_type": "multiple_choice", "doc_to_choice": "choices"}
         kind |= {"metric_list": metrics}
@@ -84,7 +101,7 @@ def _read(settings: ValidateSettings, is_judged: bool) -> list[Row]:
             "Give a folder of them with --include-path, or one file with -B."
         )
     # All of it whatever -n is, which must change neither the examples nor how answers are read.
-    rows = list(read_rows(source, [_OPEN] if is_judged else _LAYOUTS))
+    rows = list(read_rows(source, _LAYOUTS if settings.data else [_OPEN]))
     if not is_judged and (settings.num_fewshot or 0) >= len(rows):
         raise InputError(
             f"--num-fewshot draws from the other questions of {settings.data}, which has "

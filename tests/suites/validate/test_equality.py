@@ -10,7 +10,11 @@ from hypothesis import strategies as st
 
 from evalray.suites.validate.aggregations import AGGREGATIONS
 from evalray.suites.validate.schema import metric_name
+from evalray.suites.validate.settings import DEFAULT, ValidateSettings
+from evalray.suites.validate.suite import ValidateSuite
 from tests import tiny
+from tests.models.openai_server import OpenAIServer
+from tests.suites.validate import shipped
 from tests.suites.validate.tasks import (
     TASKS,
     WRITING,
@@ -64,6 +68,21 @@ def test_every_kind_of_task_and_aggregation_with_prompts_that_overflow(task_fold
     assert run.analysis.measures["expanded.size@2"].metric.better == "lower"
 
 
+def test_lm_evals_own_files_of_the_default_benchmarks_and_coqa(tiny_model, tmp_path, monkeypatch):
+    folder = shipped.copy_tasks(tmp_path / "tasks")
+    monkeypatch.setattr("datasets.load_dataset", shipped.load_dataset)
+    monkeypatch.setattr("evalray.suites.validate.catalogue.BUILT_IN", folder)
+    run = finished(tiny_model, tmp_path / "run", "--num-fewshot", 1)
+
+    assert_equal(run, by_lm_eval(tiny_model, folder, list(DEFAULT), num_fewshot=1))
+    saved = json.loads((run.path / run.manifest.input["derived_files"][0]).read_text())
+    assert len(saved["benchmarks"]["mmlu"]["per_subset"]) == len(shipped.SUBJECTS)
+
+    with OpenAIServer(lambda request: " A mill.") as server:
+        run = finished("served", tmp_path / "coqa", "-B", "coqa", "--base-url", server.url)
+    assert values_of(run) == {"coqa.em": 0, "coqa.f1": pytest.approx(2 / 3)}
+
+
 def test_chat_turns_and_an_opened_reply(tiny_model, tmp_path):
     folder = write_data(tmp_path / "tasks")
     write_task(folder, "choose", TASKS["large"])
@@ -86,14 +105,15 @@ def test_an_encoder_decoder(task_folder, tmp_path):
     assert_equal(run, by_lm_eval(model, task_folder, names, limit=3))
 
 
-def test_examples_do_not_depend_on_the_offset(tiny_model, task_folder, tmp_path):
-    def prompts(name, *flags):
-        run = finished(tiny_model, tmp_path / name, "-B", task_folder / "large.yaml", *flags)
-        return run.samples().set_index("id")["prompt"]
+def test_examples_do_not_depend_on_the_offset(tiny_model, task_folder):
+    def prompts(**values):
+        values |= {"model": tiny_model, "benchmarks": str(task_folder / "large.yaml")}
+        rows = ValidateSuite(ValidateSettings.parse(values)).rows()
+        return {row["id"]: row["requests"] for row in rows}
 
-    whole, part = prompts("whole", "-n", 6), prompts("part", "--offset", 4, "-n", 2)
-    assert part.to_dict() == whole[["large:4", "large:5"]].to_dict()
-    assert (prompts("seeded", "-n", 6, "--seed", 5) != whole).any()
+    whole, part = prompts(limit=6), prompts(offset=4, limit=2)
+    assert part == {name: whole[name] for name in ("large:4", "large:5")}
+    assert prompts(limit=6, seed=5) != whole
 
 
 SENTENCE = st.lists(st.sampled_from(["the", "old", "ferry", "ran", "."]), min_size=1, max_size=9)

@@ -124,8 +124,8 @@ def test_a_dry_run_counts_tokens_and_warns_of_a_misspelt_gate(tiny_model, tmp_pa
     assert result.stderr.count("will fail") == 1
 
 
-def places(path):
-    settings = ValidateSettings.parse({"model": "m", "data": path})
+def places(path, **more):
+    settings = ValidateSettings.parse({"model": "m", "data": path, **more})
     return list(questions_config(settings)["custom_dataset"]()["test"]["answer"])
 
 
@@ -143,6 +143,15 @@ def test_lettered_columns_may_be_any_number(tmp_path):
         "question,A,B,C,D,E,answer\nOne?,v,w,x,y,z,E\nTwo?,v,w,,,,B\n"
     )
     assert places(tmp_path / "quiz.csv") == [4, 1]
+    assert places(tmp_path / "quiz.csv", benchmarks="cleanslate_qa", judge="j") == ["z", "w"]
+
+
+def test_letters_without_choices_are_not_scored_unremarked(tmp_path, caplog):
+    (tmp_path / "known.csv").write_text("question,Option A,Option B,answer\nOne?,v,w,B\n")
+    (tmp_path / "other.csv").write_text("question,first,second,answer\nOne?,v,w,B\n")
+    assert (places(tmp_path / "known.csv"), caplog.text) == ([1], "")
+    assert places(tmp_path / "other.csv") == ["B"]
+    assert "--column A=NAME" in caplog.text
 
 
 def test_faults_in_a_table_name_the_row(tmp_path, task_folder):

@@ -161,6 +161,13 @@ def test_what_cannot_be_scored_is_counted_and_never_flatters(tiny_model, tmp_pat
     assert (risky["n"], odd["value"]) == (12 - labels.count(0), None)
 
 
+def test_a_methods_prompt_reaches_a_task_that_has_none(tiny_model, tmp_path):
+    body = TASKS["letters"].replace("{{question}}", "")
+    flags = ("-B", write_task(write_data(tmp_path / "tasks"), "bare", body), "-n", 1)
+    run = finished(tiny_model, tmp_path / "run", *flags, "--method", "none", "--method", PROMPTED)
+    assert run.samples()["responses"].nunique() == 2
+
+
 def test_shortening_never_drops_a_methods_prompt(tiny_model, task_folder, tmp_path):
     flags = ("-B", task_folder / "letters.yaml", "-n", 2, "--max-model-len", 32)
     result = validate(tiny_model, tmp_path / "run", *flags, "--method", PROMPTED)

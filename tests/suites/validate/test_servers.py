@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from evalray.errors import InputError
 from evalray.models.openai_backend import GEMINI_URL, key_variable
 from evalray.suites.validate.judging import Grader, read_verdict
 from evalray.suites.validate.settings import ValidateSettings
@@ -103,12 +104,14 @@ def test_a_local_judge_that_babbles_passes_no_gate(tiny_model, questions, tmp_pa
 
 
 def test_open_questions_are_matched_without_case_or_spaces(tmp_path):
-    rows = [{"id": "a", "question": "One?", "answer": "Oak"}]
-    rows += [{"id": "b", "question": "Two?", "answer": "elm"}]
-    with OpenAIServer(lambda request: " oak.") as server:
+    right = {"Oak": " oak .", "US": '"U.S."', "1000": "1,000", "-2.5": "-2.5.", "!": " !"}
+    wrong = {"elm": "oak", "3.5": "35", "-5": "5", "1/2": "12", "2,5": "25", "C++": "C", "?": ""}
+    rows = [{"id": f"q{one}", "question": one, "answer": one} for one in right | wrong]
+    with OpenAIServer(lambda request: (right | wrong)[request.text.split()[1]]) as server:
         flags = ("-d", write_rows(tmp_path / "qa.jsonl", rows), "--base-url", server.url)
         run = finished("served", tmp_path / "run", *flags, "--prompt-style", "chat")
-    assert run.samples().set_index("id")["score"].to_dict() == {"questions:a": 1, "questions:b": 0}
+    scores = run.samples().set_index("id")["score"].to_dict()
+    assert scores == {f"questions:q{one}": one in right for one in right | wrong}
     assert all(request.is_chat for request in server.requests)
 
 
@@ -116,10 +119,16 @@ def test_geminis_key_is_for_google_alone(monkeypatch):
     """Nothing is contacted."""
     monkeypatch.setenv("GEMINI_API_KEY", "not-a-real-key")
     values = {"model": "m", "benchmarks": "cleanslate_qa", "judge": "gemini/gemini-x"}
-    judge = Grader.find(ValidateSettings.parse(values)).spec.model.settings
+    grader = Grader.find(ValidateSettings.parse(values))
+    judge = grader.spec.model.settings
     assert (judge.model, judge.base_url) == ("gemini-x", GEMINI_URL)
     assert key_variable(judge.base_url) == "GEMINI_API_KEY"
     assert key_variable("http://127.0.0.1:1/v1") == "OPENAI_API_KEY"
+
+    # As on a worker that has only the other key.
+    monkeypatch.delenv("GEMINI_API_KEY")
+    with pytest.raises(InputError, match="on every worker"):
+        grader.load("cpu", 1)
 
 
 @pytest.mark.parametrize(
