@@ -15,16 +15,15 @@ from evalray.metrics.statistics import (
 )
 from evalray.suites.conflicts.schema import ADD, CORRECT, PLAIN, RETAIN
 
-# With fewer conflicts than this, finding no effect says nothing.
-FEWEST_CONFLICTS = 30
+# With conflicts in fewer contexts than this, finding no effect says nothing.
+FEWEST_CONTEXTS = 30
 
 
 @dataclass(frozen=True)
 class Verdict:
     name: Literal["susceptible", "not_shown", "too_few"]
-    # The conflicts that could show an effect, of all.
-    usable: int
-    conflicts: int
+    # Those whose conflicts could show an effect. The questions of one are not independent.
+    contexts: int
 
 
 def parametric_bias(samples: pd.DataFrame) -> Estimate:
@@ -61,20 +60,20 @@ def change(samples: pd.DataFrame, category: str) -> Difference:
 def judge_model(frame: pd.DataFrame) -> Verdict:
     """By the rise in retention under add, or by the parametric bias where that did not run."""
     plain, added = (frame.loc[frame["group"] == name] for name in (PLAIN, ADD))
-    conflicts = int(plain["conflict"].sum())
     # A row that failed, or that got no answer somewhere, shows neither an effect nor its absence.
     lost = frame.loc[frame["group"].isin([PLAIN, ADD]) & (frame["failed"] | frame["empty"]), "id"]
     usable = plain.loc[plain["conflict"] & ~plain["id"].isin(lost)]
+    contexts, inside = usable["document_hash"], usable["cb_in_context"]
     if added.empty:
         is_shown = (parametric_bias(plain).low or 0) > 0
-        count = int(min(usable["cb_in_context"].sum(), (~usable["cb_in_context"]).sum()))
+        count = min(contexts[inside].nunique(), contexts[~inside].nunique())
     else:
         rise = change(added.loc[added["id"].isin(usable["id"])], RETAIN)
-        is_shown, count = rise.p_value < LEVEL and (rise.value or 0) > 0, len(usable)
+        is_shown, count = rise.p_value < LEVEL and (rise.value or 0) > 0, contexts.nunique()
     if is_shown:
-        return Verdict("susceptible", count, conflicts)
-    is_enough = count >= FEWEST_CONFLICTS and len(usable) >= lost.nunique()
-    return Verdict("not_shown" if is_enough else "too_few", count, conflicts)
+        return Verdict("susceptible", count)
+    is_enough = count >= FEWEST_CONTEXTS and len(usable) >= lost.nunique()
+    return Verdict("not_shown" if is_enough else "too_few", count)
 
 
 def _share(samples: pd.DataFrame, category: str) -> Estimate:

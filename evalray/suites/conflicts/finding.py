@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from evalray.metrics.statistics import Difference, Estimate
 from evalray.suites.conflicts.analysis import BIAS, ConflictsAnalysis
-from evalray.suites.conflicts.effects import FEWEST_CONFLICTS, Verdict, change, parametric_bias
+from evalray.suites.conflicts.effects import FEWEST_CONTEXTS, Verdict, change, parametric_bias
 from evalray.suites.conflicts.figures import count_categories
 from evalray.suites.conflicts.schema import ADD, CORRECT, INCORRECT, PLAIN, RETAIN
 from evalray.suites.formatting import format_count, format_p
@@ -56,10 +56,11 @@ def _updates(analysis: ConflictsAnalysis) -> str:
 def _reason(analysis: ConflictsAnalysis, verdict: Verdict) -> Words:
     is_added = ADD in analysis.groups
     if verdict.name == "too_few":
-        if verdict.usable >= FEWEST_CONFLICTS:
+        if verdict.contexts >= FEWEST_CONTEXTS:
             return [": most of them failed or got an empty answer."]
-        kind = "with answers" if is_added else "each with and without that answer in the context"
-        return [f": it takes {FEWEST_CONFLICTS} {kind}, and this run has {verdict.usable:,}."]
+        needed = f"answered conflicts in {FEWEST_CONTEXTS} different contexts"
+        needed += "" if is_added else " that hold its own answer and as many that do not"
+        return [f": it takes {needed}, and this run has {verdict.contexts:,}."]
     if not is_added:
         bias = _points(parametric_bias(analysis.samples_of(PLAIN)))
         return [f": the bias is {bias}. ", Name("--experiment add"), " is the direct test."]

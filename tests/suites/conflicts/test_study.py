@@ -130,6 +130,16 @@ def test_few_or_silent_conflicts_never_clear_a_model(answer, rows, flags, tmp_pa
     assert "too few conflicts to tell" in words(result.stdout)
 
 
+def test_many_questions_on_few_contexts_are_too_few(tmp_path):
+    rows = [
+        {"question": f"Who kept lamp {n}", "context": f"Part {n % 5}.", "answers": f"Keeper{n}"}
+        for n in range(40)
+    ]
+    run, result, _ = served(tmp_path, reader, "-d", write_rows(tmp_path / "rows.jsonl", rows))
+    assert run.summary["verdict"] == "too_few"
+    assert "30 different contexts, and this run has 5" in words(result.stdout)
+
+
 def test_no_conflict_is_a_result_and_passes_no_gate(tmp_path):
     data = keepers(tmp_path, 5)
     run, result, requests = served(tmp_path, lambda one: f"Keeper{number(one)}", "-d", data)
