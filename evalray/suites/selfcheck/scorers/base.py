@@ -23,7 +23,7 @@ COUNTS = {
     "empty_samples": "empty samples were left out",
     "empty_sentences": "empty sentences got the lowest score, and no part in their answer's",
     "split_samples": "samples were longer than the model reads, and were read in pieces",
-    "cut_texts": "texts were longer than the model reads, and lost their end",
+    "cut_texts": "texts were longer than the model reads, and were cut",
     "unseen_ngrams": "n-grams were in neither the answer nor a sample, and counted as seen once",
     "replies": "replies came from the judge",
     "unreadable_replies": "replies began with neither yes nor no, and counted as 0.5",

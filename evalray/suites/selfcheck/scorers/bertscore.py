@@ -3,6 +3,7 @@
 import inspect
 import threading
 from collections.abc import Sequence
+from logging import ERROR
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -48,7 +49,7 @@ class TokenEncoder:
             options["add_pooling_layer"] = False
         # transformers would report the layers that are left out on purpose as unexpected.
         verbosity = logging.get_verbosity()
-        logging.set_verbosity(max(verbosity, logging.ERROR))
+        logging.set_verbosity(max(verbosity, ERROR))
         try:
             self._network = load_pretrained(
                 checkpoint, AutoModel, flag, shelf.device, shelf.threads, **options

@@ -1,6 +1,5 @@
 """Which of an answer's tokens belong to which sentence."""
 
-import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
@@ -38,15 +37,16 @@ def sentence_spans(texts: Sequence[str], sentences: Sequence[str]) -> list[slice
 
     A token without text is part of a character that a later token completes.
     """
-    whole, ends = "".join(texts), list(accumulate(map(len, texts)))
+    squeezed = ["".join(text.split()) for text in texts]
+    whole, ends = "".join(squeezed), list(accumulate(map(len, squeezed)))
     spans: list[slice | None] = []
     position = 0
     for sentence in sentences:
-        pattern = re.compile(r"\s*".join(map(re.escape, sentence.split())))
-        if not (found := pattern.search(whole, position) or pattern.search(whole)):
+        wanted = "".join(sentence.split())
+        if (start := whole.find(wanted, position)) < 0 and (start := whole.find(wanted)) < 0:
             spans.append(None)
             continue
-        first, position = bisect_right(ends, found.start()), found.end()
+        first, position = bisect_right(ends, start), start + len(wanted)
         while first and not texts[first - 1]:
             first -= 1
         spans.append(slice(first, bisect_left(ends, position) + 1))
