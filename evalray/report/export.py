@@ -49,9 +49,10 @@ def export_run(
         logger.warning("%s", run.analysis.caveat)
     files = _files(run, format, group)
     first = next(iter(files.values()))
-    if isinstance(first, Artifact) and (
-        path is None or path.suffix in (*_SUFFIXES, ".parquet", ".json")
-    ):
+    # An artifact goes into a folder, unless it is alone and -o ends as its name does.
+    is_named = path is not None and [Path(name).suffix for name in files] == [path.suffix]
+    needs_folder = isinstance(first, Artifact) and not is_named
+    if needs_folder and (path is None or path.suffix in (*_SUFFIXES, ".parquet", ".json")):
         raise InputError(f"--format {format} writes {' and '.join(files)}. Give a folder with -o.")
     if path is None and len(files) == 1 and not isinstance(first, Artifact):
         return _print(first)
@@ -61,7 +62,8 @@ def export_run(
             f"{len(run.manifest.groups)}. Give a folder with -o, or pick one with --group."
         )
     try:
-        if len(files) > 1 or (format in run.analysis.layouts and _is_folder(output, path)):
+        is_layout = format in run.analysis.layouts
+        if len(files) > 1 or needs_folder or (is_layout and _is_folder(output, path)):
             _save(run, {path / name: content for name, content in files.items()})
         elif _is_folder(output, path):
             raise InputError(f"-o {output} is a folder. Give a file's name.")

@@ -12,6 +12,7 @@ from evalray.report.gates import check_gates, parse_gates
 from evalray.report.html import write_report
 from evalray.report.html.drawings import interval_axis, sketch
 from evalray.report.markdown import markdown_summary
+from evalray.suites.analysis import Artifact
 from evalray.suites.charts import Curves, Line, Panel, Scale, Table
 from tests.report import quiz
 from tests.report.commands import evalray
@@ -194,3 +195,12 @@ def test_only_the_chosen_samples_are_shown_and_there_may_be_none(sharp, tmp_path
 def test_comparisons_that_are_made_together_share_the_chance_of_a_false_alarm(sharp, blunt):
     alone, shared = (compare_runs(sharp, blunt, among=n).groups[0].changes[0] for n in (1, 5))
     assert shared.corrected_p == pytest.approx(5 * alone.corrected_p, abs=0)
+
+
+def test_a_lone_artifact_goes_into_a_folder_or_a_file_of_its_kind(sharp, tmp_path, monkeypatch):
+    artifact = Artifact("train.jsonl", lambda path: path.write_text("{}"))
+    monkeypatch.setattr(quiz.QuizAnalysis, "layouts", {"train": lambda *_: [artifact]})
+    for output, written in (("out", "out/train.jsonl"), ("mine.jsonl", "mine.jsonl")):
+        evalray("export", sharp.path, "--format", "train", "-o", tmp_path / output)
+        assert (tmp_path / written).read_text() == "{}"
+    evalray("export", sharp.path, "--format", "train", "-o", tmp_path / "wrong.csv", code=2)
