@@ -53,8 +53,13 @@ _SAMPLE_COUNTS = {"rows": "samples", "failed": "failed_samples", "truncated": "t
 class RobustnessAnalysis(Analysis):
     metrics = (AVERAGE, WORST, *_REFERENCE, *OF_A_DEGREE)
     headline = (AVERAGE.name, WORST.name)
-    # More attempts find more wrong variants, and so do more degrees below.
-    bases = (Basis("aug_num", "--aug-num", ("worst",)), Basis("degree", "--degree", ("worst",)))
+    bases = (
+        # More attempts find more wrong variants.
+        Basis("aug_num", "--aug-num", ("worst",)),
+        # The final scores are made of the degrees, whose unit is the setting's.
+        Basis("degree", "--degree", ("average", "worst")),
+        Basis("setting", "--setting", ("average", "worst")),
+    )
     shown_column = None
     layouts: ClassVar = {"robtest": reference_tables, "training": training_data}
 
@@ -152,7 +157,10 @@ class RobustnessAnalysis(Analysis):
         """A final score is linear, so it is the mean of the examples' own."""
         own = cells[cells["group"].isin(self.groups_of(dimension))]
         frame = own.groupby(["id", "row_hash"], sort=False)[list(_SAMPLE_COUNTS.values())].sum()
-        for metric, values in zip((AVERAGE, WORST), curves, strict=True):
+        # Without one variant the score would be the clean accuracy, and pass for robustness.
+        is_tested = (own["unchanged"] == 0).any()
+        for metric, curve in zip((AVERAGE, WORST), curves, strict=True):
+            values = np.where(is_tested, curve, np.nan)
             frame[metric.name] = final_score(values)
             frame[f"{metric.name}_ref"] = reference_score(values)
         return frame.reset_index().assign(group=dimension)

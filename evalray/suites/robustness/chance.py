@@ -16,7 +16,7 @@ EXAMPLES, CHARACTERS = 200, 4000
 _ENOUGH, _FEWEST = 10, 3
 # A renaming of the classes that gains this much accuracy shows that they are in another order.
 _TELLING_GAIN = 0.2
-_GO_ON = "--no-chance-check runs it all the same. With the same -o, add --overwrite."
+_GO_ON = "--no-chance-check runs it all the same. Either way, add --overwrite if -o stays."
 
 
 def check_chance(

@@ -31,12 +31,11 @@ def curves(figures: Figures) -> Curves:
             lines.append(
                 Line(metric.name, [0, *analysis.degrees], [one.value for one in own], *ends)
             )
-        reached, unchanged = (
-            figures.of(groups[-1], n).value for n in ("degree_reached", "unchanged")
-        )
+        reached = figures.of(groups[-1], "degree_reached").value
+        unchanged = figures.most_unchanged(dimension)
         note = settings[dimension]
         if reached is not None and unchanged is not None:
-            note += f"; reaches {reached:.2f}, with {unchanged:.0%} unchanged"
+            note += f"; reaches {reached:.2f}, up to {unchanged:.0%} unchanged"
         return Panel(
             dimension, lines, {"majority class": figures.summary["majority"]["rate"]}, note
         )
@@ -44,7 +43,7 @@ def curves(figures: Figures) -> Curves:
     return Curves(
         "Accuracy as the text is perturbed",
         f"Average is {_MEANINGS[AVERAGE]}. Worst is {_MEANINGS[WORST]}. A model that gives every "
-        "text the commonest class stays on the level line. The notes are of the highest degree.",
+        "text the commonest class stays on the level line.",
         Scale("Degree", 0, analysis.degrees[-1]),
         Scale("Accuracy", 0, 1),
         list(map(panel, analysis.dimensions)),
@@ -52,7 +51,7 @@ def curves(figures: Figures) -> Curves:
 
 
 def final_scores(figures: Figures) -> Iterator[Intervals]:
-    for metric in _MEANINGS:
+    for metric in _MEANINGS if figures.weakest_first() else ():
         yield Intervals(
             f"Final score: {metric.label.lower()}",
             "Each degree weighs half as much as the one below it, since small perturbations most "
@@ -104,7 +103,7 @@ def scoreboard(figures: Figures) -> Table:
 
     def row(dimension: str) -> list[str]:
         highest, score = analysis.groups_of(dimension)[-1], figures.of(dimension, "average")
-        facts = (figures.of(highest, name).value for name in ("degree_reached", "unchanged"))
+        facts = (figures.of(highest, "degree_reached").value, figures.most_unchanged(dimension))
         return [
             dimension,
             format_number(score.value, AVERAGE),
@@ -114,9 +113,9 @@ def scoreboard(figures: Figures) -> Table:
         ]
 
     return Table(
-        "Final average, and the variants at the highest degree",
-        "The degree that they reached, the share of examples that could not be changed, and the "
-        "class that the model gives most often.",
+        "Final average, and what lies behind it",
+        "The degree reached and the commonest answer are those of the highest degree. Unchanged is "
+        "the largest share of examples that any degree leaves without a variant.",
         ["dimension", "final", "95% interval", "reached", "unchanged", "commonest answer"],
         list(map(row, analysis.dimensions)),
     )

@@ -19,6 +19,11 @@ class Figures:
     def of(self, group: str, name: str) -> Estimate:
         return self._estimates.get((group, name), _MISSING)
 
+    def most_unchanged(self, dimension: str) -> float | None:
+        """The largest share of examples that any degree leaves unchanged."""
+        shares = (self.of(group, "unchanged").value for group in self.analysis.groups_of(dimension))
+        return max((share for share in shares if share is not None), default=None)
+
     def weakest_first(self) -> list[str]:
         """The dimensions that have a final score."""
         scores = {name: self.of(name, "average").value for name in self.analysis.dimensions}

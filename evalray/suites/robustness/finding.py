@@ -20,6 +20,8 @@ def find_weakness(figures: Figures) -> Finding:
         f"always giving the commonest class gets {summary['majority']['rate']:.1%}."
     ]
     ranked = figures.weakest_first()
+    if unscored := [name for name in analysis.dimensions if name not in ranked]:
+        text += [" No variant was made and classified under ", *_names(unscored), "."]
     if not ranked:
         return Finding(text)
     changes = {name: _change(analysis.measurements, name) for name in ranked}
@@ -29,15 +31,20 @@ def find_weakness(figures: Figures) -> Finding:
         for (name, change), p_value in zip(changes.items(), corrected, strict=True)
         if p_value < LEVEL and (change.value or 0) < 0
     ]
-    weakest, degree = ranked[0], analysis.degrees[0]
-    lowest = analysis.groups_of(weakest)[0]
+    weakest = ranked[0]
+    degree, lowest, unchanged = next(
+        (degree, group, share)
+        for degree, group in zip(analysis.degrees, analysis.groups_of(weakest), strict=True)
+        if (share := figures.of(group, "unchanged").value) is not None and share < 1
+    )
     average, worst = (figures.of(lowest, name).value or 0 for name in ("average", "worst"))
-    text += [" Its lowest final score is under " if len(ranked) > 1 else " Under ", Name(weakest)]
+    text += [" The lowest final score is under " if len(ranked) > 1 else " Under ", Name(weakest)]
     text += [
-        f"{':' if len(ranked) > 1 else ' its final score is'} "
+        f"{':' if len(ranked) > 1 else ' the final score is'} "
         f"{format_number(figures.of(weakest, 'average').value, AVERAGE)}. At degree {degree:g} "
-        f"it gets {average:.1%} of the variants right, and {worst:.1%} of the examples in all "
-        "their variants."
+        f"the model gets {average:.1%} of the variants right, and {worst:.1%} of the examples "
+        "in all their variants",
+        f", counting the {unchanged:.0%} that have none as they are." if unchanged else ".",
     ]
     if harmful:
         text += [" Accuracy is shown to fall under ", *_names(harmful), "."]

@@ -71,20 +71,31 @@ def _collapses(manifest: Manifest, tally: Tally, labels: Counter[str]) -> Iterat
 
 
 def _shortfalls(cells: pd.DataFrame) -> Iterator[str]:
-    """Of each dimension at its highest degree."""
-    means = cells.groupby("group", sort=False)[["unchanged", "degree_reached"]].mean()
-    highest = {str(group).partition("@")[0]: str(group) for group in means.index if group != CLEAN}
-    unchanged, short = [], []
-    for group in highest.values():
-        share, reached = means.loc[group].to_list()
+    means = cells.groupby("group", sort=False)[["unchanged", "degree_reached"]].mean().drop(CLEAN)
+    untested, unchanged, short = [], [], []
+    for dimension, own in means.dropna().groupby(lambda name: name.partition("@")[0], sort=False):
+        # A low degree may leave no room for a rewrite, and a high one may break a limit.
+        barest, share = own["unchanged"].idxmax(), own["unchanged"].max()
+        highest, reached = own.index[-1], own["degree_reached"].iloc[-1]
+        if own["unchanged"].min() == 1:
+            untested.append(str(dimension))
+            continue
         if share >= _MANY_UNCHANGED:
-            unchanged.append(f"{group} ({share:.0%})")
-        elif reached < _FAR_SHORT * float(group.partition("@")[2]):
-            short.append(f"{group} ({reached:.2f})")
+            unchanged.append(f"{barest} ({share:.0%})")
+        if reached < _FAR_SHORT * float(highest.partition("@")[2]):
+            short.append(f"{highest} ({reached:.2f})")
+    if untested:
+        yield (
+            f"No example has a variant under {', '.join(untested)}. The degrees there only repeat "
+            "the clean accuracy, and there is no final score."
+        )
     if unchanged:
         yield (
-            f"Many examples could not be changed, and count as they do when clean: "
-            f"{', '.join(unchanged)}. The metric `flipped` covers only those that were changed."
+            "Many examples have no variant, and count as they do when clean; most at "
+            f"{', '.join(unchanged)}. The metric `flipped` covers only those that have one."
         )
+    if rejected := int(cells["rejected"].sum()):
+        kept = int(cells.loc[cells["unchanged"] == 0, "variants"].sum())
+        yield f"The validity limits dropped {rejected:,} of {rejected + kept:,} variants."
     if short:
         yield f"The degree reached is well below the one asked for: {', '.join(short)}."

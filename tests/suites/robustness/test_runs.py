@@ -112,7 +112,9 @@ def test_gates_reach_degrees_and_final_scores(first):
 def test_exports(first, tmp_path):
     for layout in ("robtest", "training"):
         assert invoke("export", first.path, "--format", layout, "-o", f"{tmp_path}/").exit_code == 0
+    one = invoke("export", first.path, "--format", "robtest", "--group", "typo@0.1")
     (table,) = tmp_path.glob("reviews_*_typo.csv")
+    assert one.stdout == table.read_text()
     rows, found = list(csv.reader(table.read_text().splitlines())), values(first)
     assert [row[0] for row in rows] == ["degree", "0", "0.05", "0.1", "0.6", "total score"]
     assert float(rows[2][1]) == pytest.approx(found["typo@0.05", "average"])
@@ -155,7 +157,20 @@ def test_a_constraint_drops_variants_and_says_so(tmp_path):
     assert finished.samples()["edit_distance"].max() <= 3
     assert (found["typo@0.9", "unchanged"], found["typo@0.9", "rejected"]) == (1, 2)
     assert (found["typo@0.02", "unchanged"], found["typo@0.9", "flipped"]) == (0, None)
-    assert "could not be changed" in " ".join(finished.summary["notes"])
+    assert "typo@0.9 (100%)" in (notes := " ".join(finished.summary["notes"]))
+    assert "The validity limits dropped" in notes
+
+
+def test_a_dimension_without_variants_has_no_score_to_pass_a_gate_with(tmp_path, first):
+    options = ("-d", "example:reviews", "--dimension", "typo", "--degree", 0.9, "--aug-num", 3)
+    options += ("--max-edit-distance", 1, "--fail-if", "typo/worst < 0.1")
+    result = attempt(tmp_path / "run", "logits", *options)
+    assert result.exit_code == 3
+    assert values(evalray.open_run(tmp_path / "run"))["typo", "average"] is None
+    assert "No variant was made" in (tmp_path / "run" / "report.html").read_text()
+    compared = invoke("compare", first.path, tmp_path / "run")
+    assert compared.exit_code == 2
+    assert "differ in --degree" in " ".join(compared.output.split())
 
 
 def test_robtests_command_line(tmp_path, monkeypatch):
