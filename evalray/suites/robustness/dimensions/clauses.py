@@ -19,6 +19,8 @@ _FRONTED = re.compile(
 )
 _TRAILING = re.compile(rf" ?,? (?=(?:{_CONJUNCTIONS}|when|if) )", re.IGNORECASE)
 _BUT = re.compile(r" ?, but ", re.IGNORECASE)
+# After these, "but" adds or corrects, and concedes nothing.
+_NOT_ONLY = re.compile(r"(?:\bnot|n['’]t) (?:only|just|merely|simply|that)\b", re.IGNORECASE)
 # With these a clause's reach is unclear, and moving it may change what it applies to.
 TANGLED = re.compile(r"[;:()\[\]\"“”`—–?]|--|\.\.\.|…|''| - |-[lr]rb-", re.IGNORECASE)
 _LINKS = re.compile(
@@ -26,6 +28,7 @@ _LINKS = re.compile(
 )
 _EMBEDDING = re.compile(
     r"\b(?:that|which|who|what|how|as|than|wonder\w*|ask\w*|know\w*|see|sure|tell|matter)\b|"
+    r"\bdoubt(?:s|ed)?$|\b(?:feel|felt|seem|look|sound)\w* like\b|"
     r"\b(?:only|just|even|\w+ly|times?|moments?|days?)$",
     re.IGNORECASE,
 )
@@ -81,7 +84,8 @@ def pattern_rewrites(sentence: Sentence) -> Iterator[tuple[str, str]]:
             yield sentence.join(rest, COMMA, sentence.inside(fronted[0])), "move"
         return
     if len(sides := _BUT.split(body)) == 2:
-        if all(_is_clause(side) and not _LINKS.search(side) for side in sides):
+        is_plain = all(_is_clause(side) and not _LINKS.search(side) for side in sides)
+        if is_plain and not _NOT_ONLY.search(sides[0]):
             yield sentence.join("although", sentence.inside(sides[0]), COMMA, sides[1]), "although"
     elif len(sides := _TRAILING.split(body, maxsplit=1)) == 2:
         main, clause = sides

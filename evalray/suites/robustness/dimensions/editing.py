@@ -169,7 +169,11 @@ def usable(core: str, candidates: Sequence[str]) -> list[str]:
         raise TypeError("candidates() must return a list of words, not one string")
     # A set's order differs between processes.
     ordered = sorted(candidates) if isinstance(candidates, set | frozenset) else candidates
-    words = dict.fromkeys(with_capitals_of(core, word) for word in ordered)
+    # A candidate that differs only in its capitals is meant so.
+    lower = core.lower()
+    words = dict.fromkeys(
+        word if word.lower() == lower else with_capitals_of(core, word) for word in ordered
+    )
     return [word for word in words if word != core and word.split() == [word]]
 
 

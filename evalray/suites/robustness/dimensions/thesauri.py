@@ -21,6 +21,8 @@ _HOWNET_CLASSES = {"noun": "NOUN", "verb": "VERB", "adj": "ADJ", "adv": "ADV"}
 _HEADINGS = ("word", "term", "lemma", "headword")
 _LINES_BEFORE_HEADER = 10
 _DELIMITER = re.compile("[\t,;]")
+# Tables made from embeddings or paraphrases often give each pair a score.
+_SCORE = re.compile(r"[-+]?\d*\.\d+(?:[eE][-+]?\d+)?")
 
 
 class Thesaurus(Protocol):
@@ -113,6 +115,7 @@ class Table:
         for row in _rows(read_text(location, "--synonyms"), location):
             word, *others = [cell.strip() for cell in row] or [""]
             others = [one for one in others if len(one.split()) == 1 and one != word]
+            others = [one for one in others if not _SCORE.fullmatch(one)]
             if len(word.split()) == 1 and others:
                 self.words.setdefault(word.lower(), []).extend(others)
         if not self.words:

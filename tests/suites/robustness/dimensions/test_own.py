@@ -15,6 +15,10 @@ class Shout(WordDimension):
     def candidates(self, word):
         return {word.upper(), "two words"}
 
+class Whisper(WordDimension):
+    def candidates(self, word):
+        return [word.lower()]
+
 class Polite(RewriteDimension):
     def rewrites(self, text):
         return [f"Frankly, {text}"]
@@ -37,6 +41,11 @@ def test_one_method_makes_a_word_dimension(own):
     assert set(made) == {("A (good) 42 FILM", 0.25, None), ("a (GOOD) 42 FILM", 0.25, None)}
     own.write_text(OWN.replace("upper", "title"))
     assert make(f"{own}:Shout").identity != shout.identity
+
+
+def test_a_word_dimension_can_take_capitals_away(own):
+    [variant] = variants(make(f"{own}:Whisper"), "The FILM is good", 0.5, 1)
+    assert (variant.text, variant.degree_reached) == ("the film is good", 0.5)
 
 
 def test_one_method_makes_a_rewrite_dimension(own, tiny_encoder):

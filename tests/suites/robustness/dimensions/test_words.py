@@ -55,6 +55,7 @@ def test_synonyms_avoid_rare_senses_and_suit_the_article(synonym):
         b"film\tflick\treel\ngood\tbad\tfine\tnot\n",
         b'\xef\xbb\xbfword,synonyms\r\nFilm,"flick, reel, motion picture"\r\n\r\ngood,fine\r\n',
         "# mine\nfilm;flick\nfilm;reel\ngood;fine".encode("utf-16"),
+        b"film\tflick\t0.83\nfilm\treel\t.7\ngood\tfine\t1.0\n",
         b"My table\nsynonyms;class;Word\nflick, reel;noun;film\nfine;adjective;good\n",
         b'{"film": ["flick", "reel"], "good": "fine"}',
     ],
