@@ -43,7 +43,8 @@ def export_run(
     path = None if output is None else as_place(output)
     format = _choose_format(run, format, path)
     if group is not None:
-        check_group(run, group, run.analysis.groups if format == "markdown" else ())
+        takes_derived = format in ("markdown", *run.analysis.layouts)
+        check_group(run, group, run.analysis.groups if takes_derived else ())
     warn_if_unfinished(run)
     if run.analysis.caveat:
         logger.warning("%s", run.analysis.caveat)

@@ -15,6 +15,8 @@ from evalray.suites.presentation import LOSSES, is_broken, task_failure
 
 logger = logging.getLogger(__name__)
 
+# A gate that passed in more groups than this does not list their values.
+_MOST_LISTED = 8
 _OPERATORS: dict[str, Callable[[float, float], bool]] = {
     ">=": operator.ge,
     "<=": operator.le,
@@ -142,6 +144,8 @@ def _check(gate: Gate, run: Run) -> tuple[bool, str]:
     findings = [_judge(gate, run, group) for group in groups if gate.group in (None, group)]
     failures = [finding for passed, finding in findings if not passed]
     reason = "; ".join(failures or [f for _, f in findings]) + "."
+    if not failures and len(findings) > _MOST_LISTED:
+        reason = f"it holds in none of the {len(findings)} groups."
     return not failures, " ".join(filter(None, [reason, run.analysis.caveat]))
 
 

@@ -29,7 +29,7 @@ def print_scorecard(audit: Audit) -> None:
             word, style = ("Passed", "green") if result.passed else ("Failed", "red")
             screen.paragraph(f"{word} '{result.gate.text}': {result.reason}", style, indent=2)
     screen.line()
-    screen.paragraph("In brackets: 95% intervals, which resample whole documents.", "dim")
+    screen.paragraph("In brackets: 95% intervals.", "dim")
 
 
 def markdown_scorecard(audit: Audit) -> str:

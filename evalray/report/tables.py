@@ -11,6 +11,7 @@ from evalray.suites.charts import Table
 from evalray.terminal import printable
 
 GAP = 2
+_LEAST_FOR_NAMES = 20
 
 
 def one_line(text: str) -> str:
@@ -78,6 +79,8 @@ class Screen:
         """As many tables as the columns need, each with the names, and a blank line after each."""
         # Very long names go on lines of their own, and so leave room for the numbers.
         room = self.width - min(names.width, self.width // 2) - GAP
+        if table_width(columns) <= self.width - _LEAST_FOR_NAMES:
+            room = self.width
         parts: list[list[Column]] = [[]]
         for column in columns:
             if parts[-1] and table_width([*parts[-1], column]) > room:

@@ -103,6 +103,8 @@ def test_sixty_groups_take_a_line_each(tmp_path):
     assert sum(line.startswith("typo@") for line in lines) == 60
     assert max(len(line) for line in lines if str(run.path) not in line) <= 80
     assert "n/a" not in next(line for line in lines if line.startswith("all")).split()[1]
+    (result,) = check_gates(parse_gates(["risk > 1"]), [run])
+    assert result.reason == "it holds in none of the 60 groups."
     compared = evalray("compare", run.path, run.path).stdout
     assert compared.count("B - A") == 3
     assert len(compared.splitlines()) < 150
@@ -204,3 +206,10 @@ def test_a_lone_artifact_goes_into_a_folder_or_a_file_of_its_kind(sharp, tmp_pat
         evalray("export", sharp.path, "--format", "train", "-o", tmp_path / output)
         assert (tmp_path / written).read_text() == "{}"
     evalray("export", sharp.path, "--format", "train", "-o", tmp_path / "wrong.csv", code=2)
+
+
+def test_a_long_name_takes_a_line_of_its_own_rather_than_split_a_table(sharp, monkeypatch):
+    rows = [[name, "0.500", "0.250 to 0.750", "0.250 to 0.750"] for name in ("acc", "task" * 15)]
+    table = Table("Scores", "", ["metric", "score", "first", "second"], rows)
+    monkeypatch.setattr(QuizPresentation, "overview", lambda _: [table])
+    assert evalray("report", sharp.path).stdout.count("task" * 15 + "\n") == 1
