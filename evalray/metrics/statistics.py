@@ -81,9 +81,24 @@ def _with_interval(
         # the Clopper-Pearson limit on the share of documents that could lie at the other bound.
         unseen = (1 - TAIL ** (1 / _effective_documents(sizes))) * (ceiling - floor)
         low, high = value - unseen, value + unseen
+    elif (floor, ceiling) == (0, 1) and rows == len(sizes) and _is_yes_or_no(sums):
+        low, high = _exact_interval(round(sums.sum()), rows)
     else:
         low, high = DocumentBootstrap(value, sums, sizes).interval()
     return Estimate(value, max(low, floor), min(high, ceiling), rows)
+
+
+def _is_yes_or_no(values: Floats) -> bool:
+    return bool(np.allclose(values, values.round(), rtol=0, atol=1e-9))
+
+
+def _exact_interval(yes: int, draws: int) -> tuple[float, float]:
+    """Clopper and Pearson's (1934). With few of either answer, resampling's is far too wide."""
+    from scipy.special import betaincinv
+
+    no = draws - yes
+    low = float(betaincinv(yes, no + 1, TAIL)) if yes else 0.0
+    return low, float(betaincinv(yes + 1, no, 1 - TAIL)) if no else 1.0
 
 
 def quantile_estimate(values: ArrayLike, documents: ArrayLike, q: float) -> Estimate:

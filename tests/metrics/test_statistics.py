@@ -93,7 +93,7 @@ def test_many_documents_give_the_normal_interval():
 
 def test_bounds_and_constant_values():
     assert mean_estimate([0.1] * 3, range(3), (0, 1)) == Estimate(0.1, 0.1, 0.1, 3)
-    assert mean_estimate([0, 0, 1], range(3), (0, 1)) == Estimate(1 / 3, 0, 1, 3)
+    assert mean_estimate([0, 0.5, 1], range(3), (0, 1)) == Estimate(0.5, 0, 1, 3)
     assert mean_estimate([0] * 12, range(12), (0, None)) == Estimate(0, 0, 0, 12)
 
 
@@ -101,6 +101,18 @@ def test_a_rate_at_its_bound_keeps_an_interval():
     # The Clopper-Pearson limit for 0 in 12.
     assert mean_estimate([0] * 12, range(12), (0, 1)).high == pytest.approx(0.2646, abs=1e-4)
     assert mean_estimate([1] * 12, range(12), (0, 1)).low == pytest.approx(0.7354, abs=1e-4)
+
+
+@pytest.mark.parametrize(("yes", "draws"), [(37, 40), (3, 20), (1, 2), (793, 872)])
+def test_a_share_of_independent_rows_gets_the_exact_interval(yes, draws):
+    from scipy.stats import binomtest
+
+    values = np.arange(draws) < yes
+    found = mean_estimate(values, range(draws), (0, 1))
+    assert (found.low, found.high) == pytest.approx(tuple(binomtest(yes, draws).proportion_ci()))
+    # Rows of one document are no independent draws.
+    repeated = mean_estimate(np.repeat(values, 10), np.repeat(range(draws), 10), (0, 1))
+    assert repeated.high - repeated.low > 0.9 * (found.high - found.low)
 
 
 def test_quantile_interval_lies_between_order_statistics():

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from evalray.metrics.bootstrap import TAIL
 from evalray.metrics.resampling import Statistic, statistic_estimate
 from evalray.metrics.statistics import Estimate
 from evalray.runs.places import writing
@@ -101,10 +100,6 @@ class ValidateAnalysis(Analysis):
             samples = samples.assign(**{metric.name: self._column(measure, samples)})
         if all(one and one.is_exponential for one in measure.aggregations.values()):
             return _through_logarithm(measure, samples.dropna(subset=metric.name))
-        counted = samples.dropna(subset=metric.name)
-        is_count = measure.is_share and counted[metric.name].isin((0, 1)).all()
-        if is_count and measure.by_size and len(counted) > 1 and counted["document_hash"].is_unique:
-            return _right_answers(int(counted[metric.name].sum()), len(counted))
         return super().estimate(metric, samples)
 
     @cached_property
@@ -174,15 +169,6 @@ class ValidateAnalysis(Analysis):
         if not values or not np.isfinite(values).all():
             return Estimate(None, None, None, 0)
         return Estimate(float(np.average(values, weights=sizes)), None, None, len(counted))
-
-
-def _right_answers(right: int, asked: int) -> Estimate:
-    """The exact interval (Clopper and Pearson, 1934). With few answers, resampling's is wider."""
-    from scipy.special import betaincinv
-
-    low = float(betaincinv(right, asked - right + 1, TAIL)) if right else 0.0
-    high = float(betaincinv(right + 1, asked - right, 1 - TAIL)) if right < asked else 1.0
-    return Estimate(right / asked, low, high, asked)
 
 
 def _through_logarithm(measure: Measure, samples: pd.DataFrame) -> Estimate:
