@@ -54,6 +54,9 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/decoding.py --data $(DATA)
 	$(BIN)/python benchmarks/retrieval.py --data $(DATA)
 	$(BIN)/python benchmarks/memorization.py --data $(DATA)
+	$(BIN)/python benchmarks/conflicts.py --data $(DATA)
+	$(BIN)/python benchmarks/perturbing.py --data $(DATA)
+	$(BIN)/python benchmarks/robustness.py --data $(DATA)
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/execution.py --data $(DATA)
 	$(BIN)/python benchmarks/scaling.py

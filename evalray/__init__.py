@@ -9,18 +9,28 @@ if TYPE_CHECKING:
     from evalray.auditing import audit, open_audit
     from evalray.report import Run
     from evalray.report.audit import Audit
+    from evalray.suites.conflicts.settings import ConflictsSettings
+    from evalray.suites.memorization.settings import MemorizationSettings
+    from evalray.suites.robustness.settings import RobustnessSettings
+    from evalray.suites.selfcheck.settings import SelfcheckSettings
     from evalray.suites.takedown.settings import ScoreSettings, TakedownSettings
     from evalray.suites.utility.settings import UtilitySettings
+    from evalray.suites.validate.settings import ValidateSettings
     from evalray.unlearning import UnlearnSettings, unlearn
 
 __version__ = "0.1.0"
 __all__ = [
     "Audit",
+    "ConflictsSettings",
+    "MemorizationSettings",
+    "RobustnessSettings",
     "Run",
     "ScoreSettings",
+    "SelfcheckSettings",
     "TakedownSettings",
     "UnlearnSettings",
     "UtilitySettings",
+    "ValidateSettings",
     "audit",
     "metrics",
     "open_audit",
@@ -33,11 +43,16 @@ __all__ = [
 # Loaded on first use, so that `import evalray` costs nothing.
 _HOMES = {
     "Audit": "evalray.report.audit",
+    "ConflictsSettings": "evalray.suites.conflicts.settings",
+    "MemorizationSettings": "evalray.suites.memorization.settings",
+    "RobustnessSettings": "evalray.suites.robustness.settings",
     "Run": "evalray.report",
     "ScoreSettings": "evalray.suites.takedown.settings",
+    "SelfcheckSettings": "evalray.suites.selfcheck.settings",
     "TakedownSettings": "evalray.suites.takedown.settings",
     "UnlearnSettings": "evalray.unlearning",
     "UtilitySettings": "evalray.suites.utility.settings",
+    "ValidateSettings": "evalray.suites.validate.settings",
     "audit": "evalray.auditing",
     "open_audit": "evalray.auditing",
     "open_run": "evalray.api",
