@@ -17,9 +17,15 @@ from evalray.suites.robustness.scores import final_score, reference_score, survi
 from evalray.suites.robustness.tally import Tally
 
 
-def _fact(name: str, label: str, low: float | None = 0, high: float | None = 1) -> Metric:
+def _fact(
+    name: str,
+    label: str,
+    low: float | None = 0,
+    high: float | None = 1,
+    decimals: int | None = None,
+) -> Metric:
     """It describes the variants, and is neither good nor bad for the model."""
-    return Metric(name, label, low, high, "lower", compared="never")
+    return Metric(name, label, low, high, "lower", compared="never", decimals=decimals)
 
 
 AVERAGE = Metric("average", "Average performance", 0, 1, "higher")
@@ -33,13 +39,13 @@ _REFERENCE = tuple(
 MEASURES = (
     Metric("similarity", "Similarity to the original", -1, 1, "higher", compared="never"),
     _fact("perplexity", "Perplexity", high=None),
-    _fact("perplexity_ratio", "Perplexity over the original's", high=None),
+    _fact("perplexity_ratio", "Perplexity over the original's", high=None, decimals=2),
     _fact("edit_distance", "Edit distance", high=None),
     _fact("grammar_errors", "Grammar errors added", None, None),
 )
 OF_A_DEGREE = (
     _fact("flipped", "Share of changed, right examples with a wrong variant"),
-    _fact("degree_reached", "Degree reached", high=None),
+    _fact("degree_reached", "Degree reached", high=None, decimals=3),
     _fact("unchanged", "Share of examples left unchanged"),
     _fact("rewritable", "Share of examples with any rewrite"),
     _fact("variants", "Variants per example", high=None),

@@ -40,7 +40,7 @@ def check_chance(
     if len(spread) == 1 and None not in spread and (is_low or total - right >= _ENOUGH):
         cause = (
             f"It answers {next(iter(spread))!r} to all, which would read as perfectly robust. "
-            "Check that it was trained for this task, and --column text=NAME."
+            "Check that it was trained for this task, --column text=NAME and any --prompt."
         )
     elif better - right >= _TELLING_GAIN * total and (is_low or better - right >= _ENOUGH):
         flags = " ".join(f"--label-map {shlex.quote(f'{k}={v}')}" for k, v in renamed.items())

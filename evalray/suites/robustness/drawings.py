@@ -54,8 +54,8 @@ def final_scores(figures: Figures) -> Iterator[Intervals]:
     for metric in _MEANINGS if figures.weakest_first() else ():
         yield Intervals(
             f"Final score: {metric.label.lower()}",
-            "Each degree weighs half as much as the one below it, since small perturbations most "
-            "often keep the meaning. The line is the clean accuracy.",
+            "The lowest degree weighs 1/2, the next 1/4, and the highest what is left, since small "
+            "perturbations most often keep the meaning. The line is the clean accuracy.",
             metric,
             {name: figures.of(name, metric.name) for name in figures.weakest_first()},
             figures.of(CLEAN, "average").value,
@@ -149,7 +149,7 @@ def glyph_sources(figures: Figures) -> Sequence[Table]:
         "glyph, by the source of the look-alikes",
         "The share of the variants that are right. A tokenizer may undo accents, and yet lose a "
         "whole word to one Cyrillic letter.",
-        ["degree", *(f"{degree:g}" for degree in figures.analysis.degrees)],
+        ["source, by degree", *(f"{degree:g}" for degree in figures.analysis.degrees)],
         [
             [source, *(format_number(found.get((source, group)), AVERAGE) for group in groups)]
             for source in sorted({source for source, _ in found})

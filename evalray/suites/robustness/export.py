@@ -20,7 +20,7 @@ _COLUMNS = ["example", "group", "variant", "other_text", "data_label", "label"]
 def reference_tables(analysis: Analysis, group: str | None) -> list[Sheet | Artifact]:
     """One for each dimension, under the name that RobTest gives its file."""
     settings, read = analysis.manifest.settings, analysis.manifest.input
-    wanted = [name for name in read["dimensions"] if (group or name).partition("@")[0] == name]
+    wanted = [name for name in read["dimensions"] if group in (None, name)]
     if not wanted:
         choices = ", ".join(read["dimensions"]) or "none, as its only --degree is 0"
         raise InputError(f"--format robtest has a table for each dimension. The run has {choices}.")

@@ -48,6 +48,8 @@ def find_weakness(figures: Figures) -> Finding:
     ]
     if harmful:
         text += [" Accuracy is shown to fall under ", *_names(harmful), "."]
+        if len(harmful) < len(ranked):
+            text += [" Under the others, these examples leave it open."]
     else:
         text += [" No fall from the clean accuracy is shown, which is no proof that there is none."]
     change = changes[weakest]

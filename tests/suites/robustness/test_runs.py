@@ -112,7 +112,7 @@ def test_gates_reach_degrees_and_final_scores(first):
 def test_exports(first, tmp_path):
     for layout in ("robtest", "training"):
         assert invoke("export", first.path, "--format", layout, "-o", f"{tmp_path}/").exit_code == 0
-    one = invoke("export", first.path, "--format", "robtest", "--group", "typo@0.1")
+    one = invoke("export", first.path, "--format", "robtest", "--group", "typo")
     (table,) = tmp_path.glob("reviews_*_typo.csv")
     assert one.stdout == table.read_text()
     rows, found = list(csv.reader(table.read_text().splitlines())), values(first)
