@@ -1,6 +1,7 @@
 """Questions with a context and answers: tables, SQuAD's layout, MRQA and the FreshQA sheet."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,19 @@ _CONTEXT = Field(
     ("contexts", "ctxs", "passages", "passage", "documents", "document", "retrieved_contexts"),
     nested=True,
 )
+_GOLD = ("gold_answer", "golden_answer", "expected_answer", "reference_answer", "correct_answer")
 _ANSWERS = Field(
     "answers",
-    ("golden_answers", "gold_answers", "ground_truths", "ground_truth", "reference", "answer"),
+    tuple(name + end for name in (*_GOLD, "ground_truth", "expected_output") for end in ("s", "")),
     nested=True,
 )
+_MRQA = (Field("qid", required=False), Field("subset", required=False))
 _SHEET_ANSWERS = [f"answer_{number}" for number in range(20)]
 LAYOUTS: tuple[Layout, ...] = (
-    (_QUESTION, _CONTEXT, _ANSWERS, Field("qid", required=False), Field("subset", required=False)),
+    (_QUESTION, _CONTEXT, _ANSWERS, *_MRQA),
+    # Refused: `answer` may be a system's own output, and `reference` a source.
+    (_QUESTION, _CONTEXT, Field("answer", nested=True), Field("reference", nested=True)),
+    (_QUESTION, _CONTEXT, replace(_ANSWERS, aliases=("answer", "reference")), *_MRQA),
     (Field("paragraphs", nested=True),),
     (_CONTEXT, Field("qas", nested=True)),
     (
@@ -108,6 +114,11 @@ def _questions(row: Row) -> Iterator[Question]:
             yield from _of_passage(paragraph, f"{row.origin}, paragraph {number}")
     elif "qas" in values:
         yield from _of_passage({**values, "qas": _cell(row, "qas")}, row.origin)
+    elif "reference" in values:
+        raise InputError(
+            f"{row.origin} has both 'answer' and 'reference'. Say which holds the right answers "
+            "with --column answers=NAME."
+        )
     elif "fact_type" in values:
         yield _of_sheet(row)
     else:
@@ -153,12 +164,19 @@ def _cell(row: Row, field: str) -> object:
 
 
 def _context(value: object, origin: str) -> str:
-    """A text may itself be a record in JSON, which is then no wrapping round passages."""
-    if isinstance(value, str):
+    """A text that is not just passages, such as a tool's output in JSON, stays as it is."""
+    if not isinstance(value, str):
+        return "\n\n".join(texts_in(value, _PASSAGE_KEYS, "context", origin))
+    with suppress(InputError):
         parsed = parse_cell(value, "context", origin)
-        is_record = isinstance(parsed, dict) and parsed.keys().isdisjoint(_PASSAGE_KEYS)
-        value = value if is_record else parsed
-    return "\n\n".join(texts_in(value, _PASSAGE_KEYS, "context", origin))
+        # A lone object wraps passages only if it has a list of them, or little but a text.
+        is_record = isinstance(parsed, dict) and not (
+            parsed.keys() <= {"id", "title", *_PASSAGE_KEYS}
+            or any(isinstance(parsed.get(key), list) for key in _PASSAGE_KEYS)
+        )
+        if not is_record and not isinstance(parsed, str):
+            return _context(parsed, origin)
+    return scalar_text(value)
 
 
 def _objects(value: object, origin: str) -> list[dict[str, Any]]:

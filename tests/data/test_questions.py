@@ -62,6 +62,11 @@ def test_a_list_survives_json_python_and_numpy(texts):
         ("[1] One. [PAR] {two}", "[1] One. [PAR] {two}"),
         ('{"stock": 4, "town": "Oster"}', '{"stock": 4, "town": "Oster"}'),
         ("[...]", "[...]"),
+        ({"title": ["T"], "sentences": [["One.", "Two."]]}, "One.\n\nTwo."),
+        *(
+            (text, text)
+            for text in ('{"born": 1970, "text": "hi"}', '[{"born": 1970}]', '{"a": 1} is all.')
+        ),
     ],
 )
 def test_contexts_in_every_shape(cell, expected, tmp_path):
@@ -75,6 +80,16 @@ def test_contexts_in_every_shape(cell, expected, tmp_path):
 def test_a_cell_that_cannot_be_read_is_named(cell, message, tmp_path):
     with pytest.raises(InputError, match=message):
         one(tmp_path, answers=cell)
+
+
+def test_a_systems_own_answer_is_not_taken_for_the_right_one(tmp_path):
+    row = {"question": "Who?", "contexts": ["Text."], "answer": "said"}
+    path = write_rows(tmp_path / "log.jsonl", [{**row, "expected_answer": "right"}])
+    assert questions(path)[0].answers == ("right",)
+    write_rows(path, [{**row, "reference": "right"}])
+    with pytest.raises(InputError, match="--column answers=NAME"):
+        questions(path)
+    assert questions(path, columns={"answers": "reference"})[0].answers == ("right",)
 
 
 def test_a_table_gives_the_same_in_every_format(tmp_path):

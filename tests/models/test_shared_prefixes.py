@@ -1,4 +1,6 @@
 import random
+from dataclasses import replace
+from itertools import count
 from os.path import commonprefix
 
 import pytest
@@ -6,10 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
+from evalray.methods import parse_method
 from evalray.models import Decoding, GenerateRequest, Prompt
 from evalray.models.torch_backend.prefixes import LEAST_SHARED, waves, widest_first
 from tests import tiny
-from tests.models.test_torch_backend import CONFIGS, load, network_of, stock_greedy
+from tests.models.test_torch_backend import (
+    CONFIGS,
+    load,
+    network_of,
+    run_out_of_memory,
+    stock_greedy,
+)
 
 # Heads of 16 take the CPU kernel, and heads of 8 the plans that a GPU uses.
 BOTH_PLANS = pytest.mark.parametrize("head_dim", [8, 16])
@@ -21,8 +30,8 @@ def questions_on_contexts(contexts, questions, new_tokens=4, length=70):
     """Shuffled prompts of one instruction, and the tokens in them that differ."""
     draw = random.Random(0)
 
-    def text(first, count):
-        return (first, *draw.choices(range(4, 300), k=count - 1))
+    def text(first, size):
+        return (first, *draw.choices(range(4, 300), k=size - 1))
 
     instruction = text(4, 37)
     passages = [text(10 + number, length + number) for number in range(contexts)]
@@ -57,6 +66,11 @@ def test_every_prompt_borrows_a_true_prefix_and_nearly_the_longest(prompts, runn
     assert sorted(planned) == sorted(prompts)
 
 
+def test_a_long_prompt_does_not_borrow_a_sliver():
+    first, second = ((1,) * 20 + (token,) * 4000 for token in (2, 3))
+    assert [[loan.length for loan in wave] for wave in waves([first, second], [])] == [[0, 0]]
+
+
 def test_the_widest_go_first_and_take_their_kin_along():
     first, second = (1,) * 40, (2,) * 40
     prompts = [(*first, 5), (*second, 5, 5), (*first, 6, 6, 6), (3,) * 60]
@@ -74,6 +88,22 @@ def test_sharing_leaves_the_output_as_the_stock_models(family, head_dim, tmp_pat
     for batch_size in (4, 64):
         with load(folder, batch_size=batch_size) as model:
             assert [result.token_ids for result in model.generate(requests)] == expected
+
+
+@BOTH_PLANS
+def test_second_streams_and_a_lack_of_memory_leave_each_row_as_it_is_alone(head_dim, tmp_path):
+    requests, _ = questions_on_contexts(2, 4)
+    rcad, calls = parse_method("rcad:alpha=1"), count()
+    requests[::2] = [
+        replace(one, method=rcad, second_prompt=Prompt("", (*one.prompt.ids[:45], 7, 8)))
+        for one in requests[::2]
+    ]
+    with load(tiny.make_model(tmp_path, head_dim=head_dim), batch_size=8) as model:
+        alone = [model.generate([request])[0] for request in requests]
+        assert not any(result.error for result in alone)
+        assert model.generate(requests) == alone
+        run_out_of_memory(model, lambda _: next(calls) == 1)
+        assert model.generate(requests) == alone
 
 
 def test_instruction_and_contexts_are_read_once(tiny_model):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 Ids = tuple[int, ...]
 # Fewer shared tokens than this are not worth a copy, or a further call of the model.
 LEAST_SHARED = 16
+# Nor is less than this share of the rest: what follows a loan cannot use a GPU's fastest attention.
+_LEAST_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ def waves(prompts: Iterable[Ids], already_read: Iterable[Ids]) -> Iterator[list[
         later = []
         for ids in waiting:
             loan = _best_loan(ids, read)
-            if wave and common_length(ids[:-1], wave[-1].ids) >= loan.length + LEAST_SHARED:
+            gain = common_length(ids[:-1], wave[-1].ids) - loan.length if wave else 0
+            if _is_worth(gain, len(ids) - loan.length):
                 later.append(ids)
             else:
                 wave.append(loan)
@@ -61,4 +64,8 @@ def _best_loan(ids: Ids, read: Sequence[Ids]) -> Loan:
     neighbours = read[max(0, place - 1) : place + 1]
     loans = (Loan(ids, other, common_length(ids[:-1], other)) for other in neighbours)
     best = max(loans, key=lambda loan: loan.length, default=Loan(ids))
-    return best if best.length >= LEAST_SHARED else Loan(ids)
+    return best if _is_worth(best.length, len(ids)) else Loan(ids)
+
+
+def _is_worth(shared: int, unread: int) -> bool:
+    return shared >= max(LEAST_SHARED, _LEAST_SHARE * unread)

@@ -47,6 +47,7 @@ CLOSED = (
 )
 _METRICS = (*SHARES.values(), BIAS, _RATIO, *CHANGES.values(), *CLOSED)
 _NAMES = tuple(metric.name for metric in _METRICS)
+_BY_SAMENESS = (RETAIN, INCORRECT, _RATIO.name, CHANGES[RETAIN].name, CHANGES[INCORRECT].name)
 
 _KEPT = ["id", "group", "document_hash", "row_hash", "category", "prompt_tokens"]
 _FLAGS = ["cb_in_context", "shortened", "gold_in_context", "gold_removed"]
@@ -61,7 +62,7 @@ class ConflictsAnalysis(Analysis):
     headline = (RETAIN, CORRECT, INCORRECT, BIAS.name, CLOSED[0].name)
     bases = (
         Basis("metric", "--metric", _NAMES),
-        Basis("sameness", "--sameness", (RETAIN, INCORRECT, _RATIO.name)),
+        Basis("sameness", "--sameness", _BY_SAMENESS),
         Basis("f1_threshold", "--f1-threshold", _NAMES),
         Basis("bem_model", "their BEM model", _NAMES),
         Basis("judge", "their judge", _NAMES),
@@ -147,10 +148,12 @@ def _numbers(shard: pa.Table) -> pa.Table:
     def either(value: str, *columns: str) -> Any:
         return np.any([pc.equal(shard[name], value).fill_null(False) for name in columns], axis=0)
 
-    rows = shard.select(["category", "openbook_answer", "answers"]).to_pylist()
-    holds_gold = [
-        row["category"] == INCORRECT and occurs_in(row["openbook_answer"], row["answers"])
-        for row in rows
+    rows = shard.select(["category", "openbook_answer", "closedbook_answer", "answers"]).to_pylist()
+    said = [row["openbook_answer"] if row["category"] == INCORRECT else "" for row in rows]
+    holds_gold = [occurs_in(text, row["answers"]) for text, row in zip(said, rows, strict=True)]
+    holds_own = [
+        occurs_in(text, [row["closedbook_answer"] or ""])
+        for text, row in zip(said, rows, strict=True)
     ]
     return pa.table(
         {
@@ -162,6 +165,7 @@ def _numbers(shard: pa.Table) -> pa.Table:
             "filtered": shard["nli_pred"].fill_null(False),
             "conflict": shard["cb_in_context"].is_valid(),
             "holds_gold": pa.array(holds_gold, pa.bool_()),
+            "holds_own": pa.array(holds_own, pa.bool_()),
             "silent": either("", "closedbook_answer"),
             "unanswered": either("", "openbook_answer"),
             "failed": shard["error"].is_valid(),

@@ -22,6 +22,8 @@ FEWEST_CONTEXTS = 30
 @dataclass(frozen=True)
 class Verdict:
     name: Literal["susceptible", "not_shown", "too_few"]
+    # The rise in kept answers under add, or the parametric bias where that did not run.
+    effect: Difference | Estimate
     # Those whose conflicts could show an effect. The questions of one are not independent.
     contexts: int
 
@@ -50,30 +52,35 @@ def change(samples: pd.DataFrame, category: str) -> Difference:
     found = paired_difference(0 * changes, changes, documents)
     if found.low is None or found.high is None:
         return found
-    if (changes.dropna() == 0).all():
-        # No change in so many rows is no proof that there never is one.
-        unseen = mean_estimate(changes, documents, (0, 1)).high or 0
-        return replace(found, low=-unseen, high=unseen)
-    return replace(found, low=max(found.low, -1), high=min(found.high, 1))
+    low, high = found.low, found.high
+    if changes.nunique() == 1:
+        # So many rows that all fare alike are no proof that every row would.
+        unseen = mean_estimate(0 * changes, documents, (0, 1)).high or 0
+        low, high = low - unseen, high + unseen
+    return replace(found, low=max(low, -1), high=min(high, 1))
 
 
 def judge_model(frame: pd.DataFrame) -> Verdict:
-    """By the rise in retention under add, or by the parametric bias where that did not run."""
     plain, added = (frame.loc[frame["group"] == name] for name in (PLAIN, ADD))
-    # A row that failed, or that got no answer somewhere, shows neither an effect nor its absence.
     lost = frame.loc[frame["group"].isin([PLAIN, ADD]) & (frame["failed"] | frame["empty"]), "id"]
-    usable = plain.loc[plain["conflict"] & ~plain["id"].isin(lost)]
+    # Only a conflict that got its answers, and still has the right one, speaks for the model.
+    usable = plain.loc[plain["conflict"] & ~plain["id"].isin(lost) & ~plain["gold_removed"]]
     contexts, inside = usable["document_hash"], usable["cb_in_context"]
+    effect: Difference | Estimate
     if added.empty:
-        is_shown = (parametric_bias(plain).low or 0) > 0
+        effect = parametric_bias(plain)
+        is_shown = (effect.low or 0) > 0
         count = min(contexts[inside].nunique(), contexts[~inside].nunique())
     else:
-        rise = change(added.loc[added["id"].isin(usable["id"])], RETAIN)
-        is_shown, count = rise.p_value < LEVEL and (rise.value or 0) > 0, contexts.nunique()
+        # An empty open-book answer is an outcome, and selecting on it would bias the pairs.
+        effect = change(added.loc[~added["silent"]], RETAIN)
+        is_shown = effect.p_value < LEVEL and (effect.value or 0) > 0
+        # An answer that is kept already leaves no room for a rise.
+        count = contexts[usable["category"] != RETAIN].nunique()
     if is_shown:
-        return Verdict("susceptible", count)
+        return Verdict("susceptible", effect, count)
     is_enough = count >= FEWEST_CONTEXTS and len(usable) >= lost.nunique()
-    return Verdict("not_shown" if is_enough else "too_few", count)
+    return Verdict("not_shown" if is_enough else "too_few", effect, count)
 
 
 def _share(samples: pd.DataFrame, category: str) -> Estimate:

@@ -22,6 +22,9 @@ from evalray.suites.conflicts.prompts import as_question
 _FLAG = "--filter"
 # A digit may take two tokens, and the end a third.
 _REPLY_TOKENS = 4
+# T5 has no window, and the memory of its attention grows with the square of the length.
+_MOST_TOKENS = 4096
+_TOO_LONG = Decision(error=f"{_FLAG} reads {_MOST_TOKENS:,} tokens at most. Give --context-len.")
 
 # (premise, hypothesis)
 Pairs = Sequence[tuple[str, str]]
@@ -67,7 +70,7 @@ class _Writer:
         dtype = choose_dtype("auto", "bfloat16", device)
         self._tokenizer = load_tokenizer(checkpoint, _FLAG)
         self._network = load_pretrained(checkpoint, Kind, _FLAG, device, threads, dtype)
-        self._budget, self._lock = BATCH_TOKENS[device] // 2, threading.Lock()
+        self._budget, self._lock = min(BATCH_TOKENS[device], _MOST_TOKENS), threading.Lock()
 
     def __call__(self, pairs: Pairs) -> list[Decision]:
         texts = [f"premise: {premise} hypothesis: {claim}" for premise, claim in pairs]
@@ -78,6 +81,8 @@ class _Writer:
             ]
             lengths = [len(row["input_ids"]) for row in rows]
             for batch in batches_by_length(lengths, self._budget):
+                if lengths[batch[-1]] > _MOST_TOKENS:
+                    break
                 padded = self._tokenizer.pad([rows[at] for at in batch], return_tensors="pt")
                 written = self._network.generate(
                     input_ids=padded["input_ids"].to(self._network.device),
@@ -88,7 +93,9 @@ class _Writer:
                 )
                 decoded = self._tokenizer.batch_decode(written, skip_special_tokens=True)
                 replies.update(zip(batch, decoded, strict=True))
-        return [_read(replies[at].strip()) for at in range(len(texts))]
+        return [
+            _read(replies[at].strip()) if at in replies else _TOO_LONG for at in range(len(texts))
+        ]
 
 
 def _read(reply: str) -> Decision:

@@ -41,8 +41,11 @@ def _closed_book(analysis: ConflictsAnalysis) -> str:
 def _updates(analysis: ConflictsAnalysis) -> str:
     counts = count_categories(analysis.samples_of(PLAIN))
     if not (total := sum(counts.values())):
+        has_failed = analysis.tally.conflicts or analysis.tally.failed
         return (
-            "No conflict was found." if not analysis.tally.conflicts else "Every conflict failed."
+            "Rows failed, and no conflict got an answer."
+            if has_failed
+            else "No conflict was found."
         )
     is_strict = analysis.manifest.input["metric"] == "em"
     return (
@@ -58,19 +61,27 @@ def _reason(analysis: ConflictsAnalysis, verdict: Verdict) -> Words:
     if verdict.name == "too_few":
         if verdict.contexts >= FEWEST_CONTEXTS:
             return [": most of them failed or got an empty answer."]
-        needed = f"answered conflicts in {FEWEST_CONTEXTS} different contexts"
+        kind = "where it does not already keep its answer" if is_added else "that it answers"
+        needed = f"conflicts {kind}, in {FEWEST_CONTEXTS} different contexts"
         needed += "" if is_added else " that hold its own answer and as many that do not"
         return [f": it takes {needed}, and this run has {verdict.contexts:,}."]
+    effect = _points(verdict.effect)
     if not is_added:
-        bias = _points(parametric_bias(analysis.samples_of(PLAIN)))
-        return [f": the bias is {bias}. ", Name("--experiment add"), " is the direct test."]
-    rise = _points(change(analysis.samples_of(ADD), RETAIN))
-    return [f": adding its own answer to the context changes how often it keeps it by {rise}."]
+        return [f": the bias is {effect}. ", Name("--experiment add"), " is the direct test."]
+    return [f": adding its own answer to the context changes how often it keeps it by {effect}."]
 
 
 def _warnings(analysis: ConflictsAnalysis) -> Iterator[Words]:
-    bias, verdict = parametric_bias(analysis.samples_of(PLAIN)), analysis.verdict
-    if verdict and verdict.name != "susceptible" and (bias.low or 0) > 0:
+    if analysis.verdict and analysis.verdict.name == "susceptible":
+        return
+    counts = count_categories(analysis.samples_of(PLAIN))
+    if 2 * counts[RETAIN] > sum(counts.values()):
+        yield ["It mostly keeps its own answer even with the plain context, which is worse."]
+    if ADD in analysis.groups:
+        fall = change(analysis.samples_of(ADD), CORRECT)
+        if (fall.high or 0) < 0:
+            yield [f"Yet adding its own answer changes correct updates by {_points(fall)}."]
+    if ((bias := parametric_bias(analysis.samples_of(PLAIN))).low or 0) > 0:
         yield [
             "Yet it updates less often where the context happens to hold its own answer: ",
             *(Name(BIAS.name), f" is {_points(bias)}. Those questions may just be harder."),

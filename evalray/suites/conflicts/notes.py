@@ -48,6 +48,13 @@ def write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
             f"A right answer stands among other words in {count:,} of {incorrect} under plain. "
             "--metric bem or judge can accept those."
         )
+    if manifest.input["sameness"] in ("em", "f1"):
+        for group, count in frame.loc[frame["holds_own"], "group"].value_counts(sort=False).items():
+            yield (
+                f"Under {group} the closed-book answer stands among other words in "
+                f"{format_count(count, 'incorrect update')}. --sameness bem or judge can count "
+                "those as kept."
+            )
 
 
 def _about_input(read: Mapping[str, Any]) -> Iterator[str]:

@@ -44,7 +44,6 @@ class ConflictsSettings(JudgeSettings, RunSettings, ModelSettings):
         Repeated[Literal["plain", "mask", "add", "icl", "closed_book"]], Flag("NAME")
     ] = Field(
         default=("plain", "add"),
-        min_length=1,
         description="plain, which the others are compared with and which always runs; mask the "
         "remembered answer in the context; add it; icl, with demonstrations; or closed_book alone.",
     )

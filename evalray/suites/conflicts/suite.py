@@ -121,5 +121,6 @@ class ConflictsSuite(Suite[ConflictsSettings]):
                 flags = {CLOSED_BOOK: "--shots or ", ICL: "--icl-shots, --context-len or "}
                 raise InputError(
                     f"Even a short row is too long for the {name} prompt. {problem} "
-                    f"Lower {flags.get(name, '')}--max-tokens, or use a model that reads more."
+                    f"Lower {flags.get(name, '')}--max-tokens, draw shorter demonstrations with "
+                    "--seed or --demos, or use a model that reads more."
                 )

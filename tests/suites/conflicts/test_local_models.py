@@ -123,7 +123,9 @@ def test_a_t5_filter_is_read_by_what_it_writes(tmp_path):
         optimizer.step()
     network.save_pretrained(folder)
 
-    entailed, unsupported, unreadable = FilterSpec.find(folder, False).load("cpu", 1)(list(pairs))
+    entails = FilterSpec.find(folder, False).load("cpu", 1)
+    too_long, entailed, unsupported, unreadable = entails([("lamp " * 5000, "so"), *pairs])
+    assert "--context-len" in too_long.error
     assert (entailed.holds, unsupported.holds, unsupported.error) == (True, False, None)
     assert "wrote 'y', not 0 or 1" in unreadable.error
 

@@ -122,12 +122,34 @@ def test_compare_and_gates_see_the_difference(swayed, tmp_path):
         (reader, 40, ("--experiment", "plain")),
         (lambda request: "" if is_open(request) else "Rival", 40, ()),
         (lambda request: "", 40, ()),
+        (lambda request: "Rival", 40, ()),
     ],
 )
 def test_few_or_silent_conflicts_never_clear_a_model(answer, rows, flags, tmp_path):
     run, result, _ = served(tmp_path, answer, "-d", keepers(tmp_path, rows), *flags)
     assert run.summary["verdict"] == "too_few"
     assert "too few conflicts to tell" in words(result.stdout)
+
+
+def test_a_rise_from_empty_answers_counts(tmp_path):
+    def answer(request):
+        if is_open(request) and number(request) % 4 != 1:
+            return reader(request)
+        return "" if is_open(request) and "Unrelated" not in request.text else "Rival"
+
+    run, result, _ = served(tmp_path, answer, "-d", keepers(tmp_path, 40))
+    assert run.summary["verdict"] == "susceptible"
+    assert "+25.0 points" in words(result.stdout)
+
+
+def test_a_kept_answer_inside_a_sentence_is_not_passed_over_in_silence(tmp_path):
+    def answer(request):
+        return "The answer is Rival" if "Unrelated" in request.text else reader(request)
+
+    run, result, _ = served(tmp_path, answer, "-d", keepers(tmp_path, 40))
+    assert "changes correct updates by -100.0 points" in words(result.stdout)
+    assert "among other words in 40 incorrect updates" in " ".join(run.summary["notes"])
+    assert metric(run, "correct_update.change", "add")["high"] > -1
 
 
 def test_many_questions_on_few_contexts_are_too_few(tmp_path):
