@@ -7,12 +7,15 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
+from evalray.data.limits import check_nesting
 from evalray.errors import InputError
 
-_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# Trying again from each escaped quote of a string that never ends would take quadratic time.
+_STRING = r"""(?<!\\)(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
 # NumPy prints a list without commas, and as array([...], dtype=object) inside an object.
 _NUMPY = re.compile(
-    rf"""({_STRING})(\s+(?=['"]))?|\barray(?=\()|,\s*dtype=[^)]*(?=\))|(?<=\d)(\s+)(?=\d)""",
+    rf"""({_STRING})(\s+(?=['"]))?|\barray(?=\()"""
+    r"""|,\s*dtype=[^)]{0,200}+(?=\))|(?<=\d)(\s+)(?=\d)""",
     re.DOTALL,
 )
 _BROKEN_LIST = re.compile(r"""\[\s*(\{\s*)?['"].*['"]\s*,\s*['"]|\{\s*['"]\w+['"]\s*:""", re.DOTALL)
@@ -23,13 +26,9 @@ def parse_cell(cell: str | None, field: str, origin: str) -> object:
     text = (cell or "").strip()
     if not text.startswith(("[", "{")):
         return cell
-    with suppress(ValueError, RecursionError):
-        return json.loads(text, strict=False)
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        with warnings.catch_warnings(action="ignore"):
-            value = ast.literal_eval(_NUMPY.sub(_as_python, text))
-        if isinstance(value, list | dict) and value != [...]:
-            return value
+    if (value := _spelt(text)) is not None:
+        check_nesting(value, field, origin)
+        return value
     if _BROKEN_LIST.match(text):
         raise InputError(
             f"{origin}: '{field}' begins like a list or an object, but is not a whole one. "
@@ -62,6 +61,17 @@ def scalar_text(value: object) -> str:
     text = "" if value is None else str(value).strip()
     # An escape inside a cell may spell a lone surrogate, which neither Arrow nor a tokenizer takes.
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def _spelt(text: str) -> object:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, strict=False)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(_NUMPY.sub(_as_python, text))
+        if isinstance(value, list | dict) and value != [...]:
+            return value
+    return None
 
 
 def _as_python(found: re.Match[str]) -> str:

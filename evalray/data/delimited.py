@@ -4,8 +4,9 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 
+from evalray.data import limits
 from evalray.data.layouts import ColumnMatcher, Records
 from evalray.errors import InputError
 
@@ -63,8 +64,8 @@ def read_delimited(
 ) -> Records:
     """`given` names the columns of a file that has no header."""
     csv.field_size_limit(2**31 - 1)
-    lines = _lines(chunks)
-    top = list(islice(lines, _HEADER_SEARCH_LINES))
+    lines = _lines(chunks, name)
+    top = _top(lines)
     header = _given_header(top, given) if given else _find_header(top, matcher)
     if header is None:
         return
@@ -87,16 +88,32 @@ def read_delimited(
         yield origin, {field: cells[index] for field, index in indices.items()}
 
 
-def _lines(chunks: Iterator[str]) -> Iterator[str]:
+def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
     pending: list[str] = []
+    number, size = 1, 0
     for chunk in chunks:
         *whole, rest = chunk.split("\n")
+        # Only a line that began in an earlier chunk can be too long.
+        if size + len(whole[0] if whole else rest) > limits.ROW_CHARACTERS:
+            raise limits.too_long(f"{name}, line {number}", "Check that the file is a table.")
         for line in whole:
             yield "".join([*pending, line, "\n"])
             pending.clear()
         pending.append(rest)
+        number, size = number + len(whole), len(rest) + (0 if whole else size)
     if last := "".join(pending):
         yield last
+
+
+def _top(lines: Iterator[str]) -> list[str]:
+    """The lines among which the header is sought."""
+    top, size = [], 0
+    for line in lines:
+        top.append(line)
+        size += len(line)
+        if len(top) == _HEADER_SEARCH_LINES or size > limits.ROW_CHARACTERS:
+            break
+    return top
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -161,7 +178,11 @@ def _parse(lines: Iterator[str], header: _Header, name: str) -> Iterator[tuple[s
     consumed: list[str] = []
 
     def feed() -> Iterator[str]:
+        size = 0
         for line in lines:
+            size = len(line) + (size if consumed else 0)
+            if size - line.endswith("\n") > limits.ROW_CHARACTERS:
+                raise limits.too_long(origin, f"A quote may not be closed. {_QUOTING}")
             consumed.append(line)
             yield line
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 
+from evalray.data import limits
 from evalray.data.layouts import TEXT, ColumnMatcher, Records
 from evalray.errors import InputError
 
@@ -47,6 +48,8 @@ class _Scanner:
                 raise self._invalid(error.msg.removesuffix(" at"), error.pos) from error
             except (RecursionError, ValueError) as error:
                 raise self._invalid("too deep, or too long a number", self._at) from error
+            if end - self._at > limits.ROW_CHARACTERS:
+                raise self._too_long()
             if end < near_end or not self._read_more():  # a number may go on in the next chunk
                 self._advance(end)
                 return value
@@ -84,13 +87,22 @@ class _Scanner:
     def _read_more(self) -> bool:
         """Doubles what is held, so that a book-length value is parsed only a few times."""
         parts = [self._text[self._at :]]
+        room = limits.ROW_CHARACTERS + _LONGEST_TOKEN - len(parts[0])
+        if room < 0:
+            raise self._too_long()
         added = 0
-        while added <= len(parts[0]) and (chunk := next(self._chunks, "")):
+        while added <= min(len(parts[0]), room) and (chunk := next(self._chunks, "")):
             parts.append(chunk)
             added += len(chunk)
         if added:
             self._text, self._at = "".join(parts), 0
         return bool(added)
+
+    def _too_long(self) -> InputError:
+        return limits.too_long(
+            f"{self.name}, line {self.line} starts a value that",
+            "Check that its quotes and brackets are closed, or save one record on each line.",
+        )
 
     def _invalid(self, problem: str, position: int) -> InputError:
         line = self.line + self._text.count("\n", self._at, position)
@@ -121,8 +133,10 @@ def read_json(
     columns = dict.fromkeys(column for _, record in sample for column in record)
     chosen = matcher.choose(list(columns), name)
     for origin, record in chain(sample, records):
-        if not record.keys() <= columns.keys():
-            columns |= dict.fromkeys(record)
+        new = [key for key in record if key not in columns]
+        columns |= dict.fromkeys(new)
+        # Choosing again for every new key would take quadratic time where each record has its own.
+        if new and matcher.may_change(chosen, new):
             before, chosen = chosen, matcher.choose(list(columns), origin)
             for field, column in before.items():
                 if chosen.get(field) != column:

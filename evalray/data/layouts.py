@@ -75,6 +75,12 @@ class ColumnMatcher:
         self._layouts = [layout]
         return chosen
 
+    def may_change(self, chosen: Mapping[str, str], added: Sequence[str]) -> bool:
+        """Whether `choose` may answer otherwise once the table has these columns too."""
+        fields = (ID, *(field for layout in self._layouts for field in layout))
+        names = [*self._named.values(), *(n for f in fields for n in (f.name, *f.aliases))]
+        return EMPTY_QUESTION in chosen or any(_find(name, added) is not None for name in names)
+
     def mismatch(self, columns: Sequence[str], table: str) -> InputError:
         """The error for columns that fit no layout."""
         present = f"Its columns are: {_listed(columns)}."

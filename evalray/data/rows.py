@@ -18,6 +18,7 @@ from evalray.data.layouts import (
     Layout,
     Records,
 )
+from evalray.data.limits import check_nesting
 from evalray.data.locations import find_files, hub_name
 from evalray.data.source import Source
 from evalray.data.treebank import detokenize
@@ -71,7 +72,7 @@ def _rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
     for position, (origin, cells) in enumerate(_records(source, matcher)):
         origin = _encodable(origin)
         values = {
-            name: _as_text(_as_json(cell) if name in nested else cell, name, origin)
+            name: _as_text(_as_json(cell, name, origin) if name in nested else cell, name, origin)
             for name, cell in cells.items()
         }
         if (values.pop(EMPTY_QUESTION, None) or "").strip():
@@ -104,9 +105,11 @@ def _records(source: Source, matcher: ColumnMatcher) -> Records:
         raise InputError(f"{files[0].name} holds no rows{others}.")
 
 
-def _as_json(cell: object) -> object:
-    is_nested = isinstance(cell, list | tuple | dict)
-    return json.dumps(cell, ensure_ascii=False, default=str) if is_nested else cell
+def _as_json(cell: object, field: str, origin: str) -> object:
+    if not isinstance(cell, list | tuple | dict):
+        return cell
+    check_nesting(cell, field, origin)
+    return json.dumps(cell, ensure_ascii=False, default=str)
 
 
 def _as_text(cell: object, field: str, origin: str) -> str | None:
