@@ -9,7 +9,6 @@ import click
 from pydantic.fields import FieldInfo
 
 from evalray.cli.completion import one_of, paths
-from evalray.errors import InputError
 from evalray.settings import Flag, Settings, SourceSettings, flag_of
 
 
@@ -64,29 +63,6 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def read_config(path: Path) -> dict[str, Any]:
     """Keys are the flags' names, with hyphens or underscores."""
-    import yaml
+    from evalray.config import read_flags  # --help has no need of YAML
 
-    try:
-        raw = path.read_bytes()
-        content, tree = yaml.safe_load(raw), yaml.compose(raw, yaml.BaseLoader)
-    except OSError as error:
-        raise InputError(f"Cannot read --config {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        problem = " ".join(str(error).replace('in "<byte string>",', "at").split())
-        raise InputError(f"--config {path} is not valid YAML: {problem}") from None
-    if tree is None:
-        return {}
-    if not isinstance(content, dict):
-        raise InputError(f"--config {path} must hold settings as lines of `key: value`.")
-    values: dict[str, Any] = {}
-    for key, node in tree.value:
-        name = str(key.value).lstrip("-").replace("-", "_")
-        if name in values:
-            raise InputError(
-                f"{path}, line {key.start_mark.line + 1}: '{key.value}' is set twice. "
-                "Keep one; several values go in a list."
-            )
-        value = content.get(key.value)
-        # Numbers pass as typed, like flags: YAML would read `workers: 1:4` in base 60.
-        values[name] = node.value if type(value) in (int, float) else value
-    return given(values)
+    return given(read_flags(path, f"--config {path}"))
