@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from evalray.blocklist import index_writer
 from evalray.blocklist.manifest import LIST_FILE, Manifest
-from evalray.blocklist.storage import REBUILD, place
+from evalray.blocklist.storage import MISSHAPEN, REBUILD, place
 from evalray.blocklist.stores import Lost, already_exists, draft_in
 from evalray.errors import InputError
 
@@ -32,7 +30,7 @@ class FileStore:
     def read(self) -> Manifest:
         try:
             return Manifest.from_header(LIST_FILE.read(self.path, verify=False)[0], self.path)
-        except ValidationError:
+        except MISSHAPEN:
             raise InputError(f"The blocklist {self.path} is damaged. {REBUILD}") from None
 
     def path_of(self, name: str) -> Path:
@@ -104,4 +102,4 @@ class FileStore:
         except InputError:
             return None
         is_filter = bool(LIST_FILE.read(self.path, verify=False)[1])
-        return manifest.filters[0] if is_filter else None
+        return next(iter(manifest.filters), None) if is_filter else None

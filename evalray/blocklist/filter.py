@@ -12,14 +12,26 @@ import numpy as np
 from evalray.blocklist import bloom
 from evalray.blocklist.file_store import FileStore
 from evalray.blocklist.manifest import LIST_FILE, Manifest
-from evalray.blocklist.storage import FileKind, resolve
+from evalray.blocklist.storage import Arrays, FileKind, resolve
 from evalray.blocklist.tables import Tables
 from evalray.errors import InputError
 from evalray.files import Carried
 
-FILTER_FILE = FileKind(LIST_FILE.magic, "blocklist")
 _SUMMED = ("count", "capacity", "current_error_rate")
 _PROBES = ("probes", "prefix_probes")
+_MOST_PROBES = 1 << 10
+
+
+def _is_sound(header: dict[str, Any], tables: Arrays) -> bool:
+    return (
+        all(tables[key].dtype == np.uint64 and len(tables[key]) for key in ("ngrams", "prefixes"))
+        and all(type(header[key]) is int and 0 < header[key] <= _MOST_PROBES for key in _PROBES)
+        and all(0 <= header[key] < 1 << 63 for key in _SUMMED)
+        and isinstance(header["digest"], str)
+    )
+
+
+FILTER_FILE = FileKind(LIST_FILE.magic, "blocklist", is_sound=_is_sound)
 
 
 class Tokenizing(Protocol):

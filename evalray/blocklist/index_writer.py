@@ -11,12 +11,11 @@ from typing import Any
 from filelock import FileLock
 
 from evalray.blocklist.segment import Entry, Segment, hash_text
-from evalray.blocklist.storage import FileKind, encode
+from evalray.blocklist.storage import Arrays, FileKind, encode
 from evalray.data import Document
 from evalray.errors import InputError
 from evalray.metrics.words import words
 
-MANIFEST_FILE = FileKind(b"evalray.index\0\r\n", "quote index")
 MANIFEST = "manifest"
 SEGMENT_WORDS = 1 << 21
 
@@ -27,6 +26,15 @@ NO_TEXT = (
 
 FILE_NAME = r"[0-9a-f]{32}(-[0-9a-f]{16})?\.(segment|text|ids|filter|tokenizer)"
 _SEGMENT_OR_DRAFT = re.compile(rf"{FILE_NAME}|\.({FILE_NAME}|{MANIFEST})\.\d+\.tmp")
+
+
+def _is_sound(manifest: dict[str, Any], _: Arrays) -> bool:
+    names = manifest["segments"]
+    are_files = isinstance(names, list) and all(re.fullmatch(FILE_NAME, name) for name in names)
+    return are_files and isinstance(manifest["digest"], str)
+
+
+MANIFEST_FILE = FileKind(b"evalray.index\0\r\n", "quote index", is_sound=_is_sound)
 
 
 @contextmanager

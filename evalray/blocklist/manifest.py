@@ -28,7 +28,7 @@ class Part(BaseModel):
 
     name: _Name
     # Its share of the blocklist's error rate.
-    rate: float
+    rate: float = Field(ge=0, le=1)
     documents: int = 0
     characters: int = 0
     # The segments of format 1 share one filter, and have neither text nor token ids.
@@ -50,8 +50,8 @@ class Part(BaseModel):
 class Manifest(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    n: int
-    error_rate: float
+    n: int = Field(ge=1, le=10**6)
+    error_rate: float = Field(gt=0, lt=1)
     # Both are empty where the blocklist was built without a tokenizer, and so has no filters.
     tokenizer: str = ""
     tokenizer_fingerprint: str = ""
@@ -65,7 +65,7 @@ class Manifest(BaseModel):
     # The lineages that `--overwrite` ended.
     replaces: tuple[str, ...] = ()
     # When each removed document went, in nanoseconds, by the first 64 bits of its hash.
-    withdrawn: dict[int, int] = {}
+    withdrawn: dict[Annotated[int, Field(ge=0, lt=1 << 64)], int] = {}
 
     @classmethod
     def from_header(cls, fields: Mapping[str, Any], path: Path) -> "Manifest":

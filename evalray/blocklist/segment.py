@@ -11,13 +11,33 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from evalray.blocklist import automaton
-from evalray.blocklist.storage import FileKind, encode, pack, unpack
+from evalray.blocklist.storage import Arrays, FileKind, encode, pack, unpack
 
-SEGMENT_FILE = FileKind(b"evalray.quotes\r\n", "quote index segment")
 SUFFIX = ".segment"
 TEXT_HASH_BYTES = 16
 
 Packed = tuple[automaton.Bytes, automaton.Longs]
+
+_TYPES = {
+    **dict.fromkeys(("symbols", "states", "edges"), np.int32),
+    **dict.fromkeys(("document_ends", "vocabulary_offsets", "name_offsets"), np.int64),
+    **dict.fromkeys(("text_hashes", "vocabulary", "names"), np.uint8),
+}
+
+
+def _is_sound(header: dict[str, Any], arrays: Arrays) -> bool:
+    documents = len(arrays["document_ends"])
+    return (
+        type(header["size"]) is int
+        and all(arrays[name].dtype == kind for name, kind in _TYPES.items())
+        and len(arrays["states"]) % 4 == len(arrays["edges"]) % 2 == 0
+        and len(arrays["text_hashes"]) == documents * TEXT_HASH_BYTES
+        and len(arrays["name_offsets"]) == documents + 1
+        and int(arrays["vocabulary_offsets"][-1]) == len(arrays["vocabulary"])
+    )
+
+
+SEGMENT_FILE = FileKind(b"evalray.quotes\r\n", "quote index segment", is_sound=_is_sound)
 
 
 class Entry(NamedTuple):

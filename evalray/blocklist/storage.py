@@ -7,7 +7,7 @@ import shutil
 import struct
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +29,8 @@ REBUILD = "Copy it again, or rebuild it with `evalray blocklist build --overwrit
 _PREAMBLE = struct.Struct("<16sIII")  # magic, format, header length, header CRC-32
 _ALIGNMENT = 64
 _MOST_OPEN_FILES = 1 << 16
+# What a header of another shape raises where it is taken apart.
+MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -38,6 +40,8 @@ class FileKind:
     magic: bytes
     noun: str
     format: int = FORMAT
+    # Kernels check no bounds, and a checksum shows only that a header is as it was written.
+    is_sound: Callable[[dict[str, Any], Arrays], bool] | None = None
 
     def matches(self, path: Path) -> bool:
         """Whether the file starts like one of this kind, whole or not."""
@@ -85,14 +89,14 @@ class FileKind:
         header, data = content[_PREAMBLE.size : start], content[start:]
         if version < 1 or not header or zlib.crc32(header) != checksum:
             raise damaged
-        fields = json.loads(bytes(header))
-        body = fields.pop("body")
-        if len(data) != body["size"] or (verify and zlib.crc32(data) != body["crc32"]):
-            raise damaged
-        return fields, {
-            name: np.frombuffer(data, array["dtype"], array["length"], array["offset"])
-            for name, array in body["arrays"].items()
-        }
+        with suppress(*MISSHAPEN):
+            fields = json.loads(bytes(header))
+            body = fields.pop("body")
+            if len(data) == body["size"] and (not verify or zlib.crc32(data) == body["crc32"]):
+                arrays = _arrays(data, body["arrays"])
+                if self.is_sound is None or self.is_sound(fields, arrays):
+                    return fields, arrays
+        raise damaged
 
     def _map(self, path: Path) -> memoryview:
         try:
@@ -111,6 +115,18 @@ class FileKind:
                 return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         except OSError as error:
             raise InputError(f"Cannot read the {self.noun} {path}: {error.strerror}.") from error
+
+
+def _arrays(data: memoryview, layout: Mapping[str, Any]) -> Arrays:
+    arrays, end = {}, 0
+    for name, place in layout.items():
+        array = arrays[name] = np.frombuffer(data, place["dtype"], place["length"], end)
+        if (place["offset"], place["length"]) != (end, len(array)):
+            raise ValueError(f"{name} does not follow the array before it")
+        end += array.nbytes + len(_padding(array.nbytes))
+    if end != len(data):
+        raise ValueError("the arrays do not fill the body")
+    return arrays
 
 
 def _mark_in_use(descriptor: int) -> None:
