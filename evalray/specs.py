@@ -28,6 +28,8 @@ def build_from_spec(kind: type[T], settings: str, typed: str, example: str) -> T
         return kind.model_validate(values)
     except ValidationError as error:
         raise InputError(f"{typed}: {explain(error, kind)}") from None
+    except UnicodeEncodeError:  # pydantic cannot word an error that quotes them
+        raise InputError(f"{typed}: a setting holds bytes that are not UTF-8.") from None
 
 
 def explain(error: ValidationError, kind: type[BaseModel]) -> str:

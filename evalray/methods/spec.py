@@ -69,7 +69,7 @@ def code_of_module(kind: Any) -> str:
     try:
         return digest(inspect.getsource(sys.modules[kind.__module__]))
     except (OSError, TypeError):
-        return kind.__qualname__
+        return str(kind.__qualname__)
 
 
 def _content(setting: str | Path) -> str | None:
@@ -84,7 +84,8 @@ def _load_class(target: str, spec: str) -> type[Method]:
     where, _, name = target.rpartition(":")
     try:
         module = import_file(Path(where)) if where.endswith(".py") else import_module(where)
-    except Exception as error:
+    # A script that exits on import must not end the command with its own status.
+    except (Exception, SystemExit) as error:
         raise InputError(
             f"--method {spec}: cannot import '{where}' ({describe(error)}). Built-in methods are "
             f"{', '.join(BUILT_IN)}; your own is module:Class or path/to/file.py:Class."
