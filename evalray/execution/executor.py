@@ -66,9 +66,7 @@ class InlineExecutor:
 
 
 @contextmanager
-def open_executor(
-    settings: RunSettings, session: RaySession | None = None
-) -> Iterator[Executor]:
+def open_executor(settings: RunSettings, session: RaySession | None = None) -> Iterator[Executor]:
     """A `session` that is given stays open, for further runs."""
     if settings.executor == "inline":
         if settings.address:
