@@ -66,6 +66,9 @@ def scalar_text(value: object) -> str:
 def _spelt(text: str) -> object:
     with suppress(ValueError, RecursionError):
         return json.loads(text, strict=False)
+    # Python would read [1,000] as 1 and 0.
+    if re.fullmatch(r"\[[\d,]+\]", text):
+        return None
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         with warnings.catch_warnings(action="ignore"):
             value = ast.literal_eval(_NUMPY.sub(_as_python, text))

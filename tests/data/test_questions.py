@@ -34,6 +34,7 @@ def one(tmp_path, **cells):
         ([*BOTH, BOTH[0], None, " "], BOTH),
         ("1,204; or so", ("1,204; or so",)),
         ("[citation needed]", ("[citation needed]",)),
+        ("[1,000]", ("[1,000]",)),
         (1874, ("1874",)),
         ([1874.0, 2.5], ("1874", "2.5")),
         (json.dumps(BOTH), BOTH),
