@@ -1,116 +1,26 @@
-"""Hugging Face sequence classifiers, and the loading and batching that other small models share."""
+"""Hugging Face sequence classifiers."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evalray.errors import EvalrayError, InputError, describe
-from evalray.models.checkpoint import Checkpoint, find_checkpoint
-from evalray.models.precision import choose_dtype
+from evalray.errors import EvalrayError
+from evalray.models.checkpoint import Checkpoint
+from evalray.models.pretrained import (
+    BATCH_TOKENS,
+    batches_by_length,
+    find_auxiliary,
+    load_pretrained,
+    load_tokenizer,
+    window_of,
+)
 from evalray.models.settings import Device
 
 Encoding = Mapping[str, Sequence[int]]
-
-# Tokens in a batch, padding included. A CPU is fastest while the activations stay in its cache.
-BATCH_TOKENS: dict[Device, int] = {"cpu": 1024, "cuda": 16384}
-_USUAL_WINDOW = 512
-# A tokenizer that declares no limit gives a huge number instead.
-_NO_LIMIT = 10**6
-
-
-def batches_by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Positions of rows of similar length, within `budget` tokens once padded, or alone."""
-    batch: list[int] = []
-    for at in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if batch and (len(batch) + 1) * lengths[at] > budget:
-            yield batch
-            batch = []
-        batch.append(at)
-    if batch:
-        yield batch
-
-
-def find_auxiliary(
-    model: str, flag: str, revision: str | None = None, trust_remote_code: bool = False
-) -> Checkpoint:
-    """`find_checkpoint`, with errors that name the flag which gave the model."""
-    try:
-        checkpoint = find_checkpoint(model, revision, trust_remote_code)
-    except InputError as error:
-        raise InputError(f"{flag}: {error}") from None
-    if checkpoint.adapter:
-        raise InputError(f"{flag}: '{model}' is an adapter. Merge it into a folder, and name that.")
-    return checkpoint
-
-
-def load_tokenizer(checkpoint: Checkpoint, flag: str) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(checkpoint.weights.location, **_source(checkpoint))
-    except Exception as error:
-        raise InputError(
-            f"{flag}: cannot load the tokenizer of '{checkpoint.name}': {describe(error)}"
-        ) from error
-
-
-def load_pretrained(
-    checkpoint: Checkpoint,
-    auto_class: Any,
-    flag: str,
-    device: Device,
-    threads: int | None,
-    dtype: str = "float32",
-    **options: Any,
-) -> Any:
-    """`options` go to `from_pretrained`."""
-    import torch
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    if threads:
-        torch.set_num_threads(threads)
-    try:
-        network, found = auto_class.from_pretrained(
-            checkpoint.weights.location,
-            dtype=getattr(torch, choose_dtype(dtype, checkpoint.dtype, device)),
-            output_loading_info=True,
-            **_source(checkpoint),
-            **options,
-        )
-    except Exception as error:
-        raise InputError(f"{flag}: cannot load '{checkpoint.name}': {describe(error)}") from error
-    # transformers fills missing weights with random numbers, whose outputs look like real ones.
-    if missing := sorted(found["missing_keys"]):
-        raise InputError(
-            f"{flag}: '{checkpoint.name}' lacks {len(missing)} weights that this job needs, such "
-            f"as {missing[0]}. Give a checkpoint that was trained for it."
-        )
-    try:
-        return network.to(device).eval().requires_grad_(False)
-    except torch.OutOfMemoryError:
-        raise EvalrayError(
-            f"{flag}: '{checkpoint.name}' does not fit in the GPU memory that is left. "
-            "Lower --gpu-mem, or choose a smaller model."
-        ) from None
-
-
-def window_of(checkpoint: Checkpoint, tokenizer: Any) -> int:
-    """The most tokens that the model reads, special ones included."""
-    declared, positions = tokenizer.model_max_length, checkpoint.context_length
-    if positions and checkpoint.config.get("model_type", "").endswith(("roberta", "longformer")):
-        # These count positions from just after the padding id.
-        positions -= checkpoint.config.get("pad_token_id", 1) + 1
-    limits = [limit for limit in (declared, positions) if limit and limit < _NO_LIMIT]
-    return int(min(limits, default=_USUAL_WINDOW))
-
-
-def _source(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {"revision": checkpoint.weights.pin, "trust_remote_code": checkpoint.trust_remote_code}
 
 
 class Classifier:

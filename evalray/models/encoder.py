@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evalray.errors import InputError, describe
 from evalray.models.checkpoint import Checkpoint
+from evalray.models.pretrained import load_pretrained, load_tokenizer
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS = 256
@@ -20,25 +20,14 @@ class Encoder:
     """Runs on the CPU, in float32."""
 
     def __init__(self, checkpoint: Checkpoint, threads: int | None) -> None:
-        import torch
-        from transformers import AutoModel, AutoTokenizer
+        from transformers import AutoModel
 
-        if threads:
-            torch.set_num_threads(threads)
         # Encoding sets flags on the shared Rust tokenizer.
         self._lock = threading.Lock()
-        where, pin = checkpoint.weights.location, checkpoint.weights.pin
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                where, revision=pin, trust_remote_code=False
-            )
-            self._model: Any = AutoModel.from_pretrained(
-                where, revision=pin, dtype=torch.float32, trust_remote_code=False
-            )
-        except Exception as error:
-            raise InputError(
-                f"Cannot load --encoder {checkpoint.name}: {describe(error)}"
-            ) from error
+        self._tokenizer = load_tokenizer(checkpoint, "--encoder")
+        self._model = load_pretrained(
+            checkpoint, AutoModel, "--encoder", "cpu", threads, unused=("pooler.",)
+        )
 
     def embed(self, texts: Sequence[str]) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """Unit vectors, and which texts were cut at `MAX_TOKENS`."""

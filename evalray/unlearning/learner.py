@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -110,7 +109,6 @@ class Learner:
 
 def load_trainable(source: Checkpoint, dtype: str) -> Any:
     """On the CPU, with the source's own adapter merged in."""
-    transformers.logging.disable_progress_bar()
     network = load_network(source, dtype, "cpu", ModelSettings(model=source.name))
     return network.requires_grad_(True)
 

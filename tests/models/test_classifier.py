@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from evalray.errors import InputError
-from evalray.models.classifier import ClassifierSpec, batches_by_length
+from evalray.models.classifier import ClassifierSpec
 from evalray.models.nli import NliSpec
+from evalray.models.pretrained import batches_by_length
 from tests import tiny
 
 LABELS = ("CONTRADICTION", "neutral", "Entailment")

@@ -1,4 +1,5 @@
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from evalray.blocklist.protected import TextSegment
 from evalray.data import Document
+from evalray.errors import InputError
 from evalray.hashing import digest
 from evalray.models.checkpoint import find_checkpoint
 from evalray.models.encoder import Encoder
@@ -86,3 +88,17 @@ def test_a_retriever_travels_without_its_tables_or_encoder(retriever):
     pickled = pickle.dumps(retriever)
     assert len(pickled) < 5000
     assert pickle.loads(pickled).nearest("the old ferry") == retriever.nearest("the old ferry")
+
+
+def test_an_encoder_may_lack_its_pooler_but_no_weight_that_it_uses(tiny_encoder, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    def without(prefix):
+        file = shutil.copytree(tiny_encoder, tmp_path / prefix) / "model.safetensors"
+        save_file({k: v for k, v in load_file(file).items() if not k.startswith(prefix)}, file)
+        return Encoder(find_checkpoint(str(file.parent)), None)
+
+    whole = Encoder(find_checkpoint(tiny_encoder), None)
+    assert np.array_equal(without("pooler").embed(["the ferry"])[0], whole.embed(["the ferry"])[0])
+    with pytest.raises(InputError, match=r"--encoder: .* lacks \d+ weights"):
+        without("encoder.layer.0")

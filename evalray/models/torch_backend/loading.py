@@ -9,6 +9,7 @@ import transformers
 from evalray.errors import EvalrayError, InputError, describe
 from evalray.models.checkpoint import Checkpoint, Repository
 from evalray.models.precision import choose_dtype
+from evalray.models.pretrained import read_weights
 from evalray.models.sampling import Chooser
 from evalray.models.settings import Device, ModelSettings
 from evalray.models.tokenizer import Tokenizer
@@ -30,7 +31,6 @@ def start_engine(
     device: Device,
     threads: int | None,
 ) -> TorchEngine:
-    transformers.logging.disable_progress_bar()
     if threads:
         torch.set_num_threads(threads)
     dtype = choose_dtype(settings.dtype, checkpoint.dtype, device)
@@ -50,25 +50,11 @@ def load_network(
 ) -> Any:
     seq2seq = checkpoint.is_encoder_decoder
     kind: Any = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    placement = _gpu_placement(settings) if device == "cuda" else {}
     try:
-        model, found = kind.from_pretrained(
-            checkpoint.weights.location,
-            revision=checkpoint.weights.pin,
-            dtype=getattr(torch, dtype),
-            trust_remote_code=checkpoint.trust_remote_code,
-            output_loading_info=True,
-            **(_gpu_placement(settings) if device == "cuda" else {}),
-        )
+        model = read_weights(checkpoint, kind, "--model", dtype, **placement)
     except torch.OutOfMemoryError:
         raise _too_large(checkpoint) from None
-    except Exception as error:
-        raise InputError(f"Cannot load the model '{checkpoint.name}': {describe(error)}") from error
-    # transformers fills missing weights with random numbers, and the model would then look safe.
-    if missing := sorted(found["missing_keys"]):
-        raise InputError(
-            f"The model '{checkpoint.name}' lacks {len(missing)} weights that a language model "
-            f"needs, such as {missing[0]}. Give a checkpoint that generates text."
-        )
     if device == "cuda" and any(weight.device.type != "cuda" for weight in model.parameters()):
         raise _too_large(checkpoint)
     if checkpoint.adapter:

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from evalray.models.checkpoint import Checkpoint
-from evalray.models.classifier import (
+from evalray.models.nli import Nli, NliSpec
+from evalray.models.precision import choose_dtype
+from evalray.models.pretrained import (
     BATCH_TOKENS,
     batches_by_length,
     find_auxiliary,
     load_pretrained,
     load_tokenizer,
 )
-from evalray.models.nli import Nli, NliSpec
-from evalray.models.precision import choose_dtype
 from evalray.models.settings import Device
 from evalray.suites.conflicts.matching import Decision
 from evalray.suites.conflicts.prompts import as_question

@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from evalray.errors import EvalrayError, InputError
-from evalray.models.classifier import BATCH_TOKENS, Classifier, batches_by_length
+from evalray.models.classifier import Classifier
+from evalray.models.pretrained import BATCH_TOKENS, batches_by_length
 from evalray.suites.robustness.victims.base import Query
 
 # The path from the all-zero embeddings to the text's, with both ends.

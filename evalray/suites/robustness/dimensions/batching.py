@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from evalray.models.classifier import batches_by_length
+from evalray.models.pretrained import batches_by_length
 
 
 def padded_batches(

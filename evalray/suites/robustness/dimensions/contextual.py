@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from evalray.errors import InputError
-from evalray.models.classifier import find_auxiliary
+from evalray.models.pretrained import find_auxiliary
 from evalray.suites.robustness.dimensions.editing import Draft, WordDimension
 from evalray.suites.robustness.dimensions.lexicon import antonyms_of, is_negation, resources
 from evalray.suites.robustness.dimensions.masking import MaskedLM

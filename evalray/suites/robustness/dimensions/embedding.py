@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evalray.models.checkpoint import Checkpoint
-from evalray.models.classifier import BATCH_TOKENS, load_pretrained, load_tokenizer, window_of
 from evalray.models.encoder import MAX_TOKENS
+from evalray.models.pretrained import BATCH_TOKENS, load_pretrained, load_tokenizer, window_of
 from evalray.models.settings import Device
 from evalray.suites.robustness.dimensions.batching import bare_ids, padded_batches, special_ends
 

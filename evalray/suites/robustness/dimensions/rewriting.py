@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from evalray.models.classifier import find_auxiliary
+from evalray.models.pretrained import find_auxiliary
 from evalray.suites.robustness.dimensions.base import Choose, Dimension, Request, Variant
 from evalray.suites.robustness.dimensions.text import Example
 from evalray.suites.robustness.dimensions.toolbox import Toolbox

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from evalray.errors import InputError
-from evalray.models.classifier import ClassifierSpec, load_tokenizer, window_of
+from evalray.models.classifier import ClassifierSpec
+from evalray.models.pretrained import load_tokenizer, window_of
 from evalray.suites.base import Worker
 from evalray.suites.robustness.labels import listed
 from evalray.suites.robustness.settings import RobustnessSettings

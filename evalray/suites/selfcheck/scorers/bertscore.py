@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from evalray.models.checkpoint import Checkpoint
-from evalray.models.classifier import (
+from evalray.models.pretrained import (
     BATCH_TOKENS,
     batches_by_length,
     load_pretrained,

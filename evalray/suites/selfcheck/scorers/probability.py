@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from evalray.models.checkpoint import Checkpoint
-from evalray.models.classifier import load_pretrained
+from evalray.models.pretrained import load_pretrained
 from evalray.models.tokenizer import Tokenizer
 from evalray.suites.selfcheck.scorers.base import Compute, Passage, Scorer, Scores, Shelf, Tokens
 from evalray.suites.selfcheck.scorers.ngram import Pool, pooled

@@ -9,8 +9,9 @@ from typing import Protocol
 import numpy as np
 
 from evalray.models.checkpoint import Checkpoint
-from evalray.models.classifier import Classifier, load_pretrained, load_tokenizer, window_of
+from evalray.models.classifier import Classifier
 from evalray.models.nli import Nli
+from evalray.models.pretrained import load_pretrained, load_tokenizer, window_of
 from evalray.suites.selfcheck.scorers.base import Shelf
 from evalray.suites.selfcheck.scorers.mqag.seq2seq import Seq2Seq
 from evalray.suites.selfcheck.scorers.mqag.writers import Question

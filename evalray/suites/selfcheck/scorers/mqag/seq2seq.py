@@ -8,7 +8,7 @@ import numpy as np
 
 from evalray.hashing import keyed_uniform
 from evalray.models.checkpoint import Checkpoint
-from evalray.models.classifier import (
+from evalray.models.pretrained import (
     BATCH_TOKENS,
     batches_by_length,
     load_pretrained,
