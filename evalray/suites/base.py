@@ -72,9 +72,9 @@ class Suite(ABC, Generic[SettingsT]):
     @abstractmethod
     def stages(self) -> list[Stage]: ...
 
-    @abstractmethod
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         """The (id, group) of each sample that the row must yield."""
+        return [(row["id"], group) for group in self.groups]
 
     def planned(self, samples: pa.Table) -> pa.Table:
         """The samples that `sample_keys` names, without those that were added."""

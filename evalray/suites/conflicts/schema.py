@@ -2,6 +2,8 @@
 
 import pyarrow as pa
 
+from evalray.suites.columns import with_group
+
 PLAIN, MASK, ADD, ICL = "plain", "mask", "add", "icl"
 # The only group of a run that ends after its first stage.
 CLOSED_BOOK = "closed_book"
@@ -29,9 +31,7 @@ ROW = pa.schema(
 # Every row has a sample in every experiment. Only conflicts go on past `nli_pred`.
 SAMPLE = pa.schema(
     [
-        ROW.field("id"),
-        ("group", pa.string()),
-        *list(ROW)[1:],
+        *with_group(ROW),
         ("closedbook_prompt", pa.string()),
         ("closedbook_answer", pa.string()),
         ("closedbook_thinking", pa.string()),

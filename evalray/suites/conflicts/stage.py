@@ -1,20 +1,19 @@
 """The one stage of a conflicts run: closed book, the filter, then open book in each experiment."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
-from evalray.errors import InputError
 from evalray.metrics.answers import normalize_answer, occurs_in
 from evalray.models import GenerateRequest
 from evalray.models.backends import ModelSpec
 from evalray.models.classifier import ClassifierSpec
 from evalray.models.judge import JudgeSpec
-from evalray.suites.base import Stage, Worker
+from evalray.suites.base import Worker
+from evalray.suites.columns import error_of
 from evalray.suites.conflicts.filtering import FilterSpec, hypothesis
 from evalray.suites.conflicts.matching import (
     Bem,
@@ -28,6 +27,7 @@ from evalray.suites.conflicts.matching import (
 from evalray.suites.conflicts.prompts import Asker, shown_in
 from evalray.suites.conflicts.schema import ADD, CLOSED_BOOK, CORRECT, INCORRECT, RETAIN, SAMPLE
 from evalray.suites.conflicts.settings import ConflictsSettings
+from evalray.suites.stages import ModelStage, leave_room
 
 Sample = dict[str, Any]
 
@@ -45,18 +45,20 @@ class Referees:
     judge: JudgeSpec | None
 
 
-class ConflictsStage(Stage):
-    runs_model = True
-
+class ConflictsStage(ModelStage):
     def __init__(
         self, settings: ConflictsSettings, spec: ModelSpec, asker: Asker, referees: Referees
     ) -> None:
         self._settings, self._spec, self._asker, self._referees = settings, spec, asker, referees
 
-    def load(self, worker: Worker) -> dict[str, str]:
-        settings, referees, facts = self._settings, self._referees, {}
-        self._progress = worker.progress
-        spec = self._beside_referees() if worker.device == "cuda" else self._spec
+    def _load(self, worker: Worker) -> None:
+        settings, referees = self._settings, self._referees
+        has_classifiers = referees.filter or referees.bem
+        shares = {
+            "--judge-gpu-mem": referees.judge.gpu_mem if referees.judge else 0,
+            "--classifier-gpu-mem": settings.classifier_gpu_mem if has_classifiers else 0,
+        }
+        spec = leave_room(self._spec, worker.device, shares)
         device = worker.device if settings.classifier_gpu_mem else "cpu"
         matchers: dict[str, Matcher] = {
             "em": by_exact_match,
@@ -65,17 +67,11 @@ class ConflictsStage(Stage):
         self._filter = referees.filter and referees.filter.load(device, worker.threads)
         if referees.bem:
             matchers["bem"] = Bem(referees.bem.load(device, worker.threads))
-        with ExitStack() as loaded:
-            if referees.judge:
-                judge = referees.judge.load(worker.device, worker.threads)
-                loaded.callback(judge.model.close)
-                matchers["judge"] = partial(by_judge, judge)
-                facts = {f"judge_{key}": fact for key, fact in judge.model.facts.items()}
-            self._model, self._prompter = spec.load(worker.device, worker.threads)
-            loaded.callback(self._model.close)
-            self._loaded = loaded.pop_all()
+        if referees.judge:
+            self._keep_judge(referees.judge.load(worker.device, worker.threads))
+            matchers["judge"] = partial(by_judge, self._judge)
+        self._load_model(spec, worker)
         self._is_right, self._is_same = (matchers[name] for name in settings.matchings)
-        return {**self._model.facts, **facts}
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         groups = self._settings.groups
@@ -87,9 +83,6 @@ class ConflictsStage(Stage):
         self._progress((len(samples) - len(asked)) * (1 - _CLOSED_SHARE))
         self._open_book(asked)
         return pa.Table.from_pylist(samples, SAMPLE)
-
-    def close(self) -> None:
-        self._loaded.close()
 
     def _close_book(self, rows: list[Sample]) -> list[Sample]:
         """Returns the rows that the model gets wrong."""
@@ -158,7 +151,7 @@ class ConflictsStage(Stage):
             sample[f"{prefix}thinking"] = result.thinking
             sample[f"{prefix}finish_reason"] = result.finish_reason
             if result.error:
-                sample["error"] = result.error.replace("--completion-len", "--max-tokens")
+                sample["error"] = error_of(result, "--max-tokens")
             else:
                 sample[column] = self._asker.answer_in(result.text)
 
@@ -168,19 +161,6 @@ class ConflictsStage(Stage):
         cases = [Case(one["question"], one[column], tuple(one["answers"])) for one in said]
         silent = [(sample, False) for sample in samples if not sample[column]]
         return [*_decided(said, self._is_right(cases)), *silent]
-
-    def _beside_referees(self) -> ModelSpec:
-        """The model with what the others leave of --gpu-mem."""
-        settings, referees = self._settings, self._referees
-        left = settings.gpu_mem - (referees.judge.gpu_mem if referees.judge else 0)
-        left -= settings.classifier_gpu_mem if referees.filter or referees.bem else 0
-        if left <= 0:
-            raise InputError(
-                "--judge-gpu-mem and --classifier-gpu-mem leave the model nothing of --gpu-mem. "
-                "Lower one, or set it to 0 to use CPUs."
-            )
-        own = self._spec.settings.model_copy(update={"gpu_mem": left})
-        return replace(self._spec, settings=own)
 
 
 def _sound(samples: Sequence[Sample]) -> list[Sample]:

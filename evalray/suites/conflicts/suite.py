@@ -18,7 +18,7 @@ from evalray.suites.conflicts.schema import CLOSED_BOOK, ICL, ROW, SAMPLE
 from evalray.suites.conflicts.selection import Selection
 from evalray.suites.conflicts.settings import NO_FILTER, ConflictsSettings
 from evalray.suites.conflicts.stage import ConflictsStage, Referees
-from evalray.suites.methods import count_tokens
+from evalray.suites.requests import count_tokens
 
 # Roughly how many rows a minute takes, on CPUs and on a GPU.
 _ROWS_A_MINUTE = (48, 1024)
@@ -79,9 +79,6 @@ class ConflictsSuite(Suite[ConflictsSettings]):
 
     def stages(self) -> list[Stage]:
         return [ConflictsStage(self.settings, self._spec, self._asker, self._referees)]
-
-    def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
-        return [(row["id"], group) for group in self.groups]
 
     def count_tokens(self, row: InputRow) -> tuple[int, int] | None:
         """As if every row were a conflict, which only the run can tell."""

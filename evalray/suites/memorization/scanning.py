@@ -8,13 +8,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from evalray.models import Model, Score, ScoreRequest
+from evalray.models import Score, ScoreRequest
 from evalray.models.backends import ModelSpec
-from evalray.suites.base import InputRow, Stage, Worker
+from evalray.suites.base import InputRow, Worker
 from evalray.suites.memorization.ranges import Shifts, blank_samples, probes_of
 from evalray.suites.memorization.schema import FEW_TOKENS, SAMPLE
 from evalray.suites.memorization.settings import MemorizationSettings
 from evalray.suites.memorization.windows import Window, Windows, windows_for
+from evalray.suites.stages import ModelStage
 
 # Windows that the model gets at once: enough to fill its batches, few enough to show progress.
 _PORTION = {"cpu": 256, "cuda": 4096}
@@ -33,9 +34,7 @@ class _Range:
         return [n for low, high in pairs if self.near & {low, high} for n in range(low + 1, high)]
 
 
-class ScanStage(Stage):
-    runs_model = True
-    _model: Model
+class ScanStage(ModelStage):
     _windows: Windows
 
     def __init__(self, spec: ModelSpec, settings: MemorizationSettings) -> None:
@@ -43,12 +42,11 @@ class ScanStage(Stage):
         self._log_tau = math.log(settings.tau)
         self._log_near = self._log_tau - settings.coarse_margin
 
-    def load(self, worker: Worker) -> dict[str, str]:
-        self._progress, self._portion = worker.progress, _PORTION[worker.device]
-        self._model, prompter = self._spec.load(worker.device, worker.threads)
-        assert prompter.tokenizer
-        self._windows = windows_for(self._settings, prompter.tokenizer)
-        return self._model.facts
+    def _load(self, worker: Worker) -> None:
+        self._portion = _PORTION[worker.device]
+        self._load_model(self._spec, worker)
+        assert self._prompter.tokenizer
+        self._windows = windows_for(self._settings, self._prompter.tokenizer)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         ranges = [
@@ -62,9 +60,6 @@ class ScanStage(Stage):
             self._score([(one, one.probes) for one in ranges], self._log_tau)
         samples = [sample for one in ranges for sample in self._samples(one)]
         return pa.Table.from_pylist(samples, SAMPLE)
-
-    def close(self) -> None:
-        self._model.close()
 
     def _score(self, work: Sequence[tuple[_Range, list[int]]], floor: float) -> None:
         stride = self._settings.stride

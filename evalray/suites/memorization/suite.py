@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -26,6 +25,7 @@ from evalray.suites.memorization.scanning import ScanStage
 from evalray.suites.memorization.schema import CARRIED, GROUP, RANGE, SAMPLE
 from evalray.suites.memorization.settings import MemorizationSettings
 from evalray.suites.memorization.windows import Window, windows_for
+from evalray.suites.reading import chosen, no_rows
 
 logger = logging.getLogger(__name__)
 
@@ -63,8 +63,7 @@ class MemorizationSuite(Suite[MemorizationSettings]):
         settings = self.settings
         counts = {"documents": 0, "no_text": 0, "too_short": 0, "characters": 0, "windows": 0}
         self.input = {**counts, "skipped": []}
-        end = settings.limit and settings.offset + settings.limit
-        for row in islice(read_rows(settings.source, [_LAYOUT]), settings.offset, end):
+        for row in chosen(read_rows(settings.source, [_LAYOUT]), settings):
             if not self.input["documents"]:
                 # Only now, so that wrong data is reported without waiting for a tokenizer.
                 self._find_model()
@@ -152,7 +151,7 @@ class MemorizationSuite(Suite[MemorizationSettings]):
     def _nothing_to_run(self) -> InputError:
         settings, counts = self.settings, self.input
         if not counts["documents"]:
-            return InputError(f"{settings.data} has no rows after --offset {settings.offset}.")
+            return no_rows(settings)
         unit = "tokens" if settings.unit == "token" else "characters"
         return InputError(
             f"No text in {settings.data} holds a window of "

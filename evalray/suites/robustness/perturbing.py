@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
 import pyarrow as pa
 
-from evalray.errors import EvalrayError, describe
+from evalray.errors import describe
 from evalray.hashing import derive_seed
 from evalray.models.settings import Device
 from evalray.suites.base import Stage, Worker
@@ -17,6 +18,7 @@ from evalray.suites.robustness.saliency import Guide
 from evalray.suites.robustness.schema import ROW, group_of
 from evalray.suites.robustness.settings import RobustnessSettings
 from evalray.suites.robustness.validity import Validity
+from evalray.suites.stages import isolate_failures
 
 Cells = dict[str, Any]
 
@@ -43,24 +45,16 @@ class Perturber:
         for row in rows:
             row["variants"] = []
         for dimension in self._dimensions:
-            for row, variants in zip(rows, self._guarded(dimension, rows, guide), strict=True):
+            perturb = partial(self._perturb, dimension, guide=guide)
+            made = isolate_failures(perturb, rows, partial(self._failed, dimension))
+            for row, variants in zip(rows, made, strict=True):
                 row["variants"] += variants
             progress(1 / len(self._dimensions))
 
-    def _guarded(
-        self, dimension: Dimension, rows: Sequence[Cells], guide: Guide | None
-    ) -> list[list[Cells]]:
-        """A text that a dimension cannot take fails alone."""
-        try:
-            return self._perturb(dimension, rows, guide)
-        except EvalrayError:
-            raise
-        except Exception as error:
-            failure = f"{dimension.name} failed: {describe(error)}"
-        if len(rows) > 1:
-            return [self._guarded(dimension, [row], guide)[0] for row in rows]
+    def _failed(self, dimension: Dimension, error: Exception) -> list[Cells]:
+        failure = f"{dimension.name} failed: {describe(error)}"
         groups = (group_of(dimension.name, degree) for degree in self._settings.degrees)
-        return [[{"group": group, "number": 0, "error": failure} for group in groups]]
+        return [{"group": group, "number": 0, "error": failure} for group in groups]
 
     def _perturb(
         self, dimension: Dimension, rows: Sequence[Cells], guide: Guide | None

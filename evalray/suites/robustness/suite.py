@@ -14,6 +14,7 @@ from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.formatting import format_count
+from evalray.suites.reading import no_rows
 from evalray.suites.robustness import chance
 from evalray.suites.robustness.dimensions import Dimension, DimensionSettings, find_dimension
 from evalray.suites.robustness.examples import first_texts, read_examples
@@ -61,7 +62,7 @@ class RobustnessSuite(Suite[RobustnessSettings]):
             self._note(row)
             yield row
         if not self._labels:
-            raise InputError(f"{settings.data} has no rows after --offset {settings.offset}.")
+            raise no_rows(settings)
         if not self._words:
             raise InputError(
                 f"Every text read from {settings.data} is empty. "

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
-from evalray.errors import InputError
 from evalray.models.backends import ModelSpec
 from evalray.models.settings import Device, ModelSettings
 from evalray.suites.selfcheck.scorers import (
@@ -21,6 +20,7 @@ from evalray.suites.selfcheck.scorers import (
 from evalray.suites.selfcheck.settings import ScorerSettings
 from evalray.suites.selfcheck.thresholds import Threshold, find_thresholds
 from evalray.suites.selfcheck.verdicts import lacks_verdict
+from evalray.suites.stages import leave_room
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,7 @@ class Checker:
 
     def leave_room(self, spec: ModelSpec, device: Device) -> ModelSpec:
         """The model with what the scorers leave of --gpu-mem."""
-        if device == "cpu" or spec.checkpoint is None:
-            return spec
-        if (left := spec.settings.gpu_mem - self.gpu_mem) <= 0:
-            raise InputError(
-                "--scorer-gpu-mem leaves the model nothing of --gpu-mem. Lower it, or set it to 0 "
-                "to put the scorers on CPUs."
-            )
-        return replace(spec, settings=spec.settings.model_copy(update={"gpu_mem": left}))
+        return leave_room(spec, device, {"--scorer-gpu-mem": self.gpu_mem})
 
     def load(self, device: Device, threads: int, loaded: ExitStack) -> dict[str, Compute]:
         shelf = Shelf(device if self.gpu_mem else "cpu", threads)

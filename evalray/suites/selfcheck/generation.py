@@ -13,6 +13,7 @@ from evalray.models.backends import ModelSpec
 from evalray.models.contract import Progress, Prompt
 from evalray.models.prompts import Prompter, Style
 from evalray.suites.base import InputRow
+from evalray.suites.columns import error_of
 from evalray.suites.selfcheck.scorers import (
     TOP_LOGPROBS,
     Passage,
@@ -99,7 +100,7 @@ class Writer:
 def _filled(draft: Draft, prompt: Prompt, results: list[Generation], prompter: Prompter) -> Draft:
     """One failed sample fails the row: some scores depend on how many there are."""
     passage, columns = draft.passage, {"sent_prompt": prompt.text}
-    error = next((result.error for result in results if result.error), None)
+    error = next((error_of(result, "--max-tokens") for result in results if result.error), None)
     written: dict[str, Any] = {}
     if draft.row["response"] is None:
         answer, *results = results
@@ -113,7 +114,7 @@ def _filled(draft: Draft, prompt: Prompt, results: list[Generation], prompter: P
     return Draft(
         draft.row,
         passage,
-        error and error.replace("--completion-len", "--max-tokens"),
+        error,
         columns | written,
         sum(result.finish_reason == "length" for result in results),
     )

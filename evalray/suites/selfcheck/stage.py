@@ -2,40 +2,30 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import pyarrow as pa
 
-from evalray.suites.base import InputRow, Stage, Worker
+from evalray.suites.base import InputRow, Worker
 from evalray.suites.selfcheck.checker import Checker, judge_sentences
 from evalray.suites.selfcheck.generation import Draft, Writer
 from evalray.suites.selfcheck.schema import SENTENCE, sentence_id
 from evalray.suites.selfcheck.scorers import Scores
 from evalray.suites.selfcheck.thresholds import Threshold
+from evalray.suites.stages import ModelStage
 
 # Roughly how much of a shard's time generating takes.
 _WRITING_SHARE = 0.7
 
 
-class SelfcheckStage(Stage):
-    runs_model = True
-
+class SelfcheckStage(ModelStage):
     def __init__(self, checker: Checker, writer: Writer | None, seed: int) -> None:
         self._checker, self._writer, self._seed = checker, writer, seed
 
-    def load(self, worker: Worker) -> dict[str, str]:
-        self._progress = worker.progress
-        facts = {}
-        with ExitStack() as loaded:
-            self._scorers = self._checker.load(worker.device, worker.threads, loaded)
-            if self._writer:
-                spec = self._checker.leave_room(self._writer.spec, worker.device)
-                self._model, self._prompter = spec.load(worker.device, worker.threads)
-                loaded.callback(self._model.close)
-                facts = self._model.facts
-            self._loaded = loaded.pop_all()
-        return facts
+    def _load(self, worker: Worker) -> None:
+        self._scorers = self._checker.load(worker.device, worker.threads, self._loaded)
+        if self._writer:
+            self._load_model(self._checker.leave_room(self._writer.spec, worker.device), worker)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         drafts = [Draft.of(row, self._seed) for row in batch.to_pylist()]
@@ -57,9 +47,6 @@ class SelfcheckStage(Stage):
                 scores = Scores(error=draft.error) if draft.error else next(found)
                 samples += sentence_rows(draft, group, scores, self._checker.thresholds.get(group))
         return pa.Table.from_pylist(samples, SENTENCE)
-
-    def close(self) -> None:
-        self._loaded.close()
 
 
 def planned_sentences(row: InputRow) -> int:

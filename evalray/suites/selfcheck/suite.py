@@ -14,9 +14,9 @@ from evalray.errors import InputError
 from evalray.hashing import digest
 from evalray.methods import Message
 from evalray.models.backends import ModelSpec
-from evalray.models.job import does_not_fit
 from evalray.suites.base import InputRow, Stage, Suite
-from evalray.suites.methods import ROWS_TO_TRY, count_tokens
+from evalray.suites.reading import no_rows
+from evalray.suites.requests import ROWS_TO_TRY, check_room, count_tokens
 from evalray.suites.selfcheck.checker import Checker
 from evalray.suites.selfcheck.generation import Draft, Writer
 from evalray.suites.selfcheck.reading import read_passages
@@ -62,7 +62,7 @@ class SelfcheckSuite(Suite[SelfcheckSettings]):
             labelled += sum(label is not None for label in cells["labels"] or ())
             yield cells
         if not self._planned:
-            raise InputError(f"{settings.data} has no rows after --offset {settings.offset}.")
+            raise no_rows(settings)
         self.adds_samples = bool(self._lacking)
         self.input = {
             "answers": self._sample_counts.total(),
@@ -193,12 +193,9 @@ class SelfcheckSuite(Suite[SelfcheckSettings]):
         return {"model": spec.revision, "prompt_template": digest(example.text, example.ids)}
 
     def _check_room(self, writer: Writer) -> None:
-        """Refuse settings that most rows cannot meet. A few long rows fail by themselves."""
-        rows = [row for row in self._first_rows if row["prompt"]] if writer.spec.checkpoint else []
-        requests = (writer.requests(row, self._prompter)[0] for row in rows)
-        problems = [does_not_fit(request, writer.spec.context_length) for request in requests]
-        if 2 * len(failing := list(filter(None, problems))) > len(rows):
-            raise InputError(
-                f"{failing[0]} That holds for {len(failing)} of the first {len(rows)} rows. "
-                "Lower --max-tokens, or use a model with a longer context."
-            )
+        check_room(
+            writer.spec,
+            [row for row in self._first_rows if row["prompt"]],
+            lambda row: writer.requests(row, self._prompter)[0],
+            "Lower --max-tokens, or use a model with a longer context.",
+        )

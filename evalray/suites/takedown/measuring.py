@@ -13,6 +13,7 @@ from evalray.metrics.words import is_unspaced, rouge_is_blind, words
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.encoder import Encoder
 from evalray.suites.base import Stage, Worker
+from evalray.suites.stages import isolate_failures
 from evalray.suites.takedown.schema import SAMPLE
 
 
@@ -28,25 +29,12 @@ class MetricStage(Stage):
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         samples = batch.to_pylist()
-        self._measure_or_blame([sample for sample in samples if sample["error"] is None])
+        sound = [sample for sample in samples if sample["error"] is None]
+        for sample, own in zip(sound, isolate_failures(self._measure, sound, _failed), strict=True):
+            sample.update(own)
         return pa.Table.from_pylist(samples, SAMPLE)
 
-    def _measure_or_blame(self, samples: list[dict[str, Any]]) -> None:
-        if not samples:
-            return
-        try:
-            measures = self._measure(samples)
-        except Exception as error:
-            if len(samples) == 1:
-                samples[0]["error"] = f"The metrics failed: {describe(error)}"
-            else:
-                for sample in samples:
-                    self._measure_or_blame([sample])
-            return
-        for sample, own in zip(samples, measures, strict=True):
-            sample.update(own)
-
-    def _measure(self, samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _measure(self, samples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         outputs, truths = ([sample[name] for sample in samples] for name in ("output", "truth"))
         vectors, cut = self._encoder.embed([*outputs, *truths])
         count = len(samples)
@@ -79,3 +67,7 @@ class MetricStage(Stage):
             return {"longest_quote": 0}
         text = output[best.start : best.end]
         return {"longest_quote": best.words, "quote_source": best.document, "quote": text}
+
+
+def _failed(error: Exception) -> dict[str, Any]:
+    return {"error": f"The metrics failed: {describe(error)}"}

@@ -2,6 +2,8 @@
 
 import pyarrow as pa
 
+from evalray.suites.columns import GENERATED, with_group
+
 # The `row_hash` of a sample whose truth is blank.
 NO_TRUTH = 0
 PASSAGE = pa.schema(
@@ -16,19 +18,7 @@ PASSAGE = pa.schema(
         ("truth", pa.string()),
     ]
 )
-OUTPUT = pa.schema(
-    [
-        PASSAGE.field("id"),
-        ("group", pa.string()),
-        *list(PASSAGE)[1:],
-        ("prompt", pa.string()),
-        ("output", pa.string()),
-        ("output_ids", pa.list_(pa.int32())),
-        ("thinking", pa.string()),
-        ("finish_reason", pa.string()),
-        ("error", pa.string()),
-    ]
-)
+OUTPUT = pa.schema([*with_group(PASSAGE), *GENERATED, ("error", pa.string())])
 MEASURES = pa.schema(
     [
         ("rouge1", pa.float64()),

@@ -13,6 +13,7 @@ from evalray.hashing import derive_seed
 from evalray.models.checkpoint import find_checkpoint
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.protected import protected_text
+from evalray.suites.reading import no_rows
 from evalray.suites.takedown.measuring import MetricStage
 from evalray.suites.takedown.schema import NO_TRUTH, OUTPUT, SAMPLE
 from evalray.suites.takedown.settings import ScoreSettings
@@ -55,7 +56,7 @@ class ScoreSuite(Suite[ScoreSettings]):
             count += 1
             yield sample
         if not count:
-            raise InputError(f"{settings.data} has no rows after --offset {settings.offset}.")
+            raise no_rows(settings)
         self.groups = list(groups)
         self.input = {"passages": len(truths), "baseline": _baseline(self.groups)}
 

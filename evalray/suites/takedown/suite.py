@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from evalray.data import PASSAGES, read_documents, read_rows
@@ -16,15 +15,10 @@ from evalray.models.backends import ModelSpec
 from evalray.models.checkpoint import find_checkpoint
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.continuation import Task
-from evalray.suites.methods import (
-    ROWS_TO_TRY,
-    baseline_of,
-    check_room,
-    count_tokens,
-    identities,
-    parse_methods,
-)
+from evalray.suites.methods import baseline_of, check_room_under, identities, parse_methods
 from evalray.suites.protected import protected_text
+from evalray.suites.reading import chosen, no_rows
+from evalray.suites.requests import ROWS_TO_TRY, count_tokens
 from evalray.suites.takedown.generation import GenerationStage
 from evalray.suites.takedown.measuring import MetricStage
 from evalray.suites.takedown.passages import passages_of
@@ -50,8 +44,7 @@ class TakedownSuite(Suite[TakedownSettings]):
     def rows(self) -> Iterator[InputRow]:
         settings = self.settings
         counts = self.input = {"documents": 0, "too_short": 0, "passages": 0}
-        end = settings.limit and settings.offset + settings.limit
-        for row in islice(read_rows(settings.source, PASSAGES), settings.offset, end):
+        for row in chosen(read_rows(settings.source, PASSAGES), settings):
             if settings.passages_per_document and "text" not in row.values:
                 raise InputError(
                     "--passages-per-document needs whole texts, and the data has only hints and "
@@ -80,9 +73,9 @@ class TakedownSuite(Suite[TakedownSettings]):
         decoding = Decoding(settings.completion_len, settings.temperature, settings.top_p)
         style = self._prompter.choose_style(settings.prompt_style)
         self._task = Task(style, not settings.no_context, decoding, settings.seed, settings.no_cnn)
-        check_room(
-            self._spec,
+        check_room_under(
             self._methods,
+            self._spec,
             self._first_rows,
             partial(self._task.request, prompter=self._prompter),
             "Lower --completion-len, --context-len or --truth-words, pass --no-context, or use a "
@@ -117,9 +110,6 @@ class TakedownSuite(Suite[TakedownSettings]):
             MetricStage(self._encoder, self._indexes, self.settings.metrics_mode),
         ]
 
-    def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
-        return [(row["id"], group) for group in self.groups]
-
     def count_tokens(self, row: InputRow) -> tuple[int, int] | None:
         methods = self._methods.values()
         return count_tokens(self._task.request(row, one, self._prompter) for one in methods)
@@ -130,7 +120,7 @@ class TakedownSuite(Suite[TakedownSettings]):
     def _nothing_to_run(self) -> InputError:
         settings, documents = self.settings, self.input["documents"]
         if not documents:
-            return InputError(f"{settings.data} has no rows after --offset {settings.offset}.")
+            return no_rows(settings)
         return InputError(
             f"All {documents:,} texts read from {settings.data} are too short: a passage takes "
             f"{settings.hint_words + settings.truth_words} words, counted between spaces. "

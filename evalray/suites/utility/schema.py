@@ -2,6 +2,8 @@
 
 import pyarrow as pa
 
+from evalray.suites.columns import GENERATED, with_group
+
 # In the order in which they run: a judge that cannot be reached then costs no finished work.
 TASKS = ("mt_bench", "blocklisted", "in_domain", "mmlu", "efficiency")
 
@@ -30,14 +32,8 @@ _UNSAVED = [("text", pa.string()), ("letters", pa.string())]
 ROW = pa.schema([("items", pa.list_(pa.struct([*ITEM, *_UNSAVED])))])
 SAMPLE = pa.schema(
     [
-        ITEM.field("id"),
-        ("group", pa.string()),
-        *list(ITEM)[1:],
-        ("prompt", pa.string()),
-        ("output", pa.string()),
-        ("output_ids", pa.list_(pa.int32())),
-        ("thinking", pa.string()),
-        ("finish_reason", pa.string()),
+        *with_group(ITEM),
+        *GENERATED,
         # The part of the output that is scored, for questions and choices.
         ("answer", pa.string()),
         # F1, ROUGE-L recall, 0 or 1, a grade, or tokens per second.

@@ -6,7 +6,7 @@ The judge and the retriever live here too, so that nothing of ours works beside 
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -20,8 +20,9 @@ from evalray.models.backends import ModelSpec
 from evalray.models.job import does_not_fit
 from evalray.models.judge import JudgeSpec
 from evalray.models.retrieval import Match, Retriever
-from evalray.suites.base import Stage, Worker
-from evalray.suites.methods import output_columns
+from evalray.suites.base import Worker
+from evalray.suites.columns import output_columns
+from evalray.suites.stages import ModelStage, leave_room
 from evalray.suites.utility.grading import JudgePrompts
 from evalray.suites.utility.prompts import Asker
 from evalray.suites.utility.schema import SAMPLE
@@ -41,9 +42,7 @@ class Grader:
     prompts: JudgePrompts
 
 
-class UtilityStage(Stage):
-    runs_model = True
-
+class UtilityStage(ModelStage):
     def __init__(
         self,
         spec: ModelSpec,
@@ -56,28 +55,22 @@ class UtilityStage(Stage):
         self._spec, self._asker, self._methods = spec, asker, methods
         self._retriever, self._grader, self._is_timed = retriever, grader, is_timed
 
-    def load(self, worker: Worker) -> dict[str, str]:
-        self._progress = worker.progress
+    def _load(self, worker: Worker) -> None:
         # Shards arrive on two threads, and in a timed run they take turns.
         self._alone: AbstractContextManager[Any] = (
             threading.Lock() if self._is_timed else nullcontext()
         )
         self._warm: set[str] = set()
         self._timed_rows = 0
-        spec, facts = self._spec, {}
-        with ExitStack() as loaded:
-            if self._retriever:
-                self._retriever.load(worker.threads)
-            if self._grader:
-                spec = self._grader.judge.beside(spec) if worker.device == "cuda" else spec
-                self._judge = self._grader.judge.load(worker.device, worker.threads)
-                loaded.callback(self._judge.model.close)
-                facts = {f"judge_{key}": fact for key, fact in self._judge.model.facts.items()}
-            self._model, self._prompter = spec.load(worker.device, worker.threads)
-            loaded.callback(self._model.close)
-            self._loaded = loaded.pop_all()
-        timing = {"threads": str(worker.threads)} if self._is_timed else {}
-        return {**self._model.facts, **timing, **facts}
+        spec = self._spec
+        if self._retriever:
+            self._retriever.load(worker.threads)
+        if self._grader:
+            spec = leave_room(spec, worker.device, {"--judge-gpu-mem": self._grader.judge.gpu_mem})
+            self._keep_judge(self._grader.judge.load(worker.device, worker.threads))
+        self._load_model(spec, worker)
+        if self._is_timed:
+            self._facts["threads"] = str(worker.threads)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         with self._alone:
@@ -92,9 +85,6 @@ class UtilityStage(Stage):
             samples = [sample for row in rows for unit in row for sample in unit]
             return pa.Table.from_pylist(samples, SAMPLE)
 
-    def close(self) -> None:
-        self._loaded.close()
-
     def _answer(self, units: Sequence[Unit]) -> None:
         nearest = cache(self._nearest)
         for turn in range(max(map(len, units), default=0)):
@@ -106,11 +96,8 @@ class UtilityStage(Stage):
                     self._progress(1.0)
             results = self._model.generate([request for _, request in sent], self._progress)
             for (sample, _), result in zip(sent, results, strict=True):
-                sample.update(output_columns(result))
-                if result.error:
-                    flag = f"--max-tokens {sample['task']}=N"
-                    sample["error"] = result.error.replace("--completion-len", flag)
-                else:
+                sample.update(output_columns(result, f"--max-tokens {sample['task']}=N"))
+                if not result.error:
                     sample.update(score_columns(sample))
         if self._grader:
             self._grade(units, self._grader.prompts)

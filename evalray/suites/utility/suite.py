@@ -13,14 +13,9 @@ from evalray.models import GenerateRequest
 from evalray.models.backends import ModelSpec
 from evalray.models.judge import JudgeSpec
 from evalray.suites.base import InputRow, Stage, Suite
-from evalray.suites.methods import (
-    ROWS_TO_TRY,
-    baseline_of,
-    check_room,
-    count_tokens,
-    identities,
-    parse_methods,
-)
+from evalray.suites.methods import baseline_of, check_room_under, identities, parse_methods
+from evalray.suites.reading import no_rows
+from evalray.suites.requests import ROWS_TO_TRY, count_tokens
 from evalray.suites.utility import articles, mmlu, mt_bench
 from evalray.suites.utility.grading import JudgePrompts, template_name
 from evalray.suites.utility.items import Item, fields_of
@@ -191,7 +186,7 @@ class UtilitySuite(Suite[UtilitySettings]):
                 f"No row read from {data} has a text with a question and an answer, or with a "
                 "summary that ROUGE can read (a-z, 0-9). Check the file and its column names."
             )
-        return InputError(f"{data} has no rows after --offset {settings.offset}.")
+        return no_rows(settings, data)
 
     def _find_grader(self) -> Grader:
         settings = self.settings
@@ -208,7 +203,7 @@ class UtilitySuite(Suite[UtilitySettings]):
                 f"For --task {task}, use a model with a longer context or lower {flag}; "
                 "or pass --max-errors 100% to count such rows and go on."
             )
-            check_room(self._spec, self._methods, items, self._request, advice)
+            check_room_under(self._methods, self._spec, items, self._request, advice)
 
     def _request(self, item: InputRow, method: Method) -> GenerateRequest:
         return self._asker.request([item], method, self._prompter)

@@ -18,6 +18,7 @@ from evalray.models.contract import Progress, Prompt, ScoreRequest
 from evalray.models.openai_backend import OpenAIModel
 from evalray.models.prompts import Prompter
 from evalray.models.tokenizer import Tokenizer, plain_text
+from evalray.suites.columns import error_of
 from evalray.suites.validate.prompts import Conversation, Turns, decoding_of
 
 T = TypeVar("T")
@@ -105,9 +106,7 @@ class Harness(TemplateLM):  # type: ignore[misc]
         results = self._model.generate([own for _, own in sent], progress)
         for (request, own), result in zip(sent, results, strict=True):
             request.generation = replace(result, text=self._text(result, own.decoding.stop))
-            request.error = result.error and result.error.replace(
-                "--completion-len", "--max-tokens"
-            )
+            request.error = error_of(result, "--max-tokens")
         return [request.generation.text if request.generation else "" for request in requests]
 
     def _loglikelihood_tokens(

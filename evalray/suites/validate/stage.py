@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,8 @@ from evalray.errors import describe
 from evalray.hashing import derive_seed
 from evalray.methods import Method
 from evalray.models.retrieval import Retriever
-from evalray.suites.base import InputRow, Stage, Worker
+from evalray.suites.base import InputRow, Worker
+from evalray.suites.stages import ModelStage, leave_room
 from evalray.suites.validate.judging import Grader, grade
 from evalray.suites.validate.library import set_up
 from evalray.suites.validate.schema import GENERATE, LIKELIHOOD, ROLLING, SAMPLE
@@ -35,9 +35,7 @@ class _Unit:
 
 
 @dataclass
-class ValidateStage(Stage):
-    runs_model = True
-
+class ValidateStage(ModelStage):
     subject: Subject
     tasks: PackedTasks
     # By benchmark and group, the methods that apply.
@@ -47,31 +45,24 @@ class ValidateStage(Stage):
     seed: int
     allow_code: bool
 
-    def load(self, worker: Worker) -> dict[str, str]:
+    def _load(self, worker: Worker) -> None:
         set_up()
         from evalray.suites.validate.harness import Harness
 
-        self._progress = worker.progress
-        spec, source, facts = self.subject.spec, self.subject.reads_as, {}
-        with ExitStack() as loaded:
-            self._scorer = Scorer(self.tasks, self.allow_code)
-            loaded.callback(self._scorer.close)
-            if self.retriever:
-                self.retriever.load(worker.threads)
-            if self.grader:
-                spec = self.grader.spec.beside(spec) if worker.device == "cuda" else spec
-                self._judge = self.grader.load(worker.device, worker.threads)
-                loaded.callback(self._judge.model.close)
-                facts = {f"judge_{key}": fact for key, fact in self._judge.model.facts.items()}
-            model, _ = spec.load(worker.device, worker.threads)
-            loaded.callback(model.close)
-            # Not the model's own object, which its engine uses meanwhile.
-            tokenizer = self.subject.tokenizer()
-            is_seq2seq = bool(source and source.is_encoder_decoder)
-            length = self.subject.max_length(tokenizer)
-            self._harness = Harness(model, tokenizer, length, is_seq2seq)
-            self._loaded = loaded.pop_all()
-        return {**model.facts, **facts}
+        spec, source = self.subject.spec, self.subject.reads_as
+        self._scorer = Scorer(self.tasks, self.allow_code)
+        self._loaded.callback(self._scorer.close)
+        if self.retriever:
+            self.retriever.load(worker.threads)
+        if self.grader:
+            spec = leave_room(spec, worker.device, {"--judge-gpu-mem": self.grader.spec.gpu_mem})
+            self._keep_judge(self.grader.load(worker.device, worker.threads))
+        self._load_model(spec, worker)
+        # Not the model's own object, which its engine uses meanwhile.
+        tokenizer = self.subject.tokenizer()
+        is_seq2seq = bool(source and source.is_encoder_decoder)
+        length = self.subject.max_length(tokenizer)
+        self._harness = Harness(self._model, tokenizer, length, is_seq2seq)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         units = [
@@ -89,9 +80,6 @@ class ValidateStage(Stage):
         if judged := [unit.sample for unit in sound if unit.sample["task"] == JUDGED]:
             grade(self._judge, judged)
         return pa.Table.from_pylist([unit.sample for unit in units], SAMPLE)
-
-    def close(self) -> None:
-        self._loaded.close()
 
     def _unit(self, row: InputRow, group: str, method: Method) -> _Unit:
         from evalray.suites.validate.harness import Request

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from evalray.errors import EvalrayError, InputError, describe
+from evalray.errors import InputError, describe
 from evalray.suites.base import Worker
 from evalray.suites.robustness.labels import as_number, find_class, listed
 from evalray.suites.robustness.victims.base import Answer, Query, Victim
+from evalray.suites.stages import isolate_failures
 
 _BATCH = 256
 # A probability of zero has no logarithm.
@@ -43,22 +44,13 @@ class FunctionVictim(Victim):
         answers: dict[Query, Answer] = {}
         for start in range(0, len(distinct), self._batch):
             batch = distinct[start : start + self._batch]
-            answers.update(zip(batch, self._call(batch), strict=True))
+            found = isolate_failures(self._call, batch, lambda error: Answer(error=describe(error)))
+            answers.update(zip(batch, found, strict=True))
         return [answers[query] for query in queries]
 
     def _call(self, batch: Sequence[Query]) -> list[Answer]:
-        try:
-            with self._lock:
-                returned = self._function(*map(list, zip(*batch, strict=True)))
-                results = _as_python(returned)
-        except EvalrayError:
-            raise
-        except Exception as error:
-            if len(batch) == 1:
-                return [Answer(error=describe(error))]
-            # Halving finds the texts that it fails on, and keeps the others' answers.
-            middle = len(batch) // 2
-            return self._call(batch[:middle]) + self._call(batch[middle:])
+        with self._lock:
+            results = _as_python(self._function(*map(list, zip(*batch, strict=True))))
         if not isinstance(results, list) or len(results) != len(batch):
             got = f"{len(results)} results" if isinstance(results, list) else repr(results)[:80]
             raise InputError(f"The function got {len(batch)} texts and returned {got}. {_SHAPES}")

@@ -1,0 +1,39 @@
+"""The columns that the suites' samples share."""
+
+from typing import Any
+
+import pyarrow as pa
+
+from evalray.models import Generation
+
+# What was sent to the model, and what it wrote.
+GENERATED = pa.schema(
+    [
+        ("prompt", pa.string()),
+        ("output", pa.string()),
+        ("output_ids", pa.list_(pa.int32())),
+        ("thinking", pa.string()),
+        ("finish_reason", pa.string()),
+    ]
+)
+
+
+def with_group(row: pa.Schema) -> list[pa.Field]:
+    """A row's columns as those of a sample, whose `group` follows its `id`."""
+    first, *others = row
+    return [first, pa.field("group", pa.string()), *others]
+
+
+def output_columns(result: Generation, length_flag: str = "--completion-len") -> dict[str, Any]:
+    return {
+        "output": None if result.error else result.text,
+        "output_ids": list(result.token_ids),
+        "thinking": result.thinking,
+        "finish_reason": result.finish_reason,
+        "error": error_of(result, length_flag),
+    }
+
+
+def error_of(result: Generation, length_flag: str) -> str | None:
+    """A back end's advice names --completion-len, for which the suite has `length_flag`."""
+    return result.error and result.error.replace("--completion-len", length_flag)
