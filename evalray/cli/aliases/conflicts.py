@@ -8,12 +8,11 @@ from typing import Any
 
 import click
 
+from evalray.cli.aliases.flags import Values
 from evalray.data.mrqa import subset_named
 from evalray.errors import InputError
 
 logger = logging.getLogger(__name__)
-
-Values = dict[str, Any]
 
 EPILOG = (
     "--config also reads the .conf files of the paper's code, with model_name, dataset and "

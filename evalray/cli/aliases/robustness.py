@@ -7,13 +7,12 @@ from typing import Any
 
 import click
 
+from evalray.cli.aliases.flags import Values, set_once
 from evalray.errors import InputError, did_you_mean
 from evalray.settings import flag_of
 from evalray.suites.robustness.settings import GRID
 
 logger = logging.getLogger(__name__)
-
-Values = dict[str, Any]
 
 EPILOG = (
     "RobTest's flags work too, as in --victim_model, --attacker and --dis_type. "
@@ -40,7 +39,6 @@ def their_options() -> Iterator[click.Option]:
 
 
 def translate(command: str, flags: Mapping[str, Any], saved: Mapping[str, Any]) -> Values:
-    """`flags` win over `saved`, which are a file's."""
     flags = {name.removeprefix(_PREFIX): value for name, value in flags.items()}
     values = {**_renamed(saved), **_renamed(flags)}
     if values.get("replay"):
@@ -75,8 +73,8 @@ def _renamed(given: Mapping[str, Any]) -> Values:
     if "dis_type" in values:
         values["dis_type"] = _SETTINGS[values["dis_type"]]
     for name, setting in _RENAMED.items():
-        if name in values and values.setdefault(setting, theirs := values.pop(name)) != theirs:
-            raise InputError(f"--{name} and {flag_of(setting)} set the same thing. Keep one.")
+        if name in values:
+            set_once(values, setting, values.pop(name), f"--{name}")
     if values.get("degree") in ("-1", "-1.0", ("-1",), ("-1.0",)):
         values["degree"] = GRID
     return values

@@ -7,13 +7,12 @@ from typing import Any
 
 import click
 
-from evalray.cli.aliases import memorization as cleanslate
+from evalray.cli.aliases.cleanslate import UPLOADS, warn_of_uploads, with_config
+from evalray.cli.aliases.flags import Values, set_once, split_flags
 from evalray.errors import InputError
 from evalray.settings import flag_of
 
 logger = logging.getLogger(__name__)
-
-Values = dict[str, Any]
 
 EPILOG = (
     "CleanSlate's flags and config.yaml work too, as in --dp-size and --batch-size auto, and "
@@ -21,12 +20,11 @@ EPILOG = (
 )
 
 _PREFIX = "theirs_"
-_NO_UPLOAD = "nothing is uploaded until `evalray export RUN --push-to-hub REPO`"
 
 
 def their_options() -> Iterator[click.Option]:
     yield click.Option([_PREFIX + "workers", "--dp-size", "--data-parallel"], hidden=True)
-    for name in ("hf_org", "push_suffix"):
+    for name in UPLOADS:
         yield click.Option([_PREFIX + name, flag_of(name)], hidden=True)
     switches = {name: [flag_of(name)] for name in ("push", "no_push", "skip_done")}
     switches["chat"] = ["--apply-chat-template", "--apply_chat_template"]
@@ -35,20 +33,17 @@ def their_options() -> Iterator[click.Option]:
 
 
 def translate(command: str, flags: Mapping[str, Any], saved: Mapping[str, Any]) -> Values:
-    """`flags` win over `saved`, which are a file's."""
-    ours = {name: value for name, value in flags.items() if not name.startswith(_PREFIX)}
-    theirs = {k.removeprefix(_PREFIX): v for k, v in flags.items() if k.startswith(_PREFIX)}
-    if "workers" in theirs and ours.setdefault("workers", theirs["workers"]) != theirs["workers"]:
-        raise InputError("--dp-size and --workers set the same thing. Keep one.")
+    ours, theirs = split_flags(flags, _PREFIX)
+    if "workers" in theirs:
+        set_once(ours, "workers", theirs["workers"], "--dp-size")
     if "chat" in theirs and ours.setdefault("prompt_style", "chat") != "chat":
         raise InputError("--apply-chat-template means --prompt-style chat. Keep one.")
-    for name in sorted(theirs.keys() & {"push", "hf_org", "push_suffix"}):
-        logger.warning("%s has no effect: %s.", flag_of(name), _NO_UPLOAD)
+    warn_of_uploads(theirs)
     # `eval` is about the windows of memorization, and `vllm` about a model that runs here.
     is_served = "base_url" in ours or "base_url" in saved
     unread = ("eval", "vllm") if is_served else ("eval",)
     sections = {name: value for name, value in saved.items() if name not in unread}
-    values = cleanslate.translate(command, ours, sections)
+    values = with_config(ours, sections)
     if str(values.get("batch_size")).startswith("auto"):
         del values["batch_size"]
     if is_served:
