@@ -3,8 +3,7 @@
 import os
 import platform
 import shutil
-import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +13,7 @@ from packaging.requirements import Requirement
 
 from evalray import __version__
 from evalray.errors import EvalrayError, describe
-from evalray.extras import install_command
+from evalray.extras import extra_command, install_command, requirements
 from evalray.files import cache_folder
 
 _EXTRAS = {
@@ -25,6 +24,7 @@ _EXTRAS = {
     "unlearn": "evalray unlearn",
     "vllm": "--backend vllm",
 }
+_START_AFRESH = "Install evalray again, into an empty environment."
 _SHOWN = ("torch", "transformers", "ray")
 # Enough for the demo's models.
 _LEAST_FREE = 2**30
@@ -50,23 +50,9 @@ def examine(address: str | None = None) -> Iterator[Check]:
         except EvalrayError as error:
             yield Check(topic, "problem", str(error))
         except Exception as error:
-            yield Check(topic, "problem", describe(error), install_command())
+            yield Check(topic, "problem", describe(error), _START_AFRESH)
     yield _folder("cache", cache_folder(), "EVALRAY_CACHE")
     yield from _models()
-
-
-def _requirements() -> dict[str, list[Requirement]]:
-    """By extra; the core's are under "". A Ray job runs from a folder, with nothing installed."""
-    project = Path(__file__).parent.parent / "pyproject.toml"
-    table = tomllib.loads(project.read_text())["project"] if project.exists() else {}
-    if table.get("name") == "evalray":
-        lines = {"": table["dependencies"], **table["optional-dependencies"]}
-        return {extra: list(map(Requirement, own)) for extra, own in lines.items()}
-    every = list(map(Requirement, metadata.requires("evalray") or ()))
-    return {"": [one for one in every if not one.marker]} | {
-        extra: [one for one in every if one.marker and one.marker.evaluate({"extra": extra})]
-        for extra in _EXTRAS
-    }
 
 
 def _version(package: str) -> str | None:
@@ -76,33 +62,38 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _gaps(requirements: list[Requirement]) -> tuple[list[str], list[str]]:
-    """The packages that are missing, and those whose version is wrong."""
-    found = [(one, _version(one.name)) for one in requirements]
-    return [one.name for one, version in found if not version], [
-        f"{one.name} is {version}, not {one.specifier}"
-        for one, version in found
-        if version and not one.specifier.contains(version, prereleases=True)
-    ]
+def _gaps(lines: list[str]) -> dict[str, str]:
+    """What is wrong, by the requirement that is not met."""
+    gaps = {}
+    for line in lines:
+        one = Requirement(line)
+        if not (version := _version(one.name)):
+            gaps[line] = f"{one.name} is missing"
+        elif not one.specifier.contains(version, prereleases=True):
+            gaps[line] = f"{one.name} is {version}, not {one.specifier}"
+    return gaps
+
+
+def _versions(names: Iterable[str]) -> str:
+    return ", ".join(f"{name} {_version(name)}" for name in names)
 
 
 def _packages() -> Iterator[Check]:
-    requirements = _requirements()
-    missing, wrong = _gaps(requirements[""])
-    if gaps := [*(f"{name} is missing" for name in missing), *wrong]:
-        yield Check("packages", "problem", "; ".join(gaps), install_command())
+    if gaps := _gaps(requirements()):
+        advice = f"Run {install_command(gaps)}."
+        yield Check("packages", "problem", "; ".join(gaps.values()), advice)
     else:
-        yield Check("packages", "ok", ", ".join(f"{name} {_version(name)}" for name in _SHOWN))
+        yield Check("packages", "ok", _versions(_SHOWN))
     for extra, use in _EXTRAS.items():
-        missing, wrong = _gaps(requirements[extra])
-        topic, advice = f"extra {extra}", install_command(extra)
-        if missing:
+        lines = requirements(extra)
+        names = [Requirement(line).name for line in lines]
+        topic, advice = f"extra {extra}", f"Run {extra_command(extra)}."
+        if missing := [name for name in names if not _version(name)]:
             yield Check(topic, "absent", f"`{use}` needs {', '.join(missing)}", advice)
-        elif wrong:
-            yield Check(topic, "problem", "; ".join(wrong), advice)
+        elif gaps := _gaps(lines):
+            yield Check(topic, "problem", "; ".join(gaps.values()), advice)
         else:
-            names = (f"{one.name} {_version(one.name)}" for one in requirements[extra])
-            yield Check(topic, "ok", ", ".join(names))
+            yield Check(topic, "ok", _versions(names))
 
 
 def _devices() -> Check:

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from evalray.errors import InputError
+from evalray.extras import extra_command
 from evalray.hashing import digest
 from evalray.models.checkpoint import Checkpoint, find_checkpoint
 from evalray.models.contract import Model
@@ -102,8 +103,7 @@ def _choose_backend(settings: ModelSettings, checkpoint: Checkpoint, device: Dev
 def require_vllm() -> None:
     if not find_spec("vllm"):
         raise InputError(
-            "--backend vllm needs vLLM. Install it with `pip install '.[vllm]'` in evalray's "
-            "folder, or use --backend torch."
+            f"--backend vllm needs vLLM. Run {extra_command('vllm')}, or use --backend torch."
         )
 
 

@@ -15,6 +15,7 @@ from evalray.blocklist.live import LiveBlocklist
 from evalray.blocklist.stores import UnknownDocument
 from evalray.data import Document
 from evalray.errors import InputError, did_you_mean
+from evalray.extras import extra_command
 from evalray.hashing import digest
 from evalray.methods import Method
 from evalray.metrics import lexical
@@ -128,7 +129,7 @@ class Service:
     async def selfcheck(self, body: SelfcheckRequest) -> dict[str, Any]:
         arrived, loop, checking = time.monotonic(), asyncio.get_running_loop(), self._selfchecking
         if checking is None:
-            message = "This server lacks spaCy. Install the extra: `pip install '.[selfcheck]'`."
+            message = f"This server lacks the extra 'selfcheck'. Run {extra_command('selfcheck')}."
             raise Refusal(501, message, "selfcheck_not_installed")
         name, scorer = self.method_named(body.model), checking.check(body)
         method, version = self.protection.methods[name], self.protection.status.version

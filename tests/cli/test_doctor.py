@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -42,7 +43,7 @@ def test_a_missing_extra_is_optional_and_comes_with_its_command(monkeypatch):
     pretend(monkeypatch, lm_eval=None)
     found = checks(exit_code=0)["extra validate"]
     assert found["state"] == "absent"
-    assert "pip install '.[validate]'" in found["advice"]
+    assert "pip install lm-eval==0.4.13 'sacrebleu>=" in found["advice"]
 
 
 def test_each_problem_is_named_with_its_way_out(monkeypatch, tmp_path):
@@ -52,7 +53,8 @@ def test_each_problem_is_named_with_its_way_out(monkeypatch, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         found = checks("--address", f"127.0.0.1:{closed.getsockname()[1]}", exit_code=1)
-    assert "scipy is missing; ray is 2.9.0, not" in found["packages"]["found"]
+    assert re.fullmatch(r"ray is 2.9.0, not \S+; scipy is missing", found["packages"]["found"])
+    assert re.search(r"pip install 'ray\[data,serve\]>=\S+ 'scipy>=", found["packages"]["advice"])
     assert "EVALRAY_CACHE" in found["cache"]["advice"]
     assert "Cannot join the Ray cluster" in found["cluster"]["found"]
 

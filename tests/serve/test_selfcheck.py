@@ -139,4 +139,4 @@ def test_a_server_without_the_extra_still_starts(basics, monkeypatch):
         response = post(server, READY)
 
     assert response.status_code == 501
-    assert ".[selfcheck]" in response.json()["error"]["message"]
+    assert "pip install 'sentencepiece" in response.json()["error"]["message"]

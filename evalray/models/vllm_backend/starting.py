@@ -7,6 +7,7 @@ from importlib import metadata
 from typing import Any
 
 from evalray.errors import EvalrayError, InputError, describe, did_you_mean
+from evalray.extras import extra_command
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.engine import Engine
 from evalray.models.precision import choose_dtype
@@ -96,7 +97,7 @@ def _check_installation(device: Device) -> str:
     if not version.startswith(_RELEASE):
         raise InputError(
             f"evalray needs vLLM {_RELEASE}x, and {version} is installed. Run "
-            "`pip install '.[vllm]'` in evalray's folder, or use --backend torch."
+            f"{extra_command('vllm')}, or use --backend torch."
         )
     if current_platform.device_type != device:
         raise InputError(
