@@ -162,9 +162,11 @@ def _work(suite: Suite[Any], shards: Shards, writer: RunWriter, bar: ProgressBar
 
 
 def _suite_name(settings: RunSettings) -> str:
-    for name, registration in SUITES.items():
-        if isinstance(settings, registration.settings):
-            return name
+    # The nearest class decides, since one suite's settings may extend another's.
+    for kind in type(settings).__mro__:
+        for name, registration in SUITES.items():
+            if kind is registration.settings:
+                return name
     raise InputError(f"{type(settings).__name__} is not a suite's settings. Use TakedownSettings.")
 
 

@@ -1,20 +1,37 @@
 import re
+from contextlib import suppress
 
+import click
 import pytest
 
+from evalray.cli import cli
+from evalray.methods import parse_method
+from evalray.report.gates import parse_gates
+from evalray.settings import Settings
+from evalray.suites import SUITES
+from evalray.suites.selfcheck.scorers import parse_scorer
 from scripts import make_reference
+from tests import manual
 from tests.conftest import ROOT
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+every_page = pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+WITH_SETTINGS = {*SUITES, "demo", "eval", "serve", "unlearn"}
 
 
-def prose(page):
-    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+class Parsed(Exception):
+    """Stops a command as soon as it has its settings."""
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", manual.prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings}
+
+
+def find_command(words):
+    command = cli
+    while isinstance(command, click.Group) and words and not words[0].startswith("-"):
+        command, words = command.commands[words[0]], words[1:]
+    return command, words
 
 
 def test_the_reference_is_current():
@@ -22,9 +39,9 @@ def test_the_reference_is_current():
     assert is_current, "run scripts/make_reference.py"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@every_page
 def test_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page)):
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", manual.prose(page)):
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
         assert target.exists(), link
@@ -34,3 +51,47 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in ROOT.glob("docs/*.md") if page.name not in readme] == []
+
+
+@pytest.fixture
+def stop_at_settings(monkeypatch, tmp_path):
+    parse = Settings.parse.__func__
+
+    def stop(kind, values):
+        raise Parsed(parse(kind, values))
+
+    monkeypatch.setattr(Settings, "parse", classmethod(stop))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "eval_data/mmlu").mkdir(parents=True)
+
+
+# The commands of extending.md name its files, and test_extending.py runs them.
+@pytest.mark.parametrize(
+    "words",
+    [
+        pytest.param(words, id=f"{page.stem}-{words[0]}")
+        for page in manual.PAGES
+        for words in manual.commands(page)
+        if page.name != "extending.md"
+    ],
+)
+def test_a_command_parses(words, stop_at_settings):
+    command, arguments = find_command(words)
+    with suppress(click.exceptions.Exit), command.make_context(words[0], arguments) as context:
+        parse_gates(context.params.get("fail_if") or ())
+        if words[0] in WITH_SETTINGS:
+            with pytest.raises(Parsed) as stopped:
+                command.invoke(context)
+            (settings,) = stopped.value.args
+            for name, parse in (("method", parse_method), ("scorer", parse_scorer)):
+                for spec in getattr(settings, name, ()):
+                    parse(spec)
+
+
+@every_page
+def test_a_command_in_a_sentence_exists_and_has_its_flags(page):
+    for words in manual.mentions(page) if page.name != "reference.md" else ():
+        command, arguments = find_command(words)
+        options = command.get_params(click.Context(command))
+        known = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
+        assert {word for word in arguments if re.match(r"--?[a-z]", word)} <= known, words

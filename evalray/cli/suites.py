@@ -27,7 +27,20 @@ DEMO = {
 
 
 def suite_command(name: str) -> click.Command:
-    return _command(name, name, {}, inspect.getdoc(SUITES[name].settings))
+    try:
+        return _command(name, name, {}, inspect.getdoc(SUITES[name].settings))
+    except InputError as error:
+        return _broken_command(name, error)
+
+
+def _broken_command(name: str, error: InputError) -> click.Command:
+    """Another package's suite that does not load must not stop the other commands."""
+
+    def refuse() -> None:
+        raise error
+
+    anything = {"ignore_unknown_options": True, "allow_extra_args": True}
+    return click.Command(name, anything, refuse, help=str(error))
 
 
 def eval_command() -> click.Command:

@@ -35,8 +35,14 @@ class Blueprint:
     keys: Keys
     # Pickled and not yet prepared, so that a replica needs neither a user's file nor our cache.
     methods: bytes = field(repr=False)
-    # None without the extra that /v1/selfcheck needs.
-    checker: Checker | None = None
+    # Pickled likewise, since a scorer may be the user's.
+    _checker: bytes = field(repr=False)
+
+    @property
+    def checker(self) -> Checker | None:
+        """None without the extra that /v1/selfcheck needs."""
+        checker: Checker | None = cloudpickle.loads(self._checker)
+        return checker
 
     @classmethod
     def check(cls, settings: ServeSettings, hardware: Hardware) -> "Blueprint":
@@ -62,7 +68,7 @@ class Blueprint:
         Protection(settings, methods, tokenizer).close()
         if keys.admin and not settings.blocklist:
             logger.warning("%s is set, but without --blocklist nothing can be added.", ADMIN_KEY)
-        return cls(settings, spec, encoder, pool, keys, unprepared, checker)
+        return cls(settings, spec, encoder, pool, keys, unprepared, cloudpickle.dumps(checker))
 
 
 def _find_checker(

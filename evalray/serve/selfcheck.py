@@ -17,7 +17,7 @@ from evalray.serve.replies import Reply
 from evalray.serve.selfcheck_schema import MOST_SENTENCES, SelfcheckRequest
 from evalray.serve.settings import ServeSettings
 from evalray.suites.selfcheck.checker import Checker, judge_sentences
-from evalray.suites.selfcheck.scorers import COUNTS, Compute, Passage, split_sentences
+from evalray.suites.selfcheck.scorers import COUNTS, Compute, Passage, kind_of, split_sentences
 from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, DEFAULT_TOKENS
 from evalray.suites.selfcheck.verdicts import NO_VERDICT, lacks_verdict
 
@@ -41,7 +41,7 @@ class Selfchecking:
         """Refuses what is beyond this server's limits. Returns the scorer's name."""
         name, offered = body.scorer or next(iter(self._scorers)), list(self._scorers)
         # A scorer's settings may name the operator's paths and hosts, so callers see only its kind.
-        kinds = [group.partition(":")[0] for group in offered]
+        kinds = list(map(kind_of, offered))
         if name not in offered and name not in kinds:
             message = (
                 f"There is no scorer '{name[:100]}'.{did_you_mean(name[:100], kinds)} "

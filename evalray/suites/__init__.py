@@ -1,10 +1,11 @@
-"""Suites say what to measure. A new one is a package here and a line in `SUITES`."""
+"""Suites say what to measure. A new one is a line in `SUITES`, or an entry point."""
 
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
-from evalray.errors import InputError, did_you_mean
+from evalray.errors import InputError, describe, did_you_mean
 
 if TYPE_CHECKING:
     from evalray.settings import RunSettings
@@ -12,31 +13,59 @@ if TYPE_CHECKING:
     from evalray.suites.base import Suite
     from evalray.suites.presentation import Presentation
 
+ENTRY_POINT_GROUP = "evalray.suites"
+
 
 @dataclass(frozen=True)
 class Registration:
-    """Each part is `module:Class` under this package, loaded only when it is needed."""
+    """Each part is `module:Class` under `package`, loaded only when it is needed."""
 
     settings_at: str
     suite_at: str
     analysis_at: str
     presentation_at: str
+    package: str = __name__
 
     @property
     def settings(self) -> "type[RunSettings]":
-        return _load(self.settings_at)
+        return self._load(self.settings_at)
 
     @property
     def suite(self) -> "type[Suite[Any]]":
-        return _load(self.suite_at)
+        return self._load(self.suite_at)
 
     @property
     def analysis(self) -> "type[Analysis]":
-        return _load(self.analysis_at)
+        return self._load(self.analysis_at)
 
     @property
     def presentation(self) -> "type[Presentation]":
-        return _load(self.presentation_at)
+        return self._load(self.presentation_at)
+
+    def _load(self, path: str) -> type[Any]:
+        module, _, name = path.partition(":")
+        try:
+            found: type[Any] = getattr(import_module(f".{module}", self.package), name)
+        except Exception as error:
+            if self.package == __name__:
+                raise
+            raise InputError(
+                f"Cannot load {name} from '{self.package}' ({describe(error)}). Mend or uninstall "
+                f"the package that lists it under the entry point {ENTRY_POINT_GROUP}."
+            ) from error
+        return found
+
+
+def installed_suites() -> dict[str, Registration]:
+    """Those of other packages. The module of `my-suite` has MySuiteSettings, and so on."""
+    found = {}
+    for point in entry_points(group=ENTRY_POINT_GROUP):
+        stem = point.name.title().replace("-", "").replace("_", "")
+        settings, suite, analysis, presentation = (
+            f":{stem}{part}" for part in ("Settings", "Suite", "Analysis", "Presentation")
+        )
+        found[point.name] = Registration(settings, suite, analysis, presentation, point.module)
+    return found
 
 
 SUITES = {
@@ -89,6 +118,7 @@ SUITES = {
         "robustness.presentation:RobustnessPresentation",
     ),
 }
+SUITES |= {name: own for name, own in installed_suites().items() if name not in SUITES}
 
 
 def find_suite(name: str) -> Registration:
@@ -98,9 +128,3 @@ def find_suite(name: str) -> Registration:
             f"This evalray has {', '.join(SUITES)}."
         )
     return SUITES[name]
-
-
-def _load(path: str) -> type[Any]:
-    module, _, name = path.partition(":")
-    found: type[Any] = getattr(import_module(f"{__name__}.{module}"), name)
-    return found

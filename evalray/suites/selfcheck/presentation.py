@@ -15,6 +15,7 @@ from evalray.suites.presentation import Chart, Finding, Marks, Presentation, Sam
 from evalray.suites.selfcheck.analysis import SelfcheckAnalysis
 from evalray.suites.selfcheck.finding import find_result
 from evalray.suites.selfcheck.labelled import TASKS
+from evalray.suites.selfcheck.scorers import kind_of
 from evalray.suites.selfcheck.shading import COLUMNS, Shading, shaded_answer
 
 _TEXTS = (
@@ -118,9 +119,7 @@ class SelfcheckPresentation(Presentation):
             )
         columns = ["scorer", "sentences", "mean score", "scale"]
         columns += ["threshold", "share flagged"] if read["thresholds"] else []
-        meanings = {
-            group.partition(":")[0]: one["meaning"] for group, one in read["scorers"].items()
-        }
+        meanings = {kind_of(group): one["meaning"] for group, one in read["scorers"].items()}
         caption = "Higher is more likely invented. 95% intervals are in brackets."
         caption += "".join(f" {name}: {meaning}" for name, meaning in meanings.items())
         return Table("Scores", caption, columns, rows)

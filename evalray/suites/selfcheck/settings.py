@@ -30,7 +30,7 @@ class ScorerSettings(Settings):
         default=(DEFAULT_SCORER,),
         min_length=1,
         description="How sentences are checked: ngram, bertscore, nli, mqag, prompt, probability "
-        "or semantic-entropy, as in nli:model=NAME.",
+        "or semantic-entropy, as in nli:model=NAME; or your own module:Class.",
     )
     threshold: Annotated[
         tuple[str, ...], BeforeValidator(_as_texts), Flag("[SCORER=]SCORE"), Role.LOCATION

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from evalray.errors import InputError
 from evalray.runs import RunFolder
 from evalray.runs.location import find_run
-from evalray.suites.selfcheck.scorers import Scorer
+from evalray.suites.selfcheck.scorers import Scorer, kind_of
 from evalray.suites.selfcheck.settings import ScorerSettings
 from evalray.suites.selfcheck.verdicts import depends_on_samples
 
@@ -56,7 +56,7 @@ def _parse(text: str, scorers: Mapping[str, Scorer]) -> tuple[str, float]:
             f"--threshold {text}: give a number, as in 0.5 or nli=0.5. "
             "The thresholds of a run come with --threshold-from RUN."
         )
-    named = [group for group in scorers if name in ("", group.partition(":")[0])]
+    named = [group for group in scorers if name in ("", kind_of(group))]
     if name not in scorers and len(named) != 1:
         raise InputError(
             f"--threshold {text} must name one scorer, since each has a scale of its own. "

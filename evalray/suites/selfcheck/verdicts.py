@@ -18,4 +18,5 @@ def depends_on_samples(identity: Mapping[str, Any]) -> bool:
     """The other scorers average over the samples. MQAG's Bayes rule grows surer with each."""
     if identity["scorer"] == "mqag":
         return bool(identity["method"] != "counting")
-    return identity["scorer"] in ("ngram", "semantic-entropy")
+    is_declared = bool(identity.get("depends_on_samples"))
+    return is_declared or identity["scorer"] in ("ngram", "semantic-entropy")

@@ -40,7 +40,7 @@ def find_dimension(
 def _find_own(
     spec: str, setting: Setting, options: DimensionSettings, corpus: Sequence[str]
 ) -> Dimension:
-    from evalray.suites.robustness.dimensions.own import code_of, find_own
+    from evalray.own_code import code_of, find_own
 
     kind = find_own(spec, "--dimension")
     if not (isinstance(kind, type) and issubclass(kind, Dimension)):

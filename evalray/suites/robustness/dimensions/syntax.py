@@ -6,9 +6,9 @@ from itertools import chain, islice
 from typing import Any
 
 from evalray.errors import InputError
+from evalray.own_code import code_of, find_own
 from evalray.suites.robustness.dimensions.base import Variant
 from evalray.suites.robustness.dimensions.clauses import COMMA, Sentence, pattern_rewrites
-from evalray.suites.robustness.dimensions.own import code_of, find_own
 from evalray.suites.robustness.dimensions.rewriting import RewriteDimension
 from evalray.suites.robustness.dimensions.tagging import check_tagger
 from evalray.suites.robustness.dimensions.toolbox import Toolbox

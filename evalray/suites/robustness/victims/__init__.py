@@ -9,8 +9,8 @@ from evalray.errors import InputError
 from evalray.models.backends import ModelSpec
 from evalray.models.checkpoint import Checkpoint, find_checkpoint
 from evalray.models.classifier import ClassifierSpec
+from evalray.own_code import code_of, find_own
 from evalray.settings import flag_of
-from evalray.suites.robustness.dimensions.own import code_of, find_own
 from evalray.suites.robustness.labels import as_number, classes_of_data, listed
 from evalray.suites.robustness.settings import RobustnessSettings
 from evalray.suites.robustness.victims.base import Victim

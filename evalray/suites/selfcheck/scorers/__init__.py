@@ -10,8 +10,9 @@ from evalray.suites.selfcheck.scorers.base import (
     Shelf,
     Tokens,
 )
+from evalray.suites.selfcheck.scorers.own import SentenceScorer
 from evalray.suites.selfcheck.scorers.sentences import require_spacy, split_sentences
-from evalray.suites.selfcheck.scorers.spec import SCORERS, parse_scorer
+from evalray.suites.selfcheck.scorers.spec import SCORERS, kind_of, parse_scorer
 from evalray.suites.selfcheck.scorers.tokens import TOP_LOGPROBS, tokens_of
 
 __all__ = [
@@ -23,8 +24,10 @@ __all__ = [
     "Passage",
     "Scorer",
     "Scores",
+    "SentenceScorer",
     "Shelf",
     "Tokens",
+    "kind_of",
     "parse_scorer",
     "require_spacy",
     "split_sentences",

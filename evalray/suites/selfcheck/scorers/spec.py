@@ -1,10 +1,13 @@
-"""`name:key=value,...` to a scorer."""
+"""`name:key=value,...` to a scorer, built-in or the user's."""
 
+import inspect
 from importlib import import_module
 
 from evalray.errors import InputError, did_you_mean
+from evalray.own_code import find_own, split_own
 from evalray.specs import build_from_spec
 from evalray.suites.selfcheck.scorers.base import Scorer
+from evalray.suites.selfcheck.scorers.own import SentenceScorer
 
 SCORERS = {
     "ngram": "ngram:NgramScorer",
@@ -18,14 +21,35 @@ SCORERS = {
 
 
 def parse_scorer(spec: str) -> Scorer:
-    """Reads no file and loads no library."""
+    """For a built-in scorer, reads no file and loads no library."""
     name, _, settings = spec.strip().partition(":")
-    if (name := name.replace("_", "-")) not in SCORERS:
+    found: type[Scorer]
+    if (name := name.replace("_", "-")) in SCORERS:
+        module, _, kind = SCORERS[name].partition(":")
+        found = getattr(import_module(f"{__package__}.{module}"), kind)
+    elif own := split_own(spec):
+        name, settings = own
+        found = _own_class(name)
+    else:
         raise InputError(
             f"--scorer {spec}: there is no scorer '{name}'.{did_you_mean(name, SCORERS)} "
-            f"Choose from {', '.join(SCORERS)}."
+            f"Choose from {', '.join(SCORERS)}, or name your own class as module:Class."
         )
-    module, _, kind = SCORERS[name].partition(":")
-    found: type[Scorer] = getattr(import_module(f"{__package__}.{module}"), kind)
     # Not the whole spec, since a mistyped address or setting may hold a secret.
     return build_from_spec(found, settings, f"--scorer {name}", "ngram:n=2")
+
+
+def kind_of(spec: str) -> str:
+    """The scorer's name or class, without its settings or the path of its file."""
+    own = split_own(spec)
+    return own[0].rpartition(":")[2] if own else spec.partition(":")[0]
+
+
+def _own_class(target: str) -> type[SentenceScorer]:
+    kind = find_own(target, "--scorer")
+    if isinstance(kind, type) and issubclass(kind, SentenceScorer) and not inspect.isabstract(kind):
+        return kind
+    raise InputError(
+        f"--scorer {target} must be a class that extends {__package__}.SentenceScorer and "
+        "defines score(passage)."
+    )
