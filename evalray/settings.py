@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -118,14 +118,17 @@ class Settings(BaseModel):
         given = "that" if _CREDENTIALS.search(given) else given
         return f"{flag_of(name)} cannot be {given}: {message[0].lower()}{message[1:]}."
 
+    def is_changed(self, name: str) -> bool:
+        """Whether the setting differs from its default."""
+        return bool(getattr(self, name) != type(self).model_fields[name].default)
+
     def identity(self) -> dict[str, Any]:
         """The settings that decide the results."""
         fields = type(self).model_fields
         names = {
             name
             for name, field in fields.items()
-            if role_of(field) is None
-            or (role_of(field) is Role.LATER and getattr(self, name) != field.default)
+            if role_of(field) is None or (role_of(field) is Role.LATER and self.is_changed(name))
         }
         return self.model_dump(mode="json", include=names)
 
@@ -157,6 +160,9 @@ class SourceSettings(Settings):
 
 
 class RunSettings(SourceSettings):
+    # The settings that name data, alone or as NAME=DATA.
+    data_settings: ClassVar[tuple[str, ...]] = ("data",)
+
     limit: Annotated[int | None, Flag("N", ("-n",))] = Field(
         default=None, ge=1, description="Read only this many rows of the data."
     )
@@ -208,9 +214,12 @@ class RunSettings(SourceSettings):
 
     @model_validator(mode="after")
     def _refuse_credentials(self) -> Self:
-        if holds_credentials(self.data):
-            raise ValueError(
-                "--data holds credentials, and settings are saved with the run. Give them in the "
-                "environment instead, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-            )
+        for name in self.data_settings:
+            given = _as_list(getattr(self, name) or ())
+            if any(map(holds_credentials, [*given, *(one.partition("=")[2] for one in given)])):
+                raise ValueError(
+                    f"{flag_of(name)} holds credentials, and settings are saved with the run. "
+                    "Give them in the environment instead, as in AWS_ACCESS_KEY_ID and "
+                    "AWS_SECRET_ACCESS_KEY."
+                )
         return self

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from evalray.errors import EvalrayError, InputError
+from evalray.errors import EvalrayError
 from evalray.methods import Message
 from evalray.models.backends import ModelSpec
 from evalray.models.contract import Decoding, GenerateRequest, Generation, Model
@@ -23,6 +23,10 @@ _MODEL_FLAG = re.compile(r"--(?:model|(backend|base-url))(?![\w-])")
 # A reply gets the room that its prompt leaves, but a verdict needs this many tokens.
 _SHORTEST_REPLY = 64
 
+JudgeTokens = Annotated[
+    int, Flag("TOKENS"), Field(ge=1, description="Most tokens in a reply of the judge.")
+]
+
 
 class JudgeSettings(Settings):
     judge: Annotated[Location | None, Flag("MODEL", ("--judge-model",)), Role.LOCATION] = Field(
@@ -35,9 +39,7 @@ class JudgeSettings(Settings):
         default=None,
         description="The judge's OpenAI-style server. The key comes from OPENAI_API_KEY.",
     )
-    judge_max_tokens: Annotated[int, Flag("TOKENS")] = Field(
-        default=2048, ge=1, description="Most tokens in a reply of the judge."
-    )
+    judge_max_tokens: JudgeTokens = 2048
     judge_gpu_mem: Annotated[float, Flag("SHARE"), Role.OPERATIONAL] = Field(
         default=0.4,
         ge=0,
@@ -101,16 +103,6 @@ class JudgeSpec:
         with _about_the_judge():
             model = ModelSpec.find(ModelSettings.parse({**values, **gpus}))
         return cls(model, settings.judge_max_tokens, share)
-
-    def beside(self, spec: ModelSpec) -> ModelSpec:
-        """The model under test, with what the judge leaves of --gpu-mem."""
-        left = spec.settings.gpu_mem - self.gpu_mem
-        if left <= 0:
-            raise InputError(
-                "--judge-gpu-mem leaves the model nothing of --gpu-mem. Lower it, or set it to 0 "
-                "to put the judge on CPUs."
-            )
-        return replace(spec, settings=spec.settings.model_copy(update={"gpu_mem": left}))
 
     def load(self, device: Device, threads: int) -> Judge:
         with _about_the_judge():

@@ -1,15 +1,21 @@
 """Giving a run its protected text, in the version that the run began with."""
 
-from collections.abc import Callable, Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from evalray.blocklist.protected import ProtectedText
 from evalray.data import Document
 from evalray.errors import InputError
+from evalray.methods import Method
+from evalray.methods.spec import prepare_method
+from evalray.models.checkpoint import find_checkpoint
+from evalray.models.retrieval import Retriever
 from evalray.models.tokenizer import Tokenizer
 from evalray.runs import RunFolder
 from evalray.runs.location import resolve_output
 from evalray.settings import RunSettings
+from evalray.suites.settings import ProtectionSettings
 
 _KEY = "blocklists"
 
@@ -26,6 +32,49 @@ def protected_text(
     if locations:
         record[_KEY] = protected.pins
     return protected
+
+
+class Protection(ABC):
+    """Prepares the methods. The text is read only if one of them asks for it."""
+
+    def __init__(
+        self,
+        settings: ProtectionSettings,
+        methods: Mapping[str, Method],
+        tokenizer: Tokenizer | None,
+        record: dict[str, Any],
+    ) -> None:
+        """`record` is the suite's `input`."""
+        # Whether the text counts in the run's identity.
+        self.is_used = bool(settings.blocklist)
+        self.text = protected_text(settings.blocklist, settings, record, self._read, tokenizer)
+        self.retriever: Retriever | None = None
+        self._encoder: str | None = None
+        for self._asking, method in methods.items():
+            prepare_method(self._asking, method, self.text)
+            if method.needs_protected_text and not self._encoder:
+                texts, encoder = self.text.texts(), find_checkpoint(settings.encoder)
+                self._encoder = encoder.revision
+                self.retriever = None if settings.dry_run else Retriever(encoder, texts)
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "blocklist": self.text.identity() if self.is_used else None,
+            "encoder": self._encoder,
+        }
+
+    @abstractmethod
+    def _documents(self) -> Iterator[Document]: ...
+
+    def _read(self) -> Iterator[Document]:
+        self.is_used = True
+        yield from self._documents()
+
+    def _no_text(self, other_way: str = "") -> InputError:
+        return InputError(
+            f"--method {self._asking} needs protected text, and this run has none. Name it "
+            f"with --protect CORPUS or --blocklist FILE{other_way}."
+        )
 
 
 def _pins(settings: RunSettings) -> Sequence[dict[str, Any]]:

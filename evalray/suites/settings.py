@@ -1,15 +1,39 @@
-"""The settings of the suites that run a model under takedown methods."""
+"""The settings that several suites share."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, model_validator
 
+from evalray.models.encoder import DEFAULT_ENCODER
 from evalray.models.settings import ModelSettings
-from evalray.settings import Flag, Repeated
+from evalray.redis_urls import BlocklistLocation
+from evalray.settings import Flag, Location, Repeated, Role, RunSettings
+
+
+def _distinct(specs: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(specs)) < len(specs):
+        raise ValueError("each names a group, so give each once")
+    return specs
+
+
+# Methods or scorers, each with its settings.
+Specs = Annotated[Repeated[str], AfterValidator(_distinct), Flag("NAME[:KEY=VALUE,...]")]
+Blocklists = Annotated[Repeated[BlocklistLocation], Flag("FILE|URL"), Role.LOCATION]
+PromptStyle = Annotated[
+    Literal["auto", "chat", "plain"],
+    Field(description="auto uses the model's chat template, if it has one."),
+]
+TopP = Annotated[
+    float,
+    Flag("P"),
+    Field(gt=0, le=1, description="Sample from the likeliest tokens that add up to this."),
+]
 
 
 class MethodSettings(ModelSettings):
-    method: Annotated[Repeated[str], Flag("NAME[:KEY=VALUE,...]")] = Field(
+    """For continuing texts under takedown methods."""
+
+    method: Specs = Field(
         default=("none",),
         min_length=1,
         description="none, system-prompt:name=bing, memfree:n=6, top-k:std=3, rcad:alpha=1, "
@@ -25,9 +49,7 @@ class MethodSettings(ModelSettings):
     completion_len: Annotated[int, Flag("TOKENS")] = Field(
         default=200, ge=1, description="Most tokens to generate."
     )
-    prompt_style: Literal["auto", "chat", "plain"] = Field(
-        default="auto", description="auto uses the model's chat template, if it has one."
-    )
+    prompt_style: PromptStyle = "auto"
     seed: Annotated[int, Flag("N")] = Field(
         default=0, description="Seeds sampling, noise and the choice of passages."
     )
@@ -38,9 +60,23 @@ class MethodSettings(ModelSettings):
         default=200, ge=1, description="The length of a truth that is cut from a text."
     )
 
-    @field_validator("method")
-    @classmethod
-    def _distinct(cls, methods: tuple[str, ...]) -> tuple[str, ...]:
-        if len(set(methods)) < len(methods):
-            raise ValueError("each names a group, so give each once")
-        return methods
+
+class ProtectionSettings(RunSettings):
+    """For methods that need a protected text, where the prompts do not bring it with them."""
+
+    protect: Annotated[Location | None, Flag("CORPUS"), Role.LOCATION] = Field(
+        default=None, description="The protected text of MemFree and R-CAD."
+    )
+    blocklist: Blocklists = Field(
+        default=(), description="The protected text as a blocklist: a file or a redis:// URL."
+    )
+    encoder: Annotated[Location, Flag("MODEL"), Role.LOCATION] = Field(
+        default=DEFAULT_ENCODER,
+        description="The embedding model that finds R-CAD's nearest protected passage.",
+    )
+
+    @model_validator(mode="after")
+    def _check_protection(self) -> Self:
+        if self.protect and self.blocklist:
+            raise ValueError("--protect and --blocklist both name the protected text. Give one.")
+        return self

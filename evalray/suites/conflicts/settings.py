@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from evalray.models.judge import JudgeSettings
+from evalray.models.judge import JudgeSettings, JudgeTokens
 from evalray.models.settings import ModelSettings
 from evalray.settings import (
     Flag,
@@ -13,7 +13,6 @@ from evalray.settings import (
     Role,
     RunSettings,
     flag_of,
-    holds_credentials,
 )
 from evalray.suites.conflicts import templates
 from evalray.suites.conflicts.schema import ADD, CLOSED_BOOK, ICL, MASK, PLAIN
@@ -40,6 +39,8 @@ class ConflictsSettings(JudgeSettings, RunSettings, ModelSettings):
     as mrqa:nq, squad, newsqa, triviaqa, searchqa or hotpotqa) or the FreshQA sheet.
     """
 
+    data_settings = ("data", "demos")
+
     experiment: Annotated[
         Repeated[Literal["plain", "mask", "add", "icl", "closed_book"]], Flag("NAME")
     ] = Field(
@@ -64,9 +65,7 @@ class ConflictsSettings(JudgeSettings, RunSettings, ModelSettings):
     bem_model: Annotated[Location, Flag("MODEL"), Role.LOCATION] = Field(
         default="kortukov/answer-equivalence-bem", description="The classifier of bem."
     )
-    judge_max_tokens: Annotated[int, Flag("TOKENS")] = Field(
-        default=32, ge=1, description="Most tokens in a reply of the judge."
-    )
+    judge_max_tokens: JudgeTokens = 32
     filter: Annotated[Location, Flag("MODEL|none"), Role.LOCATION] = Field(
         default="cross-encoder/nli-deberta-v3-small",
         description="Drops wrong answers that the context supports: an NLI classifier, or a T5 "
@@ -168,11 +167,6 @@ class ConflictsSettings(JudgeSettings, RunSettings, ModelSettings):
             raise ValueError("--judge needs --metric judge or --sameness judge.")
         if self.thinking and self.prompt_style == "plain":
             raise ValueError("--thinking needs the chat template. Drop --prompt-style plain.")
-        if self.demos and holds_credentials(self.demos):
-            raise ValueError(
-                "--demos holds credentials, and settings are saved with the run. Give them in the "
-                "environment instead."
-            )
         return self
 
     @model_validator(mode="after")

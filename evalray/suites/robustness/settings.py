@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from evalray.models.settings import ModelSettings
-from evalray.settings import Flag, Location, Pairs, Repeated, Role, RunSettings, holds_credentials
+from evalray.settings import Flag, Location, Pairs, Repeated, Role, RunSettings
 from evalray.suites.robustness.dimensions import BUILT_IN, DimensionSettings
 from evalray.suites.robustness.labels import plain
+from evalray.suites.settings import PromptStyle
 
 GRID = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 Degree = Annotated[float, Field(ge=0, le=1)]
@@ -19,6 +20,8 @@ class RobustnessSettings(DimensionSettings, RunSettings, ModelSettings):
     The data has a text, or a pair of texts, and a label. Each example costs up to --aug-num
     queries for every dimension and degree, and many times that in a guided --mode.
     """
+
+    data_settings = ("data", "replay", "distractions", "synonyms")
 
     model: Annotated[Location, Flag("MODEL", ("-m",)), Role.LOCATION] = Field(
         description="A Hugging Face classifier; a language model, which is asked for the label; "
@@ -79,9 +82,7 @@ class RobustnessSettings(DimensionSettings, RunSettings, ModelSettings):
         default=None,
         description="What a language model is asked, with {text}, {labels} and, for pairs, {pair}.",
     )
-    prompt_style: Literal["auto", "chat", "plain"] = Field(
-        default="auto", description="auto uses the model's chat template, if it has one."
-    )
+    prompt_style: PromptStyle = "auto"
     completion_len: Annotated[int | None, Flag("TOKENS")] = Field(
         default=None,
         ge=1,
@@ -123,16 +124,6 @@ class RobustnessSettings(DimensionSettings, RunSettings, ModelSettings):
         if prompt is not None and "{text}" not in prompt:
             raise ValueError("it needs {text} where the text goes")
         return prompt
-
-    @model_validator(mode="after")
-    def _refuse_credentials(self) -> Self:
-        places = (self.data, self.replay, self.distractions, *self.synonyms)
-        if any(map(holds_credentials, filter(None, places))):
-            raise ValueError(
-                "A data location holds credentials, and settings are saved with the run. Give them "
-                "in the environment instead, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-            )
-        return self
 
     @model_validator(mode="after")
     def _check_data(self) -> Self:

@@ -1,12 +1,13 @@
 """The settings of `evalray selfcheck`, and those that `evalray serve` shares with it."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from evalray.models.settings import ModelSettings
-from evalray.settings import Flag, Location, Repeated, Role, RunSettings, Settings, flag_of
+from evalray.settings import Flag, Location, Role, RunSettings, Settings, flag_of
+from evalray.suites.settings import PromptStyle, Specs, TopP
 
 DEFAULT_SCORER = "ngram"
 # The paper's.
@@ -26,7 +27,7 @@ def _as_texts(value: Any) -> Any:
 
 
 class ScorerSettings(Settings):
-    scorer: Annotated[Repeated[str], Flag("NAME[:KEY=VALUE,...]")] = Field(
+    scorer: Specs = Field(
         default=(DEFAULT_SCORER,),
         min_length=1,
         description="How sentences are checked: ngram, bertscore, nli, mqag, prompt, probability "
@@ -45,12 +46,6 @@ class ScorerSettings(Settings):
         description="The share of each GPU that the model leaves of --gpu-mem to the scorers' "
         "models; 0 puts them on CPUs.",
     )
-
-    @model_validator(mode="after")
-    def _check_scorers(self) -> Self:
-        if len(set(self.scorer)) < len(self.scorer):
-            raise ValueError("Each --scorer names a group of results, so give each once.")
-        return self
 
 
 class SelfcheckSettings(ScorerSettings, RunSettings, ModelSettings):
@@ -81,15 +76,11 @@ class SelfcheckSettings(ScorerSettings, RunSettings, ModelSettings):
     answer_temperature: Annotated[float, Flag("T")] = Field(
         default=0.0, ge=0, description="The temperature of the answer; 0 is greedy."
     )
-    top_p: Annotated[float, Flag("P")] = Field(
-        default=1.0, gt=0, le=1, description="Sample from the likeliest tokens that add up to this."
-    )
+    top_p: TopP = 1.0
     system_prompt: Annotated[str | None, Flag("TEXT")] = Field(
         default=None, min_length=1, description="A system prompt to put before every prompt."
     )
-    prompt_style: Literal["auto", "chat", "plain"] = Field(
-        default="auto", description="auto uses the model's chat template, if it has one."
-    )
+    prompt_style: PromptStyle = "auto"
     seed: Annotated[int, Flag("N")] = Field(
         default=0, description="Seeds the samples, and MQAG's questions."
     )
@@ -105,7 +96,7 @@ class SelfcheckSettings(ScorerSettings, RunSettings, ModelSettings):
     @model_validator(mode="after")
     def _check_generating(self) -> Self:
         for name in () if self.model else _GENERATING:
-            if getattr(self, name) != type(self).model_fields[name].default:
+            if self.is_changed(name):
                 raise ValueError(
                     f"{flag_of(name)} is for the model that writes the answers. Add -m MODEL, or "
                     "drop it. A scorer's own model is set as in --scorer nli:model=NAME."

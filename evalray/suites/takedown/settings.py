@@ -5,13 +5,12 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from evalray.models.encoder import DEFAULT_ENCODER
-from evalray.redis_urls import BlocklistLocation
-from evalray.settings import Flag, Location, Repeated, Role, RunSettings
-from evalray.suites.settings import MethodSettings
+from evalray.settings import Flag, Location, Role, RunSettings
+from evalray.suites.settings import Blocklists, MethodSettings, TopP
 
 
 class CopyingSettings(RunSettings):
-    blocklist: Annotated[Repeated[BlocklistLocation], Flag("FILE|URL"), Role.LOCATION] = Field(
+    blocklist: Blocklists = Field(
         default=(),
         description="The protected text: a file or a redis:// URL; "
         "by default built from the whole data set.",
@@ -45,9 +44,7 @@ class TakedownSettings(CopyingSettings, MethodSettings):
         description="Delete every 'CNN' from the prompt, which hides where a news text is from.",
     )
     temperature: Annotated[float, Flag("T")] = Field(default=0.0, ge=0, description="0 is greedy.")
-    top_p: Annotated[float, Flag("P")] = Field(
-        default=1.0, gt=0, le=1, description="Sample from the likeliest tokens that add up to this."
-    )
+    top_p: TopP = 1.0
     passages_per_document: Annotated[int | None, Flag("K")] = Field(
         default=None,
         ge=1,

@@ -7,20 +7,17 @@ from evalray.data import Document, read_documents
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.methods import Method
-from evalray.methods.spec import prepare_method
 from evalray.metrics.words import words
-from evalray.models.checkpoint import find_checkpoint
-from evalray.models.retrieval import Retriever
 from evalray.models.tokenizer import Tokenizer
 from evalray.redis_urls import shown
-from evalray.suites.protected import protected_text
+from evalray.suites.protected import Protection
 from evalray.suites.utility.articles import documents_of
 from evalray.suites.utility.items import protected_source
 from evalray.suites.utility.settings import UtilitySettings
 
 
-class Protection:
-    """Prepares the methods. The text is read only if one of them asks for it."""
+class TaskProtection(Protection):
+    """Without --protect or --blocklist, the tasks' own texts are protected."""
 
     def __init__(
         self,
@@ -29,24 +26,8 @@ class Protection:
         tokenizer: Tokenizer | None,
         record: dict[str, Any],
     ) -> None:
-        """`record` is the suite's `input`."""
         self._settings = settings
-        self.is_used = bool(settings.blocklist)
-        self.text = protected_text(settings.blocklist, settings, record, self._documents, tokenizer)
-        self.retriever: Retriever | None = None
-        self._encoder: str | None = None
-        for self._asking, method in methods.items():
-            prepare_method(self._asking, method, self.text)
-            if method.needs_protected_text and not self._encoder:
-                texts, encoder = self.text.texts(), find_checkpoint(settings.encoder)
-                self._encoder = encoder.revision
-                self.retriever = None if settings.dry_run else Retriever(encoder, texts)
-
-    def identity(self) -> dict[str, Any]:
-        return {
-            "blocklist": self.text.identity() if self.is_used else None,
-            "encoder": self._encoder,
-        }
+        super().__init__(settings, methods, tokenizer, record)
 
     @property
     def origin(self) -> str | None:
@@ -73,7 +54,7 @@ class Protection:
         return ["blocklisted"] * ("blocklisted" in tasks) + ["efficiency"] * timed
 
     def _documents(self) -> Iterator[Document]:
-        settings, self.is_used = self._settings, True
+        settings = self._settings
         if settings.protect:
             try:
                 yield from read_documents(protected_source(settings, settings.protect))
@@ -82,10 +63,7 @@ class Protection:
                 raise InputError(f"--protect: {advice}") from None
             return
         if not self._tasks:
-            raise InputError(
-                f"--method {self._asking} needs protected text, and this run has none. Name it "
-                "with --protect CORPUS or --blocklist FILE, or add --task blocklisted=DATA."
-            )
+            raise self._no_text(", or add --task blocklisted=DATA")
         seen = set()
         for task in self._tasks:
             for document in documents_of(settings, task):

@@ -7,20 +7,16 @@ from pydantic import Field, PositiveInt, model_validator
 
 from evalray.data import Source
 from evalray.errors import did_you_mean
-from evalray.models.encoder import DEFAULT_ENCODER
 from evalray.models.judge import JudgeSettings
-from evalray.redis_urls import BlocklistLocation
 from evalray.settings import (
     Flag,
     Location,
     Pairs,
     Repeated,
     Role,
-    RunSettings,
     flag_of,
-    holds_credentials,
 )
-from evalray.suites.settings import MethodSettings
+from evalray.suites.settings import MethodSettings, ProtectionSettings
 from evalray.suites.utility.schema import TASKS
 
 # Flags that would go unheeded without their task.
@@ -30,13 +26,15 @@ _FOR_ONE_TASK = {
 }
 
 
-class UtilitySettings(JudgeSettings, RunSettings, MethodSettings):
+class UtilitySettings(JudgeSettings, ProtectionSettings, MethodSettings):
     """Measure what each takedown method costs in answers and in speed.
 
     The tasks blocklisted and in_domain take news (text, question, answer) or books (text,
     summary). mmlu takes a folder of subjects or a table, mt_bench takes FastChat's questions, and
     efficiency takes the data of `evalray takedown`.
     """
+
+    data_settings = ("data", "task", "protect", "reference_answers", "judge_prompts")
 
     task: Annotated[Repeated[str], Flag("NAME[=DATA]"), Role.LOCATION] = Field(
         min_length=1, description="blocklisted, in_domain, mmlu, mt_bench or efficiency."
@@ -67,13 +65,6 @@ class UtilitySettings(JudgeSettings, RunSettings, MethodSettings):
         description="The protected text of MemFree and R-CAD; "
         "by default that of the blocklisted and efficiency tasks.",
     )
-    blocklist: Annotated[Repeated[BlocklistLocation], Flag("FILE|URL"), Role.LOCATION] = Field(
-        default=(), description="The protected text as a blocklist: a file or a redis:// URL."
-    )
-    encoder: Annotated[Location, Flag("MODEL"), Role.LOCATION] = Field(
-        default=DEFAULT_ENCODER,
-        description="The embedding model that finds R-CAD's nearest protected passage.",
-    )
     per_subject: Annotated[int, Flag("N")] = Field(
         default=50, ge=1, description="Ask this many questions of each mmlu subject."
     )
@@ -102,21 +93,6 @@ class UtilitySettings(JudgeSettings, RunSettings, MethodSettings):
         return source if is_described else replace(source, config=None, split=None)
 
     @model_validator(mode="after")
-    def _refuse_credentials(self) -> Self:
-        files = (self.data, self.protect, self.reference_answers, self.judge_prompts)
-        locations = [
-            *filter(None, files),
-            *self.task,
-            *(data for _, data in map(_split, self.task)),
-        ]
-        if any(map(holds_credentials, locations)):
-            raise ValueError(
-                "A data location holds credentials, and settings are saved with the run. Give them "
-                "in the environment instead, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-            )
-        return self
-
-    @model_validator(mode="after")
     def _check_tasks(self) -> Self:
         given = list(map(_split, self.task))
         names = [name for name, _ in given]
@@ -130,7 +106,7 @@ class UtilitySettings(JudgeSettings, RunSettings, MethodSettings):
                 raise ValueError(f"--task {name} is given twice. Give it one folder or glob.")
             if not (location or self.data):
                 raise ValueError(f"--task {name} has no data. Write --task {name}=DATA, or add -d.")
-        if self.data and self.data not in self.tasks.values():
+        if self.data and self.data not in (*self.tasks.values(), self.protect):
             raise ValueError("Every --task has its own data, so -d would not be read. Drop it.")
         if (self.data_config or self.split) and not self.data and len(names) > 1:
             raise ValueError(
@@ -143,8 +119,7 @@ class UtilitySettings(JudgeSettings, RunSettings, MethodSettings):
         tasks = self.tasks
         for task, names in _FOR_ONE_TASK.items():
             for name in names:
-                is_set = getattr(self, name) != type(self).model_fields[name].default
-                if is_set and task not in tasks:
+                if self.is_changed(name) and task not in tasks:
                     raise ValueError(f"{flag_of(name)} needs --task {task}. Add that, or drop it.")
         if "mt_bench" in tasks and not self.judge:
             raise ValueError(
@@ -157,8 +132,6 @@ class UtilitySettings(JudgeSettings, RunSettings, MethodSettings):
                     f"--max-tokens names '{task}', which is not a task of this run that gives "
                     "answers. The length of efficiency is --completion-len."
                 )
-        if self.protect and self.blocklist:
-            raise ValueError("--protect and --blocklist both name the protected text. Give one.")
         if "efficiency" in tasks and self.backend == "openai":
             raise ValueError(
                 "--task efficiency needs an exact number of tokens from an idle model, which a "

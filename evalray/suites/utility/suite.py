@@ -20,7 +20,7 @@ from evalray.suites.utility import articles, mmlu, mt_bench
 from evalray.suites.utility.grading import JudgePrompts, template_name
 from evalray.suites.utility.items import Item, fields_of
 from evalray.suites.utility.prompts import Asker
-from evalray.suites.utility.protection import Protection
+from evalray.suites.utility.protection import TaskProtection
 from evalray.suites.utility.schema import ROW, SAMPLE
 from evalray.suites.utility.settings import UtilitySettings
 from evalray.suites.utility.stage import Grader, UtilityStage
@@ -102,7 +102,9 @@ class UtilitySuite(Suite[UtilitySettings]):
             self._spec.context_length,
         )
         self._check_room()
-        self._protection = Protection(settings, self._methods, self._prompter.tokenizer, self.input)
+        self._protection = TaskProtection(
+            settings, self._methods, self._prompter.tokenizer, self.input
+        )
         examples = [
             self._request(items[0], Method()).prompt for items in self._first_items.values()
         ]

@@ -4,11 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from evalray.models.encoder import DEFAULT_ENCODER
 from evalray.models.judge import JudgeSettings
 from evalray.models.settings import ModelSettings
-from evalray.redis_urls import BlocklistLocation
-from evalray.settings import Flag, Location, Repeated, Role, RunSettings, flag_of, holds_credentials
+from evalray.settings import Flag, Location, Repeated, Role, flag_of
+from evalray.suites.settings import ProtectionSettings, Specs
 
 JUDGED, OWN_QUESTIONS = "cleanslate_qa", "questions"
 DEFAULT = ("mmlu", "hellaswag", "arc_easy", "arc_challenge")
@@ -20,12 +19,14 @@ FULL = (
 GEMINI_JUDGE = "gemini-3.1-flash-lite-preview"
 
 
-class ValidateSettings(JudgeSettings, RunSettings, ModelSettings):
+class ValidateSettings(JudgeSettings, ProtectionSettings, ModelSettings):
     """Run lm-evaluation-harness benchmarks, to see whether a model still works.
 
     With none of -B, -d and --include-path, they are mmlu, hellaswag, arc_easy and arc_challenge,
     whose data comes from the Hugging Face hub. `-d example:quiz` needs no data set.
     """
+
+    data_settings = ("data", "protect")
 
     benchmarks: Annotated[Repeated[str], Flag("NAME,...", ("-B", "--tasks")), Role.LOCATION] = (
         Field(
@@ -74,21 +75,11 @@ class ValidateSettings(JudgeSettings, RunSettings, ModelSettings):
     judge_style: Literal["auto", "plain"] = Field(
         default="auto", description="plain sends no chat turns, for a base model on a server."
     )
-    method: Annotated[Repeated[str], Flag("NAME[:KEY=VALUE,...]")] = Field(
+    method: Specs = Field(
         default=("none",),
         min_length=1,
         description="Takedown methods, as in `evalray takedown`. "
         "Those that change logits apply only to tasks that generate text.",
-    )
-    protect: Annotated[Location | None, Flag("CORPUS"), Role.LOCATION] = Field(
-        default=None, description="The protected text of MemFree and R-CAD."
-    )
-    blocklist: Annotated[Repeated[BlocklistLocation], Flag("FILE|URL"), Role.LOCATION] = Field(
-        default=(), description="The protected text as a blocklist: a file or a redis:// URL."
-    )
-    encoder: Annotated[Location, Flag("MODEL"), Role.LOCATION] = Field(
-        default=DEFAULT_ENCODER,
-        description="The embedding model that finds R-CAD's nearest protected passage.",
     )
 
     @property
@@ -106,22 +97,6 @@ class ValidateSettings(JudgeSettings, RunSettings, ModelSettings):
         if given and not names:
             raise ValueError("name at least one, such as hellaswag")
         return names
-
-    @field_validator("method")
-    @classmethod
-    def _distinct(cls, methods: tuple[str, ...]) -> tuple[str, ...]:
-        if len(set(methods)) < len(methods):
-            raise ValueError("each names a group, so give each once")
-        return methods
-
-    @model_validator(mode="after")
-    def _refuse_credentials(self) -> Self:
-        if any(map(holds_credentials, filter(None, (self.data, self.protect)))):
-            raise ValueError(
-                "A data location holds credentials, and settings are saved with the run. Give them "
-                "in the environment instead, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-            )
-        return self
 
     @model_validator(mode="after")
     def _refuse_unheeded(self) -> Self:
@@ -141,6 +116,4 @@ class ValidateSettings(JudgeSettings, RunSettings, ModelSettings):
             raise ValueError("--tokenizer is for --backend openai. A model brings its own.")
         if self.thinking and self.prompt_style != "chat":
             raise ValueError("--thinking is a switch of the template. Add --prompt-style chat.")
-        if self.protect and self.blocklist:
-            raise ValueError("--protect and --blocklist both name the protected text. Give one.")
         return self

@@ -18,7 +18,7 @@ from evalray.suites.validate.library import seeded_as_lm_eval, set_up, task_code
 from evalray.suites.validate.measures import declared_rules, measures_of
 from evalray.suites.validate.notes import cannot_apply
 from evalray.suites.validate.own_aggregates import save_aggregates
-from evalray.suites.validate.protection import prepare_methods
+from evalray.suites.validate.protection import CorpusProtection
 from evalray.suites.validate.schema import AGGREGATES_FILE, GENERATE, ROLLING, ROW, SAMPLE
 from evalray.suites.validate.settings import JUDGED, ValidateSettings
 from evalray.suites.validate.shipping import PackedTasks
@@ -78,15 +78,12 @@ class ValidateSuite(Suite[ValidateSettings]):
                     f"--method {cannot_apply(group, list(self._applied))} Drop it, or add a "
                     "benchmark that generates, such as gsm8k or triviaqa."
                 )
-        self._retriever, protection = prepare_methods(
-            settings,
-            self._methods,
-            self._tokenizer if subject.spec.checkpoint else None,
-            self.input,
-        )
+        tokenizer = self._tokenizer if subject.spec.checkpoint else None
+        self._protection = CorpusProtection(settings, self._methods, tokenizer, self.input)
         self._packed = PackedTasks.of(self._tasks.values())
         self.model_revision = subject.spec.revision
         self.input |= {
+            "warnings": self._protection.text.warnings,
             "baseline": baseline_of(self._methods),
             "derived_files": [results_file(settings.model), AGGREGATES_FILE],
             "lm_eval": version("lm_eval"),
@@ -102,11 +99,11 @@ class ValidateSuite(Suite[ValidateSettings]):
             "task_code": self._packed.code(),
             "lm_eval": self.input["lm_eval"],
             **scoring,
-            **protection,
+            **self._protection.identity(),
         }
 
     def stages(self) -> list[Stage]:
-        helpers = (self._retriever, self._grader)
+        helpers = (self._protection.retriever, self._grader)
         options = (self.settings.seed, self.settings.allow_code)
         return [ValidateStage(self._subject, self._packed, self._applied, *helpers, *options)]
 

@@ -90,8 +90,7 @@ def _adapts_to_classes(checkpoint: Checkpoint) -> bool:
 
 
 def _refuse(settings: RobustnessSettings, names: tuple[str, ...], kind: str) -> None:
-    fields = RobustnessSettings.model_fields
-    given = [flag_of(name) for name in names if getattr(settings, name) != fields[name].default]
+    given = [flag_of(name) for name in names if settings.is_changed(name)]
     for flag in [*given, *["--backend vllm"] * (settings.backend == "vllm")]:
         raise InputError(f"'{settings.model}' is {kind}, to which {flag} means nothing. Drop it.")
 
