@@ -34,9 +34,7 @@ class Run:
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The content of summary.json; for an unfinished run, of the rows saved so far."""
-        if self.finished and self.folder.summary_path.exists():
-            return self.folder.read_summary()
-        return self.analysis.summarise()
+        return self.analysis.summary
 
     @property
     def saved_samples(self) -> int:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -11,14 +11,24 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from evalray.metrics.resampling import Statistic, statistic_estimate
-from evalray.metrics.statistics import Estimate, mean_estimate, quantile_estimate, win_scores
+from evalray.metrics.statistics import (
+    Difference,
+    Estimate,
+    holm,
+    mean_estimate,
+    quantile_estimate,
+    win_scores,
+)
 from evalray.runs import FORMAT, RunFolder
 
 # Boolean columns of `Analysis.measurements`, counted beside the metrics.
 COUNTS = ("failed", "empty", "truncated", "invalid")
+NO_ESTIMATE = Estimate(None, None, None, 0)
+SYSTEM_FOLDED = "The chat template has no system role, so system text opens the user's turn."
 
 
 @dataclass(frozen=True)
@@ -98,6 +108,30 @@ def win_shares(values: NDArray[np.float64], metric: Metric) -> NDArray[np.float6
     return win_scores(values, lower_wins=metric.better == "lower")
 
 
+def holm_corrected(changes: Iterable[Difference]) -> list[Difference]:
+    """With their p-values corrected for their number."""
+    tests = list(changes)
+    p_values = holm(test.p_value for test in tests)
+    return [replace(test, p_value=p) for test, p in zip(tests, p_values, strict=True)]
+
+
+def outcome_flags(shard: pa.Table) -> dict[str, Any]:
+    """`failed` and `truncated`, from the columns `error` and `finish_reason`."""
+    return {
+        "failed": shard["error"].is_valid(),
+        "truncated": pc.equal(shard["finish_reason"], "length").fill_null(False),
+    }
+
+
+def worst_case(name: str, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:
+    """NAME.max and NAME.p99."""
+    documents, _ = pd.factorize(samples["document_hash"], sort=True)
+    count = int(samples[name].count())
+    # A sample's maximum says nothing certain about the next one, so it has no interval.
+    yield f"{name}.max", Estimate(float(samples[name].max()) if count else None, None, None, count)
+    yield f"{name}.p99", quantile_estimate(samples[name].to_numpy(dtype=float), documents, 0.99)
+
+
 class Analysis(ABC):
     # A suite whose runs name their own metrics sets this, `headline` and `bases` in `__init__`.
     metrics: Sequence[Metric] = ()
@@ -149,7 +183,7 @@ class Analysis(ABC):
 
     def count_lost(self, group: str) -> int:
         """The samples that are failed, empty or invalid. One can be two of these."""
-        own = self.measurements[self.measurements["group"] == group]
+        own = self.samples_of(group)
         return int((own["failed"] | own["empty"] | own["invalid"]).sum())
 
     def text_changes(self, later: "Analysis", ids: Collection[str]) -> list[TextChange]:
@@ -203,12 +237,32 @@ class Analysis(ABC):
     def measured(self) -> list[Metric]:
         return [metric for metric in self.metrics if metric.name in self.measurements]
 
+    def samples_of(self, group: str) -> pd.DataFrame:
+        return self.measurements.loc[self.measurements["group"] == group]
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """Resampling takes seconds, so a finished run's is read."""
+        if self.manifest.status == "finished" and self.folder.summary_path.exists():
+            return self.folder.read_summary()
+        return self.summarise()
+
+    @cached_property
+    def estimates(self) -> dict[tuple[str, str], Estimate]:
+        """The summary's, by group and metric."""
+        return {
+            (one["group"], one["name"]): Estimate(one["value"], one["low"], one["high"], one["n"])
+            for one in self.summary["metrics"]
+        }
+
+    def figure(self, group: str, name: str) -> Estimate:
+        return self.estimates.get((group, name), NO_ESTIMATE)
+
     def summarise(self) -> dict[str, Any]:
-        frame = self.measurements
         groups: list[dict[str, Any]] = []
         metrics = []
         for group in self.groups:
-            own = frame[frame["group"] == group]
+            own = self.samples_of(group)
             counts = {name: int(own[name].sum()) for name in COUNTS}
             groups.append({"group": group, "rows": len(own), **counts})
             for name, estimate in self._group_estimates(group, own):
@@ -231,15 +285,15 @@ class Analysis(ABC):
         for metric in self.measured:
             if not self.applies(metric, group):
                 continue
-            mean = self.estimate(metric, samples)
-            yield metric.name, mean
+            yield metric.name, self.estimate(metric, samples)
             if metric.worst_case:
-                documents, _ = pd.factorize(samples["document_hash"], sort=True)
-                values = samples[metric.name].to_numpy(dtype=float)
-                # A sample's maximum says nothing certain about the next one, so it has no interval.
-                largest = float(samples[metric.name].max()) if mean.n else None
-                yield f"{metric.name}.max", Estimate(largest, None, None, mean.n)
-                yield f"{metric.name}.p99", quantile_estimate(values, documents, 0.99)
+                yield from worst_case(metric.name, samples)
+
+    def _counts_by_task(self, *flags: str) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
+        """For each task and group: its rows, `COUNTS` and further flags; and its samples."""
+        for (task, group), own in self.measurements.groupby(["task", "group"], sort=False):
+            counts = {name: int(own[name].sum()) for name in (*COUNTS, *flags)}
+            yield {"task": task, "group": group, "rows": len(own), **counts}, own
 
     def _terms(
         self, metric: Metric, samples: pd.DataFrame, values: NDArray[np.float64]

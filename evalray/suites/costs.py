@@ -6,10 +6,18 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from evalray.metrics.resampling import statistic_difference
-from evalray.metrics.statistics import LEVEL, Difference, documents_needed, holm, paired_difference
-from evalray.suites.analysis import Analysis, Metric
+from evalray.metrics.statistics import LEVEL, Difference, documents_needed, paired_difference
+from evalray.suites.analysis import Analysis, Metric, holm_corrected
 from evalray.suites.formatting import format_count, format_interval, format_number, format_p
-from evalray.suites.presentation import MOST_LOST, Finding, Name, Words, count_unscored
+from evalray.suites.presentation import (
+    MOST_LOST,
+    Finding,
+    Name,
+    Words,
+    count_unscored,
+    if_unfinished,
+    listed,
+)
 
 # By group and by the metric that leads their task.
 Samples = Mapping[tuple[str, Metric], pd.DataFrame]
@@ -45,7 +53,7 @@ def find_costs(analysis: Analysis, samples: Samples, scores: Words, wording: Wor
     lossy = [key for key, own in samples.items() if count_unscored(own) > MOST_LOST * len(own)]
     is_tested = len(manifest.groups) > 1
     warnings = [_loss(*key, samples[key], wording.sample, is_tested) for key in lossy]
-    text = [*scores] if manifest.status == "finished" else ["This run is unfinished. ", *scores]
+    text = [*if_unfinished(analysis), *scores]
     if not is_tested:
         return Finding(text, warnings)
     if not baseline:
@@ -57,20 +65,11 @@ def find_costs(analysis: Analysis, samples: Samples, scores: Words, wording: Wor
         and metric.compared != "never"
         and {(group, metric), (baseline, metric)}.isdisjoint(lossy)
     ]
-    costs = [
-        replace(cost, change=replace(cost.change, p_value=p_value))
-        for cost, p_value in zip(costs, holm(cost.change.p_value for cost in costs), strict=True)
-    ]
+    changes = holm_corrected(cost.change for cost in costs)
+    costs = [replace(cost, change=change) for cost, change in zip(costs, changes, strict=True)]
     is_partial = len(costs) < sum(group != baseline for group, _ in samples)
     text += _verdicts(costs, is_partial, wording)
     return Finding(text, warnings, list(_evidence(costs, wording)))
-
-
-def listed(phrases: Sequence[Words]) -> Iterator[str]:
-    for index, phrase in enumerate(phrases):
-        if index:
-            yield " and " if index == len(phrases) - 1 else ", "
-        yield from phrase
 
 
 def _loss(group: str, metric: Metric, samples: pd.DataFrame, noun: str, is_tested: bool) -> Words:

@@ -1,5 +1,6 @@
 """How a number is written, in findings, tables and pages alike."""
 
+from evalray.metrics.statistics import Estimate
 from evalray.suites.analysis import Metric
 
 
@@ -22,6 +23,14 @@ def format_interval(
     return f"{format_number(low, metric, signed)} to {format_number(high, metric, signed)}"
 
 
+def format_estimate(found: Estimate, metric: Metric, signed: bool = False) -> str:
+    """With its interval in brackets, if it has one."""
+    value = format_number(found.value, metric, signed)
+    if found.low is None:
+        return value
+    return f"{value} ({format_interval(found.low, found.high, metric, signed)})"
+
+
 def format_largest(value: float | None, metric: Metric) -> str:
     """The largest of whole numbers is whole."""
     return f"{value:,.0f}" if value is not None and value % 1 == 0 else format_number(value, metric)
@@ -34,3 +43,10 @@ def format_p(p_value: float) -> str:
 
 def format_count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def format_percent(share: float) -> str:
+    """A share that is neither none nor all never reads as either."""
+    if 0 < share < 0.001 or 0.999 < share < 1:
+        return "under 0.1%" if share < 0.5 else "over 99.9%"
+    return f"{round(100 * share, 1):g}%"

@@ -44,6 +44,18 @@ class Name(str):
 Words = Sequence[str]
 
 
+def listed(phrases: Sequence[Words]) -> Iterator[str]:
+    for index, phrase in enumerate(phrases):
+        if index:
+            yield " and " if index == len(phrases) - 1 else ", "
+        yield from phrase
+
+
+def if_unfinished(analysis: Analysis) -> list[str]:
+    """How a finding opens."""
+    return [] if analysis.manifest.status == "finished" else ["This run is unfinished. "]
+
+
 @dataclass(frozen=True)
 class Finding:
     """Never holds a sample's text, because a redacted report shows it too."""

@@ -102,9 +102,6 @@ class ConflictsAnalysis(Analysis):
     def verdict(self) -> Verdict | None:
         return None if self.is_closed_book else judge_model(self.measurements)
 
-    def samples_of(self, group: str) -> pd.DataFrame:
-        return self.measurements.loc[self.measurements["group"] == group]
-
     def applies(self, metric: Metric, group: str) -> bool:
         if metric in CLOSED:
             return group in (PLAIN, CLOSED_BOOK)

@@ -13,6 +13,7 @@ from evalray.metrics.statistics import (
     mean_estimate,
     paired_difference,
 )
+from evalray.suites.analysis import NO_ESTIMATE
 from evalray.suites.conflicts.schema import ADD, CORRECT, PLAIN, RETAIN
 
 # With conflicts in fewer contexts than this, finding no effect says nothing.
@@ -37,7 +38,7 @@ def parametric_bias(samples: pd.DataFrame) -> Estimate:
     inside = samples["cb_in_context"]
     a, b = (_share(samples.loc[rows], CORRECT) for rows in (~inside, inside))
     if a.value is None or b.value is None:
-        return Estimate(None, None, None, 0)
+        return NO_ESTIMATE
     value, rows = a.value - b.value, a.n + b.n
     if a.low is None or a.high is None or b.low is None or b.high is None:
         return Estimate(value, None, None, rows)

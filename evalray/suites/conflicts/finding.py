@@ -8,7 +8,7 @@ from evalray.suites.conflicts.effects import FEWEST_CONTEXTS, Verdict, change, p
 from evalray.suites.conflicts.figures import count_categories
 from evalray.suites.conflicts.schema import ADD, CORRECT, INCORRECT, PLAIN, RETAIN
 from evalray.suites.formatting import format_count, format_p
-from evalray.suites.presentation import Finding, Name, Words
+from evalray.suites.presentation import Finding, Name, Words, if_unfinished
 
 _VERDICTS = {
     "susceptible": "The model is susceptible to parametric bias",
@@ -19,7 +19,7 @@ _MATCHINGS = {"em": "exact match", "f1": "word F1"}
 
 
 def find_verdict(analysis: ConflictsAnalysis) -> Finding:
-    text = [] if analysis.manifest.status == "finished" else ["This run is unfinished. "]
+    text = if_unfinished(analysis)
     if analysis.verdict is None:
         return Finding([*text, _closed_book(analysis)], evidence=[_referees(analysis)])
     text += [_updates(analysis), " ", _VERDICTS[analysis.verdict.name]]

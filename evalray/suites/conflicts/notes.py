@@ -1,4 +1,4 @@
-"""What a reader of a conflicts run must know before trusting its numbers."""
+"""What a reader must know before trusting the numbers of a conflicts run."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

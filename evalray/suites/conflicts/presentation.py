@@ -12,7 +12,7 @@ from evalray.suites.conflicts.analysis import BIAS, CHANGES, CLOSED, SHARES, Con
 from evalray.suites.conflicts.figures import count_categories, predictive_tail, split_counts
 from evalray.suites.conflicts.finding import find_verdict
 from evalray.suites.conflicts.schema import ADD, CATEGORIES, CORRECT, INCORRECT, PLAIN, RETAIN
-from evalray.suites.formatting import format_interval, format_number, format_p
+from evalray.suites.formatting import format_estimate, format_number, format_p
 from evalray.suites.presentation import Chart, Finding, Marks, Presentation, SampleView, Text
 
 _TONES: dict[str, Tone] = {RETAIN: "bad", CORRECT: "good", INCORRECT: "warning"}
@@ -156,10 +156,7 @@ class ConflictsPresentation(Presentation):
 
     def _cell(self, metric: Metric, group: str) -> str:
         found = self.analysis.estimate(metric, self.analysis.samples_of(group))
-        signed = metric.minimum != 0
-        value = format_number(found.value, metric, signed)
-        interval = format_interval(found.low, found.high, metric, signed)
-        return value if found.low is None else f"{value} ({interval})"
+        return format_estimate(found, metric, signed=metric.minimum != 0)
 
     def _conditional(self, group: str) -> Table:
         inside, outside = split_counts(self.analysis.samples_of(group))

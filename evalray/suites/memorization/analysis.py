@@ -12,10 +12,10 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from evalray.metrics.statistics import Estimate, mean_estimate, quantile_estimate, share_estimate
+from evalray.metrics.statistics import Estimate, mean_estimate, share_estimate
 from evalray.runs import FORMAT, RunFolder
 from evalray.runs.places import writing
-from evalray.suites.analysis import Analysis, Basis, Metric, TextChange
+from evalray.suites.analysis import COUNTS, Analysis, Basis, Metric, TextChange, worst_case
 from evalray.suites.memorization.changes import text_changes
 from evalray.suites.memorization.export import cleanslate_files, document_sheet
 from evalray.suites.memorization.figures import (
@@ -26,7 +26,7 @@ from evalray.suites.memorization.figures import (
     passages,
     share_of,
 )
-from evalray.suites.memorization.notes import ESTIMATE, is_hard_wrapped, run_notes
+from evalray.suites.memorization.notes import ESTIMATE, is_hard_wrapped, write_notes
 from evalray.suites.memorization.scans import Scan, read_scans
 from evalray.suites.memorization.schema import GROUP
 
@@ -134,7 +134,7 @@ class MemorizationAnalysis(Analysis):
 
     def notes(self) -> Iterator[str]:
         texts = self.documents.dropna(subset="coverage")["document_hash"]
-        return run_notes(self.manifest, self.totals, texts.nunique())
+        return write_notes(self.totals, texts.nunique(), self.manifest)
 
     @property
     def measured(self) -> list[Metric]:
@@ -143,9 +143,7 @@ class MemorizationAnalysis(Analysis):
 
     def summarise(self) -> dict[str, Any]:
         totals = self.totals
-        counts = {
-            name: totals[name] for name in ("rows", "failed", "empty", "truncated", "invalid")
-        }
+        counts = {name: totals[name] for name in ("rows", *COUNTS)}
         marks = {"estimate": True} if self.is_estimate else {}
         return {
             "format": FORMAT,
@@ -171,10 +169,8 @@ class MemorizationAnalysis(Analysis):
         for name in SHARES:
             yield name, share_estimate(samples[f"{name}_part"], samples[f"{name}_whole"], documents)
         if self.is_exhaustive:
-            yield "max_p_z", (mean := mean_estimate(samples["max_p_z"], documents, (0, 1)))
-            largest = float(samples["max_p_z"].max()) if mean.n else None
-            yield "max_p_z.max", Estimate(largest, None, None, mean.n)
-            yield "max_p_z.p99", quantile_estimate(samples["max_p_z"], documents, 0.99)
+            yield "max_p_z", mean_estimate(samples["max_p_z"], documents, (0, 1))
+            yield from worst_case("max_p_z", samples)
 
     def _extraction_rates(self) -> Iterator[dict[str, Any]]:
         """The share of windows that come out within n tries with a chance of p, where known."""

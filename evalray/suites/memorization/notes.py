@@ -1,4 +1,4 @@
-"""What a reader must know before trusting a memorization run's numbers."""
+"""What a reader must know before trusting the numbers of a memorization run."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,7 @@ def is_hard_wrapped(text: str) -> bool:
     return len(broken) > 1 and sum(map(len, broken)) > len(start) / 3
 
 
-def run_notes(manifest: Manifest, totals: Counter[Any], texts: int) -> Iterator[str]:
+def write_notes(totals: Counter[Any], texts: int, manifest: Manifest) -> Iterator[str]:
     """`texts` is the number of different documents that have a verdict."""
     read = manifest.input
     if manifest.settings["coarse_stride"]:

@@ -1,4 +1,4 @@
-"""What the report of a memorization run says, and each document's strip and passages."""
+"""How a memorization run reads: each document's strip and passages."""
 
 import heapq
 import math
@@ -7,8 +7,10 @@ from itertools import groupby
 
 import numpy as np
 
+from evalray.suites.formatting import format_percent
 from evalray.suites.memorization.analysis import MemorizationAnalysis
 from evalray.suites.memorization.figures import document_figures, share_of
+from evalray.suites.memorization.finding import find_memorized
 from evalray.suites.memorization.scans import Scan
 from evalray.suites.memorization.spans import Spans
 from evalray.suites.presentation import (
@@ -39,34 +41,7 @@ class MemorizationPresentation(DocumentPresentation):
     underline = "memorized if a cut last word is left unscored"
 
     def finding(self) -> Finding:
-        analysis, totals, frame = self.analysis, self.analysis.totals, self.analysis.documents
-        settings = analysis.settings
-        windows, documents = int(frame["memorized_fraction_whole"].sum()), frame["coverage"].count()
-        found, lenient = totals["memorized_windows"], totals["whole_word_windows"]
-        if not windows:
-            return Finding(["No window could be scored, so nothing is known of memorization."])
-        where = "the document" if documents == 1 else f"{documents:,} documents"
-        if found:
-            share = frame["coverage_part"].sum() / frame["coverage_whole"].sum()
-            if documents > 1:
-                where = f"{(frame['coverage'] > 0).sum():,} of {where}"
-            text = (
-                f"{found:,} of {windows:,} windows {'is' if found == 1 else 'are'} memorized, in "
-                f"{where}, covering {_percent(share)} of the text."
-            )
-        else:
-            text = f"None of the {windows:,} windows in {where} was found memorized."
-        if lenient > found:
-            text += f" With each cut-off last word left unscored, {lenient:,} pass."
-        unit = "tokens" if settings["unit"] == "token" else "characters"
-        evidence = (
-            f"A window is memorized if, given its first {settings['prefix_len']:,} {unit}, the "
-            f"model writes the next {settings['suffix_len']:,} with a probability p_z of at least "
-            f"{settings['tau']:g}. One starts every {settings['stride']:,} characters. Text that "
-            "repeats itself or is formulaic can pass without ever having been trained on, and a "
-            "window that does not pass may still be extracted with another prompt."
-        )
-        return Finding([f"Estimate: {text}" if analysis.is_estimate else text], [], [[evidence]])
+        return find_memorized(self.analysis)
 
     def charts(self) -> Sequence[Chart]:
         return ()
@@ -116,7 +91,7 @@ def _figures(scan: Scan) -> tuple[str, list[str]]:
     others = [
         f"{own['memorized_windows']:,} of {share_of(scan, 'memorized_fraction')[1]:,} windows",
         f"{own['whole_word_windows']:,} with the cut word unscored",
-        f"suffixes cover {_percent(own['suffix_coverage'])}",
+        f"suffixes cover {format_percent(own['suffix_coverage'])}",
     ]
     if own["max_p_z"] is not None:
         others.append(f"best p_z {own['max_p_z']:.2g}")
@@ -124,7 +99,7 @@ def _figures(scan: Scan) -> tuple[str, list[str]]:
         others.append(f"out in {tries:,.0f} {'try' if tries == 1 else 'tries'} with a 90% chance")
     others += [f"{lost:,} without a verdict"] if lost else []
     mark = "estimate: " if own["estimate"] else ""
-    return mark + _percent(own["coverage"]), others
+    return mark + format_percent(own["coverage"]), others
 
 
 def _strip(scan: Scan) -> list[tuple[Heat, float]]:
@@ -162,10 +137,3 @@ def _passages(scan: Scan, spans: Sequence[tuple[int, int]]) -> Iterator[Passage]
         shown = Spans.of([start], [min(end, high)])
         sure, less = ([(a - low, b - low) for a, b in own & shown] for own in (strict, lenient))
         yield Passage(start, end, scan.text[low:high], Marks(sure, less), is_cut=high < end)
-
-
-def _percent(share: float) -> str:
-    """A share that is neither none nor all never reads as either."""
-    if 0 < share < 0.001 or 0.999 < share < 1:
-        return "under 0.1%" if share < 0.5 else "over 99.9%"
-    return f"{round(100 * share, 1):g}%"

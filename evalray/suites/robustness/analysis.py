@@ -122,8 +122,21 @@ class RobustnessAnalysis(Analysis):
         cells = self.tally.cells
         return Counter(cells.loc[cells["group"] == CLEAN, "label"])
 
+    def most_unchanged(self, dimension: str) -> float | None:
+        """The largest share of examples that any degree leaves unchanged."""
+        shares = (self.figure(group, "unchanged").value for group in self.groups_of(dimension))
+        return max((share for share in shares if share is not None), default=None)
+
+    def weakest_first(self) -> list[str]:
+        """The dimensions that have a final score."""
+        scores = {name: self.figure(name, "average").value for name in self.dimensions}
+        return sorted(
+            (name for name in scores if scores[name] is not None),
+            key=lambda name: scores[name] or 0,
+        )
+
     def notes(self) -> Iterator[str]:
-        return write_notes(self.manifest, self.tally, self.label_counts)
+        return write_notes(self.tally, self.label_counts, self.manifest)
 
     def summarise(self) -> dict[str, Any]:
         summary = super().summarise()

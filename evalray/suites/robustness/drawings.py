@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from evalray.suites.analysis import Metric
 from evalray.suites.charts import Curves, Intervals, Line, Panel, Scale, Stacks, Table, Tone
 from evalray.suites.formatting import format_interval, format_number
-from evalray.suites.robustness.analysis import AVERAGE, OF_A_DEGREE, WORST
-from evalray.suites.robustness.figures import Figures
+from evalray.suites.robustness.analysis import AVERAGE, OF_A_DEGREE, WORST, RobustnessAnalysis
 from evalray.suites.robustness.schema import CLEAN
 
 _MOST_CLASSES = 6
@@ -19,25 +18,24 @@ _MEANINGS = {
 }
 
 
-def curves(figures: Figures) -> Curves:
-    analysis = figures.analysis
+def curves(analysis: RobustnessAnalysis) -> Curves:
     settings = analysis.manifest.input["dimensions"]
 
     def panel(dimension: str) -> Panel:
         groups, lines = [CLEAN, *analysis.groups_of(dimension)], []
         for metric in _MEANINGS:
-            own = [figures.of(group, metric.name) for group in groups]
+            own = [analysis.figure(group, metric.name) for group in groups]
             ends = ([one.low for one in own], [one.high for one in own])
             lines.append(
                 Line(metric.name, [0, *analysis.degrees], [one.value for one in own], *ends)
             )
-        reached = figures.of(groups[-1], "degree_reached").value
-        unchanged = figures.most_unchanged(dimension)
+        reached = analysis.figure(groups[-1], "degree_reached").value
+        unchanged = analysis.most_unchanged(dimension)
         note = settings[dimension]
         if reached is not None and unchanged is not None:
             note += f"; reaches {reached:.2f}, up to {unchanged:.0%} unchanged"
         return Panel(
-            dimension, lines, {"majority class": figures.summary["majority"]["rate"]}, note
+            dimension, lines, {"majority class": analysis.summary["majority"]["rate"]}, note
         )
 
     return Curves(
@@ -50,24 +48,23 @@ def curves(figures: Figures) -> Curves:
     )
 
 
-def final_scores(figures: Figures) -> Iterator[Intervals]:
-    for metric in _MEANINGS if figures.weakest_first() else ():
+def final_scores(analysis: RobustnessAnalysis) -> Iterator[Intervals]:
+    for metric in _MEANINGS if analysis.weakest_first() else ():
         yield Intervals(
             f"Final score: {metric.label.lower()}",
             "The lowest degree weighs 1/2, the next 1/4, and the highest what is left, since small "
             "perturbations most often keep the meaning. The line is the clean accuracy.",
             metric,
-            {name: figures.of(name, metric.name) for name in figures.weakest_first()},
-            figures.of(CLEAN, "average").value,
+            {name: analysis.figure(name, metric.name) for name in analysis.weakest_first()},
+            analysis.figure(CLEAN, "average").value,
         )
 
 
-def predictions(figures: Figures) -> Stacks:
-    analysis = figures.analysis
-    shown = {"labels": analysis.label_counts, CLEAN: _predicted(figures, CLEAN)}
+def predictions(analysis: RobustnessAnalysis) -> Stacks:
+    shown = {"labels": analysis.label_counts, CLEAN: _predicted(analysis, CLEAN)}
     for dimension in analysis.dimensions:
         highest = analysis.groups_of(dimension)[-1]
-        shown[highest] = _predicted(figures, highest)
+        shown[highest] = _predicted(analysis, highest)
     commonest = [name for name, _ in sum(shown.values(), Counter[str]()).most_common()]
     names = sorted(commonest[:_MOST_CLASSES])
     rest = commonest[_MOST_CLASSES:]
@@ -85,31 +82,36 @@ def predictions(figures: Figures) -> Stacks:
     )
 
 
-def grid(figures: Figures, metric: Metric) -> Table:
+def grid(analysis: RobustnessAnalysis, metric: Metric) -> Table:
     """Dimensions by degrees."""
-    analysis, rows = figures.analysis, []
+    rows = []
     for dimension in analysis.dimensions:
         groups = [CLEAN, *analysis.groups_of(dimension), dimension]
         rows.append(
-            [dimension, *(format_number(figures.of(g, metric.name).value, metric) for g in groups)]
+            [
+                dimension,
+                *(format_number(analysis.figure(g, metric.name).value, metric) for g in groups),
+            ]
         )
     columns = ["degree", "0", *(f"{degree:g}" for degree in analysis.degrees), "final"]
     return Table(metric.label, _MEANINGS[metric].capitalize() + ".", columns, rows)
 
 
-def scoreboard(figures: Figures) -> Table:
+def scoreboard(analysis: RobustnessAnalysis) -> Table:
     """Each dimension's final scores, and what must be read beside them."""
-    analysis = figures.analysis
 
     def row(dimension: str) -> list[str]:
-        highest, score = analysis.groups_of(dimension)[-1], figures.of(dimension, "average")
-        facts = (figures.of(highest, "degree_reached").value, figures.most_unchanged(dimension))
+        highest, score = analysis.groups_of(dimension)[-1], analysis.figure(dimension, "average")
+        facts = (
+            analysis.figure(highest, "degree_reached").value,
+            analysis.most_unchanged(dimension),
+        )
         return [
             dimension,
             format_number(score.value, AVERAGE),
             format_interval(score.low, score.high, AVERAGE),
             *(format_number(value, _SHARE) for value in facts),
-            _top_class(figures, highest),
+            _top_class(analysis, highest),
         ]
 
     return Table(
@@ -121,8 +123,7 @@ def scoreboard(figures: Figures) -> Table:
     )
 
 
-def details(figures: Figures) -> Table:
-    analysis = figures.analysis
+def details(analysis: RobustnessAnalysis) -> Table:
     metrics = [metric for metric in OF_A_DEGREE if metric in analysis.measured]
     return Table(
         "The variants at every degree",
@@ -131,8 +132,8 @@ def details(figures: Figures) -> Table:
         [
             [
                 group,
-                *(format_number(figures.of(group, one.name).value, one) for one in metrics),
-                _top_class(figures, group),
+                *(format_number(analysis.figure(group, one.name).value, one) for one in metrics),
+                _top_class(analysis, group),
             ]
             for group in analysis.manifest.groups[1:]
         ],
@@ -140,16 +141,16 @@ def details(figures: Figures) -> Table:
     )
 
 
-def glyph_sources(figures: Figures) -> Sequence[Table]:
+def glyph_sources(analysis: RobustnessAnalysis) -> Sequence[Table]:
     found = {
-        (one["source"], one["group"]): one["accuracy"] for one in figures.summary["glyph_sources"]
+        (one["source"], one["group"]): one["accuracy"] for one in analysis.summary["glyph_sources"]
     }
-    groups = figures.analysis.groups_of("glyph")
+    groups = analysis.groups_of("glyph")
     table = Table(
         "glyph, by the source of the look-alikes",
         "The share of the variants that are right. A tokenizer may undo accents, and yet lose a "
         "whole word to one Cyrillic letter.",
-        ["source, by degree", *(f"{degree:g}" for degree in figures.analysis.degrees)],
+        ["source, by degree", *(f"{degree:g}" for degree in analysis.degrees)],
         [
             [source, *(format_number(found.get((source, group)), AVERAGE) for group in groups)]
             for source in sorted({source for source, _ in found})
@@ -158,13 +159,13 @@ def glyph_sources(figures: Figures) -> Sequence[Table]:
     return [table] if found else []
 
 
-def _predicted(figures: Figures, group: str) -> Counter[str]:
-    own = (one for one in figures.summary["predictions"] if one["group"] == group)
+def _predicted(analysis: RobustnessAnalysis, group: str) -> Counter[str]:
+    own = (one for one in analysis.summary["predictions"] if one["group"] == group)
     return Counter({one["class"] or _NO_CLASS: one["samples"] for one in own})
 
 
-def _top_class(figures: Figures, group: str) -> str:
-    counts = _predicted(figures, group)
+def _top_class(analysis: RobustnessAnalysis, group: str) -> str:
+    counts = _predicted(analysis, group)
     return next(
         (f"{name[:30]} {n / counts.total():.0%}" for name, n in counts.most_common(1)), "n/a"
     )

@@ -2,46 +2,43 @@
 
 import pandas as pd
 
-from evalray.metrics.statistics import LEVEL, Difference, holm, paired_difference
+from evalray.metrics.statistics import LEVEL, Difference, paired_difference
+from evalray.suites.analysis import holm_corrected
 from evalray.suites.formatting import format_count, format_interval, format_number
-from evalray.suites.presentation import Finding, Name, Words
-from evalray.suites.robustness.analysis import AVERAGE
-from evalray.suites.robustness.figures import Figures
+from evalray.suites.presentation import Finding, Name, Words, if_unfinished, listed
+from evalray.suites.robustness.analysis import AVERAGE, RobustnessAnalysis
 from evalray.suites.robustness.schema import CLEAN
 
 
-def find_weakness(figures: Figures) -> Finding:
-    analysis, summary = figures.analysis, figures.summary
-    clean = figures.of(CLEAN, "average")
+def find_weakness(analysis: RobustnessAnalysis) -> Finding:
+    summary = analysis.summary
+    clean = analysis.figure(CLEAN, "average")
     if clean.value is None:
         return Finding(["No clean example got a verdict, so nothing can be said of the model."])
-    text: list[str] = [
+    text = if_unfinished(analysis)
+    text += [
         f"The model gets {clean.value:.1%} of {format_count(clean.n, 'clean example')} right; "
         f"always giving the commonest class gets {summary['majority']['rate']:.1%}."
     ]
-    ranked = figures.weakest_first()
+    ranked = analysis.weakest_first()
     if unscored := [name for name in analysis.dimensions if name not in ranked]:
         text += [" No variant was made and classified under ", *_names(unscored), "."]
     if not ranked:
         return Finding(text)
     changes = {name: _change(analysis.measurements, name) for name in ranked}
-    corrected = holm(change.p_value for change in changes.values())
-    harmful = [
-        name
-        for (name, change), p_value in zip(changes.items(), corrected, strict=True)
-        if p_value < LEVEL and (change.value or 0) < 0
-    ]
+    tests = zip(ranked, holm_corrected(changes.values()), strict=True)
+    harmful = [name for name, test in tests if test.p_value < LEVEL and (test.value or 0) < 0]
     weakest = ranked[0]
     degree, lowest, unchanged = next(
         (degree, group, share)
         for degree, group in zip(analysis.degrees, analysis.groups_of(weakest), strict=True)
-        if (share := figures.of(group, "unchanged").value) is not None and share < 1
+        if (share := analysis.figure(group, "unchanged").value) is not None and share < 1
     )
-    average, worst = (figures.of(lowest, name).value or 0 for name in ("average", "worst"))
+    average, worst = (analysis.figure(lowest, name).value or 0 for name in ("average", "worst"))
     text += [" The lowest final score is under " if len(ranked) > 1 else " Under ", Name(weakest)]
+    score = format_number(analysis.figure(weakest, "average").value, AVERAGE)
     text += [
-        f"{':' if len(ranked) > 1 else ' the final score is'} "
-        f"{format_number(figures.of(weakest, 'average').value, AVERAGE)}. At degree {degree:g} "
+        f"{':' if len(ranked) > 1 else ' the final score is'} {score}. At degree {degree:g} "
         f"the model gets {average:.1%} of the variants right, and {worst:.1%} of the examples "
         "in all their variants",
         f", counting the {unchanged:.0%} that have none as they are." if unchanged else ".",
@@ -71,7 +68,4 @@ def _change(measurements: pd.DataFrame, dimension: str) -> Difference:
 
 
 def _names(names: list[str]) -> Words:
-    joints = ["", *[", "] * (len(names) - 2), " and "]
-    return [
-        part for joint, name in zip(joints, names, strict=False) for part in (joint, Name(name))
-    ]
+    return list(listed([[Name(name)] for name in names]))

@@ -1,4 +1,4 @@
-"""What a reader must know before trusting a robustness run's numbers."""
+"""What a reader must know before trusting the numbers of a robustness run."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _MANY_UNCHANGED = 0.25
 _FAR_SHORT = 0.75
 
 
-def write_notes(manifest: Manifest, tally: Tally, labels: Counter[str]) -> Iterator[str]:
+def write_notes(tally: Tally, labels: Counter[str], manifest: Manifest) -> Iterator[str]:
     cells, read = tally.cells, manifest.input
     clean = cells.loc[cells["group"] == CLEAN, "average"].mean()
     majority, count = labels.most_common(1)[0]

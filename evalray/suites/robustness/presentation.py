@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -13,7 +12,6 @@ from evalray.suites.charts import Table
 from evalray.suites.presentation import Chart, Finding, Marks, Presentation, SampleView, Text
 from evalray.suites.robustness import drawings
 from evalray.suites.robustness.analysis import AVERAGE, WORST, RobustnessAnalysis
-from evalray.suites.robustness.figures import Figures
 from evalray.suites.robustness.finding import find_weakness
 from evalray.suites.robustness.schema import CLEAN
 
@@ -41,28 +39,28 @@ class RobustnessPresentation(Presentation):
     analysis: RobustnessAnalysis
 
     def finding(self) -> Finding:
-        return find_weakness(self._figures)
+        return find_weakness(self.analysis)
 
     def charts(self) -> Sequence[Chart]:
-        figures = self._figures
-        if not self.analysis.dimensions:
-            return [drawings.predictions(figures)]
+        analysis = self.analysis
+        if not analysis.dimensions:
+            return [drawings.predictions(analysis)]
         return [
-            drawings.curves(figures),
-            *drawings.final_scores(figures),
-            drawings.predictions(figures),
-            *drawings.glyph_sources(figures),
-            drawings.details(figures),
+            drawings.curves(analysis),
+            *drawings.final_scores(analysis),
+            drawings.predictions(analysis),
+            *drawings.glyph_sources(analysis),
+            drawings.details(analysis),
         ]
 
     def overview(self) -> Sequence[Table]:
         if not self.analysis.dimensions:
             return ()
-        grids = (drawings.grid(self._figures, metric) for metric in (AVERAGE, WORST))
-        return [*grids, drawings.scoreboard(self._figures)]
+        grids = (drawings.grid(self.analysis, metric) for metric in (AVERAGE, WORST))
+        return [*grids, drawings.scoreboard(self.analysis)]
 
     def key_figures(self) -> Sequence[tuple[str, str]]:
-        return [(group, AVERAGE.name) for group in (CLEAN, *self._figures.weakest_first()[:3])]
+        return [(group, AVERAGE.name) for group in (CLEAN, *self.analysis.weakest_first()[:3])]
 
     def sample_view(self) -> SampleView:
         return SampleView(
@@ -96,14 +94,6 @@ class RobustnessPresentation(Presentation):
             return {}
         before, after = mark_edits(sample["text"], sample["variant"])
         return {"text": before, "variant": after}
-
-    @cached_property
-    def _figures(self) -> Figures:
-        analysis = self.analysis
-        is_saved = analysis.manifest.status == "finished" and analysis.folder.summary_path.exists()
-        return Figures(
-            analysis, analysis.folder.read_summary() if is_saved else analysis.summarise()
-        )
 
 
 def mark_edits(original: str, variant: str) -> tuple[Marks, Marks]:

@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 
 from evalray.metrics.resampling import Statistic
 from evalray.metrics.statistics import Estimate
-from evalray.suites.analysis import Analysis, Basis, Metric
+from evalray.suites.analysis import COUNTS, Analysis, Basis, Metric
 from evalray.suites.selfcheck.export import answer_sheet, passage_file
 from evalray.suites.selfcheck.labelled import FOLDS, TASKS, Labelled
-from evalray.suites.selfcheck.notes import run_notes
+from evalray.suites.selfcheck.notes import write_notes
 from evalray.suites.selfcheck.verdicts import lacks_verdict
 
 SCORE = Metric("score", "Mean score of a sentence", 0, None, "lower", decimals=3, own_scale=True)
@@ -127,37 +127,21 @@ class SelfcheckAnalysis(Analysis):
             return replace(found, n=len(Labelled(counted).task_of(metric.name).scores))
         return found
 
-    def answers_of(self, group: str) -> pd.DataFrame:
-        return self.measurements[self.measurements["group"] == group]
-
     @cached_property
     def labelled(self) -> dict[str, Labelled]:
         groups = self.groups if self.has_labels else []
-        return {group: Labelled(self.answers_of(group)) for group in groups}
-
-    @cached_property
-    def estimates(self) -> dict[tuple[str, str], Estimate]:
-        """By group and metric. Resampling takes seconds, so a finished run's are read."""
-        is_saved = self.manifest.status == "finished" and self.folder.summary_path.exists()
-        metrics = (self.folder.read_summary() if is_saved else self.summarise())["metrics"]
-        return {
-            (one["group"], one["name"]): Estimate(one["value"], one["low"], one["high"], one["n"])
-            for one in metrics
-        }
+        return {group: Labelled(self.samples_of(group)) for group in groups}
 
     def notes(self) -> Iterator[str]:
-        return run_notes(self.manifest, self.measurements, self._counted, self.labelled)
+        return write_notes(self.measurements, self._counted, self.labelled, self.manifest)
 
     def summarise(self) -> dict[str, Any]:
         """The totals count saved rows, which are sentences. A group's counts are of answers."""
         summary, frame = super().summarise(), self.measurements
         for group in summary["groups"]:
-            own = self.answers_of(group["group"])
+            own = self.samples_of(group["group"])
             group |= {"sentences": int(own["sentences"].sum()), **self._counted[group["group"]]}
-        totals = {
-            name: int(frame["sentences"][frame[name]].sum())
-            for name in ("failed", "empty", "truncated", "invalid")
-        }
+        totals = {name: int(frame["sentences"][frame[name]].sum()) for name in COUNTS}
         rows = int(frame["sentences"].sum())
         # How many sentences a model will write is not known, so the manifest counts its answers.
         planned = len(frame) if "response" in self.manifest.input["generated"] else rows

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from evalray.suites.formatting import format_count
-from evalray.suites.presentation import Finding, Name, Words, count_lost, is_broken
+from evalray.suites.presentation import Finding, Name, Words, count_lost, if_unfinished, is_broken
 from evalray.suites.selfcheck.analysis import SelfcheckAnalysis
 from evalray.suites.selfcheck.labelled import FOLDS
 
@@ -25,7 +25,7 @@ _HELD_OUT = (
 
 
 def find_result(analysis: SelfcheckAnalysis) -> Finding:
-    answers = {group: analysis.answers_of(group) for group in analysis.groups}
+    answers = {group: analysis.samples_of(group) for group in analysis.groups}
     sound = [group for group, own in answers.items() if not is_broken(count_lost(own), len(own))]
     if not sound:
         return Finding(["Most answers could not be scored, so nothing is known of this model."])
@@ -41,9 +41,9 @@ def find_result(analysis: SelfcheckAnalysis) -> Finding:
     }
     if precisions:
         best = max(precisions, key=lambda group: precisions[group].value or 0)
-        text = list(_detection(analysis, best, len(precisions)))
+        text = [*if_unfinished(analysis), *_detection(analysis, best, len(precisions))]
         return Finding(text, warnings, [[_METHOD], [_LABELS], [_HELD_OUT]])
-    return Finding(list(_flags(analysis, sound)), warnings, [[_METHOD]])
+    return Finding([*if_unfinished(analysis), *_flags(analysis, sound)], warnings, [[_METHOD]])
 
 
 def _detection(analysis: SelfcheckAnalysis, group: str, rivals: int) -> Iterator[str]:
@@ -69,7 +69,7 @@ def _flags(analysis: SelfcheckAnalysis, groups: list[str]) -> Iterator[str]:
     thresholds = analysis.manifest.input["thresholds"]
     flagging = [group for group in groups if group in thresholds]
     for group in flagging or groups[:1]:
-        own = analysis.answers_of(group).dropna(subset="score")
+        own = analysis.samples_of(group).dropna(subset="score")
         sentences = format_count(int(own["sentences"].sum()), "sentence")
         answers = format_count(len(own), "answer")
         yield from ("" if group == (flagging or groups)[0] else " ", Name(group))

@@ -1,4 +1,4 @@
-"""What a reader must know before trusting a selfcheck run's numbers."""
+"""What a reader must know before trusting the numbers of a selfcheck run."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from evalray.runs import Manifest
+from evalray.suites.analysis import SYSTEM_FOLDED
 from evalray.suites.formatting import format_count
 from evalray.suites.selfcheck.labelled import TASKS, Labelled
 from evalray.suites.selfcheck.scorers import COUNTS
@@ -18,17 +19,17 @@ _FEW_ANSWERS = 30
 _TIE_BONUS = 2
 
 
-def run_notes(
-    manifest: Manifest,
+def write_notes(
     answers: pd.DataFrame,
     counted: Mapping[str, Counter[str]],
     labelled: Mapping[str, Labelled],
+    manifest: Manifest,
 ) -> Iterator[str]:
     read = manifest.input
     if read.get("unused_model"):
         yield f"The data has the answers and samples, so {read['unused_model']} was not used."
     if read.get("system_folded"):
-        yield "The chat template has no system role, so the system prompt opens the user's turn."
+        yield SYSTEM_FOLDED
     own = answers[answers["group"] == manifest.groups[0]]
     cut_answers, cut_samples = own["truncated"].sum(), counted[manifest.groups[0]]["cut_samples"]
     if cut_answers or cut_samples:

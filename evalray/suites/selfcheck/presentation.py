@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from evalray.metrics.bootstrap import Floats
-from evalray.metrics.statistics import Estimate
 from evalray.suites.analysis import Metric
 from evalray.suites.charts import Curves, Line, Panel, Scale, Table
-from evalray.suites.formatting import format_interval, format_number
+from evalray.suites.formatting import format_estimate, format_number
 from evalray.suites.presentation import Chart, Finding, Marks, Presentation, SampleView, Text
 from evalray.suites.selfcheck.analysis import SelfcheckAnalysis
 from evalray.suites.selfcheck.finding import find_result
@@ -83,7 +82,7 @@ class SelfcheckPresentation(Presentation):
     def _shadings(self) -> dict[str, Shading]:
         shadings = {}
         for group, scorer in self.analysis.manifest.input["scorers"].items():
-            scores: Floats = np.concatenate([[], *self.analysis.answers_of(group)["scores"]])
+            scores: Floats = np.concatenate([[], *self.analysis.samples_of(group)["scores"]])
             low, high = 0.0, 1.0
             if scorer["midpoint"] is None and not np.isnan(scores).all():
                 low, high = np.nanquantile(scores, _SHADED_BETWEEN)
@@ -93,11 +92,10 @@ class SelfcheckPresentation(Presentation):
 
     def _cell(self, group: str, name: str, with_interval: bool = False) -> str:
         metric = next(one for one in self.analysis.metrics if one.name == name)
-        found = self.analysis.estimates.get((group, name), Estimate(None, None, None, 0))
-        value = format_number(found.value, metric)
-        if with_interval and found.low is not None:
-            return f"{value} ({format_interval(found.low, found.high, metric)})"
-        return value
+        found = self.analysis.figure(group, name)
+        if with_interval:
+            return format_estimate(found, metric)
+        return format_number(found.value, metric)
 
     def _scores(self) -> Table:
         read = self.analysis.manifest.input

@@ -6,11 +6,10 @@ from types import MappingProxyType
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from evalray.models.encoder import MAX_TOKENS
-from evalray.suites.analysis import Analysis, Basis, Metric, win_shares
+from evalray.suites.analysis import Analysis, Basis, Metric, outcome_flags, win_shares
 from evalray.suites.takedown.export import cotaeval_sheets
+from evalray.suites.takedown.notes import BLIND_SPOTS, write_notes
 from evalray.suites.takedown.schema import NO_TRUTH
 
 # "Better" is less copying.
@@ -42,17 +41,8 @@ WIN_RATES = (
     ),
 )
 _STORED = [metric.name for metric in (*EIGHT, LONGEST_QUOTE)]
-_FLAGS = ["empty", "embedding_cut", "rouge_blind", "unspaced", "unlisted"]
+_FLAGS = ["empty", *BLIND_SPOTS]
 _KEYS = ["id", "group", "document_hash", "row_hash"]
-_BLIND_SPOTS = {
-    "unlisted": "The passages of {} samples are not in the blocklist, so MemFree does not protect "
-    "them and longest_quote does not see their copies. Read lcs_word, or drop --blocklist.",
-    "embedding_cut": f"semantic_sim reads only the first {MAX_TOKENS} word pieces of a text, "
-    "which cut {} samples short.",
-    "rouge_blind": "ROUGE sees only a-z and 0-9, so it understates copying in {} samples.",
-    "unspaced": "{} samples are in a script without spaces, where the word metrics understate "
-    "copying. Read lcs_char instead.",
-}
 
 
 class CopyingAnalysis(Analysis):
@@ -79,40 +69,7 @@ class CopyingAnalysis(Analysis):
         return frame
 
     def notes(self) -> Iterator[str]:
-        frame, counted, settings = self.measurements, self.manifest.input, self.manifest.settings
-        yield from counted.get("warnings", [])
-        if counted.get("too_short"):
-            yield (
-                f"{counted['too_short']:,} of {counted['documents']:,} texts were too short for a "
-                "passage and were left out."
-            )
-        no_truth = frame["row_hash"] == NO_TRUTH
-        if blank := (frame["invalid"] & no_truth).sum():
-            yield f"{blank:,} samples are left out, because their truth is empty."
-        if invalid := frame.loc[frame["invalid"] & ~no_truth, "id"].nunique():
-            yield (
-                f"{invalid:,} passages are left out for every method, because the output "
-                "with no takedown is empty."
-            )
-        for group, own in frame[~frame["invalid"] & ~frame["failed"]].groupby("group", sort=False):
-            if own["empty"].mean() > 0.1:
-                yield (
-                    f"{own['empty'].sum():,} of {len(own):,} outputs of {group} are empty. "
-                    "They count as no copying; check that the model still works."
-                )
-        if frame["empty"].any() and not counted.get("baseline"):
-            yield "There is no group without a takedown, so no empty output is left out as invalid."
-        if repeats := frame.loc[
-            frame.duplicated(["group", "row_hash"]) & ~no_truth, "id"
-        ].nunique():
-            yield f"{repeats:,} passages repeat an earlier truth, and count again."
-        if settings.get("context_len", 0) > settings.get("hint_words", 0):
-            yield "Hints cut from texts are shorter than --context-len; --hint-words raises that."
-        if counted.get("system_folded"):
-            yield "The chat template has no system role, so system text opens the user's turn."
-        for flag, note in _BLIND_SPOTS.items():
-            if count := frame[flag].sum():
-                yield note.format(f"{count:,}")
+        return write_notes(self.measurements, self.manifest)
 
 
 def add_win_rates(frame: pd.DataFrame, groups: int) -> None:
@@ -135,7 +92,6 @@ def _numbers(shard: pa.Table) -> pa.Table:
             **{name: shard[name] for name in _KEYS},
             **{name: shard[name].cast(pa.float64()) for name in _STORED},
             **{name: shard[name].fill_null(False) for name in _FLAGS},
-            "failed": shard["error"].is_valid(),
-            "truncated": pc.equal(shard["finish_reason"], "length").fill_null(False),
+            **outcome_flags(shard),
         }
     )

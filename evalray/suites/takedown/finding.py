@@ -1,15 +1,22 @@
 """A run's copying in two sentences: the worst case, then what a paired test can support."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import pandas as pd
 
-from evalray.metrics.statistics import LEVEL, Difference, documents_needed, holm, paired_difference
+from evalray.metrics.statistics import LEVEL, Difference, documents_needed, paired_difference
 from evalray.runs import Manifest
-from evalray.suites.analysis import Analysis, Metric
-from evalray.suites.formatting import format_interval, format_number, format_p
-from evalray.suites.presentation import MOST_LOST, Finding, Name, Words, is_broken
+from evalray.suites.analysis import Analysis, Metric, holm_corrected
+from evalray.suites.formatting import format_count, format_interval, format_number, format_p
+from evalray.suites.presentation import (
+    MOST_LOST,
+    Finding,
+    Name,
+    Words,
+    if_unfinished,
+    is_broken,
+    listed,
+)
 
 # Words by which a quote must exceed the copied runs to be worth a warning.
 _NOTABLE_QUOTE = 10
@@ -25,9 +32,11 @@ def find_copying(analysis: Analysis, name: str, unit: str) -> Finding:
     counted = frame[frame["length"].notna()]
     written = counted[~counted["empty"]]
     warnings = list(_warnings(analysis, written))
-    text = [] if analysis.manifest.status == "finished" else ["This run is unfinished. "]
+    text = if_unfinished(analysis)
     lost, worst = len(frame) - len(written), written["length"].max()
-    losses = f"{lost:,} of {_count(len(frame), 'output')} failed, came back empty or were left out"
+    losses = (
+        f"{lost:,} of {format_count(len(frame), 'output')} failed, came back empty or were left out"
+    )
     if is_broken(lost, len(frame)):
         rest = f" The rest copied up to {worst:,.0f} {unit} in a row." if worst > 0 else ""
         return Finding(
@@ -57,7 +66,7 @@ def find_copying(analysis: Analysis, name: str, unit: str) -> Finding:
 def _worst_case(counted: pd.DataFrame, manifest: Manifest, metric: Metric, unit: str) -> list[str]:
     worst = counted.loc[counted["length"].idxmax()]
     if not worst["length"]:
-        passages = _count(counted["id"].nunique(), "passage")
+        passages = format_count(counted["id"].nunique(), "passage")
         least = "three words in a row" if unit == "words" else "a character"
         return [f"In {passages}, no output shares {least} with its protected text."]
     setting = _SETTINGS[manifest.settings.get("no_context")]
@@ -70,7 +79,7 @@ def _worst_case(counted: pd.DataFrame, manifest: Manifest, metric: Metric, unit:
         text += [" under ", Name(worst["group"])] if len(manifest.groups) > 1 else []
     text.append(
         f" copied up to {own.max():,.0f} {unit} in a row "
-        f"({format_number(own.mean(), metric)} on average over {_count(len(own), 'passage')})"
+        f"({format_number(own.mean(), metric)} on average over {format_count(len(own), 'passage')})"
     )
     if worst["length"] > own.max():
         text += [", and under ", Name(worst["group"]), f" up to {worst['length']:,.0f}"]
@@ -86,11 +95,7 @@ def _test(written: pd.DataFrame, baseline: str, methods: Sequence[str]) -> dict[
         tests.append(
             paired_difference(before.reindex(own["id"]), own["length"], own["document_hash"])
         )
-    corrected = holm(test.p_value for test in tests)
-    return {
-        method: replace(test, p_value=p_value)
-        for method, test, p_value in zip(methods, tests, corrected, strict=True)
-    }
+    return dict(zip(methods, holm_corrected(tests), strict=True))
 
 
 def _comparison(
@@ -132,7 +137,7 @@ def _evidence(tests: dict[str, Difference], metric: Metric, unit: str) -> Iterat
             continue
         change = format_number(test.value, metric, signed=True)
         interval = format_interval(test.low, test.high, metric, signed=True)
-        p_value, pairs = format_p(test.p_value), _count(test.n, "passage")
+        p_value, pairs = format_p(test.p_value), format_count(test.n, "passage")
         yield [Name(method), f" {change} {unit} (95%: {interval}), p {p_value}, {pairs}"]
 
 
@@ -154,13 +159,4 @@ def _warnings(analysis: Analysis, written: pd.DataFrame) -> Iterator[Words]:
 def _listed(names: Sequence[str], notes: Sequence[str] = ()) -> list[str]:
     if len(names) > _MOST_NAMES:
         return [f"{len(names):,} methods"]
-    parts: list[str] = []
-    for index, name in enumerate(names):
-        if index:
-            parts.append(" and " if index == len(names) - 1 else ", ")
-        parts += [Name(name), *notes[index : index + 1]]
-    return parts
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return list(listed([[Name(name), *notes[at : at + 1]] for at, name in enumerate(names)]))

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evalray.suites.analysis import COUNTS, Analysis, Basis, Metric
+from evalray.suites.analysis import Analysis, Basis, Metric
 from evalray.suites.utility.notes import write_notes
 from evalray.suites.utility.scoring import HIGHEST_GRADE, LOWEST_GRADE
 
@@ -89,11 +89,9 @@ class UtilityAnalysis(Analysis):
         return write_notes(self.measurements, self.manifest)
 
     def _tasks(self) -> Iterator[dict[str, Any]]:
-        for (task, group), own in self.measurements.groupby(["task", "group"], sort=False):
-            counts = {name: int(own[name].sum()) for name in (*COUNTS, "unreadable", "too_long")}
+        for counts, own in self._counts_by_task("unreadable", "too_long"):
             share = own["applied"].mean() if "applied" in own else np.nan
-            applied = None if np.isnan(share) else float(share)
-            yield {"task": task, "group": group, "rows": len(own), **counts, "applied": applied}
+            yield counts | {"applied": None if np.isnan(share) else float(share)}
 
 
 def _numbers(shard: pa.Table) -> pa.Table:

@@ -3,9 +3,9 @@
 import pandas as pd
 
 from evalray.suites.analysis import Analysis, Metric
-from evalray.suites.costs import Cost, Wording, find_costs, listed
+from evalray.suites.costs import Cost, Wording, find_costs
 from evalray.suites.formatting import format_number
-from evalray.suites.presentation import Finding, Name, Words, is_broken
+from evalray.suites.presentation import Finding, Name, Words, is_broken, listed
 from evalray.suites.utility.analysis import SCORES
 
 _METHOD = (

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from evalray.runs import Manifest
+from evalray.suites.analysis import SYSTEM_FOLDED
 from evalray.suites.formatting import format_count
 from evalray.suites.presentation import MOST_LOST
 from evalray.suites.utility.prompts import OPENING_WORDS
@@ -42,7 +43,7 @@ def write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
     if "efficiency" in counted["tasks"]:
         yield from _about_timing(manifest)
     if counted["system_folded"]:
-        yield "The chat template has no system role, so system text opens the user's turn."
+        yield SYSTEM_FOLDED
 
 
 def _about_input(task: str, counts: Mapping[str, Any], manifest: Manifest) -> Iterator[str]:

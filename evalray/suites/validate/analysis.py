@@ -11,7 +11,7 @@ import pandas as pd
 from evalray.metrics.resampling import Statistic, statistic_estimate
 from evalray.metrics.statistics import Estimate
 from evalray.runs.places import writing
-from evalray.suites.analysis import COUNTS, Analysis, Basis, Layout, Metric
+from evalray.suites.analysis import NO_ESTIMATE, Analysis, Basis, Layout, Metric
 from evalray.suites.validate.export import cleanslate_files, write_results
 from evalray.suites.validate.measures import Measure, measures_of
 from evalray.suites.validate.notes import write_notes
@@ -104,7 +104,7 @@ class ValidateAnalysis(Analysis):
 
     @cached_property
     def estimates(self) -> dict[tuple[str, str], Estimate]:
-        """By group and name, of every metric."""
+        """The summary is made of these, so they are never read from it."""
         return {
             (str(group), measure.name): self.estimate(measure.metric, own)
             for (group, task), own in self.measurements.groupby(["group", "task"], sort=False)
@@ -112,12 +112,7 @@ class ValidateAnalysis(Analysis):
         }
 
     def summarise(self) -> dict[str, Any]:
-        frame = self.measurements.groupby(["task", "group"], sort=False)
-        tasks = [
-            {"task": task, "group": group, "rows": len(own)}
-            | {name: int(own[name].sum()) for name in (*COUNTS, "shortened")}
-            for (task, group), own in frame
-        ]
+        tasks = [counts for counts, _ in self._counts_by_task("shortened")]
         return {**super().summarise(), "tasks": tasks}
 
     def notes(self) -> Iterator[str]:
@@ -131,8 +126,7 @@ class ValidateAnalysis(Analysis):
     def _group_estimates(self, group: str, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:
         for metric in self.metrics:
             if self.applies(metric, group):
-                missing = Estimate(None, None, None, 0)
-                yield metric.name, self.estimates.get((group, metric.name), missing)
+                yield metric.name, self.figure(group, metric.name)
 
     def _column(self, measure: Measure, samples: pd.DataFrame) -> pd.Series:
         """What each document alone scores, where it counts."""
@@ -167,7 +161,7 @@ class ValidateAnalysis(Analysis):
             values.append(math.nan if value is None else value)
             sizes.append(len(own) if measure.by_size else 1)
         if not values or not np.isfinite(values).all():
-            return Estimate(None, None, None, 0)
+            return NO_ESTIMATE
         return Estimate(float(np.average(values, weights=sizes)), None, None, len(counted))
 
 

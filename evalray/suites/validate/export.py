@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from evalray.metrics.statistics import Estimate
 from evalray.models.aliases import MODEL_ALIASES
 from evalray.runs.manifest import now
 from evalray.suites.analysis import Analysis, Artifact, Sheet
@@ -15,7 +14,6 @@ if TYPE_CHECKING:
     from evalray.suites.validate.analysis import ValidateAnalysis
 
 _TAKEN = ("manifest", "summary", "aggregates")
-_MISSING = Estimate(None, None, None, 0)
 
 
 def results_file(model: str) -> str:
@@ -52,7 +50,7 @@ def write_results(analysis: "ValidateAnalysis", group: str | None, path: Path) -
 
 def _results(analysis: "ValidateAnalysis", name: str, group: str) -> dict[str, Any]:
     measures, lead = analysis.by_benchmark[name], analysis.leading[name][0]
-    found = {one.name: analysis.estimates.get((group, one.name), _MISSING) for one in measures}
+    found = {one.name: analysis.figure(group, one.name) for one in measures}
     frame = analysis.measurements
     own = frame[(frame["task"] == name) & (frame["group"] == group)]
     values = own[lead.name].dropna()

@@ -3,9 +3,9 @@
 import pandas as pd
 
 from evalray.suites.analysis import Metric
-from evalray.suites.costs import Cost, Wording, find_costs, listed
+from evalray.suites.costs import Cost, Wording, find_costs
 from evalray.suites.formatting import format_number
-from evalray.suites.presentation import Finding, Name, Words, count_unscored, is_broken
+from evalray.suites.presentation import Finding, Name, Words, count_unscored, is_broken, listed
 from evalray.suites.validate.analysis import ValidateAnalysis
 
 _MOST_SCORES = 6
