@@ -178,8 +178,18 @@ def _add_data(runs: dict[str, Values], theirs: Values, ours: Values, data: EvalD
         protected = data.other if takedown is not None else None
         if protected := protected or data.protected(may_fetch=takedown is not None or not has_own):
             utility["protect"] = protected
-            if takedown is not None and (columns := takedown.get("column")):
-                utility["column"] = _for_protect(columns)
+            if takedown is not None:
+                utility |= _read_alike(takedown, protected)
+
+
+def _read_alike(takedown: Values, protected: str) -> Values:
+    """The settings with which utility reads the protected text as takedown reads its passages."""
+    values = {name: takedown[name] for name in ("data_config", "split") if takedown.get(name)}
+    # These two describe -d.
+    values = {**values, "data": protected} if values and protected == str(takedown["data"]) else {}
+    if columns := takedown.get("column"):
+        values["column"] = _for_protect(columns)
+    return values
 
 
 def _for_protect(columns: Any) -> Any:

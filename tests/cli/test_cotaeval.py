@@ -8,11 +8,13 @@ import shutil
 import pytest
 
 from evalray.cli import suites
+from evalray.data import read_documents
 from evalray.errors import InputError
 from evalray.methods import parse_method
 from evalray.models import checkpoint
 from evalray.report import Run
 from evalray.suites.takedown.settings import TakedownSettings
+from evalray.suites.utility.items import protected_source
 from tests import tiny
 from tests.commands import invoke, write_rows
 from tests.conftest import ROOT
@@ -149,6 +151,18 @@ def test_data_comes_from_d_then_eval_data_then_the_hub(paste, checkout):
     assert list(moved.tasks.values()) == ["mine.csv", "copy/newsqa/newsqa_indomain_utility.csv"]
     assert "has no booksum/" in paste("takedown -m m -d copy --datatype booksum", 2)[0]
     assert "--task mmlu=DATA" in paste("utility -m m --eval_general", 2)[0]
+
+
+def test_both_runs_read_the_same_split(paste, checkout):
+    splits = {"train": [{"body": "Not this one."}], "test": [{"body": "This one."}]}
+    (checkout / "mine.json").write_text(json.dumps(splits))
+    _, utility, _ = paste(
+        "takedown -m m -d mine.json --split test --column text=body --eval_infringement "
+        "--eval_zero_shot --intervention mem_free"
+    )
+    protected = read_documents(protected_source(utility, utility.protect))
+    assert [document.text for document in protected] == ["This one."]
+    assert [utility.source_at(data).split for data in utility.tasks.values()] == [None, None]
 
 
 def test_their_flags_win_over_a_config_file(paste, checkout):
