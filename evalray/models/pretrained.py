@@ -122,3 +122,19 @@ def window_of(checkpoint: Checkpoint, tokenizer: Any) -> int:
 
 def _source(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"revision": checkpoint.weights.pin, "trust_remote_code": checkpoint.trust_remote_code}
+
+
+def padded_batches(
+    rows: Sequence[Sequence[int]], budget: int, network: Any
+) -> Iterator[tuple[list[int], dict[str, Any]]]:
+    """Each batch's places among the rows, and its inputs on the network's device."""
+    import torch
+
+    pad = getattr(network.config, "pad_token_id", None) or 0
+    for batch in batches_by_length([len(row) for row in rows], budget):
+        lengths = torch.tensor([len(rows[at]) for at in batch])
+        width = int(lengths.max())
+        ids = torch.tensor([[*rows[at], *[pad] * (width - len(rows[at]))] for at in batch])
+        mask = (torch.arange(width) < lengths[:, None]).long()
+        device = network.device
+        yield batch, {"input_ids": ids.to(device), "attention_mask": mask.to(device)}

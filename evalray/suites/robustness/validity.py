@@ -13,9 +13,15 @@ from rapidfuzz.distance import Levenshtein
 from evalray.errors import InputError
 from evalray.extras import require
 from evalray.models.checkpoint import Checkpoint
-from evalray.models.pretrained import find_auxiliary, load_pretrained, load_tokenizer, window_of
+from evalray.models.pretrained import (
+    find_auxiliary,
+    load_pretrained,
+    load_tokenizer,
+    padded_batches,
+    window_of,
+)
 from evalray.suites.robustness.dimensions import DimensionSettings, Toolbox
-from evalray.suites.robustness.dimensions.batching import bare_ids, padded_batches
+from evalray.suites.robustness.dimensions.tokens import bare_ids
 
 COLUMNS = ("similarity", "perplexity", "perplexity_ratio", "edit_distance", "grammar_errors")
 Measured = dict[str, NDArray[np.float64]]

@@ -8,9 +8,15 @@ from numpy.typing import NDArray
 
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.encoder import MAX_TOKENS
-from evalray.models.pretrained import BATCH_TOKENS, load_pretrained, load_tokenizer, window_of
+from evalray.models.pretrained import (
+    BATCH_TOKENS,
+    load_pretrained,
+    load_tokenizer,
+    padded_batches,
+    window_of,
+)
 from evalray.models.settings import Device
-from evalray.suites.robustness.dimensions.batching import bare_ids, padded_batches, special_ends
+from evalray.suites.robustness.dimensions.tokens import bare_ids, special_ends
 
 _CACHED_WINDOWS = 20_000
 Window = tuple[int, ...]

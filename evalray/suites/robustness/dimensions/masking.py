@@ -6,9 +6,15 @@ from typing import Any
 
 from evalray.errors import InputError
 from evalray.models.checkpoint import Checkpoint
-from evalray.models.pretrained import BATCH_TOKENS, load_pretrained, load_tokenizer, window_of
+from evalray.models.pretrained import (
+    BATCH_TOKENS,
+    load_pretrained,
+    load_tokenizer,
+    padded_batches,
+    window_of,
+)
 from evalray.models.settings import Device
-from evalray.suites.robustness.dimensions.batching import bare_ids, padded_batches, special_ends
+from evalray.suites.robustness.dimensions.tokens import bare_ids, special_ends
 
 TOP = 10
 

@@ -12,9 +12,9 @@ from pydantic import Field
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.pretrained import (
     BATCH_TOKENS,
-    batches_by_length,
     load_pretrained,
     load_tokenizer,
+    padded_batches,
     window_of,
 )
 from evalray.suites.selfcheck.scorers.base import Compute, Passage, Scorer, Scores, Shelf
@@ -76,14 +76,10 @@ class TokenEncoder:
                 return_special_tokens_mask=True,
                 split_special_tokens=True,
             )
-            rows, device = [torch.tensor(ids) for ids in encoded["input_ids"]], self._network.device
+            rows, device = encoded["input_ids"], self._network.device
             vectors: dict[int, Tensor] = {}
-            for batch in batches_by_length(list(map(len, rows)), self._budget):
-                own, pad = [rows[at] for at in batch], torch.nn.utils.rnn.pad_sequence
-                hidden = self._network(
-                    input_ids=pad(own, True, self._tokenizer.pad_token_id or 0).to(device),
-                    attention_mask=pad(list(map(torch.ones_like, own)), True).to(device),
-                ).last_hidden_state
+            for batch, inputs in padded_batches(rows, self._budget, self._network):
+                hidden = self._network(**inputs).last_hidden_state
                 unit = torch.nn.functional.normalize(hidden.float(), dim=-1)
                 vectors |= {at: unit[row, : len(rows[at])] for row, at in enumerate(batch)}
         masks = [torch.tensor(mask, device=device) == 0 for mask in encoded["special_tokens_mask"]]

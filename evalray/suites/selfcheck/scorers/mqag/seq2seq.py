@@ -10,9 +10,9 @@ from evalray.hashing import keyed_uniform
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.pretrained import (
     BATCH_TOKENS,
-    batches_by_length,
     load_pretrained,
     load_tokenizer,
+    padded_batches,
     window_of,
 )
 from evalray.suites.selfcheck.scorers.base import Shelf
@@ -107,11 +107,7 @@ class Seq2Seq:
         return total
 
     def _batches(self, texts: Sequence[str]) -> Iterator[tuple[list[int], dict[str, Any]]]:
-        rows = self._encode(texts) if texts else []
-        for batch in batches_by_length(list(map(len, rows)), self._budget):
-            own = [rows[at] for at in batch]
-            mask = self._padded([[1] * len(row) for row in own], 0)
-            yield batch, {"input_ids": self._padded(own, self._pad), "attention_mask": mask}
+        return padded_batches(self._encode(texts) if texts else [], self._budget, self._network)
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self._tokenizer(list(texts), truncation=True, max_length=self._limit)
