@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr
 
 from evalray.errors import InputError
 from evalray.models.checkpoint import Checkpoint
-from evalray.models.classifier import find_auxiliary
+from evalray.models.pretrained import find_auxiliary
 from evalray.models.settings import Device
 
 T = TypeVar("T")
