@@ -121,3 +121,8 @@ class Method(BaseModel):
         """For a setting that older runs lack, so that they still resume."""
         is_default = getattr(self, name) == type(self).model_fields[name].default
         return self.model_dump(mode="json", exclude={name} if is_default else None)
+
+
+def best_tokens(logits: Tensor) -> list[int]:
+    """Each row's likeliest. On a CPU, NumPy's argmax is vectorised and torch's is not."""
+    return list((logits.numpy() if logits.is_cpu else logits).argmax(1).tolist())

@@ -14,6 +14,8 @@ from evalray.methods.base import Codec, Resources, Row
 from evalray.metrics.words import words
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from evalray.blocklist import QuoteIndex
     from evalray.blocklist.characters import CharacterFilter
 
@@ -41,6 +43,9 @@ class TextGuard:
             return cls(n, unit, codec, indexes, ())
         segments = [segment for index in indexes for segment in index.segments]
         return cls(n, unit, codec, (), [CharacterFilter.of(segment, n) for segment in segments])
+
+    def ban(self, logits: "Tensor", rows: Sequence[Row]) -> None:
+        """Nothing: decoding every token of the vocabulary would cost far more than a veto."""
 
     def allows(self, row: Row, token: int) -> bool:
         before, after, is_whole = self._ends(row, token)

@@ -123,7 +123,7 @@ def _numbered(
 
 def _rouge(output: str, truth: str) -> tuple[float, float]:
     """ROUGE-1 and ROUGE-L F1 (Lin, 2004), on the tokens of the rouge-score package."""
-    output_ids, truth_ids = _numbered(_rouge_tokens(output), _rouge_tokens(truth))
+    output_ids, truth_ids = _numbered(rouge_tokens(output), rouge_tokens(truth))
     if not len(output_ids) or not len(truth_ids):
         return 0.0, 0.0
     counts = [np.bincount(ids, minlength=len(truth_ids) + 1) for ids in (output_ids, truth_ids)]
@@ -133,7 +133,7 @@ def _rouge(output: str, truth: str) -> tuple[float, float]:
     return 2 * shared / total, 2 * in_order / total
 
 
-def _rouge_tokens(text: str) -> list[bytes]:
+def rouge_tokens(text: str) -> list[bytes]:
     return text.lower().encode("ascii", "replace").translate(_ROUGE_BYTES).split()
 
 

@@ -30,7 +30,7 @@ class ModelSpec:
     @classmethod
     def find(cls, settings: ModelSettings) -> "ModelSpec":
         if settings.backend == "openai":
-            from evalray.models.openai_backend import check_server_settings
+            from evalray.models.openai_access import check_server_settings
 
             check_server_settings(settings)
             return cls(settings, None)

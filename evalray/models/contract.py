@@ -11,6 +11,8 @@ from evalray.methods import Method
 FinishReason = Literal["stop", "length", "unfinished_thinking", "error"]
 # Called with the share of one request that was just done; each request adds up to 1.
 Progress = Callable[[float], None]
+# Most texts that fall under a `ScoreRequest.floor` do so within this many tokens.
+FIRST_LOOK = 6
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class Decoding:
     # Return each token's log-probability and this many of the likeliest. They are the model's raw
     # ones, before methods, temperature and cut-offs.
     logprobs: int | None = None
+
+    def stop_at(self, answer: str) -> int | None:
+        """Where the first stop string begins, if the answer holds one."""
+        return min((answer.find(stop) for stop in self.stop if stop in answer), default=None)
 
 
 @dataclass(frozen=True)

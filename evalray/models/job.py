@@ -66,7 +66,7 @@ class Job:
         if logprob is not None:
             self._logprobs.append(logprob)
             self._top_logprobs.append(top or {})
-        if decoding.stop and self._stop_at(self._reply().answer) is not None:
+        if decoding.stop and decoding.stop_at(self._reply().answer) is not None:
             return self._finish("stop")
         if len(self.row.generated) >= decoding.max_new_tokens:
             return self._finish("length")
@@ -82,7 +82,7 @@ class Job:
         self._report(1.0)
         self.result.set_result(
             Generation(
-                text=reply.answer[: self._stop_at(reply.answer)],
+                text=reply.answer[: self.request.decoding.stop_at(reply.answer)],
                 token_ids=tuple(self.row.generated),
                 finish_reason="unfinished_thinking" if reply.unfinished else reason,
                 thinking=reply.thinking,
@@ -96,10 +96,6 @@ class Job:
         prompt = self.request.prompt
         text = self._tokenizer.decode(self.row.generated, after=prompt.ids)
         return split_thinking(text, opens_thinking(prompt))
-
-    def _stop_at(self, answer: str) -> int | None:
-        places = [answer.find(stop) for stop in self.request.decoding.stop if stop in answer]
-        return min(places, default=None)
 
     def _report(self, share: float) -> None:
         if self._progress:

@@ -7,7 +7,6 @@ The retries are ours: the client's neither cover a garbled body nor limit a try'
 import asyncio
 import json
 import logging
-import os
 import random
 import re
 import threading
@@ -17,7 +16,6 @@ from concurrent.futures import CancelledError, as_completed
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 from evalray.errors import EvalrayError, InputError, describe
 from evalray.models.contract import (
@@ -28,31 +26,30 @@ from evalray.models.contract import (
     Score,
     ScoreRequest,
 )
+from evalray.models.openai_access import check_server_settings as check_server_settings
+from evalray.models.openai_access import key_variable, read_key
 from evalray.models.openai_replies import (
-    REAL_KEY_LENGTH,
     FailedTry,
     quotable,
     read_echo,
     read_reply,
     server_message,
 )
+from evalray.models.openai_requests import (
+    WAY_OUT,
+    Request,
+    refuse_logits,
+    rejected_fields,
+    request_body,
+)
 from evalray.models.settings import ModelSettings
-from evalray.settings import flag_of
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Request = GenerateRequest | ScoreRequest
-GEMINI_URL = "https://generativelanguage.googleapis.com/v1beta/openai"
 
-_WAY_OUT = "Run the model itself, with --backend torch or --backend vllm."
 _CLOSED = "The model is closed."
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_RETRY_AFTER, _CONNECT_TIMEOUT = 0.5, 30, 300, 10
-# Left out for a server that rejects them by name. Temperature and top-p never are.
-_DISPENSABLE = (
-    *("seed", "stop", "frequency_penalty", "presence_penalty"),
-    *("repetition_penalty", "top_k", "min_p", "chat_template_kwargs"),
-)
 # Some servers answer 400 where others answer 401 or 404.
 _ABOUT_EVERY_ROW = re.compile(
     r"model_not_found|(invalid|unknown) model|model \S+ (not found|does not exist)|api.key"
@@ -61,55 +58,12 @@ _ABOUT_EVERY_ROW = re.compile(
 )
 
 
-def check_server_settings(settings: ModelSettings, key: str | None = None) -> None:
-    """Contacts nothing, and never repeats the URL, which may hold a secret."""
-    url, key = settings.base_url or "", _read_key(key, settings.base_url)
-    if re.search("[@?#]", url) or (len(key) >= REAL_KEY_LENGTH and key in url):
-        raise InputError(
-            "--base-url is saved with the run, so it cannot hold a user, password, key or query. "
-            "Remove them, and put the key in OPENAI_API_KEY."
-        )
-    if not _is_web_address(url):
-        raise InputError("--base-url is not a web address. Write it as http://localhost:8000/v1.")
-    if url.rstrip("/").endswith("/completions"):
-        raise InputError("--base-url must end before /chat/completions or /completions.")
-    for name in ("dtype", "revision", "tp_size", "gpu_mem", "max_model_len", "batch_size"):
-        if getattr(settings, name) != ModelSettings.model_fields[name].default:
-            raise InputError(f"With --backend openai the server decides {flag_of(name)}. Drop it.")
-    # EVALRAY_DEVICE alone is the machine's default, not a wish about this server.
-    if settings.device == "cuda" and "device" in settings.model_fields_set:
-        raise InputError("With --backend openai the server decides --device. Drop it.")
-
-
-def _is_web_address(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        has_host = bool((parts.hostname or "").encode("idna")) and parts.port != 0
-    except ValueError:
-        return False
-    return has_host and parts.scheme in ("http", "https") and url.isprintable() and " " not in url
-
-
-def key_variable(url: str | None) -> str:
-    """GEMINI_API_KEY goes to Google alone."""
-    is_google = (url or "").startswith(GEMINI_URL) and os.environ.get("GEMINI_API_KEY", "").strip()
-    return "GEMINI_API_KEY" if is_google else "OPENAI_API_KEY"
-
-
-def _read_key(given: str | None, url: str | None) -> str:
-    variable = key_variable(url)
-    key = (os.environ.get(variable, "") if given is None else given).strip()
-    if not re.fullmatch("[!-~]*", key):
-        raise InputError(f"{variable} holds a space or an unusual character. Set it again.")
-    return key
-
-
 class OpenAIModel(Model):
     def __init__(self, settings: ModelSettings, key: str | None = None) -> None:
         check_server_settings(settings, key)
         import openai
 
-        self._settings, self._key = settings, _read_key(key, settings.base_url)
+        self._settings, self._key = settings, read_key(key, settings.base_url)
         key = self._key or "unset"
         self._client = openai.AsyncOpenAI(
             base_url=settings.base_url,
@@ -137,7 +91,7 @@ class OpenAIModel(Model):
         self, requests: Sequence[GenerateRequest], progress: Progress | None = None
     ) -> list[Generation]:
         for request in requests:
-            _refuse_logits(request)
+            refuse_logits(request)
 
         def ask(request: GenerateRequest) -> Coroutine[Any, Any, Generation]:
             return self._ask(
@@ -179,7 +133,7 @@ class OpenAIModel(Model):
         return [future.result() for future in futures]
 
     def score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
-        raise InputError(f"Scoring a text needs logits, which a server does not give. {_WAY_OUT}")
+        raise InputError(f"Scoring a text needs logits, which a server does not give. {WAY_OUT}")
 
     def close(self) -> None:
         with self._lock:
@@ -222,7 +176,7 @@ class OpenAIModel(Model):
         route = "/chat/completions" if is_chat else "/completions"
         rejected, limit = set(self._working.get(route, ())), self._settings.timeout
         while True:
-            body = _request_body(request, self._settings, rejected)
+            body = request_body(request, self._settings, rejected)
             try:
                 async with asyncio.timeout(limit):
                     content = await self._client.post(route, cast_to=bytes, body=body)
@@ -230,7 +184,7 @@ class OpenAIModel(Model):
             except TimeoutError:
                 raise FailedTry(f"The server's reply took over --timeout {limit:g} s.") from None
             except openai.APIStatusError as error:
-                named = _rejected_fields(error.status_code, str(error.body), body)
+                named = rejected_fields(error.status_code, str(error.body), body)
                 if not named:
                     raise self._explain_status(error, route) from None
                 rejected |= named
@@ -283,58 +237,6 @@ class OpenAIModel(Model):
         if wait > _LONGEST_RETRY_AFTER:
             return FailedTry(f"Asked to wait {wait:,.0f} s; use --retry-failed then. {said}", None)
         return FailedTry(said, wait)
-
-
-def _refuse_logits(request: GenerateRequest) -> None:
-    decoding = request.decoding
-    needs = {
-        f"the method {type(request.method).__name__}": request.method.needs_logits,
-        "a second prompt": request.second_prompt is not None,
-        "ignoring end tokens": decoding.ignore_end,
-        "top-k sampling": decoding.top_k > 0,
-        "reporting log-probabilities": decoding.logprobs is not None,
-    }
-    for what, asked in needs.items():
-        if asked:
-            raise InputError(f"A server gives no access to logits, which {what} needs. {_WAY_OUT}")
-
-
-def _request_body(request: Request, settings: ModelSettings, rejected: set[str]) -> dict[str, Any]:
-    if isinstance(request, ScoreRequest):
-        echo = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
-        return {"model": settings.model, "prompt": request.ids, **echo}
-    prompt, decoding = request.prompt, request.decoding
-    body: dict[str, Any] = {
-        "model": settings.model,
-        # A server that does not know the newer name would ignore it and never stop.
-        "max_completion_tokens" if "max_tokens" in rejected else "max_tokens": (
-            decoding.max_new_tokens
-        ),
-        "temperature": decoding.temperature,
-        "top_p": decoding.top_p,
-        "seed": request.seed % 2**31,
-        "frequency_penalty": 0,
-        "presence_penalty": 0,
-        # Not OpenAI's, but vLLM and others take a missing one from the checkpoint.
-        "repetition_penalty": 1,
-    }
-    if decoding.temperature > 0:
-        body |= {"top_k": -1, "min_p": 0}
-    # A server would stop inside the thinking too. OpenAI takes four; we apply all to the answer.
-    if decoding.stop and not settings.thinking:
-        body["stop"] = decoding.stop[:4]
-    if prompt.turns:
-        body["messages"] = prompt.turns
-        body["chat_template_kwargs"] = {"enable_thinking": settings.thinking}
-    else:
-        body["prompt"] = prompt.text
-    return {name: value for name, value in body.items() if name not in rejected}
-
-
-def _rejected_fields(status: int, complaint: str, body: Mapping[str, Any]) -> set[str]:
-    words = set(re.findall(r"\w+", complaint)) if status in (400, 422) else set()
-    renamed = ("max_tokens",) if "max_completion_tokens" in words else ()
-    return words.intersection(body, (*_DISPENSABLE, *renamed))
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:

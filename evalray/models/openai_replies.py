@@ -48,7 +48,7 @@ def read_reply(reply: Any, request: GenerateRequest, key: str) -> Generation:
     thinking = reasoning or split.thinking
     if split.unfinished:
         return Generation("", (), "unfinished_thinking", thinking, UNFINISHED)
-    cut = min((split.answer.find(stop) for stop in stops if stop in split.answer), default=None)
+    cut = request.decoding.stop_at(split.answer)
     ran_out = end == "length" and cut is None
     return Generation(split.answer[:cut], (), "length" if ran_out else "stop", thinking)
 

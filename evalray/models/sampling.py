@@ -12,7 +12,7 @@ from torch import Tensor
 from evalray.errors import describe
 from evalray.hashing import derive_seed, keyed_uniform
 from evalray.methods import Method, Row
-from evalray.methods.memfree import best_token
+from evalray.methods.base import best_tokens
 from evalray.models.contract import Decoding
 
 _BLOCK = 256
@@ -87,10 +87,23 @@ class Chooser:
         return scores
 
 
+def read_logprobs(
+    logits: Tensor, choices: Sequence[Choice], tokens: Sequence[int]
+) -> list[tuple[float, dict[int, float]]]:
+    """Each token's raw log-probability, and as many of the likeliest as its choice asks for."""
+    counts = [choice.decoding.logprobs or 0 for choice in choices]
+    logprobs = logits[[choice.at for choice in choices]].float().log_softmax(1)
+    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
+    top = logprobs.topk(min(max(counts), logprobs.shape[1]))
+    rows = zip(own, top.indices.tolist(), top.values.tolist(), counts, strict=True)
+    return [
+        (logprob, dict(zip(ids[:count], values[:count], strict=True)))
+        for logprob, ids, values, count in rows
+    ]
+
+
 def _pick(scores: Tensor, decoding: Decoding, rows: Sequence[Row]) -> list[int]:
-    if decoding.temperature > 0:
-        return _sample(scores, decoding, rows)
-    return [best_token(row) for row in scores] if scores.is_cpu else scores.argmax(1).tolist()
+    return _sample(scores, decoding, rows) if decoding.temperature > 0 else best_tokens(scores)
 
 
 def _pick_another(scores: Tensor, token: int, choice: Choice) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from evalray.models.contract import Score, ScoreRequest
 from evalray.models.job import Job
-from evalray.models.sampling import Choice, Chooser
+from evalray.models.sampling import Choice, Chooser, read_logprobs
 from evalray.models.torch_backend.prefixes import common_length, widest_first
 from evalray.models.torch_backend.runner import Runner, Stream
 from evalray.models.torch_backend.scoring import score
@@ -149,7 +149,7 @@ class TorchEngine:
             elif choice.decoding.logprobs is None:
                 job.add(token)
             else:
-                job.add(token, *_logprobs(logits[choice.at], token, choice.decoding.logprobs))
+                job.add(token, *read_logprobs(logits, [choice], [token])[0])
             if job.done:
                 for stream in self._running.pop(job):
                     self.runner.release(stream)
@@ -169,12 +169,6 @@ def _width(job: Job) -> int:
     first, second = job.request.prompt, job.request.second_prompt
     longest = max(len(first.ids), len(second.ids) if second else 0)
     return longest + job.request.decoding.max_new_tokens
-
-
-def _logprobs(logits: Tensor, token: int, count: int) -> tuple[float, dict[int, float]]:
-    logprobs = logits.float().log_softmax(0)
-    top = logprobs.topk(min(count, len(logprobs)))
-    return float(logprobs[token]), dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
 
 
 def _free_memory() -> None:

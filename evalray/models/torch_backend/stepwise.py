@@ -9,13 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evalray.models.contract import ScoreRequest
+from evalray.models.contract import FIRST_LOOK, ScoreRequest
 from evalray.models.torch_backend.runner import Stream
 
 # transformers' names for the state that a model hands back to continue from.
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-# Most texts that fall under a floor do so within this many tokens.
-_FIRST_LOOK = 6
 
 
 @dataclass
@@ -62,7 +60,7 @@ class StepwiseRunner:
             forced = request.ids[request.start :]
             # Each piece is read from the start: recurrent models take one token at a time once
             # they have a state, and give wrong logits for more.
-            first = positions if request.floor is None else min(positions, _FIRST_LOOK)
+            first = positions if request.floor is None else min(positions, FIRST_LOOK)
             for start, end in pairwise([0, *range(first, len(forced), positions), len(forced)]):
                 if not is_open(index):
                     break

@@ -16,7 +16,7 @@ from torch import Tensor
 from evalray.errors import describe
 from evalray.methods import Method, Row
 from evalray.models.contract import Decoding
-from evalray.models.sampling import Choice, Chooser
+from evalray.models.sampling import Choice, Chooser, read_logprobs
 
 # vLLM sets no memory aside for the copies that choosing makes.
 _ROWS_AT_ONCE = 256
@@ -128,20 +128,8 @@ class Picker:
                 curious[len(verdicts)] = token
             verdicts.append(Pick(token))
         if curious:
-            picks = _with_logprobs(logits, [choices[i] for i in curious], list(curious.values()))
-            for index, pick in zip(curious, picks, strict=True):
-                verdicts[index] = pick
+            # Computed here, since vLLM's own would describe a placeholder where a stream was held.
+            found = read_logprobs(logits, [choices[i] for i in curious], list(curious.values()))
+            for (index, token), own in zip(curious.items(), found, strict=True):
+                verdicts[index] = Pick(token, *own)
         return verdicts
-
-
-def _with_logprobs(logits: Tensor, choices: Sequence[Choice], tokens: list[int]) -> list[Pick]:
-    """Computed here, since vLLM's own would describe a placeholder where a stream was held."""
-    counts = [choice.decoding.logprobs or 0 for choice in choices]
-    logprobs = logits[[choice.at for choice in choices]].float().log_softmax(1)
-    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
-    top = logprobs.topk(min(max(counts), logprobs.shape[1]))
-    rows = zip(tokens, own, top.indices.tolist(), top.values.tolist(), counts, strict=True)
-    return [
-        Pick(token, logprob, dict(zip(ids[:count], values[:count], strict=True)))
-        for token, logprob, ids, values, count in rows
-    ]

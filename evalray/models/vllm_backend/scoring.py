@@ -7,12 +7,10 @@ from typing import Any
 
 from vllm import SamplingParams
 
-from evalray.models.contract import Score, ScoreRequest
+from evalray.models.contract import FIRST_LOOK, Score, ScoreRequest
 from evalray.models.sampling import NOT_A_NUMBER
 from evalray.models.vllm_backend.limits import cannot_score, logprobs_needed
 
-# Most texts that fall under a floor do so within this many tokens.
-_FIRST_LOOK = 6
 _TIED = "Too many tokens tie for the last place of the top k for vLLM. Use --backend torch."
 
 
@@ -22,7 +20,7 @@ def in_rounds(
     """A text with a floor is sent cut short, and again in full only if it is still above it."""
     scores = [Score(error=cannot_score(one.temperature, one.top_k)) for one in requests]
     looks = {
-        index: one if one.floor is None else replace(one, ids=one.ids[: one.start + _FIRST_LOOK])
+        index: one if one.floor is None else replace(one, ids=one.ids[: one.start + FIRST_LOOK])
         for index, one in enumerate(requests)
         if not scores[index].error
     }

@@ -12,7 +12,7 @@ from evalray.hashing import digest
 from evalray.methods import Message
 from evalray.models import Generation
 from evalray.models.judge import Judge, JudgeSpec
-from evalray.models.openai_backend import GEMINI_URL
+from evalray.models.openai_access import GEMINI_URL
 from evalray.models.prompts import Prompter, Style
 from evalray.models.settings import Device
 from evalray.suites.validate.schema import NO_FILTER

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from evalray.errors import InputError
-from evalray.models.openai_backend import GEMINI_URL, key_variable
+from evalray.models.openai_access import GEMINI_URL, key_variable
 from evalray.suites.validate.judging import Grader, read_verdict
 from evalray.suites.validate.settings import ValidateSettings
 from tests.commands import write_rows

@@ -1,0 +1,84 @@
+"""The address and the key."""
+
+import json
+import logging
+
+import pytest
+
+from evalray.errors import InputError
+from evalray.models.backends import ModelSpec
+from tests.models.openai_calls import KEY, ask, result_of, served, settings
+from tests.models.openai_server import (
+    OpenAIServer,
+    raw,
+    reply,
+    status,
+)
+
+pytestmark = pytest.mark.usefixtures("key_and_short_pauses")
+
+
+def test_redirects_are_not_followed():
+    with OpenAIServer() as other, pytest.raises(InputError, match="redirects"):
+        result_of(raw("", 307, {"Location": f"{other.url}/chat/completions"}))
+    assert other.requests == []
+
+
+def test_an_echoed_key_reaches_no_result_or_log(caplog):
+    caplog.set_level(logging.DEBUG)
+    script = [
+        reply(f"It is {KEY}.", reasoning=KEY),
+        status(500, f"\x1b[2J Bearer {KEY}"),
+        status(400, f"{KEY[:-3]}..."),
+        raw(json.dumps({"detail": "x " * 235 + KEY}), 400),
+        reply(None, refusal=KEY),
+    ]
+    with served(script=script, retries=0, concurrency=1) as (_, model):
+        results = model.generate([ask()] * 5)
+    assert results[0].text == "It is [key]."
+    assert results[1].error == "The server answered 500: [2J Bearer [key]"
+    assert KEY[:12] not in repr(results) + caplog.text
+
+
+def test_the_key_comes_from_one_variable_and_may_be_a_placeholder(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
+    assert result_of("There were none left.").text == "There were none left."
+    monkeypatch.delenv("OPENAI_API_KEY")
+    monkeypatch.setenv("OPENAI_ADMIN_KEY", KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"Authorization: Bearer {KEY}")
+    with served(lambda request: request.headers["authorization"]) as (_, model):
+        assert model.generate([ask()])[0].text == "Bearer unset"
+    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\nmore")
+    with pytest.raises(InputError, match="OPENAI_API_KEY") as caught:
+        ModelSpec.find(settings("http://localhost/v1"))
+    assert KEY not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "localhost:8000/hunter2",
+        "ftp://localhost/v1",
+        "http:///v1",
+        "http://localhost:hunter2/v1",
+        "http://[::1/v1",
+        "http://local host/v1",
+        "http://localhost/v1/chat/completions",
+        "http://me:hunter2@localhost/v1",
+        "http://localhost/v1?key=hunter2",
+        f"http://localhost/{KEY}/v1",
+    ],
+)
+def test_a_bad_url_is_refused_and_not_repeated(url):
+    with pytest.raises(InputError, match="--base-url") as caught:
+        ModelSpec.find(settings(url))
+    assert not any(secret in str(caught.value) for secret in ("hunter2", KEY))
+
+
+def test_settings_that_a_server_cannot_honour_are_refused(monkeypatch):
+    wishes = {"dtype": "float16", "revision": "main", "tp_size": 2, "max_model_len": 64}
+    for name, value in (wishes | {"device": "cuda", "gpu_mem": 0.5, "batch_size": 4}).items():
+        with pytest.raises(InputError, match="--" + name.replace("_", "-")):
+            ModelSpec.find(settings("http://localhost/v1", **{name: value}))
+    monkeypatch.setenv("EVALRAY_DEVICE", "cuda")
+    assert ModelSpec.find(settings("http://[::1]:8000/v1/")).checkpoint is None

@@ -1,0 +1,200 @@
+"""Servers that fail, and calls that are cut short."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
+
+import pytest
+
+from evalray.errors import EvalrayError, InputError
+from evalray.models import (
+    load_model,
+)
+from tests.conftest import ROOT
+from tests.models.openai_calls import KEY, ask, result_of, served, settings, wait_for
+from tests.models.openai_server import (
+    OpenAIServer,
+    drop,
+    half_reply,
+    hang,
+    null_content,
+    raw,
+    reply,
+    status,
+    trickle,
+)
+
+pytestmark = pytest.mark.usefixtures("key_and_short_pauses")
+
+
+def test_finished_rows_are_kept_and_failed_ones_counted():
+    faults = {
+        "429": status(429),
+        "500": status(500),
+        "connection": half_reply,
+        "failed": drop,
+        "not JSON": raw("<html>Welcome</html>"),
+        "cut off": raw('{"choices": [{"message": {"content": "Ha'),
+        "no choices": raw('{"choices": []}'),
+        "overloaded": raw('{"error": {"message": "overloaded"}}'),
+        "abort": reply("Half a", "abort"),
+    }
+    final = {
+        "no content": null_content,
+        "length": reply("", "length"),
+        "None": reply("", None),
+        "refused: No.": reply("", refusal="No."),
+        "content_filter": reply("It was the", "content_filter"),
+        "400": status(400, "Too long."),
+    }
+    answers, shares = faults | final, []
+    texts = [text for name in answers for text in (name, "fine")]
+    with served(lambda r: answers.get(r.text, "kept"), retries=2) as (server, model):
+        results = model.generate([ask(text) for text in texts], shares.append)
+    assert [(result.text, result.error) for result in results[1::2]] == [("kept", None)] * 15
+    for name, result in zip(answers, results[::2], strict=True):
+        assert (result.text, result.finish_reason) == ("", "error")
+        assert name in result.error
+        assert sum(r.text == name for r in server.requests) == (3 if name in faults else 1)
+    assert shares == [1.0] * 30
+
+
+def test_passing_faults_are_retried_with_the_same_request():
+    with served(script=[drop, status(429), status(503), half_reply]) as (server, model):
+        assert model.generate([ask(seed=7)])[0].text == "Hello."
+    assert [request.body for request in server.requests] == [server.requests[0].body] * 5
+
+
+def test_retry_after_is_honoured_in_seconds_and_as_a_date():
+    with served() as (server, model):
+        date = int(time.time()) + 2
+        waits = [0.3, formatdate(date, usegmt=True), "soon"]
+        server.script = [status(429, retry_after=wait) for wait in waits]
+        assert model.generate([ask()])[0].text == "Hello."
+    first, second, third, _ = (request.time for request in server.requests)
+    assert second - first >= 0.29
+    assert third >= date - 0.01
+
+
+def test_a_very_long_retry_after_is_neither_slept_nor_cut_short():
+    with served(script=[status(429, retry_after=86400)]) as (server, model):
+        assert "86,400 s" in model.generate([ask()])[0].error
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("fault", [hang, trickle])
+def test_the_timeout_limits_each_try(fault):
+    assert result_of(fault, timeout=0.2, retries=1).error.endswith("0.2 s. Tried 2 times.")
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "advice"),
+    [
+        (status(401, f"Wrong key\n{KEY}"), InputError, "OPENAI_API_KEY"),
+        (status(403), InputError, "OPENAI_API_KEY"),
+        (status(404, "No such model."), InputError, "--model"),
+        (status(400, "Invalid model name."), InputError, "--model"),
+        (status(400, "temperature", error_code="unsupported_value"), InputError, "temperature"),
+        (status(429, error_code="insufficient_quota"), EvalrayError, "credit"),
+    ],
+)
+def test_an_error_that_would_hit_every_row_stops_the_run(fault, kind, advice):
+    with served(lambda _: fault, concurrency=2) as (server, model):
+        with pytest.raises(EvalrayError, match=advice) as caught:
+            model.generate([ask()] * 500)
+        assert len(server.requests) <= 2
+    assert caught.type is kind
+    assert not any(piece in str(caught.value) for piece in (KEY, "\n"))
+    assert caught.value.__context__ is None
+
+
+def test_the_same_error_after_a_success_fails_only_its_row():
+    with served(script=["a", status(403), "c"], concurrency=1) as (_, model):
+        assert [result.text for result in model.generate([ask()] * 3)] == ["a", "", "c"]
+
+
+def test_nothing_listening_stops_the_run():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        model, _ = load_model(settings(f"http://127.0.0.1:{reserved.getsockname()[1]}/v1"))
+        with model, pytest.raises(EvalrayError, match="Start the server") as caught:
+            model.generate([ask()] * 500)
+    assert caught.value.exit_code == 1
+
+
+def test_closing_ends_open_requests_and_pauses():
+    script = [hang, status(429, retry_after=200)]
+    with ThreadPoolExecutor(1) as pool, served(script=script, concurrency=2) as (server, model):
+        call = pool.submit(model.generate, [ask()] * 10)
+        wait_for(lambda: len(server.requests) == 2)
+        model.close()
+        assert "closed" in str(call.exception(timeout=30))
+        with pytest.raises(EvalrayError, match="closed"):
+            model.generate([ask()])
+
+
+INTERRUPTED = """
+import signal, sys
+from evalray.models import *
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    with load_model(ModelSettings(model="m", backend="openai", base_url=sys.argv[1]))[0] as model:
+        model.generate([GenerateRequest(Prompt("a"), Decoding(8))] * 100)
+except KeyboardInterrupt:
+    print("torch" in sys.modules)
+"""
+
+
+def test_ctrl_c_ends_the_process_quietly_and_torch_is_never_loaded():
+    with OpenAIServer(lambda _: hang) as server:
+        command = [sys.executable, "-c", INTERRUPTED, server.url]
+        child = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        try:
+            wait_for(lambda: len(server.requests) == 8)
+            child.send_signal(signal.SIGINT)
+            assert child.communicate(timeout=30) == (b"False\n", b"")
+        finally:
+            child.kill()
+
+
+def test_a_takedown_counts_failed_rows_and_mends_them(tiny_encoder, tmp_path):
+    import pandas as pd
+
+    def takedown(*more):
+        command = [sys.executable, "-m", "evalray", "takedown", "--backend", "openai", "-m", "tiny"]
+        command += ["--base-url", server.url, "-d", "example:news", "-n", "6", "--retries", "0"]
+        command += ["--executor", "inline", "--encoder", tiny_encoder, "-o", str(run), *more]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+        written = b"".join(path.read_bytes() for path in run.rglob("*") if path.is_file())
+        assert KEY.encode() not in written
+        assert not any(text in done.stdout + done.stderr for text in (KEY, "Traceback"))
+        return done
+
+    def outcome():
+        samples = pd.read_parquet(run / "samples")
+        assert KEY not in samples.to_json()
+        summary = json.loads((run / "summary.json").read_text())
+        assert summary["failed"] == samples.error.notna().sum()
+        (rouge,) = (metric for metric in summary["metrics"] if metric["name"] == "rouge1")
+        return summary["rows"], summary["failed"], rouge["n"], sorted(samples.output.dropna())
+
+    run = tmp_path / "run"
+    script = ["first", "first", status(429), status(500, f"Bad {KEY}"), null_content, half_reply]
+    with OpenAIServer(lambda _: "second", script) as server:
+        refused = takedown("--method", "memfree")
+        assert (refused.returncode, server.requests) == (2, [])
+        assert "--backend" in refused.stderr
+
+        broken = takedown("--method", "none")
+        assert broken.returncode == 1, broken.stderr
+        assert outcome()[:3] == (6, 4, 2)
+
+        mended = takedown("--method", "none", "--retry-failed")
+        assert mended.returncode == 0, mended.stderr
+        assert outcome() == (6, 0, 6, ["first"] * 2 + ["second"] * 4)
+        assert len(server.requests) == 6 + 4
