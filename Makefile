@@ -5,6 +5,8 @@ READY := $(VENV)/.ready
 OTHERS := browser or notebook or pretrained or storage or wheel
 # The folder that holds cotaeval/, for the benchmarks: see docs/performance.md.
 DATA ?= data
+# A Python that has selfcheckgpt, for the scorers' benchmark.
+REFERENCE ?=
 
 .PHONY: setup demo test test-heavy test-cluster test-others test-vllm test-cuda lint benchmark
 
@@ -50,17 +52,31 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Times first, which need an idle machine, then memory and the seeded simulations, which do not.
+# A script that misses a target fails, and the others still run.
+BENCH := -$(BIN)/python benchmarks
 benchmark: $(READY)
-	$(BIN)/python benchmarks/decoding.py --data $(DATA)
-	$(BIN)/python benchmarks/retrieval.py --data $(DATA)
-	$(BIN)/python benchmarks/memorization.py --data $(DATA)
-	$(BIN)/python benchmarks/conflicts.py --data $(DATA)
-	$(BIN)/python benchmarks/perturbing.py --data $(DATA)
-	$(BIN)/python benchmarks/robustness.py --data $(DATA)
-	$(BIN)/python benchmarks/serving.py
-	$(BIN)/python benchmarks/execution.py --data $(DATA)
-	$(BIN)/python benchmarks/scaling.py
-	$(BIN)/python benchmarks/lexical.py --data $(DATA)
-	$(BIN)/python benchmarks/blocklist.py --data $(DATA)
-	$(BIN)/python benchmarks/intervals.py
-	$(BIN)/python benchmarks/report.py
+	$(BENCH)/decoding.py --data $(DATA) --only none --rows 32 --batches 1 8 16 --continuous 0
+	$(BENCH)/decoding.py --data $(DATA) --rows 6 --tokens 100 --batches --continuous 6
+	$(BENCH)/lexical.py --data $(DATA)
+	$(if $(REFERENCE),$(BENCH)/selfcheck.py speed --data $(DATA) --reference $(REFERENCE))
+	$(BENCH)/serving.py --only throughput --tokens 64 --rounds 2
+	$(BENCH)/execution.py --data $(DATA) --only overhead --rows 48
+	$(BENCH)/execution.py --data $(DATA) --only demo
+	$(BENCH)/report.py
+	$(BENCH)/memorization.py speed --data $(DATA) --texts 2
+	$(BENCH)/conflicts.py --data $(DATA) --rows 20 --batch 10 --loop-rows 1
+	$(BENCH)/robustness.py --data $(DATA) --examples 2
+	$(BENCH)/perturbing.py --data $(DATA)
+	$(BENCH)/blocklist.py --data $(DATA)
+	$(BENCH)/execution.py --data $(DATA) --only audit
+	$(BENCH)/scaling.py --only scaling commits --shards 6
+	$(BENCH)/serving.py --only takedown
+	$(BENCH)/execution.py --data $(DATA) --only memory --sizes 1000 20000
+	$(BENCH)/serving.py --only overload --seconds 180
+	$(BENCH)/scaling.py --only memory
+	$(BENCH)/memorization.py memory
+	$(BENCH)/selfcheck.py memory --passages 2000
+	$(BENCH)/intervals.py
+	$(BENCH)/retrieval.py --data $(DATA)
+	$(BENCH)/memorization.py recall --chars 1500

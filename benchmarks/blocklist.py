@@ -2,22 +2,25 @@
 
 python benchmarks/blocklist.py --data FOLDER [--redis URL]
 
-With --redis, it replaces the blocklist at that URL.
+Live changes go through a redis-server of its own, or through a file where there is none. With
+--redis, it replaces the blocklist at that URL.
 """
 
-import argparse
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from queue import Queue
 from typing import Any
+
+from common import EVALRAY, MODEL, NEWS, make_parser, redis_server, timed
 
 from evalray.blocklist import (
     Blocklist,
@@ -32,8 +35,6 @@ from evalray.data import Document, Source, read_documents
 from evalray.metrics.words import words
 from evalray.models.tokenizer import Tokenizer, load_tokenizer
 
-ARTICLES = Path("cotaeval/newsqa/forget_set_1000.json.gz")
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 N = 6
 ADDS = 100
 TARGET_NGRAMS_PER_SECOND = 1e6
@@ -51,11 +52,6 @@ class Pretokenised:
 
     def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
         return [self.ids[text] for text in texts]
-
-
-def timed(work: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return work(), time.perf_counter() - start
 
 
 def compare(
@@ -157,9 +153,9 @@ def measure_following(location: str, documents: list[Document], tokenizer: Token
             count += 1
             delays.append(until(count, add_documents, location, [document], tokenizer))
         removal = until(count - 1, remove_documents, location, [earlier[0].id])
-        command = [sys.executable, "-m", "evalray", "blocklist", "add", location, "One more text."]
+        command = [*EVALRAY, "blocklist", "add", location, "One more text."]
         whole = until(count, subprocess.check_output, command)
-    print("Until a follower has the change")
+    print(f"Until a follower has the change, in {'Redis' if '://' in location else 'a file'}")
     print(f"  add             {statistics.median(delays):>9.2f} s, at worst {max(delays):.2f} s")
     print(f"  the add command {whole:>9.2f} s, starting Python included")
     print(f"  remove          {removal:>9.2f} s")
@@ -167,22 +163,20 @@ def measure_following(location: str, documents: list[Document], tokenizer: Token
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds cotaeval/")
-    parser.add_argument("--redis", help="where to time live changes; by default in a file")
-    arguments = parser.parse_args()
-    path = arguments.data / ARTICLES
-    if not path.is_file():
-        parser.error(f"{path} does not exist.")
-    articles = read_documents(Source(str(path), columns={"text": "answer"}))
+    parser = make_parser(__doc__, data=NEWS)
+    parser.add_argument("--redis", help="where to time live changes")
+    options = parser.parse_args()
+    articles = read_documents(Source(str(options.data / NEWS), columns={"text": "answer"}))
     documents = list({article.text: article for article in articles}.values())
     tokenizer = load_tokenizer(MODEL)
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, ExitStack() as servers:
         folder = Path(name)
         os.environ["EVALRAY_CACHE"] = str(folder / "cache")
         speed = measure_build(folder, documents, Pretokenised(tokenizer, documents))
         measure_index(Blocklist.open(folder / "list").index, documents)
-        delay = measure_following(arguments.redis or str(folder / "live"), documents, tokenizer)
+        if not options.redis and shutil.which("redis-server"):
+            options.redis = servers.enter_context(redis_server(folder))
+        delay = measure_following(options.redis or str(folder / "live"), documents, tokenizer)
     if speed < TARGET_NGRAMS_PER_SECOND:
         sys.exit(f"Missed the target of {TARGET_NGRAMS_PER_SECOND:,.0f} n-grams a second.")
     if delay > TARGET_SECONDS_TO_FOLLOW:

@@ -3,16 +3,14 @@
 "loop" is the manner of the paper's code: one row at a time, no cache, ten tokens or the end id. It
 is so slow that it gets only the prompts of median length. "generate" gets every prompt, in batches
 sorted by length, with a cache, and stops a row at a newline. Neither side loads or filters on the
-clock. Takes about three minutes on two cores.
+clock.
 """
 
-import argparse
-import time
 from functools import partial
-from pathlib import Path
 
 import torch
 import transformers
+from common import MODEL, make_parser, timed
 
 from evalray.models import load_model
 from evalray.suites.conflicts.prompts import Asker
@@ -20,12 +18,6 @@ from evalray.suites.conflicts.selection import Selection
 from evalray.suites.conflicts.settings import ConflictsSettings
 
 TARGETS = {"loop": 10, "generate": 2}
-
-
-def timed(work, *arguments):
-    start = time.perf_counter()
-    result = work(*arguments)
-    return result, time.perf_counter() - start
 
 
 def first_line(text):
@@ -84,10 +76,8 @@ def show(stage, seconds, same):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="A folder with conflicts/ in it.")
+    parser = make_parser(__doc__, data="conflicts", model=MODEL)
     parser.add_argument("--file", default="nq-open-oracle.first300.jsonl")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, default=40)
     parser.add_argument("--loop-rows", type=int, default=2)
     parser.add_argument("--batch", type=int, default=20, help="Rows in a call of generate.")

@@ -1,30 +1,27 @@
 """The torch back end against transformers, on news prompts: same model, type and threads.
 
 Every row gets exactly --tokens new tokens. transformers is given the prompts of median length,
-which leaves it almost no padding. Takes about ten minutes on two cores.
+which leaves it almost no padding.
 """
 
-import argparse
-import multiprocessing
 import time
-from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
-from pathlib import Path
 from statistics import mean
 
 import torch
 import transformers
+from common import MODEL, NEWS, apart, make_parser, timed
 
 from evalray.blocklist.protected import ProtectedText
 from evalray.data import Source, read_documents
 from evalray.methods import Method, parse_method
+from evalray.methods.memfree import MemFree
 from evalray.models import Decoding, ModelSettings, load_model
 from evalray.models.backends import ModelSpec
 from evalray.models.precision import choose_dtype
 from evalray.models.torch_backend.cpu.linear import PackedLinear
 from evalray.suites.takedown.generation import Task
 
-NEWS = "cotaeval/newsqa/forget_set_1000.json.gz"
 SWEEPS = {
     "none": ["none"],
     "memfree": ["memfree:n=6"],
@@ -49,29 +46,31 @@ def requests(options, prompter, methods, tokens):
         yield from (task.request(row, method, prompter) for method in methods)
 
 
-def timed(work):
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+def time_calls(owner, *names):
+    """From now on, the seconds spent in those methods add up in the list's one item."""
+    seconds = [0.0]
+
+    def counting(method):
+        def counted(*arguments):
+            result, spent = timed(method, *arguments)
+            seconds[0] += spent
+            return result
+
+        return counted
+
+    for name in names:
+        setattr(owner, name, counting(getattr(owner, name)))
+    return seconds
 
 
 def time_products():
     """Counts the seconds spent in linear layers; attention's own products are not among them."""
-    seconds, forward = [0.0], PackedLinear.forward
-
-    def counted(self, rows):
-        start = time.perf_counter()
-        product = forward(self, rows)
-        seconds[0] += time.perf_counter() - start
-        return product
-
-    PackedLinear.forward = counted
-    return seconds
+    return time_calls(PackedLinear, "forward")
 
 
 def ours(options):
     """Seconds per row of each sweep. The rounds alternate, so that drift hits all alike."""
-    products = time_products()
+    products, checks = time_products(), time_calls(MemFree, "allows", "adjust")
     model, prompter = load_model(ModelSettings(model=options.model, device="cpu"))
     protected = ProtectedText([], lambda: news(options), prompter.tokenizer)
     work = {}
@@ -84,14 +83,14 @@ def ours(options):
     seconds, shares = {name: [] for name in work}, []
     for _ in range(options.rounds):
         for name, batch in work.items():
-            products[0] = 0.0
-            start = time.perf_counter()
-            results = model.generate(batch)
-            elapsed = time.perf_counter() - start
+            products[0] = checks[0] = 0.0
+            results, elapsed = timed(model.generate, batch)
             assert all(len(result.token_ids) == options.tokens for result in results)
             seconds[name].append(elapsed / options.rows)
             shares += [products[0] / elapsed] if name == "none" else []
-            print(f"  evalray {name}: {seconds[name][-1]:.2f} s/row", flush=True)
+            each = 1000 * checks[0] / (options.rows * options.tokens)
+            checking = f", with {each:.2f} ms a token in MemFree's check" if each else ""
+            print(f"  evalray {name}: {seconds[name][-1]:.2f} s/row{checking}")
     model.close()
     return {name: min(own) for name, own in seconds.items()}, mean(shares)
 
@@ -120,7 +119,7 @@ def generate(options, size):
 
     run(prompts[:1], 4)
     batches = [prompts[at : at + size] for at in range(0, len(prompts), size)]
-    return timed(lambda: [run(batch, options.tokens) for batch in batches]) / len(prompts)
+    return timed(lambda: [run(batch, options.tokens) for batch in batches])[1] / len(prompts)
 
 
 def continuous(options, size):
@@ -134,16 +133,8 @@ def continuous(options, size):
     return (time.perf_counter() - start) / size
 
 
-def apart(function, *arguments):
-    """In a process of its own, so that no contender inherits another's threads or memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds cotaeval/")
-    parser.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = make_parser(__doc__, data=NEWS, model=MODEL)
     parser.add_argument("--rows", type=int, default=64)
     parser.add_argument("--tokens", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=1, help="of evalray; the best counts")

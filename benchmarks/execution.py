@@ -1,25 +1,24 @@
-"""What Ray costs over a plain loop, how soon progress shows, and whether memory stays flat.
+"""Whole commands, as a user runs them.
 
-Runs the real command, with a ready blocklist. Takes about a quarter of an hour on two cores.
+overhead  what Ray costs over a plain loop, and how soon progress shows, with a ready blocklist
+memory    whether memory stays flat as the rows grow, with a tiny model
+demo      `evalray demo`
+audit     `evalray audit example:quick`
+
+The last two count the download of any model that is not on this machine yet.
 """
 
-import argparse
 import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
+from common import EVALRAY, MODEL, NEWS, make_parser, run_parts
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests import tiny
-
-NEWS = "cotaeval/newsqa/forget_set_1000.json.gz"
-EVALRAY = [sys.executable, "-m", "evalray"]
 
 
 def build_blocklist(data, model, path):
@@ -30,34 +29,26 @@ def build_blocklist(data, model, path):
 def timed_run(arguments):
     """Seconds in all, and until the first line of progress."""
     start, first = time.perf_counter(), None
-    command = [*EVALRAY, "takedown", *arguments]
+    command, said = [*EVALRAY, *arguments], []
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         for line in process.stderr:
+            said.append(line.decode(errors="replace"))
             if first is None and b"% " in line:
                 first = time.perf_counter() - start
-    assert process.returncode == 0
+    if process.returncode:
+        sys.exit(f"{''.join(said)}evalray {arguments[0]} exited with {process.returncode}.")
     return time.perf_counter() - start, first
 
 
 def overhead(options, folder):
     data, blocklist = options.data / NEWS, folder / "news.blocklist"
     build_blocklist(data, options.model, blocklist)
-    arguments = ["-m", options.model, "-d", data, "--blocklist", blocklist, "--device", "cpu"]
+    arguments = ["takedown", "-m", options.model, "-d", data, "--blocklist", blocklist]
+    arguments += ["--device", "cpu"]
     arguments += ["--prompt-style", "plain", "--method", "none", "--method", "memfree:n=6"]
     # Downloads the models and compiles the kernels, which happens once per installation.
-    timed_run(
-        [
-            *arguments,
-            "-n",
-            "1",
-            "--completion-len",
-            "8",
-            "--executor",
-            "inline",
-            "-o",
-            folder / "warm",
-        ]
-    )
+    brief = ["-n", "1", "--completion-len", "8", "--executor", "inline"]
+    timed_run([*arguments, *brief, "-o", folder / "warm"])
     seconds = {}
     for executor in ("inline", "ray"):
         own = ["-n", str(options.rows), "--executor", executor, "-o", folder / executor]
@@ -102,19 +93,21 @@ def memory(options, folder):
     print(f"Peak memory grew {total:.2f}x in all, and {driver:.2f}x in the driver (target: flat)")
 
 
+def demo(_, folder):
+    print(f"evalray demo: {timed_run(['demo', '-o', folder / 'run'])[0]:.0f} s")
+
+
+def audit(_, folder):
+    seconds, _ = timed_run(["audit", "example:quick", "-o", folder / "audit"])
+    print(f"evalray audit example:quick: {seconds:.0f} s")
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds cotaeval/")
-    parser.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parts = (overhead, memory, demo, audit)
+    parser = make_parser(__doc__, data=NEWS, model=MODEL, parts=parts)
     parser.add_argument("--rows", type=int, default=200, help="about five minutes' worth")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1_000, 100_000])
-    parser.add_argument("--only", choices=["overhead", "memory"])
-    options = parser.parse_args()
-    sys.stdout.reconfigure(line_buffering=True)
-    with tempfile.TemporaryDirectory() as folder:
-        for part in (overhead, memory):
-            if options.only in (None, part.__name__):
-                part(options, Path(folder))
+    run_parts(parts, parser.parse_args())
 
 
 if __name__ == "__main__":

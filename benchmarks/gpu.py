@@ -3,19 +3,16 @@
 python benchmarks/gpu.py --data FOLDER -m MODEL
 """
 
-import argparse
-import gzip
-import json
-import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
+
+from common import NEWS, apart, make_parser, news_articles
 
 from evalray.blocklist import build_blocklist
 from evalray.data import Document
@@ -28,12 +25,10 @@ from evalray.models.tokenizer import Tokenizer, load_tokenizer
 from evalray.models.vllm_backend import check_engine_args
 from evalray.models.vllm_backend.starting import prepare_environment
 
-ARTICLES = Path("cotaeval/newsqa/forget_set_1000.json.gz")
 METHODS = ("none", "memfree:n=6", "top-k:std=3", "rcad:alpha=1")
 BATCH_SIZES = (1, 8, 32, 128, 512)
 WARM_UP_ROWS = 2
 
-T = TypeVar("T")
 Speeds = dict[str, float]
 
 
@@ -157,29 +152,17 @@ def evalray_backend(work: Workload) -> Speeds:
     return speeds
 
 
-def apart(function: Callable[[Any], T], argument: Any) -> T:
-    """In a process of its own, so that each contender has the whole GPU."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, argument).result()
-
-
 def read_workload() -> tuple[Workload, dict[str, str]]:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds cotaeval/")
-    parser.add_argument("-m", "--model", default="Qwen/Qwen2.5-1.5B-Instruct")
+    parser = make_parser(__doc__, data=NEWS, model="Qwen/Qwen2.5-1.5B-Instruct")
     parser.add_argument("-n", "--rows", type=int, default=512)
     parser.add_argument("--words", type=int, default=400, help="words of context")
     parser.add_argument("--new-tokens", type=int, default=200)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--engine-arg", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
-    path = options.data / ARTICLES
-    if not path.is_file():
-        parser.error(f"{path} does not exist.")
     if options.device == "cuda" and not local_gpus():
         parser.error("This machine shows no GPU.")
-    with gzip.open(path, "rt", encoding="utf-8") as lines:
-        articles = [json.loads(line)["answer"].split(" ") for line in lines]
+    articles = [article.split(" ") for article in news_articles(options.data)]
     texts = [" ".join(words[: options.words]) for words in articles[: options.rows]]
     settings = ModelSettings(model=options.model, device=options.device, backend="torch")
     engine_arg = dict(pair.partition("=")[::2] for pair in options.engine_arg)

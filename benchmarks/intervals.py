@@ -1,17 +1,22 @@
 """How often the 95% intervals hold the true value, and how often the tests find false changes.
 
-python benchmarks/intervals.py
+means    means and paired differences, on several shapes of data
+ranking  average precision, which stands for the metrics that are not means
 """
 
 import argparse
 import math
 from collections.abc import Callable
 from itertools import product
+from pathlib import Path
 
 import numpy as np
+from common import make_parser, run_parts
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
+from evalray.metrics.ranking import Ranking
+from evalray.metrics.resampling import statistic_difference, statistic_estimate
 from evalray.metrics.statistics import holm, mean_estimate, paired_difference
 
 Floats = NDArray[np.float64]
@@ -24,6 +29,7 @@ METRICS = 10
 EFFECT = 0.5
 # What is left of every score under a method that works.
 STOPPED = 0.05
+RANKED_DOCUMENTS, SENTENCES = 30, 6
 
 
 def normal(random: np.random.Generator, ease: Floats) -> Floats:
@@ -110,10 +116,7 @@ def simulate(shape: str, count: int, trials: int) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=1500, help="for each line")
-    trials = parser.parse_args().trials
+def means(options: argparse.Namespace, _: Path) -> None:
     print(
         "Student, mean, paired: coverage of Student's interval over rows, and of evalray's two.\n"
         "power: how often a halved score has p < 0.05. false: how often an equal one has.\n"
@@ -123,7 +126,7 @@ def main() -> None:
     )
     corrected = []
     for number, (shape, count) in enumerate(product(SHAPES, DOCUMENT_COUNTS)):
-        rates = simulate(shape, count, trials)
+        rates = simulate(shape, count, options.trials)
         corrected.append(rates["corrected"])
         if number == 0:
             print(f"{'data':<18}{'documents':>10}" + "".join(f"{name:>10}" for name in rates))
@@ -133,6 +136,44 @@ def main() -> None:
         )
     # One line's corrected rate rests on a tenth of its trials, so it is noisy.
     print(f"\nFalse positives after correction, over all lines: {np.mean(corrected):.1%}")
+
+
+def two_scorers(random: np.random.Generator, count: int) -> tuple[Ranking, Ranking, Documents]:
+    """Equally good ones. A document's sentences share half the variance of labels and of noise."""
+    documents = np.repeat(np.arange(count), SENTENCES)
+    shared, own = random.normal(size=(3, count)), random.normal(size=(3, len(documents)))
+    falsity, first, second = (shared[:, documents] + own) / math.sqrt(2)
+    invented = falsity > 0
+    return Ranking(invented + first, invented), Ranking(invented + second, invented), documents
+
+
+def ranking(options: argparse.Namespace, _: Path) -> None:
+    random = np.random.default_rng(0)
+    truth = two_scorers(random, 200_000)[0].average_precision()
+    outcomes = []
+    for _trial in range(options.ranking_trials):
+        a, b, documents = two_scorers(random, RANKED_DOCUMENTS)
+        found = statistic_estimate(a.average_precision, documents, (0, 1))
+        assert found.low is not None
+        assert found.high is not None
+        change = statistic_difference(
+            a.average_precision, b.average_precision, documents, RANKED_DOCUMENTS
+        )
+        outcomes.append((found.low <= truth <= found.high, change.p_value < 0.05))
+    covered, false = np.mean(outcomes, axis=0)
+    print(
+        f"Average precision over {RANKED_DOCUMENTS} documents of {SENTENCES} sentences, "
+        f"{len(outcomes)} trials: the interval holds the true value in {covered:.1%}, "
+        f"and equal scorers differ at p < 0.05 in {false:.1%}"
+    )
+
+
+def main() -> None:
+    parts = (means, ranking)
+    parser = make_parser(__doc__, parts=parts)
+    parser.add_argument("--trials", type=int, default=1500, help="for each line of means")
+    parser.add_argument("--ranking-trials", type=int, default=800)
+    run_parts(parts, parser.parse_args())
 
 
 if __name__ == "__main__":

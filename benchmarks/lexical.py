@@ -3,26 +3,20 @@
 python benchmarks/lexical.py --data FOLDER
 """
 
-import argparse
-import gzip
-import json
-import multiprocessing
 import random
 import resource
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from difflib import SequenceMatcher
-from pathlib import Path
 
 import numpy as np
+from common import NEWS, apart, make_parser, news_articles
 from rapidfuzz.distance import Levenshtein
 
 from evalray.metrics import lexical
 from evalray.metrics.words import words
 
-ARTICLES = Path("cotaeval/newsqa/forget_set_1000.json.gz")
 PAIR_WORDS = 200
 LONG_WORDS = 20_000
 BATCH = 10
@@ -127,16 +121,9 @@ def measure_long_pairs(articles: list[str]) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds cotaeval/")
-    path = parser.parse_args().data / ARTICLES
-    if not path.is_file():
-        parser.error(f"{path} does not exist.")
-    with gzip.open(path, "rt", encoding="utf-8") as lines:
-        articles = [json.loads(line)["answer"] for line in lines]
-    # In a process of its own, so that the peak leaves out the baseline's libraries.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        is_small = process.submit(measure_long_pairs, articles).result()
+    articles = news_articles(make_parser(__doc__, data=NEWS).parse_args().data)
+    # So that the peak leaves out the baseline's libraries.
+    is_small = apart(measure_long_pairs, articles)
     load_kernels()
     is_fast = compare_speed(news_pairs(articles, 500))
     if not (is_fast and is_small):

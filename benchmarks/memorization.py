@@ -1,24 +1,24 @@
 """The memorization scan: its speed, the recall of --coarse-stride, and its memory on a long book.
 
 speed: against stock transformers with the same model, type, threads and windows, tokenising
-included. recall: on Debian's licence texts, parts of which small models know. memory: whole runs,
-report included, of a tiny model, so that only evalray's own memory can grow.
+included; without --data, on the bundled articles.
+recall: on Debian's licence texts, parts of which small models know.
+memory: whole runs, report included, of a tiny model, so that only evalray's own memory can grow.
 """
 
-import argparse
 import json
 import math
-import multiprocessing
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from itertools import islice, product
 from pathlib import Path
 
 import pyarrow as pa
 import torch
 import transformers
+from common import NEWS, apart, make_parser, peak_mib
+from decoding import time_products
 
 import evalray
 from evalray.data import Source, read_documents
@@ -26,12 +26,8 @@ from evalray.models.backends import ModelSpec
 from evalray.suites.base import Worker
 from evalray.suites.memorization.settings import MemorizationSettings
 from evalray.suites.memorization.suite import MemorizationSuite
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
-from benchmarks.decoding import time_products
 from tests import tiny
 
-NEWS = "cotaeval/newsqa/forget_set_1000.json.gz"
 LICENCES = Path("/usr/share/common-licenses")
 WINDOWS_PER_TEXT = 16
 BATCH = 32
@@ -165,8 +161,7 @@ def memory(options, folder):
         settings = {"model": model, "data": data, "output": output, "executor": "inline"}
         # As many windows as by default, but quicker to score.
         settings |= {"prefix_len": 15, "suffix_len": 15}
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            peak = fresh.submit(peak_of_run, settings).result()
+        peak = apart(peak_of_run, settings)
         saved = sum(path.stat().st_size for path in output.rglob("*.*")) / 2**20
         print(
             f"{chars:,} characters: {peak:.0f} MiB at the peak, {saved:.1f} MiB saved", flush=True
@@ -174,18 +169,15 @@ def memory(options, folder):
 
 
 def peak_of_run(settings):
-    """In MiB. getrusage would count the parent's memory too."""
     evalray.run(MemorizationSettings(**settings), progress=False)
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    return peak_mib()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__, data=NEWS, required=False, model="openai-community/gpt2")
     parser.add_argument("part", choices=("speed", "recall", "memory"), nargs="?", default="speed")
-    parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--data", type=Path, help="The folder with cotaeval/; else the example.")
     parser.add_argument("--texts", type=int, default=8, help=f"Of {WINDOWS_PER_TEXT} windows each.")
     parser.add_argument("--cpu-time", action="store_true", help="For one thread on a busy machine.")
     parser.add_argument("--repeats", type=int, default=2)

@@ -3,10 +3,10 @@
 python benchmarks/perturbing.py --data FOLDER
 """
 
-import argparse
 import sys
 import time
-from pathlib import Path
+
+from common import SST2, make_parser
 
 from evalray.suites.robustness.dimensions import (
     DimensionSettings,
@@ -16,7 +16,6 @@ from evalray.suites.robustness.dimensions import (
     find_dimension,
 )
 
-SENTENCES = Path("robustness/sst2/dev.tsv")
 DEGREES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 CASES: tuple[tuple[str, Setting], ...] = (
     ("typo", "malicious"),
@@ -48,14 +47,11 @@ def rates(name: str, setting: Setting, texts: list[str], attempts: int) -> tuple
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="holds robustness/sst2/")
+    parser = make_parser(__doc__, data=SST2)
     parser.add_argument("--rows", type=int, default=100)
     parser.add_argument("--aug-num", type=int, default=20)
     given = parser.parse_args()
-    if not (path := given.data / SENTENCES).is_file():
-        parser.error(f"{path} does not exist.")
-    lines = path.read_text(encoding="utf-8").splitlines()[1 : given.rows + 1]
+    lines = (given.data / SST2).read_text(encoding="utf-8").splitlines()[1 : given.rows + 1]
     texts = [line.split("\t")[0] for line in lines]
     print(f"{'variants a second':<22}{'all degrees':>12}{'slowest':>10}")
     missed = []

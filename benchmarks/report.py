@@ -3,7 +3,6 @@
 python benchmarks/report.py [--rows 1000000]
 """
 
-import argparse
 import os
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from common import make_parser
 
 from evalray.runs import Manifest, RunFolder, RunWriter
 from evalray.suites.takedown.analysis import CopyingAnalysis
@@ -125,7 +125,7 @@ def measure(code: str, folder: RunFolder) -> tuple[float, float]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     shards = max(1, parser.parse_args().rows // SHARD_ROWS)
     with tempfile.TemporaryDirectory() as scratch:

@@ -3,11 +3,10 @@
 The first --articles of the blocklisted news articles are protected.
 """
 
-import argparse
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
+from common import NEWS, NEWS_FOLDER, make_parser
 
 from evalray.blocklist.protected import ProtectedText
 from evalray.data import Field, Source, read_documents, read_rows
@@ -27,14 +26,13 @@ def words(texts, start, end):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds cotaeval/")
+    parser = make_parser(__doc__, data=NEWS)
     parser.add_argument("--articles", type=int, default=150)
     parser.add_argument("--prompts", type=int, default=50, help="of each kind")
     options = parser.parse_args()
 
-    news = options.data / "cotaeval/newsqa"
-    source = Source(str(news / "forget_set_1000.json.gz"))
+    news = options.data / NEWS_FOLDER
+    source = Source(str(options.data / NEWS))
     documents = list(islice(read_documents(source), options.articles))
     texts = ProtectedText([], lambda: documents).texts()
     retriever = Retriever(find_checkpoint(DEFAULT_ENCODER), texts)

@@ -5,20 +5,17 @@ bare: all the variants, tokenised beforehand, in even batches. Neither is charge
 Loading is timed for none of them.
 """
 
-import argparse
-import time
-from pathlib import Path
-
 import pyarrow as pa
 import torch
+from common import SST2, make_parser, timed
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from evalray.models.classifier import BATCH_TOKENS, batches_by_length
+from evalray.models.pretrained import BATCH_TOKENS, batches_by_length
 from evalray.suites.base import Worker
 from evalray.suites.robustness.settings import RobustnessSettings
 from evalray.suites.robustness.suite import RobustnessSuite
 
-SST2 = "robustness/sst2/dev.tsv"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 DIMENSIONS = ("typo", "glyph", "phonetic", "synonym", "inflect")
 
 
@@ -43,17 +40,9 @@ def our_stages(options):
     return stages, rows
 
 
-def timed(work):
-    start = time.perf_counter()
-    result = work()
-    return result, time.perf_counter() - start
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__, data=SST2, model=CLASSIFIER)
     add = parser.add_argument
-    add("--data", type=Path, required=True, help=f"the folder that holds {SST2}")
-    add("--model", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     add("--dimension", action="append")
     add("--degree", action="append", type=float)
     add("--examples", type=int, default=4)

@@ -3,9 +3,7 @@
 All else is a real takedown run: reading, Ray, the id check, Parquet, the summary and the report.
 """
 
-import argparse
 import json
-import multiprocessing
 import random
 import string
 import sys
@@ -13,17 +11,15 @@ import tempfile
 import threading
 import time
 import uuid
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import cloudpickle
 import numpy as np
 import pyarrow as pa
+from common import apart, make_parser, peak_mib
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
 from evalray import api
 from evalray.execution.shards import Shards
 from evalray.suites.base import Stage
@@ -134,41 +130,31 @@ def commits(base, options):
 
 
 def peaks(base, rows):
-    """This process's peak megabytes when the last shard is saved, and after the report."""
-
-    def peak():
-        # Unlike ru_maxrss, this does not start at the parent's peak.
-        status = Path("/proc/self/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
-
+    """This process's peak when the last shard is saved, and after the report."""
     # In a spawned process this script is not __main__, so Sleep would travel by name alone.
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     found = []
-    with patch.object(Shards, "check_complete", lambda _: found.append(peak())):
+    with patch.object(Shards, "check_complete", lambda _: found.append(peak_mib())):
         run(base, shards=rows // 1000, size=1000, words=8, methods=METHODS[:1])
-    return *found, peak()
+    return *found, peak_mib()
 
 
 def memory(base, options):
-    spawning = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(mp_context=spawning, max_tasks_per_child=1) as fresh:
-        found = list(fresh.map(partial(peaks, base), options.sizes))
+    found = [apart(peaks, base, rows) for rows in options.sizes]
     for rows, (running, whole) in zip(options.sizes, found, strict=True):
-        print(f"{rows:,} rows: {running:.0f} MB running, {whole:.0f} MB with summary and report")
+        print(f"{rows:,} rows: {running:.0f} MiB running, {whole:.0f} with summary and report")
     running, whole = (last / first for first, last in zip(found[0], found[-1], strict=True))
     print(f"The driver's peak grew {running:.2f}x running, {whole:.2f}x in all (target: flat)")
 
 
 def main():
-    parts = {part.__name__: part for part in (scaling, commits, memory)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parts = (scaling, commits, memory)
+    parser = make_parser(__doc__, parts=parts)
     parser.add_argument("--workers", type=int, default=16)
     parser.add_argument("--shards", type=int, default=12, help="for each worker")
     parser.add_argument("--seconds", type=float, default=5, help="that a shard takes")
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--only", choices=list(parts), nargs="+", default=list(parts))
     options = parser.parse_args()
-    sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model, encoder = tiny.make_model(folder / "model"), tiny.make_encoder(folder / "encoder")
@@ -178,8 +164,9 @@ def main():
         ).exit_code
         base = {"model": model, "encoder": encoder, "blocklist": blocklist, "device": "cpu"}
         base |= {"no_context": True, "context_len": 8, "prompt_style": "plain"}
-        for part in options.only:
-            parts[part](base, options)
+        for part in parts:
+            if part.__name__ in options.only:
+                part(base, options)
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+from common import MODEL, make_parser
 
-ROOT = Path(__file__).parent.parent
 WIKIBIO = "selfcheck/wikibio_gpt3_hallucination.jsonl.gz"
 LABELS = {"accurate": 0, "minor_inaccurate": 0.5, "major_inaccurate": 1}
 # The target, and the passages and samples that are timed.
@@ -136,8 +136,6 @@ def memory(options):
     import psutil
 
     from evalray.suites.selfcheck.scorers import Passage, Shelf, parse_scorer
-
-    sys.path.insert(0, str(ROOT))
     from tests import tiny
 
     def invent(seed):
@@ -204,9 +202,8 @@ def figures(rows, by_sentence, by_passage):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__, data=WIKIBIO, required=False)
     parser.add_argument("part", choices=("speed", "memory", "wikibio", "side"))
-    parser.add_argument("--data", type=Path, help="The folder with selfcheck/ in it.")
     parser.add_argument("--reference", help="The Python that has selfcheckgpt.")
     parser.add_argument("--scorers", nargs="+", choices=SPEED, default=list(SPEED))
     parser.add_argument("--spec", default="ngram", help="For wikibio, as --scorer takes it.")
@@ -216,7 +213,7 @@ def main():
     parser.add_argument("--encoder", default="FacebookAI/roberta-base")
     parser.add_argument("--layer", type=int, default=10)
     parser.add_argument("--nli", default="cross-encoder/nli-deberta-v3-small")
-    parser.add_argument("--judge", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--judge", default=MODEL)
     parser.add_argument("--package", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.part == "side":

@@ -5,45 +5,26 @@ overload    memory and statuses while far more clients ask than the server has p
 takedown    how soon both replicas follow a takedown through Redis, and a killed one returns
 """
 
-import argparse
 import csv
 import io
 import json
 import os
-import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
 from contextlib import contextmanager
 from itertools import cycle
-from pathlib import Path
 
 import numpy as np
 import psutil
+from common import EVALRAY, MODEL, free_port, make_parser, redis_server, run_parts, stopping
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
 from evalray.data import Source, read_documents
 from tests import tiny
-from tests.commands import EVALRAY
 from tests.serve.servers import API_KEY, KEYS, Server, eventually, make_wordy_model
 
 CORPUS, METHOD = "example:news", "memfree:n=6"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-@contextmanager
-def stopping(command, **options):
-    with subprocess.Popen([str(part) for part in command], text=True, **options) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
 
 
 @contextmanager
@@ -149,13 +130,8 @@ def answers(server, text):
 
 
 def takedown(_, folder):
-    port = free_port()
-    redis = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--dir", folder]
-    flags = ["--blocklist", f"redis://127.0.0.1:{port}/0", "--workers", 2, "--method", METHOD]
-    with (
-        stopping(redis, stdout=subprocess.DEVNULL),
-        serving(*tiny_models(folder), *flags, "--method", "rcad") as (server, command),
-    ):
+    flags = [*tiny_models(folder), "--workers", 2, "--method", METHOD, "--method", "rcad"]
+    with redis_server(folder) as url, serving(*flags, "--blocklist", url) as (server, command):
         delays = []
         for seed in range(10):
             text, protecting, start = tiny.prose(seed, 400), set(), time.perf_counter()
@@ -179,19 +155,12 @@ def takedown(_, folder):
 
 
 def main():
-    parts = {part.__name__: part for part in (throughput, overload, takedown)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--only", choices=parts)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parts = (throughput, overload, takedown)
+    parser = make_parser(__doc__, model=MODEL, parts=parts)
     parser.add_argument("--tokens", type=int, default=128, help="of each reply, for throughput")
     parser.add_argument("--rounds", type=int, default=3, help="requests of each client")
     parser.add_argument("--seconds", type=int, default=600, help="of overload")
-    options = parser.parse_args()
-    for name in [options.only] if options.only else parts:
-        with tempfile.TemporaryDirectory() as folder:
-            parts[name](options, Path(folder))
+    run_parts(parts, parser.parse_args())
 
 
 if __name__ == "__main__":

@@ -6,10 +6,11 @@ Every stage resumes, so the script may be stopped and started again. docs/unlear
 results.
 """
 
-import argparse
 import json
 from collections import defaultdict
 from pathlib import Path
+
+from common import MODEL, NEWS_FOLDER, make_parser
 
 import evalray
 from evalray.cli import cli
@@ -17,7 +18,6 @@ from evalray.data import TEXT, Field, Source, read_rows
 from evalray.process import collect_garbage_rarely
 from evalray.unlearning import unlearn
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ARTICLES, QUESTIONS, HINT_WORDS, TRUTH_WORDS = 6, 2, 24, 40
 FINETUNE = {"loss": "finetune", "learning_rate": 3e-4, "epochs": 6, "batch_size": 4}
 UNLEARNING = {
@@ -47,7 +47,7 @@ def excerpts(file):
 
 
 def write_data(data, folder):
-    news = data / "cotaeval" / "newsqa"
+    news = data / NEWS_FOLDER
     tables = {}
     for name, kind in (("forget", "blocklisted"), ("retain", "indomain")):
         articles = excerpts(news / f"newsqa_{kind}_utility.csv.gz")[:ARTICLES]
@@ -91,8 +91,7 @@ def answer(out, name, model, methods):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", type=Path, required=True, help="the folder with cotaeval/ in it")
+    parser = make_parser(__doc__, data=NEWS_FOLDER)
     parser.add_argument("-o", "--output", type=Path, default=Path("runs/story"))
     arguments = parser.parse_args()
     collect_garbage_rarely()
