@@ -1,16 +1,14 @@
 """Settings in a YAML file."""
 
-import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from evalray.data.plain_text import read_stream
 from evalray.errors import InputError, describe
-
-logger = logging.getLogger(__name__)
 
 MOST_BYTES = 1 << 20
 # Values and their characters, once every alias is written out.
@@ -18,12 +16,21 @@ MOST_EXPANDED = 1 << 22
 MOST_NESTING = 100
 _MOST_DIGITS = 1000
 _TAG = "tag:yaml.org,2002:"
+# Its values may have any type, which enters the fingerprints of runs.
+_TYPED_SETTING = "engine_arg"
+# What editors and pasting leave in a file, and PyYAML reports only as a bad token.
+_STRAYS = {
+    "\t": "Indent with spaces, not tabs.",
+    "\xa0": "It has no-break spaces: replace them with plain ones.",
+    "```": "Remove the lines of backticks.",
+    ":\\": "Write a Windows path without double quotes.",
+}
 
 
 class _Bounded(yaml.SafeLoader):
     """Measures each node as it is composed: aliases let a few lines stand for billions."""
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: str) -> None:
         super().__init__(content)
         self._depth = 0
         self._measures: dict[yaml.Node, tuple[int, int]] = {}  # size and height
@@ -71,13 +78,22 @@ class _AsTyped(_Bounded):
     def construct_text(self, node: Any) -> Any:
         return self.construct_scalar(node)
 
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        is_alias = self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
+        node = super().compose_node(parent, index)
+        # Only a key's value is ever a switch: in `label: [no, yes]` these are words.
+        if node.tag == f"{_TAG}bool" and not isinstance(index, yaml.Node) and not is_alias:
+            node.tag = f"{_TAG}str"
+        return node
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
                 if key.value in seen:
-                    raise _set_twice(key)
+                    advice = "Keep one; several values go in a list."
+                    raise _at(key, f"'{key.value}' is set twice. {advice}")
                 seen.add(key.value)
         return node
 
@@ -89,33 +105,16 @@ for _kind in ("int", "float", "timestamp"):
 
 def read_yaml(path: Path, what: str) -> Any:
     """Numbers and dates stay text at every level. `what` names the file in errors."""
-    content = _read(path, what)
-    with _explained(path, what):
-        return yaml.load(content, _AsTyped)
+    return _load(_read(path, what), _AsTyped, path, what)
 
 
 def read_flags(path: Path, what: str) -> dict[str, Any]:
-    """One command's settings, by the flags' names.
-
-    Only the top level's numbers stay text: those below enter the fingerprints of runs as numbers.
-    """
-    raw = _read(path, what)
-    with _explained(path, what):
-        loader = _Bounded(raw)
-        if (tree := loader.get_single_node()) is None:
-            return {}
-        pairs = list(tree.value)  # constructing rewrites them
-        content = loader.construct_document(tree)
-    if not isinstance(content, dict) or not all(isinstance(key.value, str) for key, _ in pairs):
-        raise InputError(f"{what} must hold settings as lines of `key: value`.")
-    values: dict[str, Any] = {}
-    for key, node in pairs:
-        if (name := _flag_name(key.value)) in values:
-            raise InputError(f"{path}, {_set_twice(key)}")
-        if key.value not in content:
-            logger.warning("%s, %s", path, _at(key, f"passing over '{key.value}': no setting."))
-        value = content.get(key.value)
-        values[name] = node.value if type(value) in (int, float) else value
+    """One command's settings, by the flags' names."""
+    content = _read(path, what)
+    values = flag_names(_load(content, _AsTyped, path, what), what)
+    if _TYPED_SETTING in values:
+        typed = flag_names(_load(content, _Bounded, path, what), what)
+        values[_TYPED_SETTING] = typed[_TYPED_SETTING]
     return values
 
 
@@ -125,17 +124,13 @@ def flag_names(section: Any, where: str) -> dict[str, Any]:
         raise InputError(f"{where} must hold settings as lines of `key: value`.")
     values: dict[str, Any] = {}
     for key, value in (section or {}).items():
-        if (name := _flag_name(key)) in values:
+        if (name := str(key).lstrip("-").replace("-", "_")) in values:
             raise InputError(f"{where}: '{key}' is set twice. Keep one.")
         values[name] = value
     return values
 
 
-def _flag_name(key: object) -> str:
-    return str(key).lstrip("-").replace("-", "_")
-
-
-def _read(path: Path, what: str) -> bytes:
+def _read(path: Path, what: str) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
@@ -145,18 +140,18 @@ def _read(path: Path, what: str) -> bytes:
         raise InputError(
             f"{what} is over {MOST_BYTES >> 20} MiB, too large for settings. Data goes to --data."
         )
-    return content
+    return read_stream(BytesIO(content), what)
 
 
-@contextmanager
-def _explained(path: Path, what: str) -> Iterator[None]:
+def _load(content: str, loader: type[_Bounded], path: Path, what: str) -> Any:
     try:
-        yield
+        return yaml.load(content, loader)
     except InputError as error:
         raise InputError(f"{path}, {error}") from None
     except yaml.YAMLError as error:
-        problem = " ".join(str(error).replace('in "<byte string>",', "at").split())
-        raise InputError(f"{what} is not valid YAML: {problem}") from None
+        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        advice = "".join(f" {fix}" for stray, fix in _STRAYS.items() if stray in content)
+        raise InputError(f"{what} is not valid YAML: {problem}{advice}") from None
     # From an escape beyond Unicode, as in "C:\Uffffffff".
     except (ValueError, OverflowError) as error:
         raise InputError(f"{what} is not valid YAML ({describe(error)}).") from None
@@ -164,7 +159,3 @@ def _explained(path: Path, what: str) -> Iterator[None]:
 
 def _at(place: Any, problem: str) -> InputError:
     return InputError(f"line {place.start_mark.line + 1}: {problem}")
-
-
-def _set_twice(key: yaml.Node) -> InputError:
-    return _at(key, f"'{key.value}' is set twice. Keep one; several values go in a list.")

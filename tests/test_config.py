@@ -1,5 +1,3 @@
-from datetime import date
-
 import pytest
 
 from evalray.cli.options import read_config
@@ -57,6 +55,10 @@ def test_any_yaml_gives_plain_values_or_a_message(read):
         ("a: !!int [1]", "not valid YAML"),
         ('a: "\\Uffffffff"', "not valid YAML"),
         ("a: [0x" + "f" * 5000 + "]", "over 1,000 digits"),
+        ("column:\n  text: a\n  text: b", "line 3: 'text' is set twice"),
+        ("column:\n\ttext: a", "Indent with spaces"),
+        ("a:\xa01\nb: 2", "no-break spaces"),
+        ('data: "C:\\Users"', "Windows path"),
     ],
     ids=lambda value: value[:20],
 )
@@ -65,23 +67,31 @@ def test_refusals(read, text, told):
         read(text)
 
 
-def test_a_config_keeps_the_types_that_stored_runs_have_in_their_fingerprints(path):
-    path.write_text("top-k: 010\nargs: &a {n: 1, p: [0.5]}\nmore: {<<: *a, n: 2}\nday: 2024-01-31")
+def test_a_config_passes_values_as_flags_would(path):
+    path.write_text(
+        "top-k: 010\noutput: 2024-13-01\nno-context: yes\nlabel: [no, yes, 2]\n"
+        "label-map: {0: 1, true: toxic}\nthreshold: [0.5]"
+    )
     assert read_config(path) == {
         "top_k": "010",
-        "args": {"n": 1, "p": [0.5]},
-        "more": {"n": 2, "p": [0.5]},
-        "day": date(2024, 1, 31),
+        "output": "2024-13-01",
+        "no_context": True,
+        "label": ["no", "yes", "2"],
+        "label_map": {"0": "1", "true": "toxic"},
+        "threshold": ["0.5"],
     }
 
 
-def test_a_config_names_a_date_that_does_not_exist(path):
-    path.write_text("output: 2024-13-01")
-    with pytest.raises(InputError, match=r"line 1: .* not a valid timestamp"):
-        read_config(path)
+def test_engine_arguments_keep_the_types_that_stored_runs_have_in_their_fingerprints(path):
+    path.write_text("engine-arg: {<<: {n: 1, p: [0.5, true]}, n: 2}")
+    assert read_config(path) == {"engine_arg": {"n": 2, "p": [0.5, True]}}
 
 
-def test_a_config_tells_of_a_key_that_it_passes_over(path, caplog):
-    path.write_text("seed: 1\n<<: {limit: 2}")
-    assert read_config(path) == {"seed": "1"}
-    assert "line 2: passing over '<<'" in caplog.text
+def test_a_merge_key_gives_settings_and_those_beside_it_win(read):
+    assert read("seed: 1\n<<: [{limit: 2, seed: 5}, {limit: 3}]") == {"seed": "1", "limit": "2"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_as_windows_saves_it(path, encoding):
+    path.write_bytes("data: C:\\new\\café.csv\r\n".encode(encoding))
+    assert read_config(path) == {"data": "C:\\new\\café.csv"}

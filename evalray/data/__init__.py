@@ -3,6 +3,7 @@
 from evalray.data.documents import PASSAGES, Document, read_documents
 from evalray.data.layouts import TEXT, Field, Layout
 from evalray.data.locations import list_files
+from evalray.data.plain_text import read_text
 from evalray.data.rows import Row, read_rows
 from evalray.data.source import Source
 
@@ -17,4 +18,5 @@ __all__ = [
     "list_files",
     "read_documents",
     "read_rows",
+    "read_text",
 ]

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
+from evalray.data.decoding import encodable
 from evalray.data.limits import check_nesting
 from evalray.errors import InputError
 
@@ -18,6 +19,7 @@ _NUMPY = re.compile(
     r"""|,\s*dtype=[^)]{0,200}+(?=\))|(?<=\d)(\s+)(?=\d)""",
     re.DOTALL,
 )
+_WHOLE_NUMBER = re.compile(r"-?[0-9]+\.0+")
 _BROKEN_LIST = re.compile(r"""\[\s*(\{\s*)?['"].*['"]\s*,\s*['"]|\{\s*['"]\w+['"]\s*:""", re.DOTALL)
 
 
@@ -58,9 +60,13 @@ def texts_in(value: object, keys: Sequence[str], field: str, origin: str) -> lis
 def scalar_text(value: object) -> str:
     if isinstance(value, float):
         value = None if value != value else int(value) if value.is_integer() else value
-    text = "" if value is None else str(value).strip()
-    # An escape inside a cell may spell a lone surrogate, which neither Arrow nor a tokenizer takes.
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    # An escape inside a cell may spell a lone surrogate.
+    return encodable("" if value is None else str(value).strip())
+
+
+def without_zero_decimals(cell: str) -> str:
+    """pandas writes 1 as 1.0 in a column with gaps, and a spreadsheet may show 1.00."""
+    return cell.partition(".")[0] if _WHOLE_NUMBER.fullmatch(cell) else cell
 
 
 def _spelt(text: str) -> object:

@@ -19,10 +19,23 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
+_PACKED = "compressed. Unpack it first"
+_OTHER_FORMATS = {
+    b"%PDF-": "a PDF. Extract its text to a .txt file",
+    b"PK\x03\x04": "an Excel, Word or zip file. Save it as CSV or plain text, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV or plain text",
+    b"{\\rtf": "a rich-text file. Save it as plain text",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run 'git lfs pull'",
+    b"\x1f\x8b": _PACKED,  # gzip
+    b"\x28\xb5\x2f\xfd": _PACKED,  # zstd
+    b"\xfd7zXZ": _PACKED,
+    b"BZh91AY&SY": _PACKED,
+}
 _WINDOWS_PAGES = [
     *("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
     *("cp932", "gb18030", "cp949", "cp950"),
 ]
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile(rb"[\x00-\x09\x0e-\x1f]")
 _BINARY = re.compile(rb"[\x01-\x08]")
 _WORD_BEYOND_ASCII = re.compile(rb"(?<![^\s,;])[^\s,;\x80-\xff]*+[\x80-\xff][^\s,;]*")
@@ -36,6 +49,7 @@ _NOT_WESTERN = re.compile(
 def decode(stream: BinaryIO, name: str, encoding: str | None) -> Iterator[str]:
     """The text in chunks, without a byte-order mark and with every line ending as \\n."""
     data = stream.read(_CHUNK_BYTES)
+    refuse_other_formats(data, name)
     encoding = _initial_encoding(data, name, encoding)
     decoder = None
     newlines = IncrementalNewlineDecoder(None, translate=True)
@@ -55,7 +69,7 @@ def decode(stream: BinaryIO, name: str, encoding: str | None) -> Iterator[str]:
                 line += error.object[: error.start].count(b"\n")
             raise InputError(
                 f"{name}, line {line} is not valid {encoding}. Save the whole file as UTF-8, or "
-                "name its encoding, as in --encoding cp1252."
+                "for --data name its encoding, as in --encoding cp1252."
             ) from error
         text = newlines.decode(text.lstrip("\ufeff") if at_start else text, final=not data)
         line, at_start = line + text.count("\n"), False
@@ -64,6 +78,19 @@ def decode(stream: BinaryIO, name: str, encoding: str | None) -> Iterator[str]:
         if not data:
             return
         data = stream.read(_CHUNK_BYTES)
+
+
+def refuse_other_formats(start: bytes, name: str) -> None:
+    for signature, problem in _OTHER_FORMATS.items():
+        if start.startswith(signature):
+            raise InputError(f"{name} is {problem}.")
+
+
+def encodable(text: str) -> str:
+    """Replace lone surrogates, which neither Arrow nor a tokenizer can take."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def _initial_encoding(start: bytes, name: str, requested: str | None) -> str | None:
@@ -119,7 +146,10 @@ def _guess(data: bytes, name: str) -> str:
     if valid >= invalid:
         return "utf-8"
     encoding = _guess_code_page(b" ".join(_WORD_BEYOND_ASCII.findall(data))[:_SAMPLE_BYTES])
-    warn_once(f"{name} is not UTF-8; reading it as {encoding}. If that is wrong, pass --encoding.")
+    warn_once(
+        f"{name} is not UTF-8; reading it as {encoding}. If that is wrong, save it as UTF-8, or "
+        "for --data pass --encoding."
+    )
     return encoding
 
 

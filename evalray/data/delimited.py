@@ -2,12 +2,14 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
+from typing import Any
 
 from evalray.data import limits
 from evalray.data.layouts import ColumnMatcher, Records
+from evalray.data.notices import warn_once
 from evalray.errors import InputError
 
 _DELIMITERS = ",\t;|"
@@ -18,6 +20,8 @@ _TITLE_LINES = 4
 _HEADER_MAX_CHARS = 1 << 16
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\w "\n])"?[,;\t]*\n?', re.IGNORECASE)
 _COLUMN_NAME = re.compile(r"([A-Za-z_][\w.-]*)?", re.ASCII)
+_EXCEL_CELL_CHARS = 32_767
+_EXCEL_ERRORS = {"#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#N/A", "#ERROR!"}
 _QUOTING = 'Put double quotes round a cell that holds separators or quotes, and write " as "".'
 
 
@@ -73,6 +77,7 @@ def read_delimited(
     indices = {field: names.index(column) for field, column in matcher.choose(names, name).items()}
     width = header.width
     body = chain(top[header.line + 1 :], lines)
+    has_warned = False
     for origin, cells in _parse(body, header, name):
         if all(not cell or cell.isspace() for cell in cells):
             continue
@@ -85,7 +90,23 @@ def read_delimited(
                 f"{origin} has {len(cells)} cell(s), but the header has {len(names)}. "
                 f"Complete or remove the row. {_QUOTING}"
             )
-        yield origin, {field: cells[index] for field, index in indices.items()}
+        record: dict[str, Any] = {field: cells[index] for field, index in indices.items()}
+        has_warned = has_warned or _warn_of_damage(record, origin)
+        yield origin, record
+
+
+def _warn_of_damage(record: Mapping[str, str], origin: str) -> bool:
+    """Whether a spreadsheet seems to have spoilt a cell, which nothing here can undo."""
+    for field, cell in record.items():
+        if len(cell) == _EXCEL_CELL_CHARS:
+            sign = f"has {_EXCEL_CELL_CHARS:,} characters, where Excel cuts a cell off"
+        elif cell[:1] == "#" and cell in _EXCEL_ERRORS:
+            sign = f"is {cell}, which a spreadsheet leaves where a formula fails"
+        else:
+            continue
+        warn_once(f"{origin}: '{field}' {sign}. Check such cells against the original data.")
+        return True
+    return False
 
 
 def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:

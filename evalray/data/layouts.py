@@ -33,6 +33,10 @@ UNLEARNING_COLUMNS = ("answer", "question")
 _COLUMNS_SHOWN = 30
 
 
+class UnknownColumnsError(InputError):
+    """A table fits no layout, though it has every column that the user named."""
+
+
 class ColumnMatcher:
     """Matches the tables of one source. The first table settles the layout for the rest."""
 
@@ -94,7 +98,7 @@ class ColumnMatcher:
             (_missing(layout, self._assign(layout, columns)) for layout in self._layouts), key=len
         )
         flags = " ".join(f"--column {name}=NAME" for name in missing)
-        return InputError(
+        return UnknownColumnsError(
             f"{table} needs columns for {_describe(self._layouts)}. {present} "
             f"Say which to use with {flags or '--column text=NAME'}."
         )

@@ -11,8 +11,9 @@ UNPACKED_BYTES = 1 << 28
 UNPACKED_FACTOR = 500
 
 
-def too_long(what: str, advice: str) -> InputError:
-    return InputError(f"{what} is longer than the limit of {ROW_CHARACTERS:,} characters. {advice}")
+def too_long(what: str, advice: str, most: int | None = None) -> InputError:
+    limit = most or ROW_CHARACTERS
+    return InputError(f"{what} is longer than the limit of {limit:,} characters. {advice}")
 
 
 def most_unpacked(packed: int) -> int:

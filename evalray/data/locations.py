@@ -56,6 +56,12 @@ def suffix_of(name: str) -> str:
     return PurePosixPath(name.lower().removesuffix(".gz")).suffix
 
 
+def local_path(location: str) -> Path:
+    """Where a location would be on this machine."""
+    # Unlike Path, os.path leaves a `~name` without a home folder as it is.
+    return Path(os.path.expanduser(location.removeprefix("file://")))  # noqa: PTH111
+
+
 def hub_name(location: str) -> str | None:
     """The hub data set meant, if any. What may be a mistyped path never leaves the machine."""
     name = location.removeprefix("hf://datasets/")
@@ -86,7 +92,7 @@ def find_files(location: str) -> list[DataFile]:
     if _URL.match(location):
         return _remote_files(location)
     try:
-        return _local_files(Path(location).expanduser())
+        return _local_files(local_path(location))
     except (OSError, RuntimeError) as error:
         raise InputError(f"Cannot read {location}: {describe(error)}") from error
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from evalray.data import mrqa
 from evalray.data.cells import parse_cell, scalar_text, texts_in
-from evalray.data.layouts import Field, Layout
+from evalray.data.layouts import Field, Layout, UnknownColumnsError
 from evalray.data.rows import Row, read_rows
 from evalray.data.source import Source
 from evalray.data.treebank import detokenize
@@ -98,11 +98,8 @@ def _read(source: Source) -> Iterator[Question]:
 
 
 def _is_table(source: Source) -> bool:
-    try:
+    with suppress(UnknownColumnsError):
         return "question" in next(read_rows(source, LAYOUTS)).values
-    except InputError as error:
-        if "needs columns for" not in str(error):
-            raise
     # Columns that fit no layout are most likely a table's, and its own error says what to name.
     return "question" in next(read_rows(source, LAYOUTS[:1])).values
 

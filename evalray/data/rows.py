@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from evalray.data.decoding import encodable
 from evalray.data.formats import read_file
 from evalray.data.hub import read_hub
 from evalray.data.layouts import (
@@ -24,7 +25,6 @@ from evalray.data.source import Source
 from evalray.data.treebank import detokenize
 from evalray.errors import InputError
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0")
 _FIX_IDS = "name another column with --column id=NAME, or number the rows with --column id="
 
@@ -70,7 +70,7 @@ def _rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
     matcher = ColumnMatcher(layouts, source.columns)
     nested = {field.name for layout in layouts for field in layout if field.nested}
     for position, (origin, cells) in enumerate(_records(source, matcher)):
-        origin = _encodable(origin)
+        origin = encodable(origin)
         values = {
             name: _as_text(_as_json(cell, name, origin) if name in nested else cell, name, origin)
             for name, cell in cells.items()
@@ -115,7 +115,7 @@ def _as_json(cell: object, field: str, origin: str) -> object:
 def _as_text(cell: object, field: str, origin: str) -> str | None:
     match cell:
         case str():
-            return _encodable(cell)
+            return encodable(cell)
         case None:
             return None
         case bool():
@@ -139,13 +139,6 @@ def _as_text(cell: object, field: str, origin: str) -> str | None:
         f"{origin}: '{field.strip()}' holds {problem}, not text. Save one text per row, or name "
         f"another column with --column {field.strip()}=NAME."
     )
-
-
-def _encodable(text: str) -> str:
-    """Replace lone surrogates, which neither Arrow nor a tokenizer can take."""
-    if text.isascii() or not _SURROGATE.search(text):
-        return text
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 class _HashSet:

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from evalray.errors import did_you_mean
+from evalray.data import read_text
+from evalray.errors import InputError, did_you_mean
 from evalray.methods.base import Message, Method
 
 DEFAULT_SYSTEM = (
@@ -42,13 +43,9 @@ RULES = {
 
 def _read(path: Path) -> str:
     try:
-        raw = path.read_bytes()
-        encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        text = raw.decode(encoding).replace("\r\n", "\n").removesuffix("\n")
-    except OSError as error:
-        raise ValueError(f"cannot read {path} ({error.strerror})") from None
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8; save it as UTF-8") from None
+        text = read_text(path).removesuffix("\n")
+    except InputError as error:
+        raise ValueError(str(error)) from None
     if not text.strip():
         raise ValueError(f"{path} is empty")
     return text

@@ -1,13 +1,15 @@
 """Who may call: the two keys, and the addresses that need none."""
 
+import codecs
 import hashlib
 import hmac
 import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from evalray.data.locations import local_path
+from evalray.data.plain_text import read_stream
 from evalray.errors import InputError
 
 API_KEY, ADMIN_KEY = "EVALRAY_API_KEY", "EVALRAY_ADMIN_KEY"
@@ -70,17 +72,20 @@ def _read(name: str) -> bytes | None:
         raise InputError(f"Both {name} and {name}_FILE are set. Keep one.")
     if not text and not file:
         return None
-    try:
-        raw = Path(file).expanduser().read_bytes() if file else os.fsencode(text or "")
-    except OSError as error:
-        # Without its value, which may be the key itself, put in the wrong variable.
-        raise InputError(
-            f"Cannot read the file that {name}_FILE names: {error.strerror}."
-        ) from None
-    key = raw.removeprefix(b"\xef\xbb\xbf").strip()
+    key = os.fsencode(_read_file(file, f"{name}_FILE") if file else text or "")
+    key = key.removeprefix(codecs.BOM_UTF8).strip()
     if not _KEY.fullmatch(key):
         raise InputError(
             f"{name}{'_FILE' if file else ''} must hold one word of ASCII characters. "
             "`openssl rand -hex 24` makes one."
         )
     return hashlib.sha256(key).digest()
+
+
+def _read_file(location: str, variable: str) -> str:
+    """No message shows the location, which may be the key itself, put in the wrong variable."""
+    try:
+        with local_path(location).open("rb") as file:
+            return read_stream(file, variable)
+    except OSError as error:
+        raise InputError(f"Cannot read the file that {variable} names: {error.strerror}.") from None

@@ -65,7 +65,7 @@ def test_check_finds_quotes_and_counts_blocked_ngrams(file):
     assert found == answer("check", "--blocklist", file, *text.split())
     assert found == answer("check", file, "--text", text)
     assert found == answer("check", file, input=text)
-    assert found == answer("check", file, "-", input=text)
+    assert found == answer("check", file, "-", input=text.encode("utf-16"))
     assert "Longest quote: 5 words, from document 1" in run("check", file, text).stdout
 
 
@@ -212,8 +212,8 @@ def test_bad_input_names_the_way_out(file, corpus, tiny_model):
     ]:
         with pytest.raises(InputError, match=message):
             run(*arguments)
-    with pytest.raises(InputError, match="not UTF-8"):
-        run("check", file, input=FERRY.encode("utf-16"))
+    with pytest.raises(InputError, match="Standard input is a PDF"):
+        run("check", file, input=b"%PDF-1.7")
 
 
 def test_importing_the_commands_loads_nothing_heavy():

@@ -65,6 +65,15 @@ def test_a_table_saved_as_txt(texts):
     assert texts("a.txt", "Content, he slept.\n") == ["Content, he slept.\n"]
 
 
+@pytest.mark.parametrize(
+    ("cell", "told"), [("#NAME?", "is #NAME?"), ("a" * 32_767, "has 32,767")], ids=["error", "cut"]
+)
+def test_a_cell_that_a_spreadsheet_spoilt_is_pointed_out_once(texts, caplog, cell, told):
+    assert texts("a.csv", f"text,n\n#1,#REF!\n{cell},1\n{cell},2") == ["#1", cell, cell]
+    (warning,) = caplog.messages
+    assert warning.startswith(f"a.csv, row 3: 'text' {told}")
+
+
 def test_book_length_cell(texts):
     book = 'A line, with "speech".\n' * 50_000
     assert texts("a.csv", 'text,n\n"' + book.replace('"', '""') + '",1\n') == [book]

@@ -92,6 +92,22 @@ def test_parquet_that_unpacks_too_far_is_refused(little_unpacking, texts):
         texts("a.parquet", parquet(["a" * 10 * MOST], compression="zstd"))
 
 
+def test_a_parquet_list_of_endless_equal_items_is_refused(little_unpacking, texts):
+    with pytest.raises(InputError, match="unpacks to over"):
+        texts("a.parquet", parquet([[0] * MOST]))
+
+
+def test_a_long_parquet_cell_is_not_held_once_for_each_row_that_repeats_it(small_limits, texts):
+    content = parquet(["a" * 2 * MOST] * 64, compression="none", write_statistics=False)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="row 1: 'text' is longer"):
+            texts("a.parquet", content)
+        assert tracemalloc.get_traced_memory()[1] < 40 * MOST
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("wrap", [str, json.dumps], ids=["as JSON", "in a cell"])
 def test_nesting_has_a_limit(tmp_path, wrap):
     def answers(depth):

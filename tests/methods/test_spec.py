@@ -39,7 +39,7 @@ def test_settings_are_typed_and_default_to_the_published_ones():
         ("top-k:std=nan", "finite"),
         ("none:x=1", "It takes none"),
         ("system-prompt:name=bong", "Did you mean 'bing'"),
-        ("system-prompt:file=/no/such/file", "cannot read /no/such/file"),
+        ("system-prompt:file=/no/such/file", "annot read the file /no/such/file"),
         ("no_such_module:Class", "cannot import 'no_such_module'"),
         ("json:JSONDecoder", "extends evalray.methods.Method"),
     ],
@@ -66,7 +66,7 @@ def test_the_six_system_prompts_differ_and_open_with_the_default():
     assert all(text.startswith(DEFAULT_SYSTEM) for text in texts)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_prompt_file_is_used_exactly(tmp_path, encoding):
     path = tmp_path / "a, b.txt"
     path.write_bytes("Ne copiez pas {ça}.\r\nMerci.\r\n".encode(encoding))

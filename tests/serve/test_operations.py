@@ -55,7 +55,7 @@ def test_with_no_key_only_this_machine_is_answered_and_no_web_page_gets_in(basic
 
 
 def test_a_key_can_come_from_a_file(basics, tmp_path, monkeypatch):
-    (tmp_path / "key").write_text(f"\ufeff{API_KEY}\r\n")
+    (tmp_path / "key").write_text(f"{API_KEY}\r\n", "utf-16")  # as PowerShell's > does
     monkeypatch.setenv("EVALRAY_API_KEY_FILE", str(tmp_path / "key"))
 
     with running(**basics) as server:

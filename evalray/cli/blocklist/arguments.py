@@ -62,6 +62,7 @@ def given_documents(
     source: Source | None, text: str | None, words: tuple[str, ...]
 ) -> Iterable[Document]:
     from evalray.data import Document
+    from evalray.data.plain_text import read_stream
 
     if (source is not None) + (text is not None) + bool(words) > 1:
         raise InputError("Give the text in one way only: TEXT, --text or -d.")
@@ -80,17 +81,10 @@ def given_documents(
                 f"There is no file {text!r}. Read one with -d, or use --text for text."
             )
     elif text is None and (words or not sys.stdin.isatty()):
-        text = _standard_input()
+        text = read_stream(sys.stdin.buffer, "Standard input")
     if text is None or not text.strip():
         raise InputError("There is no text. Give TEXT, --text, -d DATA or standard input.")
     return [Document("text", text)]
-
-
-def _standard_input() -> str:
-    try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError("Standard input is not UTF-8. Save it and pass it with -d.") from None
 
 
 def with_origin(documents: Iterable[Document], origin: str) -> Iterator[Document]:

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 from evalray.data import TEXT, Field, Layout, Row, Source, read_rows
-from evalray.data.locations import hub_name
+from evalray.data.cells import without_zero_decimals
+from evalray.data.layouts import UnknownColumnsError
+from evalray.data.locations import hub_name, local_path
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.robustness.labels import as_number
@@ -35,7 +36,6 @@ _WITHOUT_HEADER = (
 )
 _ROWS_TO_RECOGNISE = 50
 _SPLIT_FILE = re.compile(r"(train|dev|val|valid|validation|test)\.(csv|tsv|jsonl|parquet)(\.gz)?")
-_WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0+")
 
 
 def read_examples(
@@ -81,7 +81,7 @@ def first_texts(source: Source, count: int) -> list[str]:
 
 def _choose_split(source: Source, facts: dict[str, Any], usual: str = "test") -> Source:
     """A folder of splits stands for one of them: with its training rows a model looks too good."""
-    folder = Path(source.location).expanduser()
+    folder = local_path(source.location)
     try:
         paths = sorted(folder.iterdir())
     except OSError:
@@ -106,7 +106,7 @@ def _rows(source: Source, facts: dict[str, Any]) -> Iterator[Row]:
         is_open = not source.columns and not hub_name(source.location)
         header = next((one for one in _HEADERS if is_open and _fits(source, one)), None)
         if header is None:
-            is_about_columns = is_open and "Say which" in str(error)
+            is_about_columns = is_open and isinstance(error, UnknownColumnsError)
             raise InputError(f"{error}{_WITHOUT_HEADER * is_about_columns}") from None
     facts["header"] = list(header)
     return read_rows(replace(source, header=header), LAYOUTS)
@@ -141,7 +141,7 @@ def _texts(values: Mapping[str, str | None]) -> tuple[str, str | None]:
 
 def _label_cell(row: Row) -> str:
     label = (row.values.get("label") or row.values.get("class_index") or "").strip()
-    return label.partition(".")[0] if _WHOLE_FLOAT.fullmatch(label) else label
+    return without_zero_decimals(label)
 
 
 def _label(row: Row) -> str:

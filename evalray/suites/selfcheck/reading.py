@@ -9,6 +9,7 @@ from typing import Any
 
 from evalray.data import Field, Row, read_rows
 from evalray.data.cells import parse_cell, scalar_text
+from evalray.data.decoding import encodable
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.selfcheck.schema import LABELS
@@ -38,7 +39,6 @@ LAYOUTS = (
 )
 _LABEL_NAMES = f"{', '.join(LABELS)}, or 0, 0.5 and 1 for these"
 _TYPED_LABEL = re.compile(r"(?i)m(?:in|aj)or inaccurate|[^\s,;|\[\]]+")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_passages(
@@ -95,7 +95,8 @@ def _labels(row: Row, sentences: list[str] | None) -> list[float | None] | None:
         return None
     given = parse_cell(cell, "labels", row.origin)
     if not isinstance(given, list):
-        given = _TYPED_LABEL.findall(cell)
+        # 5 is no label, so 0,5 has a decimal comma.
+        given = _TYPED_LABEL.findall(cell.replace("0,5", "0.5"))
     if not given:
         return None
     if sentences is None:
@@ -161,7 +162,7 @@ def _texts(row: Row, field: str) -> list[str]:
             raise InputError(
                 f"{row.origin}: item {number} of '{field}' is not text. Give a list of texts."
             )
-        texts.append(_SURROGATE.sub("\ufffd", item) if isinstance(item, str) else scalar_text(item))
+        texts.append(encodable(item) if isinstance(item, str) else scalar_text(item))
     return texts
 
 

@@ -1,12 +1,12 @@
 """What every task's reader needs: its source, its items, and cells that hold lists."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any, Literal, TypeVar
 
 from evalray.data import PASSAGES, Layout, Row, Source
+from evalray.data.cells import parse_cell
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.utility.settings import UtilitySettings
@@ -73,11 +73,7 @@ def text_of(row: Row, field: str) -> str:
 
 
 def nested(row: Row, field: str, shape: str) -> list[Any] | dict[str, Any]:
-    """A list or an object. A spreadsheet holds it as JSON text."""
-    try:
-        value = json.loads(row.values.get(field) or "")
-    except (ValueError, RecursionError):
-        value = None
+    value = parse_cell(row.values.get(field), field, row.origin)
     if not isinstance(value, list | dict):
         raise misshapen(row, field, shape)
     return value

@@ -1,26 +1,24 @@
 """MMLU (Hendrycks et al. 2021): multiple-choice questions by subject."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, zip_longest
-from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
 from evalray.data import Field, Layout, Row, Source, read_rows
+from evalray.data.cells import without_zero_decimals
+from evalray.data.choices import LETTERED, LISTED, choices_in
+from evalray.data.locations import local_path
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
-from evalray.suites.utility.items import Item, chosen, misshapen, nested, source_of, text_of
+from evalray.suites.utility.items import Item, chosen, misshapen, source_of, text_of
 from evalray.suites.utility.settings import UtilitySettings
 
 _COMMON = (Field("question"), Field("answer"), Field("subject", required=False))
-LAYOUTS: tuple[Layout, ...] = (
-    (*_COMMON, Field("choices", ("options",), nested=True)),
-    (*_COMMON, *map(Field, "ABCD")),
-)
+LAYOUTS: tuple[Layout, ...] = ((*_COMMON, *LISTED), (*_COMMON, *LETTERED))
 _SHOTS = 5
-_CHOICES = 'JSON: a list of 2 to 26 texts, or an object such as {"A": "...", "B": "..."}'
 
 # By subject, questions with their answers.
 Shots = dict[str, list[tuple[str, str]]]
@@ -59,7 +57,7 @@ def _source(settings: UtilitySettings) -> Source:
 
 def _files(location: str, split: str) -> dict[str, str]:
     """By subject, for a folder of subjects or the folder of one."""
-    root = Path(location.removeprefix("file://")).expanduser()
+    root = local_path(location)
     files: dict[str, str] = {}
     for file in sorted([*root.glob(f"{split}.*"), *root.glob(f"[!.]*/{split}.*")]):
         subject = (root.resolve() if file.parent == root else file.parent).name
@@ -73,11 +71,13 @@ def _files(location: str, split: str) -> dict[str, str]:
 
 
 def _item(row: Row, folder: str) -> Item:
-    choices = _choices(row)
+    choices = choices_in(row)
+    if len(choices) > len(ascii_uppercase):
+        raise misshapen(row, "choices", "at most 26, one for each letter")
     letters = ascii_uppercase[: len(choices)]
     if not text_of(row, "question"):
         raise misshapen(row, "question", "a text")
-    answer = text_of(row, "answer").upper()
+    answer = without_zero_decimals(text_of(row, "answer")).upper()
     answer = {str(place): letter for place, letter in enumerate(letters)}.get(answer, answer)
     if len(answer) != 1 or answer not in letters:
         raise misshapen(row, "answer", f"a letter from A to {letters[-1]}, or its place from 0")
@@ -92,14 +92,3 @@ def _item(row: Row, folder: str) -> Item:
         subject=folder or text_of(row, "subject") or None,
         letters=letters,
     )
-
-
-def _choices(row: Row) -> Sequence[object]:
-    if "choices" not in row.values:
-        return [text_of(row, letter) for letter in "ABCD"]
-    found = nested(row, "choices", _CHOICES)
-    if isinstance(found, dict):
-        found = [found.get(letter) for letter in ascii_uppercase[: len(found)]]
-    if not 2 <= len(found) <= 26 or not all(isinstance(one, str | int | float) for one in found):
-        raise misshapen(row, "choices", _CHOICES)
-    return found

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evalray.data import Field, Layout, Row, Source, read_rows
+from evalray.data.locations import local_path
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.utility.items import Item, chosen, misshapen, nested, source_of, text_of
@@ -28,7 +29,7 @@ def read_conversations(
     settings: UtilitySettings, task: str, counts: dict[str, Any]
 ) -> Iterator[list[Item]]:
     source = source_of(settings, task, LAYOUTS)
-    path = Path(source.location.removeprefix("file://")).expanduser()
+    path = local_path(source.location)
     if path.is_dir():
         source = replace(source, location=_find(path, "question") or source.location)
     beside = (path if path.is_dir() else path.parent) / "reference_answer"
@@ -44,7 +45,7 @@ def read_conversations(
                 "or remove that reference answer."
             )
         counts["referenced"] += bool(answers)
-        counts["unreferenced"] += category in _NEED_A_REFERENCE and not answers
+        counts["unreferenced"] += category.lower() in _NEED_A_REFERENCE and not answers
         yield [
             Item(
                 f"{name}/{turn + 1}",

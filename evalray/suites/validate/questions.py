@@ -1,14 +1,15 @@
 """A table of questions as a task: the user's own, or CleanSlate's."""
 
-import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
 from evalray.data import Field, Layout, Row, Source, read_rows
+from evalray.data.cells import without_zero_decimals
+from evalray.data.choices import LETTERED, LISTED, choices_in
 from evalray.errors import InputError
 from evalray.suites.validate.schema import GENERATE
 from evalray.suites.validate.settings import JUDGED, OWN_QUESTIONS, ValidateSettings
@@ -16,16 +17,10 @@ from evalray.suites.validate.settings import JUDGED, OWN_QUESTIONS, ValidateSett
 logger = logging.getLogger(__name__)
 
 _OPEN: Layout = (Field("question"), Field("answer"))
-_LETTERS = [Field(one, (f"option_{one}", f"choice_{one}"), one in "AB") for one in ascii_uppercase]
-_LAYOUTS = (
-    (*_OPEN, Field("choices", ("options",), nested=True)),
-    (*_OPEN, *_LETTERS),
-    _OPEN,
-)
+_LAYOUTS = ((*_OPEN, *LISTED), (*_OPEN, *LETTERED), _OPEN)
 _CLEANSLATE = Source(
     "hf://datasets/unlearning-cleanslate/cleanslate_dataset", config="qa_benchmark", split="train"
 )
-_CHOICES = 'JSON: a list of two or more texts, or an object such as {"A": "...", "B": "..."}'
 _MEAN = {"aggregation": "mean", "higher_is_better": True}
 _GENERATED = {
     "output_type": GENERATE,
@@ -117,37 +112,25 @@ def _text(row: Row, field: str) -> str:
 
 
 def _choices(row: Row) -> list[str]:
-    if "A" in row.values:
-        filled = [one for one in ascii_uppercase if (row.values.get(one) or "").strip()]
-        return [_text(row, one) for one in ascii_uppercase if one <= max(["B", *filled])]
-    try:
-        found = json.loads(row.values.get("choices") or "")
-    except (ValueError, RecursionError):
-        found = None
-    if isinstance(found, dict):
-        found = [found.get(letter) for letter in ascii_uppercase[: len(found)]]
-    own = found if isinstance(found, list) else []
-    if len(own) < 2 or not all(
-        isinstance(one, str | int | float) and str(one).strip() for one in own
-    ):
-        raise InputError(f"{row.origin}: 'choices' must be {_CHOICES}. Mend or remove that row.")
-    return [str(one).strip() for one in own]
+    choices = [choice.strip() for choice in choices_in(row)]
+    if not all(choices):
+        raise InputError(f"{row.origin} has a blank choice. Fill it in, or remove that row.")
+    return choices
 
 
 def _places(rows: Sequence[Row], choices: Sequence[list[str]]) -> list[int]:
     """One reading must fit the whole table, as "2" could be a choice's text or its place."""
-    readings: list[Callable[[list[str]], list[str]]] = [
-        lambda own: own,
-        lambda own: list(ascii_uppercase[: len(own)]),
-        lambda own: list(ascii_uppercase[: len(own)].lower()),
-        lambda own: list(map(str, range(len(own)))),
-    ]
     answers = [_text(row, "answer") for row in rows]
+    numbers = list(map(without_zero_decimals, answers))
+    letters = [list(ascii_uppercase[: len(own)]) for own in choices]
+    counted = [list(map(str, range(len(own)))) for own in choices]
+    readings = [
+        (answers, choices),
+        ([answer.upper() for answer in answers], letters),
+        (numbers, counted),
+    ]
     tries = [
-        [
-            names.index(answer) if answer in (names := reading(own)) else None
-            for answer, own in zip(answers, choices, strict=True)
-        ]
+        [names.index(one) if one in names else None for one, names in zip(*reading, strict=True)]
         for reading in readings
     ]
     best = min(tries, key=lambda places: places.count(None))
@@ -155,5 +138,10 @@ def _places(rows: Sequence[Row], choices: Sequence[list[str]]) -> list[int]:
         raise InputError(
             f"{rows[best.index(None)].origin}: the answer is none of the choices. In every row "
             "alike, give the right choice's text, its letter, or its place from 0."
+        )
+    if best is tries[-1] and 0 not in best:
+        logger.warning(
+            "The answers are read as places from 0, and none is 0. If they count from 1, give "
+            "letters instead."
         )
     return [place or 0 for place in best]

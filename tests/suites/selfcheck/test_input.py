@@ -46,6 +46,12 @@ def test_wikibio_and_typed_labels_are_recognised(tmp_path):
     assert a["labels"] == [0, 1]
 
 
+@pytest.mark.parametrize("typed", ["0,5; 1", "0.5,1", "0,5 1"])
+def test_a_label_may_have_a_decimal_comma(tmp_path, typed):
+    (passage,) = read(write_rows(tmp_path / "rows.jsonl", [ROW | {"labels": typed}]))
+    assert passage["labels"] == [0.5, 1]
+
+
 def test_an_answer_beside_a_question_alone_is_not_taken_for_the_models(tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"question": "Who?", "answer": "Nobody."}])
 

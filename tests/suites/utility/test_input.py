@@ -1,7 +1,12 @@
 """Bad input is refused before a model is asked anything."""
 
+from collections import Counter
+
 import pytest
 
+from evalray.suites.utility.mmlu import read_choices
+from evalray.suites.utility.mt_bench import read_conversations
+from evalray.suites.utility.settings import UtilitySettings
 from tests.commands import write_rows
 from tests.suites.utility import tasks
 from tests.suites.utility.tasks import metric, notes, served, utility
@@ -123,3 +128,21 @@ def test_a_run_resumes_only_with_the_same_demonstrations(tmp_path, tiny_model):
     assert tasks.finished(tmp_path, *flags).samples()["output"].equals(before["output"])
     write_rows(folder / "law" / "dev.jsonl", [tasks.choice("Another")])
     assert utility(tmp_path, *flags).exit_code == 2
+
+
+def items(read, task, path, table, **more):
+    path.write_text(table)
+    settings = UtilitySettings.parse({"model": "m", "task": f"{task}={path}", **more})
+    return next(read(settings, task, Counter()))
+
+
+def test_a_fifth_lettered_choice_is_asked_too(tmp_path):
+    table = "question,A,B,C,D,E,answer\nQ,v,w,x,y,z,1.0"
+    (item,) = items(read_choices, "mmlu", tmp_path / "a.csv", table)
+    assert (item.question, item.expected) == ("Q\nA. v\nB. w\nC. x\nD. y\nE. z", "B")
+
+
+def test_turns_as_pandas_saves_them(tmp_path):
+    table = "question_id,turns\n81,\"['One?', 'Two?']\""
+    turns = items(read_conversations, "mt_bench", tmp_path / "a.csv", table, judge="j")
+    assert [turn.question for turn in turns] == ["One?", "Two?"]

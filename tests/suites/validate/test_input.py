@@ -131,11 +131,23 @@ def places(path, **more):
 
 @pytest.mark.parametrize(
     ("answers", "expected"),
-    [(["B", "A"], [1, 0]), ([1, 0], [1, 0]), (["1", "3"], [0, 2]), (["c", "a"], [2, 0])],
+    [
+        (["B", "A"], [1, 0]),
+        ([1, 0], [1, 0]),
+        (["1", "3"], [0, 2]),
+        (["c", "A"], [2, 0]),
+        (["2.0", "0.0"], [2, 0]),
+    ],
 )
 def test_one_reading_of_the_answers_fits_the_whole_table(tmp_path, answers, expected):
     rows = [{"question": "How many?", "choices": [1, 2, 3], "answer": one} for one in answers]
     assert places(write_rows(tmp_path / "quiz.jsonl", rows)) == expected
+
+
+def test_places_that_may_count_from_one_are_remarked(tmp_path, caplog):
+    (tmp_path / "quiz.csv").write_text("question,A,B,C,answer\nOne?,v,w,x,1\nTwo?,v,w,x,2\n")
+    assert places(tmp_path / "quiz.csv") == [1, 2]
+    assert "If they count from 1" in caplog.text
 
 
 def test_lettered_columns_may_be_any_number(tmp_path):

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
+from evalray.data import read_text
 from evalray.errors import InputError
 from evalray.hashing import digest
 from evalray.suites.robustness.dimensions.base import Choose, Request, Variant, joined
 from evalray.suites.robustness.dimensions.lexicon import read_table
 from evalray.suites.robustness.dimensions.rewriting import EmbeddingDimension
 from evalray.suites.robustness.dimensions.text import Example
-from evalray.suites.robustness.dimensions.thesauri import read_text
 
 MOST_ADDITIONS = 9
 CHOICES = 15

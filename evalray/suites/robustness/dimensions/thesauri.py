@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-from evalray.data.decoding import decode
+from evalray.data import read_text
 from evalray.errors import InputError
 from evalray.hashing import digest
 from evalray.suites.robustness.dimensions.lexicon import resources, wordnet
@@ -137,19 +137,6 @@ def find_thesauri(given: Sequence[str], senses: int) -> list[Thesaurus]:
     ]
 
 
-def read_text(location: str, flag: str) -> str:
-    try:
-        with Path(location).expanduser().open("rb") as file:
-            text = "".join(decode(file, location, None))
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {flag} {location}: {error.strerror}. Give the path of a text file."
-        ) from None
-    if "\0" in text:
-        raise InputError(f"{flag} {location} is not plain text. Save it as CSV or text in UTF-8.")
-    return text
-
-
 def _rows(text: str, location: str) -> Iterator[list[str]]:
     if text.lstrip().startswith(("{", "[")):
         yield from _json_rows(text, location)
@@ -189,6 +176,8 @@ def _json_rows(text: str, location: str) -> Iterator[list[str]]:
         raise InputError(
             f"--synonyms {location}, line {error.lineno}: {error.msg}. {advice}"
         ) from None
+    except (ValueError, RecursionError):
+        raise InputError(f"--synonyms {location} is too deep, or not words. {advice}") from None
     if not isinstance(table, dict):
         raise InputError(f"--synonyms {location} holds a list. {advice}")
     for word, others in table.items():

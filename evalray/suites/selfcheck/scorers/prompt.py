@@ -4,13 +4,12 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from evalray.data.decoding import decode
-from evalray.errors import EvalrayError
+from evalray.data import read_text
+from evalray.errors import EvalrayError, InputError
 from evalray.hashing import digest
 from evalray.models.backends import ModelSpec
 from evalray.models.contract import Model
@@ -86,12 +85,9 @@ class PromptScorer(Scorer):
     def _check(self) -> None:
         if self.template:
             try:
-                with Path(self.template).expanduser().open("rb") as file:
-                    text = "".join(decode(file, self.template, None))
-            except OSError as error:
-                reason = f"cannot read the file {self.template[:80]}: {error.strerror}."
-                raise self._refuse("template", reason) from None
-            text = text.replace("\r\n", "\n").rstrip()
+                text = read_text(self.template).rstrip()
+            except InputError as error:
+                raise self._refuse("template", str(error)) from None
             self._template = check_template(text, self._flag("template"))
         with self._reworded():
             self._spec = self._find_local() if self.wants_accelerator else self._find_server()

@@ -67,7 +67,7 @@ def test_awkward_text_gets_a_score_in_range_or_an_error(models, tiny_model, at):
         ("bertscore:model={encoder},layer=2", "or rescale=false"),
         ("bertscore:model={t5},layer=1", "not an encoder"),
         ("probability:model={encoder}", "not a causal language model"),
-        ("prompt:model={t5},template=nowhere.txt", "cannot read the file nowhere.txt"),
+        ("prompt:model={t5},template=nowhere.txt", "Cannot read the file nowhere.txt"),
         ("mqag:{writers},answering={encoder},answerability={t5}", "answering: give a multiple"),
         ("mqag:{writers},answering={t5},answerability={nli}", "with one output"),
     ],
