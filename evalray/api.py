@@ -47,15 +47,9 @@ def preview(
     """--dry-run: check all that a run would, and tell its size and plan. No weights load."""
     settings = _parsed(settings).model_copy(update={"dry_run": True})
     with _prepare(settings, session) as (suite, executor, spool, manifest, folder):
-        saved = []
-        if folder.manifest_path.exists() and not settings.overwrite:
-            earlier = folder.read_manifest()
-            if difference := next(earlier.differences(manifest), None):
-                raise InputError(
-                    f"'{folder.path}' holds another run: {difference}. "
-                    "Give another -o, or pass --overwrite to replace it."
-                )
-            manifest, saved = earlier, folder.saved_shards()
+        writer = RunWriter(folder, manifest, settings.overwrite)
+        writer.check()
+        manifest, saved = writer.manifest, [] if settings.overwrite else folder.saved_shards()
         return Preview(
             suite=manifest.suite,
             rows=spool.rows,

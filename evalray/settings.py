@@ -95,6 +95,11 @@ class Settings(BaseModel):
     )
 
     @classmethod
+    def field_named(cls, name: str) -> Any:
+        """For another class that has this setting too, with the same flag, role and help."""
+        return cls.model_fields[name]
+
+    @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate, with errors worded for the person who typed the flags."""
         try:

@@ -14,6 +14,10 @@ Device = Literal["cpu", "cuda"]
 _VLLM_ONLY = ("quantization", "engine_arg")
 
 
+def default_device() -> Any:
+    return os.environ.get("EVALRAY_DEVICE") or "auto"
+
+
 class ModelSettings(Settings):
     model: Annotated[Location, Flag("MODEL", ("-m",)), Role.LOCATION] = Field(
         description="A Hugging Face id or a folder, of a model or a PEFT adapter; "
@@ -29,7 +33,7 @@ class ModelSettings(Settings):
         default="auto", description="auto is vllm where a worker has a GPU and vLLM, else torch."
     )
     device: Annotated[Literal["auto", "cpu", "cuda"], Role.OPERATIONAL] = Field(
-        default_factory=lambda: os.environ.get("EVALRAY_DEVICE") or "auto",
+        default_factory=default_device,
         validate_default=True,
         description="Where the model runs; by default EVALRAY_DEVICE, or else auto.",
     )

@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -89,10 +89,12 @@ class RunWriter:
             self.manifest.status, self.manifest.timings.finished = "finished", now()
             self._save_manifest()
 
-    def _take_over(self) -> None:
+    def check(self) -> None:
+        """Refuse a folder that is not this run's to take, or adopt its manifest. Writes nothing."""
         folder = self.folder
         if self._overwrite:
-            self._clear()
+            if not self._holds_a_run():
+                self._refuse_strangers()
         elif folder.manifest_path.exists():
             self._resume(folder.read_manifest())
         elif folder.saved_shards():
@@ -100,8 +102,15 @@ class RunWriter:
                 f"'{folder.path}' holds samples but no manifest.json, so nothing says what they "
                 "are. Give another -o, or pass --overwrite."
             )
-        if not folder.manifest_path.exists():
+        else:
             self._refuse_strangers()
+
+    def _take_over(self) -> None:
+        folder = self.folder
+        if self._overwrite and self._holds_a_run():
+            self._clear()
+        self.check()
+        if not folder.manifest_path.exists():
             self._save_manifest()
         if isinstance(folder.samples_path, Path):
             folder.samples_path.mkdir(exist_ok=True)
@@ -110,21 +119,19 @@ class RunWriter:
 
     def _resume(self, saved: Manifest) -> None:
         if differences := list(saved.differences(self.manifest)):
-            listed = "".join(f"\n  - {difference}" for difference in differences)
-            raise InputError(
-                f"'{self.folder.path}' holds another run:{listed}\n"
-                "Give another -o, or pass --overwrite to replace it."
-            )
+            raise holds_another("run", self.folder.path, differences)
         if not self.folder.saved_shards():
             saved.runtime = {}
         self.manifest = saved
 
-    def _clear(self) -> None:
+    def _holds_a_run(self) -> bool:
         folder = self.folder
         # S3 has no empty folders.
         has_samples = not isinstance(folder.path, Path) or folder.samples_path.is_dir()
-        if not (has_samples and self._wrote_manifest()) and not folder.saved_shards():
-            return self._refuse_strangers()
+        return (has_samples and self._wrote_manifest()) or bool(folder.saved_shards())
+
+    def _clear(self) -> None:
+        folder = self.folder
         earlier = self.manifest
         with suppress(InputError):
             earlier = RunFolder(folder.path).read_manifest()
@@ -132,7 +139,7 @@ class RunWriter:
         for path in (*self._derived(earlier), *folder.shard_paths()):
             self._lock.confirm()
             path.unlink(missing_ok=True)
-        return folder.manifest_path.unlink(missing_ok=True)
+        folder.manifest_path.unlink(missing_ok=True)
 
     def _derived(self, manifest: Manifest) -> list[Place]:
         return self.folder.derived_paths(manifest.suite, manifest.input.get("derived_files", ()))
@@ -177,3 +184,11 @@ class RunWriter:
 
 def unwritable(path: Place, cause: str | None) -> InputError:
     return InputError(f"Cannot write the run to '{path}': {cause}. Give another folder with -o.")
+
+
+def holds_another(kind: str, path: Place, differences: Iterable[str]) -> InputError:
+    listed = "".join(f"\n  - {difference}" for difference in differences)
+    return InputError(
+        f"'{path}' holds another {kind}:{listed}\n"
+        "Give another -o, or pass --overwrite to replace it."
+    )

@@ -16,10 +16,6 @@ REMOTE_ONLY = ("base_url", "concurrency", "timeout", "retries")
 _READING = tuple(name for name in SourceSettings.model_fields if name != "data")
 
 
-def _as_in_runs(name: str) -> Any:
-    return RunSettings.model_fields[name]
-
-
 class ServeSettings(ScorerSettings, ModelSettings):
     model: Annotated[Location, Flag("MODEL", ("-m",))] = Field(
         description="A Hugging Face id or a folder, of a model or a PEFT adapter."
@@ -46,11 +42,11 @@ class ServeSettings(ScorerSettings, ModelSettings):
         min_length=1,
         description="A takedown method to offer as a model name. The first is the default.",
     )
-    column: dict[str, str] = _as_in_runs("column")
-    data_config: str | None = _as_in_runs("data_config")
-    split: str | None = _as_in_runs("split")
-    encoding: str | None = _as_in_runs("encoding")
-    detokenize: bool = _as_in_runs("detokenize")
+    column: dict[str, str] = SourceSettings.field_named("column")
+    data_config: str | None = SourceSettings.field_named("data_config")
+    split: str | None = SourceSettings.field_named("split")
+    encoding: str | None = SourceSettings.field_named("encoding")
+    detokenize: bool = SourceSettings.field_named("detokenize")
     encoder: Annotated[Location, Flag("MODEL")] = Field(
         default=DEFAULT_ENCODER,
         description="The embedding model of R-CAD's retrieval and of semantic_sim.",
@@ -141,4 +137,4 @@ class CommandSettings(ServeSettings):
     port: Annotated[int, Flag("PORT")] = Field(
         default=8000, ge=1, le=65535, description="The port to listen on."
     )
-    address: str | None = _as_in_runs("address")
+    address: str | None = RunSettings.field_named("address")

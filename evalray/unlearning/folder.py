@@ -15,7 +15,7 @@ from evalray.files import replacing
 from evalray.models.checkpoint import Checkpoint
 from evalray.runs import RunFolder
 from evalray.runs.manifest import Manifest, now
-from evalray.runs.writer import unwritable
+from evalray.runs.writer import holds_another, unwritable
 
 # Without these, nothing takes the folder for a model. They go first and arrive last.
 CONFIGS = ("config.json", "adapter_config.json")
@@ -132,11 +132,7 @@ class TrainingFolder:
         differences = list(saved.differences(manifest))
         # A start that failed before its first step left nothing worth keeping.
         if differences and (has_model or self.saved_steps() or self.last_good.exists()):
-            listed = "".join(f"\n  - {difference}" for difference in differences)
-            raise InputError(
-                f"'{self.path}' holds another training:{listed}\n"
-                "Give another -o, or pass --overwrite to replace it."
-            )
+            raise holds_another("training", self.path, differences)
         if saved.status == "finished" and has_model:
             return saved
         # The scratch folder is gone only if no model of ours was on its way in.

@@ -1,17 +1,19 @@
 """The settings of `evalray unlearn`."""
 
-import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from evalray.data import Source
+from evalray.models.settings import ModelSettings, default_device
 from evalray.settings import (
     Flag,
     Location,
     Pairs,
     Role,
+    RunSettings,
     Settings,
+    SourceSettings,
     flag_of,
     holds_credentials,
 )
@@ -68,25 +70,15 @@ class UnlearnSettings(Settings):
     overwrite: Annotated[bool, Role.OPERATIONAL] = Field(
         default=False, description="Replace the model or the training that the folder holds."
     )
-    revision: Annotated[str | None, Flag("REF"), Role.LOCATION] = Field(
-        default=None, description="A branch, tag or commit of a hub model."
-    )
-    trust_remote_code: Annotated[bool, Role.OPERATIONAL] = Field(
-        default=False, description="Run the code that comes with the model."
-    )
+    revision: str | None = ModelSettings.field_named("revision")
+    trust_remote_code: bool = ModelSettings.field_named("trust_remote_code")
 
     limit: Annotated[int | None, Flag("N", ("-n",))] = Field(
         default=None, ge=1, description="Read only this many rows of each data set."
     )
-    column: Annotated[Pairs[str], Flag("FIELD=NAME"), Role.LOCATION] = Field(
-        default={}, description="The column that holds a field, where it is not recognised."
-    )
-    data_config: Annotated[str | None, Flag("NAME"), Role.LOCATION] = Field(
-        default=None, description="The configuration of a hub data set."
-    )
-    split: Annotated[str | None, Flag("NAME"), Role.LOCATION] = Field(
-        default=None, description="The split of a hub data set."
-    )
+    column: dict[str, str] = SourceSettings.field_named("column")
+    data_config: str | None = SourceSettings.field_named("data_config")
+    split: str | None = SourceSettings.field_named("split")
     retain_column: Annotated[Pairs[str], Flag("FIELD=NAME"), Role.LOCATION] = Field(
         default={}, description="--column for --retain, where it differs."
     )
@@ -96,12 +88,8 @@ class UnlearnSettings(Settings):
     retain_split: Annotated[str | None, Flag("NAME"), Role.LOCATION] = Field(
         default=None, description="--split for --retain."
     )
-    encoding: Annotated[str | None, Flag("NAME"), Role.LOCATION] = Field(
-        default=None, description="The files' text encoding, where the guess is wrong."
-    )
-    detokenize: Annotated[bool, Role.LOCATION] = Field(
-        default=False, description="Tidy Treebank spacing in the data, as in -LRB- CNN -RRB- It 's."
-    )
+    encoding: str | None = SourceSettings.field_named("encoding")
+    detokenize: bool = SourceSettings.field_named("detokenize")
     prompt_style: Literal["auto", "chat", "plain"] = Field(
         default="auto",
         description="auto puts questions through the model's chat template, if it has one, and "
@@ -178,7 +166,7 @@ class UnlearnSettings(Settings):
         default=False, description="Save memory by computing each layer's activations twice."
     )
     device: Annotated[Literal["auto", "cpu", "cuda"], Role.OPERATIONAL] = Field(
-        default_factory=lambda: os.environ.get("EVALRAY_DEVICE", "auto"),
+        default_factory=default_device,
         validate_default=True,
         description="Where the model trains; by default EVALRAY_DEVICE, or else auto.",
     )
@@ -194,10 +182,7 @@ class UnlearnSettings(Settings):
         default="auto",
         description="auto is Ray Train for several workers or on a cluster, else this process.",
     )
-    address: Annotated[str | None, Flag("HOST:PORT"), Role.OPERATIONAL] = Field(
-        default=None,
-        description="The Ray cluster to join; by default RAY_ADDRESS, or else a private local one.",
-    )
+    address: str | None = RunSettings.field_named("address")
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

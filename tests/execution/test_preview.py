@@ -36,7 +36,7 @@ def test_a_dry_run_loads_and_writes_nothing_and_counts_the_real_prompts(
     read = sum(len(tokenizer.encode(prompt)) for prompt in prompts)
     assert told["tokens"] == {"prompt": read, "most_output": 20 * 12, "estimated": False}
     assert "where 3 of the shards are saved" in invoke(*command, "--dry-run").stdout
-    assert "holds another run: --seed" in invoke(*command, "--dry-run", "--seed", 1).stderr
+    assert "another run:\n  - --seed" in invoke(*command, "--dry-run", "--seed", 1).stderr
 
 
 def test_python_callers_are_sent_to_the_preview():

@@ -90,7 +90,7 @@ def test_overwrite_removes_only_evalrays_files(command, tmp_path):
 @pytest.mark.parametrize(
     "name", ["manifest.json", "summary.json", "report.html", "samples/a.parquet"]
 )
-@pytest.mark.parametrize("flags", [[], ["--overwrite"]])
+@pytest.mark.parametrize("flags", [[], ["--overwrite"], ["--dry-run"]])
 def test_a_strangers_file_is_never_replaced(small_run, tmp_path, name, flags):
     path = tmp_path / "run" / name
     path.parent.mkdir(parents=True)

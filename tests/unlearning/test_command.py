@@ -182,3 +182,8 @@ def test_workers_are_placed_where_they_fit(settings, hardware, changes, expected
             place(parsed, hardware)
     else:
         assert place(parsed, hardware) == expected
+
+
+def test_an_empty_device_variable_counts_as_unset(monkeypatch):
+    monkeypatch.setenv("EVALRAY_DEVICE", "")
+    assert UnlearnSettings.parse({"model": "m", "forget": "f", "loss": "ga"}).device == "auto"
