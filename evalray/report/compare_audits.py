@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evalray.errors import GateError, InputError, did_you_mean
+from evalray.errors import InputError, did_you_mean
 from evalray.report.audit import Outcome, holds_audit, open_audit
-from evalray.report.compare import Comparison, compare_runs
+from evalray.report.compare import compare_runs
+from evalray.report.verdicts import Comparison, fail_on
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,7 @@ class AuditComparison:
         return [f"{title}: {why}" for title, why in (*found, *self.left_out.items())]
 
     def enforce(self) -> None:
-        if reasons := self.regressions():
-            raise GateError("\n  ".join(["--fail-on-regression failed:", *reasons]))
+        fail_on(self.regressions())
 
 
 def names_audit(text: str) -> bool:

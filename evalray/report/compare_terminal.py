@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from evalray.metrics.statistics import LEVEL
-from evalray.report.compare import Change, Comparison, GroupComparison, Side
 from evalray.report.compare_audits import AuditComparison
+from evalray.report.difference import Change
 from evalray.report.ranking import Ranking
 from evalray.report.tables import Column, Screen
+from evalray.report.verdicts import Comparison, GroupComparison, Side
 from evalray.suites.analysis import Metric, TextChange
 from evalray.suites.formatting import format_count, format_interval, format_number, format_p
 

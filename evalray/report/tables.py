@@ -59,6 +59,15 @@ class Screen:
         for line in Text(self._safe(text)).wrap(self._console, width, overflow="fold"):
             self.line(" " * indent + line.plain.rstrip(), style)
 
+    def arrow(self, better: str) -> str:
+        """For a metric whose "lower" or "higher" values are better."""
+        down, up = ("(-)", "(+)") if self.ascii_only else ("↓", "↑")
+        return down if better == "lower" else up
+
+    def room_beside(self, names: Column) -> int:
+        """Very long names go on lines of their own, and so leave room for the numbers."""
+        return self.width - min(names.width, self.width // 2) - GAP
+
     def table(self, names: Column, columns: Sequence[Column]) -> None:
         """A name too long to fit beside its numbers gets a line of its own."""
         room = self.width - table_width(columns) - GAP
@@ -77,8 +86,7 @@ class Screen:
 
     def folded_table(self, names: Column, columns: Sequence[Column]) -> None:
         """As many tables as the columns need, each with the names, and a blank line after each."""
-        # Very long names go on lines of their own, and so leave room for the numbers.
-        room = self.width - min(names.width, self.width // 2) - GAP
+        room = self.room_beside(names)
         if table_width(columns) <= self.width - _LEAST_FOR_NAMES:
             room = self.width
         parts: list[list[Column]] = [[]]

@@ -128,7 +128,7 @@ def _print_documents(screen: Screen, summary: SummaryColumns, run: Run) -> None:
         [(one["content_title"] or one["document"])[-_LONGEST_NAME:] for one in documents],
         left=True,
     )
-    _fill(columns := [lead], rest, screen.width - min(names.width, screen.width // 2) - GAP)
+    _fill(columns := [lead], rest, screen.room_beside(names))
     screen.table(names, columns)
     screen.line()
     counts = ", ".join(f"{run.summary[name]:,} {name}" for name in ("failed", "invalid"))
@@ -139,7 +139,7 @@ def _print_documents(screen: Screen, summary: SummaryColumns, run: Run) -> None:
 
 def _print_tasks(screen: Screen, summary: SummaryColumns) -> str:
     """A table for each task, since each has samples of its own. Returns the legend."""
-    room = screen.width - min(summary.names.width, screen.width // 2) - GAP
+    room = screen.room_beside(summary.names)
     for task in dict.fromkeys(metric.task for metric in summary.headline):
         lead, *rest = [metric for metric in summary.headline if metric.task == task]
         columns = [summary.mean(lead, "mean"), summary.interval(lead)]
@@ -158,8 +158,7 @@ def _print_tasks(screen: Screen, summary: SummaryColumns) -> str:
 
 def _print_metrics(screen: Screen, summary: SummaryColumns) -> str:
     """Returns the legend."""
-    down, up = ("(-)", "(+)") if screen.ascii_only else ("↓", "↑")
-    legend = f"{down} lower or {up} higher is better"
+    legend = f"{screen.arrow('lower')} lower or {screen.arrow('higher')} higher is better"
     counts = [
         summary.count("failed", "bold red"),
         summary.count("empty", "yellow"),
@@ -171,12 +170,11 @@ def _print_metrics(screen: Screen, summary: SummaryColumns) -> str:
     lead, *rest = summary.headline
     first = [summary.mean(lead, "mean"), summary.interval(lead)]
     first += [summary.largest(lead)] if lead.worst_case else []
-    others = [summary.mean(m, m.name + (down if m.better == "lower" else up)) for m in rest]
+    others = [summary.mean(m, m.name + screen.arrow(m.better)) for m in rest]
     is_long = len(summary.names.cells) > _MANY_GROUPS
     if is_long:
         counts = [column for column in counts if set(column.cells) != {"0"}]
-    # Very long names go on lines of their own, and so leave room for the numbers.
-    room = screen.width - min(summary.names.width, screen.width // 2) - GAP
+    room = screen.room_beside(summary.names)
     needed = table_width([*others, *counts]) + GAP if is_long else 0
     _fill(first, [_bars(summary.values(lead.name), screen.ascii_only)], room - needed)
     if table_width([*first, *others, *counts]) <= room:

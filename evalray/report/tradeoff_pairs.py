@@ -146,12 +146,8 @@ def _choose(field: Field, candidates: Sequence[Side]) -> dict[Side, Side]:
 
 
 def _has_same_context(field: Field, partner: Side) -> bool:
-    return (
-        len(
-            {terms["no_context"] for terms in (field.terms, partner.terms) if "no_context" in terms}
-        )
-        < 2
-    )
+    both = (field.terms, partner.terms)
+    return len({terms["no_context"] for terms in both if "no_context" in terms}) < 2
 
 
 def _other_context(field: Field) -> Iterator[str]:

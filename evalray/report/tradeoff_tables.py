@@ -44,12 +44,11 @@ def number_columns(comparison: Comparison, arrow: Callable[[Metric], str]) -> li
 
 def print_tradeoff(tradeoff: Tradeoff) -> None:
     screen = Screen()
-    down, up = ("(-)", "(+)") if screen.ascii_only else ("↓", "↑")
     screen.line()
     screen.paragraph(TITLE, "bold")
     for comparison in tradeoff.comparisons:
         names = names_column(comparison)
-        columns = number_columns(comparison, lambda m: down if m.better == "lower" else up)
+        columns = number_columns(comparison, lambda metric: screen.arrow(metric.better))
         screen.line()
         screen.paragraph(comparison.title, "dim")
         screen.line()
