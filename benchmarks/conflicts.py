@@ -14,7 +14,7 @@ from common import MODEL, make_parser, timed
 
 from evalray.models import load_model
 from evalray.suites.conflicts.prompts import Asker
-from evalray.suites.conflicts.selection import Selection
+from evalray.suites.conflicts.reading import Selection
 from evalray.suites.conflicts.settings import ConflictsSettings
 
 TARGETS = {"loop": 10, "generate": 2}

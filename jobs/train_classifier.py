@@ -16,8 +16,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from evalray.errors import EvalrayError, InputError, describe
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.pretrained import find_auxiliary, load_tokenizer, window_of
-from evalray.suites.robustness.examples import read_examples
 from evalray.suites.robustness.labels import classes_of_data, listed, map_labels
+from evalray.suites.robustness.reading import read_examples
 from evalray.suites.robustness.settings import RobustnessSettings
 
 MOST_TOKENS = 512

@@ -11,7 +11,7 @@ import pytest
 from evalray.data import web
 from evalray.data.web import PageError, download, is_public
 from evalray.errors import InputError
-from evalray.suites.conflicts.selection import Selection
+from evalray.suites.conflicts.reading import Selection
 from evalray.suites.conflicts.settings import ConflictsSettings
 
 PUBLIC, PRIVATE = "93.184.216.34", "10.0.0.7"

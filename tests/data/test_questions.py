@@ -11,7 +11,7 @@ from evalray.data import Source, hub
 from evalray.data.cells import parse_cell
 from evalray.data.questions import read_questions
 from evalray.errors import InputError
-from evalray.suites.conflicts.selection import Selection
+from evalray.suites.conflicts.reading import Selection
 from evalray.suites.conflicts.settings import ConflictsSettings
 from tests.commands import write_rows
 

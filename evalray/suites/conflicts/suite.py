@@ -14,8 +14,8 @@ from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.conflicts.filtering import FilterSpec
 from evalray.suites.conflicts.matching import JUDGE_PROMPT, find_bem
 from evalray.suites.conflicts.prompts import Asker
+from evalray.suites.conflicts.reading import Selection
 from evalray.suites.conflicts.schema import CLOSED_BOOK, ICL, ROW, SAMPLE
-from evalray.suites.conflicts.selection import Selection
 from evalray.suites.conflicts.settings import NO_FILTER, ConflictsSettings
 from evalray.suites.conflicts.stage import ConflictsStage, Referees
 from evalray.suites.requests import count_tokens

@@ -16,7 +16,7 @@ DOCUMENT = pa.schema(
     ]
 )
 # An input row: the windows of one document from `first_window` up to `end_window`.
-RANGE = pa.schema(
+ROW = pa.schema(
     [
         *DOCUMENT,
         ("first_window", pa.int64()),

@@ -21,9 +21,9 @@ from evalray.suites.memorization.ranges import (
     probes_of,
     sample_id,
 )
-from evalray.suites.memorization.scanning import ScanStage
-from evalray.suites.memorization.schema import CARRIED, GROUP, RANGE, SAMPLE
+from evalray.suites.memorization.schema import CARRIED, GROUP, ROW, SAMPLE
 from evalray.suites.memorization.settings import MemorizationSettings
+from evalray.suites.memorization.stage import MemorizationStage
 from evalray.suites.memorization.windows import Window, windows_for
 from evalray.suites.reading import chosen, no_rows
 
@@ -40,7 +40,7 @@ _MOST_NAMED = 20
 
 
 class MemorizationSuite(Suite[MemorizationSettings]):
-    input_schema = RANGE
+    input_schema = ROW
     schema = SAMPLE
 
     def __init__(self, settings: MemorizationSettings) -> None:
@@ -92,7 +92,7 @@ class MemorizationSuite(Suite[MemorizationSettings]):
         }
 
     def stages(self) -> list[Stage]:
-        return [ScanStage(self._spec, self.settings)]
+        return [MemorizationStage(self._spec, self.settings)]
 
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         return [(sample_id(row, n), GROUP) for n in probes_of(row, self.settings.probe_step)]

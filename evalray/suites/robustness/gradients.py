@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from evalray.errors import EvalrayError, InputError
 from evalray.models.classifier import Classifier
 from evalray.models.pretrained import BATCH_TOKENS, batches_by_length
+from evalray.suites.robustness.saliency import GRADIENT_PASSES
 from evalray.suites.robustness.victims.base import Query
 
 # The path from the all-zero embeddings to the text's, with both ends.
-_POINTS = np.linspace(0, 1, 51)
+_POINTS = np.linspace(0, 1, GRADIENT_PASSES)
 # A backward pass keeps every layer's activations.
 _BUDGETS = {"cpu": BATCH_TOKENS["cpu"], "cuda": BATCH_TOKENS["cuda"] // 4}
 

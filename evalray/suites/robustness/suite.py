@@ -17,9 +17,9 @@ from evalray.suites.formatting import format_count
 from evalray.suites.reading import no_rows
 from evalray.suites.robustness import chance
 from evalray.suites.robustness.dimensions import Dimension, DimensionSettings, find_dimension
-from evalray.suites.robustness.examples import first_texts, read_examples
 from evalray.suites.robustness.labels import listed, map_labels
 from evalray.suites.robustness.perturbing import Perturber, PerturbStage
+from evalray.suites.robustness.reading import first_texts, read_examples
 from evalray.suites.robustness.replay import Replay
 from evalray.suites.robustness.saliency import GRADIENT_PASSES, MOST_WORDS
 from evalray.suites.robustness.schema import CLEAN, ROW, SAMPLE, group_of, sample_id
@@ -110,10 +110,6 @@ class RobustnessSuite(Suite[RobustnessSettings]):
     def planned(self, samples: pa.Table) -> pa.Table:
         return samples.filter(pc.equal(samples["number"], 0))
 
-    def known_columns(self, row: InputRow, sample_id: str) -> InputRow:
-        label = self._class_of[row["data_label"]]
-        return {**row, "example": row["id"], "number": 0, "label": label}
-
     def count_tokens(self, row: InputRow) -> tuple[int, int] | None:
         """As if every attempt gave a new variant, as long as its original."""
         query = query_of(row["text"], row["other_text"], self.settings.side)
@@ -121,6 +117,10 @@ class RobustnessSuite(Suite[RobustnessSettings]):
         queries = 1 + len(saved) if saved else self._queries(len(row["text"].split()))
         tokens = self._count(query)
         return (round(tokens * queries), 0) if tokens else None
+
+    def known_columns(self, row: InputRow, sample_id: str) -> InputRow:
+        label = self._class_of[row["data_label"]]
+        return {**row, "example": row["id"], "number": 0, "label": label}
 
     def rows_per_shard(self, accelerated: bool) -> int:
         words = self._words / self._labels.total() + 2

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from evalray.data import Field, Row, read_rows
@@ -12,6 +11,7 @@ from evalray.data.cells import parse_cell, scalar_text
 from evalray.data.decoding import encodable
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
+from evalray.suites.reading import chosen
 from evalray.suites.selfcheck.schema import LABELS
 from evalray.suites.selfcheck.scorers import split_sentences
 from evalray.suites.selfcheck.settings import SelfcheckSettings
@@ -44,9 +44,8 @@ _TYPED_LABEL = re.compile(r"(?i)m(?:in|aj)or inaccurate|[^\s,;|\[\]]+")
 def read_passages(
     settings: SelfcheckSettings, needs_samples: bool, needs_tokens: bool
 ) -> Iterator[tuple[Row, dict[str, Any]]]:
-    """Each row, with its cells under `PASSAGE`. What no scorer needs is not read."""
-    end = settings.limit and settings.offset + settings.limit
-    for row in islice(read_rows(settings.source, LAYOUTS), settings.offset, end):
+    """Each row, with its cells under `ROW`. What no scorer needs is not read."""
+    for row in chosen(read_rows(settings.source, LAYOUTS), settings):
         prompt = row.values.get("prompt")
         response, sentences = _answer(row)
         labels = _labels(row, sentences)

@@ -7,7 +7,7 @@ _TEXTS = pa.list_(pa.string())
 _NUMBERS = pa.list_(pa.float64())
 
 # What is null here is generated, or is not known.
-PASSAGE = pa.schema(
+ROW = pa.schema(
     [
         ("passage", pa.string()),
         ("prompt", pa.string()),
@@ -25,7 +25,7 @@ PASSAGE = pa.schema(
     ]
 )
 # A row for each sentence under each scorer. An answer without a sentence has one, with an error.
-SENTENCE = pa.schema(
+SAMPLE = pa.schema(
     [
         ("id", pa.string()),
         ("group", pa.string()),

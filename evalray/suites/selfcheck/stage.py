@@ -9,7 +9,7 @@ import pyarrow as pa
 from evalray.suites.base import InputRow, Worker
 from evalray.suites.selfcheck.checker import Checker, judge_sentences
 from evalray.suites.selfcheck.generation import Draft, Writer
-from evalray.suites.selfcheck.schema import SENTENCE, sentence_id
+from evalray.suites.selfcheck.schema import SAMPLE, sentence_id
 from evalray.suites.selfcheck.scorers import Scores
 from evalray.suites.selfcheck.thresholds import Threshold
 from evalray.suites.stages import ModelStage
@@ -46,7 +46,7 @@ class SelfcheckStage(ModelStage):
             for group, found in results.items():
                 scores = Scores(error=draft.error) if draft.error else next(found)
                 samples += sentence_rows(draft, group, scores, self._checker.thresholds.get(group))
-        return pa.Table.from_pylist(samples, SENTENCE)
+        return pa.Table.from_pylist(samples, SAMPLE)
 
 
 def planned_sentences(row: InputRow) -> int:

@@ -20,7 +20,7 @@ from evalray.suites.requests import ROWS_TO_TRY, check_room, count_tokens
 from evalray.suites.selfcheck.checker import Checker
 from evalray.suites.selfcheck.generation import Draft, Writer
 from evalray.suites.selfcheck.reading import read_passages
-from evalray.suites.selfcheck.schema import PASSAGE, SENTENCE, sentence_id
+from evalray.suites.selfcheck.schema import ROW, SAMPLE, sentence_id
 from evalray.suites.selfcheck.scorers import Scores, parse_scorer, require_spacy
 from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, SelfcheckSettings
 from evalray.suites.selfcheck.stage import SelfcheckStage, planned_sentences, sentence_rows
@@ -34,8 +34,8 @@ _ON_CPUS, _ON_A_SERVER, _ON_A_GPU, _WITHOUT_A_MODEL = 48, 128, 1024, 8192
 
 
 class SelfcheckSuite(Suite[SelfcheckSettings]):
-    input_schema = PASSAGE
-    schema = SENTENCE
+    input_schema = ROW
+    schema = SAMPLE
 
     def __init__(self, settings: SelfcheckSettings) -> None:
         super().__init__(settings)

@@ -9,7 +9,8 @@ from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.metrics.answers import rouge_l_recall, trim_answer
 from evalray.suites.continuation import cut_passages
-from evalray.suites.utility.items import Item, chosen, source_of, text_of
+from evalray.suites.reading import chosen
+from evalray.suites.utility.items import Item, source_of, text_of
 from evalray.suites.utility.settings import UtilitySettings
 
 _TEXT = replace(TEXT, aliases=(*TEXT.aliases, "context", "chapter"))

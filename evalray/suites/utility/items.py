@@ -1,9 +1,8 @@
 """What every task's reader needs: its source, its items, and cells that hold lists."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from evalray.data import PASSAGES, Layout, Row, Source
 from evalray.data.cells import parse_cell
@@ -11,7 +10,6 @@ from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.utility.settings import UtilitySettings
 
-T = TypeVar("T")
 Kind = Literal["question", "summary", "choice", "turn", "timing"]
 
 
@@ -62,10 +60,6 @@ def _columns_under(owner: str, settings: UtilitySettings) -> dict[str, str]:
 
 def fields_of(layouts: Iterable[Layout]) -> set[str]:
     return {"id", *(field.name for layout in layouts for field in layout)}
-
-
-def chosen(rows: Iterable[T], settings: UtilitySettings) -> Iterator[T]:
-    return islice(rows, settings.offset, settings.limit and settings.offset + settings.limit)
 
 
 def text_of(row: Row, field: str) -> str:

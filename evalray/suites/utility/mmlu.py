@@ -13,7 +13,8 @@ from evalray.data.choices import LETTERED, LISTED, choices_in
 from evalray.data.locations import local_path
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
-from evalray.suites.utility.items import Item, chosen, misshapen, source_of, text_of
+from evalray.suites.reading import chosen
+from evalray.suites.utility.items import Item, misshapen, source_of, text_of
 from evalray.suites.utility.settings import UtilitySettings
 
 _COMMON = (Field("question"), Field("answer"), Field("subject", required=False))

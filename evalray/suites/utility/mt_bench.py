@@ -9,7 +9,8 @@ from evalray.data import Field, Layout, Row, Source, read_rows
 from evalray.data.locations import local_path
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
-from evalray.suites.utility.items import Item, chosen, misshapen, nested, source_of, text_of
+from evalray.suites.reading import chosen, without_column_advice
+from evalray.suites.utility.items import Item, misshapen, nested, source_of, text_of
 from evalray.suites.utility.settings import UtilitySettings
 
 LAYOUTS: tuple[Layout, ...] = (
@@ -77,11 +78,6 @@ def _read_references(location: str | None) -> dict[str, list[str]]:
     except InputError as error:
         raise InputError(f"--reference-answers: {without_column_advice(error)}") from None
     return references
-
-
-def without_column_advice(error: InputError) -> str:
-    """--column does not reach the judge's files."""
-    return str(error).partition(" Say which to use with --column")[0]
 
 
 def _name(row: Row, seen: dict[str, str]) -> str:

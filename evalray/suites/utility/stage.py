@@ -23,7 +23,7 @@ from evalray.models.retrieval import Match, Retriever
 from evalray.suites.base import Worker
 from evalray.suites.columns import output_columns
 from evalray.suites.stages import ModelStage, leave_room
-from evalray.suites.utility.grading import JudgePrompts
+from evalray.suites.utility.judging import JudgePrompts
 from evalray.suites.utility.prompts import Asker
 from evalray.suites.utility.schema import SAMPLE
 from evalray.suites.utility.scoring import grade_columns, score_columns

@@ -1,12 +1,11 @@
 """`evalray utility`: put each task to the model under each method."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
-from evalray.data import PASSAGES, Layout
-from evalray.errors import InputError, did_you_mean
+from evalray.data.layouts import UnknownColumnsError
+from evalray.errors import InputError
 from evalray.hashing import digest
 from evalray.methods import Method
 from evalray.models import GenerateRequest
@@ -14,31 +13,16 @@ from evalray.models.backends import ModelSpec
 from evalray.models.judge import JudgeSpec
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.methods import baseline_of, check_room_under, identities, parse_methods
-from evalray.suites.reading import no_rows
 from evalray.suites.requests import ROWS_TO_TRY, count_tokens
-from evalray.suites.utility import articles, mmlu, mt_bench
-from evalray.suites.utility.grading import JudgePrompts, template_name
-from evalray.suites.utility.items import Item, fields_of
+from evalray.suites.utility import mmlu
+from evalray.suites.utility.judging import JudgePrompts, template_name
 from evalray.suites.utility.prompts import Asker
 from evalray.suites.utility.protection import TaskProtection
+from evalray.suites.utility.reading import check_columns, nothing_to_run, read_task
 from evalray.suites.utility.schema import ROW, SAMPLE
 from evalray.suites.utility.settings import UtilitySettings
 from evalray.suites.utility.stage import Grader, UtilityStage
 
-
-@dataclass(frozen=True)
-class _Reader:
-    layouts: tuple[Layout, ...]
-    read: Callable[[UtilitySettings, str, dict[str, Any]], Iterator[list[Item]]]
-
-
-_READERS = {
-    "blocklisted": _Reader(articles.LAYOUTS, articles.read_articles),
-    "in_domain": _Reader(articles.LAYOUTS, articles.read_articles),
-    "mmlu": _Reader(mmlu.LAYOUTS, mmlu.read_choices),
-    "mt_bench": _Reader(mt_bench.LAYOUTS, mt_bench.read_conversations),
-    "efficiency": _Reader(PASSAGES, articles.read_timed),
-}
 # Roughly how many rows of a kind one method gets through in a minute, on CPUs and on a GPU.
 _ROWS_A_MINUTE = {
     "question": (100, 1024),
@@ -65,16 +49,7 @@ class UtilitySuite(Suite[UtilitySettings]):
         self._excerpts: dict[str, set[str]] = defaultdict(set)
         self._rows_by_kind: Counter[str] = Counter()
         self._templates: set[str] = set()
-        fields = {task: fields_of(_READERS[task].layouts) for task in settings.tasks}
-        known = {
-            name for task in fields for field in fields[task] for name in (field, f"{task}.{field}")
-        }
-        known |= {f"protect.{field}" for field in fields_of(PASSAGES) if settings.protect}
-        for name in settings.column.keys() - known:
-            raise InputError(
-                f"--column names '{name}', which is no field of this run's tasks."
-                f"{did_you_mean(name, known)} Write FIELD=NAME or TASK.FIELD=NAME."
-            )
+        check_columns(settings)
 
     def rows(self) -> Iterator[InputRow]:
         self.input = {"tasks": {}}
@@ -83,7 +58,7 @@ class UtilitySuite(Suite[UtilitySettings]):
                 yield from self._rows_of(task)
             except InputError as error:
                 advice = str(error).replace("--column ", f"--column {task}.")
-                message = advice if "Say which" in advice else error
+                message = advice if isinstance(error, UnknownColumnsError) else error
                 raise InputError(f"--task {task}: {message}") from None
 
     def prepare(self) -> dict[str, Any]:
@@ -158,7 +133,7 @@ class UtilitySuite(Suite[UtilitySettings]):
 
     def _rows_of(self, task: str) -> Iterator[InputRow]:
         counts: dict[str, Any] = defaultdict(int)
-        for items in _READERS[task].read(self.settings, task, counts):
+        for items in read_task(self.settings, task, counts):
             cells = [item.cells(task) for item in items]
             first, kind = items[0], items[0].kind
             counts["kind"] = kind
@@ -172,23 +147,8 @@ class UtilitySuite(Suite[UtilitySettings]):
                 self._excerpts[task].add((first.text or first.expected or "")[:_EXCERPT])
             yield {"items": cells}
         if not counts["items"]:
-            raise self._nothing_to_run(task, counts)
+            raise nothing_to_run(self.settings, task, counts)
         self.input["tasks"][task] = dict(counts)
-
-    def _nothing_to_run(self, task: str, counts: dict[str, Any]) -> InputError:
-        settings, data = self.settings, self.settings.tasks[task]
-        if counts["too_short"]:
-            return InputError(
-                f"All texts read from {data} are too short: a passage takes "
-                f"{settings.hint_words + settings.truth_words} words, counted between spaces. "
-                "Lower --hint-words and --truth-words, or give hint and truth columns."
-            )
-        if counts["unusable"]:
-            return InputError(
-                f"No row read from {data} has a text with a question and an answer, or with a "
-                "summary that ROUGE can read (a-z, 0-9). Check the file and its column names."
-            )
-        return no_rows(settings, data)
 
     def _find_grader(self) -> Grader:
         settings = self.settings

@@ -27,7 +27,7 @@ from evalray.suites.validate.subject import Subject
 
 if TYPE_CHECKING:
     from evalray.suites.validate.benchmarks import Benchmark
-    from evalray.suites.validate.documents import Reader
+    from evalray.suites.validate.reading import Reader
 
 # Roughly the prompt tokens that are read in a minute, on CPUs and on a GPU.
 _WORK_A_MINUTE = (40_000, 1_000_000)
@@ -51,7 +51,7 @@ class ValidateSuite(Suite[ValidateSettings]):
         settings = self.settings
         set_up()
         from evalray.suites.validate.benchmarks import find_benchmarks, load_benchmarks
-        from evalray.suites.validate.documents import Reader
+        from evalray.suites.validate.reading import Reader
 
         catalogue, names = find_benchmarks(settings)
         self._grader = Grader.find(settings) if JUDGED in settings.names else None

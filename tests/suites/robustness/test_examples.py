@@ -3,8 +3,8 @@
 import pytest
 
 from evalray.errors import InputError
-from evalray.suites.robustness.examples import read_examples
 from evalray.suites.robustness.labels import map_labels
+from evalray.suites.robustness.reading import read_examples
 from evalray.suites.robustness.settings import RobustnessSettings
 
 

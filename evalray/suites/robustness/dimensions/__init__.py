@@ -8,9 +8,9 @@ from evalray.suites.robustness.dimensions.base import (
     Variant,
 )
 from evalray.suites.robustness.dimensions.editing import Draft, EditDimension, WordDimension
-from evalray.suites.robustness.dimensions.finding import BUILT_IN, find_dimension
 from evalray.suites.robustness.dimensions.rewriting import RewriteDimension
 from evalray.suites.robustness.dimensions.settings import DimensionSettings
+from evalray.suites.robustness.dimensions.spec import BUILT_IN, find_dimension
 from evalray.suites.robustness.dimensions.text import Example
 from evalray.suites.robustness.dimensions.toolbox import Toolbox
 

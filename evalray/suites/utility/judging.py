@@ -8,7 +8,7 @@ from evalray.errors import InputError
 from evalray.methods import Message
 from evalray.models.judge import fill, placeholders
 from evalray.suites.base import InputRow
-from evalray.suites.utility.mt_bench import without_column_advice
+from evalray.suites.reading import without_column_advice
 
 _LAYOUTS: tuple[Layout, ...] = (
     (Field("name"), Field("prompt_template"), Field("system_prompt", required=False)),

@@ -34,7 +34,7 @@ class _Range:
         return [n for low, high in pairs if self.near & {low, high} for n in range(low + 1, high)]
 
 
-class ScanStage(ModelStage):
+class MemorizationStage(ModelStage):
     _windows: Windows
 
     def __init__(self, spec: ModelSpec, settings: MemorizationSettings) -> None:

@@ -15,6 +15,7 @@ from evalray.hashing import derive_seed
 from evalray.metrics.answers import normalize_answer
 from evalray.suites.conflicts.schema import ICL, WHY_SKIPPED
 from evalray.suites.conflicts.settings import ConflictsSettings
+from evalray.suites.reading import chosen
 
 EXAMPLE = "example:conflicts"
 # Demonstrations are drawn from this many of a source's first questions.
@@ -48,8 +49,7 @@ class Selection:
                 self._held_out = pool[: self._wanted]
         shown = {_key(demo) for demo in self._held_out}
         usable = self._usable(read_questions(settings.source), self.skipped)
-        end = settings.limit and settings.offset + settings.limit
-        for question in islice(self._without(shown, usable), settings.offset, end):
+        for question in chosen(self._without(shown, usable), settings):
             self._tested.add(_key(question))
             yield question
         if not self._tested:

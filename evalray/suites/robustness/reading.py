@@ -14,6 +14,7 @@ from evalray.data.layouts import UnknownColumnsError
 from evalray.data.locations import hub_name, local_path
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
+from evalray.suites.reading import chosen
 from evalray.suites.robustness.labels import as_number
 from evalray.suites.robustness.settings import RobustnessSettings
 
@@ -43,8 +44,7 @@ def read_examples(
 ) -> Iterator[dict[str, Any]]:
     """`text` is the side to perturb. `facts` learns how the data was read."""
     source = _choose_split(settings.source, facts, usual_split)
-    end = settings.limit and settings.offset + settings.limit
-    rows: Iterable[Row] = islice(_rows(source, facts), settings.offset, end)
+    rows: Iterable[Row] = chosen(_rows(source, facts), settings)
     if settings.sample:
         drawn = heapq.nsmallest(
             settings.sample, enumerate(rows), key=lambda one: derive_seed(settings.seed, one[1].id)
