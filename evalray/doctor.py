@@ -101,9 +101,9 @@ def _devices() -> Check:
     import torch
 
     from evalray.execution.executor import local_hardware
-    from evalray.execution.hardware import counted
     from evalray.models.backends import has_gpu_driver
     from evalray.models.precision import has_bfloat16
+    from evalray.wording import counted
 
     hardware = local_hardware()
     half = "with" if has_bfloat16("cpu") else "without"

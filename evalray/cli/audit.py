@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from evalray.cli.as_json import json_option, print_json
 from evalray.cli.completion import paths
 from evalray.cli.options import given, options_for
 from evalray.errors import InputError
@@ -55,7 +55,7 @@ _FOR_EVERY_SUITE = (
     metavar="GATE",
     help="A further gate, for every run that has its metric.  [repeats]",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the scorecard as JSON.")
+@json_option("the scorecard as JSON")
 def audit(
     file: str | None, config: str | None, as_json: bool, dry_run: bool | None, **flags: Any
 ) -> None:
@@ -80,7 +80,7 @@ def audit(
         return print_preview(plan, as_json)
     done = conduct_and_print(plan, as_json)
     if as_json:
-        click.echo(json.dumps(done.summary, indent=2))
+        print_json(done.summary)
     else:
         print_scorecard(done)
         name_report(done)
@@ -91,8 +91,10 @@ def print_preview(plan: Plan, as_json: bool) -> None:
     from evalray.auditing.running import preview
 
     previews = preview(plan)
-    text = printable("\n\n".join(map(str, previews)))
-    click.echo(json.dumps(list(map(asdict, previews)), indent=2) if as_json else text)
+    if as_json:
+        print_json(list(map(asdict, previews)))
+    else:
+        click.echo(printable("\n\n".join(map(str, previews))))
 
 
 def conduct_and_print(plan: Plan, quietly: bool) -> Audit:

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import click
 
+from evalray.cli.as_json import json_option
 from evalray.cli.completion import paths
 from evalray.errors import InputError
 
@@ -20,7 +21,7 @@ _JSON_FORMAT = 1
     is_flag=True,
     help="Exit with 3 if B is significantly worse, or if the runs could not show that.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@json_option()
 def compare(
     runs: tuple[str, ...],
     metrics: tuple[str, ...],

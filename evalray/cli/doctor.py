@@ -1,11 +1,11 @@
 """`evalray doctor`."""
 
-import json
 import sys
 from dataclasses import asdict
 
 import click
 
+from evalray.cli.as_json import json_option, print_json
 from evalray.terminal import printable
 
 _COLOURS = {"ok": "green", "absent": "yellow", "problem": "red"}
@@ -15,7 +15,7 @@ _COLOURS = {"ok": "green", "absent": "yellow", "problem": "red"}
 @click.option(
     "--address", metavar="HOST:PORT", help="A Ray cluster to look at, if not RAY_ADDRESS."
 )
-@click.option("as_json", "--json", is_flag=True, help="Print the checks as JSON.")
+@json_option("the checks as JSON")
 def doctor(address: str | None, as_json: bool) -> None:
     """Say what is installed and in sight, and what to do about a gap.
 
@@ -25,7 +25,7 @@ def doctor(address: str | None, as_json: bool) -> None:
 
     checks = list(examine(address))
     if as_json:
-        click.echo(json.dumps(list(map(asdict, checks)), indent=2))
+        print_json(list(map(asdict, checks)))
     else:
         width = max(len(check.topic) for check in checks)
         for check in checks:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from evalray.cli.as_json import json_option, print_json
 from evalray.cli.completion import paths
 from evalray.errors import GateError, InputError
 from evalray.suites import SUITES
@@ -43,9 +43,7 @@ if TYPE_CHECKING:
     metavar="GATE",
     help="Exit with 3 when this holds, as in 'lcs_word > 20' or 'GROUP/NAME > 20'.  [repeats]",
 )
-@click.option(
-    "--json", "as_json", is_flag=True, help="Print the summary as JSON; for several runs, a list."
-)
+@json_option("the summary as JSON; for several runs, a list")
 @click.option("--markdown", is_flag=True, help="Print the tables in Markdown.")
 def report(
     folders: Sequence[str],
@@ -104,7 +102,7 @@ def report(
         write_report(runs, path, redact=redact, gates=gates, tradeoff=tradeoff, audit=audit)
     if as_json:
         summaries = [run.summary for run in runs]
-        click.echo(json.dumps(summaries if audits or len(runs) > 1 else summaries[0], indent=2))
+        print_json(summaries if audits or len(runs) > 1 else summaries[0])
     elif markdown:
         click.echo(as_markdown().encode(), nl=False)
     else:

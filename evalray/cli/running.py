@@ -1,10 +1,10 @@
 """Running a suite for the command line, and printing what came of it."""
 
-import json
 from dataclasses import asdict
 
 import click
 
+from evalray.cli.as_json import print_json
 from evalray.settings import RunSettings
 from evalray.terminal import printable
 
@@ -15,11 +15,10 @@ def run_and_print(settings: RunSettings, as_json: bool) -> None:
 
     if settings.dry_run:
         preview = api.preview(settings)
-        click.echo(json.dumps(asdict(preview), indent=2) if as_json else printable(str(preview)))
-        return
+        return print_json(asdict(preview)) if as_json else click.echo(printable(str(preview)))
     run = api.compute(settings)
     if as_json:
-        click.echo(json.dumps(run.summary, indent=2))
+        print_json(run.summary)
     else:
         print_summary(run)
-    api.judge(run, settings)
+    return api.judge(run, settings)

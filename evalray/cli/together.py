@@ -1,10 +1,8 @@
 """Several suites from one suite's command: an audit without a file."""
 
-import json
 from collections.abc import Mapping
 
-import click
-
+from evalray.cli.as_json import print_json
 from evalray.cli.audit import conduct_and_print, name_report, print_preview
 from evalray.settings import RunSettings
 
@@ -17,7 +15,7 @@ def run_together(suites: Mapping[str, RunSettings], as_json: bool) -> None:
         return print_preview(plan, as_json)
     done = conduct_and_print(plan, as_json)
     if as_json:
-        click.echo(json.dumps([run.summary for run in done.runs], indent=2))
+        print_json([run.summary for run in done.runs])
     else:
         name_report(done)
     return done.enforce()

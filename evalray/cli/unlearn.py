@@ -1,13 +1,13 @@
 """`evalray unlearn`."""
 
 import inspect
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
+from evalray.cli.as_json import json_option, print_json
 from evalray.cli.options import config_option, given, options_for, read_config
 from evalray.terminal import printable
 from evalray.unlearning.settings import UnlearnSettings
@@ -16,7 +16,7 @@ from evalray.unlearning.settings import UnlearnSettings
 @click.command(
     params=[*options_for(UnlearnSettings), config_option()], help=inspect.getdoc(UnlearnSettings)
 )
-@click.option("as_json", "--json", is_flag=True, help="Print the folder and the losses as JSON.")
+@json_option("the folder and the losses as JSON")
 def unlearn(config: Path | None, as_json: bool, **flags: Any) -> None:
     from evalray.unlearning import run
     from evalray.unlearning.progress import describe_step
@@ -25,7 +25,7 @@ def unlearn(config: Path | None, as_json: bool, **flags: Any) -> None:
     trained = run.unlearn(UnlearnSettings.parse({**saved, **given(flags)}))
     if as_json:
         log = [asdict(step) for step in trained.log]
-        click.echo(json.dumps({"model": str(trained.path), "log": log}, indent=2))
+        print_json({"model": str(trained.path), "log": log})
         return
     for name, steps in (("First step", trained.log[:1]), ("Last step ", trained.log[-1:])):
         for step in steps:

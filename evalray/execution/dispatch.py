@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from evalray.errors import EvalrayError
 from evalray.execution.executor import Work
-from evalray.execution.hardware import counted
 from evalray.execution.plan import role_of
+from evalray.wording import counted
 
 logger = logging.getLogger(__name__)
 

@@ -11,12 +11,13 @@ from typing import Protocol
 import pyarrow as pa
 
 from evalray.errors import InputError
-from evalray.execution.hardware import Hardware, counted
+from evalray.execution.hardware import Hardware
 from evalray.execution.plan import Plan, make_plan
 from evalray.execution.session import RaySession
 from evalray.models.backends import local_gpus
 from evalray.settings import RunSettings
 from evalray.suites.base import Stage, Worker
+from evalray.wording import counted
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from evalray.wording import counted
+
 
 @dataclass(frozen=True)
 class Node:
@@ -94,8 +96,3 @@ class Hardware:
 def per_gpu(fraction: float) -> int:
     # Ray counts in ten-thousandths.
     return 10_000 // max(1, int(fraction * 10_000))
-
-
-def counted(count: float, noun: str, kind: str = "") -> str:
-    number = f"{int(count):,}" if count == int(count) else f"{count:g}"
-    return f"{number}{kind} {noun}{'' if count == 1 else 's'}"

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from evalray.errors import InputError
 from evalray.execution.hardware import Hardware as Hardware
-from evalray.execution.hardware import Node, counted
+from evalray.execution.hardware import Node
 from evalray.models.backends import require_vllm
 from evalray.models.settings import Device, ModelSettings
 from evalray.settings import RunSettings
 from evalray.suites.base import Stage
+from evalray.wording import counted
 
 logger = logging.getLogger(__name__)
 

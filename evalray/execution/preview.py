@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from evalray.execution.hardware import counted
 from evalray.execution.spool import Spool
 from evalray.suites.base import Suite
+from evalray.wording import counted
 
 _ROWS_TO_COUNT = 256
 

@@ -12,8 +12,9 @@ import ray
 import yaml
 
 from evalray.errors import InputError, describe
-from evalray.execution.hardware import Hardware, Node, counted
+from evalray.execution.hardware import Hardware, Node
 from evalray.execution.plan import NODE_GROUP, Pool
+from evalray.wording import counted
 
 _ACCELERATOR = "accelerator_type:"
 _EXAMPLE = "{gpu: {resources: {CPU: 8, GPU: 1}, max_workers: 4}}"

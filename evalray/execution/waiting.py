@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from evalray.errors import InputError
 from evalray.execution.dispatch import Process
-from evalray.execution.hardware import counted
 from evalray.execution.pipeline import Step
 from evalray.execution.plan import role_of
 from evalray.execution.survey import explain_wait
 from evalray.suites.base import Stage
+from evalray.wording import counted
 
 logger = logging.getLogger(__name__)
 

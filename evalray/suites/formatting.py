@@ -2,6 +2,7 @@
 
 from evalray.metrics.statistics import Estimate
 from evalray.suites.analysis import Metric
+from evalray.wording import counted
 
 
 def format_number(value: float | None, metric: Metric, signed: bool = False) -> str:
@@ -42,7 +43,7 @@ def format_p(p_value: float) -> str:
 
 
 def format_count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return counted(number, noun)
 
 
 def format_percent(share: float) -> str:

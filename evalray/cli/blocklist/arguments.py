@@ -1,4 +1,4 @@
-"""The options that the blocklist commands share, and the documents and tokenizers they name."""
+"""The blocklist and the documents that a command's arguments name."""
 
 from __future__ import annotations
 
@@ -7,29 +7,15 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from pathlib import Path
 from typing import TYPE_CHECKING
-
-import click
 
 from evalray.errors import InputError
 from evalray.redis_urls import is_url, shown
 
 if TYPE_CHECKING:
-    from evalray.blocklist import Tokenizing
     from evalray.data import Document, Source
 
 _LIKE_A_FILE = re.compile(r"\S*(/\S*|\.[A-Za-z]\w{1,6})", re.ASCII)
-
-file_option = click.option("--blocklist", "file", help="The blocklist, in place of FILE.")
-revision_option = click.option("--revision", help="The model's branch, tag or commit.")
-trust_option = click.option(
-    "--trust-remote-code", is_flag=True, help="Run tokenizer code that comes with the model."
-)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-recorded_model_option = click.option(
-    "-m", "--model", help="Whose tokenizer to use. Default: the one that the blocklist records."
-)
 
 
 def split(file: str | None, arguments: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
@@ -92,12 +78,3 @@ def with_origin(documents: Iterable[Document], origin: str) -> Iterator[Document
     from evalray.data import Document
 
     return (Document(f"{origin}:{d.id}", d.text) if d.id.isdigit() else d for d in documents)
-
-
-def named_tokenizer(model: str, revision: str | None, trust_remote_code: bool) -> Tokenizing:
-    from evalray.models.tokenizer import load_tokenizer
-
-    # The name is recorded, and must mean the same from another working folder.
-    if os.path.isdir(model):  # noqa: PTH112
-        model = str(Path(model).resolve())
-    return load_tokenizer(model, revision, trust_remote_code)

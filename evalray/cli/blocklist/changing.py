@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import json
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from evalray.cli.as_json import json_option, print_json
 from evalray.cli.blocklist.arguments import (
-    file_option,
     given_documents,
-    json_option,
-    named_tokenizer,
     only_file,
     read,
-    recorded_model_option,
-    revision_option,
     split,
-    trust_option,
     with_origin,
 )
-from evalray.cli.blocklist.printing import counted, say, show, warn
+from evalray.cli.blocklist.options import TokenizerChoice, file_arguments, tokenizer_options
+from evalray.cli.blocklist.printing import say, show, warn
 from evalray.cli.completion import paths
 from evalray.cli.options import source_options
 from evalray.errors import InputError
+from evalray.wording import counted
 
 if TYPE_CHECKING:
     from evalray.data import Source
@@ -35,11 +31,6 @@ if TYPE_CHECKING:
 @click.argument("arguments", nargs=-1, metavar="[FILE]", shell_complete=paths)
 @click.option("-o", "--output", "--blocklist", "file", help="The file or Redis URL to write.")
 @source_options
-@click.option(
-    "-m",
-    "--model",
-    help="Whose tokenizer to use: hub id or folder. Others derive their n-grams from the text.",
-)
 @click.option("--n", default=6, show_default=True, help="Tokens in an n-gram.")
 @click.option(
     "--error-rate", default=1e-6, show_default=True, help="Share of other n-grams blocked too."
@@ -53,14 +44,14 @@ if TYPE_CHECKING:
 )
 @click.option("--workers", type=click.IntRange(1), help="Ray actors. Default: one for each CPU.")
 @click.option("--address", help="The Ray cluster to join. Default: RAY_ADDRESS, or a private one.")
-@revision_option
-@trust_option
-@json_option
+@tokenizer_options(
+    "Whose tokenizer to use: hub id or folder. Others derive their n-grams from the text."
+)
+@json_option()
 def build(
     arguments: tuple[str, ...],
     file: str | None,
     source: Source | None,
-    model: str | None,
     n: int,
     error_rate: float,
     capacity: int | None,
@@ -68,8 +59,7 @@ def build(
     executor: str | None,
     workers: int | None,
     address: str | None,
-    revision: str | None,
-    trust_remote_code: bool,
+    choice: TokenizerChoice,
     as_json: bool,
 ) -> None:
     """Write a blocklist of the data's documents to FILE and FILE.index, or to Redis."""
@@ -91,7 +81,7 @@ def build(
             from evalray.execution.blocklist import ray_compiler
 
             compiler = stack.enter_context(ray_compiler(address, workers))
-        tokenizer = named_tokenizer(model, revision, trust_remote_code) if model else None
+        tokenizer = choice.load(choice.model) if choice.model else None
         built = build_blocklist(
             file, documents, tokenizer, n, error_rate, None, overwrite, compiler
         )
@@ -99,22 +89,17 @@ def build(
 
 
 @click.command()
-@click.argument("arguments", nargs=-1, metavar="FILE [TEXT]", shell_complete=paths)
-@file_option
+@file_arguments("FILE [TEXT]")
 @source_options
 @click.option("--text", help="One document, in place of -d.")
-@recorded_model_option
-@revision_option
-@trust_option
-@json_option
+@tokenizer_options()
+@json_option()
 def add(
     arguments: tuple[str, ...],
     file: str | None,
     source: Source | None,
     text: str | None,
-    model: str | None,
-    revision: str | None,
-    trust_remote_code: bool,
+    choice: TokenizerChoice,
     as_json: bool,
 ) -> None:
     """Protect more documents: -d DATA, one TEXT, or standard input."""
@@ -127,25 +112,24 @@ def add(
     if source is not None:
         documents = with_origin(documents, Path(source.location).name)
     # The tokenizer that a blocklist carries loads in a fraction of the time.
-    needed = model or (None if manifest.tokenizer_file else manifest.tokenizer)
+    needed = choice.model or (None if manifest.tokenizer_file else manifest.tokenizer)
     try:
-        tokenizer = named_tokenizer(needed, revision, trust_remote_code) if needed else None
+        tokenizer = choice.load(needed) if needed else None
     except InputError as error:
-        if model:
+        if choice.model:
             raise
         raise InputError(f"{error} The blocklist records it; name its new place with -m.") from None
     show(add_documents(file, documents, tokenizer), as_json)
 
 
 @click.command()
-@click.argument("arguments", nargs=-1, metavar="FILE [NAME|TEXT]", shell_complete=paths)
-@file_option
+@file_arguments("FILE [NAME|TEXT]")
 @click.option(
     "--id", "names", multiple=True, help="A document's name, as check gives it.  [repeats]"
 )
 @source_options
 @click.option("--text", help="One document's whole text.")
-@json_option
+@json_option()
 def remove(
     arguments: tuple[str, ...],
     file: str | None,
@@ -173,7 +157,7 @@ def remove(
         documents = () if only_names else given_documents(source, text, rest)
         removed = remove_documents(file, names, [document.text for document in documents])
     if as_json:
-        click.echo(json.dumps({"removed": len(removed), "names": removed}, indent=2))
+        print_json({"removed": len(removed), "names": removed})
     else:
         listed = ", ".join(removed[:20]) + ", ..." * (len(removed) > 20)
         say(f"Removed {counted(len(removed), 'document')}: {listed}")
@@ -183,7 +167,7 @@ def remove(
 @click.argument("source", shell_complete=paths)
 @click.argument("target", shell_complete=paths)
 @click.option("--overwrite", is_flag=True, help="Replace the blocklist if there is one.")
-@json_option
+@json_option()
 def copy(source: str, target: str, overwrite: bool, as_json: bool) -> None:
     """Copy a blocklist from a file to Redis, or back, or within either."""
     from evalray.blocklist import copy_blocklist
@@ -192,15 +176,14 @@ def copy(source: str, target: str, overwrite: bool, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("arguments", nargs=-1, metavar="URL", shell_complete=paths)
-@file_option
-@json_option
+@file_arguments("URL")
+@json_option()
 def restore(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None:
     """Put back what Redis has lost, from the copy of a server on this machine."""
     from evalray.blocklist.recovery import restore_blocklist
 
     restored = restore_blocklist(only_file(file, arguments))
     if as_json:
-        click.echo(json.dumps({"restored": restored}, indent=2))
+        print_json({"restored": restored})
     else:
         say(f"The blocklist is whole. Put back: {counted(restored, 'document')}.")

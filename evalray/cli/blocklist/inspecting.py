@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from evalray.cli.as_json import json_option, print_json
 from evalray.cli.blocklist.arguments import (
-    file_option,
     given_documents,
-    json_option,
-    named_tokenizer,
     only_file,
-    recorded_model_option,
-    revision_option,
     split,
-    trust_option,
 )
+from evalray.cli.blocklist.options import TokenizerChoice, file_arguments, tokenizer_options
 from evalray.cli.blocklist.printing import show, show_finding, warn
-from evalray.cli.completion import paths
 from evalray.cli.options import source_options
 from evalray.errors import InputError
 
@@ -30,8 +24,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("arguments", nargs=-1, metavar="FILE [TEXT]", shell_complete=paths)
-@file_option
+@file_arguments("FILE [TEXT]")
 @source_options
 @click.option("--text", help="One text, in place of -d.")
 @click.option(
@@ -41,19 +34,15 @@ if TYPE_CHECKING:
     show_default=True,
     help="The shortest quote to list.",
 )
-@recorded_model_option
-@revision_option
-@trust_option
-@json_option
+@tokenizer_options()
+@json_option()
 def check(
     arguments: tuple[str, ...],
     file: str | None,
     source: Source | None,
     text: str | None,
     min_words: int,
-    model: str | None,
-    revision: str | None,
-    trust_remote_code: bool,
+    choice: TokenizerChoice,
     as_json: bool,
 ) -> None:
     """Find quotes of protected documents in -d DATA, one TEXT, or standard input."""
@@ -68,8 +57,8 @@ def check(
     documents = given_documents(source, text, rest)
     warn(version.warning)
     tokenizer: Tokenizing | None
-    if model:
-        tokenizer = named_tokenizer(model, revision, trust_remote_code)
+    if choice.model:
+        tokenizer = choice.load(choice.model)
         if version.manifest.tokenizer_fingerprint:
             version.filter.require(tokenizer, version.manifest.n)
         else:
@@ -79,24 +68,23 @@ def check(
     elif version.manifest.tokenizer_file:
         tokenizer = version.tokenizer
     else:
-        tokenizer = _tokenizer_at_hand(protected, revision, trust_remote_code)
+        tokenizer = _tokenizer_at_hand(protected, choice)
     warn(protected.filter.warning)
     findings = (examine(protected, tokenizer, document, min_words) for document in documents)
     if not as_json:
         for finding in findings:
             show_finding(finding, named=source is not None)
     elif source is None:
-        click.echo(json.dumps(next(findings), indent=2))
+        print_json(next(findings))
     else:
         texts = list(findings)
         longest = max(finding["longest_quote"] for finding in texts)
-        click.echo(json.dumps({"longest_quote": longest, "texts": texts}, indent=2))
+        print_json({"longest_quote": longest, "texts": texts})
 
 
 @click.command()
-@click.argument("arguments", nargs=-1, metavar="FILE", shell_complete=paths)
-@file_option
-@json_option
+@file_arguments("FILE")
+@json_option()
 def info(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None:
     """Verify a blocklist and say what it holds."""
     from evalray.blocklist import Blocklist
@@ -108,9 +96,7 @@ def info(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None:
     show(Blocklist(version.filter, version.index), as_json)
 
 
-def _tokenizer_at_hand(
-    protected: Blocklist, revision: str | None, trust_remote_code: bool
-) -> Tokenizing | None:
+def _tokenizer_at_hand(protected: Blocklist, choice: TokenizerChoice) -> Tokenizing | None:
     """The recorded tokenizer if this machine has it. Finding quotes needs no download."""
     from huggingface_hub import errors, try_to_load_from_cache
 
@@ -119,9 +105,9 @@ def _tokenizer_at_hand(
         return None
     try:
         if Path(name).is_dir() or isinstance(
-            try_to_load_from_cache(name, "tokenizer_config.json", revision=revision), str
+            try_to_load_from_cache(name, "tokenizer_config.json", revision=choice.revision), str
         ):
-            tokenizer = named_tokenizer(name, revision, trust_remote_code)
+            tokenizer = choice.load(name)
             protected.filter.require(tokenizer, protected.filter.n)
             return tokenizer
     except (InputError, OSError, errors.HFValidationError):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from evalray.cli.as_json import print_json
 from evalray.terminal import printable
+from evalray.wording import counted
 
 if TYPE_CHECKING:
     from evalray.blocklist import Blocklist
@@ -42,7 +43,7 @@ def show(protected: Blocklist, as_json: bool) -> None:
         warn(f"Not blocked, being shorter than n={facts['n']} tokens: {short}.")
     warn(protected.filter.warning)
     if as_json:
-        click.echo(json.dumps(facts | {"warning": protected.filter.warning}, indent=2))
+        print_json(facts | {"warning": protected.filter.warning})
         return
     if not facts["tokenizer"]:
         facts = {name: facts[name] for name in facts if name not in _OF_THE_FILTER}
@@ -51,10 +52,6 @@ def show(protected: Blocklist, as_json: bool) -> None:
     for name, value in facts.items():
         style = {int: ",", float: ".2g"}.get(type(value), "")
         say(f"{labels.get(name, name.replace('_', ' ')):<23}{value:{style}}")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def warn(message: str | None) -> None:
