@@ -1,5 +1,6 @@
 """Files that a crash leaves whole, that are cached, and that travel to workers."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,11 @@ class Carried:
 
     def __reduce__(self) -> tuple[type[Path], tuple[str]]:
         return Path, (str(self.path),)
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def cache_folder() -> Path:

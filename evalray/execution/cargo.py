@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from evalray.errors import EvalrayError, InputError
-from evalray.execution.exchange import file_hash
-from evalray.files import Carried, cached, replacing
+from evalray.files import Carried, cached, file_hash, replacing
 from evalray.hashing import digest
 
 CHUNK_BYTES = 2**23

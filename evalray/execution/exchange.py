@@ -1,12 +1,13 @@
 """The actor through which workers and the driver talk. It imports little, to start quickly."""
 
 import asyncio
-import hashlib
 from collections.abc import Collection
 from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
+
+from evalray.files import file_hash
 
 Event = tuple[str, Any]
 
@@ -23,6 +24,7 @@ class Exchange:
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._requests = count()
+        self._wanted: dict[int, list[asyncio.Future[bytes]]] = {}
         self._files = frozenset(files)
         self._hashing = asyncio.Lock()
         self._hash = cache(file_hash)
@@ -38,6 +40,17 @@ class Exchange:
 
     async def answer(self, request: int, content: Any) -> None:
         self._waiting.pop(request).set_result(content)
+
+    async def fetch(self, shard: int) -> bytes:
+        """With `deliver`, how a `StageActor` gets its rows."""
+        rows: asyncio.Future[bytes] = asyncio.Future()
+        self._wanted.setdefault(shard, []).append(rows)
+        await self.tell("wanted", shard)
+        return await rows
+
+    async def deliver(self, shard: int, rows: bytes) -> None:
+        for waiting in self._wanted.pop(shard, []):
+            waiting.set_result(rows)
 
     async def listen(self) -> list[Event]:
         first = await self._events.get()
@@ -60,8 +73,3 @@ class Exchange:
         if path not in self._files:
             raise FileNotFoundError(path)
         return path
-
-
-def file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

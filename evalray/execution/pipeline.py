@@ -13,7 +13,7 @@ import ray
 import ray.data
 
 from evalray.errors import EvalrayError, describe
-from evalray.execution.actors import TICKET, StageActor, unpack
+from evalray.execution.actors import TICKET, PoolActor, unpack
 from evalray.execution.exchange import Event, Exchange
 from evalray.execution.parcel import Parcel
 from evalray.execution.plan import Pool
@@ -111,7 +111,7 @@ class Pipeline:
         for index, step in enumerate(self._steps):
             pool = step.pool
             dataset = dataset.map_batches(
-                StageActor,
+                PoolActor,
                 fn_constructor_args=(step.parcel, pool, self._exchange, index, self._node),
                 batch_size=1,
                 batch_format="pyarrow",

@@ -1,10 +1,10 @@
 """Finding a model's files, on disk or on the Hugging Face hub, with one clear line on failure."""
 
-import hashlib
 import os
 from pathlib import Path
 
 from evalray.errors import InputError, describe
+from evalray.files import file_hash
 from evalray.hashing import digest
 
 _HASH_WHOLE_BELOW = 2**29
@@ -97,5 +97,4 @@ def _file_mark(path: Path) -> str:
         # Reading a large model would take minutes. A copy then counts as another model, which errs
         # on the safe side.
         return f"{status.st_size}:{status.st_mtime_ns}"
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return file_hash(path)

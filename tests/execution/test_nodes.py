@@ -102,7 +102,7 @@ def on_the_head(cluster, script, *arguments):
 
 
 def workers(node):
-    return node.processes("StageActor")
+    return node.processes("PoolActor")
 
 
 def test_a_model_folder_that_only_the_head_has_is_reported_before_any_stage_loads(cluster):

@@ -12,10 +12,9 @@ import pytest
 
 from evalray.errors import EvalrayError, InputError
 from evalray.execution import cargo
-from evalray.execution.exchange import file_hash
 from evalray.execution.imports import own_modules
 from evalray.execution.parcel import Parcel
-from evalray.files import Carried
+from evalray.files import Carried, file_hash
 from evalray.models.checkpoint import find_checkpoint
 
 CONTENT = random.Random(0).randbytes(2500)

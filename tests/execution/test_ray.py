@@ -51,7 +51,7 @@ def alive(processes):
 
 
 def stage_workers(family):
-    return [process for process in alive(family) if "StageActor" in " ".join(process.cmdline())]
+    return [process for process in alive(family) if "PoolActor" in " ".join(process.cmdline())]
 
 
 @pytest.fixture
