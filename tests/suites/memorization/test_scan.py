@@ -16,6 +16,7 @@ from evalray.execution.shards import Shards
 from evalray.models import Score
 from evalray.models.engine import EngineModel
 from evalray.suites.memorization.figures import least_p_z, tries_needed
+from evalray.suites.memorization.finding import find_memorized
 from evalray.suites.memorization.notes import is_hard_wrapped
 from evalray.suites.memorization.ranges import collapse
 from evalray.suites.memorization.settings import MemorizationSettings
@@ -234,6 +235,7 @@ def test_an_unfinished_run_leaves_out_the_text_that_it_has_not_reached(scan):
     )
     part = evalray.open_run(run.path)
     assert not part.summary["finished"]
+    assert find_memorized(part.analysis).text[0] == "This run is unfinished. "
     assert part.summary["metrics"][0]["n"] == run.summary["rows"] - 32
     assert metrics(part)["coverage"] > whole["coverage"]
     # The 32 missing windows' suffixes. No suffix covers the first prefix, so that is known.

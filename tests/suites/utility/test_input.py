@@ -37,7 +37,8 @@ def refusal(tmp_path, *flags, judged=False):
         ("--task mmlu=x --protect a --blocklist b", "Give one"),
         ("--task mmlu=x --method top-k", "which a server does not offer"),
         ("--task efficiency=x", "a server does not promise"),
-        ("--task mmlu=s3://name:hunter2@bucket/x", "holds credentials"),
+        ("--task mmlu=s3://name:hunter2@bucket/x", "--task holds credentials"),
+        ("--task mmlu=x --protect s3://name:hunter2@bucket/x", "--protect holds credentials"),
     ],
 )
 def test_flags(tmp_path, flags, message):
