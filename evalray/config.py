@@ -79,7 +79,7 @@ class _AsTyped(_Bounded):
         return self.construct_scalar(node)
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
-        is_alias = self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
+        is_alias = self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
         # Only a key's value is ever a switch: in `label: [no, yes]` these are words.
         if node.tag == f"{_TAG}bool" and not isinstance(index, yaml.Node) and not is_alias:
