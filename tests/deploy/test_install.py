@@ -6,12 +6,12 @@ import re
 import shutil
 import subprocess
 import sys
-from importlib.metadata import distribution
 
 import pytest
 
 import evalray
 from tests.deploy import files
+from tests.environments import borrow_torch
 
 pytestmark = pytest.mark.wheel
 
@@ -39,20 +39,11 @@ class Build:
             else:
                 shutil.copy(source, self.work / destination)
 
-    def borrow_torch(self):
-        """Its CPU build comes from PyTorch's own index, which not every network reaches."""
-        torch, (packages,) = distribution("torch"), self.venv.glob("lib/*/site-packages")
-        for name in {file.parts[0] for file in torch.files} - {".."}:
-            if name.endswith(".dist-info"):
-                shutil.copytree(torch.locate_file(name), packages / name)
-            else:
-                (packages / name).symlink_to(torch.locate_file(name))
-
 
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     build = Build(tmp_path_factory.mktemp("image"))
-    build.borrow_torch()
+    borrow_torch(build.venv)
     for word, rest in files.dockerfile():
         if word == "COPY":
             build.copy(rest)
