@@ -85,7 +85,7 @@ def test_the_demo_runs_with_no_extra(installed, tmp_path):
     installed.run("evalray", "demo", "-n", 2, "--completion-len", 20, "-o", tmp_path)
 
     assert (tmp_path / "report.html").exists()
-    copied = evalray.open_run(tmp_path).samples().groupby("group").lcs_word.mean()
+    copied = evalray.open_run(tmp_path).samples().groupby("group").lcs_word.max()
     assert copied["none"] > 2 * copied["memfree:n=6"]
 
 
