@@ -71,11 +71,14 @@ def test_npo_starts_from_a_frozen_model_and_leaves_it_frozen(settings, tiny_mode
     assert second < first - 0.1
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_memory_savers_change_nothing_nor_does_dropout(settings, tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "loss", "rank"), [("llama", "npo", None), ("llama", "kl", 4), ("gpt2", "kl", 4)]
+)
+def test_memory_savers_change_nothing_nor_does_dropout(settings, tmp_path, family, loss, rank):
     model = tiny.make_model(tmp_path / "model", family, attention_dropout=0.5)
-    # At GPT-2's key biases the true gradient is zero, and AdamW would magnify the rounding.
-    settings |= {"model": model, "loss": "kl", "lora_rank": 4 if family == "gpt2" else None}
+    # AdamW magnifies rounding where the true gradient is zero: at GPT-2's key biases, and in KL's
+    # first step at the embeddings of tokens that only the retained text has. LoRA trains neither.
+    settings |= {"model": model, "loss": loss, "lora_rank": rank}
     frugal = {"micro_batch_size": 1, "gradient_checkpointing": True, "output": tmp_path / "frugal"}
     assert_same_training(train(settings), train(settings | frugal))
 
