@@ -69,7 +69,8 @@ def on_two_workers(tmp_path_factory):
 @pytest.mark.parametrize("loss", ["finetune", "ga", "gd", "kl", "po", "npo"])
 def test_two_workers_equal_one_whole_or_sharded(settings, on_two_workers, tmp_path, loss):
     """The batch of three is split unevenly, and that of one leaves a worker with nothing."""
-    settings |= {"loss": loss}
+    # KL's first step gives some embeddings a gradient of pure rounding, which AdamW magnifies.
+    settings |= {"loss": loss, "lora_rank": 4 if loss == "kl" else None}
     alone = train(settings)
     assert_same_training(alone, on_two_workers(settings, output=tmp_path / "whole"))
     sharded = on_two_workers(settings, output=tmp_path / "sharded", shard=True, micro_batch_size=1)
