@@ -44,15 +44,12 @@ def check_call(found, parameters):
         assert signature.parameters[name].default is not inspect.Parameter.empty, name
 
 
-@pytest.mark.parametrize("module", NAMES)
+@pytest.mark.parametrize(
+    "module",
+    [pytest.param(name, marks=[pytest.mark.vllm] * (".vllm_backend." in name)) for name in NAMES],
+)
 def test_names_import_and_take_their_arguments(module):
-    try:
-        home = import_module(module)
-    except ModuleNotFoundError as error:
-        if error.name != "vllm":
-            raise
-        pytest.skip("needs vLLM")
-    broken = []
+    home, broken = import_module(module), []
     for line in NAMES[module]:
         name, is_called, parameters = line.removesuffix(")").partition("(")
         try:
