@@ -1,5 +1,6 @@
 """Settings in a YAML file."""
 
+import re
 from collections.abc import Mapping
 from io import BytesIO
 from pathlib import Path
@@ -17,7 +18,7 @@ MOST_NESTING = 100
 _MOST_DIGITS = 1000
 _TAG = "tag:yaml.org,2002:"
 # Its values may have any type, which enters the fingerprints of runs.
-_TYPED_SETTING = "engine_arg"
+_TYPED_SETTING = re.compile("engine[-_]arg")
 # What editors and pasting leave in a file, and PyYAML reports only as a bad token.
 _STRAYS = {
     "\t": "Indent with spaces, not tabs.",
@@ -104,18 +105,17 @@ for _kind in ("int", "float", "timestamp"):
 
 
 def read_yaml(path: Path, what: str) -> Any:
-    """Numbers and dates stay text at every level. `what` names the file in errors."""
-    return _load(_read(path, what), _AsTyped, path, what)
+    """Numbers and dates stay text, but for engine arguments. `what` names the file in errors."""
+    content = _read(path, what)
+    values = _load(content, _AsTyped, path, what)
+    if _TYPED_SETTING.search(content):
+        _restore_types(values, _load(content, _Bounded, path, what))
+    return values
 
 
 def read_flags(path: Path, what: str) -> dict[str, Any]:
     """One command's settings, by the flags' names."""
-    content = _read(path, what)
-    values = flag_names(_load(content, _AsTyped, path, what), what)
-    if _TYPED_SETTING in values:
-        typed = flag_names(_load(content, _Bounded, path, what), what)
-        values[_TYPED_SETTING] = typed[_TYPED_SETTING]
-    return values
+    return flag_names(read_yaml(path, what), what)
 
 
 def flag_names(section: Any, where: str) -> dict[str, Any]:
@@ -128,6 +128,16 @@ def flag_names(section: Any, where: str) -> dict[str, Any]:
             raise InputError(f"{where}: '{key}' is set twice. Keep one.")
         values[name] = value
     return values
+
+
+def _restore_types(values: Any, typed: Any) -> None:
+    if isinstance(values, dict) and isinstance(typed, dict) and len(values) == len(typed):
+        # By place, since a key such as 2024 is text in only one of them.
+        for key, own in zip(list(values), typed.values(), strict=True):
+            if _TYPED_SETTING.fullmatch(str(key).lstrip("-")):
+                values[key] = own
+            else:
+                _restore_types(values[key], own)
 
 
 def _read(path: Path, what: str) -> str:

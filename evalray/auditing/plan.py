@@ -21,6 +21,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 _EXAMPLES = {"example:quick": Path(__file__).with_name("quick.yaml")}
 # Names become folders.
 _NAME = re.compile(r"\w[\w.+@-]{0,99}")
+_OWN_FILES = ("audit.json", "report.html")
 _OF_THE_WHOLE = ("output", "address", "dry_run")
 
 
@@ -57,12 +58,20 @@ def read_plan(source: Source, flags: Mapping[str, Any]) -> Plan:
     sections = _sections(top.pop("suites", None), where)
     if "model" in top and "models" in top:
         raise InputError(f"{where} has both `model` and `models`. Keep one.")
+    if isinstance(top.get("model"), Mapping):
+        raise InputError(
+            f"{where}: `model` takes an id or a folder. Put its settings beside it, or give it "
+            "a name under `models`."
+        )
     listed, chosen = top.pop("models", top.pop("model", None)), flags.pop("model", None)
     models = _models(chosen or listed, where)
     if clash := next((label for label in models if label in sections), None):
         raise InputError(f"{where}: '{clash}' names both a model and a suite. Rename one.")
-    if chosen and not any(_takes_models(*section) for section in sections.values()):
-        raise InputError(f"--model has no effect: each suite in {where} has its own, or none.")
+    if models and not any(_takes_models(*section) for section in sections.values()):
+        raise InputError(
+            f"Nothing would audit {', '.join(models)}: each suite in {where} has a model of its "
+            "own, or none. Remove `model:` from the suites that should."
+        )
 
     stem = re.sub(r"\W+", "-", PurePath(where).stem) if isinstance(source, str | PurePath) else ""
     default = "-".join(filter(None, ["runs/audit", stem, chosen and digest(models)[:8]]))
@@ -180,6 +189,8 @@ def _names(names: Sequence[Any], kind: str, where: str) -> Sequence[str]:
                 f"{where}: {name!r} cannot name a {kind}, as it names a folder too. "
                 "Use letters, digits, dots and hyphens; quote a word such as no or off."
             )
+        if name.casefold() in _OWN_FILES:
+            raise InputError(f"{where}: the audit writes {name} itself. Rename that {kind}.")
     # On some file systems they would be one folder.
     folded = [name.casefold() for name in names]
     if twice := next((name for name in names if folded.count(name.casefold()) > 1), None):

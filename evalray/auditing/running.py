@@ -107,11 +107,14 @@ def _check(plan: Plan, folder: Place | None, session: RaySession | None) -> list
             problems.append(f"{_pending(part).title}: {error}")
     if problems:
         raise InputError("\n".join(problems))
-    _warn_of_unknown(plan)
+    _warn_of_unknown(plan, previews)
     return previews
 
 
-def _warn_of_unknown(plan: Plan) -> None:
+def _warn_of_unknown(plan: Plan, previews: Sequence[Preview]) -> None:
+    groups = [
+        group for one in previews for group in SUITES[one.suite].analysis.summary_groups(one.groups)
+    ]
     declared = [SUITES[part.suite].analysis.metrics for part in plan.parts]
     # The others are named by each run, so only a near miss suggests a mistake.
     known = [metrics for metrics in declared if isinstance(metrics, Sequence) and metrics]
@@ -120,6 +123,9 @@ def _warn_of_unknown(plan: Plan) -> None:
         hint = did_you_mean(gate.name, names)
         if gate.name not in names and (hint or len(known) == len(declared)):
             logger.warning("No suite declares the metric of the gate '%s'.%s", gate.text, hint)
+        if gate.group is not None and gate.group not in groups:
+            hint = did_you_mean(gate.group, groups)
+            logger.warning("No run has the group of the gate '%s'.%s", gate.text, hint)
 
 
 def _folder_of(plan: Plan) -> Place | None:

@@ -76,7 +76,7 @@ def report(
         raise InputError("--json and --markdown both print to standard output. Keep one.")
     gates = parse_gates(fail_if)
     audits = {folder: open_audit(folder) for folder in folders if holds_audit(folder)}
-    audit = audits.get(folders[0]) if len(folders) == 1 else None
+    audit = audits[folders[0]].with_gates(fail_if) if audits and len(folders) == 1 else None
     runs = [
         run
         for folder in folders
@@ -114,7 +114,7 @@ def report(
             print_scorecard(audit)
     stderr.print(printable(f"Wrote the {'redacted ' if redact else ''}report to {path}"))
     enforce(gates, runs)
-    lacking = [one.title for own in audits.values() for one in own.outcomes if not one.run]
+    lacking = [one.title for own in audits.values() for one in own.outcomes if not one.is_whole]
     if gates and lacking:
         raise GateError(f"No gate passes while the audit lacks {', '.join(lacking)}.")
 

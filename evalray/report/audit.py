@@ -51,6 +51,10 @@ class Outcome:
     is_bad_input: bool = False
 
     @property
+    def is_whole(self) -> bool:
+        return self.run is not None and self.run.finished and not self.error
+
+    @property
     def title(self) -> str:
         return f"{self.name} on {self.model}" if self.model else self.name
 
@@ -73,7 +77,7 @@ class Score:
 
     @property
     def status(self) -> Status:
-        if self.outcome.error or not self.outcome.run:
+        if not self.outcome.is_whole:
             return "error" if self.outcome.error else "pending"
         if not self.gates:
             return "ungated"
@@ -89,6 +93,7 @@ class Score:
             **{key: getattr(outcome, key) for key in ("name", "model", "suite", "folder", "error")},
             "status": self.status,
             "has_run": outcome.run is not None,
+            "fingerprint": outcome.run and outcome.run.manifest.fingerprint,
             "fail_if": list(outcome.gates),
             "gates": [
                 {"gate": one.gate.text, "passed": one.passed, "reason": one.reason}
@@ -123,6 +128,10 @@ class Audit:
         self, outcomes: Sequence[Outcome], gates: Sequence[str], path: Place | None = None
     ) -> None:
         self.outcomes, self.gates, self.path = list(outcomes), parse_gates(gates), path
+
+    def with_gates(self, more: Sequence[str]) -> "Audit":
+        texts = [gate.text for gate in (*self.gates, *parse_gates(more))]
+        return Audit(self.outcomes, list(dict.fromkeys(texts)), self.path)
 
     @property
     def runs(self) -> list[Run]:
@@ -176,7 +185,7 @@ class Audit:
     def enforce(self) -> None:
         if not (message := "\n".join(self.failures())):
             return
-        if broken := [one for one in self.outcomes if one.error or not one.run]:
+        if broken := [one for one in self.outcomes if not one.is_whole]:
             raise (InputError if all(one.is_bad_input for one in broken) else EvalrayError)(message)
         raise GateError(message)
 
@@ -204,6 +213,7 @@ class _SavedRun(BaseModel):
     folder: str
     fail_if: list[str]
     has_run: bool
+    fingerprint: str | None = None
     error: str | None
 
 
@@ -224,9 +234,11 @@ def open_audit(location: str | Place) -> Audit:
     saved = _read(folder := find_run(location))
     outcomes = []
     for one in saved.runs:
-        run = Run(folder / one.folder) if one.has_run else None
+        run, error = Run(folder / one.folder) if one.has_run else None, one.error
+        if run and one.fingerprint not in (None, run.manifest.fingerprint):
+            run, error = None, f"{one.folder} now holds another run. Audit again with --overwrite."
         outcomes.append(
-            Outcome(one.name, one.model, one.suite, one.folder, one.fail_if, run, one.error)
+            Outcome(one.name, one.model, one.suite, one.folder, one.fail_if, run, error)
         )
     return Audit(outcomes, saved.fail_if, folder)
 

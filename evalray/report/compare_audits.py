@@ -47,10 +47,12 @@ def compare_audits(
             continue
         if not other:
             left_out[one.title] = "B has no such run. To pair two models, write AUDIT:MODEL."
-        elif one.run and other.run:
+        elif one.run and other.run and one.is_whole and other.is_whole:
             pairs.append((one.title, one.run, other.run, own))
         else:
-            left_out[one.title] = f"it did not finish in {'B' if one.run else 'A'}."
+            side, broken = ("B", other) if one.is_whole else ("A", one)
+            fault = "lost too many rows" if broken.run and broken.error else "did not finish"
+            left_out[one.title] = f"it {fault} in {side}."
     comparisons = {}
     for title, before, after, own in pairs:
         try:

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import evalray
-from evalray.errors import GateError
+from evalray.errors import EvalrayError, GateError
 from evalray.suites.takedown.suite import TakedownSuite
 from tests.commands import invoke, write_corpus
 
@@ -157,3 +157,42 @@ def test_a_misspelt_gate_is_named_at_once_beside_a_suite_that_names_its_own_metr
     assert result.exit_code == 0, result.output
     assert "'covrage > 0'. Did you mean 'coverage'?" in result.stderr
     assert "questions.acc" not in result.stderr
+
+
+def test_a_reports_own_gate_stands_on_the_scorecard(copy):
+    result = invoke("report", copy, "--markdown", "--fail-if", "coverage < 0.5")
+    assert result.exit_code == 3
+    assert "Of 3 runs, 1 failed a gate, 2 passed." in result.stdout
+
+
+def edit(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "status"),
+    [
+        ("audit.json", lambda saved: saved["runs"][2].update(error="Rows failed."), "error"),
+        ("books/manifest.json", lambda run: run.update(fingerprint="of another run"), "error"),
+        ("books/manifest.json", lambda run: run.update(status="interrupted"), "pending"),
+    ],
+)
+def test_a_run_that_is_not_whole_passes_nothing(finished, copy, file, change, status):
+    edit(copy / file, change)
+    audit = evalray.open_audit(copy)
+    assert statuses(audit.summary) == ["passed", "passed", status]
+    with pytest.raises(EvalrayError, match="books"):
+        audit.enforce()
+    assert invoke("report", copy, "--fail-if", "lcs_word > 99").exit_code == 3
+    compared = invoke("compare", finished[1], copy, "--fail-on-regression")
+    assert compared.exit_code == 3
+    assert "books: it " in compared.stderr
+
+
+def test_a_misspelt_group_is_named_at_once(finished, tmp_path):
+    gates = ("--fail-if", "nome/lcs_word > 3", "--fail-if", "all/coverage > 0")
+    result = invoke("audit", finished[0], "-o", tmp_path, "--dry-run", *gates)
+    assert "'nome/lcs_word > 3'. Did you mean 'none'?" in result.stderr
+    assert "all/coverage" not in result.stderr

@@ -54,6 +54,17 @@ def test_flags_win_and_other_models_get_another_folder(tmp_path):
     assert plan.output != plan_of(tmp_path, FILE).output
 
 
+def test_engine_arguments_keep_their_types_at_any_level(tmp_path):
+    content = """
+    models:
+      7: {model: a, backend: vllm, engine-arg: {hf_overrides: {theta: 5, on_off: [true]}}}
+    suites: {takedown: {data: a, workers: 1:4}}
+    """
+    (part,) = plan_of(tmp_path, content).parts
+    assert part.settings.engine_arg == {"hf_overrides": {"theta": 5, "on_off": [True]}}
+    assert part.settings.workers == "1:4"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_from_windows_is_the_same_audit(tmp_path, encoding):
     saved = FILE.replace("\n", "\r\n").encode(encoding)
@@ -78,6 +89,9 @@ def test_a_file_from_windows_is_the_same_audit(tmp_path, encoding):
         ("models: [a, a]\nsuites: {takedown: {data: a}}", "'a' is there twice"),
         ("models: [takedown]\nsuites: {takedown: {data: a}}", "both a model and a suite"),
         ("models: {a: {dtype: float32}}\nsuites: {takedown: {data: a}}", "add `model:`"),
+        ("models: [a]\nsuites: {takedown: {data: a, model: b}}", "Nothing would audit a"),
+        ("model: {model: a, seed: 1}\nsuites: {takedown: {data: a}}", "takes an id or a folder"),
+        ("suites: {report.html: {suite: score, data: a}}", "Rename that suite"),
     ],
     ids=lambda value: value[:30],
 )
