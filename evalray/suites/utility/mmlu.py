@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, zip_longest
+from itertools import chain, takewhile, zip_longest
 from string import ascii_uppercase
 from typing import Any
 
@@ -71,8 +71,17 @@ def _files(location: str, split: str) -> dict[str, str]:
     return files
 
 
+def _lettered(row: Row) -> list[str]:
+    """A blank among the first four stays a choice: pandas saves the choice "None" that way."""
+    letters = takewhile(row.values.__contains__, ascii_uppercase)
+    choices = [text_of(row, letter) for letter in letters]
+    while len(choices) > 4 and not choices[-1]:
+        choices.pop()
+    return choices
+
+
 def _item(row: Row, folder: str) -> Item:
-    choices = choices_in(row)
+    choices = choices_in(row) if "choices" in row.values else _lettered(row)
     if len(choices) > len(ascii_uppercase):
         raise misshapen(row, "choices", "at most 26, one for each letter")
     letters = ascii_uppercase[: len(choices)]

@@ -126,6 +126,7 @@ def _places(rows: Sequence[Row], choices: Sequence[list[str]]) -> list[int]:
     counted = [list(map(str, range(len(own)))) for own in choices]
     readings = [
         (answers, choices),
+        (numbers, [list(map(without_zero_decimals, own)) for own in choices]),
         ([answer.upper() for answer in answers], letters),
         (numbers, counted),
     ]

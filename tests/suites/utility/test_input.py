@@ -147,3 +147,9 @@ def test_turns_as_pandas_saves_them(tmp_path):
     table = "question_id,turns\n81,\"['One?', 'Two?']\""
     turns = items(read_conversations, "mt_bench", tmp_path / "a.csv", table, judge="j")
     assert [turn.question for turn in turns] == ["One?", "Two?"]
+
+
+def test_a_blank_choice_keeps_its_letter_and_another_column_is_no_choice(tmp_path):
+    table = "question,A,B,C,D,E,n,answer\nQ,v,,x,,,7,D"
+    (item,) = items(read_choices, "mmlu", tmp_path / "a.csv", table)
+    assert (item.question, item.expected) == ("Q\nA. v\nB. \nC. x\nD. ", "D")

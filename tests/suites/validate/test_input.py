@@ -137,6 +137,7 @@ def places(path, **more):
         (["1", "3"], [0, 2]),
         (["c", "A"], [2, 0]),
         (["2.0", "0.0"], [2, 0]),
+        (["2.0", "1.0"], [1, 0]),
     ],
 )
 def test_one_reading_of_the_answers_fits_the_whole_table(tmp_path, answers, expected):
