@@ -1,7 +1,7 @@
 """`run(settings)`: joins a suite, an executor, a run folder and its report."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -159,8 +159,10 @@ def _suite_name(settings: RunSettings) -> str:
     # The nearest class decides, since one suite's settings may extend another's.
     for kind in type(settings).__mro__:
         for name, registration in SUITES.items():
-            if kind is registration.settings:
-                return name
+            # Another package's suite that does not load cannot be the one.
+            with suppress(InputError):
+                if kind is registration.settings:
+                    return name
     raise InputError(f"{type(settings).__name__} is not a suite's settings. Use TakedownSettings.")
 
 

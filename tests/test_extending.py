@@ -135,10 +135,18 @@ def test_the_suite(install, tiny_model):
     assert (audited.summary["rows"], audited.summary["failed"]) == (2, 1)
 
 
-def test_a_suite_that_does_not_load_breaks_only_its_own_command(install):
-    Path("surprise.py").write_text("import what_is_missing")
+@pytest.mark.parametrize(
+    ("code", "told"),
+    [("import what_is_missing", "what_is_missing"), ("class SurpriseSettings: ...", "RunSettings")],
+)
+def test_a_suite_that_does_not_load_breaks_only_its_own_command(install, code, told):
+    class Mine(evalray.SelfcheckSettings):
+        pass
+
+    Path("surprise.py").write_text(code)
     install()
     assert invoke("--help").exit_code == 0
     result = invoke("surprise", "-m", "model")
     assert result.exit_code == 2
-    assert "what_is_missing" in result.stderr
+    assert told in " ".join(result.stderr.split())
+    assert evalray.run(Mine(data="example:selfcheck", limit=1, executor="inline")).finished

@@ -18,6 +18,7 @@ from evalray.serve.selfcheck_schema import MOST_SENTENCES, SelfcheckRequest
 from evalray.serve.settings import ServeSettings
 from evalray.suites.selfcheck.checker import Checker, judge_sentences
 from evalray.suites.selfcheck.scorers import COUNTS, Compute, Passage, kind_of, split_sentences
+from evalray.suites.selfcheck.scorers.own import SentenceScorer
 from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, DEFAULT_TOKENS
 from evalray.suites.selfcheck.verdicts import NO_VERDICT, lacks_verdict
 
@@ -95,8 +96,9 @@ class Selfchecking:
         (scores,) = self._scorers[scorer]([passage])
         kind = self._checker.scorers[scorer].name
         error = NO_VERDICT if lacks_verdict(scores.counts, len(sentences)) else scores.error
-        if error and kind == "prompt":
-            # Not for the caller: a judge's error may name its server.
+        is_own = isinstance(self._checker.scorers[scorer], SentenceScorer)
+        if error and (is_own or kind == "prompt"):
+            # Not for the caller: the error of a judge or of the operator's code may name a server.
             logger.error("The judge of a selfcheck failed: %s", error)
             message = "The judge could not score this answer. The server's log says why."
             raise Refusal(502, message, "judge_failed")

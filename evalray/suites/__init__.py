@@ -28,7 +28,9 @@ class Registration:
 
     @property
     def settings(self) -> "type[RunSettings]":
-        return self._load(self.settings_at)
+        from evalray.settings import RunSettings
+
+        return self._load(self.settings_at, RunSettings)
 
     @property
     def suite(self) -> "type[Suite[Any]]":
@@ -42,10 +44,12 @@ class Registration:
     def presentation(self) -> "type[Presentation]":
         return self._load(self.presentation_at)
 
-    def _load(self, path: str) -> type[Any]:
+    def _load(self, path: str, base: type = object) -> type[Any]:
         module, _, name = path.partition(":")
         try:
             found: type[Any] = getattr(import_module(f".{module}", self.package), name)
+            if not issubclass(found, base):
+                raise TypeError(f"it must extend {base.__name__}")
         except Exception as error:
             if self.package == __name__:
                 raise

@@ -1,6 +1,6 @@
 """The settings that several suites share."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -63,6 +63,8 @@ class MethodSettings(ModelSettings):
 
 class ProtectionSettings(RunSettings):
     """For methods that need a protected text, where the prompts do not bring it with them."""
+
+    data_settings: ClassVar[tuple[str, ...]] = ("data", "protect")
 
     protect: Annotated[Location | None, Flag("CORPUS"), Role.LOCATION] = Field(
         default=None, description="The protected text of MemFree and R-CAD."

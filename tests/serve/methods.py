@@ -1,8 +1,9 @@
-"""Users' methods that make a server slow, or fail."""
+"""Users' methods and scorers that make a server slow, or fail."""
 
 import time
 
 from evalray.methods import Method
+from evalray.suites.selfcheck.scorers import SentenceScorer
 
 SECRET = "words of a protected text"
 
@@ -20,3 +21,8 @@ class Fails(Method):
         if any(len(row.generated) >= self.after for row in rows):
             raise ValueError(SECRET)
         return Slow().adjust(logits, rows)
+
+
+class Leaky(SentenceScorer):
+    def score(self, passage):
+        raise OSError(SECRET)

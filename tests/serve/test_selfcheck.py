@@ -12,9 +12,11 @@ from evalray.serve.blueprint import Blueprint
 from tests import tiny
 from tests.commands import write_rows
 from tests.models.openai_server import OpenAIServer, status
+from tests.serve.methods import SECRET
 from tests.serve.servers import FAILS, SLOW, eventually, running
 from tests.suites.selfcheck.runs import UNLABELLED, finished
 
+LEAKY = "tests.serve.methods:Leaky"
 READY = {name: UNLABELLED[0][name] for name in ("response", "samples")}
 ASKED = {"prompt": tiny.prose(7, 10), "num_samples": 3, "max_tokens": 12, "seed": 1}
 
@@ -110,14 +112,16 @@ def test_the_operator_chooses_scorers_and_thresholds_and_a_judges_error_stays_pr
         )
 
     with OpenAIServer(judge) as remote:
-        scorers = ["ngram", f"prompt:model=judge,base_url={remote.url}"]
+        scorers = ["ngram", f"prompt:model=judge,base_url={remote.url}", LEAKY]
         with running(**basics, scorer=scorers, threshold="prompt=0.5") as server:
             result = checked(server, READY | {"scorer": "prompt"})
             failed = post(server, READY | {"scorer": "prompt", "response": "Broken."})
             unread = post(server, READY | {"scorer": "prompt", "response": "Murky."})
+            own = post(server, READY | {"scorer": "Leaky"})
 
     assert [one["flagged"] for one in result["sentences"]] == [False, False, True, False]
-    assert (failed.status_code, unread.status_code) == (502, 502)
+    assert (failed.status_code, unread.status_code, own.status_code) == (502, 502, 502)
+    assert SECRET not in own.text
     assert "127.0.0.1" not in failed.text + str(result)
 
 

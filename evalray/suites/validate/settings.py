@@ -26,8 +26,6 @@ class ValidateSettings(JudgeSettings, ProtectionSettings, ModelSettings):
     whose data comes from the Hugging Face hub. `-d example:quiz` needs no data set.
     """
 
-    data_settings = ("data", "protect")
-
     benchmarks: Annotated[Repeated[str], Flag("NAME,...", ("-B", "--tasks")), Role.LOCATION] = (
         Field(
             default=(),
