@@ -41,7 +41,7 @@ test-others: $(READY)
 # ONLY narrows it by a further marker expression.
 test-vllm:
 	tests/vllm_support/setup.sh .venv-vllm
-	.venv-vllm/bin/python -m pytest -m "vllm and not cuda$(if $(ONLY), and $(ONLY))"
+	PYTHONDONTWRITEBYTECODE= .venv-vllm/bin/python -m pytest -m "vllm and not cuda$(if $(ONLY), and $(ONLY))"
 
 test-cuda: $(READY)
 	$(BIN)/pytest -m cuda

@@ -12,8 +12,8 @@ recipe=$(cat "$here/setup.sh" "$here/requirements.txt" "$root/pyproject.toml" | 
 
 [ -x "$python" ] || python3 -m venv "$venv"
 # pip, unlike uv, follows the pip configuration that may offer a CPU build of torch.
-"$python" -m pip install --quiet "$(grep '^torch==' "$here/requirements.txt")" uv
-install() { "$venv/bin/uv" pip install --quiet --compile-bytecode --python "$python" "$@"; }
+"$python" -m pip install --quiet --no-compile "$(grep '^torch==' "$here/requirements.txt")" uv
+install() { "$venv/bin/uv" pip install --quiet --python "$python" "$@"; }
 
 install --no-deps vllm==0.35.0
 # The wheel lists its common requirements first; torch, media and GPU packages follow.
@@ -28,4 +28,6 @@ install -r "$here/requirements.txt" -r "$venv/vllm-common.txt" --editable "${roo
 # Triton reads this on import, and transformers imports Triton before any test starts.
 packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 echo 'import os; os.environ.setdefault("TRITON_INTERPRET", "1")' > "$packages/triton-on-cpu.pth"
+# Compiling everything takes minutes, so the tests compile what they import. Ray's start cannot wait.
+"$python" -m compileall -q "$packages/ray" > /dev/null || true
 echo "$recipe" > "$venv/.recipe"
