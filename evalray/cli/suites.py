@@ -51,7 +51,7 @@ def eval_command() -> click.Command:
 def demo_command() -> click.Command:
     text = (
         "Compare takedown methods on the bundled articles, with a small model.\n\n"
-        "Takes about two minutes on two cores. Every option of `evalray takedown` works here."
+        "Takes a few minutes on two cores. Every option of `evalray takedown` works here."
     )
     return _command("demo", "takedown", DEMO, text)
 
