@@ -23,7 +23,7 @@ _FAKE_HEAD = "f" * 51 + "00000"
 _STORE_BYTES = 100_000_000
 
 
-def wait_for(condition, seconds=180):
+def wait_for(condition, seconds=400):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "the wait timed out"

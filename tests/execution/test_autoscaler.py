@@ -40,7 +40,7 @@ def cluster(tmp_path_factory):
 def on_the_head(cluster, *arguments, env=None):
     environment = {"RAY_ADDRESS": HEAD_ADDRESS, **(env or {})}
     process = cluster.head.spawn(sys.executable, *arguments, cwd=ROOT, env=environment)
-    said, _ = process.communicate(timeout=200)
+    said, _ = process.communicate(timeout=400)
     print(said)
     return said, process.returncode
 

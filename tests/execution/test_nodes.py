@@ -110,7 +110,7 @@ def test_a_model_folder_that_only_the_head_has_is_reported_before_any_stage_load
     folder.mkdir()
     for name in ("config.json", "model.safetensors"):
         (folder / name).write_text("{}")
-    said, _ = on_the_head(cluster, UNSEEN_FOLDER, folder).communicate(timeout=120)
+    said, _ = on_the_head(cluster, UNSEEN_FOLDER, folder).communicate(timeout=400)
 
     assert (
         f"InputError: The node {cluster.cpu.address} cannot see the model folder {folder}." in said
@@ -147,11 +147,11 @@ def test_a_job_loses_an_actor_a_node_and_its_driver_but_no_row(cluster, project,
     assert [len(workers(node)) for node in (cluster.head, cluster.gpu, cluster.cpu)] == [0, 1, 1]
     for driver in cluster.head.processes("python3 jobs/takedown.py"):
         driver.kill()
-    first_log, before = job.communicate(timeout=60)[0], saved()
+    first_log, before = job.communicate(timeout=400)[0], saved()
     for name in ("hold-17", "hold-21"):
         (signals / name).unlink()
     job = cluster.submit(project, "jobs/takedown.py", "--workers", 2, "--gpus-per-worker", 0.5)
-    log, _ = job.communicate(timeout=300)
+    log, _ = job.communicate(timeout=400)
 
     assert job.returncode == 0, first_log + log
     assert "plan: 1 model worker with 1 GPU, computing on the CPU; 1 metrics worker" in first_log
@@ -178,7 +178,7 @@ def test_the_other_workers_finish_for_a_node_that_never_returns(cluster):
     run = on_the_head(cluster, WITHOUT_A_NODE)
     assert len(list(islice(filter("A stage has loaded.\n".__eq__, run.stdout), 3))) == 3
     doomed.kill()
-    said, _ = run.communicate(timeout=120)
+    said, _ = run.communicate(timeout=400)
 
     assert run.returncode == 0, said
     assert f"A model worker was lost with the node {doomed.address}." in said

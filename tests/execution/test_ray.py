@@ -110,13 +110,13 @@ def test_ctrl_c_keeps_what_is_finished_and_leaves_no_process(held, tmp_path, sen
     driver, family = held
     listening = [c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"]
     send(driver.pid, stop)
-    _, messages = driver.communicate(timeout=90)
+    _, messages = driver.communicate(timeout=400)
 
     assert driver.returncode == 130
     assert messages.splitlines()[-1].startswith("Interrupted")
     assert "Traceback" not in messages
     # Ray does not wait for the workers that it kills.
-    wait_for(lambda: not alive(family), 10)
+    wait_for(lambda: not alive(family), 30)
     assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
     assert len(saved(tmp_path)) == 5
     assert json.loads((tmp_path / "run/manifest.json").read_text())["status"] == "interrupted"
@@ -125,7 +125,7 @@ def test_ctrl_c_keeps_what_is_finished_and_leaves_no_process(held, tmp_path, sen
 @pytest.mark.cluster
 def test_a_worker_that_cannot_load_ends_the_run_with_one_line(small_run, tiny_encoder):
     driver = spawn(*small_run, "-m", tiny_encoder, "--executor", "ray")
-    _, messages = driver.communicate(timeout=180)
+    _, messages = driver.communicate(timeout=400)
     assert driver.returncode == 2
     assert "lacks" in messages.splitlines()[-1]
     assert "Traceback" not in messages

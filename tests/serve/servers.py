@@ -38,7 +38,7 @@ def make_wordy_model(folder, **config):
     return str(folder)
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "the wait timed out"

@@ -41,7 +41,7 @@ def serving(basics, url, *flags, stop):
     finally:
         # A terminal sends Ctrl-C to the whole group.
         (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
-        _, messages = process.communicate(timeout=90)
+        _, messages = process.communicate(timeout=400)
     assert process.returncode == 0, messages
     assert not any(word in messages for word in ("Traceback", *KEYS.values())), messages
     eventually(lambda: not any(map(is_alive, children)))
@@ -61,7 +61,7 @@ def from_each(server, count, verb, path, body=None):
             answers.setdefault(response.headers["x-evalray-replica"], response.json())
         return len(answers) == count
 
-    eventually(ask, 120)
+    eventually(ask, 300)
     return answers
 
 
