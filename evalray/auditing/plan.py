@@ -10,6 +10,7 @@ from typing import Any
 from evalray.config import flag_names, read_yaml
 from evalray.errors import InputError, did_you_mean
 from evalray.hashing import digest
+from evalray.report.audit import NAME
 from evalray.report.gates import parse_gates
 from evalray.report.labels import shortest_ends
 from evalray.settings import RunSettings, flag_of, holds_credentials
@@ -21,7 +22,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 _EXAMPLES = {"example:quick": Path(__file__).with_name("quick.yaml")}
 # Names become folders.
 _NAME = re.compile(r"\w[\w.+@-]{0,99}")
-_OWN_FILES = ("audit.json", "report.html")
+_OWN_FILES = (NAME, "report.html")
 _OF_THE_WHOLE = ("output", "address", "dry_run")
 
 

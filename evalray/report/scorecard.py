@@ -4,7 +4,7 @@ from evalray.report.audit import Audit, KeyFigure, Score
 from evalray.report.markdown import markdown_table
 from evalray.report.tables import Column, Screen
 from evalray.suites.charts import Table
-from evalray.suites.formatting import format_interval, format_number
+from evalray.suites.formatting import format_estimate
 
 _STYLES = {"passed": "bold green", "ungated": "bold"}
 
@@ -55,6 +55,4 @@ def _name(figure: KeyFigure) -> str:
 
 
 def _value(figure: KeyFigure) -> str:
-    metric, one = figure.metric, figure.estimate
-    ends = f" ({format_interval(one.low, one.high, metric)})" if one.low is not None else ""
-    return format_number(one.value, metric) + ends
+    return format_estimate(figure.estimate, figure.metric)
