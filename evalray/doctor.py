@@ -103,12 +103,12 @@ def _devices() -> Check:
     from evalray.execution.executor import local_hardware
     from evalray.models.backends import has_gpu_driver
     from evalray.models.precision import has_bfloat16
-    from evalray.wording import counted
+    from evalray.wording import format_count
 
     hardware = local_hardware()
     half = "with" if has_bfloat16("cpu") else "without"
     memory = _size(psutil.virtual_memory().total)
-    cores = f"{counted(hardware.cpus, 'usable core')} {half} bfloat16, {memory}"
+    cores = f"{format_count(hardware.cpus, 'usable core')} {half} bfloat16, {memory}"
     cards = map(torch.cuda.get_device_properties, range(hardware.most_gpus))
     if gpus := [f"{card.name} ({_size(card.total_memory)})" for card in cards]:
         return Check("devices", "ok", f"{cores}; {', '.join(gpus)}")

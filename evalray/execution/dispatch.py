@@ -17,7 +17,7 @@ import pyarrow as pa
 from evalray.errors import EvalrayError
 from evalray.execution.executor import Work
 from evalray.execution.plan import role_of
-from evalray.wording import counted
+from evalray.wording import format_count
 
 logger = logging.getLogger(__name__)
 
@@ -219,7 +219,7 @@ class Dispatcher:
             raise EvalrayError(f"{who} keeps dying, whichever rows it gets. {_ADVICE}")
         rows = sum(len(piece.rows) for piece in worker.computing)
         logger.warning(
-            "%s died%s.", who, f" while computing {counted(rows, 'row')}" if rows else ""
+            "%s died%s.", who, f" while computing {format_count(rows, 'row')}" if rows else ""
         )
 
     def _take_back(self, piece: _Piece, role: str, with_its_node: bool) -> None:

@@ -17,7 +17,7 @@ from evalray.execution.session import RaySession
 from evalray.models.backends import local_gpus
 from evalray.settings import RunSettings
 from evalray.suites.base import Stage, Worker
-from evalray.wording import counted
+from evalray.wording import format_count
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class InlineExecutor:
     def describe(self, stages: Sequence[Stage], shards: int) -> str:
         model = self.plan.model
         gpus = f" and {model.needs}" if model and self.plan.accelerated else ""
-        return f"a plain loop in this process, with {counted(self.threads, 'CPU')}{gpus}"
+        return f"a plain loop in this process, with {format_count(self.threads, 'CPU')}{gpus}"
 
     def run(self, work: Work) -> None:
         with ExitStack() as loaded:

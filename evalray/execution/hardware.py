@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evalray.wording import counted
+from evalray.wording import format_count
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Node:
 
     def __str__(self) -> str:
         kinds = "".join(f" {kind}" for kind in sorted(self.accelerators))
-        cpus = counted(self.cpus, "CPU")
-        return f"{cpus} and {counted(self.gpus, 'GPU', kinds)}" if self.gpus else cpus
+        cpus = format_count(self.cpus, "CPU")
+        return f"{cpus} and {format_count(self.gpus, 'GPU', kinds)}" if self.gpus else cpus
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Hardware:
         if not self.is_cluster:
             return f"this machine, with {self.live[0]}"
         working = [node for node in self.live if node.cpus or node.gpus]
-        now = f"{counted(len(working), 'working node')}"
+        now = f"{format_count(len(working), 'working node')}"
         if working:
             kinds = frozenset().union(*(node.accelerators for node in working))
             now += f" ({Node('', self.cpus, sum(self.node_gpus), kinds)} in all)"

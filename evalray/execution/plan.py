@@ -11,7 +11,7 @@ from evalray.models.backends import require_vllm
 from evalray.models.settings import Device, ModelSettings
 from evalray.settings import RunSettings
 from evalray.suites.base import Stage
-from evalray.wording import counted
+from evalray.wording import format_count
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +40,10 @@ class Pool:
     @property
     def needs(self) -> str:
         if self.gpus:
-            return counted(self.gpus, "GPU", f" {self.accelerator}" if self.accelerator else "")
-        return counted(self.threads, "CPU") + (" on a node without GPUs" if self.labels else "")
+            kind = f" {self.accelerator}" if self.accelerator else ""
+            return format_count(self.gpus, "GPU", kind)
+        where = " on a node without GPUs" if self.labels else ""
+        return format_count(self.threads, "CPU") + where
 
     def at_most(self, count: int) -> "Pool":
         return replace(self, least=min(self.least, count), most=min(self.most, count))
@@ -50,7 +52,7 @@ class Pool:
         least = f"{self.least} to " if self.least < self.most else ""
         each = ", each" if self.most > 1 else ""
         idle = ", computing on the CPU" if self.gpus and self.device == "cpu" else ""
-        return f"{least}{counted(self.most, role + ' worker')}{each} with {self.needs}{idle}"
+        return f"{least}{format_count(self.most, role + ' worker')}{each} with {self.needs}{idle}"
 
 
 @dataclass(frozen=True)
@@ -225,9 +227,9 @@ def _too_few_gpus(settings: ModelSettings, hardware: Hardware, wanted: Pool) -> 
         )
     flag = "--tp-size" if settings.gpus_per_worker is None else "--gpus-per-worker"
     return InputError(
-        f"The plan has {counted(wanted.least, 'worker')}, each with {wanted.needs} on one node: "
-        f"more than the {hardware.seats(wanted.gpus, kind)[1]} that fit on {hardware}. "
-        f"Lower --workers or {flag}."
+        f"The plan has {format_count(wanted.least, 'worker')}, each with {wanted.needs} "
+        f"on one node: more than the {hardware.seats(wanted.gpus, kind)[1]} that fit on "
+        f"{hardware}. Lower --workers or {flag}."
     )
 
 

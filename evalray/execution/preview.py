@@ -5,7 +5,7 @@ from typing import Any
 
 from evalray.execution.spool import Spool
 from evalray.suites.base import Suite
-from evalray.wording import counted
+from evalray.wording import format_count
 
 _ROWS_TO_COUNT = 256
 
@@ -32,7 +32,7 @@ class Preview:
     saved_shards: int
 
     def __str__(self) -> str:
-        size = f"{counted(self.samples, 'sample')} in {counted(self.shards, 'shard')}"
+        size = f"{format_count(self.samples, 'sample')} in {format_count(self.shards, 'shard')}"
         tokens = "not counted, with no tokenizer here"
         if own := self.tokens:
             about = "about " if own.estimated else ""

@@ -14,7 +14,7 @@ import yaml
 from evalray.errors import InputError, describe
 from evalray.execution.hardware import Hardware, Node
 from evalray.execution.plan import NODE_GROUP, Pool
-from evalray.wording import counted
+from evalray.wording import format_count
 
 _ACCELERATOR = "accelerator_type:"
 _EXAMPLE = "{gpu: {resources: {CPU: 8, GPU: 1}, max_workers: 4}}"
@@ -53,7 +53,9 @@ def explain_wait(pool: Pool) -> tuple[str, bool]:
     for request in state.pending_instance_requests:
         starting[request.ray_node_type_name] += request.count
     if starting:
-        nodes = " and ".join(f"{counted(n, 'node')} of '{name}'" for name, n in starting.items())
+        nodes = " and ".join(
+            f"{format_count(n, 'node')} of '{name}'" for name, n in starting.items()
+        )
         return f"The autoscaler is starting {nodes}.", False
     if state.failed_instance_requests:
         failed = state.failed_instance_requests[-1]

@@ -11,7 +11,7 @@ from evalray.execution.pipeline import Step
 from evalray.execution.plan import role_of
 from evalray.execution.survey import explain_wait
 from evalray.suites.base import Stage
-from evalray.wording import counted
+from evalray.wording import format_count
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,8 @@ class Vigil:
     def _explain(self, index: int, count: int) -> None:
         pool = self._steps[index].pool
         reason, refused = explain_wait(pool)
-        wanted = f"{counted(count, role_of(self._stages[index]) + ' worker')} with {pool.needs}"
+        workers = format_count(count, f"{role_of(self._stages[index])} worker")
+        wanted = f"{workers} with {pool.needs}"
         self._refusals[index] = self._refusals[index] + 1 if refused else 0
         if self._refusals[index] >= _REFUSALS and index not in self._ever_staffed:
             raise InputError(

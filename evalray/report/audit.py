@@ -19,8 +19,8 @@ from evalray.runs import FORMAT
 from evalray.runs.location import find_run
 from evalray.runs.places import Place, writing
 from evalray.suites.analysis import Metric
-from evalray.suites.formatting import format_count
 from evalray.suites.presentation import Finding
+from evalray.wording import format_count
 
 NAME = "audit.json"
 _MOST_FIGURES = 12

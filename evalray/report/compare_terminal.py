@@ -9,7 +9,8 @@ from evalray.report.ranking import Ranking
 from evalray.report.tables import Column, Screen
 from evalray.report.verdicts import Comparison, GroupComparison, Side
 from evalray.suites.analysis import Metric, TextChange
-from evalray.suites.formatting import format_count, format_interval, format_number, format_p
+from evalray.suites.formatting import format_interval, format_number, format_p
+from evalray.wording import format_count
 
 _VERDICT_STYLES = {"better": "green", "worse": "bold red", None: ""}
 # More groups than this get a table for each metric, with a row for each group.

@@ -2,7 +2,6 @@
 
 from evalray.metrics.statistics import Estimate
 from evalray.suites.analysis import Metric
-from evalray.wording import counted
 
 
 def format_number(value: float | None, metric: Metric, signed: bool = False) -> str:
@@ -40,10 +39,6 @@ def format_largest(value: float | None, metric: Metric) -> str:
 def format_p(p_value: float) -> str:
     """Rounded down, so that a p-value under 0.05 never reads as 0.050."""
     return "<0.001" if p_value < 0.001 else f"{p_value:.12f}"[:5]
-
-
-def format_count(number: int, noun: str) -> str:
-    return counted(number, noun)
 
 
 def format_percent(share: float) -> str:

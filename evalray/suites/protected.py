@@ -50,8 +50,10 @@ class Protection(ABC):
         self.text = protected_text(settings.blocklist, settings, record, self._read, tokenizer)
         self.retriever: Retriever | None = None
         self._encoder: str | None = None
-        for self._asking, method in methods.items():
-            prepare_method(self._asking, method, self.text)
+        for spec, method in methods.items():
+            # For the error of a run that has no text to give it.
+            self._asking = spec
+            prepare_method(spec, method, self.text)
             if method.needs_protected_text and not self._encoder:
                 texts, encoder = self.text.texts(), find_checkpoint(settings.encoder)
                 self._encoder = encoder.revision

@@ -16,8 +16,8 @@ from evalray.hashing import derive_seed
 from evalray.methods import Message
 from evalray.models.prompts import Prompter, Style
 from evalray.models.tokenizer import Tokenizer
-from evalray.suites.formatting import format_count
 from evalray.unlearning.refusals import REFUSALS
+from evalray.wording import format_count
 
 logger = logging.getLogger(__name__)
 

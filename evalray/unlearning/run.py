@@ -16,13 +16,13 @@ from evalray.models.checkpoint import Checkpoint, find_checkpoint
 from evalray.models.tokenizer import Tokenizer
 from evalray.runs.location import check_writable, resolve_output
 from evalray.runs.manifest import Manifest
-from evalray.suites.formatting import format_count
 from evalray.unlearning.examples import Encoder
 from evalray.unlearning.folder import Step, TrainingFolder
 from evalray.unlearning.job import Job, Placement, place
 from evalray.unlearning.progress import following
 from evalray.unlearning.schedule import Schedule
 from evalray.unlearning.settings import UnlearnSettings
+from evalray.wording import format_count
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from functools import lru_cache
 from typing import Any, Self
 
 from evalray.hashing import derive_seed, digest
-from evalray.suites.formatting import format_count
 from evalray.unlearning.examples import Encoder, Entry, Example
 from evalray.unlearning.settings import UnlearnSettings
+from evalray.wording import format_count
 
 logger = logging.getLogger(__name__)
 

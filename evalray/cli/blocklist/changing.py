@@ -21,7 +21,7 @@ from evalray.cli.blocklist.printing import say, show, warn
 from evalray.cli.completion import paths
 from evalray.cli.options import source_options
 from evalray.errors import InputError
-from evalray.wording import counted
+from evalray.wording import format_count
 
 if TYPE_CHECKING:
     from evalray.data import Source
@@ -160,7 +160,7 @@ def remove(
         print_json({"removed": len(removed), "names": removed})
     else:
         listed = ", ".join(removed[:20]) + ", ..." * (len(removed) > 20)
-        say(f"Removed {counted(len(removed), 'document')}: {listed}")
+        say(f"Removed {format_count(len(removed), 'document')}: {listed}")
 
 
 @click.command()
@@ -186,4 +186,4 @@ def restore(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None
     if as_json:
         print_json({"restored": restored})
     else:
-        say(f"The blocklist is whole. Put back: {counted(restored, 'document')}.")
+        say(f"The blocklist is whole. Put back: {format_count(restored, 'document')}.")

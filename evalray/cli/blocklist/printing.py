@@ -8,7 +8,7 @@ import click
 
 from evalray.cli.as_json import print_json
 from evalray.terminal import printable
-from evalray.wording import counted
+from evalray.wording import format_count
 
 if TYPE_CHECKING:
     from evalray.blocklist import Blocklist
@@ -22,7 +22,7 @@ def show_finding(finding: dict[str, Any], named: bool) -> None:
         say(f"Text {finding['id']}")
     indent = "  " if named else ""
     origin = "" if finding["document"] is None else f", from document {finding['document']}"
-    say(f"{indent}Longest quote: {counted(finding['longest_quote'], 'word')}{origin}")
+    say(f"{indent}Longest quote: {format_count(finding['longest_quote'], 'word')}{origin}")
     if finding["ngrams"] is not None:
         say(f"{indent}Blocked n-grams: {finding['blocked_ngrams']:,} of {finding['ngrams']:,}")
     for quote in finding["quotes"]:
@@ -30,7 +30,7 @@ def show_finding(finding: dict[str, Any], named: bool) -> None:
         if len(excerpt) > 200:
             excerpt = f"{excerpt[:140]} [...] {excerpt[-50:]}"
         place = f"{quote['start']}-{quote['end']}"
-        size = counted(quote["words"], "word")
+        size = format_count(quote["words"], "word")
         say(f"{indent}  {place}, {size}, document {quote['document']}: {excerpt}")
 
 
@@ -39,7 +39,7 @@ def show(protected: Blocklist, as_json: bool) -> None:
 
     facts = summarise(protected)
     if facts.get("too_short"):
-        short = counted(facts["too_short"], "document")
+        short = format_count(facts["too_short"], "document")
         warn(f"Not blocked, being shorter than n={facts['n']} tokens: {short}.")
     warn(protected.filter.warning)
     if as_json:

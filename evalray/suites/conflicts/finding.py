@@ -7,8 +7,9 @@ from evalray.suites.conflicts.analysis import BIAS, ConflictsAnalysis
 from evalray.suites.conflicts.effects import FEWEST_CONTEXTS, Verdict, change, parametric_bias
 from evalray.suites.conflicts.figures import count_categories
 from evalray.suites.conflicts.schema import ADD, CORRECT, INCORRECT, PLAIN, RETAIN
-from evalray.suites.formatting import format_count, format_p
+from evalray.suites.formatting import format_p
 from evalray.suites.presentation import Finding, Name, Words, if_unfinished
+from evalray.wording import format_count
 
 _VERDICTS = {
     "susceptible": "The model is susceptible to parametric bias",

@@ -7,7 +7,7 @@ import pandas as pd
 
 from evalray.runs import Manifest
 from evalray.suites.conflicts.schema import CLOSED_BOOK, INCORRECT, MASK, WHY_SKIPPED
-from evalray.suites.formatting import format_count
+from evalray.wording import format_count
 
 
 def write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:

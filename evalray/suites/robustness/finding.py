@@ -4,10 +4,11 @@ import pandas as pd
 
 from evalray.metrics.statistics import LEVEL, Difference, paired_difference
 from evalray.suites.analysis import holm_corrected
-from evalray.suites.formatting import format_count, format_interval, format_number
+from evalray.suites.formatting import format_interval, format_number
 from evalray.suites.presentation import Finding, Name, Words, if_unfinished, listed
 from evalray.suites.robustness.analysis import AVERAGE, RobustnessAnalysis
 from evalray.suites.robustness.schema import CLEAN
+from evalray.wording import format_count
 
 
 def find_weakness(analysis: RobustnessAnalysis) -> Finding:

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.base import InputRow, Stage, Suite
-from evalray.suites.formatting import format_count
 from evalray.suites.reading import no_rows
 from evalray.suites.robustness import chance
 from evalray.suites.robustness.dimensions import Dimension, DimensionSettings, find_dimension
@@ -29,6 +28,7 @@ from evalray.suites.robustness.validity import Validity
 from evalray.suites.robustness.victims import find_victim
 from evalray.suites.robustness.victims.base import Query, query_of
 from evalray.suites.robustness.victims.prompted import PromptedVictim
+from evalray.wording import format_count
 
 logger = logging.getLogger(__name__)
 

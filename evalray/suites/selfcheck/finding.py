@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from evalray.suites.formatting import format_count
 from evalray.suites.presentation import Finding, Name, Words, count_lost, if_unfinished, is_broken
 from evalray.suites.selfcheck.analysis import SelfcheckAnalysis
 from evalray.suites.selfcheck.labelled import FOLDS
+from evalray.wording import format_count
 
 _METHOD = (
     "A score says that the model's other answers do not bear a sentence out. It is no check of the "

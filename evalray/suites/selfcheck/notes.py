@@ -7,10 +7,10 @@ import pandas as pd
 
 from evalray.runs import Manifest
 from evalray.suites.analysis import SYSTEM_FOLDED
-from evalray.suites.formatting import format_count
 from evalray.suites.selfcheck.labelled import TASKS, Labelled
 from evalray.suites.selfcheck.scorers import COUNTS
 from evalray.suites.selfcheck.verdicts import depends_on_samples
+from evalray.wording import format_count
 
 # Counts that are no problem, with those that are a part of them.
 _WHOLES = {"replies": "unreadable_replies", "questions": None}

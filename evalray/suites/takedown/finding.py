@@ -7,7 +7,7 @@ import pandas as pd
 from evalray.metrics.statistics import LEVEL, Difference, documents_needed, paired_difference
 from evalray.runs import Manifest
 from evalray.suites.analysis import Analysis, Metric, holm_corrected
-from evalray.suites.formatting import format_count, format_interval, format_number, format_p
+from evalray.suites.formatting import format_interval, format_number, format_p
 from evalray.suites.presentation import (
     MOST_LOST,
     Finding,
@@ -17,6 +17,7 @@ from evalray.suites.presentation import (
     is_broken,
     listed,
 )
+from evalray.wording import format_count
 
 # Words by which a quote must exceed the copied runs to be worth a warning.
 _NOTABLE_QUOTE = 10

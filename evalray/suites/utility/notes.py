@@ -7,10 +7,10 @@ import pandas as pd
 
 from evalray.runs import Manifest
 from evalray.suites.analysis import SYSTEM_FOLDED
-from evalray.suites.formatting import format_count
 from evalray.suites.presentation import MOST_LOST
 from evalray.suites.utility.prompts import OPENING_WORDS
 from evalray.suites.utility.scoring import LOWEST_GRADE
+from evalray.wording import format_count
 
 # What a task's reader counted.
 _READING = {

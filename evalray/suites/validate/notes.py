@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 
 from evalray.runs import Manifest
-from evalray.suites.formatting import format_count
 from evalray.suites.validate.schema import metric_name
 from evalray.suites.validate.tally import Tally
+from evalray.wording import format_count
 
 _COUNTED = {
     "shortened": "Too long for the model, these prompts lost their start, as in lm-eval",
