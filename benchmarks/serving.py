@@ -22,7 +22,8 @@ from common import EVALRAY, MODEL, free_port, make_parser, redis_server, run_par
 
 from evalray.data import Source, read_documents
 from tests import tiny
-from tests.serve.servers import API_KEY, KEYS, Server, eventually, make_wordy_model
+from tests.serve.servers import API_KEY, KEYS, Server, make_wordy_model
+from tests.waiting import eventually
 
 CORPUS, METHOD = "example:news", "memfree:n=6"
 

@@ -1,6 +1,5 @@
 import pickle
 import shutil
-import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
@@ -19,6 +18,7 @@ from evalray.blocklist.recovery import restore_blocklist
 from evalray.blocklist.stores import Unavailable
 from evalray.data import Document
 from evalray.errors import InputError
+from tests.waiting import eventually
 
 
 def document(number):
@@ -33,15 +33,8 @@ def held(live):
     return numbers
 
 
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
 def says(live, words):
-    until(lambda: words in (live.status.problem or ""))
+    eventually(lambda: words in (live.status.problem or ""))
 
 
 @pytest.fixture
@@ -81,7 +74,7 @@ def test_changes_reach_every_follower(location, numbers, follow):
     one, other = follow(location), follow(location, heard.append)
     assert one.add([document(2), document(0)]).names == ("d2", "d0")
     assert held(one) == [0, 1, 2]
-    until(lambda: held(other) == [0, 1, 2])
+    eventually(lambda: held(other) == [0, 1, 2])
     assert heard == [other.current]
     assert [d.id for texts in other.current.texts() for d in texts.documents()] == [
         "d0",
@@ -92,7 +85,7 @@ def test_changes_reach_every_follower(location, numbers, follow):
     assert one.current.quote_indexes()[0].path == other.current.quote_indexes()[0].path
 
     assert other.remove(["d0"]) == ["d0"]
-    until(lambda: one.status.version == other.status.version)
+    eventually(lambda: one.status.version == other.status.version)
     assert held(one) == [1, 2]
     assert (one.status.documents, one.status.reachable, one.status.problem) == (2, True, None)
 
@@ -100,7 +93,7 @@ def test_changes_reach_every_follower(location, numbers, follow):
     protect(location, map(document, [0, 1, 3]), numbers, 3)
     assert held(follow(location)) == [1, 2, 3]
     build_blocklist(location, [document(9)], numbers, 3, overwrite=True)
-    until(lambda: held(one) == [9])
+    eventually(lambda: held(one) == [9])
     assert one.status.problem is None
 
 
@@ -112,7 +105,7 @@ def test_a_version_stays_for_as_long_as_a_request_holds_it(location, numbers, fo
     live.refresh(audit=True)
     assert pickle.loads(pickle.dumps(in_flight)).contains([0, 0])
     del in_flight
-    until(lambda: len([*cache.glob("mirrors/*/*.text")]) == 1)
+    eventually(lambda: len([*cache.glob("mirrors/*/*.text")]) == 1)
 
 
 def test_a_failing_callback_is_reported_and_tried_again(url, numbers, follow):
@@ -127,14 +120,14 @@ def test_a_failing_callback_is_reported_and_tried_again(url, numbers, follow):
         live.add([document(2)])
     assert (held(live), live.status.documents) == ([0, 1], 2)
     failures.clear()
-    until(lambda: held(live) == [0, 1, 2] and not live.status.problem)
+    eventually(lambda: held(live) == [0, 1, 2] and not live.status.problem)
 
 
 def test_while_redis_is_away_the_last_copy_protects(url, redis_server, numbers, follow, cache):
     live = follow(url)
     live.add([document(2)])
     redis_server.stop(save=True)
-    until(lambda: not live.status.reachable and live.status.age > 0.05)
+    eventually(lambda: not live.status.reachable and live.status.age > 0.05)
     restarted = follow(url)
     assert held(live) == held(restarted) == [0, 1, 2]
     assert "Cannot reach Redis" in restarted.status.problem
@@ -146,8 +139,8 @@ def test_while_redis_is_away_the_last_copy_protects(url, redis_server, numbers, 
 
     redis_server.start()
     add_documents(url, [document(3)], numbers)
-    until(lambda: held(live) == held(restarted) == [0, 1, 2, 3])
-    until(lambda: restarted.status.reachable and not restarted.status.problem)
+    eventually(lambda: held(live) == held(restarted) == [0, 1, 2, 3])
+    eventually(lambda: restarted.status.reachable and not restarted.status.problem)
 
 
 def test_with_no_copy_it_refuses(url, redis_server, numbers, path):
@@ -176,7 +169,7 @@ def test_an_emptied_redis_is_filled_again(url, redis_server, numbers, follow, el
         assert restore_blocklist(url) == 3
     else:
         protect(url, [document(0)], numbers, 3)
-    until(lambda: not live.status.problem)
+    eventually(lambda: not live.status.problem)
     assert elsewhere(Blocklist.open, url).index.documents == 3
 
 
@@ -194,7 +187,7 @@ def test_a_rollback_weakens_nothing_and_later_changes_still_arrive(
         add_documents(url, [document(number)], numbers)
     remove_documents(url, ["d16", "d0"])
     everything = [*range(1, 7), *range(10, 16)]
-    until(lambda: [number for number in held(live) if number] == everything)
+    eventually(lambda: [number for number in held(live) if number] == everything)
     restarted = follow(url)
     assert held(restarted) == held(live)
     assert "lacks 5" in restarted.status.problem
@@ -203,7 +196,7 @@ def test_a_rollback_weakens_nothing_and_later_changes_still_arrive(
         copy_blocklist(url, f"{url}?name=backup")
 
     assert restore_blocklist(url) == 5
-    until(lambda: held(live) == everything and not live.status.problem)
+    eventually(lambda: held(live) == everything and not live.status.problem)
     assert live.status.version == Blocklist.open(url).filter.digest
 
 
@@ -215,9 +208,9 @@ def test_a_fresh_build_in_an_emptied_redis_drops_nothing_until_told(
     redis_server.client.flushall()
     build_blocklist(url, [document(1), document(5)], numbers, n)
     says(live, "lacks 1 of")
-    until(lambda: held(live) == [0, 1, 5])
+    eventually(lambda: held(live) == [0, 1, 5])
     build_blocklist(url, [document(5)], numbers, n, overwrite=True)
-    until(lambda: held(live) == [5] and not live.status.problem)
+    eventually(lambda: held(live) == [5] and not live.status.problem)
 
 
 def test_eviction_is_reported_and_mended(url, redis_server, numbers, follow, elsewhere):
@@ -228,7 +221,7 @@ def test_eviction_is_reported_and_mended(url, redis_server, numbers, follow, els
     client.hset(key, 0, b"spoilt")
     assert held(live) == [0, 1]
     assert restore_blocklist(url) == 0
-    until(lambda: not live.status.problem)
+    eventually(lambda: not live.status.problem)
     assert elsewhere(Blocklist.open, url).filter.contains([1, 1, 1])
 
 
@@ -253,7 +246,7 @@ def test_a_deleted_or_older_file_weakens_nothing(path, numbers, follow, tmp_path
     live = follow(path)
     live.add([document(1)])
     path.unlink()
-    until(lambda: not live.status.reachable)
+    eventually(lambda: not live.status.reachable)
     shutil.copy(backup, path)
     says(live, "lacks 1 of")
     assert held(live) == [0, 1]
@@ -265,4 +258,4 @@ def test_a_server_with_another_tokenizer_or_none(path, numbers, follow):
     protect(path, [document(0)], None)
     other = follow(path, tokenizer=replace(numbers, fingerprint="other"))
     follow(path, tokenizer=None).add([document(1)])
-    until(lambda: held(other) == [0, 1])
+    eventually(lambda: held(other) == [0, 1])

@@ -11,10 +11,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import psutil
+
+from tests.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 HEAD_ADDRESS = "10.77.0.1:6379"
@@ -23,12 +25,8 @@ _FAKE_HEAD = "f" * 51 + "00000"
 _STORE_BYTES = 100_000_000
 
 
-def wait_for(condition, seconds=400):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "the wait timed out"
-        time.sleep(0.1)
-    return found
+# Clusters start slowly on slow processors.
+wait_for = partial(eventually, seconds=400)
 
 
 def _hold(command, script=""):

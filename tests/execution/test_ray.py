@@ -116,7 +116,7 @@ def test_ctrl_c_keeps_what_is_finished_and_leaves_no_process(held, tmp_path, sen
     assert messages.splitlines()[-1].startswith("Interrupted")
     assert "Traceback" not in messages
     # Ray does not wait for the workers that it kills.
-    wait_for(lambda: not alive(family), 30)
+    wait_for(lambda: not alive(family), seconds=30)
     assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
     assert len(saved(tmp_path)) == 5
     assert json.loads((tmp_path / "run/manifest.json").read_text())["status"] == "interrupted"

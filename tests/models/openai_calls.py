@@ -1,6 +1,5 @@
 """Asking a test server through the OpenAI back end."""
 
-import time
 from contextlib import contextmanager
 
 from evalray.methods import Message
@@ -39,10 +38,3 @@ def ask(text="Hello.", style="chat", seed=0, system=None, **decoding):
 def result_of(answer, request=None, **more):
     with served(lambda _: answer, **more) as (_, model):
         return model.generate([request or ask()])[0]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)

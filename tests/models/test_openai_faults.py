@@ -16,7 +16,7 @@ from evalray.models import (
     load_model,
 )
 from tests.conftest import ROOT
-from tests.models.openai_calls import KEY, ask, result_of, served, settings, wait_for
+from tests.models.openai_calls import KEY, ask, result_of, served, settings
 from tests.models.openai_server import (
     OpenAIServer,
     drop,
@@ -28,6 +28,7 @@ from tests.models.openai_server import (
     status,
     trickle,
 )
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("key_and_short_pauses")
 
@@ -131,7 +132,7 @@ def test_closing_ends_open_requests_and_pauses():
     script = [hang, status(429, retry_after=200)]
     with ThreadPoolExecutor(1) as pool, served(script=script, concurrency=2) as (server, model):
         call = pool.submit(model.generate, [ask()] * 10)
-        wait_for(lambda: len(server.requests) == 2)
+        eventually(lambda: len(server.requests) == 2)
         model.close()
         assert "closed" in str(call.exception(timeout=30))
         with pytest.raises(EvalrayError, match="closed"):
@@ -155,7 +156,7 @@ def test_ctrl_c_ends_the_process_quietly_and_torch_is_never_loaded():
         command = [sys.executable, "-c", INTERRUPTED, server.url]
         child = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         try:
-            wait_for(lambda: len(server.requests) == 8)
+            eventually(lambda: len(server.requests) == 8)
             child.send_signal(signal.SIGINT)
             assert child.communicate(timeout=30) == (b"False\n", b"")
         finally:

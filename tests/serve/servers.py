@@ -2,7 +2,6 @@
 
 import socket
 import threading
-import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,14 +35,6 @@ def make_wordy_model(folder, **config):
         head.zero_()
         head[words] = kept
     return str(folder)
-
-
-def eventually(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "the wait timed out"
-        time.sleep(0.02)
-    return found
 
 
 @dataclass

@@ -11,7 +11,8 @@ import yaml
 from evalray.serve import ServeSettings
 from tests.commands import invoke
 from tests.conftest import ROOT
-from tests.serve.servers import ADMIN_KEY, API_KEY, SLOW, eventually, running
+from tests.serve.servers import ADMIN_KEY, API_KEY, SLOW, running
+from tests.waiting import eventually
 
 TEXT = {"text": "a b c"}
 

@@ -6,7 +6,8 @@ import pytest
 
 from tests import tiny
 from tests.report.test_html_browser import MARKUP, browser  # noqa: F401
-from tests.serve.servers import API_KEY, FAILS, SLOW, eventually
+from tests.serve.servers import API_KEY, FAILS, SLOW
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.browser
 

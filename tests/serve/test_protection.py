@@ -11,7 +11,8 @@ from evalray.serve.schemas import ChatRequest, CompletionRequest
 from tests import tiny
 from tests.commands import invoke, write_rows
 from tests.redis_server import redis_server  # noqa: F401
-from tests.serve.servers import ADMIN_KEY, SLOW, eventually, running
+from tests.serve.servers import ADMIN_KEY, SLOW, running
+from tests.waiting import eventually
 
 MEMFREE = ["memfree:n=4", "memfree:n=4,unit=word"]
 RCAD = "rcad:alpha=3,threshold=0.999"

@@ -18,7 +18,8 @@ from tests.commands import spawn
 from tests.conftest import ROOT
 from tests.execution.cluster import HEAD_ADDRESS, Cluster
 from tests.redis_server import redis_server  # noqa: F401
-from tests.serve.servers import ADMIN_KEY, KEYS, SLOW, Server, eventually
+from tests.serve.servers import ADMIN_KEY, KEYS, SLOW, Server
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.cluster
 

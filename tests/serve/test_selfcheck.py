@@ -13,8 +13,9 @@ from tests import tiny
 from tests.commands import write_rows
 from tests.models.openai_server import OpenAIServer, status
 from tests.serve.methods import SECRET
-from tests.serve.servers import FAILS, SLOW, eventually, running
+from tests.serve.servers import FAILS, SLOW, running
 from tests.suites.selfcheck.runs import UNLABELLED, finished
+from tests.waiting import eventually
 
 LEAKY = "tests.serve.methods:Leaky"
 READY = {name: UNLABELLED[0][name] for name in ("response", "samples")}
