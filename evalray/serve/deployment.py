@@ -15,7 +15,7 @@ from ray.serve.config import HTTPOptions
 from ray.serve.context import _get_global_client
 
 from evalray.errors import EvalrayError
-from evalray.process import collect_garbage_rarely
+from evalray.process import collect_garbage_as_usual, collect_garbage_rarely
 from evalray.serve.access import Keys, require_guarded
 from evalray.serve.app import create_app
 from evalray.serve.blueprint import Blueprint
@@ -74,6 +74,7 @@ class Replica:
         require_guarded(proxy_address()[0], keys, blueprint.settings.no_auth)
         self._service = Service(blueprint, name, keys)
         self._board = _Board(context.app_name, name, self._service.monitor)
+        collect_garbage_as_usual()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._service, self._board.others)
