@@ -12,7 +12,7 @@ from typing import Any
 
 from evalray.errors import describe
 from evalray.models import GenerateRequest, Generation
-from evalray.models.engine import EngineModel
+from evalray.models.engine import CANCELLED, EngineModel
 from evalray.models.job import Job
 from evalray.models.streaming import Piece, Reader
 from evalray.serve.monitor import Monitor
@@ -66,7 +66,8 @@ class Reply:
             broken = self._job.result.exception()
             # Not for the caller: a method's error may quote the protected text.
             reason = describe(broken) if broken else self._job.result.result().error
-            logger.error("A reply under --method %s failed: %s", self.name, reason)
+            if reason != CANCELLED:
+                logger.error("A reply under --method %s failed: %s", self.name, reason)
             raise Refusal.server_error()
         return self._job.result.result()
 

@@ -1,5 +1,6 @@
 """Keys, limits, health and metrics, and what is refused before anything starts."""
 
+import asyncio
 import socket
 from contextlib import ExitStack
 
@@ -9,6 +10,8 @@ import pytest
 import yaml
 
 from evalray.serve import ServeSettings
+from evalray.serve.refusal import Refusal
+from evalray.serve.schemas import CompletionRequest
 from tests.commands import invoke
 from tests.conftest import ROOT
 from tests.serve.servers import ADMIN_KEY, API_KEY, SLOW, running
@@ -107,6 +110,21 @@ def test_a_disconnect_stops_the_generation(server, stream):
 
     eventually(lambda: server.metric("replies_total", end="cancelled") == cancelled + 1, 10)
     eventually(lambda: not server.service.model._open, 10)
+
+
+def test_a_caller_who_leaves_is_not_logged_as_a_failure(server, monkeypatch):
+    logged = []
+    monkeypatch.setattr("evalray.serve.replies.logger.error", lambda *parts: logged.append(parts))
+
+    async def leave_before_the_reader_stops():
+        body = CompletionRequest(model=SLOW, prompt="a", max_tokens=1000)
+        with ExitStack() as cleanup:
+            reply = await server.service.reply(body, cleanup)
+        await reply.finished()
+
+    with pytest.raises(Refusal):
+        asyncio.run(leave_before_the_reader_stops())
+    assert not logged
 
 
 def test_metrics_count_tokens_and_first_tokens(server):
