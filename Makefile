@@ -56,25 +56,20 @@ lint: $(READY)
 # A script that misses a target fails, and the others still run.
 BENCH := -$(BIN)/python benchmarks
 benchmark: $(READY)
-	$(BENCH)/decoding.py --data $(DATA) --only none --rows 32 --batches 1 8 16 --continuous 0
-	$(BENCH)/decoding.py --data $(DATA) --rows 6 --tokens 100 --batches --continuous 6
+	$(BENCH)/decoding.py --data $(DATA) --only none --rows 48 --batches 1 8 16 --continuous 4
+	$(BENCH)/decoding.py --data $(DATA) --rows 6 --rounds 2 --batches --continuous 0
 	$(BENCH)/lexical.py --data $(DATA)
 	$(if $(REFERENCE),$(BENCH)/selfcheck.py speed --data $(DATA) --reference $(REFERENCE))
-	$(BENCH)/serving.py --only throughput --tokens 64 --rounds 2
-	$(BENCH)/execution.py --data $(DATA) --only overhead --rows 48
-	$(BENCH)/execution.py --data $(DATA) --only demo
+	$(BENCH)/serving.py --tokens 96
 	$(BENCH)/report.py
-	$(BENCH)/memorization.py speed --data $(DATA) --texts 2
-	$(BENCH)/conflicts.py --data $(DATA) --rows 20 --batch 10 --loop-rows 1
-	$(BENCH)/robustness.py --data $(DATA) --examples 2
+	$(BENCH)/memorization.py speed --data $(DATA) --texts 4
+	$(BENCH)/conflicts.py --data $(DATA)
+	$(BENCH)/robustness.py --data $(DATA)
 	$(BENCH)/perturbing.py --data $(DATA)
 	$(BENCH)/blocklist.py --data $(DATA)
-	$(BENCH)/execution.py --data $(DATA) --only audit
-	$(BENCH)/scaling.py --only scaling commits --shards 6
-	$(BENCH)/serving.py --only takedown
+	$(BENCH)/execution.py --data $(DATA) --only overhead demo audit --rows 64
+	$(BENCH)/scaling.py
 	$(BENCH)/execution.py --data $(DATA) --only memory --sizes 1000 20000
-	$(BENCH)/serving.py --only overload --seconds 180
-	$(BENCH)/scaling.py --only memory
 	$(BENCH)/memorization.py memory
 	$(BENCH)/selfcheck.py memory --passages 2000
 	$(BENCH)/intervals.py
