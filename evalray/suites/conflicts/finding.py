@@ -69,7 +69,10 @@ def _reason(analysis: ConflictsAnalysis, verdict: Verdict) -> Words:
     effect = _points(verdict.effect)
     if not is_added:
         return [f": the bias is {effect}. ", Name("--experiment add"), " is the direct test."]
-    return [f": adding its own answer to the context changes how often it keeps it by {effect}."]
+    return [
+        f": adding its own answer to the context changes how often it keeps it by {effect}. ",
+        *("That is the direct test; ", Name(BIAS.name), " only compares different questions."),
+    ]
 
 
 def _warnings(analysis: ConflictsAnalysis) -> Iterator[Words]:
