@@ -52,8 +52,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Times first, which need an idle machine, then memory and the seeded simulations, which do not.
-# A script that misses a target fails, and the others still run.
+# For an idle machine. Some scripts fail when they miss a target, and the others still run.
 BENCH := -$(BIN)/python benchmarks
 benchmark: $(READY)
 	$(BENCH)/decoding.py --data $(DATA) --only none --rows 48 --batches 1 8 16 --continuous 4

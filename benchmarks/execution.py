@@ -105,7 +105,7 @@ def audit(_, folder):
 def main():
     parts = (overhead, memory, demo, audit)
     parser = make_parser(__doc__, data=NEWS, model=MODEL, parts=parts)
-    parser.add_argument("--rows", type=int, default=200, help="about five minutes' worth")
+    parser.add_argument("--rows", type=int, default=64, help="about five minutes on two cores")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1_000, 100_000])
     run_parts(parts, parser.parse_args())
 
