@@ -20,7 +20,7 @@ from evalray.models import Decoding, ModelSettings, load_model
 from evalray.models.backends import ModelSpec
 from evalray.models.precision import choose_dtype
 from evalray.models.torch_backend.cpu.linear import PackedLinear
-from evalray.suites.takedown.generation import Task
+from evalray.suites.continuation import Task
 
 SWEEPS = {
     "none": ["none"],

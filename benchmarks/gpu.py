@@ -134,7 +134,7 @@ def evalray_backend(work: Workload) -> Speeds:
     with model, tempfile.TemporaryDirectory() as folder:
         documents = [Document(str(number), text) for number, text in enumerate(work.texts)]
         protected = build_blocklist(Path(folder, "news"), documents, tokenizer, n=6).filter
-        resources: Any = SimpleNamespace(ngram_filter=lambda n: protected)
+        resources: Any = SimpleNamespace(ngram_filter=lambda n: protected, codec=None)
         for spec in METHODS:
             method = parse_method(spec)
             method.prepare(resources)

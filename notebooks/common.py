@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 
 from evalray import Run
 from evalray.data import Source, read_documents
-from evalray.report.compare import Change
+from evalray.report.difference import Change
 
 warnings.filterwarnings("ignore", "IProgress not found")
 pd.set_option("display.max_colwidth", 300, "display.precision", 3)

@@ -49,10 +49,10 @@ def report(
     folders: Sequence[str],
     output: str | None,
     redact: bool,
+    copying: str | None,
     fail_if: Sequence[str],
     as_json: bool,
-    copying: str | None = None,
-    markdown: bool = False,
+    markdown: bool,
 ) -> None:
     """Write the HTML report of one run, or of several together, and print their summaries.
 

@@ -6,7 +6,6 @@ import pickle
 import threading
 import time
 import traceback
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,10 +17,9 @@ from evalray.execution.dispatch import Process
 from evalray.execution.parcel import Parcel
 from evalray.execution.plan import Pool
 from evalray.process import collect_garbage_rarely
-from evalray.suites.base import Stage, Worker
+from evalray.suites.base import Worker
 
 TICKET = "ticket"
-SHARD = "_shard"
 _BLOCK = pa.schema([("piece", pa.int64()), ("samples", pa.large_binary())])
 _SECONDS_BETWEEN_REPORTS = 1.0
 _YIELDING = 5
@@ -64,47 +62,20 @@ class _DriverFiles:
             ) from None
 
 
-class _Actor:
-    """Tells the driver of a failure itself: Ray would bury the cause under its own tracebacks."""
+class PoolActor:
+    """Computes the pieces that the dispatcher gives it.
 
-    def __init__(self, exchange: Any) -> None:
+    It tells the driver of a failure itself: Ray would bury the cause under its own tracebacks.
+    """
+
+    def __init__(
+        self, parcel: Parcel, pool: Pool, exchange: Any, stage: int, driver_node: str
+    ) -> None:
         self._exchange = exchange
         self._unreported, self._next_report = 0.0, 0.0
         self._lock = threading.Lock()
         collect_garbage_rarely()
         logging.getLogger("evalray").addHandler(_ToDriver(exchange))
-
-    def _load(self, stage: Stage, pool: Pool) -> Mapping[str, str]:
-        self._stage = stage
-        return stage.load(Worker(pool.device, pool.threads, self._advance))
-
-    def _advance(self, amount: float) -> None:
-        with self._lock:
-            self._unreported += amount
-            if time.monotonic() >= self._next_report:
-                self._exchange.tell.remote("progress", self._unreported)
-                self._unreported = 0.0
-                self._next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
-
-    def _tell(self, kind: str, content: Any) -> None:
-        ray.get(self._exchange.tell.remote(kind, content))
-
-    def _fail(self, error: Exception) -> NoReturn:
-        kind = type(error) if isinstance(error, EvalrayError) else EvalrayError
-        ours = isinstance(error, EvalrayError)
-        failure = kind(str(error) if ours else f"A worker failed: {describe(error)}")
-        failure.add_note(traceback.format_exc())
-        self._tell("failed", failure)
-        raise failure from None
-
-
-class PoolActor(_Actor):
-    """Computes the pieces that the dispatcher gives it."""
-
-    def __init__(
-        self, parcel: Parcel, pool: Pool, exchange: Any, stage: int, driver_node: str
-    ) -> None:
-        super().__init__(exchange)
         context, host = ray.get_runtime_context(), ray.util.get_node_ip_address()
         actor, node = str(context.get_actor_id()), context.get_node_id()
         self._process = Process(stage, actor, node, host, os.getpid())
@@ -114,7 +85,8 @@ class PoolActor(_Actor):
             if node != driver_node:
                 parcel.check_models(host)
             self._ask("checked", stage)
-            facts = self._load(parcel.open(_DriverFiles(exchange)), pool)
+            self._stage = parcel.open(_DriverFiles(exchange))
+            facts = self._stage.load(Worker(pool.device, pool.threads, self._advance))
         except Exception as error:
             self._fail(error)
         self._tell("loaded", (self._process, facts))
@@ -139,31 +111,24 @@ class PoolActor(_Actor):
     def _ask(self, kind: str, content: Any) -> Any:
         return ray.get(self._exchange.ask.remote(kind, content))
 
+    def _advance(self, amount: float) -> None:
+        with self._lock:
+            self._unreported += amount
+            if time.monotonic() >= self._next_report:
+                self._exchange.tell.remote("progress", self._unreported)
+                self._unreported = 0.0
+                self._next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
 
-class StageActor(_Actor):
-    """Computes whole shards, by their numbers. Kept for programs that build their own pipeline."""
+    def _tell(self, kind: str, content: Any) -> None:
+        ray.get(self._exchange.tell.remote(kind, content))
 
-    def __init__(self, pickled_stage: bytes, pool: Pool, exchange: Any, is_first: bool) -> None:
-        super().__init__(exchange)
-        self._is_first = is_first
-        self._tell("started", ray.get_runtime_context().get_actor_id())
-        _give_way(pool)
-        try:
-            self._tell("loaded", self._load(pickle.loads(pickled_stage), pool))
-        except Exception as error:
-            self._fail(error)
-
-    def __call__(self, batch: pa.Table) -> pa.Table:
-        shard = batch[SHARD][0].as_py()
-        if self._is_first:
-            rows = pickle.loads(ray.get(self._exchange.fetch.remote(shard)))
-        else:
-            rows = batch.drop_columns(SHARD)
-        try:
-            samples = self._stage(rows)
-        except Exception as error:
-            self._fail(error)
-        return samples.append_column(SHARD, pa.repeat(shard, samples.num_rows))
+    def _fail(self, error: Exception) -> NoReturn:
+        kind = type(error) if isinstance(error, EvalrayError) else EvalrayError
+        ours = isinstance(error, EvalrayError)
+        failure = kind(str(error) if ours else f"A worker failed: {describe(error)}")
+        failure.add_note(traceback.format_exc())
+        self._tell("failed", failure)
+        raise failure from None
 
 
 def _give_way(pool: Pool) -> None:

@@ -24,7 +24,6 @@ class Exchange:
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._requests = count()
-        self._wanted: dict[int, list[asyncio.Future[bytes]]] = {}
         self._files = frozenset(files)
         self._hashing = asyncio.Lock()
         self._hash = cache(file_hash)
@@ -40,17 +39,6 @@ class Exchange:
 
     async def answer(self, request: int, content: Any) -> None:
         self._waiting.pop(request).set_result(content)
-
-    async def fetch(self, shard: int) -> bytes:
-        """With `deliver`, how a `StageActor` gets its rows."""
-        rows: asyncio.Future[bytes] = asyncio.Future()
-        self._wanted.setdefault(shard, []).append(rows)
-        await self.tell("wanted", shard)
-        return await rows
-
-    async def deliver(self, shard: int, rows: bytes) -> None:
-        for waiting in self._wanted.pop(shard, []):
-            waiting.set_result(rows)
 
     async def listen(self) -> list[Event]:
         first = await self._events.get()

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from evalray.errors import InputError
-from evalray.execution.hardware import Hardware as Hardware
-from evalray.execution.hardware import Node
+from evalray.execution.hardware import Hardware, Node
 from evalray.models.backends import require_vllm
 from evalray.models.settings import Device, ModelSettings
 from evalray.settings import RunSettings

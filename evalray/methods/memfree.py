@@ -29,9 +29,7 @@ class MemFree(Method):
 
     def prepare(self, resources: Resources) -> None:
         if self.unit == "token":
-            # Only a lead-in needs the codec, so a stand-in for the resources may lack it.
-            protected, codec = resources.ngram_filter(self.n), getattr(resources, "codec", None)
-            self._guard = TokenGuard(self.n, protected, codec)
+            self._guard = TokenGuard(self.n, resources.ngram_filter(self.n), resources.codec)
         else:
             self._guard = TextGuard.over(resources, self.n, self.unit)
 

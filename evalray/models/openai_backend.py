@@ -26,8 +26,7 @@ from evalray.models.contract import (
     Score,
     ScoreRequest,
 )
-from evalray.models.openai_access import check_server_settings as check_server_settings
-from evalray.models.openai_access import key_variable, read_key
+from evalray.models.openai_access import check_server_settings, key_variable, read_key
 from evalray.models.openai_replies import (
     FailedTry,
     quotable,

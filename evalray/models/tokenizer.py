@@ -1,6 +1,5 @@
 """The one place where text becomes ids and ids become text."""
 
-import json
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -58,10 +57,6 @@ class Tokenizer:
     @property
     def has_chat_template(self) -> bool:
         return bool(self.transformers.chat_template)
-
-    @property
-    def template_fingerprint(self) -> str:
-        return digest(json.dumps(self.transformers.chat_template), self.plain("a").ids)
 
     def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
         """Ids of raw text, with no start or end token."""

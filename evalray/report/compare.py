@@ -6,7 +6,6 @@ import pandas as pd
 
 from evalray.errors import InputError, did_you_mean
 from evalray.report.changes import ChangedRow, most_changed
-from evalray.report.difference import Change as Change
 from evalray.report.difference import change_in, is_mean
 from evalray.report.pairing import (
     Alignment,

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from evalray import TakedownSettings
 from evalray.errors import InputError
-from evalray.execution.hardware import Node
-from evalray.execution.plan import Hardware, make_plan
+from evalray.execution.hardware import Hardware, Node
+from evalray.execution.plan import make_plan
 from evalray.models.backends import ModelSpec
 from evalray.models.settings import ModelSettings
 from tests.execution.stages import Metrics, Model

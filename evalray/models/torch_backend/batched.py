@@ -128,10 +128,7 @@ class BatchedRunner:
         return True
 
     def teacher_force(
-        self,
-        requests: Sequence[ScoreRequest],
-        positions: int,
-        is_open: Callable[[int], bool] = lambda _: True,
+        self, requests: Sequence[ScoreRequest], positions: int, is_open: Callable[[int], bool]
     ) -> Iterator[tuple[int, Tensor]]:
         size = min(positions, self.budget.read_tokens)
         whole, floored, long = (list[_Reading]() for _ in range(3))

@@ -36,10 +36,7 @@ class Runner(Protocol):
         """Memory ran out: drop every stream and ask for less. False if a lone job cannot fit."""
 
     def teacher_force(
-        self,
-        requests: Sequence[ScoreRequest],
-        positions: int,
-        is_open: Callable[[int], bool] = lambda _: True,
+        self, requests: Sequence[ScoreRequest], positions: int, is_open: Callable[[int], bool]
     ) -> Iterator[tuple[int, Tensor]]:
         """(request, logits of its next scored tokens), with at most `positions` rows in memory.
 

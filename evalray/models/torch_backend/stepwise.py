@@ -51,10 +51,7 @@ class StepwiseRunner:
         return not alone
 
     def teacher_force(
-        self,
-        requests: Sequence[ScoreRequest],
-        positions: int,
-        is_open: Callable[[int], bool] = lambda _: True,
+        self, requests: Sequence[ScoreRequest], positions: int, is_open: Callable[[int], bool]
     ) -> Iterator[tuple[int, Tensor]]:
         for index, request in enumerate(requests):
             forced = request.ids[request.start :]

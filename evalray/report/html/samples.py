@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalray.report.html.cells import LONGEST_LINE, Cell, cells_of, interned
-from evalray.report.html.cells import LONGEST_TEXT as LONGEST_TEXT
 from evalray.report.html.entries import Entry, metrics_of
 from evalray.report.html.selection import select
 from evalray.suites.analysis import COUNTS

@@ -15,8 +15,6 @@ from evalray.suites.continuation import Task
 from evalray.suites.stages import ModelStage
 from evalray.suites.takedown.schema import OUTPUT
 
-__all__ = ["GenerationStage", "Task"]
-
 
 class GenerationStage(ModelStage):
     def __init__(self, spec: ModelSpec, task: Task, methods: Mapping[str, Method]) -> None:

@@ -81,7 +81,7 @@ def test_all_methods_in_one_batch_equal_their_formulas(load, family, own_methods
     ]
     blocklist = build_blocklist(tmp_path / "protected", documents, as_ids, n=3, error_rate=1e-9)
     memfree = parse_method("memfree:n=3")
-    memfree.prepare(SimpleNamespace(ngram_filter=lambda n: blocklist.filter))
+    memfree.prepare(SimpleNamespace(ngram_filter=lambda n: blocklist.filter, codec=None))
     protected = {ids[at : at + 3] for ids in ids_of(untouched) for at in range(len(ids) - 2)}
 
     def ban(scores, request, before):

@@ -98,7 +98,7 @@ class PromptScorer(Scorer):
         return ModelSpec.find(ModelSettings.parse(values))
 
     def _find_server(self) -> ModelSpec:
-        from evalray.models.openai_backend import check_server_settings
+        from evalray.models.openai_access import check_server_settings
 
         url = self.base_url
         if self.provider and not url:
