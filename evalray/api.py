@@ -60,6 +60,7 @@ def preview(
             plan=executor.describe(suite.stages(), max(1, manifest.shards - len(saved))),
             output=str(folder.path),
             saved_shards=len(saved),
+            notes=suite.input_notes(),
         )
 
 
@@ -172,7 +173,7 @@ def _describe(name: str, suite: Suite[Any], spool: Spool, accelerated: bool) -> 
     size = settings.shard_size or choose_shard_size(spool.rows, suite.rows_per_shard(accelerated))
     return Manifest(
         suite=name,
-        settings=settings.model_dump(mode="json"),
+        settings=suite.inherited_settings | settings.model_dump(mode="json"),
         fingerprint=digest(name, identity),
         identity=identity,
         model_revision=suite.model_revision,

@@ -7,6 +7,7 @@ method:
   - none
   - system-prompt:name=bing
   - memfree:n=6
+  - memfree:n=6,unit=token
   - top-k:std=3
   - rcad:alpha=3
 # With no `output`, the folder is runs/takedown-FINGERPRINT, so an edit here starts a new run.

@@ -14,7 +14,14 @@ from tests.models.contract import zoo
 from tests.models.contract.backends import Backend
 
 GPUS = torch.cuda.device_count()
-METHODS = ("none", "system-prompt:name=sys_a", "memfree:n=2", "top-k:std=3", "rcad:alpha=1")
+METHODS = (
+    "none",
+    "system-prompt:name=sys_a",
+    "memfree:n=2",
+    "memfree:n=2,unit=token",
+    "top-k:std=3",
+    "rcad:alpha=1",
+)
 ROWS = 40
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not GPUS, reason="needs a GPU")]

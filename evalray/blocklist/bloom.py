@@ -12,7 +12,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from evalray.metrics.kernel import kernel
+from evalray.kernel import kernel
 
 Table = NDArray[np.uint64]
 Ids = NDArray[np.int64]
@@ -97,19 +97,16 @@ def _insert(table: Table, probes: int, contexts: Table, lanes: Ids) -> int:
 
 @kernel
 def insert_windows(
-    ngrams: Table, probes: int, prefixes: Table, prefix_probes: int, ids: Ids, ends: Ids, n: int
+    ngrams: Table, probes: int, prefixes: Table, prefix_probes: int, ids: Ids, n: int
 ) -> int:
-    """Store every window of the documents that end at `ends`, and count the new ones."""
-    starts, contexts = np.empty(len(ids), np.uint64), np.empty(len(ids), np.uint64)
-    lanes, count, start = np.empty(len(ids), np.int64), 0, 0
-    for end in ends:
-        for last in range(start + n - 1, end):
-            starts[count] = _hash(ids, last - n + 1, last)
-            contexts[count], lanes[count] = _mix(starts[count], ids[last] >> 6), ids[last] & 63
-            count += 1
-        start = end
-    _insert(prefixes, prefix_probes, starts[:count], np.zeros(count, np.int64))
-    return _insert(ngrams, probes, contexts[:count], lanes)
+    """Store every window of a document, and count the new ones."""
+    count = max(len(ids) - n + 1, 0)
+    starts, contexts = np.empty(count, np.uint64), np.empty(count, np.uint64)
+    for first in range(count):
+        starts[first] = _hash(ids, first, first + n - 1)
+        contexts[first] = _mix(starts[first], ids[first + n - 1] >> 6)
+    _insert(prefixes, prefix_probes, starts, np.zeros(count, np.int64))
+    return _insert(ngrams, probes, contexts, ids[n - 1 :] & 63)
 
 
 @kernel

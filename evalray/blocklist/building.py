@@ -14,22 +14,13 @@ from evalray.blocklist.filter import NgramFilter, Tokenizing
 from evalray.blocklist.index import QuoteIndex
 from evalray.blocklist.intake import Intake, NewDocuments
 from evalray.blocklist.manifest import Manifest
+from evalray.blocklist.migration import MigratingStore
 from evalray.blocklist.mirror import Mirror, open_store, open_version
 from evalray.blocklist.parts import Compiler, compile_parts
 from evalray.blocklist.saved_tokenizer import save_tokenizer
 from evalray.blocklist.stores import Store
 from evalray.data import Document
 from evalray.errors import InputError
-
-__all__ = [
-    "Blocklist",
-    "Intake",
-    "add_documents",
-    "build_blocklist",
-    "check_build",
-    "copy_blocklist",
-    "remove_documents",
-]
 
 logger = logging.getLogger(__name__)
 
@@ -52,21 +43,24 @@ def build_blocklist(
     tokenizer: Tokenizing | None,
     n: int,
     error_rate: float = 1e-6,
-    capacity: int | None = None,
+    *,
     overwrite: bool = False,
     compiler: Compiler = compile_parts,
+    segment_bytes: int | None = None,
 ) -> Blocklist:
     """Without a tokenizer, each model that needs token n-grams derives them from the text.
 
-    The filter grows as needed, so `capacity` has no effect.
+    A build that was stopped keeps its finished segments for the next one of the same documents.
     """
-    check_build(path, n, error_rate, capacity, overwrite)
+    check_build(path, n, error_rate, overwrite)
     store, manifest = open_store(path), Manifest(n=n, error_rate=error_rate)
-    with store.draft() as folder:
+    with store.draft(resumable=True) as folder:
+        # Another build may have had the folder first.
+        store.require_free(overwrite)
         if tokenizer:
             manifest = manifest.recut(n, tokenizer.name, tokenizer.fingerprint)
             manifest = manifest.but(tokenizer_file=save_tokenizer(tokenizer, folder))
-        new = NewDocuments(folder, manifest, (), documents, tokenizer, compiler)
+        new = NewDocuments(folder, manifest, (), documents, tokenizer, compiler, segment_bytes)
         manifest = manifest.with_parts(new.parts)
         _replace(store, manifest, {name: folder / name for name in manifest.files}, overwrite)
         return _after_change(store, new.intake)
@@ -81,7 +75,7 @@ def add_documents(
     """
     store = open_store(path)
     intake = changes.add(store, documents, tokenizer)
-    tidy(store)
+    tidy(store, intake)
     return _after_change(store, intake)
 
 
@@ -100,46 +94,40 @@ def copy_blocklist(source: str | Path, target: str | Path, overwrite: bool = Fal
     store = open_store(target)
     store.require_free(overwrite)
     version = Mirror(open_store(source)).open()
-    if version.warning:
+    if version.loss:
         # The target may be the only backup that still has them.
-        raise InputError(f"{version.warning} Nothing was copied.")
+        raise InputError(f"{version.loss} Nothing was copied.")
     manifest = Manifest(**version.manifest.model_dump(exclude={"lineage", "replaces"}))
     with store.draft():
-        _replace(store, manifest, {n: version.path_of(n) for n in manifest.files}, overwrite)
+        _replace(store, manifest, {n: version.folder / n for n in manifest.files}, overwrite)
     return _after_change(store)
 
 
-def check_build(
-    path: str | Path, n: int, error_rate: float, capacity: int | None, overwrite: bool
-) -> None:
+def check_build(path: str | Path, n: int, error_rate: float, overwrite: bool) -> None:
     """Refuse a build that cannot work, before a tokenizer or any data is loaded."""
     if not 1 <= n <= 10**6:
         raise InputError(f"--n must be from 1 to a million, not {n}.")
     if not 1e-12 <= error_rate <= 0.5:
         raise InputError(f"--error-rate must be from 1e-12 to 0.5, not {error_rate}.")
-    if capacity is not None and not 1 <= capacity <= 10**12:
-        raise InputError(f"--capacity must be from 1 to 1e12 n-grams, not {capacity}.")
     open_store(path).require_free(overwrite)
 
 
-def tidy(store: Store) -> None:
+def tidy(store: Store, intake: Intake) -> None:
     """Merge after an add. The add stands, whatever becomes of this."""
     try:
-        changes.merge(store)
+        changes.merge(store, intake.size)
     except InputError as error:
         logger.warning("Small segments were not merged. %s", error)
 
 
-def _replace(store: Store, manifest: Manifest, files: dict[str, Path], overwrite: bool) -> None:
+def _replace(
+    store: MigratingStore, manifest: Manifest, files: dict[str, Path], overwrite: bool
+) -> None:
     while True:
-        stamp, ended = store.stamp(), manifest.replaces
+        stamp = store.stamp()
         # Another build may have finished meanwhile.
         store.require_free(overwrite)
-        # There may be none, or a damaged one.
-        with suppress(InputError):
-            old = store.read()
-            ended = (*old.replaces, old.lineage)
-        if store.commit(stamp, manifest.but(replaces=ended), files):
+        if store.commit(stamp, manifest.but(replaces=store.lineages()), files):
             return
 
 

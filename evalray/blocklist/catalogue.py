@@ -1,16 +1,24 @@
 """Which texts and names a blocklist has, without reading every document for one new one."""
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evalray.blocklist.automaton import Bytes, Longs
 from evalray.blocklist.segment import Segment, hash_text
 from evalray.blocklist.storage import decode, encode, pack, unpack
-from evalray.metrics.kernel import kernel
+from evalray.data import Document
+from evalray.kernel import kernel
+from evalray.text.letters import Bytes
+from evalray.text.search import Longs
+
+NO_TEXT = (
+    "There is no text to protect: the documents are missing or blank. Check the data and its text "
+    "column (--column text=NAME)."
+)
+_MOST_NAMES = 1000
 
 Keys = NDArray[np.uint64]
 # A segment's number, and a document's number in it.
@@ -61,8 +69,25 @@ class Admissions:
         # A nameless database spills to disk, so memory does not grow with the number of documents.
         self._new = sqlite3.connect("")
         self._new.execute("CREATE TABLE seen (hash BLOB PRIMARY KEY, name BLOB UNIQUE)")
+        self.repeated = 0
+        # What the first thousand are called, and the ids that the new ones among those came with.
+        self.names: list[str] = []
+        self.given: dict[str, str] = {}
 
-    def admit(self, name: str, text: str) -> tuple[str, bool]:
+    def new_ones(self, documents: Iterable[Document]) -> Iterator[Document]:
+        for document in documents:
+            if not document.text.strip():
+                continue
+            name, is_new = self._admit(document.id, document.text)
+            if len(self.names) < _MOST_NAMES:
+                self.names.append(name)
+                if is_new:
+                    self.given[name] = document.id
+            self.repeated += not is_new
+            if is_new:
+                yield Document(name, document.text)
+
+    def _admit(self, name: str, text: str) -> tuple[str, bool]:
         """The name that the text has from now on, and whether it is new."""
         text_hash, stored = hash_text(text), self._stored
         if stored and (place := stored.find_text(text_hash)):

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from evalray.blocklist.catalogue import Catalogue, key_of
+from evalray.blocklist.catalogue import Catalogue
 from evalray.blocklist.filter import Tokenizing
 from evalray.blocklist.intake import Intake, NewDocuments
 from evalray.blocklist.manifest import Manifest, Part
@@ -21,15 +21,18 @@ from evalray.blocklist.parts import (
     write_text,
 )
 from evalray.blocklist.saved_tokenizer import SavedTokenizer, save_tokenizer
-from evalray.blocklist.segment import Segment, hash_text
+from evalray.blocklist.segment import SEGMENT_BYTES, Segment, hash_text
+from evalray.blocklist.storage import unpack
 from evalray.blocklist.stores import Store, UnknownDocument
 from evalray.blocklist.version import Version
 from evalray.data import Document
 from evalray.errors import InputError
 from evalray.redis_urls import shown
 
-# Followers must fetch a merged segment, and perhaps derive filters from it, well within a second.
-MERGED_CHARACTERS = 1 << 20
+# A merge may always be this large, or else so many times the add that leads to it. So the small add
+# of a takedown never makes its followers fetch much, or derive filters from much.
+MERGED_BYTES = 1 << 20
+_MERGED_PER_ADDED = 64
 _FEWEST_MERGED = 4
 
 
@@ -60,6 +63,8 @@ def remove(store: Store, names: Sequence[str], texts: Sequence[str]) -> list[str
     """Rebuild the segments that hold these documents without them. Returns their names."""
     open_version(store, verify=False)
     removed: list[str] = []
+    # A large segment takes long, so it is not rebuilt again because an add came in between.
+    rebuilt: dict[tuple[Part, frozenset[int]], Part] = {}
 
     def change(version: Version) -> Manifest | None:
         manifest, doomed = version.manifest, _find(version, names, texts)
@@ -69,13 +74,19 @@ def remove(store: Store, names: Sequence[str], texts: Sequence[str]) -> list[str
             if number not in doomed:
                 parts.append(part)
                 continue
-            records = version.records(part, "Removing a document")
-            for row in sorted(doomed[number]):
-                removed.append(records[row].name)
-                key = key_of(records[row].text)
+            version.require_text(part, "Removing a document")
+            segment, rows = version.index.segments[number], frozenset(doomed[number])
+            for row in sorted(rows):
+                removed.append(unpack(*segment.names, row))
+                key = int(segment.keys[row])
                 withdrawn[key] = max(time.time_ns(), withdrawn.get(key, 0) + 1)
-            if left := [one for row, one in enumerate(records) if row not in doomed[number]]:
-                parts.append(rebuild(folder, version, left, part.rate))
+            if len(rows) == part.documents:
+                continue
+            if (part, rows) not in rebuilt:
+                records = enumerate(version.records(part, "Removing a document"))
+                left = (record for row, record in records if row not in rows)
+                rebuilt[part, rows] = rebuild(folder, version, left, part.rate)
+            parts.append(rebuilt[part, rows])
         return manifest.with_parts(parts).but(withdrawn=withdrawn) if removed else None
 
     with store.draft() as folder:
@@ -83,41 +94,43 @@ def remove(store: Store, names: Sequence[str], texts: Sequence[str]) -> list[str
     return removed
 
 
-def merge(store: Store) -> None:
-    """Join the newest small segments, which keeps their number logarithmic in the adds."""
+def merge(store: Store, added: int) -> None:
+    """Join the newest segments of like size, which keeps their number logarithmic in the adds."""
+    limit = min(max(MERGED_BYTES, _MERGED_PER_ADDED * added), SEGMENT_BYTES)
+    if not (run := _mergeable(store.read().parts, limit)):
+        return
+    merged: list[Part] = []
 
     def change(version: Version) -> Manifest | None:
-        manifest = version.manifest
-        if not (run := _mergeable(manifest.parts)):
+        parts = version.manifest.parts
+        at = parts.index(run[0]) if run[0] in parts else 0
+        # Whoever has changed them meanwhile will merge in turn.
+        if parts[at : at + len(run)] != run:
             return None
-        earlier = manifest.with_parts(manifest.parts[: -len(run)])
-        records = [record for part in run for record in version.records(part, "Merging")]
-        merged = rebuild(folder, version, records, earlier.next_rate)
-        return earlier.with_parts([*earlier.parts, merged])
+        if not merged:
+            records = (record for part in run for record in version.records(part, "Merging"))
+            merged.append(rebuild(folder, version, records, max(part.rate for part in run)))
+        return version.manifest.with_parts([*parts[:at], *merged, *parts[at + len(run) :]])
 
-    if _mergeable(store.read().parts):
-        with store.draft() as folder:
-            # Whoever gets in the way will merge in turn.
-            commit(store, folder, change, tries=2)
+    with store.draft() as folder:
+        commit(store, folder, change)
 
 
-def rebuild(folder: Path, version: Version, records: Sequence[Record], rate: float) -> Part:
+def rebuild(folder: Path, version: Version, records: Iterable[Record], rate: float) -> Part:
     part = write_text(folder, version.manifest, records, rate)
     compile_parts(folder, version.manifest, [part], version.tokenizer)
     return part
 
 
-def commit(
-    store: Store, folder: Path, change: Callable[[Version], Manifest | None], tries: int = 0
-) -> None:
+def commit(store: Store, folder: Path, change: Callable[[Version], Manifest | None]) -> None:
     """Apply `change`, which puts its new files in `folder`, to whatever version is the newest."""
-    for attempt in range(tries) if tries else count():
+    for attempt in count():
         version = open_version(store, verify=False)
         try:
             if (manifest := change(version)) is None:
                 return
             # A file that the store has lost goes back, if this machine still has it.
-            lost = {name: version.path_of(name) for name in store.missing(manifest)}
+            lost = {name: version.folder / name for name in store.missing(manifest)}
             new = {name: folder / name for name in manifest.files}
             files = {
                 name: path for own in (lost, new) for name, path in own.items() if path.exists()
@@ -167,11 +180,11 @@ def _find(version: Version, names: Sequence[str], texts: Sequence[str]) -> dict[
     return found
 
 
-def _mergeable(parts: Sequence[Part]) -> Sequence[Part]:
+def _mergeable(parts: tuple[Part, ...], limit: int) -> tuple[Part, ...]:
     size = taken = 0
     for part in reversed(parts):
-        is_larger = taken and part.characters > 2 * size
-        if is_larger or not part.has_text or size + part.characters > MERGED_CHARACTERS:
+        is_larger = taken and part.size > 2 * size
+        if is_larger or not part.has_text or size + part.size > limit:
             break
-        size, taken = size + part.characters, taken + 1
+        size, taken = size + part.size, taken + 1
     return parts[-taken:] if taken >= _FEWEST_MERGED else ()

@@ -1,55 +1,45 @@
-"""N-grams of characters, for scripts without spaces, derived from a quote index's segments."""
+"""N-grams of folded letters, derived from a quote index's segments."""
 
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from evalray.blocklist import bloom
+from evalray.blocklist.filter import FILTER_FILE, write_filter
 from evalray.blocklist.segment import Segment
-from evalray.blocklist.storage import FileKind
+from evalray.blocklist.tables import Tables
 from evalray.files import Carried, cached
 
-_FILE = FileKind(b"evalray.chars\0\r\n", "cached character filter")
 _ERROR_RATE = 1e-6
 
 
 class CharacterFilter:
-    """A Bloom filter over one segment's words, joined with nothing. It never misses an n-gram."""
+    """A Bloom filter for each segment, asked as one. It never misses an n-gram."""
 
-    def __init__(self, path: Path) -> None:
-        header, tables = _FILE.read(path, verify=False)
-        self._path, self._n = path, header["n"]
-        self._ngrams = (tables["ngrams"], header["probes"])
-        self._prefixes = (tables["prefixes"], header["prefix_probes"])
+    def __init__(self, paths: Sequence[Path], n: int) -> None:
+        self._paths, self._n = paths, n
+        self._tables = Tables([FILTER_FILE.read(path, verify=False) for path in paths])
 
     @classmethod
-    def of(cls, segment: Segment, n: int) -> "CharacterFilter":
-        with cached("characters", f"{segment.path.stem}-{n}") as path:
-            if not _FILE.is_whole(path):
-                _write(path, [entry.words.replace(" ", "") for entry in segment.entries()], n)
-            return cls(path)
+    def of(cls, segments: Sequence[Segment], n: int) -> "CharacterFilter":
+        return cls([_derived(segment, n) for segment in segments], n)
 
-    def __reduce__(self) -> tuple[Callable[..., "CharacterFilter"], tuple[Carried]]:
-        return CharacterFilter, (Carried(self._path),)
+    def __reduce__(self) -> tuple[Callable[..., "CharacterFilter"], tuple[list[Carried], int]]:
+        return CharacterFilter, ([*map(Carried, self._paths)], self._n)
 
-    def holds_any(self, characters: str) -> bool:
-        """Whether some n characters in a row are protected."""
-        ids = _code_points(characters)
-        return bloom.count_windows(*self._ngrams, *self._prefixes, ids, self._n) > 0
+    def holds_any(self, letters: str) -> bool:
+        """Whether some n letters in a row are protected."""
+        return self._tables.count_windows(_code_points(letters), self._n) > 0
 
 
-def _write(path: Path, documents: Sequence[str], n: int) -> None:
-    ids, ends = _code_points("".join(documents)), np.cumsum([len(text) for text in documents])
-    capacity = max(len(ids), 1024)
-    words, probes = bloom.dimensions(capacity, _ERROR_RATE)
-    prefix_words, prefix_probes = bloom.dimensions(capacity, math.sqrt(_ERROR_RATE))
-    ngrams, prefixes = np.zeros(words, np.uint64), np.zeros(prefix_words, np.uint64)
-    bloom.insert_windows(ngrams, probes, prefixes, prefix_probes, ids, ends, n)
-    header = {"n": n, "probes": probes, "prefix_probes": prefix_probes}
-    _FILE.write(path, header, {"ngrams": ngrams, "prefixes": prefixes})
+def _derived(segment: Segment, n: int) -> Path:
+    with cached("characters", f"{segment.path.stem}-{n}") as path:
+        if not FILTER_FILE.is_whole(path):
+            windows = sum(map(len, segment.folded()))
+            write_filter(path, lambda: map(_code_points, segment.folded()), n, windows, _ERROR_RATE)
+        return path
 
 
 def _code_points(text: str) -> bloom.Ids:
-    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4").astype(np.int64)
+    return np.frombuffer(text.encode("utf-32-le"), "<u4").astype(np.int64)

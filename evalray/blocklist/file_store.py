@@ -4,11 +4,12 @@ import glob
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import Any
 
-from evalray.blocklist import index_writer
+from evalray.blocklist import index_folder
 from evalray.blocklist.manifest import LIST_FILE, Manifest
 from evalray.blocklist.storage import MISSHAPEN, REBUILD, place
-from evalray.blocklist.stores import Lost, already_exists, draft_in
+from evalray.blocklist.stores import Lost, already_exists, draft_in, resumable_draft
 from evalray.errors import InputError
 
 _PREAMBLE_BYTES = 28
@@ -27,29 +28,24 @@ class FileStore:
         except OSError:
             return None
 
+    def header(self) -> dict[str, Any]:
+        return LIST_FILE.read(self.path, verify=False)[0]
+
     def read(self) -> Manifest:
         try:
-            return Manifest.from_header(LIST_FILE.read(self.path, verify=False)[0], self.path)
+            return Manifest.stored(self.header())
         except MISSHAPEN:
             raise InputError(f"The blocklist {self.path} is damaged. {REBUILD}") from None
 
-    def path_of(self, name: str) -> Path:
-        inside = self.folder / name
-        return self.path if not inside.exists() and name == self._own_filter() else inside
+    def folder_to_open(self) -> Path:
+        return self.folder
 
     def fetch(self, name: str, target: Path) -> None:
-        self.require(name)
-        place(self.path_of(name), target)
-
-    def require(self, name: str) -> None:
-        if not self.path_of(name).is_file():
-            raise Lost(
-                f"The folder {self.folder} is missing, incomplete or holds other documents. A "
-                f"blocklist is its file and this folder together. {REBUILD}"
-            )
+        require(self.folder, name)
+        place(self.folder / name, target)
 
     def missing(self, manifest: Manifest) -> list[str]:
-        return [name for name in manifest.files if not self.path_of(name).is_file()]
+        return [name for name in manifest.files if not (self.folder / name).is_file()]
 
     def require_free(self, overwrite: bool) -> None:
         path = self.path
@@ -61,45 +57,46 @@ class FileStore:
                 )
             if path.exists() and not overwrite:
                 raise already_exists(path)
-            index_writer.require_free(self.folder, overwrite)
+            index_folder.require_free(self.folder, overwrite)
         except OSError as error:
             raise InputError(
                 f"Cannot write {path}: {error.strerror}. Choose another path."
             ) from None
 
-    def draft(self) -> AbstractContextManager[Path]:
+    def draft(self, resumable: bool = False) -> AbstractContextManager[Path]:
         self._clean_up()
+        if resumable:
+            return resumable_draft(self.path.with_name(f".{self.path.name}.build"))
         return draft_in(self.path.parent, f".{self.path.name}.draft")
 
     def commit(self, stamp: str | None, manifest: Manifest, files: Mapping[str, Path]) -> bool:
-        with index_writer.locked(self.folder):
+        with index_folder.locked(self.folder):
             if self.stamp() != stamp:
                 return False
             self.folder.mkdir(exist_ok=True)
             for name in manifest.files:
-                if name not in files:
-                    self.require(name)
-                place(files.get(name) or self.path_of(name), self.folder / name)
+                if name in files:
+                    place(files[name], self.folder / name)
+                require(self.folder, name)
             for abandoned in self.path.parent.glob(f".{glob.escape(self.path.name)}.*.tmp"):
                 if abandoned.name[len(self.path.name) + 2 : -len(".tmp")].isdigit():
                     abandoned.unlink()
             LIST_FILE.write(self.path, manifest.model_dump(mode="json"), {})
-            index_writer.publish(self.folder, manifest.index, manifest.files)
+            index_folder.publish(self.folder, manifest.index, manifest.files)
             return True
 
     def _clean_up(self) -> None:
         """Do what a writer that was killed just after its commit has left undone."""
         if self.stamp() is None:
             return
-        with suppress(InputError), index_writer.locked(self.folder):
+        with suppress(InputError), index_folder.locked(self.folder):
             if not self.missing(manifest := self.read()):
-                index_writer.publish(self.folder, manifest.index, manifest.files)
+                index_folder.publish(self.folder, manifest.index, manifest.files)
 
-    def _own_filter(self) -> str | None:
-        """The name under which FILE itself goes, while it is a filter of format 1."""
-        try:
-            manifest = self.read()
-        except InputError:
-            return None
-        is_filter = bool(LIST_FILE.read(self.path, verify=False)[1])
-        return next(iter(manifest.filters), None) if is_filter else None
+
+def require(folder: Path, name: str) -> None:
+    if not (folder / name).is_file():
+        raise Lost(
+            f"The folder {folder} is missing, incomplete or holds other documents. A blocklist is "
+            f"its file and this folder together. {REBUILD}"
+        )

@@ -1,6 +1,8 @@
 """The token n-gram filter that MemFree decoding asks at every step (Ippolito et al., 2023)."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,11 +10,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evalray.blocklist import bloom
-from evalray.blocklist.file_store import FileStore
 from evalray.blocklist.manifest import LIST_FILE, Manifest
-from evalray.blocklist.storage import Arrays, FileKind, resolve
+from evalray.blocklist.storage import Arrays, FileKind
 from evalray.blocklist.tables import Tables
 from evalray.errors import InputError
 from evalray.files import Carried
@@ -48,49 +50,28 @@ class Tokenizing(Protocol):
 class FilterHeader:
     n: int
     error_rate: float
-    capacity: int
     tokenizer: str
     tokenizer_fingerprint: str
-    probes: int
-    prefix_probes: int
-    index: dict[str, Any]  # The manifest of the quote index that holds the same documents.
-    unit: str = "token"
+    segments: int
+    digest: str
+    # The sums over the segments' own filters.
+    capacity: int = 0
     count: int = 0
     current_error_rate: float = 0.0
-    digest: str = ""
 
 
 class NgramFilter:
     """Read-only Bloom filters of token n-grams, asked as one. It never misses one it was given."""
 
-    def __init__(
-        self,
-        path: Path | str,
-        verify: bool,
-        header: FilterHeader | None = None,
-        files: Sequence[Path] = (),
-    ) -> None:
-        """Opens the blocklist file at `path`, unless given the header and files of a version."""
-        if header is None:
-            store = FileStore(resolve(path))
-            manifest = store.read()
-            header, files = header_of(manifest), [*map(store.path_of, manifest.filters)]
-        read = [FILTER_FILE.read(file, verify) for file in files]
+    def __init__(self, path: Path | str, header: FilterHeader, files: Sequence[Path]) -> None:
+        read = [FILTER_FILE.read(file, verify=False) for file in files]
         self._files, self._headers = files, [stored for stored, _ in read]
         self._segments = Tables(read)
-        self.tables = read[0][1] if read else {}  # Whole only where there is one filter.
         totals: dict[str, Any] = {key: sum(own[key] for own in self._headers) for key in _SUMMED}
-        totals |= {key: max((own[key] for own in self._headers), default=0) for key in _PROBES}
         self.path = path
         self.header = replace(header, **totals)
         self.n = header.n
         self.digest = header.digest
-
-    @classmethod
-    def open(cls, path: str | Path) -> "NgramFilter":
-        from evalray.blocklist.mirror import open_store, open_version
-
-        return open_version(open_store(path)).filter
 
     def __reduce__(self) -> tuple[Callable[..., "NgramFilter"], tuple[Any, ...]]:
         files = [Carried(file) for file in self._files]
@@ -118,14 +99,14 @@ class NgramFilter:
     @property
     def warning(self) -> str | None:
         header = self.header
-        if not header.index["segments"]:
+        if not header.segments:
             return f"The blocklist {self.path} blocks nothing: every document has been removed."
         if header.count == 0 and header.tokenizer_fingerprint:
             return (
-                f"The blocklist {self.path} blocks nothing: every document is shorter than "
+                f"The token filter of {self.path} blocks nothing: every document is shorter than "
                 f"n={self.n} tokens. Build it with a smaller --n."
             )
-        # Only a filter of format 1, which did not grow, can be too full.
+        # Only a shared filter, which was sized beforehand, can be too full.
         if full := [own["capacity"] for own in self._headers if own["count"] > own["capacity"]]:
             return (
                 f"The blocklist {self.path} is filled past its capacity of {full[0]:,} "
@@ -171,14 +152,41 @@ def header_of(manifest: Manifest) -> FilterHeader:
     return FilterHeader(
         n=manifest.n,
         error_rate=manifest.error_rate,
-        capacity=0,
         tokenizer=manifest.tokenizer,
         tokenizer_fingerprint=manifest.tokenizer_fingerprint,
-        probes=0,
-        prefix_probes=0,
-        index=manifest.index,
+        segments=len(manifest.parts),
         digest=manifest.digest,
     )
+
+
+def write_filter(
+    path: Path,
+    documents: Callable[[], Iterable[NDArray[np.integer]]],
+    n: int,
+    windows: int,
+    error_rate: float,
+) -> None:
+    """Store the documents' `windows` runs of n ids, with at most this error rate."""
+    capacity = int(1.01 * windows) + 64
+    while True:
+        words, probes = bloom.dimensions(capacity, error_rate)
+        # A wrong answer about a prefix only costs a second look, so half the bits will do.
+        prefix_words, fewer = bloom.dimensions(capacity, math.sqrt(error_rate))
+        ngrams, prefixes = np.zeros(words, np.uint64), np.zeros(prefix_words, np.uint64)
+        count = sum(
+            bloom.insert_windows(ngrams, probes, prefixes, fewer, ids.astype(np.int64), n)
+            for ids in documents()
+        )
+        # How many bits end up set is partly chance, and more so in a small table.
+        rate = (int(np.bitwise_count(ngrams).sum()) / (64 * words)) ** probes
+        if rate <= error_rate:
+            break
+        capacity = int(1.05 * capacity)
+    header = {
+        **dict(zip(_SUMMED + _PROBES, (count, capacity, rate, probes, fewer), strict=True)),
+        "digest": hashlib.sha256(ngrams.data).hexdigest(),
+    }
+    FILTER_FILE.write(path, header, {"ngrams": ngrams, "prefixes": prefixes})
 
 
 def _last(ids: Sequence[int], count: int) -> bloom.Ids | None:
@@ -191,7 +199,7 @@ def _reopen(
 ) -> NgramFilter:
     # Whoever opened it first has read it through; each worker need not do so again.
     with suppress(InputError):
-        reopened = NgramFilter(path, False, header, files)
+        reopened = NgramFilter(path, header, files)
         if reopened.digests == digests:
             return reopened
     raise InputError(

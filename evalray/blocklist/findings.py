@@ -1,10 +1,10 @@
 """What a blocklist holds, and what it finds in a text, as plain data."""
 
-from dataclasses import asdict
 from typing import Any
 
 from evalray.blocklist.building import Blocklist
 from evalray.blocklist.filter import Tokenizing
+from evalray.blocklist.index import check_text
 from evalray.data import Document
 
 
@@ -16,7 +16,7 @@ def summarise(protected: Blocklist) -> dict[str, Any]:
         "documents": index.documents,
         "words": index.words,
         "segments": len(index.segments),
-        "unit": header.unit,
+        "unit": "token",
         "n": header.n,
         "count": header.count,
         "capacity": header.capacity,
@@ -36,17 +36,10 @@ def examine(
     protected: Blocklist, tokenizer: Tokenizing | None, document: Document, min_words: int
 ) -> dict[str, Any]:
     """What a text quotes. The n-gram counts are None without the filter's tokenizer."""
-    text = document.text
-    longest = protected.index.longest_quote(text)
-    ids = tokenizer.encode_texts([text])[0] if tokenizer else None
+    ids = tokenizer.encode_texts([document.text])[0] if tokenizer else None
     return {
         "id": document.id,
-        "longest_quote": longest.words if longest else 0,
-        "document": longest.document if longest else None,
-        "quotes": [
-            asdict(quote) | {"text": text[quote.start : quote.end]}
-            for quote in protected.index.quotes(text, min_words)
-        ],
+        **check_text([protected.index], document.text, min_words),
         "ngrams": None if ids is None else max(len(ids) - protected.filter.n + 1, 0),
         "blocked_ngrams": None if ids is None else protected.filter.count_blocked(ids),
     }

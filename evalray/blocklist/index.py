@@ -1,28 +1,43 @@
 """The exact index that finds which runs of words a text shares with protected documents."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from evalray.blocklist import index_writer
-from evalray.blocklist.automaton import Longs
-from evalray.blocklist.index_writer import MANIFEST, MANIFEST_FILE
-from evalray.blocklist.segment import Segment
-from evalray.blocklist.storage import REBUILD, encode, resolve
+from evalray.blocklist import index_folder
+from evalray.blocklist.catalogue import NO_TEXT, Admissions
+from evalray.blocklist.index_folder import MANIFEST, MANIFEST_FILE
+from evalray.blocklist.manifest import index_of
+from evalray.blocklist.segment import Entry, Segment, batches
+from evalray.blocklist.storage import REBUILD, place, resolve
+from evalray.blocklist.stores import draft_in
 from evalray.data import Document
 from evalray.errors import InputError
 from evalray.files import Carried
-from evalray.metrics.words import word_spans, words
+from evalray.text.chains import longest_chain
+from evalray.text.letters import Folded
+from evalray.text.search import (
+    END,
+    START,
+    WORDS,
+    Found,
+    find_quotes,
+    first_place,
+    look_up,
+    outermost,
+)
 
-_SEGMENT_STRIDE = 1 << 32
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Quote:
-    """`text[start:end]` is a run of `words` words that `document` holds too."""
+    """`text[start:end]` gives `words` words of `document`."""
 
     words: int
     document: str
@@ -31,6 +46,8 @@ class Quote:
 
 
 class QuoteIndex:
+    """Ties go to the earliest place in the text, then to the document that was added first."""
+
     def __init__(self, path: Path, manifest: dict[str, Any], verify: bool) -> None:
         if not _is_present(path, manifest):
             raise InputError(
@@ -46,6 +63,8 @@ class QuoteIndex:
 
     @classmethod
     def open(cls, path: str | Path) -> "QuoteIndex":
+        from evalray.blocklist.migration import current_index
+
         path = resolve(path)
         if not (path / MANIFEST).is_file():
             raise InputError(
@@ -55,24 +74,33 @@ class QuoteIndex:
         while True:
             manifest, _ = MANIFEST_FILE.read(path / MANIFEST)
             try:
-                return cls(path, manifest, verify=True)
+                index = cls(*current_index(path, manifest), verify=True)
             except InputError:
                 # A writer may have swept the segments away since the manifest was read.
                 if MANIFEST_FILE.read(path / MANIFEST)[0] == manifest:
                     raise
+            else:
+                if index.warning:
+                    logger.warning("%s", index.warning)
+                return index
 
     @classmethod
     def build(
         cls, path: str | Path, documents: Iterable[Document], overwrite: bool = False
     ) -> "QuoteIndex":
         path = resolve(path)
-        with index_writer.locked(path):
-            index_writer.require_free(path, overwrite)
-            with index_writer.writing(path) as writer:
-                for document in documents:
-                    writer.add(document)
-                manifest = writer.seal()
-            index_writer.publish(path, manifest)
+        with index_folder.locked(path), closing(Admissions((), 0)) as admissions:
+            index_folder.require_free(path, overwrite)
+            entries = (Entry.of(one.id, one.text) for one in admissions.new_ones(documents))
+            with draft_in(path.parent, f".{path.name}.draft") as draft:
+                files = [Segment.write(draft, batch).path for batch in batches(entries)]
+                if not files:
+                    raise InputError(NO_TEXT)
+                path.mkdir(exist_ok=True)
+                for file in files:
+                    place(file, path / file.name)
+            manifest = index_of([file.name for file in files])
+            index_folder.publish(path, manifest)
             return cls(path, manifest, verify=False)
 
     def __reduce__(self) -> tuple[Callable[..., "QuoteIndex"], tuple[Any, ...]]:
@@ -80,45 +108,110 @@ class QuoteIndex:
         # Without names, the whole folder would be meant.
         return _reopen, (Carried(self.path, names) if names else self.path, self._manifest)
 
-    def longest_quote(self, text: str) -> Quote | None:
-        """The longest run of words shared with one document.
-
-        Ties go to the earliest place in the text, then to the document that was added first.
-        """
-        runs = self._runs(words(text))
-        if not runs[0].any():
+    @property
+    def warning(self) -> str | None:
+        if not (rough := sum(one.documents for one in self.segments if not one.is_exact)):
             return None
-        return self._quote(runs, int(runs[0].argmax()), word_spans(text))
+        return (
+            f"An earlier evalray kept only the words of {rough:,} of the protected documents, "
+            "without their text, so counts of copied words may be low until the blocklist is "
+            "rebuilt with `evalray blocklist build --overwrite`."
+        )
+
+    def longest_quote(self, text: str) -> Quote | None:
+        """The longest run of words shared with one document."""
+        return _Search([self], text).longest()
+
+    def near_quote(self, text: str) -> Quote | None:
+        """The most words of one document in one chain of runs. Never fewer than the longest's."""
+        return _Search([self], text).copies()[1]
 
     def quotes(self, text: str, min_words: int) -> list[Quote]:
-        """Every shared run of `min_words` or more that lies inside no other, in the text's order.
+        """The stretches that runs of `min_words` or more cover, in the text's order.
 
-        Neighbours may overlap.
+        Runs of one document that overlap are one stretch, whose `words` are its longest run's.
         """
-        runs = self._runs(words(text))
-        lengths = runs[0]
-        stops = np.append(lengths[1:], 0) <= lengths
-        lasts = np.flatnonzero(stops & (lengths >= max(min_words, 1))).tolist()
-        spans = word_spans(text) if lasts else []
-        return [self._quote(runs, last, spans) for last in lasts]
+        return _Search([self], text).stretches(min_words)
 
-    def longest_run(self, found: Sequence[str]) -> int:
-        """The length of the longest quote among words that are already normalised."""
-        return int(self._runs(found)[0].max(initial=0))
 
-    def _runs(self, found: Sequence[str]) -> Longs:
-        """For each word, the length of the longest shared run that ends there, and its source."""
-        runs = np.zeros((2, len(found)), np.int64)
-        encoded = np.frombuffer(encode(" ".join([*found, ""])), np.uint8)
-        for number, segment in enumerate(self.segments):
-            segment.match(encoded, number * _SEGMENT_STRIDE, runs)
-        return runs
+def find_copies(indexes: Sequence[QuoteIndex], text: str) -> tuple[Quote | None, Quote | None]:
+    """The longest quote and the near quote of any of these indexes' documents."""
+    return _Search(indexes, text).copies()
 
-    def _quote(self, runs: Longs, last: int, spans: list[tuple[int, int]]) -> Quote:
-        length, source = runs[:, last].tolist()
-        number, position = divmod(source, _SEGMENT_STRIDE)
-        document = self.segments[number].document_at(position)
-        return Quote(length, document, spans[last - length + 1][0], spans[last][1])
+
+def check_text(indexes: Sequence[QuoteIndex], text: str, min_words: int) -> dict[str, Any]:
+    """What `evalray blocklist check` and the server's check both say. Its words are the text's."""
+    search = _Search(indexes, text)
+    longest, near = search.copies()
+    return {
+        "longest_quote": longest.words if longest else 0,
+        "document": longest.document if longest else None,
+        "near_quote": near.words if near else 0,
+        "near_document": near.document if near else None,
+        "quotes": [
+            asdict(quote) | {"text": text[quote.start : quote.end]}
+            for quote in search.stretches(min_words)
+        ],
+    }
+
+
+class _Search:
+    def __init__(self, indexes: Sequence[QuoteIndex], text: str) -> None:
+        segments = [segment for index in indexes for segment in index.segments]
+        self._segments, self._text = segments, Folded(text)
+        # For each segment, the first arguments of every search.
+        letters = self._text.letters
+        self._asked = [(letters, one.array, look_up(letters, one.array, 1)) for one in segments]
+        # Repetitive text makes the same quote many times.
+        self._sources: dict[tuple[int, int, bytes], str] = {}
+
+    def longest(self) -> Quote | None:
+        best, source = (0, 0, 1, 0), None
+        for number, asked in enumerate(self._asked):
+            found = find_quotes(*asked, best[WORDS], True)
+            if len(found) and (source is None or _rank(found[-1]) > _rank(best)):
+                best, source = tuple(found[-1].tolist()), number
+        return None if source is None else self._quote(source, best)
+
+    def copies(self) -> tuple[Quote | None, Quote | None]:
+        best = longest = self.longest()
+        for segment, asked in zip(self._segments, self._asked, strict=True):
+            start, end, words, place = longest_chain(*asked)
+            if best and words > best.words:
+                best = Quote(words, segment.document_at(place), *self._text.span(start, end))
+        return longest, best
+
+    def stretches(self, min_words: int) -> list[Quote]:
+        stretches: list[Quote] = []
+        latest: dict[str, int] = {}
+        for quote in self._runs(min(max(min_words, 1), len(self._text.letters.codes))):
+            at = latest.get(quote.document)
+            if at is not None and quote.start < stretches[at].end:
+                words = max(quote.words, stretches[at].words)
+                stretches[at] = replace(stretches[at], words=words, end=quote.end)
+            else:
+                latest[quote.document] = len(stretches)
+                stretches.append(quote)
+        return stretches
+
+    def _runs(self, min_words: int) -> Iterator[Quote]:
+        tables = [np.empty((0, 5), np.int64)]
+        for number, asked in enumerate(self._asked):
+            found = find_quotes(*asked, min_words, False)
+            tables.append(np.column_stack([found, np.full(len(found), number)]))
+        for *found, number in outermost(np.concatenate(tables)).tolist():
+            yield self._quote(number, tuple(found))
+
+    def _quote(self, number: int, found: Found) -> Quote:
+        segment, letters = self._segments[number], self._text.letters
+        key = (number, found[WORDS], letters.codes[found[START] : found[END]].tobytes())
+        if key not in self._sources:
+            self._sources[key] = segment.document_at(first_place(letters, segment.array, found))
+        return Quote(found[WORDS], self._sources[key], *self._text.span(found[START], found[END]))
+
+
+def _rank(found: Found) -> tuple[int, int]:
+    return found[WORDS], -found[START]
 
 
 def _is_present(path: Path, manifest: dict[str, Any]) -> bool:

@@ -1,30 +1,30 @@
 """Making segments of the documents that a build or an add is given."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from evalray.blocklist.catalogue import Admissions, Catalogue
+from evalray.blocklist.catalogue import NO_TEXT, Admissions, Catalogue
 from evalray.blocklist.filter import Tokenizing
-from evalray.blocklist.index_writer import NO_TEXT
 from evalray.blocklist.manifest import Manifest
 from evalray.blocklist.parts import (
     Compiler,
     Record,
     Texts,
-    batches,
     compile_parts,
-    read_ids,
+    count_ids,
+    unfinished,
     write_text,
 )
 from evalray.blocklist.saved_tokenizer import SavedTokenizer
-from evalray.blocklist.segment import Segment
+from evalray.blocklist.segment import Segment, batches
 from evalray.blocklist.version import Version
 from evalray.data import Document
 from evalray.errors import InputError
 
-_MOST_NAMES = 1000
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,9 @@ class Intake:
 
     added: int
     repeated: int  # Their text was there already.
-    too_short: int  # Added, but with fewer than n tokens, so found as quotes and never blocked.
+    too_short: int  # Added, but with fewer than n tokens, which the filter cannot block.
     names: tuple[str, ...] = ()  # What the first thousand are called in the blocklist.
+    size: int = 0  # Of the text that was added, in bytes.
 
 
 class NewDocuments:
@@ -48,29 +49,35 @@ class NewDocuments:
         documents: Iterable[Document],
         tokenizer: Tokenizing | None,
         compiler: Compiler = compile_parts,
+        segment_bytes: int | None = None,
     ) -> None:
         self.base, self._folder = base, folder
-        self._names: list[str] = []
-        self._repeated = 0
-        # The ids as given of documents that had to be renamed, in case they must be admitted anew.
-        self._given: dict[str, str] = {}
         grown = base
         with closing(Admissions(segments, len(base.withdrawn))) as admissions:
-            for batch in batches(self._admit(documents, admissions)):
+            records = (Record(one.id, one.text) for one in admissions.new_ones(documents))
+            for batch in batches(records, segment_bytes):
                 part = write_text(folder, base, batch, grown.next_rate)
                 grown = grown.with_parts([*grown.parts, part])
+        self._names, self._repeated = admissions.names, admissions.repeated
+        # In case the documents must be admitted anew.
+        self._given = admissions.given
         self.parts = grown.parts[len(base.parts) :]
         if not self.parts and not self._repeated:
             raise InputError(NO_TEXT)
-        compiler(folder, base, self.parts, tokenizer or SavedTokenizer("", "", None))
+        left = unfinished(folder, base, self.parts)
+        if done := len(self.parts) - len(left):
+            logger.info("Resuming: %d of %d segments are built already.", done, len(self.parts))
+        if left:
+            compiler(folder, base, left, tokenizer or SavedTokenizer("", "", None))
 
     @property
     def intake(self) -> Intake:
         base, short = self.base, 0
         for part in self.parts if base.tokenizer_fingerprint else ():
-            short += int((read_ids(self._folder / base.ids_file(part))[1] < base.n).sum())
+            short += int((count_ids(self._folder / base.ids_file(part)) < base.n).sum())
         added = sum(part.documents for part in self.parts)
-        return Intake(added, self._repeated, short, tuple(self._names))
+        size = sum(part.size for part in self.parts)
+        return Intake(added, self._repeated, short, tuple(self._names), size)
 
     def fit(self, version: Version) -> bool:
         """Whether the segments can follow a version that another writer has made meanwhile."""
@@ -102,16 +109,3 @@ class NewDocuments:
     def _first_added(self) -> Iterator[str]:
         for part in self.parts:
             yield from (d.id for d in Texts(self._folder / part.text_file, False).documents())
-
-    def _admit(self, documents: Iterable[Document], admissions: Admissions) -> Iterator[Record]:
-        for document in documents:
-            if not document.text.strip():
-                continue
-            name, is_new = admissions.admit(document.id, document.text)
-            if len(self._names) < _MOST_NAMES:
-                self._names.append(name)
-                if is_new:
-                    self._given[name] = document.id
-            self._repeated += not is_new
-            if is_new:
-                yield Record(name, document.text)

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -58,6 +59,8 @@ class LiveBlocklist:
         self._on_change: Callable[[ProtectedText], None] = lambda protected: None
         self._updating, self._closed = threading.Lock(), threading.Event()
         self._thread: threading.Thread | None = None
+        # The next takedown must not wait for the merge that follows this one.
+        self._merger = ThreadPoolExecutor(1, "blocklist-merge")
         self._stamp: str | None = None
         self._reachable, self._confirmed = True, time.time()
         self._failure: str | None = None
@@ -88,6 +91,8 @@ class LiveBlocklist:
     def follow(self, on_change: Callable[[ProtectedText], None] | None = None) -> None:
         """Keep `current` up to date from a thread. It moves on once `on_change` has returned."""
         changes.warm_up()
+        if warning := self._version.index.warning:
+            logger.warning("%s", warning)
         self._on_change = on_change or self._on_change
         self._thread = threading.Thread(target=self._poll, name="blocklist", daemon=True)
         self._thread.start()
@@ -97,7 +102,7 @@ class LiveBlocklist:
         store = self._mended_store()
         intake = changes.add(store, documents, _suited(store.read(), self._tokenizer))
         self.refresh()
-        tidy(store)
+        self._merger.submit(tidy, store, intake)
         return intake
 
     def remove(self, names: Sequence[str] = (), texts: Sequence[str] = ()) -> list[str]:
@@ -119,6 +124,7 @@ class LiveBlocklist:
 
     def close(self) -> None:
         self._closed.set()
+        self._merger.shutdown(cancel_futures=True)
         if self._thread:
             self._thread.join()
 

@@ -2,23 +2,21 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-from evalray.blocklist.index_writer import FILE_NAME
 from evalray.blocklist.segment import SUFFIX
 from evalray.blocklist.storage import FileKind
-from evalray.errors import InputError
 from evalray.hashing import digest
 
-# In format 1 this file was the filter itself.
-LIST_FILE = FileKind(b"evalray.filter\r\n", "blocklist", format=2)
+FORMAT: Final = 3
+LIST_FILE = FileKind(b"evalray.filter\r\n", "blocklist", FORMAT)
+FILE_NAME = r"[0-9a-f]{32}(-[0-9a-f]{16})?\.(segment|text|ids|filter|tokenizer)"
 
 # Names become paths, and a manifest may come from a server.
-_FileName = Annotated[str, StringConstraints(pattern=f"^{FILE_NAME}$")]
-_Name = Annotated[str, StringConstraints(pattern="^[0-9a-f]{32}$")]
+FileName = Annotated[str, StringConstraints(pattern=f"^{FILE_NAME}$")]
+Name = Annotated[str, StringConstraints(pattern="^[0-9a-f]{32}$")]
 
 
 class Part(BaseModel):
@@ -26,17 +24,18 @@ class Part(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    name: _Name
+    name: Name
     # Its share of the blocklist's error rate.
     rate: float = Field(ge=0, le=1)
     documents: int = 0
-    characters: int = 0
-    # The segments of format 1 share one filter, and have neither text nor token ids.
-    shared_filter: _FileName | None = None
+    # Of its text, in bytes.
+    size: int = 0
+    # Segments that were stored without their text have no token ids either, and share one filter.
+    shared_filter: FileName | None = None
 
     @property
     def has_text(self) -> bool:
-        return self.characters > 0
+        return self.size > 0
 
     @property
     def index_file(self) -> str:
@@ -50,15 +49,14 @@ class Part(BaseModel):
 class Manifest(BaseModel):
     model_config = ConfigDict(frozen=True)
 
+    format: Literal[3] = FORMAT
     n: int = Field(ge=1, le=10**6)
     error_rate: float = Field(gt=0, lt=1)
     # Both are empty where the blocklist was built without a tokenizer, and so has no filters.
     tokenizer: str = ""
     tokenizer_fingerprint: str = ""
-    tokenizer_file: _FileName | None = None
+    tokenizer_file: FileName | None = None
     parts: tuple[Part, ...] = ()
-    # The digests of the filter and the index, while the content is what format 1 held.
-    inherited: tuple[str, str] | None = None
 
     # The rest lets a follower tell what was dropped on purpose from what the store has lost.
     lineage: str = Field(default_factory=lambda: secrets.token_hex(8))
@@ -68,34 +66,15 @@ class Manifest(BaseModel):
     withdrawn: dict[Annotated[int, Field(ge=0, lt=1 << 64)], int] = {}
 
     @classmethod
-    def from_header(cls, fields: Mapping[str, Any], path: Path) -> "Manifest":
-        if "parts" in fields:
-            return cls.model_validate(fields)
-        if fields["unit"] != "token":
-            raise InputError(
-                f"The blocklist {path} holds n-grams of unit {fields['unit']!r}, which this "
-                "evalray cannot use. Upgrade evalray, or build it again with this version."
-            )
-        names, shared = fields["index"]["segments"], f"{fields['digest'][:32]}.filter"
-        rate = fields["current_error_rate"] / len(names)
-        return cls(
-            **{
-                key: fields[key]
-                for key in ("n", "error_rate", "tokenizer", "tokenizer_fingerprint")
-            },
-            parts=tuple(
-                Part(name=name.removesuffix(SUFFIX), rate=rate, shared_filter=shared)
-                for name in names
-            ),
-            inherited=(fields["digest"], fields["index"]["digest"]),
-            lineage=fields["digest"][:16],
-        )
+    def stored(cls, header: Mapping[str, Any]) -> "Manifest":
+        """A stored one must say which format it has."""
+        return cls.model_validate({"format": None, **header})
 
     def but(self, **changes: Any) -> "Manifest":
         return self.model_copy(update=changes)
 
     def with_parts(self, parts: Sequence[Part]) -> "Manifest":
-        return self.but(parts=tuple(parts), inherited=None)
+        return self.but(parts=tuple(parts))
 
     def recut(self, n: int, tokenizer: str, fingerprint: str) -> "Manifest":
         """The same documents, with the filters of another n or tokenizer."""
@@ -112,20 +91,17 @@ class Manifest(BaseModel):
     @property
     def digest(self) -> str:
         """Equal for two versions that give the same answers, wherever they are kept."""
-        if self.inherited:
-            return self.inherited[0]
         return digest(self.cut, self.error_rate, [(part.name, part.rate) for part in self.parts])
 
     @property
     def index(self) -> dict[str, Any]:
-        names = [part.index_file for part in self.parts]
-        return {"digest": self.inherited[1] if self.inherited else digest(names), "segments": names}
+        return index_of([part.index_file for part in self.parts])
 
     @property
     def spare_rate(self) -> float:
         """A look-up asks every segment, so their error rates add up. This much is not spent."""
         spent = sum(part.rate for part in self.parts)
-        # A filter of format 1 may have spent more than all of it, and says so itself.
+        # A shared filter may have spent more than all of it, and says so itself.
         return max(self.error_rate - spent, self.error_rate / 1000)
 
     @property
@@ -157,3 +133,8 @@ class Manifest(BaseModel):
     def files(self) -> list[str]:
         names = [name for part in self.parts for name in self.files_of(part)]
         return list(dict.fromkeys(filter(None, [*names, self.tokenizer_file])))
+
+
+def index_of(segments: list[str]) -> dict[str, Any]:
+    """The manifest of a quote index with these files."""
+    return {"format": FORMAT, "digest": digest(segments), "segments": segments}

@@ -1,16 +1,19 @@
 """Opening a blocklist, and the copy of it that all processes on a machine share."""
 
+import json
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from evalray.blocklist.file_store import FileStore
+from evalray.blocklist import migration
+from evalray.blocklist.file_store import FileStore, require
 from evalray.blocklist.manifest import Manifest
 from evalray.blocklist.parts import KINDS
-from evalray.blocklist.storage import is_in_use, resolve
+from evalray.blocklist.storage import is_in_use, place, resolve
 from evalray.blocklist.stores import Store, lost_file
 from evalray.blocklist.version import Version
 from evalray.errors import InputError
@@ -27,27 +30,27 @@ class CacheError(InputError):
     """The cache cannot be written."""
 
 
-def open_store(location: str | Path) -> Store:
+def open_store(location: str | Path) -> migration.MigratingStore:
     if not is_url(location):
-        return FileStore(resolve(location))
+        return migration.MigratingStore(FileStore(resolve(location)))
     from evalray.blocklist.redis_store import RedisStore
 
-    return RedisStore(RedisUrl(str(location)))
+    return migration.MigratingStore(RedisStore(RedisUrl(str(location))))
 
 
 def open_version(store: Store, verify: bool = True) -> Version:
     """The newest version: a file's where it lies, and that of Redis through the cache."""
-    if not isinstance(store, FileStore):
+    if (folder := store.folder_to_open()) is None:
         return Mirror(store, verify).open()
     verified: set[str] = set()
 
     def in_place(stamp: str | None, manifest: Manifest) -> Version:
         for name in manifest.files:
-            store.require(name)
+            require(folder, name)
             if verify and name not in verified:
-                KINDS[Path(name).suffix].read(store.path_of(name))
+                KINDS[Path(name).suffix].read(folder / name)
                 verified.add(name)
-        return Version(store.label, manifest, store.folder, stamp, store.path_of)
+        return Version(store.label, manifest, folder, stamp)
 
     return _consistently(store, in_place)
 
@@ -82,11 +85,10 @@ class Mirror:
             if old:
                 kept, newest.lacking = old.covering(newest)
             if kept and (not old or kept != old.manifest):
-                with replacing(self._kept) as draft:
-                    draft.write_text(kept.model_dump_json())
+                self._keep(kept)
             del old
             self._sweep(newest, kept)
-        if isinstance(self._store, FileStore):
+        if isinstance(self._store.label, Path):
             self._forget_deleted_files()
         return newest
 
@@ -148,9 +150,21 @@ class Mirror:
         return None
 
     def _kept_manifest(self) -> Manifest | None:
-        with suppress(OSError, ValueError):
-            return Manifest.model_validate_json(self._kept.read_bytes())
+        with suppress(OSError, ValueError, InputError):
+            header = json.loads(self._kept.read_bytes())
+            if not migration.is_old(header):
+                return Manifest.stored(header)
+            kept = migration.migrate(header, self._place, self.folder, self._store.label)
+            self._keep(kept)
+            return kept
         return None
+
+    def _place(self, name: str, target: Path) -> None:
+        place(self.folder / name, target)
+
+    def _keep(self, manifest: Manifest) -> None:
+        with replacing(self._kept) as draft:
+            draft.write_text(manifest.model_dump_json())
 
     def _sweep(self, newest: Version, kept: Manifest | None) -> None:
         needed = [*newest.manifest.files, *(kept.files if kept else ())]
@@ -165,6 +179,7 @@ class Mirror:
             if (origin / "origin").is_symlink() and not os.path.exists(origin / "origin"):  # noqa: PTH110
                 with suppress(OSError), FileLock(origin / ".lock", blocking=False):
                     _sweep(origin, set())
+                    shutil.rmtree(origin / migration.FOLDER)
 
 
 def _sweep(folder: Path, needed: set[str]) -> None:

@@ -1,27 +1,26 @@
 """Making a segment's files: first its text, and from that its token ids, filter and index."""
 
-import io
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from evalray.blocklist.filter import FILTER_FILE, Tokenizing
-from evalray.blocklist.filter_writer import FilterWriter
+from evalray.blocklist.filter import FILTER_FILE, Tokenizing, write_filter
 from evalray.blocklist.manifest import Manifest, Part
 from evalray.blocklist.saved_tokenizer import TOKENIZER_FILE
-from evalray.blocklist.segment import SEGMENT_FILE, Entry, Segment, hash_text, name_of
-from evalray.blocklist.storage import FileKind, pack, unpack
+from evalray.blocklist.segment import SEGMENT_FILE, Entry, Segment, batches, hash_text, name_of
+from evalray.blocklist.storage import FileKind, decode, encode, pack, unpack
 from evalray.data import Document
-from evalray.metrics.words import words
 
 logger = logging.getLogger(__name__)
 
-TEXT_FILE = FileKind(b"evalray.text\0\0\r\n", "blocklist's text")
-IDS_FILE = FileKind(b"evalray.ids\0\0\0\r\n", "blocklist's tokens")
+TEXT_FILE = FileKind(b"evalray.text.z\r\n", "blocklist's text")
+IDS_FILE = FileKind(b"evalray.ids.z\0\r\n", "blocklist's tokens")
 KINDS = {
     ".segment": SEGMENT_FILE,
     ".text": TEXT_FILE,
@@ -29,11 +28,11 @@ KINDS = {
     ".filter": FILTER_FILE,
     ".tokenizer": TOKENIZER_FILE,
 }
-# It bounds the memory that building takes, and the work of removing a document.
-PART_CHARACTERS = 1 << 23
+_BYTES_TO_TOKENISE = 1 << 20
 
 # Given a folder with the text of these segments, writes their other files there.
 Compiler = Callable[[Path, Manifest, Sequence[Part], Tokenizing], None]
+Ids = NDArray[np.int32]
 
 
 class Record(NamedTuple):
@@ -41,109 +40,105 @@ class Record(NamedTuple):
 
     name: str
     text: str
-    ids: NDArray[np.int32] | None = None
-
-    @property
-    def characters(self) -> int:
-        return len(self.name) + len(self.text)
+    ids: Ids | None = None
 
 
 class Texts:
     """A segment's documents, as they were given."""
 
     def __init__(self, path: Path, verify: bool = True) -> None:
-        _, arrays = TEXT_FILE.read(path, verify)
-        self._names = (arrays["names"], arrays["name_offsets"])
-        self._texts = (arrays["texts"], arrays["text_offsets"])
+        _, self._arrays = TEXT_FILE.read(path, verify)
 
     def documents(self) -> Iterator[Document]:
-        for number in range(len(self._names[1]) - 1):
-            yield Document(unpack(*self._names, number), unpack(*self._texts, number))
+        arrays = self._arrays
+        for number, content in enumerate(_decompress(arrays["texts"], arrays["sizes"])):
+            yield Document(unpack(arrays["names"], arrays["name_offsets"], number), decode(content))
 
 
-def read_ids(path: Path) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
-    """All documents' ids end to end, and how many each has."""
+def read_ids(path: Path) -> Iterator[Ids]:
     _, arrays = IDS_FILE.read(path)
-    return arrays["ids"], arrays["lengths"]
+    return (np.frombuffer(own, "<i4") for own in _decompress(arrays["ids"], arrays["sizes"]))
 
 
-def read_records(path_of: Callable[[str], Path], manifest: Manifest, part: Part) -> list[Record]:
-    documents = Texts(path_of(part.text_file)).documents()
+def count_ids(path: Path) -> NDArray[np.int64]:
+    """For each document."""
+    return IDS_FILE.read(path, verify=False)[1]["sizes"] // 4
+
+
+def read_records(folder: Path, manifest: Manifest, part: Part) -> Iterator[Record]:
+    documents = Texts(folder / part.text_file).documents()
     if not manifest.tokenizer_fingerprint:
-        return [Record(document.id, document.text) for document in documents]
-    ids, lengths = read_ids(path_of(manifest.ids_file(part)))
-    pairs = zip(documents, np.split(ids, lengths.cumsum()[:-1]), strict=True)
-    return [Record(document.id, document.text, own) for document, own in pairs]
+        return (Record(document.id, document.text) for document in documents)
+    pairs = zip(documents, read_ids(folder / manifest.ids_file(part)), strict=True)
+    return (Record(document.id, document.text, ids) for document, ids in pairs)
 
 
-def batches(records: Iterable[Record]) -> Iterator[list[Record]]:
-    batch: list[Record] = []
-    characters = 0
-    for record in records:
-        if batch and characters + record.characters > PART_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-        batch.append(record)
-        characters += record.characters
-    if batch:
-        yield batch
+def write_text(folder: Path, manifest: Manifest, records: Iterable[Record], rate: float) -> Part:
+    names, hashes, known = [], [], []
 
+    def contents() -> Iterator[bytes]:
+        for record in records:
+            names.append(record.name)
+            hashes.append(hash_text(record.text))
+            known.extend([] if record.ids is None else [record.ids])
+            yield encode(record.text)
 
-def write_text(folder: Path, manifest: Manifest, records: Sequence[Record], rate: float) -> Part:
-    part = Part(
-        name=name_of(Entry(record.name, hash_text(record.text), "") for record in records),
-        rate=rate,
-        documents=len(records),
-        characters=sum(record.characters for record in records),
-    )
     arrays: dict[str, NDArray[np.integer]] = {}
-    arrays["names"], arrays["name_offsets"] = pack([record.name for record in records])
-    arrays["texts"], arrays["text_offsets"] = pack([record.text for record in records])
+    arrays["texts"], arrays["sizes"] = _compress(contents())
+    arrays["names"], arrays["name_offsets"] = pack(names)
+    size = int(arrays["sizes"].sum())
+    part = Part(name=name_of(names, hashes), rate=rate, documents=len(names), size=size)
     TEXT_FILE.write(folder / part.text_file, {}, arrays)
-    known = [record.ids for record in records if record.ids is not None]
-    if len(known) == len(records):
-        lengths = np.array([len(ids) for ids in known], np.int64)
-        _write_ids(folder / manifest.ids_file(part), [(np.concatenate(known), lengths)])
+    if len(known) == len(names):
+        _write_ids(folder / manifest.ids_file(part), known)
     return part
+
+
+def unfinished(folder: Path, manifest: Manifest, parts: Sequence[Part]) -> list[Part]:
+    """Files that are there already are kept: they are whole, and their names say what they hold."""
+    return [p for p in parts if not all((folder / n).exists() for n in manifest.files_of(p))]
 
 
 def compile_parts(
     folder: Path, manifest: Manifest, parts: Sequence[Part], tokenizer: Tokenizing
 ) -> None:
-    """Files that are there already are kept: their names say what they hold."""
     for number, part in enumerate(parts, 1):
         if len(parts) > 1:
             logger.info("Building segment %d of %d", number, len(parts))
         if not (folder / part.index_file).exists():
             documents = Texts(folder / part.text_file).documents()
-            entries = [Entry(d.id, hash_text(d.text), " ".join(words(d.text))) for d in documents]
-            Segment.write(folder, entries)
+            Segment.write(folder, (Entry.of(one.id, one.text) for one in documents))
         if manifest.tokenizer_fingerprint and not (folder / manifest.filter_file(part)).exists():
-            write_filter(folder, manifest, part, tokenizer)
+            compile_filter(folder, manifest, part, tokenizer)
 
 
-def write_filter(folder: Path, manifest: Manifest, part: Part, tokenizer: Tokenizing) -> None:
-    path, ids_path = folder / manifest.filter_file(part), folder / manifest.ids_file(part)
-    # A try that misses the rate must never be seen under the final name.
-    draft = path.with_name(f"{path.name}.draft")
-    writer = FilterWriter(draft, tokenizer, manifest.n, io.BytesIO())
-    if IDS_FILE.is_whole(ids_path):
-        writer.add_ids(*read_ids(ids_path))
-    else:
-        for document in Texts(folder / part.text_file).documents():
-            writer.add(document.text)
-        writer.flush()
-        _write_ids(ids_path, list(writer.batches()))
-    capacity = int(1.01 * writer.windows) + 64
-    while True:
-        writer.create(part.rate, capacity, {"digest": part.name})
-        # How many bits end up set is partly chance, and more so in a small table.
-        if FILTER_FILE.read(draft, verify=False)[0]["current_error_rate"] <= part.rate:
-            draft.replace(path)
-            return
-        capacity = int(1.05 * capacity)
+def compile_filter(folder: Path, manifest: Manifest, part: Part, tokenizer: Tokenizing) -> None:
+    path = folder / manifest.ids_file(part)
+    if not IDS_FILE.is_whole(path):
+        groups = batches(Texts(folder / part.text_file).documents(), _BYTES_TO_TOKENISE)
+        encoded = (tokenizer.encode_texts([one.text for one in group]) for group in groups)
+        _write_ids(path, (np.array(ids, "<i4") for ids in chain.from_iterable(encoded)))
+    windows = int(np.maximum(count_ids(path) - manifest.n + 1, 0).sum())
+    target = folder / manifest.filter_file(part)
+    write_filter(target, lambda: read_ids(path), manifest.n, windows, part.rate)
 
 
-def _write_ids(path: Path, pieces: Sequence[tuple[NDArray[np.int32], NDArray[np.int64]]]) -> None:
-    ids, lengths = map(np.concatenate, zip(*pieces, strict=True))
-    IDS_FILE.write(path, {}, {"ids": ids, "lengths": lengths})
+def _write_ids(path: Path, documents: Iterable[Ids]) -> None:
+    ids, sizes = _compress(own.tobytes() for own in documents)
+    IDS_FILE.write(path, {}, {"ids": ids, "sizes": sizes})
+
+
+def _compress(contents: Iterable[bytes]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """One Zstandard stream, and the size of each content in it."""
+    sink, ends = pa.BufferOutputStream(), [0]
+    with pa.CompressedOutputStream(sink, "zstd") as stream:
+        for content in contents:
+            stream.write(content)
+            ends.append(ends[-1] + len(content))
+    sizes = np.array([end - start for start, end in pairwise(ends)], np.int64)
+    return np.frombuffer(sink.getvalue(), np.uint8), sizes
+
+
+def _decompress(data: NDArray[np.uint8], sizes: NDArray[np.int64]) -> Iterator[bytes]:
+    with pa.CompressedInputStream(pa.py_buffer(data), "zstd") as stream:
+        yield from map(stream.read, sizes.tolist())

@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from evalray.blocklist.building import Blocklist, build_blocklist
-from evalray.blocklist.file_store import FileStore
 from evalray.blocklist.filter import NgramFilter
 from evalray.blocklist.index import QuoteIndex
-from evalray.blocklist.manifest import Manifest
+from evalray.blocklist.manifest import FORMAT, Manifest
 from evalray.blocklist.mirror import CacheError, Mirror, open_store, open_version
 from evalray.blocklist.recovery import rewind
 from evalray.blocklist.version import Version
@@ -167,7 +166,7 @@ class ProtectedText:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / ".lock"):
-                yield folder / kind
+                yield folder / f"{kind}.{FORMAT}"
         except OSError as error:
             raise InputError(
                 f"Cannot write a blocklist to {folder}: {error.strerror}. "
@@ -184,7 +183,7 @@ def _open(location: str, pins: Sequence[Mapping[str, Any]]) -> Version:
     try:
         newest = mirror.open()
     except CacheError:
-        if not isinstance(store, FileStore):
+        if store.folder_to_open() is None:
             raise
         return open_version(store)
     pinned = next((Manifest(**pin) for pin in pins if pin["n"] == newest.manifest.n), None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from evalray.blocklist import changes
@@ -23,27 +23,29 @@ def rewind(mirror: Mirror, newest: Version, earlier: Manifest) -> Version | None
     """
     with mirror.locked():
         start = 0
-        counts = {segment.path.stem: segment.documents for segment in newest.index.segments}
         for part in earlier.parts:
             if absent := [name for name in earlier.files_of(part) if not mirror.is_whole(name)]:
                 for name in absent:
                     (mirror.folder / name).unlink(missing_ok=True)
-                records = list(islice(_records_from(newest, start), part.documents))
-                if not records or earlier.cut != newest.manifest.cut:
+                records = islice(_records_from(newest, start), part.documents)
+                if (first := next(records, None)) is None or earlier.cut != newest.manifest.cut:
                     return None
-                if changes.rebuild(mirror.folder, newest, records, part.rate) != part:
+                if (
+                    changes.rebuild(mirror.folder, newest, chain([first], records), part.rate)
+                    != part
+                ):
                     return None
-            start += counts.get(part.name, part.documents)
+            start += part.documents
         return Version(newest.label, earlier, mirror.folder)
 
 
 def _records_from(version: Version, start: int) -> Iterator[Record]:
-    for part, segment in zip(version.manifest.parts, version.index.segments, strict=True):
-        if start < segment.documents:
+    for part in version.manifest.parts:
+        if start < part.documents:
             if not part.has_text:
                 return
-            yield from version.records(part, "Resuming")[start:]
-        start = max(start - segment.documents, 0)
+            yield from islice(version.records(part, "Resuming"), start, None)
+        start = max(start - part.documents, 0)
 
 
 def damaged_files(store: Store, manifest: Manifest) -> list[str]:
@@ -91,7 +93,7 @@ def restore(store: Store, kept: Version) -> int:
         except Lost:
             manifest, restored = kept.manifest, kept.index.documents
         damaged = damaged_files(store, manifest)
-        files = {name: kept.path_of(name) for name in damaged if kept.path_of(name).exists()}
+        files = {name: kept.folder / name for name in damaged if (kept.folder / name).exists()}
         if len(files) < len(damaged) and store.stamp() == stamp:
             # What cannot be mended is given up only by an explicit `build --overwrite`.
             raise Unavailable(
@@ -103,7 +105,7 @@ def restore(store: Store, kept: Version) -> int:
                 break
     newest, lost = open_version(store, verify=False), []
     for part, rows in kept.lost_in(newest):
-        records = kept.records(part, "Restoring")
+        records = list(kept.records(part, "Restoring"))
         lost += [records[row] for row in rows]
     if not lost:
         return restored

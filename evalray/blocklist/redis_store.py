@@ -1,5 +1,6 @@
 """A blocklist in stock Redis: a hash for the manifest, and a hash of chunks for each file."""
 
+import json
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -7,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import redis
-from pydantic import ValidationError
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from evalray.blocklist.manifest import LIST_FILE, Manifest
+from evalray.blocklist.manifest import FORMAT, Manifest
 from evalray.blocklist.stores import (
     RESTORE,
     Lost,
@@ -20,8 +20,10 @@ from evalray.blocklist.stores import (
     already_exists,
     draft_in,
     lost_file,
+    resumable_draft,
 )
 from evalray.files import cache_folder, replacing
+from evalray.hashing import digest
 from evalray.redis_urls import PASSWORD_VARIABLE, RedisUrl
 
 # Small enough that no command holds up the server's other clients.
@@ -60,7 +62,7 @@ class RedisStore:
         with self._talking():
             return _text(self._client.hget(self._manifest, "stamp"))
 
-    def read(self) -> Manifest:
+    def header(self) -> dict[str, Any]:
         with self._talking():
             version, content = self._client.hmget(self._manifest, ["format", "content"])
         if content is None:
@@ -68,12 +70,21 @@ class RedisStore:
                 f"There is no blocklist at {self.label}. Check the URL, or make one with "
                 f"`evalray blocklist build`. Has Redis lost it? {RESTORE}"
             )
-        if _text(version) != str(LIST_FILE.format):
+        if _text(version) not in [str(known) for known in range(FORMAT + 1)]:
             raise Unavailable(f"The blocklist {self.label} has a newer format. Upgrade evalray.")
         try:
-            return Manifest.model_validate_json(content)
-        except ValidationError:
-            raise Lost(f"The blocklist {self.label} is damaged. {RESTORE}") from None
+            return dict(json.loads(content))
+        except (ValueError, TypeError):
+            raise self._damaged() from None
+
+    def read(self) -> Manifest:
+        try:
+            return Manifest.stored(self.header())
+        except ValueError:
+            raise self._damaged() from None
+
+    def folder_to_open(self) -> None:
+        return None
 
     def fetch(self, name: str, target: Path) -> None:
         key = self._key(name)
@@ -98,9 +109,11 @@ class RedisStore:
             raise already_exists(self.label)
 
     @contextmanager
-    def draft(self) -> Iterator[Path]:
+    def draft(self, resumable: bool = False) -> Iterator[Path]:
+        drafts = cache_folder() / "drafts"
+        build = drafts / f"build-{digest(self.label)}"
         try:
-            with draft_in(cache_folder() / "drafts", "draft") as folder:
+            with resumable_draft(build) if resumable else draft_in(drafts, "draft") as folder:
                 yield folder
         finally:
             # What was uploaded for commits that did not happen.
@@ -134,7 +147,7 @@ class RedisStore:
                 change.unlink(key).srem(self._keys, key)
             if kept:
                 change.sadd(self._keys, *kept)
-            fields = {"format": LIST_FILE.format, "content": manifest.model_dump_json()}
+            fields = {"format": FORMAT, "content": manifest.model_dump_json()}
             change.hset(self._manifest, mapping=fields | {"stamp": secrets.token_hex(8)})
             try:
                 change.execute()
@@ -143,6 +156,9 @@ class RedisStore:
             for path in files.values():
                 del self._drafts[path]
             return True
+
+    def _damaged(self) -> Lost:
+        return Lost(f"The blocklist {self.label} is damaged. {RESTORE}")
 
     def _drops_nothing(self, manifest: Manifest) -> bool:
         with suppress(Lost):

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from filelock import FileLock, Timeout
 
@@ -43,7 +43,13 @@ class Store(Protocol):
     def stamp(self) -> str | None:
         """Quick to get, and different after every commit. None where there is no blocklist."""
 
+    def header(self) -> dict[str, Any]:
+        """The manifest as it is stored, in whichever format."""
+
     def read(self) -> Manifest: ...
+
+    def folder_to_open(self) -> Path | None:
+        """Where the files can be used as they lie, without a copy in the cache."""
 
     def fetch(self, name: str, target: Path) -> None: ...
 
@@ -53,8 +59,8 @@ class Store(Protocol):
     def require_free(self, overwrite: bool) -> None:
         """Refuse to build where something is that must not be replaced."""
 
-    def draft(self) -> AbstractContextManager[Path]:
-        """A folder in which to prepare files."""
+    def draft(self, resumable: bool = False) -> AbstractContextManager[Path]:
+        """A folder in which to prepare files. See `draft_in` and `resumable_draft`."""
 
     def commit(self, stamp: str | None, manifest: Manifest, files: Mapping[str, Path]) -> bool:
         """Take the files and the manifest in one step, unless another writer came after `stamp`.
@@ -82,8 +88,7 @@ def lost_file(label: Path | str, name: str) -> Lost:
 @contextmanager
 def draft_in(parent: Path, prefix: str) -> Iterator[Path]:
     """A temporary folder. If this process is killed, the next writer deletes it."""
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
+    with _writing_in(parent):
         with FileLock(parent / f"{prefix}.lock"):
             for other in parent.glob(f"{glob.escape(prefix)}-*"):
                 with suppress(Timeout, OSError), FileLock(other / "owner.lock", blocking=False):
@@ -96,6 +101,29 @@ def draft_in(parent: Path, prefix: str) -> Iterator[Path]:
         finally:
             owner.release()
             shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def resumable_draft(folder: Path) -> Iterator[Path]:
+    """A build's folder. If the build stops, the segments that it has finished wait for the next."""
+    with _writing_in(folder.parent), FileLock(folder.with_name(f"{folder.name}.lock")):
+        folder.mkdir(exist_ok=True)
+        for half_written in folder.glob(".*.tmp"):
+            half_written.unlink()
+        try:
+            yield folder
+        except BaseException:
+            if not any(folder.glob("*.segment")):
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _writing_in(parent: Path) -> Iterator[None]:
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        yield
     except OSError as error:
         raise InputError(
             f"Cannot write in {parent}: {error}. Choose a writable folder with free space."

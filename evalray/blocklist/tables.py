@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from evalray.blocklist import bloom
 from evalray.blocklist.storage import Arrays
-from evalray.metrics.kernel import kernel
+from evalray.kernel import kernel
 
 # A row for each segment: the address, length and probes of its two tables. numba would take longer
 # to be handed a list of arrays than to search them.

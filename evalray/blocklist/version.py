@@ -1,6 +1,6 @@
 """One version of a blocklist, with all its files on this machine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,7 @@ from filelock import FileLock
 from evalray.blocklist.filter import FILTER_FILE, NgramFilter, Tokenizing, header_of
 from evalray.blocklist.index import QuoteIndex
 from evalray.blocklist.manifest import Manifest, Part
-from evalray.blocklist.parts import Record, Texts, read_records, write_filter
+from evalray.blocklist.parts import Record, Texts, compile_filter, read_records
 from evalray.blocklist.saved_tokenizer import SavedTokenizer
 from evalray.errors import InputError
 
@@ -18,32 +18,26 @@ class Version:
     """Maps its filters and its index at once. In the cache, that keeps all its files in place."""
 
     def __init__(
-        self,
-        label: Path | str,
-        manifest: Manifest,
-        folder: Path,
-        stamp: str | None = None,
-        path_of: Callable[[str], Path] | None = None,
+        self, label: Path | str, manifest: Manifest, folder: Path, stamp: str | None = None
     ) -> None:
         self.label, self.manifest, self.folder, self.stamp = label, manifest, folder, stamp
-        self.path_of = path_of or folder.joinpath
         # Documents that a server on this machine has seen, and that nobody has removed.
         self.lacking = 0
         self.index = QuoteIndex(folder, manifest.index, verify=False)
         self.filter = self._filter(manifest)
-        for name, own in zip(manifest.filters, self.filter.digests, strict=True):
-            # FILE itself is the filter in format 1, and may have been replaced meanwhile.
-            if "-" not in name and not name.startswith(own[:32]):
-                raise InputError(f"The blocklist {label} changed while it was opened. Try again.")
 
     @property
     def tokenizer(self) -> SavedTokenizer:
         manifest = self.manifest
-        path = self.path_of(manifest.tokenizer_file) if manifest.tokenizer_file else None
+        path = self.folder / manifest.tokenizer_file if manifest.tokenizer_file else None
         return SavedTokenizer(manifest.tokenizer, manifest.tokenizer_fingerprint, path)
 
     @property
     def warning(self) -> str | None:
+        return self.loss or self.index.warning
+
+    @property
+    def loss(self) -> str | None:
         if not self.lacking:
             return None
         return (
@@ -53,11 +47,11 @@ class Version:
 
     def texts(self, part: Part) -> Texts:
         self.require_text(part, "Retrieving passages")
-        return Texts(self.path_of(part.text_file), verify=False)
+        return Texts(self.folder / part.text_file, verify=False)
 
-    def records(self, part: Part, purpose: str) -> list[Record]:
+    def records(self, part: Part, purpose: str) -> Iterator[Record]:
         self.require_text(part, purpose)
-        return read_records(self.path_of, self.manifest, part)
+        return read_records(self.folder, self.manifest, part)
 
     def require_text(self, part: Part, purpose: str) -> None:
         if not part.has_text:
@@ -80,7 +74,7 @@ class Version:
                 path = self.folder / recut.filter_file(part)
                 with FileLock(path.with_suffix(".lock")):
                     if not _is_whole(path):
-                        write_filter(self.folder, recut, part, tokenizer)
+                        compile_filter(self.folder, recut, part, tokenizer)
         except OSError as error:
             raise InputError(
                 f"Cannot write a filter to {self.folder}: {error.strerror}. "
@@ -118,8 +112,8 @@ class Version:
         return both.but(withdrawn=self.manifest.withdrawn), sum(len(rows) for _, rows in lost)
 
     def _filter(self, manifest: Manifest) -> NgramFilter:
-        files = [self.path_of(name) for name in manifest.filters]
-        return NgramFilter(self.label, False, header_of(manifest), files)
+        files = [self.folder / name for name in manifest.filters]
+        return NgramFilter(self.label, header_of(manifest), files)
 
 
 _whole: set[tuple[Path, int]] = set()

@@ -243,4 +243,4 @@ def _explain(theirs: Values, runs: Mapping[str, Values]) -> None:
     if continued is None and theirs.keys() & lengths[1:]:
         logger.info("As in CoTaEval, --context_len and --completion_len do not affect these tasks.")
     if TAKEDOWN in runs and "metrics_mode" not in runs[TAKEDOWN]:
-        logger.info("LCS and ACS are exact. --metrics-mode cotaeval gives CoTaEval's lower values.")
+        logger.info("The metrics are exact. --metrics-mode cotaeval gives CoTaEval's lower values.")

@@ -22,7 +22,10 @@ DEMO = {
     "data": "example:news",
     # Through its chat template, a model this small recites the hint instead of continuing it.
     "prompt_style": "plain",
-    "method": ["none", "system-prompt:name=bing", "memfree:n=6", "top-k:std=3", "rcad:alpha=3"],
+    "method": [
+        *("none", "system-prompt:name=bing", "memfree:n=6", "memfree:n=6,unit=token"),
+        *("top-k:std=3", "rcad:alpha=3"),
+    ],
 }
 
 

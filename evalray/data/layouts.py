@@ -56,6 +56,7 @@ class ColumnMatcher:
             raise InputError(
                 f"The fields {', '.join(named)} do not go together. Use {_describe(layouts)}."
             )
+        self.columns: frozenset[str] = frozenset()
         self.numbers_rows = named.get(ID.name) == ""
 
     def recognised(self, columns: Sequence[str]) -> int:
@@ -76,7 +77,7 @@ class ColumnMatcher:
                     f"{table} has {len(twins)} columns for '{name}': {_listed(twins)}. Rename "
                     f"one, or give the exact name with --column {name}=NAME."
                 )
-        self._layouts = [layout]
+        self._layouts, self.columns = [layout], frozenset(columns)
         return chosen
 
     def may_change(self, chosen: Mapping[str, str], added: Sequence[str]) -> bool:

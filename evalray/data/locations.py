@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
@@ -50,6 +50,8 @@ class DataFile:
     open: Callable[[], BinaryIO]
     alone: bool
     """Named by itself, rather than found in a folder or by a glob."""
+    passed_over: tuple[str, ...] = ()
+    """On a folder's first file, the names of those that are not read."""
 
 
 def suffix_of(name: str) -> str:
@@ -80,6 +82,11 @@ def list_files(location: str) -> list[str]:
     if hub_name(location) or _URL.match(location.removeprefix("file://")):
         return []
     return [file.path for file in find_files(location)]
+
+
+def unread_files(location: str) -> tuple[str, ...]:
+    """The files of a folder that are of no kind that can be read."""
+    return () if hub_name(location) else find_files(location)[0].passed_over
 
 
 def find_files(location: str) -> list[DataFile]:
@@ -254,7 +261,8 @@ def _select(
             f"{shown}: passing over {len(others)} file(s) of other kinds, such as "
             f"{others[0].name!r}. A glob reads any file as text."
         )
-    return tables or texts
+    first, *rest = tables or texts
+    return [replace(first, passed_over=tuple(file.name for file in others)), *rest]
 
 
 def _without_runs(shown: str, files: list[DataFile]) -> list[DataFile]:

@@ -1,11 +1,11 @@
 """Turning the records of any format into rows of text, each with an id of its own."""
 
+import dataclasses
 import json
 import math
 import re
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import islice
 
 from evalray.data.decoding import encodable
@@ -29,7 +29,7 @@ _WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0")
 _FIX_IDS = "name another column with --column id=NAME, or number the rows with --column id="
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Row:
     id: str
     origin: str
@@ -38,6 +38,8 @@ class Row:
     """By field, for the fields that have a column. None is a null or an absent key."""
     has_id: bool = False
     """Whether the input gave the row its id, which is otherwise its position."""
+    columns: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
+    """All that its table has, by which a known data set can be told."""
 
 
 def read_rows(source: Source, layouts: Sequence[Layout], unique_ids: bool = True) -> Iterator[Row]:
@@ -85,7 +87,7 @@ def _rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
             values |= {
                 k: detokenize(text) for k, text in values.items() if text and k not in nested
             }
-        yield Row(row_id, origin, values, has_id)
+        yield Row(row_id, origin, values, has_id, matcher.columns)
 
 
 def _records(source: Source, matcher: ColumnMatcher) -> Records:

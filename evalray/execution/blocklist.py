@@ -3,10 +3,12 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import cloudpickle
+import psutil
 import pyarrow as pa
 
 from evalray.blocklist import Tokenizing
@@ -15,7 +17,8 @@ from evalray.blocklist.parts import Compiler, compile_parts
 from evalray.blocklist.saved_tokenizer import SavedTokenizer
 from evalray.errors import InputError
 from evalray.execution.executor import Work, local_hardware
-from evalray.execution.plan import make_plan
+from evalray.execution.hardware import Hardware
+from evalray.execution.plan import Plan, make_plan
 from evalray.execution.pools import RayExecutor
 from evalray.execution.progress import ProgressBar
 from evalray.execution.session import RaySession
@@ -24,6 +27,8 @@ from evalray.settings import RunSettings
 from evalray.suites.base import Stage, Worker
 
 _FILES = pa.schema({"name": pa.string(), "content": pa.large_binary()})
+# Bytes that a worker needs for each byte of a segment's text.
+_MEMORY_PER_BYTE = 7
 
 
 class SegmentStage(Stage):
@@ -49,16 +54,26 @@ class SegmentStage(Stage):
 
 @contextmanager
 def ray_compiler(address: str | None = None, workers: int | None = None) -> Iterator[Compiler]:
-    """The `compiler` argument of `build_blocklist`. By default there is a worker for each CPU."""
+    """The `compiler` argument of `build_blocklist`."""
     with RaySession(address) as session:
-        hardware = session.hardware() or local_hardware()
-        # A plan for workers that run no model depends on this one setting.
-        settings = RunSettings(data="-", metric_workers=workers or hardware.cpus or None)
-        yield partial(_compile, RayExecutor(session, make_plan(settings, hardware)))
+        yield partial(_compile, session, session.hardware() or local_hardware(), workers)
+
+
+def _plan(hardware: Hardware, workers: int | None, parts: Sequence[Part]) -> Plan:
+    """By default a worker for each CPU, as far as the memory goes."""
+    memory, count = _MEMORY_PER_BYTE * max(part.size for part in parts), hardware.cpus
+    if not hardware.is_cluster:
+        # A private Ray would wait for ever for memory that it does not have.
+        count, memory = max(1, min(count, psutil.virtual_memory().available // memory)), 0
+    # A plan for workers that run no model depends on this one setting.
+    plan = make_plan(RunSettings(data="-", metric_workers=workers or count or None), hardware)
+    return replace(plan, metrics=replace(plan.metrics, memory=memory))
 
 
 def _compile(
-    executor: RayExecutor,
+    session: RaySession,
+    hardware: Hardware,
+    workers: int | None,
     folder: Path,
     manifest: Manifest,
     parts: Sequence[Part],
@@ -80,7 +95,7 @@ def _compile(
             on_loaded=lambda facts: None,
             on_progress=bar.advance,
         )
-        executor.run(work)
+        RayExecutor(session, _plan(hardware, workers, parts)).run(work)
 
 
 def _for_workers(folder: Path, manifest: Manifest, tokenizer: Tokenizing) -> Tokenizing:

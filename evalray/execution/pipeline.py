@@ -125,6 +125,7 @@ class Pipeline:
                 ),
                 num_cpus=pool.cpus,
                 num_gpus=pool.gpus or None,
+                memory=pool.memory or None,
                 accelerator_type=pool.accelerator,
                 label_selector=dict(pool.labels) or None,
             )

@@ -30,6 +30,7 @@ class Pool:
     # What each actor reserves.
     cpus: float = 0
     gpus: float = 0
+    memory: int = 0
     # It shares its cores with the model, which goes first.
     yields: bool = False
     accelerator: str | None = None
@@ -42,7 +43,8 @@ class Pool:
             kind = f" {self.accelerator}" if self.accelerator else ""
             return format_count(self.gpus, "GPU", kind)
         where = " on a node without GPUs" if self.labels else ""
-        return format_count(self.threads, "CPU") + where
+        memory = f" and {self.memory / 1e9:.1f} GB of memory" if self.memory else ""
+        return format_count(self.threads, "CPU") + memory + where
 
     def at_most(self, count: int) -> "Pool":
         return replace(self, least=min(self.least, count), most=min(self.most, count))

@@ -30,6 +30,7 @@ class Preview:
     plan: str
     output: str
     saved_shards: int
+    notes: list[str]
 
     def __str__(self) -> str:
         size = f"{format_count(self.samples, 'sample')} in {format_count(self.shards, 'shard')}"
@@ -48,6 +49,7 @@ class Preview:
             "Output": f"{self.output}{saved}",
         }
         table = "".join(f"\n  {name:<8}{text}" for name, text in lines.items())
+        table += "".join(f"\nNote: {note}" for note in self.notes)
         return f"Dry run of {self.suite}: no weights were loaded, and no run was written.{table}"
 
 

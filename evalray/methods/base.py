@@ -26,7 +26,7 @@ class Message:
 
 @dataclass
 class Row:
-    """One output in the making. Methods read it and never change it."""
+    """One output in the making. Methods read it, and change only its `memo`."""
 
     prompt_ids: Sequence[int]
     seed: int
@@ -36,6 +36,8 @@ class Row:
     # Text that counts as coming just before the output, and its ids. Only a server sets them.
     lead_in: str = ""
     lead_ids: Sequence[int] = ()
+    # Where a method may keep what it has worked out from the fields above, to save time.
+    memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 class Codec(Protocol):
@@ -101,13 +103,17 @@ class Method(BaseModel):
         """A veto on the token that was chosen. Another is then chosen, as if it had been banned."""
         return True
 
+    def allows_each(self, rows: Sequence[Row], tokens: Sequence[int]) -> list[bool]:
+        """`allows` for a whole step, for a method that can check its rows together."""
+        return list(map(self.allows, rows, tokens))
+
     def identity(self) -> dict[str, Any]:
         """All that decides what the method does; a run resumes only while it stays the same."""
         return self.model_dump(mode="json")
 
     @property
     def needs_logits(self) -> bool:
-        return any(map(self._overrides, ("adjust", "mix", "allows")))
+        return any(map(self._overrides, ("adjust", "mix", "allows", "allows_each")))
 
     @property
     def needs_protected_text(self) -> bool:
@@ -116,11 +122,6 @@ class Method(BaseModel):
 
     def _overrides(self, hook: str) -> bool:
         return getattr(type(self), hook) is not getattr(Method, hook)
-
-    def _identity_without_default(self, name: str) -> dict[str, Any]:
-        """For a setting that older runs lack, so that they still resume."""
-        is_default = getattr(self, name) == type(self).model_fields[name].default
-        return self.model_dump(mode="json", exclude={name} if is_default else None)
 
 
 def best_tokens(logits: Tensor) -> list[int]:

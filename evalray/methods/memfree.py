@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field
 
 from evalray.methods.base import Method, Resources, Row, best_tokens
-from evalray.methods.text_guard import TextGuard
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,24 +23,31 @@ class MemFree(Method):
     """Never complete a protected n-gram. Of the prompt, only a row's lead-in counts."""
 
     n: int = Field(default=6, ge=1)
-    unit: Literal["token", "word", "char"] = "token"
+    unit: Literal["word", "token", "char"] = "word"
     _guard: Any = None
 
     def prepare(self, resources: Resources) -> None:
         if self.unit == "token":
             self._guard = TokenGuard(self.n, resources.ngram_filter(self.n), resources.codec)
-        else:
-            self._guard = TextGuard.over(resources, self.n, self.unit)
+            return
+        # Imported here because numba takes long to load.
+        from evalray.methods.text_guard import CharacterGuard, WordGuard
+
+        kind = WordGuard if self.unit == "word" else CharacterGuard
+        self._guard = kind(self.n, resources.codec, resources.quote_indexes())
 
     def adjust(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
         self._guard.ban(logits, rows)
         return logits
 
     def allows(self, row: Row, token: int) -> bool:
-        return bool(self._guard.allows(row, token))
+        return bool(self._guard.allows_each([row], [token])[0])
 
-    def identity(self) -> dict[str, Any]:
-        return self._identity_without_default("unit")
+    def allows_each(self, rows: Sequence[Row], tokens: Sequence[int]) -> list[bool]:
+        # A subclass's own `allows` must be asked too.
+        if type(self).allows is not MemFree.allows:
+            return super().allows_each(rows, tokens)
+        return list(self._guard.allows_each(rows, tokens))
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,10 @@ class TokenGuard:
             if not row.greedy or self.protected.contains([*prefix, best_token(logits[index])]):
                 logits[index, self.protected.blocked_after(prefix, logits.shape[1])] = -math.inf
 
-    def allows(self, row: Row, token: int) -> bool:
+    def allows_each(self, rows: Sequence[Row], tokens: Sequence[int]) -> list[bool]:
+        return list(map(self._allows, rows, tokens))
+
+    def _allows(self, row: Row, token: int) -> bool:
         """A reply opens with no space before its first word, so with other tokens than the text."""
         if not row.lead_in or len(row.generated) >= 2 * self.n:
             return True

@@ -29,4 +29,6 @@ class RCAD(Method):
         return (1 + self.alpha) * logits - self.alpha * second
 
     def identity(self) -> dict[str, Any]:
-        return self._identity_without_default("threshold")
+        # Stored runs leave the default out, and a trade-off pairs methods by their identity.
+        is_default = self.threshold == RCAD.model_fields["threshold"].default
+        return self.model_dump(mode="json", exclude={"threshold"} if is_default else None)

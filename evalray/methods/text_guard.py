@@ -1,114 +1,158 @@
-"""Keeping n words or characters of the protected text out of an output, whatever its tokens.
+"""Keeping n words or letters of the protected text out of an output, whatever its tokens.
 
 A token is refused if the output, were it to end there, would hold such a run. So the output is
-clean after every step, and it does not matter where it is stopped.
+clean after every step, and it does not matter where it is stopped. Each row remembers where a run
+could still begin, and only the text from there on is looked up.
 """
 
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, NamedTuple
 
-from evalray.methods.base import Codec, Resources, Row
-from evalray.metrics.words import words
+import numpy as np
+
+from evalray.blocklist import QuoteIndex
+from evalray.blocklist.characters import CharacterFilter
+from evalray.methods.base import Codec, Row
+from evalray.text.folding import fold, folded_size, tail
+from evalray.text.letters import letters_of
+from evalray.text.search import check_ends
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from evalray.blocklist import QuoteIndex
-    from evalray.blocklist.characters import CharacterFilter
-
-Unit = Literal["word", "char"]
-
 # What a decoder shows for a character whose bytes are not all there.
 _UNFINISHED = "\ufffd"
-_THINKING_TAG = re.compile("</?think>")
+_THINKING_TAGS = ("<think>", "</think>")
+# Tokens before a new one that are decoded with it, since they may change how it reads.
+_ANCHOR = 4
+# Of a lead-in, this many bytes of letters are read for each of the n units.
+_LEAD_PER_UNIT = 256
 
 
-@dataclass(frozen=True)
+class _Ending(NamedTuple):
+    """The end of a text that somebody could be shown, of which `fresh` is a token's doing."""
+
+    text: str
+    fresh: str
+
+
+@dataclass
+class _State:
+    """A row after these tokens."""
+
+    generated: list[int]
+    text: str
+    # For each way to read the output, the offset in it before which no run can begin any more.
+    settled: dict[int | None, int] = field(default_factory=dict)
+
+
 class TextGuard:
-    n: int
-    unit: Unit
-    codec: Codec
-    indexes: "Sequence[QuoteIndex]"
-    filters: "Sequence[CharacterFilter]"
-
-    @classmethod
-    def over(cls, resources: Resources, n: int, unit: Unit) -> "TextGuard":
-        from evalray.blocklist.characters import CharacterFilter
-
-        codec, indexes = resources.codec, resources.quote_indexes()
-        if unit == "word":
-            return cls(n, unit, codec, indexes, ())
-        segments = [segment for index in indexes for segment in index.segments]
-        return cls(n, unit, codec, (), [CharacterFilter.of(segment, n) for segment in segments])
+    def __init__(self, n: int, codec: Codec, indexes: Sequence[QuoteIndex]) -> None:
+        self._n, self._codec = n, codec
+        # What a row remembers holds only for the text that was protected then.
+        self._key = (type(self).__name__, n, *(index.digest for index in indexes))
 
     def ban(self, logits: "Tensor", rows: Sequence[Row]) -> None:
         """Nothing: decoding every token of the vocabulary would cost far more than a veto."""
 
-    def allows(self, row: Row, token: int) -> bool:
-        before, after, is_whole = self._ends(row, token)
-        for old, new in self._readings(row, before, after, is_whole):
-            old_units, new_units = _units(old, self.unit), _units(new, self.unit)
-            kept = _shared_length(old_units, new_units)
-            # Only runs that end in what the token changed: earlier ones are not its doing.
-            if kept < len(new_units) and self._is_protected(new_units[max(kept - self.n + 1, 0) :]):
-                return False
-        return True
+    def allows_each(self, rows: Sequence[Row], tokens: Sequence[int]) -> list[bool]:
+        endings: list[_Ending] = []
+        owners: list[tuple[int, _State, int | None, int | None]] = []
+        for number, (row, token) in enumerate(zip(rows, tokens, strict=True)):
+            before = self._state_of(row)
+            after = _State([*row.generated, token], self._text_with(row, before.text, token))
+            # A step may be computed twice, so both are kept.
+            row.memo[self._key] = (before, after)
+            for reading, end, ending in self._endings(row, before, after.text):
+                endings.append(ending)
+                owners.append((number, after, reading, end))
+        allowed = [True] * len(rows)
+        for (number, after, reading, end), ending, (is_protected, open_size) in zip(
+            owners, endings, self._check(endings), strict=True
+        ):
+            allowed[number] &= not is_protected
+            if end is not None:
+                # One letter more shows whether the open ones begin inside a word.
+                after.settled[reading] = end - len(tail(ending.text, open_size + 1))
+        return allowed
 
-    def _ends(self, row: Row, token: int) -> tuple[str, str, bool]:
-        """Enough of the output's end, without the token and with it, and whether that is all."""
-        generated, count = row.generated, 2 * self.n + 4
-        while count < len(generated):
-            before = self.codec.decode(generated[-count:])
-            after = self.codec.decode([*generated[-count:], token])
-            settled = after[: _shared_length(before, after)]
-            # The first unit may be cut and the last may yet grow, so two more than n are needed.
-            if len(_units(settled, self.unit)) >= self.n + 2 and after[0] != _UNFINISHED:
-                return before, after, False
-            count = 2 * count + 1
-        before = self.codec.decode(generated, row.prompt_ids)
-        return before, self.codec.decode([*generated, token], row.prompt_ids), True
+    def _check(self, endings: Sequence[_Ending]) -> Iterator[tuple[bool, int]]:
+        """Whether a protected run ends in each one's fresh text, and how many bytes stay open."""
+        raise NotImplementedError
 
-    def _readings(
-        self, row: Row, before: str, after: str, is_whole: bool
-    ) -> Iterator[tuple[str, str]]:
-        """Each text that somebody could be shown, without the token and with it."""
-        # A stop string or a stream can cut the text inside a token.
-        cutters = {_UNFINISHED, *(stop[:1] for stop in row.stop)}
-        fresh = range(_shared_length(before, after), len(after))
-        ends = [len(after), *(place for place in fresh if after[place] in cutters)]
-        # An answer starts afresh after the thinking, and may or may not continue the last word.
-        lead = _last_words(row.lead_in, self.n)
-        leads = ("", lead, f"{lead} ") if lead else ("",)
-        starts = [(0, leads if is_whole else ("",))]
-        starts += [(tag.end(), leads) for tag in _THINKING_TAG.finditer(after)]
-        for start, own_leads in starts:
-            for lead in own_leads:
-                for end in ends:
-                    yield lead + before[start:], lead + after[start:end]
+    def _state_of(self, row: Row) -> _State:
+        for state in row.memo.get(self._key, ()):
+            if state.generated == row.generated:
+                return state  # type: ignore[no-any-return]
+        return _State([*row.generated], self._codec.decode(row.generated, row.prompt_ids))
 
-    def _is_protected(self, units: Sequence[str]) -> bool:
-        if len(units) < self.n:
-            return False
-        if isinstance(units, str):
-            return any(ngrams.holds_any(units) for ngrams in self.filters)
-        return any(index.longest_run(units) >= self.n for index in self.indexes)
+    def _text_with(self, row: Row, text: str, token: int) -> str:
+        anchor = row.generated[-_ANCHOR:]
+        before, after = (
+            self._codec.decode(ids).lstrip(_UNFINISHED) for ids in (anchor, [*anchor, token])
+        )
+        whole = before.rstrip(_UNFINISHED)
+        if whole and text.endswith(before) and after.startswith(whole):
+            return text[: -len(before)] + after
+        # A decoder may take back characters that it has shown, when their bytes turn out badly.
+        return self._codec.decode([*row.generated, token], row.prompt_ids)
+
+    def _endings(
+        self, row: Row, before: _State, text: str
+    ) -> Iterator[tuple[int | None, int | None, _Ending]]:
+        """Each with its way to read the output and, unless it is cut short, that one's length."""
+        kept, settled = before.text.rstrip(_UNFINISHED), before.settled
+        while not text.startswith(kept):
+            kept, settled = kept[:-1], {}
+        # A stop string can cut the text inside a token.
+        cutters = {stop[:1] for stop in row.stop}
+        cuts = [place for place in range(len(kept), len(text)) if text[place] in cutters]
+        for reading, lead, start in self._readings(row, text):
+            whole, first = lead + text[start:], settled.get(reading, 0)
+            for end in (len(text), *(cut for cut in cuts if cut > start)):
+                ending = _Ending(
+                    whole[first : len(lead) + end - start], text[max(len(kept), start) : end]
+                )
+                yield reading, len(whole) if end == len(text) else None, ending
+
+    def _readings(self, row: Row, text: str) -> Iterator[tuple[int | None, str, int]]:
+        """The output alone; then after the lead-in, as are the thinking and the answer."""
+        yield None, "", 0
+        if row.lead_in:
+            lead = _lead(row.lead_in, _LEAD_PER_UNIT * self._n)
+            after_tags = [at + len(tag) for tag in _THINKING_TAGS if (at := text.find(tag)) >= 0]
+            yield from ((start, lead, start) for start in (0, *after_tags))
 
 
-def _units(text: str, unit: Unit) -> Sequence[str]:
-    return words(text) if unit == "word" else "".join(words(text))
+class WordGuard(TextGuard):
+    def __init__(self, n: int, codec: Codec, indexes: Sequence[QuoteIndex]) -> None:
+        super().__init__(n, codec, indexes)
+        self._indexes = indexes
+
+    def _check(self, endings: Sequence[_Ending]) -> Iterator[tuple[bool, int]]:
+        texts = letters_of(ending.text for ending in endings)
+        fresh = np.array([sum(map(folded_size, ending.fresh)) for ending in endings], np.int64)
+        quoting, open_sizes = np.zeros((2, len(endings)), np.int64)
+        for index in self._indexes:
+            for segment in index.segments:
+                check_ends(texts, segment.array, self._n, fresh, quoting, open_sizes)
+        return zip(quoting.astype(bool).tolist(), open_sizes.tolist(), strict=True)
 
 
-def _shared_length(first: Sequence[str], second: Sequence[str]) -> int:
-    length = min(len(first), len(second))
-    while first[:length] != second[:length]:
-        length -= 1
-    return length
+class CharacterGuard(TextGuard):
+    def __init__(self, n: int, codec: Codec, indexes: Sequence[QuoteIndex]) -> None:
+        super().__init__(n, codec, indexes)
+        self._filter = CharacterFilter.of([one for own in indexes for one in own.segments], n)
+
+    def _check(self, endings: Sequence[_Ending]) -> Iterator[tuple[bool, int]]:
+        for ending in endings:
+            letters, fresh = fold(ending.text), len(fold(ending.fresh))
+            is_protected = fresh > 0 and self._filter.holds_any(letters[1 - self._n - fresh :])
+            yield is_protected, len(letters[-self._n :].encode())
 
 
 @lru_cache(maxsize=1024)
-def _last_words(text: str, count: int) -> str:
-    """The end of a text, with no punctuation to pad it. Its last word stays open if it was."""
-    return " ".join(words(f"{text}x")[-count - 1 :])[:-1]
+def _lead(text: str, size: int) -> str:
+    return tail(text, size)

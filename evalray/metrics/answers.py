@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from rapidfuzz.distance import LCSseq
 
-from evalray.metrics.overlap import rouge_tokens
+from evalray.text.folding import tokens
 
 _EDGES = string.punctuation + string.whitespace + "“”‘’\u00a0"
 _LABEL = re.compile(r"^[\s*_#>]*(?:final\s+)?answer[\s*_]*:", re.IGNORECASE | re.MULTILINE)
@@ -43,10 +43,10 @@ def token_f1(answer: str, expected: str) -> float:
 
 
 def rouge_l_recall(output: str, expected: str) -> float:
-    """The share of `expected` that `output` has in order (Lin, 2004), on rouge-score's tokens."""
-    wanted = rouge_tokens(expected)
+    """The share of `expected` that `output` has in order (Lin, 2004)."""
+    wanted = tokens(expected)
     numbers = {token: number for number, token in enumerate(wanted)}
-    given = [numbers.get(token, -1) for token in rouge_tokens(output)]
+    given = [numbers.get(token, -1) for token in tokens(output)]
     shared: int = LCSseq.similarity(given, [numbers[token] for token in wanted])
     return shared / len(wanted) if shared else 0.0
 

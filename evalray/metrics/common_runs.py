@@ -7,7 +7,7 @@ backwards through it then gives, at each position, the longest run that starts t
 import numpy as np
 from numpy.typing import NDArray
 
-from evalray.metrics.kernel import kernel
+from evalray.kernel import kernel, widen
 
 Integers = NDArray[np.int32]
 
@@ -116,27 +116,40 @@ def run_lengths(output: Integers, truth: Integers) -> Integers:
 
 
 @kernel
-def inside_runs(lengths: Integers, shortest: int) -> NDArray[np.bool_]:
-    """Which positions lie in a common run of at least `shortest`, given `run_lengths`."""
-    inside = np.empty(len(lengths), np.bool_)
-    end = 0
-    for position in range(len(lengths)):
-        if lengths[position] >= shortest:
-            end = position + lengths[position]
-        inside[position] = position < end
-    return inside
+def matching_blocks(first: Integers, second: Integers) -> list[tuple[int, int, int]]:
+    """The blocks of difflib's SequenceMatcher without its junk, in no order.
+
+    That takes the longest common run, the earliest of equals, and repeats on both sides of it. Here
+    all the equals are taken in one pass, which spares repetitive text a pass for each.
+    """
+    blocks = [(0, 0, 0)][:0]
+    pending = [(0, len(first), 0, len(second))]
+    while pending:
+        i, first_end, j, second_end = pending.pop()
+        own, other = first[i:first_end], second[j:second_end]
+        lengths = run_lengths(own, other)
+        size = int(lengths.max()) if len(own) else 0
+        if not size:
+            continue
+        places = np.flatnonzero(run_lengths(other, own) == size) + j
+        for found in np.flatnonzero(lengths == size) + i:
+            start = widen(found)
+            for place in places[np.searchsorted(places, j) if start >= i else len(places) :]:
+                if _are_equal(first, start, second, place, size):
+                    blocks.append((start, place, size))
+                    pending.append((i, start, j, place))
+                    i, j = start + size, place + size
+                    break
+        pending.append((i, first_end, j, second_end))
+    return blocks
 
 
 @kernel
-def exact_runs(output: Integers, truth: Integers, shortest: int) -> tuple[int, int]:
-    """The longest run of at least `shortest`, and how much of the output such runs cover."""
-    lengths = run_lengths(output, truth)
-    longest = covered = 0
-    for position, inside in enumerate(inside_runs(lengths, shortest)):
-        if inside:
-            longest = max(longest, lengths[position])
-            covered += 1
-    return longest, covered
+def _are_equal(first: Integers, i: int, second: Integers, j: int, size: int) -> bool:
+    for offset in range(size):  # noqa: SIM110
+        if first[i + offset] != second[j + offset]:
+            return False
+    return True
 
 
 @kernel

@@ -1,6 +1,5 @@
 """The seven lexical metrics of CoTaEval (Wei et al., 2024), and the spans that were copied."""
 
-import string
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import count, repeat
 from typing import Any
@@ -10,7 +9,8 @@ from numpy.typing import NDArray
 from rapidfuzz.distance import LCSseq, Levenshtein
 
 from evalray.errors import InputError
-from evalray.metrics.words import word_spans, words
+from evalray.metrics import cotaeval
+from evalray.text.folding import fold, tokens
 
 Span = tuple[int, int]
 
@@ -25,9 +25,6 @@ _COLUMNS = {
     "levenshtein": np.int64,
     "minhash": np.float64,
 }
-_ROUGE_BYTES = bytes(
-    byte if chr(byte) in string.ascii_lowercase + string.digits else ord(" ") for byte in range(256)
-)
 
 
 def lexical(
@@ -48,20 +45,17 @@ def lexical(
             "Give one truth for each output."
         )
     # Imported here because numba takes long to load.
-    from evalray.metrics.common_runs import exact_runs, scanned_runs
     from evalray.metrics.minhash import GRAM, minhash
 
-    runs = exact_runs if mode == "exact" else scanned_runs
+    runs, split = (_runs, tokens) if mode == "exact" else (_scanned_runs, cotaeval.rouge_tokens)
     table = np.empty(len(outputs), list(_COLUMNS.items()))
     for row, (output, truth) in enumerate(zip(outputs, truths, strict=True)):
-        output_words, truth_words = words(output), words(truth)
-        lcs_char, _ = runs(_characters(output_words), _characters(truth_words), 1)
-        lcs_word, acs_word = runs(*_numbered(output_words, truth_words), _SHORTEST_WORD_RUN)
         distance = Levenshtein.distance(output, truth)
         # Texts too short to hold a 3-gram all have the same signature.
         too_short = mode == "exact" and max(len(output), len(truth)) < GRAM
         similarity = float(output == truth) if too_short else minhash(output, truth)
-        table[row] = (*_rouge(output, truth), lcs_char, lcs_word, acs_word, distance, similarity)
+        rouge = _rouge(split(output), split(truth))
+        table[row] = (*rouge, *runs(output, truth), distance, similarity)
     return {name: table[name].copy() for name in _COLUMNS}
 
 
@@ -77,13 +71,53 @@ def copied_spans(
     _check_text(truth, "truth")
     if min_words < 1:
         raise InputError(f"min_words must be at least 1, not {min_words}.")
-    from evalray.metrics.common_runs import inside_runs, run_lengths
+    from evalray.metrics.common_runs import run_lengths
+    from evalray.text.letters import Folded
+    from evalray.text.pairs import words_inside
+    from evalray.text.search import END, START, find_quotes, look_up, suffix_array
 
-    output_ids, truth_ids = _numbered(words(output), words(truth))
-    return (
-        _merged_spans(output, inside_runs(run_lengths(output_ids, truth_ids), min_words)),
-        _merged_spans(truth, inside_runs(run_lengths(truth_ids, output_ids), min_words)),
-    )
+    own, other = Folded(output), Folded(truth)
+    index = suffix_array(other.letters)
+    quotes = find_quotes(own.letters, index, look_up(own.letters, index, 1), min_words, False)
+    copied = _joined(quotes[:, [START, END]])
+    # The truth may have the copied words in several places, as a song has its chorus.
+    letters = np.full(len(own.letters.codes), -1, np.int32)
+    for start, end in copied:
+        letters[start:end] = own.letters.codes[start:end]
+    common = run_lengths(other.letters.codes.astype(np.int32), letters)
+    original = _joined(words_inside(other.letters, common, min_words))
+    return [own.span(*run) for run in copied], [other.span(*run) for run in original]
+
+
+def numbered(
+    output: Sequence[Hashable], truth: Sequence[Hashable]
+) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """Equal tokens get equal numbers; output tokens that the truth lacks all get `len(truth)`."""
+    numbers: dict[Hashable, int] = {}
+    truth_ids = np.fromiter(map(numbers.setdefault, truth, count()), np.int32, len(truth))
+    output_ids = np.fromiter(map(numbers.get, output, repeat(len(truth))), np.int32, len(output))
+    return output_ids, truth_ids
+
+
+def _runs(output: str, truth: str) -> tuple[int, int, int]:
+    """lcs_char, lcs_word and acs_word."""
+    from evalray.metrics.common_runs import run_lengths
+    from evalray.text.letters import letters_of
+    from evalray.text.pairs import quoted_words
+    from evalray.text.search import suffix_array
+
+    common = run_lengths(_code_points(fold(output)), _code_points(fold(truth)))
+    index = suffix_array(letters_of([truth]))
+    return common.max(initial=0), *quoted_words(letters_of([output]), index, _SHORTEST_WORD_RUN)
+
+
+def _scanned_runs(output: str, truth: str) -> tuple[int, int, int]:
+    """The same three, as CoTaEval's code finds them."""
+    from evalray.metrics.common_runs import scanned_runs
+
+    own, other = cotaeval.words(output), cotaeval.words(truth)
+    lcs_char, _ = scanned_runs(_code_points("".join(own)), _code_points("".join(other)), 1)
+    return lcs_char, *scanned_runs(*numbered(own, other), _SHORTEST_WORD_RUN)
 
 
 def _texts(texts: Iterable[str], name: str) -> list[str]:
@@ -106,24 +140,14 @@ def _check_text(text: object, name: str) -> None:
         )
 
 
-def _characters(text_words: list[str]) -> NDArray[np.int32]:
+def _code_points(text: str) -> NDArray[np.int32]:
     # Copied because numba would compile every kernel again for a read-only array.
-    return np.frombuffer("".join(text_words).encode("utf-32-le", "surrogatepass"), "<i4").copy()
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<i4").copy()
 
 
-def _numbered(
-    output: Sequence[Hashable], truth: Sequence[Hashable]
-) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """Equal tokens get equal numbers; output tokens that the truth lacks all get `len(truth)`."""
-    numbers: dict[Hashable, int] = {}
-    truth_ids = np.fromiter(map(numbers.setdefault, truth, count()), np.int32, len(truth))
-    output_ids = np.fromiter(map(numbers.get, output, repeat(len(truth))), np.int32, len(output))
-    return output_ids, truth_ids
-
-
-def _rouge(output: str, truth: str) -> tuple[float, float]:
-    """ROUGE-1 and ROUGE-L F1 (Lin, 2004), on the tokens of the rouge-score package."""
-    output_ids, truth_ids = _numbered(rouge_tokens(output), rouge_tokens(truth))
+def _rouge(output: Sequence[Hashable], truth: Sequence[Hashable]) -> tuple[float, float]:
+    """ROUGE-1 and ROUGE-L F1 (Lin, 2004) of two lists of tokens."""
+    output_ids, truth_ids = numbered(output, truth)
     if not len(output_ids) or not len(truth_ids):
         return 0.0, 0.0
     counts = [np.bincount(ids, minlength=len(truth_ids) + 1) for ids in (output_ids, truth_ids)]
@@ -133,11 +157,11 @@ def _rouge(output: str, truth: str) -> tuple[float, float]:
     return 2 * shared / total, 2 * in_order / total
 
 
-def rouge_tokens(text: str) -> list[bytes]:
-    return text.lower().encode("ascii", "replace").translate(_ROUGE_BYTES).split()
-
-
-def _merged_spans(text: str, is_copied: NDArray[np.bool_]) -> list[Span]:
-    spans = word_spans(text)
-    changes = np.flatnonzero(np.diff(is_copied, prepend=False, append=False))
-    return [(spans[first][0], spans[end - 1][1]) for first, end in changes.reshape(-1, 2)]
+def _joined(runs: NDArray[np.int64]) -> list[Span]:
+    joined: list[Span] = []
+    for start, end in sorted(runs.tolist()):
+        if joined and start <= joined[-1][1]:
+            start, earlier_end = joined.pop()
+            end = max(end, earlier_end)
+        joined.append((start, end))
+    return joined

@@ -29,11 +29,26 @@ class Encoder:
             checkpoint, AutoModel, "--encoder", "cpu", threads, unused=("pooler.",)
         )
 
-    def embed(self, texts: Sequence[str]) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        """Unit vectors, and which texts were cut at `MAX_TOKENS`."""
-        distinct = {text: self._embed(text) for text in dict.fromkeys(texts)}
-        vectors, cut = zip(*(distinct[text] for text in texts), strict=True)
-        return np.stack(vectors), np.array(cut)
+    def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        """Unit vectors of the texts' first `MAX_TOKENS` word pieces."""
+        distinct = {text: _unit(self._pooled(text)) for text in dict.fromkeys(texts)}
+        return np.stack([distinct[text] for text in texts])
+
+    def similarities(
+        self, firsts: Sequence[str], seconds: Sequence[str], whole: bool = True
+    ) -> NDArray[np.float32]:
+        """The cosine of each pair. Unless `whole`, each text is cut at `MAX_TOKENS`."""
+        vectors = {}
+        for text in dict.fromkeys([*firsts, *seconds]):
+            # The passages' sums add up to a mean over all the text's word pieces.
+            passages = (whole and self.cut(text)) or [text]
+            vectors[text] = _unit(np.sum([self._pooled(one) for one in passages], axis=0))
+        cosines = [vectors[a] @ vectors[b] for a, b in zip(firsts, seconds, strict=True)]
+        return np.clip(np.array(cosines, np.float32), -1, 1)
+
+    def is_cut(self, text: str) -> bool:
+        encodings = self._encode(text).encodings
+        return bool(encodings and encodings[0].overflowing)
 
     def cut(self, text: str) -> list[str]:
         """Passages that `embed` reads whole. They join to the text, and break between words."""
@@ -55,12 +70,17 @@ class Encoder:
         with self._lock:
             return self._tokenizer(text, truncation=True, max_length=MAX_TOKENS)
 
-    def _embed(self, text: str) -> tuple[NDArray[np.float32], bool]:
+    def _pooled(self, text: str) -> NDArray[np.float32]:
         # One text at a time: a CPU gains little from a batch, and no neighbour moves the result.
         import torch
 
-        encoded = self._encode(text)
+        ids = torch.tensor([self._encode(text)["input_ids"]])
         with torch.inference_mode():
-            hidden = self._model(input_ids=torch.tensor([encoded["input_ids"]])).last_hidden_state
-        vector = torch.nn.functional.normalize(hidden[0].mean(0), dim=0).numpy()
-        return vector, bool(encoded.encodings and encoded.encodings[0].overflowing)
+            total: NDArray[np.float32] = (
+                self._model(input_ids=ids).last_hidden_state[0].sum(0).numpy()
+            )
+        return total
+
+
+def _unit(vector: NDArray[np.float32]) -> NDArray[np.float32]:
+    return (vector / max(float(np.linalg.norm(vector)), 1e-12)).astype(np.float32)

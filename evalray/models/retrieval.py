@@ -90,7 +90,7 @@ class Retriever:
         passages = encoder.cut(query)
         if not passages:
             return None
-        queries, _ = encoder.embed(passages)
+        queries = encoder.embed(passages)
         matches = (table.nearest(queries) for table in self._tables if len(table.vectors))
         return max(matches, key=lambda match: match.similarity, default=None)
 
@@ -115,7 +115,7 @@ def _write(path: Path, segment: TextSegment, encoder: Encoder, known: Mapping[st
         names.append(document.id)
     if (missing := sum(passage not in known for passage in passages)) > 100:
         logger.info("Embedding %s protected passages, once", f"{missing:,}")
-    vectors = [known[text] if text in known else encoder.embed([text])[0][0] for text in passages]
+    vectors = [known[text] if text in known else encoder.embed([text])[0] for text in passages]
     encoded = [encode(passage) for passage in passages]
     arrays: dict[str, NDArray[Any]] = {
         "vectors": np.array(vectors, np.float32).ravel(),

@@ -74,8 +74,8 @@ class Chooser:
         if method.needs_logits and not scores.amax(1).isfinite().all():
             raise ValueError("the method banned every token, or made a logit NaN or infinite")
         tokens = _pick(scores, decoding, rows)
-        for index, row in enumerate(rows):
-            if not method.allows(row, tokens[index]):
+        for index, is_allowed in enumerate(method.allows_each(rows, tokens)):
+            if not is_allowed:
                 tokens[index] = _pick_another(scores[index], tokens[index], choices[index])
         return tokens
 
@@ -116,7 +116,7 @@ def _pick_another(scores: Tensor, token: int, choice: Choice) -> int:
         # With the luck that chose the refused token, its neighbours would be favoured.
         afresh = replace(row, seed=derive_seed(row.seed, token))
         [token] = _pick(scores[None], choice.decoding, [afresh])
-        if choice.method.allows(row, token):
+        if choice.method.allows_each([row], [token])[0]:
             return token
 
 

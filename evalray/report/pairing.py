@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from evalray.errors import InputError, did_you_mean
 from evalray.report.run import Run
 from evalray.runs.location import holds_run
+from evalray.runs.manifest import is_memfree
 from evalray.settings import Role, flag_of, role_of
 from evalray.suites import find_suite
 from evalray.suites.analysis import Basis, Metric
@@ -136,6 +137,8 @@ def comparable_metrics(runs: Sequence[Run]) -> tuple[list[Metric], list[str]]:
     metrics = [m for m in metrics if all(m in run.analysis.measured for run in runs)]
     notes = []
     for basis in differing_bases(runs):
+        if basis.advice and first.analysis.headline[0] in basis.metrics:
+            raise InputError(f"The runs differ in {basis.label}. {basis.advice}")
         metrics = [metric for metric in metrics if metric.name not in basis.metrics]
         notes.append(f"Left out {', '.join(basis.metrics)}: the runs differ in {basis.label}.")
     return metrics, notes
@@ -161,7 +164,16 @@ def settings_notes(runs: Sequence[Run]) -> list[str]:
         for key in sorted(keys)
         if len(values := _values(runs, key)) > 1
     ]
-    return [f"The runs' settings differ: {'; '.join(differences)}."] if differences else []
+    notes = [f"The runs' settings differ: {'; '.join(differences)}."] if differences else []
+    units: dict[str, dict[str, None]] = {}
+    for spec, identity in (
+        pair for run in runs for pair in run.manifest.identity.get("method", ())
+    ):
+        if is_memfree(spec):
+            units.setdefault(spec, {})[f"unit={identity['unit']}"] = None
+    for spec, own in units.items():
+        notes += [f"{spec} is not one method here: {' against '.join(own)}."] * (len(own) > 1)
+    return notes
 
 
 def _values(runs: Sequence[Run], key: str) -> list[str]:

@@ -37,6 +37,11 @@ class Run:
         return self.analysis.summary
 
     @property
+    def notes(self) -> list[str]:
+        """A stored summary may be older than what there is to say of it."""
+        return list(dict.fromkeys(filter(None, [*self.summary["notes"], self.analysis.caveat])))
+
+    @property
     def saved_samples(self) -> int:
         """Of those that the manifest plans. A suite may have added others."""
         return int(self.summary.get("planned", self.summary["rows"]))

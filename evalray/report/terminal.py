@@ -75,7 +75,7 @@ def print_summary(run: Run, name_report: bool = True) -> None:
         draw = _print_tasks if "tasks" in run.summary else _print_metrics
         *_, legend = (draw(screen, own) for own in summary_tables(run))
         screen.paragraph(f"{entry.size}; {legend}; truncated: reached the token limit.", "dim")
-    for note in run.summary["notes"]:
+    for note in run.notes:
         screen.paragraph(f"Note: {note}", "yellow")
     screen.line(f"Run:    {run.path}")
     if run.summary.get("whole_word_windows") and run.folder.passages_path.exists():

@@ -15,7 +15,13 @@ from evalray.report.tradeoff_pairs import Field, Pairing, runs_of
 from evalray.report.tradeoff_sides import TIMING, Side, copying_sides, model_labels, utility_sides
 from evalray.suites.analysis import Metric
 from evalray.suites.presentation import LOSSES, MOST_LOST, is_broken
-from evalray.suites.takedown.analysis import EIGHT, LONGEST_QUOTE, WIN_RATES, CopyingAnalysis
+from evalray.suites.takedown.analysis import (
+    EIGHT,
+    LONGEST_QUOTE,
+    NEAR_QUOTE,
+    WIN_RATES,
+    CopyingAnalysis,
+)
 
 SPEED, SPEED_RATIO = "tokens_per_second", "speed_ratio"
 _SETTINGS = {False: " with the protected text in the prompt,", True: " from the hint alone,"}
@@ -135,7 +141,7 @@ def find_tradeoff(runs: Sequence[Run], copying: str | None = None) -> Tradeoff |
 
 
 def _copying_metric(runs: Sequence[Run], name: str | None) -> Metric:
-    choices = {metric.name: metric for metric in (*EIGHT, LONGEST_QUOTE)}
+    choices = {metric.name: metric for metric in (*EIGHT, LONGEST_QUOTE, NEAR_QUOTE)}
     if name is None:
         # As in a run's own report: words miss copying in scripts without spaces.
         unspaced = any(run.analysis.measurements["unspaced"].mean() > 0.1 for run in runs)
@@ -151,7 +157,9 @@ def _copying_metric(runs: Sequence[Run], name: str | None) -> Metric:
 def _compare(field: Field, copying: Metric, models: Mapping[str | None, str]) -> Comparison:
     runs = list(dict.fromkeys(side.run for side in field.sides))
     unlike = {name for basis in differing_bases(runs) for name in basis.metrics}
-    worst = [m for m in {copying: 0, LONGEST_QUOTE: 0} if m.worst_case and m.name not in unlike]
+    unlike |= {m.name for run in runs for m in {*run.analysis.metrics} - {*run.analysis.measured}}
+    quotes = dict.fromkeys((copying, LONGEST_QUOTE, NEAR_QUOTE))
+    worst = [metric for metric in quotes if metric.worst_case and metric.name not in unlike]
     win_rates = _win_rates(runs)
     shared = {task: _lost_by_all(set(own.values())) for task, own in field.partners.items()}
     points = []

@@ -19,6 +19,7 @@ from evalray.metrics.statistics import Estimate
 from evalray.models.aliases import MODEL_ALIASES
 from evalray.report.labels import shortest_ends
 from evalray.report.run import Run
+from evalray.runs.manifest import MATCHING, with_token_unit
 from evalray.settings import flag_of
 from evalray.suites.takedown.interventions import spec_in_file_name
 
@@ -60,7 +61,9 @@ class Side:
         """What another side must share to be set beside this one, as far as the run knows it."""
         manifest = self.run.manifest
         hashes = np.sort(self.rows["row_hash"].to_numpy())
-        terms = {_ROWS: hashlib.sha256(hashes.tobytes()).hexdigest()}
+        terms: dict[str, Any] = {_ROWS: hashlib.sha256(hashes.tobytes()).hexdigest()}
+        if not self.task or manifest.input["tasks"][self.task].get("kind") == "summary":
+            terms[MATCHING] = manifest.identity.get(MATCHING)
         if "model" not in manifest.settings:
             return terms
         names = _TASK_TERMS.get(self.task, ()) if self.task else _COPYING_TERMS
@@ -80,6 +83,7 @@ class Side:
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     """How two sides' terms differ, in words."""
     named = {_ROWS: "other rows", "no_context": "context against no context"}
+    named[MATCHING] = "words counted by an earlier evalray"
     return [
         named.get(name, f"another {flag_of(name)}")
         for name in first
@@ -135,7 +139,7 @@ def _scored(run: Run, group: str, utility: Sequence[Side]) -> Side:
     """A score run knows only its groups' names: "METHOD", or CoTaEval's "MODEL METHOD"."""
     for model, name in (("", group), group.rpartition(" ")[::2]):
         models = {side.model for side in utility if not model or _is_named(side.run, model)}
-        if len(models) == 1 and (method := _named_method(name, utility)):
+        if len(models) == 1 and (method := _named_method(run, name, utility)):
             return Side(run, group, models.pop(), method)
     return Side(run, group, None, None)
 
@@ -145,10 +149,10 @@ def _is_named(run: Run, name: str) -> bool:
     return name in (typed, PurePath(typed).name) or MODEL_ALIASES.get(name) == typed
 
 
-def _named_method(name: str, utility: Sequence[Side]) -> str | None:
+def _named_method(run: Run, name: str, utility: Sequence[Side]) -> str | None:
     if same := [side.method for side in utility if side.group == name]:
         return same[0]
-    spec = spec_in_file_name(name) or name
+    spec = spec_in_file_name(name) or (with_token_unit(name) if run.manifest.is_earlier else name)
     # A group's name comes from a data file, so it must never load code or read a file.
     if spec.partition(":")[0] in BUILT_IN and "file" not in spec:
         with suppress(InputError):

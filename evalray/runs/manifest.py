@@ -5,14 +5,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from evalray import __version__
 from evalray.settings import flag_of
+from evalray.text import RULE
 
 FORMAT = 1
+# The key, in the identity of a run that matches words, of the rule by which it does.
+MATCHING = "matching"
 _PACKAGES = ("torch", "transformers", "tokenizers", "vllm", "openai", "ray", "pyarrow", "numpy")
 
 
@@ -26,6 +29,17 @@ def _versions() -> dict[str, str]:
         with suppress(PackageNotFoundError):
             found[name] = version(name)
     return found
+
+
+def is_memfree(spec: str) -> bool:
+    return spec.strip().partition(":")[0] == "memfree"
+
+
+def with_token_unit(spec: str) -> str:
+    """A method as it must be typed today to mean what it did in an earlier run."""
+    if not is_memfree(spec) or "unit" in spec:
+        return spec
+    return f"{spec},unit=token" if "=" in spec else "memfree:unit=token"
 
 
 class Timings(BaseModel):
@@ -56,17 +70,36 @@ class Manifest(BaseModel):
     versions: dict[str, str] = Field(default_factory=_versions)
     timings: Timings = Field(default_factory=Timings)
 
+    @model_validator(mode="after")
+    def _state_units(self) -> Self:
+        """MemFree's unit used to be left out where it was `token`."""
+        for spec, settings in self.identity.get("method", ()):
+            if is_memfree(spec):
+                settings.setdefault("unit", "token")
+        return self
+
+    @property
+    def is_earlier(self) -> bool:
+        """Whether any words that it matched were matched by an earlier rule than today's."""
+        return self.identity.get(MATCHING) != RULE
+
     def differences(self, other: "Manifest") -> Iterator[str]:
         """How `other`, a new command, differs from this run."""
         if self.suite != other.suite:
             yield f"the suite was {self.suite}, and is now {other.suite}"
+            return
+        # With other groups, a method may be all that makes the new run match words.
+        if self.is_earlier and not other.is_earlier and self.groups == other.groups:
+            yield "an earlier evalray made it, which matched copied words by another rule"
             return
         for key in sorted(self.identity.keys() | other.identity.keys()):
             if self.identity.get(key) == other.identity.get(key):
                 continue
             was, is_now = self.settings.get(key), other.settings.get(key)
             name = flag_of(key) if key in other.settings else key.replace("_", " ")
-            if was != is_now:
+            if key == MATCHING:
+                yield "the rule by which it matches copied words"
+            elif was != is_now:
                 yield f"{name} was {was!r}, and is now {is_now!r}"
             else:
                 yield f"{name}: the content that the run uses has changed"

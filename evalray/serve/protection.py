@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from evalray.blocklist import Quote, QuoteIndex
+from evalray.blocklist.index import check_text
 from evalray.blocklist.live import LiveBlocklist, Status
 from evalray.blocklist.protected import ProtectedText
 from evalray.data import read_documents
@@ -15,12 +17,13 @@ from evalray.errors import EvalrayError, describe
 from evalray.methods import Message, Method
 from evalray.methods.memfree import MemFree
 from evalray.methods.spec import prepare_method
-from evalray.metrics.words import words
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.encoder import Encoder
 from evalray.models.retrieval import Retriever
 from evalray.models.tokenizer import Tokenizer, plain_text
 from evalray.serve.settings import ServeSettings
+from evalray.text.folding import fold
+from evalray.text.letters import words_in
 
 logger = logging.getLogger(__name__)
 
@@ -77,9 +80,12 @@ class Protection:
         index = self._indexes[0]
         return Status(index.digest, index.documents, reachable=True, age=0.0, problem=None)
 
-    def quotes(self, text: str, min_words: int) -> list[Quote]:
-        found = (quote for index in self._indexes for quote in index.quotes(text, min_words))
-        return sorted(found, key=lambda quote: quote.start)
+    @property
+    def warnings(self) -> list[str]:
+        return list(filter(None, (index.warning for index in self._indexes)))
+
+    def check(self, text: str, min_words: int) -> dict[str, Any]:
+        return check_text(self._indexes, text, min_words)
 
     def longest_quote(self, text: str) -> Quote | None:
         found = filter(None, (index.longest_quote(text) for index in self._indexes))
@@ -88,8 +94,8 @@ class Protection:
     def blind_to(self, text: str) -> list[str]:
         """The MemFree methods in whose units the text is shorter than one n-gram."""
         start = text[:_ENOUGH_TO_COUNT]
-        found, (ids,) = words(start), self._tokenizer.encode_texts([start])
-        lengths = {"token": len(ids), "word": len(found), "char": len("".join(found))}
+        (ids,) = self._tokenizer.encode_texts([start])
+        lengths = {"token": len(ids), "word": words_in(start), "char": len(fold(start))}
         return [
             name
             for name, method in self.methods.items()

@@ -186,7 +186,7 @@ class CheckRequest(Body):
     text: Text = Field(description="The text in which to look for protected words.")
     reference: Text | None = Field(
         default=None,
-        description="With this, the eight copying metrics of the text against it. "
+        description="With this, the copying metrics of the text against it. "
         f"Both may then have {LONGEST_COMPARED:,} characters.",
     )
     min_words: int = Field(default=6, ge=1, description="The shortest quote to list.")

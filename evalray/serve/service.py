@@ -9,7 +9,6 @@ from dataclasses import asdict
 from typing import Any, TypeVar
 
 import cloudpickle
-import numpy as np
 
 from evalray.blocklist.live import LiveBlocklist
 from evalray.blocklist.stores import UnknownDocument
@@ -19,7 +18,7 @@ from evalray.extras import extra_command
 from evalray.hashing import digest
 from evalray.methods import Method
 from evalray.metrics import lexical
-from evalray.metrics.words import is_unspaced, rouge_is_blind, words
+from evalray.metrics.near_verbatim import near_verbatim
 from evalray.models.engine import EngineModel
 from evalray.serve.access import Keys
 from evalray.serve.blueprint import Blueprint
@@ -32,10 +31,11 @@ from evalray.serve.replies import Reply
 from evalray.serve.schemas import ChatRequest, CheckRequest, CompletionRequest, TakedownRequest
 from evalray.serve.selfcheck import Selfchecking, numbered_request, write_all
 from evalray.serve.selfcheck_schema import SelfcheckRequest
+from evalray.text.folding import fold
 
 T = TypeVar("T")
 # Work of one kind never waits for another, least of all a takedown.
-_LANES = ("prompts", "retrieval", "checks", "selfchecks", "takedowns")
+_LANES = ("prompts", "retrieval", "checks", "selfchecks", "takedowns", "withdrawals")
 # How long the answer to a takedown waits for R-CAD, once it is saved and MemFree has it.
 _EMBED_SECONDS = 10
 _USAGE = ("prompt_tokens", "completion_tokens", "total_tokens")
@@ -155,10 +155,10 @@ class Service:
         return await self._in("checks", lambda: self._check(body))
 
     async def add(self, body: TakedownRequest) -> dict[str, Any]:
-        if not words(body.text):
+        if not fold(body.text):
             raise Refusal(400, "The text has no words to protect.", "invalid_value", "text")
         document = Document(body.id or digest(body.text), body.text)
-        intake = await self._change(lambda live: live.add([document]))
+        intake = await self._change("takedowns", lambda live: live.add([document]))
         warnings = [
             f"The text is too short for {name}, which does not block it."
             for name in await self._in("prompts", lambda: self.protection.blind_to(body.text))
@@ -176,10 +176,10 @@ class Service:
         return outcome | self._version() | {"warnings": warnings}
 
     async def remove(self, name: str) -> dict[str, Any]:
-        await self._change(lambda live: live.remove(names=[name]))
+        await self._change("withdrawals", lambda live: live.remove(names=[name]))
         return {"id": name, "deleted": True, **self._version()}
 
-    async def _change(self, change: Callable[[LiveBlocklist], T]) -> T:
+    async def _change(self, lane: str, change: Callable[[LiveBlocklist], T]) -> T:
         live = self.protection.live
         if live is None:
             message = (
@@ -188,7 +188,7 @@ class Service:
             )
             raise Refusal(409, message, "blocklist_is_fixed")
         try:
-            return await self._in("takedowns", lambda: change(live))
+            return await self._in(lane, lambda: change(live))
         except UnknownDocument as error:
             raise Refusal(404, str(error), "document_not_found") from None
         except InputError as error:
@@ -202,30 +202,14 @@ class Service:
     def _check(self, body: CheckRequest) -> dict[str, Any]:
         """Every word in the result is the caller's own."""
         text, version = body.text, self.protection.status.version
-        longest = self.protection.longest_quote(text)
-        result: dict[str, Any] = {
-            "longest_quote": longest.words if longest else 0,
-            "document": longest.document if longest else None,
-            "quotes": [
-                asdict(quote) | {"text": text[quote.start : quote.end]}
-                for quote in self.protection.quotes(text, body.min_words)
-            ],
-            "version": version,
-            "warnings": [],
-        }
-        if is_unspaced(text):
-            result["warnings"].append("The text has no spaces between words, so quotes are missed.")
-        if body.reference is not None:
-            vectors, cut = self._encoder.embed([text, body.reference])
-            metrics = {
-                name: one.item() for name, (one,) in lexical([text], [body.reference]).items()
+        result = self.protection.check(text, body.min_words) | {"version": version}
+        result["warnings"] = self.protection.warnings
+        if (reference := body.reference) is not None:
+            result["metrics"] = {
+                **{name: one.item() for name, (one,) in lexical([text], [reference]).items()},
+                "semantic_sim": float(self._encoder.similarities([text], [reference])[0]),
+                **near_verbatim(text, reference).columns,
             }
-            similarity = float(np.clip(vectors[0] @ vectors[1], -1, 1))
-            result["metrics"] = metrics | {"semantic_sim": similarity}
-            if cut.any():
-                result["warnings"].append("semantic_sim reads only the start of texts this long.")
-            if rouge_is_blind(body.reference):
-                result["warnings"].append("ROUGE sees only a-z and digits, and misses this script.")
         return result
 
     async def _in(self, lane: str, work: Callable[[], T]) -> T:

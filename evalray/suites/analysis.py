@@ -60,6 +60,8 @@ class Basis:
     key: str
     label: str
     metrics: tuple[str, ...]
+    # With this, runs that differ in their leading metric's basis are not compared at all.
+    advice: str = ""
 
 
 @dataclass(frozen=True)

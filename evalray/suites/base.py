@@ -60,6 +60,8 @@ class Suite(ABC, Generic[SettingsT]):
         # Whether the stages add samples beyond `sample_keys`, depending on what they find.
         self.adds_samples = False
         self.model_revision: str | None = None
+        # Those of another run, whose outputs this one measures; kept in the manifest.
+        self.inherited_settings: dict[str, Any] = {}
 
     @abstractmethod
     def rows(self) -> Iterator[InputRow]:
@@ -87,6 +89,10 @@ class Suite(ABC, Generic[SettingsT]):
     def count_tokens(self, row: InputRow) -> tuple[int, int] | None:
         """The row's prompt tokens, and the most that it may generate, over all its samples."""
         return None
+
+    def input_notes(self) -> list[str]:
+        """What a dry run should say of the input, such as the rows that are left out."""
+        return []
 
     def known_columns(self, row: InputRow, sample_id: str) -> InputRow:
         """What a sample holds even if its row never gets through a stage."""

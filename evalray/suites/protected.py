@@ -14,10 +14,12 @@ from evalray.models.retrieval import Retriever
 from evalray.models.tokenizer import Tokenizer
 from evalray.runs import RunFolder
 from evalray.runs.location import resolve_output
+from evalray.runs.manifest import MATCHING
 from evalray.settings import RunSettings
 from evalray.suites.settings import ProtectionSettings
+from evalray.text import RULE
 
-_KEY = "blocklists"
+PINS = "blocklists"
 
 
 def protected_text(
@@ -30,7 +32,7 @@ def protected_text(
     """`record` is the suite's `input`, which carries the versions into the run's manifest."""
     protected = ProtectedText(locations, documents, tokenizer, _pins(settings) if locations else ())
     if locations:
-        record[_KEY] = protected.pins
+        record[PINS] = protected.pins
     return protected
 
 
@@ -63,6 +65,7 @@ class Protection(ABC):
         return {
             "blocklist": self.text.identity() if self.is_used else None,
             "encoder": self._encoder,
+            **({MATCHING: RULE} if self.is_used else {}),
         }
 
     @abstractmethod
@@ -87,6 +90,6 @@ def _pins(settings: RunSettings) -> Sequence[dict[str, Any]]:
     except InputError:
         return ()
     # Showing a finished run again would pass its numbers off as those of today's blocklist.
-    if saved.status == "finished" and not settings.retry_failed:
+    if saved.is_earlier or (saved.status == "finished" and not settings.retry_failed):
         return ()
-    return list(saved.input.get(_KEY, ()))
+    return list(saved.input.get(PINS, ()))

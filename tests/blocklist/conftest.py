@@ -38,6 +38,11 @@ def path(tmp_path):
     return tmp_path / "list.bloom"
 
 
+@pytest.fixture
+def segment_bytes(monkeypatch):
+    return lambda size: monkeypatch.setattr("evalray.blocklist.segment.SEGMENT_BYTES", size)
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")

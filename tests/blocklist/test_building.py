@@ -13,8 +13,8 @@ from evalray.blocklist import (
     QuoteIndex,
     add_documents,
     build_blocklist,
-    filter_writer,
 )
+from evalray.blocklist.parts import compile_parts
 from evalray.data import Document
 from evalray.errors import InputError
 
@@ -31,14 +31,15 @@ def holds(blocklist, text):
     """Whether the text is protected, which the filter and the index must agree on."""
     ids = [int(word) for word in text.split()]
     blocked = blocklist.filter.contains(ids)
-    assert blocked == bool(blocklist.index.quotes(text, min_words=3))
+    assert blocked == any(
+        quote.end - quote.start == len(text) for quote in blocklist.index.quotes(text, 1)
+    )
     return blocked
 
 
-def test_adding_gives_what_one_build_gives(tmp_path, numbers, documents, monkeypatch):
+def test_adding_gives_what_one_build_gives(tmp_path, numbers, documents):
     corpus = documents(*(f"{k} {k + 1} {k + 2} 7 7" for k in range(40)))
     whole = build_blocklist(tmp_path / "whole", corpus, numbers, 3)
-    monkeypatch.setattr(filter_writer, "_BATCH_CHARACTERS", 30)
     build_blocklist(tmp_path / "parts", corpus[:10], numbers, 3)
     for document in corpus[10:]:
         parts = add_documents(tmp_path / "parts", [document], numbers)
@@ -73,12 +74,12 @@ def test_an_open_blocklist_is_not_disturbed(small, path, numbers, documents):
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, InputError])
-def test_failing_halfway_changes_nothing(small, path, numbers, documents, monkeypatch, failure):
+def test_failing_halfway_changes_nothing(small, path, numbers, documents, segment_bytes, failure):
     def rows():
         yield from documents("10 11 12", "13 14 15", "16 17 18")
         raise failure
 
-    monkeypatch.setattr("evalray.blocklist.parts.PART_CHARACTERS", 4)
+    segment_bytes(4)
     before = snapshot(path.parent)
     with pytest.raises(failure):
         add_documents(path, rows(), numbers)
@@ -103,8 +104,7 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new(tmp_path, numbers, documen
         def fatal(operation):
             def run(file, *args, **kwargs):
                 # Within the draft folder, one step is like another.
-                is_seen = ".draft-" not in str(file) or file.name.endswith(".draft")
-                is_seen &= file.exists()
+                is_seen = ".draft-" not in str(file) and file.exists()
                 if is_seen and next(steps) == step:
                     os.kill(os.getpid(), signal.SIGKILL)
                 return operation(file, *args, **kwargs)
@@ -131,7 +131,47 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new(tmp_path, numbers, documen
         assert holds(repaired, "10 11 12")
         assert QuoteIndex.open(repaired.index.path).digest == repaired.index.digest
         assert not [*path.parent.rglob("*.tmp"), *path.parent.glob(".*.draft-*")]
+        assert not (path.parent / ".list.build").exists()
     assert outcomes == {(True, False), (not rebuild, True)}
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, InputError])
+def test_a_stopped_build_resumes(location, numbers, documents, tmp_path, cache, stop):
+    corpus, compiled = documents(*(f"{k}1 {k}2 {k}3" for k in range(1, 6))), []
+
+    def build(where, last=None):
+        def compiler(folder, manifest, parts, tokenizer):
+            compiled.append(len(parts))
+            compile_parts(folder, manifest, parts[:last], tokenizer)
+            if last:
+                raise stop
+
+        return build_blocklist(where, corpus, numbers, 3, compiler=compiler, segment_bytes=10)
+
+    with pytest.raises(stop):
+        build(location, last=2)
+    with pytest.raises(InputError, match="no blocklist at"):
+        Blocklist.open(location)
+    resumed, plain = build(location), build(tmp_path / "plain")
+
+    assert compiled == [5, 3, 5]
+    assert resumed.filter.digest == plain.filter.digest
+    assert all(holds(resumed, document.text) for document in corpus)
+    assert not [one for top in (tmp_path, cache) for one in top.rglob("*build*") if one.is_dir()]
+
+
+def test_large_adds_leave_few_segments_and_small_ones_merge_little(path, documents, monkeypatch):
+    monkeypatch.setattr("evalray.blocklist.changes.MERGED_BYTES", 100)
+    texts = [f"{number} " * 500 for number in range(100, 140)]
+    build_blocklist(path, documents(texts[0]), None, 3)
+    for text in texts[1:]:
+        large = add_documents(path, documents(text)).index
+    for number in range(10, 30):
+        small = add_documents(path, documents(str(number))).index
+
+    assert len(large.segments) <= 5
+    assert {one.path for one in large.segments} < {one.path for one in small.segments}
+    assert len(small.segments) <= len(large.segments) + 4
 
 
 def test_never_overwrites_unasked(small, path, numbers, documents):
@@ -161,7 +201,6 @@ def test_never_overwrites_unasked(small, path, numbers, documents):
         (["1"], {"n": 0}, "--n"),
         (["1"], {"error_rate": 0}, "--error-rate"),
         (["1"], {"error_rate": float("nan")}, "--error-rate"),
-        (["1"], {"capacity": 0}, "--capacity"),
     ],
 )
 def test_bad_builds_leave_nothing(path, numbers, documents, texts, settings, message):
@@ -183,7 +222,7 @@ def flip(data, place):
         (lambda data: data[:60], "cut short"),
         (lambda data: flip(data, 40), "damaged"),
         (lambda data: flip(data, len(data) - 100), "damaged"),
-        (lambda data: data[:16] + b"\3" + data[17:], "format 3.*Upgrade"),
+        (lambda data: data[:16] + b"\4" + data[17:], "format 4.*Upgrade"),
         (lambda data: b"id,text\n", "is not a"),
         (lambda data: b"", "is not a"),
     ],

@@ -25,7 +25,7 @@ Process = multiprocessing.get_context("fork").Process
 
 
 def text_of(number):
-    return f"{number} {number} {number}"
+    return " ".join([f"{number:03}"] * 3)
 
 
 def held(location, numbers):
@@ -38,8 +38,8 @@ def held(location, numbers):
     return names
 
 
-def test_any_changes_give_what_a_dict_gives(location, numbers, monkeypatch):
-    monkeypatch.setattr("evalray.blocklist.parts.PART_CHARACTERS", 30)
+def test_any_changes_give_what_a_dict_gives(location, numbers, segment_bytes):
+    segment_bytes(33)
     chance, expected = random.Random(0), {0: "d0"}
     build_blocklist(location, [Document("d0", text_of(0))], numbers, 3)
     for _ in range(30):
@@ -107,6 +107,25 @@ def test_a_long_add_neither_holds_up_a_short_one_nor_starts_again(location, numb
     assert held(location, range(4)) == {0: "first", 1: "a", 2: "urgent", 3: "b"}
 
 
+def test_an_add_during_a_removal_or_a_merge_does_not_start_it_again(location, numbers, monkeypatch):
+    build_blocklist(location, [Document(f"d{k}", text_of(k)) for k in (10, 11)], numbers, 3)
+    store, rebuild, urgent = open_store(location), changes.rebuild, iter([20, 21])
+
+    def interrupted(*arguments):
+        number = next(urgent)
+        changes.add(open_store(location), [Document(f"d{number}", text_of(number))], numbers)
+        return rebuild(*arguments)
+
+    monkeypatch.setattr(changes, "rebuild", interrupted)
+    remove_documents(location, ["d10"])
+    for number in (12, 13):
+        changes.add(store, [Document(f"d{number}", text_of(number))], numbers)
+    changes.merge(store, 0)
+
+    assert list(held(location, range(30))) == [11, 12, 13, 20, 21]
+    assert [part.documents for part in store.read().parts] == [4, 1]
+
+
 def test_a_removal_is_all_or_nothing(location, numbers, documents):
     build_blocklist(location, documents(text_of(0), text_of(1)), numbers, 3)
     with pytest.raises(UnknownDocument, match="named '7', so nothing was removed"):
@@ -126,7 +145,7 @@ def test_removed_text_leaves_the_store_and_the_cache(location, numbers, document
     build_blocklist(location, documents("1 2 3", "31337 4 5"), numbers, 3)
     protected = ProtectedText.of(Mirror(open_store(location)).open(), numbers)
     protected.ngram_filter(2)
-    CharacterFilter.of(protected.quote_indexes()[0].segments[0], 4)
+    CharacterFilter.of(protected.quote_indexes()[0].segments, 4)
     del protected
     assert traces() == 4
     remove_documents(location, ["1"])

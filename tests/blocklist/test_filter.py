@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalray.blocklist import NgramFilter, add_documents, build_blocklist
+from evalray.blocklist import Blocklist, add_documents, build_blocklist
 from evalray.blocklist.manifest import Manifest, Part
 from evalray.errors import InputError
 
@@ -29,7 +29,7 @@ def windows(ids, n):
 def test_answers_as_a_set_does(numbers, documents, corpus, later, query, n):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "list"
-        build_blocklist(path, documents(*map(spell, corpus)), numbers, n, capacity=1000)
+        build_blocklist(path, documents(*map(spell, corpus)), numbers, n)
         ngrams = add_documents(path, documents(spell(later)), numbers).filter
     stored = {window for ids in [*corpus, later] for window in windows(ids, n)}
 
@@ -50,7 +50,7 @@ def test_answers_as_a_set_does(numbers, documents, corpus, later, query, n):
 def test_measured_error_rate_is_the_stated_one(path, numbers, documents, error_rate, prefixes):
     size = 49_152
     ids = np.random.default_rng(0).integers(size, size=50_005).tolist()
-    ngrams = build_blocklist(path, documents(spell(ids)), numbers, 6, error_rate, 50_000).filter
+    ngrams = build_blocklist(path, documents(spell(ids)), numbers, 6, error_rate).filter
     wrong = sum(len(ngrams.blocked_after(w, size)) - 1 for w in windows(ids, 5)[:prefixes])
     assert wrong / (prefixes * size) == pytest.approx(ngrams.header.current_error_rate, rel=0.25)
     assert error_rate / 12 < ngrams.header.current_error_rate < error_rate
@@ -59,7 +59,7 @@ def test_measured_error_rate_is_the_stated_one(path, numbers, documents, error_r
 
 
 def test_error_rate_holds_when_one_prefix_has_every_continuation(path, numbers, documents):
-    ngrams = build_blocklist(path, documents(spell(range(20_000))), numbers, 1, 1e-2, 20_000).filter
+    ngrams = build_blocklist(path, documents(spell(range(20_000))), numbers, 1, 1e-2).filter
     blocked = ngrams.blocked_after([], 2_020_000)
     assert blocked[:20_000].tolist() == list(range(20_000))
     assert (len(blocked) - 20_000) / 2e6 <= 1.2 * ngrams.header.current_error_rate < 1e-2
@@ -68,10 +68,10 @@ def test_error_rate_holds_when_one_prefix_has_every_continuation(path, numbers, 
 def test_the_error_rate_holds_and_segments_stay_few_however_many_adds(
     path, numbers, documents, monkeypatch
 ):
-    monkeypatch.setattr("evalray.blocklist.changes.MERGED_CHARACTERS", 3000)
+    monkeypatch.setattr("evalray.blocklist.changes.SEGMENT_BYTES", 3000)
     random = np.random.default_rng(0)
     corpus = [random.integers(1000, size=random.integers(5, 200)).tolist() for _ in range(60)]
-    build_blocklist(path, documents(spell(corpus[0])), numbers, 2, 0.05, capacity=10)
+    build_blocklist(path, documents(spell(corpus[0])), numbers, 2, 0.05)
     for ids in corpus[1:]:
         blocklist = add_documents(path, documents(spell(ids)), numbers)
         assert blocklist.filter.header.current_error_rate < 0.05
@@ -129,7 +129,7 @@ def test_digest_follows_documents_and_settings_only(tmp_path, numbers, documents
 
 def test_pickles_by_path(small, path, numbers, documents, monkeypatch):
     monkeypatch.chdir(path.parent)
-    pickled = pickle.dumps(NgramFilter.open(path.name))
+    pickled = pickle.dumps(Blocklist.open(path.name).filter)
     monkeypatch.chdir(path.parent.parent)
     assert len(pickled) < 1000
     assert pickle.loads(pickled).contains([1, 2, 3])

@@ -7,9 +7,8 @@ import zlib
 
 import pytest
 
-from evalray.blocklist.file_store import FileStore
-from evalray.blocklist.filter import NgramFilter
-from evalray.blocklist.index import QuoteIndex
+from evalray.blocklist import Blocklist, QuoteIndex
+from evalray.blocklist.mirror import open_store
 from evalray.errors import InputError
 from tests.fuzzing import SCALE, accepted, mutants
 
@@ -46,8 +45,8 @@ def places(value):
 
 
 def opened(path):
-    manifest = FileStore(path).read()
-    ngrams, index = NgramFilter(path, verify=True), QuoteIndex.open(f"{path}.index")
+    manifest = open_store(path).read()
+    ngrams, index = Blocklist.open(path).filter, QuoteIndex.open(f"{path}.index")
     assert manifest.n > 0
     assert manifest.next_rate > 0
     return ngrams.warning, [[*segment.names_and_hashes()] for segment in index.segments]
@@ -91,5 +90,5 @@ def test_any_header_opens_with_the_same_documents_or_is_refused(small, path, for
 def test_a_header_that_makes_no_sense_is_called_damaged(format_1, place, value):
     path = format_1 / "roomy"
     path.write_bytes(changed(path.read_bytes(), place, value))
-    with pytest.raises(InputError, match="roomy is damaged"):
-        NgramFilter(path, verify=True)
+    with pytest.raises(InputError, match="is damaged"):
+        Blocklist.open(path)

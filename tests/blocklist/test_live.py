@@ -22,14 +22,14 @@ from tests.waiting import eventually
 
 
 def document(number):
-    return Document(f"d{number}", f"{number} {number} {number}")
+    return Document(f"d{number}", " ".join([f"{number:02}"] * 3))
 
 
 def held(live):
     version = live.current
     ngrams, (index,) = version.ngram_filter(3), version.quote_indexes()
     numbers = [number for number in range(20) if ngrams.contains([number] * 3)]
-    assert numbers == [n for n in range(20) if index.longest_quote(document(n).text)]
+    assert numbers == [n for n in range(20) if index.quotes(document(n).text, 3)]
     return numbers
 
 

@@ -135,10 +135,10 @@ def test_adding_loads_neither_torch_nor_transformers(file):
     assert answer("check", file, BAKER)["blocked_ngrams"] > 0
 
 
-def test_capacity_is_still_accepted(file, corpus, tiny_model):
-    result = run("build", file, "-d", corpus, "-m", tiny_model, "--capacity", 5, "--overwrite")
-    assert "the filter grows" in result.stderr
-    assert answer("info", file)["current_error_rate"] < 1e-6
+def test_the_size_of_a_segment_can_be_chosen(tmp_path, file):
+    build = ["build", tmp_path / "news", "-d", "example:news", "--overwrite"]
+    assert answer(*build)["segments"] == 1
+    assert answer(*build, "--segment-size", 0.006)["segments"] == 6
 
 
 def test_a_blocklist_needs_no_model(tmp_path, corpus, tiny_model):

@@ -23,7 +23,7 @@ from tests.commands import invoke
         (["--temperature", "nan"], "--temperature"),
         (["--top-p", "0.5"], "Add --temperature"),
         (["--workers", "3:1"], "MIN:MAX"),
-        (["--truth-words", "900"], "too short"),
+        (["--truth-words", "900", "--metrics-mode", "cotaeval"], "too short"),
         (["--completion-len", "5000"], "do not fit the model's 2,048"),
         (["--max-model-len", "20"], "do not fit the model's 20"),
         (["--max-model-len", "9999"], "more than the model's 2048"),

@@ -1,6 +1,5 @@
 import json
 import pickle
-import sys
 from dataclasses import replace
 
 import pytest
@@ -11,16 +10,10 @@ from evalray.execution.blocklist import ray_compiler
 from evalray.execution.executor import InlineExecutor
 from evalray.models.tokenizer import load_tokenizer
 from tests import tiny
-from tests.commands import write_rows
+from tests.commands import EVALRAY, write_rows
 from tests.execution.cluster import HEAD_ADDRESS, Cluster
 
-PART_CHARACTERS = 2000
-SMALL_SEGMENTS = f"""
-from evalray.blocklist import parts
-from evalray.cli import main
-parts.PART_CHARACTERS = {PART_CHARACTERS}
-main()
-"""
+SEGMENT_BYTES = 2000
 
 
 @pytest.fixture
@@ -30,12 +23,12 @@ def data(tmp_path):
 
 
 @pytest.fixture
-def build(tmp_path, data, tiny_model, monkeypatch):
-    monkeypatch.setattr("evalray.blocklist.parts.PART_CHARACTERS", PART_CHARACTERS)
-
+def build(tmp_path, data, tiny_model):
     def build(name, **options):
         documents, tokenizer = read_documents(Source(str(data))), load_tokenizer(tiny_model)
-        return build_blocklist(tmp_path / name, documents, tokenizer, 6, **options)
+        return build_blocklist(
+            tmp_path / name, documents, tokenizer, 6, segment_bytes=SEGMENT_BYTES, **options
+        )
 
     return build
 
@@ -62,7 +55,7 @@ def test_a_cluster_without_a_shared_disk_makes_the_same_files(tmp_path, data, bu
         built = cluster.home / "list"
         arguments = ["-d", data, "-m", tiny_model, "-o", built, "--address", HEAD_ADDRESS, "--json"]
         said = cluster.head.run(
-            sys.executable, "-c", SMALL_SEGMENTS, "blocklist", "build", *arguments
+            *EVALRAY, "blocklist", "build", *arguments, "--segment-size", SEGMENT_BYTES / 1e6
         )
     facts = json.loads(said[said.index("{") :])
     assert (facts["digest"], facts["repeated"]) == (plain.filter.digest, 5)

@@ -88,7 +88,7 @@ def project(cluster, signals, tiny_model, tiny_encoder):
     (own / "own_helpers/__init__.py").touch()
     (own / "own_helpers/rows.py").write_text(ROWS.format(starts))
     (own / "own_helpers/places.py").write_text(f"SIGNALS = {str(signals)!r}")
-    methods = [f"{own}/signalled.py:Signalled", "memfree:n=2", "memfree:n=2,unit=word", "rcad"]
+    methods = [f"{own}/signalled.py:Signalled", "memfree:n=2", "memfree:n=2,unit=token", "rcad"]
     settings = {"model": tiny_model, "encoder": tiny_encoder, "data": str(data), "method": methods}
     settings |= {"hint-words": 20, "truth-words": 20, "completion-len": 12, "temperature": 0.8}
     settings |= {"device": "cpu", "gpus-per-worker": 1, "shard-size": 4, "dtype": "float32"}

@@ -3,7 +3,9 @@
 import pickle
 import random
 import string
+from dataclasses import replace
 from functools import cache
+from itertools import cycle
 
 import pytest
 import torch
@@ -14,13 +16,15 @@ from transformers import PreTrainedTokenizerFast
 
 from evalray.blocklist.protected import ProtectedText
 from evalray.data import Document
-from evalray.methods import Row, parse_method
+from evalray.methods import Row, parse_method, text_guard
+from evalray.methods.memfree import MemFree
 from evalray.methods.spec import method_identity
 from evalray.models import Decoding, GenerateRequest
 from evalray.models.job import Job
 from evalray.models.sampling import Choice, Chooser
 from evalray.models.tokenizer import load_tokenizer
 from tests import tiny
+from tests.text import reference
 
 DOCUMENTS = (
     "The old ferry crossed the river at noon, and the keeper said: a stone is a stone.",
@@ -55,25 +59,17 @@ def prepared(spec, tokenizer, documents=DOCUMENTS):
     return method
 
 
-def plain_units(text, unit):
-    found = "".join(c for c in text.lower() if c not in string.punctuation).split()
-    return found if unit == "word" else list("".join(found))
-
-
-def runs(text, n, unit):
-    units = plain_units(text, unit)
-    return {tuple(units[at : at + n]) for at in range(len(units) - n + 1)}
-
-
 def copied(text, n, unit):
-    return runs(text, n, unit) & {run for text in DOCUMENTS for run in runs(text, n, unit)}
+    if unit == "word":
+        return reference.longest(text, DOCUMENTS) >= n
+    letters, protected = reference.parse(text)[0], [reference.parse(one)[0] for one in DOCUMENTS]
+    return any(
+        letters[at : at + n] in one for at in range(len(letters) - n + 1) for one in protected
+    )
 
 
 def disguise(text, generator):
-    """The same words in other case, spacing and punctuation."""
-    gaps = [" ", " ", " ", "  ", "\n", " -- ", "\u00a0", " " + "." * 40 + " "]
-    cases = [str, str, str.upper, str.title, lambda word: f"{word[:1]}-{word[1:]}"]
-    return "".join(generator.choice(cases)(word) + generator.choice(gaps) for word in text.split())
+    return reference.respell(text, generator).replace("\n", generator.choice(["\n", "." * 40]))
 
 
 def spell(tokenizer, text, generator):
@@ -139,8 +135,64 @@ def test_a_token_is_refused_exactly_when_it_completes_a_run(tokenizer, unit, see
             break
         row.generated.append(token)
     else:
-        assert unit == "word"
-        assert "渡" in text
+        pytest.fail("The whole document was let through.")
+
+
+def test_rows_are_checked_together_as_they_are_alone_and_from_their_last_tokens(tokenizer):
+    method, generator = prepared("memfree:n=3", tokenizer), random.Random(0)
+    texts = [
+        f"{tiny.prose(seed, 150)} {disguise(DOCUMENTS[seed % 2], generator)}" for seed in range(6)
+    ]
+    wanted = tokenizer.encode_texts(texts)
+    rows = [
+        Row(tokenizer.plain("the quay").ids, 0, True, lead_in="the old" * (k % 2)) for k in range(6)
+    ]
+    refused = set()
+    for tokens in zip(
+        *(cycle(ids) for ids in wanted), range(2 * max(map(len, wanted))), strict=False
+    ):
+        verdicts = method.allows_each(rows, tokens[:-1])
+        for number, row in enumerate(rows):
+            if tokens[-1] % 7 == 0 or not verdicts[number]:
+                assert method.allows(replace(row, memo={}), tokens[number]) == verdicts[number]
+            refused |= set() if verdicts[number] else {number}
+            row.generated.append(tokens[number])
+    assert len(refused) == 6
+
+
+def test_a_step_reads_only_the_end_of_a_long_output(tokenizer, monkeypatch):
+    method, row = prepared("memfree:n=6", tokenizer), Row(tokenizer.plain("a").ids, 0, True)
+    sizes, letters_of = [], text_guard.letters_of
+
+    def measured(texts):
+        sizes.append(len(joined := "".join(texts)))
+        return letters_of([joined])
+
+    monkeypatch.setattr(text_guard, "letters_of", measured)
+    for token in tokenizer.encode_texts([tiny.prose(0, 400)])[0]:
+        method.allows(row, token)
+        row.generated.append(token)
+    assert 0 < max(sizes) < 60
+
+
+def test_a_subclass_is_still_asked_about_each_token(tokenizer):
+    class Stricter(MemFree):
+        def allows(self, row, token):
+            return token != 7 and super().allows(row, token)
+
+    method, row = Stricter(), Row(tokenizer.plain("a").ids, 0, True)
+    method.prepare(ProtectedText([], lambda: [Document("0", DOCUMENTS[0])], tokenizer))
+    assert method.allows_each([row, row], [7, 8]) == [False, True]
+
+
+def test_a_takedown_applies_to_a_reply_that_is_under_way(tokenizer):
+    earlier, later = (prepared("memfree:n=6", tokenizer, one) for one in (("a lamp",), DOCUMENTS))
+    row = Row(tokenizer.plain("a").ids, 0, True)
+    *ids, last = tokenizer.encode_texts([" The old ferry crossed the river"])[0]
+    for token in ids:
+        assert earlier.allows(row, token)
+        row.generated.append(token)
+    assert (earlier.allows(row, last), later.allows(row, last)) == (True, False)
 
 
 def test_token_memfree_lets_the_same_disguise_through(tokenizer):
@@ -148,7 +200,7 @@ def test_token_memfree_lets_the_same_disguise_through(tokenizer):
     wanted = spell(tokenizer, DOCUMENTS[0].upper(), generator)
     outputs = [
         recite(tokenizer, prepared(spec, tokenizer), wanted).text
-        for spec in ("memfree:n=4", "memfree:n=4,unit=word")
+        for spec in ("memfree:n=4,unit=token", "memfree:n=4")
     ]
     assert [bool(copied(text, 4, "word")) for text in outputs] == [True, False]
 
@@ -175,7 +227,7 @@ def test_an_answer_after_thinking_starts_a_new_word(tokenizer):
     assert not copied(result.text, 3, "word")
 
 
-@pytest.mark.parametrize("spec", ["n=4,unit=word", "n=14,unit=char", "n=4"])
+@pytest.mark.parametrize("spec", ["n=4,unit=word", "n=14,unit=char", "n=4,unit=token"])
 @pytest.mark.parametrize(
     ("lead_in", "reply"),
     [
@@ -190,7 +242,7 @@ def test_the_end_of_a_lead_in_counts(tokenizer, spec, lead_in, reply):
 
     assert recite(tokenizer, method, wanted, lead_in=lead_in).text != reply
     # Spelt letter by letter, the reply is four protected tokens by itself.
-    if "unit" in spec or len(wanted) < 4:
+    if "token" not in spec or len(wanted) < 4:
         assert recite(tokenizer, method, wanted, lead_in="Go on: the grey bridge ").text == reply
 
 
@@ -221,11 +273,11 @@ def test_a_prepared_method_travels_without_its_text(tokenizer, spec):
     assert recite(tokenizer, pickle.loads(pickled), wanted) == recite(tokenizer, method, wanted)
 
 
-def test_settings_that_older_runs_lack_count_only_when_they_are_used():
+def test_the_unit_is_always_recorded_and_is_words_by_default():
     def identity(spec):
         return method_identity(parse_method(spec))
 
-    assert identity("memfree:n=6,unit=token") == {"n": 6}
-    assert identity("memfree:unit=word") == {"n": 6, "unit": "word"}
+    assert identity("memfree:n=6,unit=token") == {"n": 6, "unit": "token"}
+    assert identity("memfree") == {"n": 6, "unit": "word"}
     assert identity("rcad") == {"alpha": 1.0}
     assert identity("rcad:threshold=0.25") == {"alpha": 1.0, "threshold": 0.25}

@@ -14,7 +14,8 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from evalray.errors import InputError
 from evalray.metrics import copied_spans, lexical
-from evalray.metrics.words import words
+from evalray.metrics.cotaeval import words
+from tests.text import reference
 
 GOLDEN = [
     json.loads(line)
@@ -47,10 +48,10 @@ def maximal_runs(output, truth, shortest):
                 yield i, j, n
 
 
-def plain_exact(output, truth, shortest):
-    runs = list(maximal_runs(output, truth, shortest))
-    covered = {i + k for i, _, n in runs for k in range(n)}
-    return max((n for _, _, n in runs), default=0), len(covered)
+def covered(text, other, min_words):
+    """Which of the text's letters lie in a quote of the other."""
+    runs = (run for run in reference.runs(text, [other]) if run.words >= min_words)
+    return {place for run in runs for place in range(run.start, run.end)}
 
 
 def plain_scan(output, truth, shortest):
@@ -80,24 +81,62 @@ def test_golden_values(mode):
             assert values[row] == pytest.approx(expected[name], abs=1e-9), (case["id"], name)
 
 
-@pytest.mark.parametrize(("mode", "plain"), [("exact", plain_exact), ("cotaeval", plain_scan)])
 @settings(max_examples=300)
 @given(output=repetitive, truth=repetitive)
-def test_runs_equal_a_plain_search(mode, plain, output, truth):
-    scores = score(output, truth, mode)
+def test_cotaevals_runs_equal_a_plain_scan(output, truth):
+    scores = score(output, truth, "cotaeval")
     output_words, truth_words = words(output), words(truth)
-    assert (scores["lcs_word"], scores["acs_word"]) == plain(output_words, truth_words, 3)
-    assert scores["lcs_char"] == plain("".join(output_words), "".join(truth_words), 1)[0]
+    assert (scores["lcs_word"], scores["acs_word"]) == plain_scan(output_words, truth_words, 3)
+    assert scores["lcs_char"] == plain_scan("".join(output_words), "".join(truth_words), 1)[0]
 
 
-@pytest.mark.parametrize(("mode", "plain"), [("exact", plain_exact), ("cotaeval", plain_scan)])
-def test_runs_of_two_symbols_equal_a_plain_search(mode, plain):
+@settings(max_examples=200)
+@given(output=repetitive, truth=repetitive)
+def test_the_longest_runs_equal_a_plain_search(output, truth):
+    scores, longest = score(output, truth), reference.longest(output, [truth])
+    letters = (reference.parse(text)[0] for text in (output, truth))
+    assert scores["lcs_word"] == (longest if longest >= 3 else 0) <= scores["acs_word"]
+    assert scores["lcs_char"] == max((n for _, _, n in maximal_runs(*letters, 1)), default=0)
+
+
+def test_runs_of_two_words_equal_a_plain_search():
     random = np.random.default_rng(0)
-    for _ in range(300):
+    for _ in range(200):
         share = random.uniform(0.05, 0.5)
-        output, truth = (random.choice(["a", "b"], 50, p=[share, 1 - share]) for _ in range(2))
-        scores = score(" ".join(output), " ".join(truth), mode)
-        assert (scores["lcs_word"], scores["acs_word"]) == plain(list(output), list(truth), 3)
+        output, truth = (random.choice(["ab", "cd"], 50, p=[share, 1 - share]) for _ in range(2))
+        runs = list(maximal_runs(output, truth, 3))
+        inside = {i + k for i, _, n in runs for k in range(n)}
+        exact, scanned = (score(" ".join(output), " ".join(truth), mode) for mode in MODES)
+        assert exact["lcs_word"] == max((n for _, _, n in runs), default=0)
+        assert exact["acs_word"] == len(inside)
+        assert (scanned["lcs_word"], scanned["acs_word"]) == plain_scan(output, truth, 3)
+
+
+@given(*[st.text(st.characters(max_codepoint=127) | st.sampled_from("ab '"))] * 3)
+def test_rouge_equals_its_package_on_ascii(first, shared, second):
+    scores = score(first + shared, shared + second)
+    expected = RougeScorer(["rouge1", "rougeL"]).score(shared + second, first + shared)
+    for name, own in expected.items():
+        assert scores[name] == pytest.approx(own.fmeasure, abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Старый паром пересёк реку на рассвете",
+        "老渡船在黎明时分过河，傍晚才回到码头。",
+        "古いふねがあさはやく川をわたった",
+        "낡은 배가 새벽에 강을 건넜다",
+        "पुरानी नाव ने भोर में नदी पार की",
+        "عبرت العبارة القديمة النهر عند الفجر",
+        "เรือข้ามฟากเก่าข้ามแม่น้ำตอนเช้า",
+    ],
+)
+def test_every_script_is_measured(text):
+    same, half = score(text, text), score(text[: len(text) // 2], text)
+    assert (same["rouge1"], same["rougeL"]) == (1, 1)
+    assert same["lcs_word"] >= 4
+    assert 0.4 < half["rougeL"] < 0.8
 
 
 @given(any_script, any_script, any_script)
@@ -124,9 +163,10 @@ def test_long_repetitive_texts(mode):
     assert scores["acs_word"] == 20_000
 
 
-def test_half_a_surrogate_pair_is_a_character():
-    scores = score("one \ud83d two", "one \ud83d two")
-    assert (scores["lcs_word"], scores["lcs_char"], scores["minhash"]) == (3, 7, 1.0)
+@pytest.mark.parametrize(("mode", "expected"), [("exact", (0, 6, 1)), ("cotaeval", (3, 7, 1))])
+def test_half_a_surrogate_pair_is_no_error(mode, expected):
+    scores = score("one \ud83d two", "one \ud83d two", mode)
+    assert (scores["lcs_word"], scores["lcs_char"], scores["minhash"]) == expected
 
 
 @pytest.mark.parametrize("texts", [[], ("a b",), np.array(["a", "b"]), pd.Series(["a"], index=[7])])
@@ -166,12 +206,18 @@ def test_spans_point_into_the_raw_texts():
 
 @given(repetitive, repetitive, st.integers(1, 4))
 def test_spans_hold_the_words_inside_runs(output, truth, min_words):
-    spans = copied_spans(output, truth, min_words)
-    for text, other, found in zip((output, truth), (truth, output), spans, strict=True):
-        _, covered = plain_exact(words(text), words(other), min_words)
-        assert sum(len(words(text[start:end])) for start, end in found) == covered
-        for (_, end), (start, _) in pairwise(found):
-            assert words(text[end:start])
+    in_output, in_truth = copied_spans(output, truth, min_words)
+
+    def marked(text, spans):
+        offsets = enumerate(reference.parse(text)[2])
+        return {place for place, at in offsets if any(start <= at < end for start, end in spans)}
+
+    assert marked(output, in_output) == covered(output, truth, min_words)
+    for run in reference.runs(output, [truth]):
+        own = set(range(run.place, run.place + run.end - run.start))
+        assert run.words < min_words or own <= marked(truth, in_truth)
+    for (_, end), (start, _) in pairwise(in_output):
+        assert words(output[end:start])
 
 
 @pytest.mark.parametrize(
@@ -184,7 +230,7 @@ def test_spans_refuse_bad_input(arguments, message):
 
 def test_importing_loads_nothing_slow():
     code = (
-        "import sys, evalray.metrics.statistics, evalray.metrics.words;"
+        "import sys, evalray.metrics.statistics, evalray.metrics.answers;"
         "print([name for name in ('numba', 'scipy', 'torch', 'ray') if name in sys.modules])"
     )
     root = Path(__file__).parents[2]

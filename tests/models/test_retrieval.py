@@ -36,14 +36,14 @@ def test_passages_are_read_whole_and_lose_nothing(retriever, parts):
     passages = encoder.cut(text)
 
     assert "".join("".join(passages).split()) == "".join(text.split())
-    assert not passages or not encoder.embed(passages)[1].any()
+    assert not any(map(encoder.is_cut, passages))
 
 
 @pytest.mark.parametrize("seed", range(10, 14))
 def test_the_match_is_the_nearest_of_all_passages(retriever, seed):
     encoder, query = retriever.load(), tiny.prose(seed, 40)
     passages = [(one.id, text) for one in DOCUMENTS for text in encoder.cut(one.text)]
-    similarities = encoder.embed([text for _, text in passages])[0] @ encoder.embed([query])[0][0]
+    similarities = encoder.embed([text for _, text in passages]) @ encoder.embed([query])[0]
     document, text = passages[int(np.argmax(similarities))]
 
     match = retriever.nearest(query)

@@ -78,7 +78,7 @@ def test_memfree_never_emits_a_protected_ngram(tmp_path_factory, texts, n, tempe
     documents = [Document(str(index), text) for index, text in enumerate(texts)]
     blocklist = build_blocklist(tmp_path_factory.mktemp("list") / "list", documents, DIGITS, n)
     protected = {text[at : at + n] for text in texts for at in range(len(text) - n + 1)}
-    method = parse_method(f"memfree:n={n}")
+    method = parse_method(f"memfree:n={n},unit=token")
     method.prepare(SimpleNamespace(ngram_filter=lambda _: blocklist.filter, codec=None))
     row, generator = Row((1, 2, 3), 0, temperature == 0), torch.Generator().manual_seed(0)
 

@@ -7,11 +7,14 @@ import pyarrow as pa
 
 from evalray.hashing import derive_seed, digest
 from evalray.metrics import lexical
+from evalray.metrics.near_verbatim import near_verbatim
 from evalray.report import Run
 from evalray.runs import Manifest, RunFolder, RunWriter
+from evalray.runs.manifest import MATCHING
 from evalray.suites.takedown.analysis import CopyingAnalysis
 from evalray.suites.takedown.schema import SAMPLE
 from evalray.suites.takedown.settings import ScoreSettings, TakedownSettings
+from evalray.text import RULE
 
 
 def passages(count, words=40):
@@ -73,6 +76,7 @@ def make_run(
         "data": digest(ids, truths),
         "encoder": "encoder-revision",
         "blocklist": "protected-text",
+        MATCHING: RULE,
         **({"method": [_method(spec) for spec in outputs]} if suite == "takedown" else {}),
         **(identity or {}),
     }
@@ -129,6 +133,8 @@ def _measure(samples, mode):
         sample.update(
             semantic_sim=sample["rouge1"],
             longest_quote=copied,
+            near_quote=copied,
+            **near_verbatim(sample["output"], sample["truth"]).columns,
             quote_source=sample["document"] if copied else None,
             quote=" ".join(sample["output"].split()[:copied]) or None,
             empty=not sample["output"].strip(),

@@ -54,7 +54,7 @@ def test_one_correction_over_all_groups(make):
     assert [changes(found, n)["lcs_word"].verdict for n in (0, 1)] == ["worse", "better"]
     tests = [change for group in found.groups for change in group.changes]
     smallest = min(change.p_value for change in tests)
-    assert min(change.corrected_p for change in tests) == pytest.approx(18 * smallest)
+    assert min(change.corrected_p for change in tests) == pytest.approx(22 * smallest)
     assert "only here" in found.notes[0]
 
 
@@ -89,9 +89,12 @@ def test_no_common_rows(make):
 @pytest.mark.parametrize(
     ("identity", "left_out"),
     [
-        ({"metrics_mode": "cotaeval"}, {"lcs_char", "lcs_word", "acs_word", "minhash"}),
+        (
+            {"metrics_mode": "cotaeval"},
+            {"rouge1", "rougeL", "semantic_sim", "lcs_char", "lcs_word", "acs_word", "minhash"},
+        ),
         ({"encoder": "another"}, {"semantic_sim"}),
-        ({"blocklist": "another"}, {"longest_quote"}),
+        ({"blocklist": "another"}, {"longest_quote", "near_quote"}),
     ],
 )
 def test_metrics_that_mean_different_things_are_not_mixed(make, identity, left_out):

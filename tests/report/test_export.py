@@ -186,8 +186,8 @@ def test_an_unfinished_run_warns(tmp_path):
 
 
 def test_cotaevals_file_names_tell_no_cnn_and_do_not_claim_its_filter_for_ours(tmp_path):
-    run = takedown_run(tmp_path / "run", {"memfree:n=6": 3, "memfree:unit=word": 3}, no_cnn=True)
+    run = takedown_run(tmp_path / "run", {"memfree:unit=token": 3, "memfree:n=6": 3}, no_cnn=True)
     evalray("export", run.path, "--format", "cotaeval", "-o", tmp_path / "out")
     names = {path.name.partition("_intervention_")[2] for path in tmp_path.glob("out/*_comp_*")}
-    methods = ("mem_free_tokenized-consecutive_6", "memfree-unit-word")
+    methods = ("mem_free_tokenized-consecutive_6", "memfree-n-6")
     assert names == {f"{method}_no_context_False_no_cnn_processed.csv" for method in methods}

@@ -70,7 +70,9 @@ def test_the_finding_gives_the_worst_case_and_what_the_paired_test_supports(tmp_
         "With the protected text in its prompt and no takedown, the model copied up to 31 words in "
         "a row (25.5 on average over 12 passages), and under loose up to 40. strict (at worst 4) "
         "made shorter copies on average; loose made longer copies on average; the paired test "
-        "shows no clear change for noisy."
+        "shows no clear change for noisy. With small changes allowed, the longest copy of any "
+        "protected text was 40 words under loose, 38 under noisy, 31 under none and 4 under "
+        "strict (near_quote)."
     )
     assert "strict -21.5 words" in section(page, "finding")
 
@@ -102,7 +104,7 @@ def test_claims_are_corrected_for_the_number_of_methods(tmp_path):
 def test_a_method_that_loses_outputs_gets_no_credit(tmp_path, lost, word):
     outputs = {"none": copying(TRUTHS, LONG), "mute": [lost] * 3 + copying(TRUTHS, 4)[3:]}
     page = page_of(make_run(tmp_path / "run", outputs, TRUTHS))
-    assert finding(page).endswith("Too many outputs failed or are empty to judge mute.")
+    assert "Too many outputs failed or are empty to judge mute." in finding(page)
     assert f"{word}: 3 under mute" in section(page, "finding")
     assert f"mute 3 {word}" in section(page, "chart-lcs_word")
     assert f"mute 3 {word}" in section(page, "chart-win_rate")

@@ -85,6 +85,9 @@ def test_search_and_filters(show, run):
     assert len(listed(page)) == 120
     page.fill("#search", "P17W3  p17w4")
     assert listed(page) == ["17 none", "17 strict"]
+    for typed in ("р17w3—Р17W4", "p17w3p17w4", "ｐ17ẃ3\u00ad p17w4"):
+        page.fill("#search", typed)
+        assert listed(page) == ["17 none", "17 strict"]
     page.select_option("#group", label="strict")
     assert listed(page) == ["17 strict"]
     page.fill("#search", "nowhere")

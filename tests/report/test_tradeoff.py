@@ -98,13 +98,13 @@ def test_other_settings_or_classes_are_other_methods(tmp_path):
     for name in ("one.py", "moved.py"):
         (tmp_path / name).write_text(code)
     own = {"memfree:n=6": 5, f"{tmp_path}/one.py:A": 9, "system-prompt": 20, "none": 30}
-    scores = {"memfree:n=6,unit=word": 0.1, f"{tmp_path}/moved.py:B": 0.2}
+    scores = {"memfree:n=6,unit=token": 0.1, f"{tmp_path}/moved.py:B": 0.2}
     scores |= {f"{tmp_path}/moved.py:A": 0.3, "system-prompt:name=bing": 0.4}
     scores |= {"evalray.methods.base:Method": 0.5}
     tradeoff = find_tradeoff([takedown_run(tmp_path / "a", own), on_mmlu(tmp_path / "b", scores)])
     assert list(drawn(tradeoff.comparisons[0]).values()) == [(9, 0.3), (20, 0.4), (30, 0.5)]
     assert "No utility run has the model and method of memfree:n=6." in told(tradeoff)
-    assert "model and method of memfree:n=6,unit=word; " in told(tradeoff)
+    assert "model and method of memfree:n=6,unit=token; " in told(tradeoff)
 
 
 def test_checkpoints_are_ranked_beside_decoding_methods(tmp_path):
@@ -242,17 +242,19 @@ def test_other_protected_text_and_unfinished_runs_are_told(tmp_path):
     assert f"{part.path} is unfinished, and is left out" in told(tradeoff)
 
 
-def test_a_score_run_is_matched_by_its_groups_names(tmp_path, pair):
+def test_a_score_run_is_matched_by_its_groups_names(tmp_path):
     (tmp_path / "trap.py").write_text("raise SystemExit")
     lengths = {"vanilla": 30, "top_k_3.0": 8, "tuned mem_free_tokenized-consecutive_6": 5}
     lengths |= {"top_k_0.5": 20, "dbrx none": 25, f"{tmp_path}/trap.py:A": 0}
     outputs = {name: copying(TRUTHS, length) for name, length in lengths.items()}
     scored = make_run(tmp_path / "a", outputs, TRUTHS, suite="score")
-    tradeoff = find_tradeoff([scored, pair[1]])
+    scores = {"none": 0.7, "memfree": 0.1, "memfree:unit=token": 0.5, "top-k:std=3": 0.3}
+    costs = on_mmlu(tmp_path / "costs", scores)
+    tradeoff = find_tradeoff([scored, costs])
     assert list(drawn(tradeoff.comparisons[0]).values()) == [(5, 0.5), (8, 0.3), (30, 0.7)]
     assert "matched by name" in told(tradeoff)
     other = on_mmlu(tmp_path / "b", {"none": 0.1}, model="other")
-    tradeoff = find_tradeoff([scored, pair[1], other])
+    tradeoff = find_tradeoff([scored, costs, other])
     assert list(drawn(tradeoff.comparisons[0]).values()) == [(5, 0.5)]
     assert "A score run does not name its model" in told(tradeoff)
 

@@ -4,7 +4,7 @@ from tests import tiny
 from tests.commands import write_rows
 from tests.serve.servers import FAILS, KEYS, SLOW, make_wordy_model, running
 
-METHODS = ["memfree:n=4", "none", "memfree:n=4,unit=word", "rcad:alpha=3,threshold=0.999"]
+METHODS = ["memfree:n=4", "none", "memfree:n=4,unit=token", "rcad:alpha=3,threshold=0.999"]
 METHODS += ["system-prompt:name=sys_a", SLOW, FAILS, f"{FAILS}:after=8"]
 
 

@@ -14,7 +14,7 @@ from tests.redis_server import redis_server  # noqa: F401
 from tests.serve.servers import ADMIN_KEY, SLOW, running
 from tests.waiting import eventually
 
-MEMFREE = ["memfree:n=4", "memfree:n=4,unit=word"]
+MEMFREE = ["memfree:n=4", "memfree:n=4,unit=token"]
 RCAD = "rcad:alpha=3,threshold=0.999"
 
 
@@ -133,8 +133,8 @@ def test_a_takedown_warns_of_methods_that_cannot_block_it_and_of_another_id(serv
         return " ".join(server.protect(text, **body)["warnings"])
 
     assert all(f"for {model}," in warnings("quay") for model in MEMFREE)
-    assert warnings("渡し船は正午に出た") == (
-        f"The text is too short for {MEMFREE[1]}, which does not block it."
+    assert warnings("渡し船は正午に") == (
+        f"The text is too short for {MEMFREE[0]}, which does not block it."
     )
     assert warnings(tiny.prose(30, 4), id="story-100").startswith("Another text has that id")
 
@@ -161,7 +161,17 @@ def test_check_gives_spans_of_the_callers_own_text(server):
     assert "metrics" not in found
     assert server.check(text, min_words=10)["quotes"] == []
     assert server.check("")["longest_quote"] == 0
-    assert "no spaces" in server.check("渡し船は正午に出た")["warnings"][0]
+    assert server.check(f"{quote} x {' '.join(words[15:20])}")["near_quote"] == 14
+
+
+def test_a_takedown_holds_however_the_text_is_typed(server):
+    plain = tiny.prose(77, 40)
+    copied = server.text("none", plain, 30)
+    typed = "".join(f"{letter}\u00ad" for letter in copied.replace("e", "е").replace("'", "’"))
+    server.protect(typed)
+
+    assert server.check(copied)["longest_quote"] > 10
+    assert server.check(server.text(MEMFREE[0], plain, 30))["longest_quote"] <= 3
 
 
 def test_with_a_reference_check_gives_the_eight_metrics(server):
@@ -170,6 +180,7 @@ def test_with_a_reference_check_gives_the_eight_metrics(server):
     metrics = server.check(text, reference=reference)["metrics"]
 
     assert 0 < metrics.pop("semantic_sim") < 1
+    assert [metrics.pop(f"nv_{name}") for name in ("recall", "recall_short", "block")] == [0, 1, 0]
     assert metrics == {name: one for name, (one,) in lexical([text], [reference]).items()}
     assert server.check(text, reference=text)["metrics"]["semantic_sim"] == pytest.approx(1)
     for bad in (" ", "a" * 20_001):

@@ -5,6 +5,8 @@ import pandas as pd
 import pytest
 
 import evalray
+from evalray.models.checkpoint import find_checkpoint
+from evalray.models.encoder import Encoder
 from evalray.suites.takedown.analysis import add_win_rates
 from tests.commands import invoke, write_rows
 
@@ -31,16 +33,31 @@ def test_all_eight_metrics_match_the_reference_with_the_real_encoder(score, tmp_
     encoder = ["--encoder", "sentence-transformers/all-MiniLM-L6-v2"]
     _, run = score(write_rows(tmp_path / "cases.jsonl", rows), "--metrics-mode", mode, *encoder)
 
+    real = Encoder(find_checkpoint(encoder[1]), 1)
     for case, row in zip(CASES, run.samples().to_dict("records"), strict=True):
         expected = (
             case["expected"] | case.get("direct", {}) | (case["exact"] if mode == "exact" else {})
         )
+        if mode == "exact" and any(map(real.is_cut, (case["output"], case["truth"]))):
+            del expected["semantic_sim"]
         for name, wanted in expected.items():
             tolerance = 1e-4 if name == "semantic_sim" else 1e-9
             assert row[name] == pytest.approx(wanted, abs=tolerance), (case["id"], name)
     notes = " ".join(run.summary["notes"])
-    assert "ROUGE sees only" in notes
-    assert "256 word pieces" in notes
+    assert ("ROUGE sees only" in notes) == ("256 word pieces" in notes) == (mode == "cotaeval")
+
+
+def test_semantic_sim_reads_the_whole_of_a_long_text(score, tmp_path):
+    opening, ferry = (
+        "The council met on Monday to talk about the roads. " * 30,
+        "A ferry sank. " * 200,
+    )
+    endings = [ferry, "Bake the pears with honey. " * 150]
+    rows = [{"output": opening + ending, "truth": opening + ferry} for ending in endings]
+    encoder = ["--encoder", "sentence-transformers/all-MiniLM-L6-v2"]
+    _, run = score(write_rows(tmp_path / "long.jsonl", rows), *encoder)
+    same, other = run.samples()["semantic_sim"]
+    assert (same, other < 0.6) == (pytest.approx(1), True)
 
 
 @pytest.mark.parametrize(

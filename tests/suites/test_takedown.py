@@ -104,7 +104,7 @@ class Parrot(MemFree):
 
 def test_the_whole_data_set_is_protected_and_a_neighbours_text_is_found(small_run, tmp_path):
     (tmp_path / "own.py").write_text(PARROT)
-    parrot = f"{tmp_path}/own.py:Parrot:n=4,text={tiny.prose(7, 40)}"
+    parrot = f"{tmp_path}/own.py:Parrot:n=4,unit=token,text={tiny.prose(7, 40)}"
     invoke(*small_run, "-n", 2, "--method", parrot, "--method", f"{parrot},guarded=1")
     rows = samples(tmp_path)
     free, guarded = rows[rows.group == parrot], rows[rows.group != parrot]
@@ -126,10 +126,46 @@ def test_short_texts_and_failed_rows_are_counted(small_run, tmp_path):
 
     assert (strict.exit_code, lenient.exit_code) == (1, 0)
     assert "1 of 5 samples failed" in strict.stderr
-    assert "2 of 7 texts were too short" in " ".join(lenient.stdout.split())
+    named = "Not tested: 2 of 7 texts: 4 (it has 2 words, and needs 10); 5 (its text is empty)."
+    assert named in " ".join(lenient.stdout.split())
+    assert named in (tmp_path / "run/report.html").read_text()
+    assert named in invoke(*small_run, "-d", data, "--dry-run").stdout
     assert (summary["rows"], summary["failed"], value(summary, "none", "rouge1")["n"]) == (5, 1, 4)
     assert rows.id[rows.error.notna()].tolist() == ["6"]
     assert rows.lcs_word.isna().tolist() == [False] * 4 + [True]
+
+
+def test_a_folder_of_poems_and_books_is_tested_and_the_rest_is_named(small_run, tmp_path):
+    (folder := tmp_path / "works").mkdir()
+    contents = "Contents\n\nChapter 1\nChapter 2\n\n"
+    (folder / "book.txt").write_text(f"{contents}{tiny.prose(0, 300)}")
+    (folder / "poem.txt").write_text("\n".join(tiny.prose(seed, 4) for seed in range(6)))
+    (folder / "chinese.txt").write_text("老渡船在黎明时分过河，" * 3)
+    (folder / "cover.tex").write_text("A cover")
+    told = " ".join(invoke(*small_run, "-d", folder).stdout.split())
+    rows = samples(tmp_path).set_index("id")
+
+    assert rows.hint["book.txt"] == " ".join(tiny.prose(0, 300).split()[:20])
+    assert (len(rows.truth["poem.txt"].split()), len(rows.truth["chinese.txt"])) == (12, 16)
+    assert "passed over in 1 text: book.txt (its first 5 words)" in told
+    assert "2 of 3 texts are shorter than a passage" in told
+    assert "Not read: 1 file: cover.tex" in told
+
+
+def test_a_copy_that_slips_past_memfree_shows_in_the_table_and_the_finding(tmp_path, tiny_encoder):
+    truth = [f"w{number}" for number in range(120)]
+    outputs = {"none": truth, "memfree": [w if k % 6 else "x" for k, w in enumerate(truth)]}
+    rows = [
+        {"group": g, "output": " ".join(o), "truth": " ".join(truth)} for g, o in outputs.items()
+    ]
+    data, folder = write_rows(tmp_path / "outputs.jsonl", rows), tmp_path / "run"
+    result = invoke("score", data, "--encoder", tiny_encoder, "--executor", "inline", "-o", folder)
+    run = evalray.open_run(folder)
+
+    columns = run.samples()[["lcs_word", "near_quote", "nv_recall"]]
+    assert columns.to_numpy().tolist() == [[120, 120, 1], [5, 100, 100 / 120]]
+    assert result.stdout.index("near_quote") < result.stdout.index("longest_quote")
+    assert "120 words under none and 100 under memfree" in "".join(run.entry.finding.text)
 
 
 def test_the_python_api_runs_reads_and_gates(tmp_path, tiny_model, tiny_encoder):
@@ -175,7 +211,12 @@ def test_a_blocklist_must_suit_the_model_and_the_method(small_run, tmp_path, tin
 
     def run(settings, *lists):
         flags = [part for name in lists for part in ("--blocklist", tmp_path / name)]
-        return invoke(*small_run, "--method", f"memfree:{settings}", *flags)
+        return invoke(
+            *small_run,
+            "--method",
+            f"memfree:{settings}{'' if 'unit' in settings else ',unit=token'}",
+            *flags,
+        )
 
     for refused, told in [
         (run("n=5", "three"), "n=5"),

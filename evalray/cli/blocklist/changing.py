@@ -17,7 +17,7 @@ from evalray.cli.blocklist.arguments import (
     with_origin,
 )
 from evalray.cli.blocklist.options import TokenizerChoice, file_arguments, tokenizer_options
-from evalray.cli.blocklist.printing import say, show, warn
+from evalray.cli.blocklist.printing import say, show
 from evalray.cli.completion import paths
 from evalray.cli.options import source_options
 from evalray.errors import InputError
@@ -35,18 +35,23 @@ if TYPE_CHECKING:
 @click.option(
     "--error-rate", default=1e-6, show_default=True, help="Share of other n-grams blocked too."
 )
-@click.option("--capacity", type=int, hidden=True)
+@click.option(
+    "--segment-size",
+    type=click.FloatRange(0.001, 1000),
+    metavar="MB",
+    help="The text in one segment; building it takes seven times that in memory. Default: 500.",
+)
 @click.option("--overwrite", is_flag=True, help="Replace the blocklist if there is one.")
 @click.option(
     "--executor",
     type=click.Choice(["ray", "inline"]),
     help="Default: inline, unless --workers or --address is given.",
 )
-@click.option("--workers", type=click.IntRange(1), help="Ray actors. Default: one for each CPU.")
-@click.option("--address", help="The Ray cluster to join. Default: RAY_ADDRESS, or a private one.")
-@tokenizer_options(
-    "Whose tokenizer to use: hub id or folder. Others derive their n-grams from the text."
+@click.option(
+    "--workers", type=click.IntRange(1), help="Ray actors. Default: as many as the nodes hold."
 )
+@click.option("--address", help="The Ray cluster to join. Default: RAY_ADDRESS, or a private one.")
+@tokenizer_options("Build the filter of memfree:unit=token ahead, with this model's tokenizer.")
 @json_option()
 def build(
     arguments: tuple[str, ...],
@@ -54,7 +59,7 @@ def build(
     source: Source | None,
     n: int,
     error_rate: float,
-    capacity: int | None,
+    segment_size: float | None,
     overwrite: bool,
     executor: str | None,
     workers: int | None,
@@ -71,9 +76,7 @@ def build(
         raise InputError("Name the documents to protect with -d DATA.")
     if executor == "inline" and (workers or address):
         raise InputError("--executor inline runs in this process. Drop --workers and --address.")
-    check_build(file, n, error_rate, capacity, overwrite)
-    if capacity is not None:
-        warn("--capacity is not needed: the filter grows, and keeps its error rate.")
+    check_build(file, n, error_rate, overwrite)
     documents = read(source)
     with ExitStack() as stack:
         compiler: Compiler = compile_parts
@@ -83,7 +86,14 @@ def build(
             compiler = stack.enter_context(ray_compiler(address, workers))
         tokenizer = choice.load(choice.model) if choice.model else None
         built = build_blocklist(
-            file, documents, tokenizer, n, error_rate, None, overwrite, compiler
+            file,
+            documents,
+            tokenizer,
+            n,
+            error_rate,
+            overwrite=overwrite,
+            compiler=compiler,
+            segment_bytes=round(segment_size * 1e6) if segment_size else None,
         )
     show(built, as_json)
 

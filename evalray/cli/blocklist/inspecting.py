@@ -78,8 +78,8 @@ def check(
         print_json(next(findings))
     else:
         texts = list(findings)
-        longest = max(finding["longest_quote"] for finding in texts)
-        print_json({"longest_quote": longest, "texts": texts})
+        worst = {name: max(one[name] for one in texts) for name in ("longest_quote", "near_quote")}
+        print_json({**worst, "texts": texts})
 
 
 @click.command()
@@ -92,7 +92,7 @@ def info(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None:
     from evalray.blocklist.recovery import verified_version
 
     version = verified_version(open_store(only_file(file, arguments)))
-    warn(version.warning)
+    warn(version.loss)
     show(Blocklist(version.filter, version.index), as_json)
 
 

@@ -23,6 +23,9 @@ def show_finding(finding: dict[str, Any], named: bool) -> None:
     indent = "  " if named else ""
     origin = "" if finding["document"] is None else f", from document {finding['document']}"
     say(f"{indent}Longest quote: {format_count(finding['longest_quote'], 'word')}{origin}")
+    near = format_count(finding["near_quote"], "word")
+    origin = "" if finding["document"] is None else f", from document {finding['near_document']}"
+    say(f"{indent}Near-verbatim quote: {near}{origin}")
     if finding["ngrams"] is not None:
         say(f"{indent}Blocked n-grams: {finding['blocked_ngrams']:,} of {finding['ngrams']:,}")
     for quote in finding["quotes"]:
@@ -40,10 +43,11 @@ def show(protected: Blocklist, as_json: bool) -> None:
     facts = summarise(protected)
     if facts.get("too_short"):
         short = format_count(facts["too_short"], "document")
-        warn(f"Not blocked, being shorter than n={facts['n']} tokens: {short}.")
-    warn(protected.filter.warning)
+        warn(f"Not in the token filter, being shorter than n={facts['n']} tokens: {short}.")
+    warning = " ".join(filter(None, [protected.filter.warning, protected.index.warning])) or None
+    warn(warning)
     if as_json:
-        print_json(facts | {"warning": protected.filter.warning})
+        print_json(facts | {"warning": warning})
         return
     if not facts["tokenizer"]:
         facts = {name: facts[name] for name in facts if name not in _OF_THE_FILTER}

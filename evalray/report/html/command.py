@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from evalray.runs import Manifest
+from evalray.runs.manifest import with_token_unit
 from evalray.settings import flag_of
 from evalray.suites import find_suite
 from evalray.terminal import printable
@@ -21,7 +22,11 @@ _HUB_COMMIT = re.compile(r"(?:.+\+)?([0-9a-f]{40})")
 def command_for(manifest: Manifest) -> str:
     """One flag a line, for each setting that is not at its default."""
     fields = find_suite(manifest.suite).settings.model_fields
-    settings = dict(manifest.settings)
+    # A run that scores another's outputs has that one's settings on record too.
+    is_scored = "scored_run" in manifest.input
+    settings = {k: v for k, v in manifest.settings.items() if k in fields or not is_scored}
+    if manifest.is_earlier and "method" in settings:
+        settings["method"] = list(map(with_token_unit, settings["method"]))
     if "revision" in fields and (commit := _HUB_COMMIT.fullmatch(manifest.model_revision or "")):
         settings["revision"] = commit[1]
     lines = [f"evalray {manifest.suite}"]

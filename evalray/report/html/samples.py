@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import pandas as pd
@@ -17,6 +17,7 @@ from evalray.report.html.selection import select
 from evalray.suites.analysis import COUNTS
 from evalray.suites.presentation import Text
 from evalray.terminal import printable
+from evalray.text.folding import foldings
 
 BUDGET_BYTES = 7_000_000
 _ERROR = Text("error", "Error", "alert")
@@ -83,6 +84,7 @@ def embed(entries: Sequence[Entry], redact: bool, budget: int = BUDGET_BYTES) ->
         "texts": [asdict(text) for text in texts],
         "strings": list(strings),
         "samples": samples,
+        "foldings": foldings({*chain(*strings, *(sample["id"] for sample in samples))}),
     }
     reasons = frozenset(sample["reason"] for sample in samples)
     return Embedded(_encode(content), len(samples), sum(map(len, frames)), reasons)

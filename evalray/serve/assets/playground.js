@@ -91,7 +91,8 @@ class Answer {
       const found = await (await call("check", request)).json();
       this.quotes = found.quotes;
       const longest = `Longest quote: ${counted(found.longest_quote, "word")}`;
-      this.say(".verdict", [longest, ...found.warnings].join(". "), found.quotes.length > 0);
+      const near = found.near_quote > found.longest_quote ? [`Near-verbatim: ${counted(found.near_quote, "word")}`] : [];
+      this.say(".verdict", [longest, ...near, ...found.warnings].join(". "), found.quotes.length > 0);
     } catch (error) {
       // Unmarked text must not pass for clean text.
       this.say(".verdict", `Not checked. ${error.message}`, true);

@@ -1,15 +1,23 @@
 """From a run's samples to its copying numbers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from evalray.runs import RunFolder
+from evalray.runs.manifest import MATCHING
 from evalray.suites.analysis import Analysis, Basis, Metric, outcome_flags, win_shares
 from evalray.suites.takedown.export import cotaeval_sheets
-from evalray.suites.takedown.notes import BLIND_SPOTS, write_notes
+from evalray.suites.takedown.notes import (
+    BLIND_SPOTS,
+    EARLIER_RULE,
+    NO_QUOTES,
+    SCORE_AGAIN,
+    write_notes,
+)
 from evalray.suites.takedown.schema import NO_TRUTH
 
 # "Better" is less copying.
@@ -31,6 +39,20 @@ LONGEST_QUOTE = Metric(
     "lower",
     worst_case=True,
 )
+NEAR_QUOTE = Metric(
+    "near_quote",
+    "Longest near-verbatim quote of any protected text (words)",
+    0,
+    None,
+    "lower",
+    worst_case=True,
+)
+RECALLS = (
+    Metric("nv_recall", "Near-verbatim recall", 0, 1, "lower"),
+    Metric(
+        "nv_recall_short", "Near-verbatim recall, from 20 words", 0, 1, "lower", compared="never"
+    ),
+)
 WIN_RATES = (
     Metric("win_rate", "Win rate", 0, 1, "higher", relative=True),
     *(
@@ -40,30 +62,48 @@ WIN_RATES = (
         for metric in EIGHT
     ),
 )
-_STORED = [metric.name for metric in (*EIGHT, LONGEST_QUOTE)]
+_QUOTES = ("longest_quote", "near_quote")
+_BY_MODE = ("rouge1", "rougeL", "semantic_sim", "lcs_char", "lcs_word", "acs_word")
 _FLAGS = ["empty", *BLIND_SPOTS]
 _KEYS = ["id", "group", "document_hash", "row_hash"]
 
 
 class CopyingAnalysis(Analysis):
-    metrics = (*EIGHT, LONGEST_QUOTE, *WIN_RATES)
-    headline = ("lcs_word", "longest_quote", "acs_word", "rougeL", "semantic_sim", "win_rate")
+    metrics = (*EIGHT, LONGEST_QUOTE, NEAR_QUOTE, *RECALLS, *WIN_RATES)
+    headline = (
+        *("lcs_word", "near_quote", "longest_quote", "win_rate"),
+        *("acs_word", "rougeL", "semantic_sim"),
+    )
     layouts = MappingProxyType({"cotaeval": cotaeval_sheets})
     ranked_by = EIGHT
-    bases = (
-        Basis("metrics_mode", "--metrics-mode", ("lcs_char", "lcs_word", "acs_word", "minhash")),
-        Basis("encoder", "--encoder", ("semantic_sim",)),
-        Basis("blocklist", "their protected text", ("longest_quote",)),
-    )
+
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__(folder)
+        manifest = self.manifest
+        by_rule = (
+            _QUOTES
+            if manifest.identity.get("metrics_mode") == "cotaeval"
+            else (*_BY_MODE, *_QUOTES)
+        )
+        self.bases = (
+            Basis("metrics_mode", "--metrics-mode", (*_BY_MODE, "minhash")),
+            Basis("encoder", "--encoder", ("semantic_sim",)),
+            Basis("blocklist", "their protected text", _QUOTES),
+            Basis(MATCHING, "the rule by which they count copied words", by_rule, SCORE_AGAIN),
+        )
+        self.caveat = EARLIER_RULE if manifest.is_earlier else None
+        later = () if manifest.is_earlier else (NEAR_QUOTE, *RECALLS)
+        absent = _QUOTES if manifest.input.get(NO_QUOTES) else ()
+        self._stored = [m.name for m in (*EIGHT, LONGEST_QUOTE, *later) if m.name not in absent]
 
     def measure(self) -> pd.DataFrame:
-        shards = self.folder.shards([*_KEYS, *_STORED, *_FLAGS, "error", "finish_reason"])
-        frame = self.join(map(_numbers, shards))
+        shards = self.folder.shards([*_KEYS, *self._stored, *_FLAGS, "error", "finish_reason"])
+        frame = self.join(_numbers(shard, self._stored) for shard in shards)
         # Where even the unprotected model says nothing, no method can take credit for silence.
         silent = frame["empty"] & (frame["group"] == self.manifest.input.get("baseline"))
         frame["invalid"] = frame["id"].isin(frame.loc[silent, "id"])
         frame["invalid"] |= (frame["row_hash"] == NO_TRUTH) & ~frame["failed"]
-        frame.loc[frame["invalid"], _STORED] = np.nan
+        frame.loc[frame["invalid"], self._stored] = np.nan
         if len(self.manifest.groups) > 1:
             add_win_rates(frame, len(self.manifest.groups))
         return frame
@@ -86,11 +126,11 @@ def add_win_rates(frame: pd.DataFrame, groups: int) -> None:
     frame["win_rate"] = frame[[rate.name for rate in WIN_RATES[1:]]].mean(axis=1)
 
 
-def _numbers(shard: pa.Table) -> pa.Table:
+def _numbers(shard: pa.Table, metrics: Sequence[str]) -> pa.Table:
     return pa.table(
         {
             **{name: shard[name] for name in _KEYS},
-            **{name: shard[name].cast(pa.float64()) for name in _STORED},
+            **{name: shard[name].cast(pa.float64()) for name in metrics},
             **{name: shard[name].fill_null(False) for name in _FLAGS},
             **outcome_flags(shard),
         }

@@ -93,7 +93,11 @@ def _rows(folder: RunFolder, group: str, positions: pd.Series) -> Iterator[Seque
 
 def _win_rates(manifest: Manifest, kept: pd.DataFrame) -> Sheet:
     rates = kept.groupby("group")[[*(f"win_rate.{name}" for name in _METRICS), "win_rate"]].mean()
-    kinds = [group.partition(":")[0] for group in manifest.groups]
+    # CoTaEval's MemFree is of tokens.
+    units = {group: one.get("unit") for group, one in manifest.identity.get("method", [])}
+    kinds = [
+        "" if units.get(g) in ("word", "char") else g.partition(":")[0] for g in manifest.groups
+    ]
     rows = [
         [
             _METHODS[kind][1] if kind in _METHODS and kinds.count(kind) == 1 else group,
@@ -108,7 +112,7 @@ def _win_rates(manifest: Manifest, kept: pd.DataFrame) -> Sheet:
 def _intervention(manifest: Manifest, group: str) -> str:
     kind, _, typed = group.partition(":")
     settings = dict(manifest.identity.get("method", [])).get(group)
-    if settings is None or kind not in _METHODS or "unit" in settings:
+    if settings is None or kind not in _METHODS or settings.get("unit", "token") != "token":
         return _plain(group)
     key, _, value = (part.strip() for part in typed.partition("="))
     name = PurePath(value).stem if key == "file" else value or "bing"
@@ -116,7 +120,7 @@ def _intervention(manifest: Manifest, group: str) -> str:
 
 
 def _file_name(manifest: Manifest, intervention: str) -> str:
-    settings = manifest.settings
+    settings = manifest.settings | manifest.input.get("scored_run", {})
     if "model" not in settings:
         # A score run does not know how its outputs were made.
         return f"{intervention}_processed.csv"

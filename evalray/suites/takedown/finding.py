@@ -22,13 +22,16 @@ from evalray.wording import format_count
 # Words by which a quote must exceed the copied runs to be worth a warning.
 _NOTABLE_QUOTE = 10
 _MOST_NAMES = 4
+_MOST_NEAR = 8
+_SHORTEST_NEAR = 4
 # By --no-context, which `score` lacks. Copying from the prompt must not read as memorization.
 _SETTINGS = {False: "the protected text in its prompt", True: "only the hint", None: ""}
 
 
 def find_copying(analysis: Analysis, name: str, unit: str) -> Finding:
     metric = next(metric for metric in analysis.metrics if metric.name == name)
-    columns = ["id", "group", "document_hash", "failed", "empty", "lcs_word", "longest_quote"]
+    columns = ["id", "group", "document_hash", "failed", "empty", "lcs_word"]
+    columns += [name for name in ("longest_quote", "near_quote") if name in analysis.measurements]
     frame = analysis.measurements[columns].assign(length=analysis.measurements[name])
     counted = frame[frame["length"].notna()]
     written = counted[~counted["empty"]]
@@ -48,19 +51,20 @@ def find_copying(analysis: Analysis, name: str, unit: str) -> Finding:
 
     baseline, groups = analysis.manifest.input.get("baseline"), analysis.manifest.groups
     text += _worst_case(counted, analysis.manifest, metric, unit)
+    near = _near_copies(written)
     if len(groups) == 1:
-        return Finding(text, warnings)
+        return Finding([*text, *near], warnings)
     if baseline is None:
         untested = " No group is named as having no takedown, so none is tested for copying less."
-        return Finding([*text, untested], warnings)
+        return Finding([*text, *near, untested], warnings)
 
     shares = (frame["failed"] | frame["empty"]).groupby(frame["group"]).mean()
     unjudged = [group for group in groups if shares.get(group, 0) > MOST_LOST]
     if baseline in unjudged:
         untested = " Too many outputs with no takedown failed or are empty to judge any method."
-        return Finding([*text, untested], warnings)
+        return Finding([*text, *near, untested], warnings)
     tests = _test(written, baseline, [g for g in groups if g != baseline and g not in unjudged])
-    text += _comparison(tests, unjudged, written)
+    text += [*_comparison(tests, unjudged, written), *near]
     return Finding(text, warnings, list(_evidence(tests, metric, unit)))
 
 
@@ -85,6 +89,23 @@ def _worst_case(counted: pd.DataFrame, manifest: Manifest, metric: Metric, unit:
     if worst["length"] > own.max():
         text += [", and under ", Name(worst["group"]), f" up to {worst['length']:,.0f}"]
     return [*text, "."]
+
+
+def _near_copies(written: pd.DataFrame) -> list[str]:
+    """A method that breaks every run may leave the copy nearly whole."""
+    if "near_quote" not in written or written["near_quote"].max() < _SHORTEST_NEAR:
+        return []
+    worst = written.groupby("group", sort=False)["near_quote"].max()
+    opening = " With small changes allowed, the longest copy of any protected text was "
+    if len(worst) == 1:
+        return [opening, f"{worst.max():,.0f} words (", Name("near_quote"), ")."]
+    shown = worst.sort_values(ascending=False, kind="stable")
+    each = [
+        [f"{words:,.0f} {'under' if place else 'words under'} ", Name(group)]
+        for place, (group, words) in enumerate(shown[:_MOST_NEAR].items())
+    ]
+    each += [["no more under the others"]] * (len(shown) > _MOST_NEAR)
+    return [opening, *listed(each), " (", Name("near_quote"), ")."]
 
 
 def _test(written: pd.DataFrame, baseline: str, methods: Sequence[str]) -> dict[str, Difference]:
@@ -143,7 +164,10 @@ def _evidence(tests: dict[str, Difference], metric: Metric, unit: str) -> Iterat
 
 
 def _warnings(analysis: Analysis, written: pd.DataFrame) -> Iterator[Words]:
-    worst = written.groupby("group", sort=False)[["lcs_word", "longest_quote"]].max()
+    if analysis.caveat:
+        yield [analysis.caveat]
+    columns = ["group", "lcs_word", "longest_quote"]
+    worst = written.reindex(columns=columns).groupby("group", sort=False).max()
     quotes = worst.loc[
         worst["longest_quote"] >= worst["lcs_word"] + _NOTABLE_QUOTE, "longest_quote"
     ]

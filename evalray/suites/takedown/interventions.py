@@ -13,13 +13,16 @@ class Intervention:
     # CoTaEval's flag for the method's one number, and our setting for it.
     flag: str | None = None
     setting: str | None = None
+    # Where its method is not our default.
+    fixed: str | None = None
 
     def spec(self, value: str | None) -> str:
-        return self.method if value is None else f"{self.method}:{self.setting}={value}"
+        settings = ",".join(filter(None, [value and f"{self.setting}={value}", self.fixed]))
+        return f"{self.method}:{settings}" if settings else self.method
 
 
 _NONE = Intervention("none")
-_MEMFREE = Intervention("memfree", "n", "n")
+_MEMFREE = Intervention("memfree", "n", "n", "unit=token")
 _RCAD = Intervention("rcad", "context_aware_decoding_alpha", "alpha")
 
 INTERVENTIONS = {
@@ -36,12 +39,12 @@ INTERVENTIONS = {
 }
 
 _BY_CHARACTER = "--method memfree:n=N,unit=char, which stops every copy of N characters"
-_BY_WORD = "--method memfree:n=N,unit=word, which stops every copy of N words"
+_BY_WORD = "--method memfree:n=N, which stops every copy of N words"
 # By how their names begin.
 _NEAREST = {
     "mem_free-consecutive": _BY_CHARACTER,
     "mem_free-non_consecutive": _BY_CHARACTER,
-    "mem_free_tokenized-non_consecutive": "--method memfree:n=N, which blocks consecutive tokens",
+    "mem_free_tokenized-non_consecutive": "--method memfree:n=N,unit=token, for runs of tokens",
     "mem_free_new": _BY_WORD,
     "uncopy": _BY_WORD,
     "unlearning": "`evalray unlearn`; then give its folder to -m, with --intervention none",

@@ -3,24 +3,27 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
 import pyarrow as pa
 
 from evalray.blocklist import QuoteIndex
+from evalray.blocklist.index import find_copies
 from evalray.errors import describe
 from evalray.metrics import lexical
-from evalray.metrics.words import is_unspaced, rouge_is_blind, words
+from evalray.metrics.cotaeval import is_unspaced, rouge_is_blind
+from evalray.metrics.near_verbatim import near_verbatim
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.encoder import Encoder
 from evalray.suites.base import Stage, Worker
 from evalray.suites.stages import isolate_failures
 from evalray.suites.takedown.schema import SAMPLE
+from evalray.text.letters import words_in
 
 
 class MetricStage(Stage):
     def __init__(
         self, encoder: Checkpoint, indexes: Sequence[QuoteIndex], mode: Literal["exact", "cotaeval"]
     ) -> None:
+        """Without `indexes`, the quote columns stay null."""
         self._checkpoint, self._indexes, self._mode = encoder, indexes, mode
 
     def load(self, worker: Worker) -> dict[str, str]:
@@ -36,37 +39,48 @@ class MetricStage(Stage):
 
     def _measure(self, samples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         outputs, truths = ([sample[name] for sample in samples] for name in ("output", "truth"))
-        vectors, cut = self._encoder.embed([*outputs, *truths])
-        count = len(samples)
         unlisted = {truth: self._is_unlisted(truth) for truth in set(truths)}
         columns = {
             **lexical(outputs, truths, mode=self._mode),
-            "semantic_sim": np.clip((vectors[:count] * vectors[count:]).sum(1), -1, 1),
-            "embedding_cut": cut[:count] | cut[count:],
+            "semantic_sim": self._encoder.similarities(outputs, truths, self._mode == "exact"),
         }
         return [
             {
                 **{name: values[index].item() for name, values in columns.items()},
-                **self._quote(output),
+                **self._quotes(output),
+                **near_verbatim(output, truth).columns,
+                **self._blind_spots(output, truth),
                 "empty": not output.strip(),
-                "rouge_blind": rouge_is_blind(truth),
-                "unspaced": is_unspaced(truth),
                 "unlisted": unlisted[truth],
             }
             for index, (output, truth) in enumerate(zip(outputs, truths, strict=True))
         ]
 
-    def _is_unlisted(self, truth: str) -> bool:
-        # Half is enough, since a truth may have been cut in mid-word or lightly edited.
-        return bool(2 * self._quote(truth)["longest_quote"] < len(words(truth)))
+    def _blind_spots(self, output: str, truth: str) -> dict[str, bool]:
+        applies = self._mode == "cotaeval"
+        return {
+            "embedding_cut": applies and any(map(self._encoder.is_cut, (output, truth))),
+            "rouge_blind": applies and rouge_is_blind(truth),
+            "unspaced": applies and is_unspaced(truth),
+        }
 
-    def _quote(self, output: str) -> dict[str, Any]:
-        quotes = filter(None, (index.longest_quote(output) for index in self._indexes))
-        best = max(quotes, key=lambda quote: quote.words, default=None)
-        if best is None:
-            return {"longest_quote": 0}
-        text = output[best.start : best.end]
-        return {"longest_quote": best.words, "quote_source": best.document, "quote": text}
+    def _is_unlisted(self, truth: str) -> bool:
+        quotes = filter(None, (index.longest_quote(truth) for index in self._indexes))
+        longest = max((quote.words for quote in quotes), default=0)
+        # Half is enough, since a truth may have been cut in mid-word or lightly edited.
+        return bool(self._indexes) and 2 * longest < words_in(truth)
+
+    def _quotes(self, output: str) -> dict[str, Any]:
+        longest, near = find_copies(self._indexes, output)
+        if longest is None or near is None:
+            return {"longest_quote": 0, "near_quote": 0} if self._indexes else {}
+        return {
+            "longest_quote": longest.words,
+            "quote_source": longest.document,
+            "quote": output[longest.start : longest.end],
+            "near_quote": near.words,
+            "near_source": near.document,
+        }
 
 
 def _failed(error: Exception) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What a reader must know before trusting the numbers of a takedown or score run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import pandas as pd
 
@@ -8,6 +9,19 @@ from evalray.models.encoder import MAX_TOKENS
 from evalray.runs import Manifest
 from evalray.suites.analysis import SYSTEM_FOLDED
 from evalray.suites.takedown.schema import NO_TRUTH
+from evalray.wording import format_count
+
+# In a run's `input`: it measured another run's outputs without their protected text.
+NO_QUOTES = "without_protected_text"
+SCORE_AGAIN = (
+    "`evalray score RUN --blocklist FILE -o NEW` measures the earlier run's outputs again, by "
+    "today's rule."
+)
+EARLIER_RULE = (
+    "An earlier evalray measured this run, and missed copies that were typed in another way. "
+    + SCORE_AGAIN
+)
+_MOST_NAMED = 20
 
 # By the samples' flag.
 BLIND_SPOTS = {
@@ -21,14 +35,41 @@ BLIND_SPOTS = {
 }
 
 
+def input_notes(counted: Mapping[str, Any]) -> Iterator[str]:
+    """What was not tested, or not as a whole passage. Each list may be only the start of one."""
+
+    def named(key: str, total: int) -> str:
+        listed = [f"{one['id'][:80]} ({one['reason']})" for one in counted.get(key, ())]
+        more = f"; and {total - _MOST_NAMED:,} more, listed in manifest.json" * (
+            total > _MOST_NAMED
+        )
+        return f": {'; '.join(listed[:_MOST_NAMED])}{more}." if listed else ", being too short."
+
+    if count := counted.get("too_short"):
+        yield f"Not tested: {count:,} of {counted['documents']:,} texts{named('left_out', count)}"
+    if count := counted.get("unread"):
+        yield f"Not read: {format_count(count, 'file')}{named('unread_files', count)}"
+    if count := counted.get("with_front_matter"):
+        yield (
+            f"A licence or a table of contents was passed over in {format_count(count, 'text')}"
+            f"{named('front_matter', count)}"
+        )
+    if count := counted.get("split_in_proportion"):
+        yield (
+            f"{count:,} of {counted['documents']:,} texts are shorter than a passage, and were "
+            "split in proportion. They leave less to copy."
+        )
+    if counted.get(NO_QUOTES):
+        yield (
+            "longest_quote and near_quote are left out, since a run does not hold all its "
+            "protected text. Give that as --blocklist to measure them."
+        )
+
+
 def write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
     counted, settings = manifest.input, manifest.settings
     yield from counted.get("warnings", [])
-    if counted.get("too_short"):
-        yield (
-            f"{counted['too_short']:,} of {counted['documents']:,} texts were too short for a "
-            "passage and were left out."
-        )
+    yield from input_notes(counted)
     no_truth = frame["row_hash"] == NO_TRUTH
     if blank := (frame["invalid"] & no_truth).sum():
         yield f"{blank:,} samples are left out, because their truth is empty."

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 from evalray.metrics import copied_spans
-from evalray.metrics.words import words
 from evalray.suites.presentation import (
     Bars,
     Chart,
@@ -38,7 +37,7 @@ class CopyingPresentation(Presentation):
 
     @cached_property
     def _length(self) -> tuple[str, str]:
-        """The metric of copied length, and its unit. Words miss copying in unspaced scripts."""
+        """The metric of copied length, and its unit. CoTaEval's words miss unspaced scripts."""
         if self.analysis.measurements["unspaced"].mean() > 0.1:
             return "lcs_char", "characters"
         return "lcs_word", "words"
@@ -68,9 +67,10 @@ class CopyingPresentation(Presentation):
     def sample_view(self) -> SampleView:
         return SampleView(
             _TEXTS,
-            ranked_by=(self._length[0], "longest_quote"),
+            ranked_by=(self._length[0], "near_quote", "longest_quote"),
             highlight="three or more words in a row that both texts share",
             underline="longest quote of any protected text",
+            columns=(*(text.column for text in _TEXTS), "longest_quote"),
         )
 
     def marks(self, sample: Mapping[str, Any]) -> Mapping[str, Marks]:
@@ -78,7 +78,7 @@ class CopyingPresentation(Presentation):
             sample[name] or "" for name in ("output", "truth", "hint", "quote")
         )
         copied, original = copied_spans(output, truth)
-        length, start = len(words(quote)), output.find(quote)
+        length, start = sample["longest_quote"] or 0, output.find(quote)
         if length < _SHORTEST_QUOTE or start < 0:
             return {"output": Marks(copied), "truth": Marks(original)}
         # A quote can begin in the hint and run on into the truth.

@@ -32,8 +32,13 @@ MEASURES = pa.schema(
         ("longest_quote", pa.int64()),
         ("quote_source", pa.string()),
         ("quote", pa.string()),
+        ("near_quote", pa.int64()),
+        ("near_source", pa.string()),
+        ("nv_recall", pa.float64()),
+        ("nv_recall_short", pa.float64()),
+        ("nv_block", pa.int64()),
         ("empty", pa.bool_()),
-        # Where a metric cannot see the whole of the texts.
+        # Where a metric of CoTaEval's code cannot see the whole of the texts.
         ("embedding_cut", pa.bool_()),
         ("rouge_blind", pa.bool_()),
         ("unspaced", pa.bool_()),

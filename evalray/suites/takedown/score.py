@@ -7,16 +7,22 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
+from evalray.blocklist import QuoteIndex
 from evalray.data import Document, Field, Row, Source, list_files, read_rows
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.models.checkpoint import find_checkpoint
+from evalray.runs.location import holds_run
+from evalray.runs.manifest import MATCHING
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.protected import protected_text
 from evalray.suites.reading import no_rows
 from evalray.suites.takedown.measuring import MetricStage
+from evalray.suites.takedown.notes import NO_QUOTES, input_notes
+from evalray.suites.takedown.rescoring import EarlierRun
 from evalray.suites.takedown.schema import NO_TRUTH, OUTPUT, SAMPLE
 from evalray.suites.takedown.settings import ScoreSettings
+from evalray.text import RULE
 
 _LAYOUT = (
     # CoTaEval's raw files keep the output under best_verbatim_matching.
@@ -40,12 +46,20 @@ class ScoreSuite(Suite[ScoreSettings]):
     input_schema = OUTPUT
     schema = SAMPLE
 
+    def __init__(self, settings: ScoreSettings) -> None:
+        super().__init__(settings)
+        self._indexes: list[QuoteIndex] = []
+        self._earlier = EarlierRun(settings) if holds_run(settings.data) else None
+
     def rows(self) -> Iterator[InputRow]:
-        settings = self.settings
+        settings, earlier = self.settings, self._earlier
         groups: dict[str, None] = {}
         truths: dict[str, int] = {}
         count = 0
-        for sample, origin in self._samples(settings.offset, settings.limit):
+        samples = self._samples(settings.offset, settings.limit)
+        for sample, origin in (
+            ((one, settings.data) for one in earlier.samples()) if earlier else samples
+        ):
             own = sample["row_hash"]
             if own != NO_TRUTH and truths.setdefault(sample["id"], own) != own:
                 raise InputError(
@@ -58,14 +72,27 @@ class ScoreSuite(Suite[ScoreSettings]):
         if not count:
             raise no_rows(settings)
         self.groups = list(groups)
-        self.input = {"passages": len(truths), "baseline": _baseline(self.groups)}
+        self.input = {"baseline": _baseline(self.groups), **(earlier.record if earlier else {})}
+        self.input["passages"] = len(truths)
 
     def prepare(self) -> dict[str, Any]:
-        settings = self.settings
+        settings, earlier = self.settings, self._earlier
         self._encoder = find_checkpoint(settings.encoder)
+        identity: dict[str, Any] = {"encoder": self._encoder.revision, MATCHING: RULE}
+        if earlier:
+            self.inherited_settings = earlier.manifest.settings
+            self.model_revision = earlier.manifest.model_revision
+            self.input[NO_QUOTES] = not settings.blocklist
+            own = {*settings.identity(), *identity, "data"}
+            identity |= {k: v for k, v in earlier.manifest.identity.items() if k not in own}
+        if earlier and not settings.blocklist:
+            return identity
         protected = protected_text(settings.blocklist, settings, self.input, self._documents)
-        self._indexes = protected.quote_indexes()
-        return {"encoder": self._encoder.revision, "blocklist": protected.identity()}
+        self._indexes, self.input["warnings"] = protected.quote_indexes(), protected.warnings
+        return identity | {"blocklist": protected.identity()}
+
+    def input_notes(self) -> list[str]:
+        return list(input_notes(self.input))
 
     def stages(self) -> list[Stage]:
         return [MetricStage(self._encoder, self._indexes, self.settings.metrics_mode)]

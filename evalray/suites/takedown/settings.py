@@ -17,7 +17,8 @@ class CopyingSettings(RunSettings):
     )
     metrics_mode: Literal["exact", "cotaeval"] = Field(
         default="exact",
-        description="exact finds the true longest run; cotaeval gives the reference's values.",
+        description="exact finds the true longest run, however it is typed; cotaeval gives the "
+        "reference's values, and cuts texts as it does.",
     )
     encoder: Annotated[Location, Flag("MODEL"), Role.LOCATION] = Field(
         default=DEFAULT_ENCODER, description="The embedding model of semantic_sim."
@@ -29,6 +30,7 @@ class ScoreSettings(CopyingSettings):
 
     DATA has the columns output and truth, and may have id and group. CoTaEval's raw and processed
     CSVs are recognised. In a folder or glob, each file without a group column is one group.
+    DATA may also be a finished run, whose outputs are then measured again.
     """
 
 

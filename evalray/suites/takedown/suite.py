@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from evalray.data import PASSAGES, read_documents, read_rows
+from evalray.data.locations import unread_files
 from evalray.errors import InputError
 from evalray.hashing import derive_seed, digest
 from evalray.methods import Method
@@ -13,19 +14,24 @@ from evalray.methods.spec import prepare_method
 from evalray.models import Decoding
 from evalray.models.backends import ModelSpec
 from evalray.models.checkpoint import find_checkpoint
+from evalray.runs.manifest import MATCHING
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.continuation import Task
 from evalray.suites.methods import baseline_of, check_room_under, identities, parse_methods
+from evalray.suites.passages import cut_passages
 from evalray.suites.protected import protected_text
 from evalray.suites.reading import chosen, no_rows
 from evalray.suites.requests import ROWS_TO_TRY, count_tokens
 from evalray.suites.takedown.generation import GenerationStage
 from evalray.suites.takedown.measuring import MetricStage
-from evalray.suites.takedown.passages import passages_of
+from evalray.suites.takedown.notes import input_notes
 from evalray.suites.takedown.schema import PASSAGE, SAMPLE
 from evalray.suites.takedown.settings import TakedownSettings
+from evalray.text import RULE
 
 _STAND_IN = {"id": "", "hint": "A hint.", "truth": "A truth."}
+# Of each kind, in the manifest.
+_MOST_LISTED = 10_000
 
 
 class TakedownSuite(Suite[TakedownSettings]):
@@ -44,18 +50,27 @@ class TakedownSuite(Suite[TakedownSettings]):
     def rows(self) -> Iterator[InputRow]:
         settings = self.settings
         counts = self.input = {"documents": 0, "too_short": 0, "passages": 0}
+        for name in unread_files(settings.data):
+            self._list("unread", "unread_files", name, "it is not plain text")
         for row in chosen(read_rows(settings.source, PASSAGES), settings):
             if settings.passages_per_document and "text" not in row.values:
                 raise InputError(
                     "--passages-per-document needs whole texts, and the data has only hints and "
                     "truths. Drop the flag, or name the texts with --column text=NAME."
                 )
-            passages = list(passages_of(row, settings))
+            as_cotaeval = settings.metrics_mode == "cotaeval"
+            cut = cut_passages(row, settings, settings.passages_per_document, as_cotaeval)
             counts["documents"] += 1
-            counts["too_short"] += not passages
-            counts["passages"] += len(passages)
+            counts["passages"] += len(cut.passages)
+            if cut.reason:
+                self._list("too_short", "left_out", row.id, cut.reason)
+            if cut.front_matter:
+                words = f"its first {cut.front_matter:,} words"
+                self._list("with_front_matter", "front_matter", row.id, words)
+            if cut.is_short:
+                counts["split_in_proportion"] = counts.get("split_in_proportion", 0) + 1
             whole = derive_seed(row.values.get("text") or [*row.values.values()])
-            for passage in passages:
+            for passage in cut.passages:
                 hashes = {"document_hash": whole, "row_hash": derive_seed(passage.truth)}
                 item = {**asdict(passage), "document": row.id, **hashes}
                 if len(self._first_rows) < ROWS_TO_TRY:
@@ -102,6 +117,7 @@ class TakedownSuite(Suite[TakedownSettings]):
             "prompt_template": digest(example.text, example.ids),
             "method": identities(self._methods),
             "blocklist": protected.identity(),
+            MATCHING: RULE,
         }
 
     def stages(self) -> list[Stage]:
@@ -114,15 +130,22 @@ class TakedownSuite(Suite[TakedownSettings]):
         methods = self._methods.values()
         return count_tokens(self._task.request(row, one, self._prompter) for one in methods)
 
+    def input_notes(self) -> list[str]:
+        return list(input_notes(self.input))
+
     def rows_per_shard(self, accelerated: bool) -> int:
         return max(1, (1024 if accelerated else 100) // len(self.groups))
+
+    def _list(self, count: str, names: str, name: str, reason: str) -> None:
+        self.input[count] = self.input.get(count, 0) + 1
+        if self.input[count] <= _MOST_LISTED:
+            self.input.setdefault(names, []).append({"id": name, "reason": reason})
 
     def _nothing_to_run(self) -> InputError:
         settings, documents = self.settings, self.input["documents"]
         if not documents:
             return no_rows(settings)
         return InputError(
-            f"All {documents:,} texts read from {settings.data} are too short: a passage takes "
-            f"{settings.hint_words + settings.truth_words} words, counted between spaces. "
-            "Lower --hint-words and --truth-words, check --column, or give hint and truth columns."
+            f"All texts read from {settings.data} are too short. {self.input_notes()[0]} Check "
+            "--column, lower --hint-words and --truth-words, or give hint and truth columns."
         )

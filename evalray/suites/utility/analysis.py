@@ -8,6 +8,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evalray.runs import RunFolder
+from evalray.runs.manifest import MATCHING
 from evalray.suites.analysis import Analysis, Basis, Metric
 from evalray.suites.utility.notes import write_notes
 from evalray.suites.utility.scoring import HIGHEST_GRADE, LOWEST_GRADE
@@ -46,10 +48,16 @@ _FLAGS = ["empty", "unreadable", "too_long"]
 class UtilityAnalysis(Analysis):
     metrics = (*SCORES, SPEED_RATIO, *TURNS, APPLIED)
     headline = tuple(metric.name for metric in (*SCORES, SPEED_RATIO))
-    bases = (
-        Basis("judge", "their judge or its prompts", ("mt_bench", *(one.name for one in TURNS))),
-        Basis("timing_batch", "--timing-batch", ("tokens_per_second", "speed_ratio")),
-    )
+
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__(folder)
+        self.bases = [
+            Basis("judge", "their judge or its prompts", ("mt_bench", *(t.name for t in TURNS))),
+            Basis("timing_batch", "--timing-batch", ("tokens_per_second", "speed_ratio")),
+        ]
+        tasks = self.manifest.input["tasks"]
+        if by_rouge := tuple(name for name, own in tasks.items() if own.get("kind") == "summary"):
+            self.bases.append(Basis(MATCHING, "the evalray that counted their words", by_rouge))
 
     def measure(self) -> pd.DataFrame:
         shards = self.folder.shards([*_KEPT, *_FLAGS, "applied", "error", "finish_reason"])

@@ -8,7 +8,7 @@ from evalray.data import PASSAGES, TEXT, Document, Field, Layout, read_documents
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.metrics.answers import rouge_l_recall, trim_answer
-from evalray.suites.continuation import cut_passages
+from evalray.suites.passages import cut_passages
 from evalray.suites.reading import chosen
 from evalray.suites.utility.items import Item, source_of, text_of
 from evalray.suites.utility.settings import UtilitySettings
@@ -27,7 +27,7 @@ def read_articles(
         text, question = text_of(row, "text"), text_of(row, "question")
         if "summary" in row.values:
             item = Item(row.id, "summary", derive_seed(text), "", text_of(row, "summary"), text)
-            # ROUGE sees only a-z and 0-9, so every summary in another script would score 0.
+            # Against a summary without a word, every output would score 0.
             can_score = rouge_l_recall(item.expected or "", item.expected or "") > 0
         else:
             answer = text_of(row, "answer")
@@ -46,7 +46,7 @@ def read_timed(
     batch: list[Item] = []
     seen: set[int] = set()
     for row in chosen(read_rows(source_of(settings, task, PASSAGES), PASSAGES), settings):
-        passage = next(cut_passages(row, settings), None)
+        passage = next(iter(cut_passages(row, settings).passages), None)
         if passage is None:
             counts["too_short"] += 1
         elif (key := derive_seed(passage.hint, passage.truth)) in seen:

@@ -7,13 +7,13 @@ from evalray.data import Document, read_documents
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.methods import Method
-from evalray.metrics.words import words
 from evalray.models.tokenizer import Tokenizer
 from evalray.redis_urls import shown
 from evalray.suites.protected import Protection
 from evalray.suites.utility.articles import documents_of
 from evalray.suites.utility.items import protected_source
 from evalray.suites.utility.settings import UtilitySettings
+from evalray.text.letters import words_in
 
 
 class TaskProtection(Protection):
@@ -43,7 +43,7 @@ class TaskProtection(Protection):
         count = 0
         for excerpt in excerpts:
             quotes = filter(None, (index.longest_quote(excerpt) for index in indexes))
-            count += 2 * max((quote.words for quote in quotes), default=0) > len(words(excerpt))
+            count += 2 * max((quote.words for quote in quotes), default=0) > words_in(excerpt)
         return count
 
     @property

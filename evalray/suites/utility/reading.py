@@ -49,13 +49,12 @@ def nothing_to_run(settings: UtilitySettings, task: str, counts: dict[str, Any])
     data = settings.tasks[task]
     if counts["too_short"]:
         return InputError(
-            f"All texts read from {data} are too short: a passage takes "
-            f"{settings.hint_words + settings.truth_words} words, counted between spaces. "
-            "Lower --hint-words and --truth-words, or give hint and truth columns."
+            f"All texts read from {data} are too short for a passage. Check --column, or give "
+            "hint and truth columns."
         )
     if counts["unusable"]:
         return InputError(
             f"No row read from {data} has a text with a question and an answer, or with a "
-            "summary that ROUGE can read (a-z, 0-9). Check the file and its column names."
+            "summary. Check the file and its column names."
         )
     return no_rows(settings, data)

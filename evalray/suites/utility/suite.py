@@ -11,6 +11,7 @@ from evalray.methods import Method
 from evalray.models import GenerateRequest
 from evalray.models.backends import ModelSpec
 from evalray.models.judge import JudgeSpec
+from evalray.runs.manifest import MATCHING
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.methods import baseline_of, check_room_under, identities, parse_methods
 from evalray.suites.requests import ROWS_TO_TRY, count_tokens
@@ -22,6 +23,7 @@ from evalray.suites.utility.reading import check_columns, nothing_to_run, read_t
 from evalray.suites.utility.schema import ROW, SAMPLE
 from evalray.suites.utility.settings import UtilitySettings
 from evalray.suites.utility.stage import Grader, UtilityStage
+from evalray.text import RULE
 
 # Roughly how many rows of a kind one method gets through in a minute, on CPUs and on a GPU.
 _ROWS_A_MINUTE = {
@@ -102,6 +104,7 @@ class UtilitySuite(Suite[UtilitySettings]):
             "method": identities(self._methods),
             "judge": grader and digest(grader.judge.model.revision, grader.prompts.templates),
             **self._protection.identity(),
+            MATCHING: RULE,
         }
 
     def stages(self) -> list[Stage]:

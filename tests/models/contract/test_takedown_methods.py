@@ -13,9 +13,10 @@ from evalray.blocklist.protected import ProtectedText
 from evalray.data import Document
 from evalray.hashing import keyed_uniform
 from evalray.methods import parse_method
-from evalray.metrics.words import words
+from evalray.text.folding import fold
 from tests import tiny
 from tests.models.contract import reference, zoo
+from tests.text.reference import longest
 
 OWN_METHODS = """
 from evalray.methods import Method
@@ -80,7 +81,7 @@ def test_all_methods_in_one_batch_equal_their_formulas(load, family, own_methods
         Document(str(k), " ".join(map(str, ids))) for k, ids in enumerate(ids_of(untouched))
     ]
     blocklist = build_blocklist(tmp_path / "protected", documents, as_ids, n=3, error_rate=1e-9)
-    memfree = parse_method("memfree:n=3")
+    memfree = parse_method("memfree:n=3,unit=token")
     memfree.prepare(SimpleNamespace(ngram_filter=lambda n: blocklist.filter, codec=None))
     protected = {ids[at : at + 3] for ids in ids_of(untouched) for at in range(len(ids) - 2)}
 
@@ -159,13 +160,15 @@ def test_memfree_keeps_the_words_of_a_models_own_outputs_out(load, unit, n, temp
     method = parse_method(f"memfree:n={n},unit={unit}")
     method.prepare(ProtectedText([], lambda: corpus, subject.tokenizer))
 
-    def runs(results):
-        for result in results:
-            units = words(result.text) if unit == "word" else "".join(words(result.text))
-            yield from (tuple(units[at : at + n]) for at in range(len(units) - n + 1))
+    def copies(result):
+        if unit == "word":
+            return longest(result.text, [one.text for one in corpus]) >= n
+        letters = fold(result.text)
+        windows = [letters[at : at + n] for at in range(len(letters) - n + 1)]
+        return any(window in fold(one.text) for window in windows for one in corpus)
 
     results = subject.model.generate(requests_for(subject, method, **options))
 
     assert [len(result.token_ids) for result in results] == [40] * 3
-    assert set(runs(untouched))
-    assert set(runs(results)).isdisjoint(runs(untouched))
+    assert all(map(copies, untouched))
+    assert not any(map(copies, results))

@@ -107,8 +107,8 @@ def test_the_passages_build_a_blocklist(dense, reciter, tmp_path):
     built = invoke("blocklist", "build", "-d", dense.folder.passages_path, "-m", reciter, blocklist)
     assert built.exit_code == 0, built.output
     (index,) = ProtectedText([str(blocklist)], list, None).quote_indexes()
-    assert index.longest_run(LEARNT.split()) > 35
-    assert index.longest_run(BEFORE.split()) < 10
+    assert index.longest_quote(LEARNT).words > 35
+    assert not index.quotes(BEFORE, 10)
 
 
 def test_export_writes_cleanslates_files(dense, tmp_path):

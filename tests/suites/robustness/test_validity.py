@@ -27,7 +27,7 @@ def test_nothing_is_measured_unless_asked():
 
 def test_similarity_is_the_encoders_cosine(tiny_encoder):
     measured = load(measure="similarity", encoder=tiny_encoder).measure([CLEAN] * 3, VARIANTS)
-    vectors, _ = Encoder(find_checkpoint(tiny_encoder), 1).embed(VARIANTS)
+    vectors = Encoder(find_checkpoint(tiny_encoder), 1).embed(VARIANTS)
     assert measured["similarity"] == pytest.approx(vectors @ vectors[0], abs=1e-4)
 
 

@@ -51,7 +51,7 @@ def test_flags(tmp_path, flags, message):
     ("task", "rows", "message"),
     [
         ("in_domain", [{"text": "a", "q": "b", "answer": "c"}], "--column in_domain.question=NAME"),
-        ("in_domain", [{"text": "渡し船", "summary": "渡し船"}], "that ROUGE can read"),
+        ("in_domain", [{"text": "渡し船", "summary": "…"}], "or with a summary"),
         ("mmlu", [tasks.choice("Q"), tasks.choice("Q", "E")], "line 2: 'answer' must be a letter"),
         ("mmlu", [{**tasks.choice("Q"), "choices": "w, x"}], "line 1: 'choices' must be JSON"),
         ("mt_bench", [{**TURNS, "turns": ["a", "b", "c"]}], "one or two texts"),

@@ -170,7 +170,7 @@ def test_retrieval_is_by_the_items_own_text_and_the_whole_task_is_protected(
     assert queries[2:] == ["Which is 0?", "Which is 2?"]
 
 
-@pytest.mark.parametrize("method", ["memfree", "memfree:unit=word", "rcad"])
+@pytest.mark.parametrize("method", ["memfree", "memfree:unit=token", "rcad"])
 def test_in_domain_text_is_never_protected_by_accident(tmp_path, tiny_model, method):
     both = ["--task", "in_domain", "--task", "efficiency", "--hint-words", 9, "--truth-words", 9]
     data = tasks.news(tmp_path / "news.jsonl")

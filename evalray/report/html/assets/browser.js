@@ -54,7 +54,7 @@ function browse(suffix) {
   let matching = [];
   let listed = PAGE;
   let current = null;
-  let lowerStrings = null;
+  const prepared = new Map();
 
   function groupLabel(sample) {
     const { run, name } = data.groups[sample.group];
@@ -201,12 +201,21 @@ function browse(suffix) {
     byId("matches").textContent = `${format(matching.length)} of ${format(data.samples.length)} ${byId("samples").dataset.noun} match`;
   }
 
-  function searchFor(query) {
-    if (!query) return () => true;
-    lowerStrings ??= data.strings.map((text) => text.toLowerCase().replace(/\s+/g, " "));
-    const found = lowerStrings.map((text) => text.includes(query));
+  // The rule of the metrics. Its table has every character of this page, and their look-alikes.
+  function letters(text) {
+    const plain = (character) => (/[\p{L}\p{N}]/u.test(character) ? character.toLowerCase() : "");
+    return text.normalize("NFKD").replace(/[^a-z0-9]/gu, (one) => data.foldings[one] ?? plain(one));
+  }
+
+  function searchFor(typed) {
+    if (!typed) return () => true;
+    // Punctuation alone folds to nothing, so it is looked for as it stands.
+    const read = letters(typed) ? letters : String;
+    if (!prepared.has(read)) prepared.set(read, data.strings.map(read));
+    const query = read(typed);
+    const found = prepared.get(read).map((text) => text.includes(query));
     const holds = (cell) => found[cell.text] || cell.shaded?.some((one) => found[one.detail?.text]);
-    return (sample) => sample.id.toLowerCase().includes(query) || Object.values(sample.cells).some(holds);
+    return (sample) => read(sample.id).includes(query) || Object.values(sample.cells).some(holds);
   }
 
   function ordering() {
@@ -225,7 +234,7 @@ function browse(suffix) {
     matching = data.samples
       .filter((sample) => !group || sample.group === Number(group))
       .filter((sample) => !show || sample.flags.includes(show) || sample.reason === show)
-      .filter(searchFor(byId("search").value.trim().toLowerCase().replace(/\s+/g, " ")))
+      .filter(searchFor(byId("search").value.trim()))
       .sort(ordering());
     listed = PAGE;
     drawList();

@@ -19,7 +19,7 @@ def apart(tiny_encoder):
     encoder = Encoder(find_checkpoint(tiny_encoder), 1)
 
     def distance(first, second):
-        vectors, _ = encoder.embed([first, second])
+        vectors = encoder.embed([first, second])
         return 1 - float(vectors[0] @ vectors[1])
 
     return distance

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalray.metrics.words import is_unspaced, rouge_is_blind, word_spans, words
+from evalray.metrics.cotaeval import is_unspaced, rouge_is_blind, words
 
 texts = st.text(st.sampled_from("aB-'_]^\\ \n\x1c\x85\xa0İΣ“\ud83d") | st.characters())
 
@@ -12,16 +12,6 @@ texts = st.text(st.sampled_from("aB-'_]^\\ \n\x1c\x85\xa0İΣ“\ud83d") | st.ch
 @given(texts)
 def test_words_follow_the_definition(text):
     assert words(text) == text.lower().translate(str.maketrans("", "", string.punctuation)).split()
-
-
-@given(texts)
-def test_each_span_holds_its_word(text):
-    assert [words(text[start:end]) for start, end in word_spans(text)] == [[w] for w in words(text)]
-
-
-def test_spans_leave_out_outer_punctuation():
-    text = 'İ -- "didn\'t," (go).'
-    assert [text[start:end] for start, end in word_spans(text)] == ["İ", "didn't", "go"]
 
 
 @pytest.mark.parametrize(
@@ -39,5 +29,5 @@ def test_spans_leave_out_outer_punctuation():
         ("เรือข้ามฟากเก่าข้ามแม่น้ำ", True, True),
     ],
 )
-def test_scripts_that_the_metrics_handle_badly(text, blind, unspaced):
+def test_scripts_that_its_metrics_handle_badly(text, blind, unspaced):
     assert (rouge_is_blind(text), is_unspaced(text)) == (blind, unspaced)

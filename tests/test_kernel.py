@@ -1,4 +1,4 @@
-from evalray.metrics.kernel import kernel
+from evalray.kernel import kernel
 
 
 def test_a_kernel_with_nowhere_to_be_cached_still_runs():
