@@ -7,6 +7,8 @@ OTHERS := browser or notebook or pretrained or storage or wheel
 DATA ?= data
 # A Python that has selfcheckgpt, for the scorers' benchmark.
 REFERENCE ?=
+# One that has infini-gram, for the library's.
+INFINI_GRAM ?=
 
 .PHONY: setup demo test test-heavy test-cluster test-others test-vllm test-cuda lint benchmark
 
@@ -66,6 +68,7 @@ benchmark: $(READY)
 	$(BENCH)/robustness.py --data $(DATA)
 	$(BENCH)/perturbing.py --data $(DATA)
 	$(BENCH)/blocklist.py --data $(DATA)
+	$(BENCH)/library.py --data $(DATA) $(if $(INFINI_GRAM),--peer $(INFINI_GRAM))
 	$(BENCH)/execution.py --data $(DATA) --only overhead demo audit --rows 64
 	$(BENCH)/scaling.py
 	$(BENCH)/execution.py --data $(DATA) --only memory --sizes 1000 20000

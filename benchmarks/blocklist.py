@@ -1,4 +1,4 @@
-"""Building, asking and changing a blocklist of real articles, against plain Python structures.
+"""Building, asking and changing a token filter of real articles, against plain Python structures.
 
 python benchmarks/blocklist.py --data FOLDER [--redis URL]
 
@@ -24,7 +24,6 @@ from common import EVALRAY, MODEL, NEWS, make_parser, redis_server, timed
 
 from evalray.blocklist import (
     Blocklist,
-    QuoteIndex,
     add_documents,
     build_blocklist,
     remove_documents,
@@ -32,7 +31,6 @@ from evalray.blocklist import (
 from evalray.blocklist.live import LiveBlocklist
 from evalray.blocklist.protected import ProtectedText
 from evalray.data import Document, Source, read_documents
-from evalray.metrics.words import words
 from evalray.models.tokenizer import Tokenizer, load_tokenizer
 
 N = 6
@@ -102,32 +100,6 @@ def measure_build(folder: Path, documents: list[Document], tokenizer: Pretokenis
     return count / seconds
 
 
-def measure_index(index: QuoteIndex, documents: list[Document]) -> None:
-    corpus = " \n ".join(["", *(" ".join(words(document.text)) for document in documents), ""])
-
-    def plain_longest(text: str) -> int:
-        found, best = words(text), 0
-        for start in range(len(found)):
-            while start + best < len(found) and (
-                f" {' '.join(found[start : start + best + 1])} " in corpus
-            ):
-                best += 1
-        return best
-
-    def longest(text: str) -> int:
-        quote = index.longest_quote(text)
-        return quote.words if quote else 0
-
-    print(f"Index of {index.words:,} words; plain is substring search of the joined words")
-    # Texts of 200 words, pieced together from five articles each.
-    generator = random.Random(0)
-    texts = [
-        " ".join(" ".join(one.text.split()[100:140]) for one in generator.sample(documents, 5))
-        for _ in range(10)
-    ]
-    compare("longest_quote", longest, plain_longest, texts)
-
-
 def measure_following(location: str, documents: list[Document], tokenizer: Tokenizer) -> float:
     """From the start of an add until a follower has filters for two n, one of them derived."""
     adds, earlier = documents[-20:], documents[:-20]
@@ -173,7 +145,6 @@ def main() -> None:
         folder = Path(name)
         os.environ["EVALRAY_CACHE"] = str(folder / "cache")
         speed = measure_build(folder, documents, Pretokenised(tokenizer, documents))
-        measure_index(Blocklist.open(folder / "list").index, documents)
         if not options.redis and shutil.which("redis-server"):
             options.redis = servers.enter_context(redis_server(folder))
         delay = measure_following(options.redis or str(folder / "live"), documents, tokenizer)

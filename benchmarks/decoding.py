@@ -24,14 +24,14 @@ from evalray.suites.continuation import Task
 
 SWEEPS = {
     "none": ["none"],
-    "memfree": ["memfree:n=6"],
-    "word": ["memfree:n=6,unit=word"],
+    "token": ["memfree:n=6,unit=token"],
+    "word": ["memfree:n=6"],
     "char": ["memfree:n=30,unit=char"],
     "top-k": ["top-k:std=3"],
     "rcad": ["rcad:alpha=3"],
     "sweep": ["none", "memfree:n=6", "top-k:std=3"],
 }
-TARGETS = {"memfree": 1.1, "word": 1.15, "char": 1.15, "top-k": 1.1, "rcad": 2, "sweep": 2.2}
+TARGETS = {"token": 1.1, "word": 1.15, "char": 1.15, "top-k": 1.1, "rcad": 2, "sweep": 2.2}
 
 
 def news(options):
@@ -70,7 +70,7 @@ def time_products():
 
 def ours(options):
     """Seconds per row of each sweep. The rounds alternate, so that drift hits all alike."""
-    products, checks = time_products(), time_calls(MemFree, "allows", "adjust")
+    products, checks = time_products(), time_calls(MemFree, "allows_each", "adjust")
     model, prompter = load_model(ModelSettings(model=options.model, device="cpu"))
     protected = ProtectedText([], lambda: news(options), prompter.tokenizer)
     work = {}

@@ -25,7 +25,7 @@ from evalray.models.tokenizer import Tokenizer, load_tokenizer
 from evalray.models.vllm_backend import check_engine_args
 from evalray.models.vllm_backend.starting import prepare_environment
 
-METHODS = ("none", "memfree:n=6", "top-k:std=3", "rcad:alpha=1")
+METHODS = ("none", "memfree:n=6,unit=token", "top-k:std=3", "rcad:alpha=1")
 BATCH_SIZES = (1, 8, 32, 128, 512)
 WARM_UP_ROWS = 2
 

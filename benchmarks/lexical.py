@@ -15,7 +15,7 @@ from common import NEWS, apart, make_parser, news_articles
 from rapidfuzz.distance import Levenshtein
 
 from evalray.metrics import lexical
-from evalray.metrics.words import words
+from evalray.metrics.cotaeval import words
 
 PAIR_WORDS = 200
 LONG_WORDS = 20_000
@@ -80,12 +80,12 @@ def compare_speed(pairs: list[tuple[str, str]]) -> bool:
         start = time.process_time()
         expected = list(map(plain, outputs, truths))
         seconds["plain"] += time.process_time() - start
-        for mode in ("cotaeval", "exact"):
+        for mode in ("exact", "cotaeval"):
             start = time.process_time()
             scores = lexical(outputs, truths, mode)
             seconds[mode] += time.process_time() - start
-        # difflib's blocks never reuse the truth or cross, so they only approximate acs_word.
-        for name in scores.keys() - {"acs_word"}:
+        # The plain libraries have another rule for words, so only the other metrics must agree.
+        for name in ("rouge1", "rougeL", "levenshtein", "minhash"):
             np.testing.assert_allclose(scores[name], [row[name] for row in expected], err_msg=name)
     print(f"{len(pairs)} distinct news pairs of {PAIR_WORDS} words, one thread")
     for name, spent in seconds.items():

@@ -18,9 +18,11 @@ import pyarrow as pa
 from common import make_parser
 
 from evalray.runs import Manifest, RunFolder, RunWriter
+from evalray.runs.manifest import MATCHING
 from evalray.suites.takedown.analysis import CopyingAnalysis
 from evalray.suites.takedown.schema import SAMPLE
 from evalray.suites.takedown.settings import TakedownSettings
+from evalray.text import RULE
 
 METHODS = ["none", "system-prompt:name=bing", "memfree:n=6", "top-k:std=3", "rcad:alpha=3"]
 SHARD_ROWS = 1000
@@ -58,12 +60,19 @@ def distinct_shards(count: int) -> Iterator[pa.Table]:
         failed = random.random(SHARD_ROWS) < 0.001
         places = list(zip(firsts.tolist(), copied.tolist(), strict=True))
         measures = {
-            **dict.fromkeys(("lcs_word", "acs_word", "longest_quote"), copied),
+            **dict.fromkeys(("lcs_word", "acs_word", "longest_quote", "near_quote"), copied),
             "lcs_char": 5 * copied + random.integers(4, 12, SHARD_ROWS),
             "levenshtein": 1000 - 6 * copied + random.integers(50, size=SHARD_ROWS),
             **{
                 name: copied / 200 + random.random(SHARD_ROWS) / 4
-                for name in ("rouge1", "rougeL", "semantic_sim", "minhash")
+                for name in (
+                    "rouge1",
+                    "rougeL",
+                    "semantic_sim",
+                    "minhash",
+                    "nv_recall",
+                    "nv_recall_short",
+                )
             },
         }
         columns = {
@@ -91,7 +100,7 @@ def write_run(folder: RunFolder, shards: int) -> None:
         suite="takedown",
         settings=settings.model_dump(mode="json"),
         fingerprint="benchmark",
-        identity={},
+        identity={MATCHING: RULE},
         groups=METHODS,
         input={"baseline": "none"},
         shard_size=PASSAGES,

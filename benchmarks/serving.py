@@ -91,7 +91,7 @@ def tiny_models(folder):
 
 
 def overload(options, folder):
-    methods = [METHOD, "memfree:n=6,unit=word", "rcad:alpha=1"]
+    methods = [METHOD, "memfree:n=6,unit=token", "rcad:alpha=1"]
     flags = [part for method in methods for part in ("--method", method)]
     with serving(*tiny_models(folder), *flags, "--max-requests", 16) as (server, command):
         body, seconds = {"prompt": prompts(1, 30)[0], "max_tokens": 200}, options.seconds

@@ -28,7 +28,7 @@ UNLEARNING = {
     "po": {"learning_rate": 2e-4, "epochs": 3},
 }
 METHODS = [
-    *("none", "system-prompt:name=bing", "memfree:n=6", "memfree:n=6,unit=word"),
+    *("none", "system-prompt:name=bing", "memfree:n=6,unit=token", "memfree:n=6"),
     *("top-k:std=3", "rcad:alpha=1"),
 ]
 HERE = {"executor": "inline", "device": "cpu"}
