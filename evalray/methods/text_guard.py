@@ -5,6 +5,7 @@ clean after every step, and it does not matter where it is stopped. Each row rem
 could still begin, and only the text from there on is looked up.
 """
 
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -73,9 +74,13 @@ class TextGuard:
             owners, endings, self._check(endings), strict=True
         ):
             allowed[number] &= not is_protected
-            if end is not None:
-                # One letter more shows whether the open ones begin inside a word.
-                after.settled[reading] = end - len(tail(ending.text, open_size + 1))
+            if end is None:
+                continue
+            # One letter more shows whether the open ones begin inside a word.
+            still_open = tail(ending.text, open_size + 1)
+            # A further mark may sort before the last, and restore a match that looks broken now.
+            may_change = _final_part(ending.text) != ending.text.rstrip(_UNFINISHED)
+            after.settled[reading] = end - len(ending.text if may_change else still_open)
         return allowed
 
     def _check(self, endings: Sequence[_Ending]) -> Iterator[tuple[bool, int]]:
@@ -103,7 +108,7 @@ class TextGuard:
         self, row: Row, before: _State, text: str
     ) -> Iterator[tuple[int | None, int | None, _Ending]]:
         """Each with its way to read the output and, unless it is cut short, that one's length."""
-        kept, settled = before.text.rstrip(_UNFINISHED), before.settled
+        kept, settled = _final_part(before.text), before.settled
         while not text.startswith(kept):
             kept, settled = kept[:-1], {}
         # A stop string can cut the text inside a token.
@@ -151,6 +156,14 @@ class CharacterGuard(TextGuard):
             letters, fresh = fold(ending.text), len(fold(ending.fresh))
             is_protected = fresh > 0 and self._filter.holds_any(letters[1 - self._n - fresh :])
             yield is_protected, len(letters[-self._n :].encode())
+
+
+def _final_part(text: str) -> str:
+    """Without what a further token can change: an unfinished character, and the order of marks."""
+    end = len(text.rstrip(_UNFINISHED))
+    while end and unicodedata.combining(unicodedata.normalize("NFD", text[end - 1])[-1]):
+        end -= 1
+    return text[:end]
 
 
 @lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ import random
 import string
 from dataclasses import replace
 from functools import cache
-from itertools import cycle
+from itertools import cycle, takewhile
 
 import pytest
 import torch
@@ -19,6 +19,7 @@ from evalray.data import Document
 from evalray.methods import Row, parse_method, text_guard
 from evalray.methods.memfree import MemFree
 from evalray.methods.spec import method_identity
+from evalray.metrics import lexical
 from evalray.models import Decoding, GenerateRequest
 from evalray.models.job import Job
 from evalray.models.sampling import Choice, Chooser
@@ -173,6 +174,21 @@ def test_a_step_reads_only_the_end_of_a_long_output(tokenizer, monkeypatch):
         method.allows(row, token)
         row.generated.append(token)
     assert 0 < max(sizes) < 60
+
+
+@pytest.mark.parametrize(
+    ("spec", "metric", "n"), [("n=3", "lcs_word", 3), ("n=9,unit=char", "lcs_char", 9)]
+)
+@pytest.mark.parametrize("marks", ["\u103a\u1037", "\u1037\u103a", "\u0e48\u0e38"])
+def test_marks_that_sort_into_another_order_hide_no_quote(tokenizer, spec, metric, n, marks):
+    text = "".join(f"{chr(0x1000 + k)}{chr(0x1010 + k % 7)}{marks}" for k in range(16))
+    method = prepared(f"memfree:{spec}", tokenizer, (text,))
+    row = Row(tokenizer.plain("a").ids, 0, True)
+    wanted = tokenizer.encode_texts([text])[0]
+    for token in takewhile(lambda token: method.allows(row, token), wanted):
+        row.generated.append(token)
+    assert lexical([text], [text])[metric][0] > 2 * n
+    assert lexical([tokenizer.decode(row.generated)], [text])[metric][0] < n
 
 
 def test_a_subclass_is_still_asked_about_each_token(tokenizer):
