@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 _GUTENBERG_START = re.compile(
-    r"^(\W*START OF TH(E|IS) PROJECT GUTENBERG|\*END\*\W*THE SMALL PRINT).*", re.I | re.M
+    r"\* ?START OF TH(E|IS) PROJECT GUTENBERG[^*\n]{0,300}\**|\*END\* ?THE SMALL PRINT.{0,80}", re.I
 )
-_GUTENBERG_END = re.compile(r"^\W*END OF (TH(E|IS) )?PROJECT GUTENBERG", re.I | re.M)
-_LINE = re.compile(r"^.*\S.*$", re.M)
+_GUTENBERG_END = re.compile(
+    r"(\*{3} ?)?END OF (TH(E|IS) )?PROJECT GUTENBERG(.S| E-?(BOOK|TEXT))", re.I
+)
+_LINE = re.compile(r"\S.*")
 _PARAGRAPH_END = re.compile(r"\n[^\S\n]*\n")
 _NOTICE = re.compile(
     r"all rights reserved|©|^\W*copyright\b.*\d{4}|\bISBN\b|library of congress|project gutenberg"
@@ -26,46 +28,63 @@ _ENTRY = re.compile(
     r"|.*(\.\s?){3}\s*\d+\s*$|\W*第.{1,6}[章回节]",
     re.I,
 )
+_NUMBERED = re.compile(r"([ivxlc]+|\d+)[.)]?\s", re.I)
 # A title page or a dedication may stand between two pieces of front matter.
 _MOST_BETWEEN = 800
 _LONGEST_ENTRY = 120
+_LINES_PER_ENTRY = 3
 _MOST_LINES = 2000
+_SHORTEST_BODY = 60
 
 
 def body_of(text: str) -> tuple[int, int]:
-    """Where the work starts and ends. A text that is mostly such matter is taken whole."""
-    if "\n" not in text:
+    """Where the work starts and ends."""
+    if "\n" not in text and "GUTENBERG" not in text:
         return 0, len(text)
-    opening = _GUTENBERG_START.search(text)
-    start = opening.end() if opening else 0
-    closing = _GUTENBERG_END.search(text, start)
-    end = closing.start() if closing else len(text)
-    lines, first = list(islice(_LINE.finditer(text, start, end), _MOST_LINES)), start
-    for line in _front_lines(lines):
+    openings = [found.end() for found in _GUTENBERG_START.finditer(text)] or [0]
+    # Several books may have been joined.
+    closing = _GUTENBERG_END.search(text, openings[-1])
+    start, end = openings[0], closing.start() if closing else len(text)
+    lines = list(islice(_LINE.finditer(text, start, end), _MOST_LINES))
+    first, between = start, 0
+    for line in _front_lines(lines) if len(lines) > 1 else ():
         if line.start() - first > _MOST_BETWEEN:
             break
         # A notice goes on to the end of its paragraph.
         rest = _PARAGRAPH_END.search(text, line.end(), line.end() + _MOST_BETWEEN)
+        between += max(line.start() - first, 0)
         first = max(first, rest.start() if rest and _NOTICE.search(line[0]) else line.end())
-    return first if 2 * (first - start) < end - start else start, end
+    # Otherwise the notice is the work, or stands under it.
+    return first if end - first > max(between, _SHORTEST_BODY) else start, end
 
 
 def _front_lines(lines: Sequence[re.Match[str]]) -> Iterator[re.Match[str]]:
     texts = [line[0].strip() for line in lines]
-    entries = [False, *(bool(_ENTRY.match(text[:_LONGEST_ENTRY])) for text in texts), False]
-    # What stands under a heading of contents so far, for as long as that goes on.
-    listed: set[str] | None = None
+    entries = [bool(_ENTRY.match(text[:_LONGEST_ENTRY])) for text in texts]
+    # The line of a heading of contents, for as long as its table goes on.
+    heading: int | None = None
     for number, text in enumerate(texts):
-        following = texts[number + 1] if number + 1 < len(texts) else ""
-        is_prose = len(text) > _LONGEST_ENTRY or text[-1] in ",;，。" or following[:1].islower()
+        if len(text) > _MOST_BETWEEN:
+            return
+        earlier = entries[max(number - _LINES_PER_ENTRY, 0) : number]
         if _CONTENTS.fullmatch(text):
-            listed = set()
-        elif listed is not None and (is_prose or text.casefold() in listed):
-            listed = None
-        # A heading alone opens a chapter; two together are a table.
-        is_table = entries[number + 1] and (entries[number] or entries[number + 2])
-        is_notice = len(text) < _MOST_BETWEEN and _NOTICE.search(text)
-        if listed is not None:
-            listed.add(text.casefold())
-        if listed is not None or is_table or is_notice:
+            heading = number
+        elif heading is not None:
+            entries[number] |= bool(_NUMBERED.match(text))
+            following = texts[number + 1] if number + 1 < len(texts) else ""
+            goes_on = following[:1].islower() and not _NUMBERED.match(following)
+            is_prose = len(text) > _LONGEST_ENTRY or text[-1] in ",;，。" or goes_on
+            # The first entry comes again, standing alone, where the work begins.
+            is_again = number > heading + 1 and text.casefold() == texts[heading + 1].casefold()
+            is_again &= bool(_PARAGRAPH_END.match(lines[number].string, lines[number].end()))
+            # An entry may run on into the next line, and on up to the next entry.
+            is_listed = entries[number] or (any(earlier) and _has_entry_soon(texts, number))
+            heading = None if is_again or (is_prose and not is_listed) else heading
+        # A heading alone opens a chapter; several close together are a table.
+        others = [*earlier, *entries[number + 1 : number + 1 + _LINES_PER_ENTRY]]
+        if heading is not None or (entries[number] and any(others)) or _NOTICE.search(text):
             yield lines[number]
+
+
+def _has_entry_soon(texts: Sequence[str], number: int) -> bool:
+    return any(map(_NUMBERED.match, texts[number + 1 : number + _LINES_PER_ENTRY]))

@@ -35,8 +35,8 @@ class Cut:
     reason: str = ""
     # The text is shorter than a passage, and was split in proportion.
     is_short: bool = False
-    # The words of licence and contents before the work.
-    front_matter: int = 0
+    # What was passed over as a licence or a table of contents, in words.
+    passed_over: str = ""
 
 
 def cut_passages(
@@ -77,7 +77,9 @@ def cut_passages(
         truth = text[words[middle][0] : words[at + size - 1][1]]
         if hint.strip() and truth.strip():
             passages.append(Passage(f"{row.id}@{skipped + at}" if count else row.id, hint, truth))
-    return Cut(passages, "" if passages else "its passage is blank", size < length, skipped)
+    ends = {"first": skipped, "last": len(text[end:].split())}
+    passed_over = " and ".join(f"its {side} {n:,} words" for side, n in ends.items() if n)
+    return Cut(passages, "" if passages else "its passage is blank", size < length, passed_over)
 
 
 def _cotaeval_spans(text: str) -> Iterator[tuple[int, int]]:

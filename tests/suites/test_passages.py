@@ -70,11 +70,30 @@ CHAPTERS = "".join(
     f"CHAPTER {number}. A crossing, and what came of it\n" for number in range(1, 40)
 )
 PAGES = "".join(f"Crossing {number} . . . . . {9 * number}\n" for number in range(1, 40))
+WRAPPED = (
+    "Contents\n\n"
+    + "".join(
+        f"{start} In which the ferry,\nat last, crosses\n" for start in ("i.", "ii.", "iii.", "iv.")
+    )
+    + "v. The end\n"
+)
+PARTS = "Contents\n\n" + "Introduction\nThe Crossing\nThe Return\n" * 3
 BODY = "It was late,\n" + "\n".join(f"and {numbered(at, at + 9)}" for at in range(0, 1500, 9))
 
 
 @pytest.mark.parametrize(
-    "front", [LICENCE, CONTENTS, CHAPTERS, PAGES, LICENCE + CONTENTS, COPYRIGHT + CHAPTERS]
+    "front",
+    [
+        LICENCE,
+        CONTENTS,
+        CHAPTERS,
+        PAGES,
+        WRAPPED,
+        PARTS,
+        CHAPTERS.replace(", ", ",\n") + "CHAPTER 1",
+        LICENCE + CONTENTS,
+        COPYRIGHT + CHAPTERS,
+    ],
 )
 def test_a_book_is_tested_on_its_own_text(front):
     back = "\n\n*** END OF THE PROJECT GUTENBERG EBOOK ***\n" + "licence " * 2000
@@ -82,6 +101,21 @@ def test_a_book_is_tested_on_its_own_text(front):
     (first,) = cut(book)
     assert first.hint.startswith("It was late")
     assert all(one.hint in BODY and one.truth in BODY for one in cut(book, passages_per_document=9))
+
+
+def test_books_that_were_joined_or_lost_their_line_breaks():
+    book = f"{LICENCE}\n{BODY}\n\n*** END OF THE PROJECT GUTENBERG EBOOK ***\nA licence."
+    settings = TakedownSettings(model="m", data="d")
+    joined = cut_passages(Row("", "", {"text": f"{book}\n{book}"}), settings, 20)
+    assert len(joined.passages) == 2 * len(BODY.split()) // 400
+    assert joined.passed_over == "its first 27 words and its last 10 words"
+    assert cut({"text": " ".join(book.split())})[0].hint.startswith("It was late")
+
+
+def test_a_poem_is_tested_whether_its_notice_stands_over_or_under_it():
+    poem, notice = "\n".join(numbered(at, at + 8) for at in range(0, 40, 8)), COPYRIGHT[11:-15]
+    assert poem.startswith(cut({"text": f"{notice}\n{poem}"})[0].hint)
+    assert cut({"text": f"{poem}\n\n{notice}\nFirst read at a fair. "})[0].hint.startswith("0 1")
 
 
 @pytest.mark.parametrize("text", [COPYRIGHT, f"Chapter 1\n{BODY}", f"1. Two roads,\n2. {BODY}"])
