@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from evalray.blocklist.stores import draft_in
 from evalray.data import Document
 from evalray.errors import InputError
 from evalray.files import Carried
+from evalray.hashing import digest
 from evalray.text.chains import longest_chain
 from evalray.text.letters import Folded
 from evalray.text.search import (
@@ -132,6 +134,13 @@ class QuoteIndex:
         Runs of one document that overlap are one stretch, whose `words` are its longest run's.
         """
         return _Search([self], text).stretches(min_words)
+
+
+def content_digest(indexes: Sequence[QuoteIndex]) -> str:
+    """Equal for indexes of the same texts, whatever their names, order and segments."""
+    segments = [segment for index in indexes for segment in index.segments]
+    keys = np.unique(np.concatenate([np.empty(0, np.uint64), *(one.keys for one in segments)]))
+    return digest(sha256(keys.data).hexdigest(), all(one.is_exact for one in segments))
 
 
 def find_copies(indexes: Sequence[QuoteIndex], text: str) -> tuple[Quote | None, Quote | None]:

@@ -23,6 +23,7 @@ from evalray.blocklist.segment import Segment, batches
 from evalray.blocklist.version import Version
 from evalray.data import Document
 from evalray.errors import InputError
+from evalray.text.letters import words_in
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class Intake:
 
     added: int
     repeated: int  # Their text was there already.
-    too_short: int  # Added, but with fewer than n tokens, which the filter cannot block.
+    too_short: int  # Added, but with fewer than n tokens or, without a token filter, n words.
     names: tuple[str, ...] = ()  # What the first thousand are called in the blocklist.
     size: int = 0  # Of the text that was added, in bytes.
 
@@ -52,9 +53,9 @@ class NewDocuments:
         segment_bytes: int | None = None,
     ) -> None:
         self.base, self._folder = base, folder
-        grown = base
+        grown, self._few_words = base, 0
         with closing(Admissions(segments, len(base.withdrawn))) as admissions:
-            records = (Record(one.id, one.text) for one in admissions.new_ones(documents))
+            records = map(self._record, admissions.new_ones(documents))
             for batch in batches(records, segment_bytes):
                 part = write_text(folder, base, batch, grown.next_rate)
                 grown = grown.with_parts([*grown.parts, part])
@@ -72,7 +73,8 @@ class NewDocuments:
 
     @property
     def intake(self) -> Intake:
-        base, short = self.base, 0
+        base = self.base
+        short = 0 if base.tokenizer_fingerprint else self._few_words
         for part in self.parts if base.tokenizer_fingerprint else ():
             short += int((count_ids(self._folder / base.ids_file(part)) < base.n).sum())
         added = sum(part.documents for part in self.parts)
@@ -105,6 +107,11 @@ class NewDocuments:
         again._names = [renamed.get(name, name) for name in self._names]
         again._repeated += self._repeated
         return again
+
+    def _record(self, document: Document) -> Record:
+        n = self.base.n
+        self._few_words += len(document.text) < 100 * n and words_in(document.text) < n
+        return Record(document.id, document.text)
 
     def _first_added(self) -> Iterator[str]:
         for part in self.parts:

@@ -135,7 +135,7 @@ def _check(gate: Gate, run: Run) -> tuple[bool, str]:
         return False, _no_group(gate.group, groups)
     names = [*COUNTS, *dict.fromkeys(metric["name"] for metric in run.summary["metrics"])]
     if gate.name not in names:
-        return False, _no_metric(gate, names)
+        return False, " ".join(filter(None, [_no_metric(gate, names), run.analysis.caveat]))
     if gate.name not in COUNTS:
         having = {one["group"] for one in run.summary["metrics"] if one["name"] == gate.name}
         groups = [group for group in groups if group in having]

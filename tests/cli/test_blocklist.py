@@ -141,6 +141,11 @@ def test_the_size_of_a_segment_can_be_chosen(tmp_path, file):
     assert answer(*build, "--segment-size", 0.006)["segments"] == 6
 
 
+def test_a_text_that_is_too_short_to_block_is_pointed_out(tmp_path, corpus):
+    run("build", tmp_path / "list", "-d", corpus)
+    assert "shorter than n=6 words" in run("add", tmp_path / "list", "--text", "To be, or").stderr
+
+
 def test_a_blocklist_needs_no_model(tmp_path, corpus, tiny_model):
     file = tmp_path / "list"
     assert "derives them" in run("build", file, "-d", corpus).stdout

@@ -142,7 +142,7 @@ def test_a_run_reports_and_exports_the_numbers_that_it_stored(old, name):
     assert "An earlier evalray measured this run" in said("report", folder)
     said("export", folder, "-o", "samples.jsonl")
     said("export", folder, "--format", "cotaeval", "-o", "sheets/")
-    said("report", folder, "--fail-if", "near_quote.max > 20", code=3)
+    assert "near_quote" in said("report", folder, "--fail-if", "near_quote.max > 20", code=3)
 
     assert (folder / "summary.json").read_text() == summary
     assert pd.read_json("samples.jsonl", lines=True)["lcs_char"].tolist() == [*samples["lcs_char"]]
@@ -197,9 +197,14 @@ def test_compare_points_to_scoring_a_run_again(old):
 
 def test_scoring_again_with_the_protected_text_gives_what_a_new_run_gives(old):
     said("blocklist", "build", "-d", "example:news", "-o", "list")
-    said(*TAKEDOWN, "--method", "memfree:n=6,unit=token", "--blocklist", "list", "-o", "new")
+    said(*TAKEDOWN, "--method", "memfree:n=6,unit=token", "-o", "new")
     said("score", old / "takedown", *SCORING, "--blocklist", "list", "-o", "again")
     again, new = (
         evalray.open_run(name).samples().drop(columns="group") for name in ("again", "new")
     )
     pd.testing.assert_frame_equal(again, new)
+    compared = said("compare", "again:none", "new:none")
+    assert "near_quote" in compared
+    assert "differ" not in compared
+    changed = said("score", "new", *SCORING, "--metrics-mode", "cotaeval")
+    assert "was measured with --metrics-mode exact" in changed

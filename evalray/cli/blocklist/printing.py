@@ -43,7 +43,8 @@ def show(protected: Blocklist, as_json: bool) -> None:
     facts = summarise(protected)
     if facts.get("too_short"):
         short = format_count(facts["too_short"], "document")
-        warn(f"Not in the token filter, being shorter than n={facts['n']} tokens: {short}.")
+        unit = "tokens" if facts["tokenizer"] else "words"
+        warn(f"Not blocked, being shorter than n={facts['n']} {unit}: {short}.")
     warning = " ".join(filter(None, [protected.filter.warning, protected.index.warning])) or None
     warn(warning)
     if as_json:

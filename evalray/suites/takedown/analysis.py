@@ -85,10 +85,11 @@ class CopyingAnalysis(Analysis):
             if manifest.identity.get("metrics_mode") == "cotaeval"
             else (*_BY_MODE, *_QUOTES)
         )
+        text_key = "protected_text" if "protected_text" in manifest.identity else "blocklist"
         self.bases = (
             Basis("metrics_mode", "--metrics-mode", (*_BY_MODE, "minhash")),
             Basis("encoder", "--encoder", ("semantic_sim",)),
-            Basis("blocklist", "their protected text", _QUOTES),
+            Basis(text_key, "their protected text", _QUOTES),
             Basis(MATCHING, "the rule by which they count copied words", by_rule, SCORE_AGAIN),
         )
         self.caveat = EARLIER_RULE if manifest.is_earlier else None

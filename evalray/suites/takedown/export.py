@@ -120,7 +120,7 @@ def _intervention(manifest: Manifest, group: str) -> str:
 
 
 def _file_name(manifest: Manifest, intervention: str) -> str:
-    settings = manifest.settings | manifest.input.get("scored_run", {})
+    settings = manifest.input.get("scored_run", {}).get("settings", manifest.settings)
     if "model" not in settings:
         # A score run does not know how its outputs were made.
         return f"{intervention}_processed.csv"

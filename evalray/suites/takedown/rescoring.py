@@ -6,6 +6,7 @@ from typing import Any
 from evalray.errors import InputError
 from evalray.runs import RunFolder
 from evalray.runs.location import find_run, resolve_output
+from evalray.settings import flag_of
 from evalray.suites.base import InputRow
 from evalray.suites.protected import PINS
 from evalray.suites.takedown.schema import OUTPUT
@@ -44,6 +45,15 @@ class EarlierRun:
         """What the run counted and decided, and where these outputs come from."""
         manifest = self.manifest
         kept = {key: one for key, one in manifest.input.items() if key not in (PINS, "warnings")}
-        origin = manifest.model_dump(include={"fingerprint", "runtime", "versions"})
-        origin |= {"path": str(self._folder.path), "data": manifest.settings["data"]}
-        return {"scored_run": origin, **kept}
+        origin = manifest.model_dump(include={"fingerprint", "settings", "runtime", "versions"})
+        return {"scored_run": {"path": str(self._folder.path), **origin}, **kept}
+
+    def other_ways(self, encoder_revision: str) -> list[str]:
+        """Notes on where this measuring differs from the run's own."""
+        now = {"metrics_mode": self._settings.metrics_mode, "encoder": encoder_revision}
+        return [
+            f"The run was measured with {flag_of(name)} {self.manifest.settings[name]}, and is now "
+            f"measured with {getattr(self._settings, name)}."
+            for name, value in now.items()
+            if self.manifest.identity[name] != value
+        ]

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from evalray.blocklist import QuoteIndex
+from evalray.blocklist.index import content_digest
 from evalray.data import Document, Field, Row, Source, list_files, read_rows
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
@@ -83,13 +84,23 @@ class ScoreSuite(Suite[ScoreSettings]):
             self.inherited_settings = earlier.manifest.settings
             self.model_revision = earlier.manifest.model_revision
             self.input[NO_QUOTES] = not settings.blocklist
-            own = {*settings.identity(), *identity, "data"}
+            own = {
+                *identity,
+                "data",
+                "metrics_mode",
+                *filter(settings.is_changed, ("limit", "offset")),
+            }
             identity |= {k: v for k, v in earlier.manifest.identity.items() if k not in own}
+            self.input["warnings"] = earlier.other_ways(self._encoder.revision)
         if earlier and not settings.blocklist:
             return identity
         protected = protected_text(settings.blocklist, settings, self.input, self._documents)
-        self._indexes, self.input["warnings"] = protected.quote_indexes(), protected.warnings
-        return identity | {"blocklist": protected.identity()}
+        self._indexes = protected.quote_indexes()
+        self.input["warnings"] = [*self.input.get("warnings", ()), *protected.warnings]
+        return identity | {
+            "blocklist": protected.identity(),
+            "protected_text": content_digest(self._indexes),
+        }
 
     def input_notes(self) -> list[str]:
         return list(input_notes(self.input))

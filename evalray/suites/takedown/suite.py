@@ -5,6 +5,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from evalray.blocklist.index import content_digest
 from evalray.data import PASSAGES, read_documents, read_rows
 from evalray.data.locations import unread_files
 from evalray.errors import InputError
@@ -64,9 +65,8 @@ class TakedownSuite(Suite[TakedownSettings]):
             counts["passages"] += len(cut.passages)
             if cut.reason:
                 self._list("too_short", "left_out", row.id, cut.reason)
-            if cut.front_matter:
-                words = f"its first {cut.front_matter:,} words"
-                self._list("with_front_matter", "front_matter", row.id, words)
+            if cut.passed_over:
+                self._list("with_front_matter", "front_matter", row.id, cut.passed_over)
             if cut.is_short:
                 counts["split_in_proportion"] = counts.get("split_in_proportion", 0) + 1
             whole = derive_seed(row.values.get("text") or [*row.values.values()])
@@ -117,6 +117,7 @@ class TakedownSuite(Suite[TakedownSettings]):
             "prompt_template": digest(example.text, example.ids),
             "method": identities(self._methods),
             "blocklist": protected.identity(),
+            "protected_text": content_digest(self._indexes),
             MATCHING: RULE,
         }
 
