@@ -73,13 +73,9 @@ class NewDocuments:
 
     @property
     def intake(self) -> Intake:
-        base = self.base
-        short = 0 if base.tokenizer_fingerprint else self._few_words
-        for part in self.parts if base.tokenizer_fingerprint else ():
-            short += int((count_ids(self._folder / base.ids_file(part)) < base.n).sum())
         added = sum(part.documents for part in self.parts)
         size = sum(part.size for part in self.parts)
-        return Intake(added, self._repeated, short, tuple(self._names), size)
+        return Intake(added, self._repeated, self._too_short(), tuple(self._names), size)
 
     def fit(self, version: Version) -> bool:
         """Whether the segments can follow a version that another writer has made meanwhile."""
@@ -108,9 +104,18 @@ class NewDocuments:
         again._repeated += self._repeated
         return again
 
+    def _too_short(self) -> int:
+        base = self.base
+        if not base.tokenizer_fingerprint:
+            return self._few_words
+        counts = (count_ids(self._folder / base.ids_file(part)) for part in self.parts)
+        return sum(int((tokens < base.n).sum()) for tokens in counts)
+
     def _record(self, document: Document) -> Record:
-        n = self.base.n
-        self._few_words += len(document.text) < 100 * n and words_in(document.text) < n
+        base = self.base
+        # Only short texts are counted, so that a library is not folded twice.
+        if not base.tokenizer_fingerprint and len(document.text) < 100 * base.n:
+            self._few_words += words_in(document.text) < base.n
         return Record(document.id, document.text)
 
     def _first_added(self) -> Iterator[str]:

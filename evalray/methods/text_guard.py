@@ -76,11 +76,11 @@ class TextGuard:
             allowed[number] &= not is_protected
             if end is None:
                 continue
-            # One letter more shows whether the open ones begin inside a word.
-            still_open = tail(ending.text, open_size + 1)
             # A further mark may sort before the last, and restore a match that looks broken now.
             may_change = _final_part(ending.text) != ending.text.rstrip(_UNFINISHED)
-            after.settled[reading] = end - len(ending.text if may_change else still_open)
+            # One letter more shows whether the open ones begin inside a word.
+            still_open = ending.text if may_change else tail(ending.text, open_size + 1)
+            after.settled[reading] = end - len(still_open)
         return allowed
 
     def _check(self, endings: Sequence[_Ending]) -> Iterator[tuple[bool, int]]:
