@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from evalray.metrics.overlap import numbered
 
+# The words from which a copy is long, and no common phrase or short quotation explains it.
+LONG_COPY = 50
 _PLAIN = str.maketrans("‘’‚‛“”„‟‒–―", "''''\"\"\"\"———")
 _SPACED_DOTS = re.compile(r"\.(?: \.){2,}")
 _DOTS_BEFORE_A_WORD = re.compile(r"\.\.\.(?=[^\W_])")
