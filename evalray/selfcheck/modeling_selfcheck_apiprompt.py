@@ -30,7 +30,7 @@ class SelfCheckAPIPrompt(Prompting):
     def __init__(
         self,
         client_type: str = "openai",
-        model: str = "gpt-3.5-turbo",
+        model: str | None = None,
         api_key: str | None = None,
         *,
         base_url: str | None = None,
@@ -42,6 +42,9 @@ class SelfCheckAPIPrompt(Prompting):
             raise ArgumentError(
                 "client_type must be 'openai' or 'groq'. base_url names any server."
             )
+        # Hosted models are retired too soon for a default, and each server has its own.
+        if not model:
+            raise ArgumentError("Give model, the judge's name on that server.")
         self.client_type, self.model = client_type, model
         scorer = make(
             PromptScorer,

@@ -31,7 +31,7 @@ WHERE = Question("the quay?", ("lamp", "grey ferry", "river"))
         (SelfCheckNLI, "nli_model=None device=None"),
         (SelfCheckLLMPrompt, "model=None device=None"),
         (SelfCheckLLMPrompt.predict, "self sentences sampled_passages verbose=False"),
-        (SelfCheckAPIPrompt, "client_type=openai model=gpt-3.5-turbo api_key=None"),
+        (SelfCheckAPIPrompt, "client_type=openai model=None api_key=None"),
         (
             SelfCheckMQAG,
             "g1_model=None g2_model=None answering_model=None answerability_model=None device=None",
@@ -104,6 +104,8 @@ def test_the_classes_give_the_scores_of_the_suite(models, tiny_model):
         (lambda: SelfCheckBERTScore("./nowhere"), r"\(default_model\): The model folder"),
         (lambda: SelfCheckLLMPrompt("./nowhere", "cuda:1"), "CUDA_VISIBLE_DEVICES"),
         (lambda: SelfCheckAPIPrompt("other"), "client_type must be"),
+        (lambda: SelfCheckAPIPrompt(), "Give model"),
+        (lambda: SelfCheckAPIPrompt("groq"), "Give model"),
         (lambda: MQAG("other"), "g1_model_type must be"),
     ],
 )
@@ -146,7 +148,7 @@ def test_a_subclass_can_replace_the_request_and_the_reading():
             return float(text == "nein")
 
     with OpenAIServer() as server:
-        checker = German(base_url=server.url)
+        checker = German(model="judge", base_url=server.url)
         assert checker.predict(["oboe", "lamp"], ["a"]).tolist() == [0, 1]
         with pytest.raises(ValueError, match="no client to replace"):
             checker.client = object()
