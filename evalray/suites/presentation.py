@@ -149,6 +149,15 @@ class Marks:
         return {"highlighted": self.highlighted, "underlined": self.underlined}
 
 
+@dataclass(frozen=True)
+class Excerpt:
+    """A sample's own words, with the figure that singles them out and where they are from."""
+
+    figure: str
+    text: str
+    source: str
+
+
 class Presentation(ABC):
     title: str
     # What the suite calls a group, as in "Method".
@@ -170,6 +179,10 @@ class Presentation(ABC):
     def overview(self) -> Sequence[Table]:
         """For the terminal and Markdown, in place of a row per group. The finding follows them."""
         return ()
+
+    def excerpts(self) -> Mapping[str, Sequence[Excerpt]]:
+        """By heading, what the terminal quotes after the finding. Redacting leaves them out."""
+        return {}
 
     def key_figures(self) -> Sequence[tuple[str, str]]:
         """The few (group, metric) that stand for the run on an audit's scorecard."""

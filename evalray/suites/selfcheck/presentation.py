@@ -10,12 +10,21 @@ from evalray.metrics.bootstrap import Floats
 from evalray.suites.analysis import Metric
 from evalray.suites.charts import Curves, Line, Panel, Scale, Table
 from evalray.suites.formatting import format_estimate, format_number
-from evalray.suites.presentation import Chart, Finding, Marks, Presentation, SampleView, Text
+from evalray.suites.presentation import (
+    Chart,
+    Excerpt,
+    Finding,
+    Marks,
+    Presentation,
+    SampleView,
+    Text,
+)
 from evalray.suites.selfcheck.analysis import SelfcheckAnalysis
 from evalray.suites.selfcheck.finding import find_result
 from evalray.suites.selfcheck.labelled import TASKS
 from evalray.suites.selfcheck.scorers import kind_of
 from evalray.suites.selfcheck.shading import COLUMNS, Shading, shaded_answer
+from evalray.suites.selfcheck.suspects import find_suspects
 
 _TEXTS = (
     Text("prompt", "Prompt", "pane"),
@@ -47,6 +56,9 @@ class SelfcheckPresentation(Presentation):
         if self.analysis.has_labels:
             return (self._detection(), self._thresholds(), self._scores())
         return (self._scores(),)
+
+    def excerpts(self) -> Mapping[str, Sequence[Excerpt]]:
+        return find_suspects(self.analysis)
 
     def charts(self) -> Sequence[Chart]:
         if not self.analysis.has_labels:

@@ -11,6 +11,8 @@ UNLABELLED = [{key: row[key] for key in ("id", "prompt", "response", "samples")}
 
 
 def selfcheck(data, output, *flags):
+    """Under ngram unless the flags name a scorer, since the default one downloads a model."""
+    flags = flags if "--scorer" in flags else (*flags, "--scorer", "ngram")
     return invoke(
         *("selfcheck", "-d", data, "-o", output, "--executor", "inline", "--device", "cpu", *flags)
     )
