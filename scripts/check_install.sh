@@ -27,7 +27,7 @@ for way; do
     echo "== $way"
     case $way in
         *:wheel) source=$(echo dist/*.whl) ;;
-        *:git) source=git+file://$work/clone ;;
+        *:git) source=git+file://localhost$work/clone ;;
     esac
     case $way in
         pip:*) "$python" -m venv venv; venv/bin/pip install --quiet --no-compile "$source" ;;
