@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from io import IncrementalNewlineDecoder
 from typing import BinaryIO
 
-from evalray.data.notices import warn_once
+from evalray.data.notices import warn
 from evalray.errors import InputError
 
 _CHUNK_BYTES = 1 << 18
@@ -146,7 +146,7 @@ def _guess(data: bytes, name: str) -> str:
     if valid >= invalid:
         return "utf-8"
     encoding = _guess_code_page(b" ".join(_WORD_BEYOND_ASCII.findall(data))[:_SAMPLE_BYTES])
-    warn_once(
+    warn(
         f"{name} is not UTF-8; reading it as {encoding}. If that is wrong, save it as UTF-8, or "
         "for --data pass --encoding."
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from evalray.data import limits
 from evalray.data.layouts import ColumnMatcher, Records
-from evalray.data.notices import warn_once
+from evalray.data.notices import warn
 from evalray.errors import InputError
 
 _DELIMITERS = ",\t;|"
@@ -104,7 +104,7 @@ def _warn_of_damage(record: Mapping[str, str], origin: str) -> bool:
             sign = f"is {cell}, which a spreadsheet leaves where a formula fails"
         else:
             continue
-        warn_once(f"{origin}: '{field}' {sign}. Check such cells against the original data.")
+        warn(f"{origin}: '{field}' {sign}. Check such cells against the original data.")
         return True
     return False
 

@@ -10,9 +10,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
-from evalray.data.notices import warn_once
+from evalray.data.notices import warn
 from evalray.data.s3 import S3Path, StoreError
 from evalray.errors import InputError, describe, did_you_mean
+from evalray.wording import format_count
 
 DELIMITED_SUFFIXES = {".csv", ".tsv", ".tab"}
 JSON_LINES_SUFFIXES = {".jsonl", ".ndjson"}
@@ -257,8 +258,8 @@ def _select(
             "text, name them with a glob such as 'FOLDER/*.tex'."
         )
     if others:
-        warn_once(
-            f"{shown}: passing over {len(others)} file(s) of other kinds, such as "
+        warn(
+            f"Not read: {format_count(len(others), 'file')} of other kinds in {shown}: "
             f"{others[0].name!r}. A glob reads any file as text."
         )
     first, *rest = tables or texts
@@ -273,7 +274,7 @@ def _without_runs(shown: str, files: list[DataFile]) -> list[DataFile]:
         if file.name.endswith("/manifest.json") and _describes_run(file)
     )
     if runs:
-        warn_once(f"{shown}: passing over {len(runs)} run folder(s), such as {runs[0]!r}.")
+        warn(f"{shown}: passing over {len(runs)} run folder(s), such as {runs[0]!r}.")
     return [file for file in files if not file.name.startswith(runs)]
 
 

@@ -1,10 +1,54 @@
-"""Warnings about the input."""
+"""Warnings about the input, for the log and for the notes of the run that reads it."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 
+# The key of a run's warnings in its manifest's `input`.
+NOTICES = "notices"
+_MOST_OF_A_KIND = 10
 
-@lru_cache(maxsize=1024)
-def warn_once(message: str) -> None:
+
+class Notices:
+    def __init__(self) -> None:
+        # The messages of each kind, in order and without repeats.
+        self.kinds: dict[str, dict[str, None]] = {}
+
+    def notes(self) -> list[str]:
+        notes = []
+        for kind, messages in self.kinds.items():
+            notes += list(messages)[:_MOST_OF_A_KIND]
+            if (more := len(messages) - _MOST_OF_A_KIND) > 0:
+                notes.append(f"And {more:,} more {kind}.")
+        return notes
+
+
+_current: ContextVar[Notices | None] = ContextVar("notices", default=None)
+
+
+@contextmanager
+def collecting() -> Iterator[Notices]:
+    """Starts with what an enclosing block has heard, such as of a file of settings."""
+    notices, outer = Notices(), _current.get()
+    if outer:
+        notices.kinds = {kind: dict(messages) for kind, messages in outer.kinds.items()}
+    token = _current.set(notices)
+    try:
+        yield notices
+    finally:
+        _current.reset(token)
+
+
+def warn(message: str, kind: str = "") -> None:
+    """What may be said of every file of a folder has a `kind`, which follows "And 12 more"."""
+    if notices := _current.get():
+        notices.kinds.setdefault(kind or message, {})[message] = None
+    _log_once(message)
+
+
+@lru_cache(maxsize=1 << 16)
+def _log_once(message: str) -> None:
     """A run reads its source several times, but should say each thing once."""
     logging.getLogger("evalray.data").warning(message)

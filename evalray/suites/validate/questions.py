@@ -1,6 +1,5 @@
 """A table of questions as a task: the user's own, or CleanSlate's."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +9,10 @@ from typing import Any
 from evalray.data import Field, Layout, Row, Source, read_rows
 from evalray.data.cells import without_zero_decimals
 from evalray.data.choices import LETTERED, LISTED, choices_in
+from evalray.data.notices import warn
 from evalray.errors import InputError
 from evalray.suites.validate.schema import GENERATE
 from evalray.suites.validate.settings import JUDGED, OWN_QUESTIONS, ValidateSettings
-
-logger = logging.getLogger(__name__)
 
 _OPEN: Layout = (Field("question"), Field("answer"))
 _LAYOUTS = ((*_OPEN, *LISTED), (*_OPEN, *LETTERED), _OPEN)
@@ -54,7 +52,7 @@ def questions_config(settings: ValidateSettings) -> dict[str, Any]:
             # A judge sees no choices, so a letter would tell it nothing.
             document |= {"answer": own[place]} if is_judged else {"choices": own, "answer": place}
     elif {one["answer"] for one in documents} <= set("ABCDE"):
-        logger.warning(
+        warn(
             "Every answer is a letter, but no column holds choices, so the model must write that "
             "letter. To score choices, name them with --column A=NAME --column B=NAME."
         )
@@ -141,7 +139,7 @@ def _places(rows: Sequence[Row], choices: Sequence[list[str]]) -> list[int]:
             "alike, give the right choice's text, its letter, or its place from 0."
         )
     if best is tries[-1] and 0 not in best:
-        logger.warning(
+        warn(
             "The answers are read as places from 0, and none is 0. If they count from 1, give "
             "letters instead."
         )
