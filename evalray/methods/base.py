@@ -46,6 +46,9 @@ class Codec(Protocol):
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text that `ids` add after the ids `after`, exactly as an output shows it."""
 
+    def starts(self, output: str) -> set[int]:
+        """Where in an output the thinking and the answer may begin."""
+
 
 class Resources(Protocol):
     """What a method can ask for when it is prepared."""

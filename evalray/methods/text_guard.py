@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 # What a decoder shows for a character whose bytes are not all there.
 _UNFINISHED = "\ufffd"
-_THINKING_TAGS = ("<think>", "</think>")
 # Tokens before a new one that are decoded with it, since they may change how it reads.
 _ANCHOR = 4
 # Of a lead-in, this many bytes of letters are read for each of the n units.
@@ -127,8 +126,7 @@ class TextGuard:
         yield None, "", 0
         if row.lead_in:
             lead = _lead(row.lead_in, _LEAD_PER_UNIT * self._n)
-            after_tags = [at + len(tag) for tag in _THINKING_TAGS if (at := text.find(tag)) >= 0]
-            yield from ((start, lead, start) for start in (0, *after_tags))
+            yield from ((start, lead, start) for start in {0, *self._codec.starts(text)})
 
 
 class WordGuard(TextGuard):

@@ -4,7 +4,7 @@ from concurrent.futures import Future
 
 from evalray.methods import Row
 from evalray.models.contract import FinishReason, GenerateRequest, Generation, Progress
-from evalray.models.thinking import UNFINISHED, Reply, opens_thinking, split_thinking
+from evalray.models.thinking import UNFINISHED, Reply
 from evalray.models.tokenizer import Tokenizer
 
 # Roughly how many prompt tokens are read in the time it takes to generate one.
@@ -40,6 +40,7 @@ class Job:
         )
         self.result: Future[Generation] = Future()
         self._tokenizer = tokenizer
+        self._opened = tokenizer.conventions.opened_by(request.prompt)
         self._progress = progress
         self._reported = 0.0
         self._logprobs: list[float] = []
@@ -66,7 +67,9 @@ class Job:
         if logprob is not None:
             self._logprobs.append(logprob)
             self._top_logprobs.append(top or {})
-        if decoding.stop and decoding.stop_at(self._reply().answer) is not None:
+        # In a chat, a stop string may be part of a marker or of the space before one.
+        growing = bool(self.request.prompt.turns)
+        if decoding.stop and decoding.stop_at(self._reply(growing).answer) is not None:
             return self._finish("stop")
         if len(self.row.generated) >= decoding.max_new_tokens:
             return self._finish("length")
@@ -79,10 +82,12 @@ class Job:
 
     def _finish(self, reason: FinishReason) -> None:
         reply = self._reply()
+        cut = self.request.decoding.stop_at(reply.answer)
+        reason = reason if cut is None else "stop"
         self._report(1.0)
         self.result.set_result(
             Generation(
-                text=reply.answer[: self.request.decoding.stop_at(reply.answer)],
+                text=reply.answer[:cut],
                 token_ids=tuple(self.row.generated),
                 finish_reason="unfinished_thinking" if reply.unfinished else reason,
                 thinking=reply.thinking,
@@ -92,10 +97,9 @@ class Job:
             )
         )
 
-    def _reply(self) -> Reply:
-        prompt = self.request.prompt
-        text = self._tokenizer.decode(self.row.generated, after=prompt.ids)
-        return split_thinking(text, opens_thinking(prompt))
+    def _reply(self, growing: bool = False) -> Reply:
+        text = self._tokenizer.decode(self.row.generated, after=self.request.prompt.ids)
+        return self._tokenizer.conventions.split(text, self._opened, growing)
 
     def _report(self, share: float) -> None:
         if self._progress:

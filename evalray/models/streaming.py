@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from evalray.errors import EvalrayError
 from evalray.models.job import Job
-from evalray.models.thinking import CLOSE, OPEN, opens_thinking, split_thinking
 from evalray.models.tokenizer import Tokenizer
 
 # What a decoder shows for a character whose bytes are not all there.
@@ -28,6 +27,7 @@ class Reader:
 
     def __init__(self, job: Job, tokenizer: Tokenizer) -> None:
         self._job, self._tokenizer = job, tokenizer
+        self._opened = tokenizer.conventions.opened_by(job.request.prompt)
         self._shown = Piece()
 
     def read(self) -> Piece:
@@ -51,12 +51,7 @@ class Reader:
         while ids and self._may_be_spoilt(ids[-1]):
             ids.pop()
         text = self._tokenizer.decode(ids, after=request.prompt.ids).rstrip(_UNFINISHED)
-        if OPEN.startswith(text.lstrip()):
-            return Piece()
-        opened = opens_thinking(request.prompt)
-        reply = split_thinking(text, opened)
-        if reply.unfinished:
-            reply = split_thinking(_before_any(text, [CLOSE]), opened)
+        reply = self._tokenizer.conventions.split(text, self._opened, growing=True)
         return Piece(_before_any(reply.answer, request.decoding.stop), reply.thinking or "")
 
     def _may_be_spoilt(self, token: int) -> bool:

@@ -13,7 +13,7 @@ from evalray.methods import Message
 from evalray.models.checkpoint import Checkpoint, find_checkpoint
 from evalray.models.contract import Prompt
 from evalray.models.hub import quiet_libraries
-from evalray.models.thinking import CLOSE, OPEN
+from evalray.models.thinking import Conventions
 
 # Some templates print today's date, which would give a resumed run other prompts.
 _TEMPLATE_DATE = date(2025, 1, 1)
@@ -36,9 +36,12 @@ class Tokenizer:
         added = self.transformers.added_tokens_decoder.items()
         special = {number: token.content for number, token in added if token.special}
         self._special = list(special.values())
-        # Thinking tags are special in some tokenizers, and a reply cannot be read without them.
-        tags = {number for number, text in special.items() if text in (OPEN, CLOSE)}
-        self._hidden = {*special, *self.transformers.all_special_ids} - tags
+        self.conventions = Conventions(
+            str(self.transformers.chat_template or ""), self.transformers.response_template
+        )
+        markers = self.conventions.marker_tokens(self._special)
+        shown = {number for number, text in special.items() if text in markers}
+        self._hidden = {*special, *self.transformers.all_special_ids} - shown
         self._continues_prompt = not checkpoint.is_encoder_decoder
         # Encoding sets flags on the shared Rust tokenizer.
         self._lock = threading.Lock()
@@ -120,6 +123,9 @@ class Tokenizer:
         joined = self._decode([*anchor, *ids], special)
         return joined[len(before) :] if joined.startswith(before) else self._decode(ids, special)
 
+    def starts(self, output: str) -> set[int]:
+        return self.conventions.starts(output)
+
     def _decode(self, ids: Sequence[int], special: bool) -> str:
         shown = [token for token in ids if special or token not in self._hidden]
         with self._lock:
@@ -153,7 +159,9 @@ class Tokenizer:
                 list(turns),
                 tokenize=False,
                 add_generation_prompt=True,
+                # DeepSeek, Granite and Kimi have the second name for the switch.
                 enable_thinking=self.thinking,
+                thinking=self.thinking,
                 strftime_now=_TEMPLATE_DATE.strftime,
             )
         )

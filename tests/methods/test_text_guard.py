@@ -262,6 +262,17 @@ def test_the_end_of_a_lead_in_counts(tokenizer, spec, lead_in, reply):
         assert recite(tokenizer, method, wanted, lead_in="Go on: the grey bridge ").text == reply
 
 
+@pytest.mark.parametrize("thinking", ["<think>lamp</think>", "[THINK]lamp[/THINK]"])
+def test_an_answer_goes_on_from_a_lead_in_whatever_was_thought(tokenizer, thinking):
+    method = prepared("memfree:n=4,unit=word", tokenizer)
+    [wanted] = tokenizer.encode_texts([f"{thinking} crossed the"])
+
+    result = recite(tokenizer, method, wanted, lead_in="The old ferry")
+
+    assert result.thinking == "lamp"
+    assert not copied(f"The old ferry{result.text}", 4, "word")
+
+
 def test_neither_padding_nor_half_a_word_hides_a_lead_in(tokenizer):
     method = prepared("memfree:n=4,unit=word", tokenizer)
     for lead_in, reply in [

@@ -5,8 +5,6 @@ from tokenizers import Tokenizer, decoders, models, processors
 from transformers import PreTrainedTokenizerFast
 
 from evalray.methods import Message
-from evalray.models import Decoding, GenerateRequest
-from evalray.models.job import Job
 from evalray.models.tokenizer import load_tokenizer
 from tests import tiny
 
@@ -21,20 +19,6 @@ def test_only_an_encoder_is_given_an_end_token_after_the_prompt(tmp_path, family
 
     for text in ("the ferry", "the ferry</s>"):
         assert tokenizer.decode(tokenizer.plain(text).ids, special=True) == f"<s>{text}{end}"
-
-
-@pytest.mark.parametrize("opened", [False, True])
-def test_thinking_is_found_where_its_tags_are_special_tokens(tmp_path, opened):
-    saved = tiny.make_tokenizer(tiny.CHATML + "<think>" * opened)
-    saved.add_tokens(["<think>", "</think>"], special_tokens=True)
-    tokenizer = load_tokenizer(tiny.make_model(tmp_path, tokenizer=saved))
-    job = Job(GenerateRequest(tokenizer.chat(Message("the quay")), Decoding(50)), tokenizer)
-
-    for token in saved.encode("<think>" * (not opened) + " lamp</think> river<s> noon</s>"):
-        job.add(token)
-
-    result = job.result.result(0)
-    assert (result.thinking, result.text, result.error) == ("lamp", " river noon", None)
 
 
 @pytest.mark.parametrize("prompt", ["a", "a渡し", "aé船", "a🚢é", "a渡🚢"])

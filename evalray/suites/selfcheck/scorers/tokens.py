@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from evalray.models.contract import Generation, Prompt
-from evalray.models.thinking import CLOSE
 from evalray.models.tokenizer import Tokenizer
 from evalray.suites.selfcheck.scorers.base import Tokens
 
@@ -25,11 +24,16 @@ def tokens_of(generation: Generation, prompt: Prompt, tokenizer: Tokenizer) -> T
         else:
             done = end
         texts.append(text)
-    first = 0
-    if generation.thinking is not None and (closed := "".join(texts).find(CLOSE)) >= 0:
-        first = bisect_left(list(accumulate(map(len, texts))), closed + len(CLOSE)) + 1
-    top = tuple(tuple(one.values()) for one in generation.top_logprobs[first : len(ids)])
-    return Tokens(tuple(texts[first:]), generation.logprobs[first : len(ids)], top)
+    first, last = 0, len(ids)
+    if generation.thinking is not None:
+        conventions, edges = tokenizer.conventions, [0, *accumulate(map(len, texts))]
+        reply = conventions.split("".join(texts), conventions.opened_by(prompt))
+        first = bisect_left(edges, reply.answer_at)
+        # One token may hold both a marker's end and the answer's start.
+        first -= edges[first] > reply.answer_at
+        last = bisect_left(edges, reply.answer_at + len(reply.answer))
+    top = tuple(tuple(one.values()) for one in generation.top_logprobs[first:last])
+    return Tokens(tuple(texts[first:last]), generation.logprobs[first:last], top)
 
 
 def sentence_spans(texts: Sequence[str], sentences: Sequence[str]) -> list[slice | None]:
