@@ -3,7 +3,6 @@
 import codecs
 import hashlib
 import hmac
-import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from evalray.data.locations import local_path
 from evalray.data.plain_text import read_stream
 from evalray.errors import InputError
+from evalray.hosts import is_loopback
 
 API_KEY, ADMIN_KEY = "EVALRAY_API_KEY", "EVALRAY_ADMIN_KEY"
 # What fits an Authorization header as it is.
@@ -43,15 +43,6 @@ class Keys:
 
     def is_caller(self, key: bytes) -> bool:
         return _matches(key, self.api) | self.is_admin(key)
-
-
-def is_loopback(host: str) -> bool:
-    """Names are not looked up: whoever owns one can point it anywhere."""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host.lower() == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def require_guarded(host: str, keys: Keys, no_auth: bool) -> None:

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from evalray.errors import describe
-from evalray.serve.access import ADMIN_KEY, API_KEY, is_loopback
+from evalray.hosts import is_loopback
+from evalray.serve.access import ADMIN_KEY, API_KEY
 from evalray.serve.places import REPLIES
 from evalray.serve.refusal import Refusal
 from evalray.serve.service import Service
@@ -38,7 +38,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        path, status, cleanup = get_route_path(scope), None, ExitStack()
+        path, status, cleanup = _route_path(scope), None, ExitStack()
 
         async def sign(message: Message) -> None:
             nonlocal status
@@ -128,6 +128,13 @@ class Gate:
         finally:
             answering.cancel()
             leaving.cancel()
+
+
+def _route_path(scope: Scope) -> str:
+    """Without the prefix under which the application is mounted, as the router sees it."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if f"{path}/".startswith(f"{root}/") else path
 
 
 def _route(path: str) -> str:

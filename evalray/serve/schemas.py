@@ -1,6 +1,6 @@
-"""What a caller may send. Anything else is refused: nothing is silently ignored."""
+"""What a caller may send. Nothing that would change a reply is ignored: it is refused."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -55,6 +55,8 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
     # Unsupported parameters, each with the value at which it asks for nothing.
     idle: ClassVar[Mapping[str, Any]] = {}
+    # Those that no reply need heed, whatever their value.
+    ignored: ClassVar[Collection[str]] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -64,7 +66,9 @@ class Body(BaseModel):
         return {
             name: value
             for name, value in body.items()
-            if value is not None and not (name in cls.idle and _is_same(value, cls.idle[name]))
+            if value is not None
+            and name not in cls.ignored
+            and not (name in cls.idle and _is_same(value, cls.idle[name]))
         }
 
 
@@ -89,12 +93,14 @@ class ReplyRequest(Body):
         "store": False,
         "logit_bias": {},
         "suffix": "",
-        "tools": [],
-        "tool_choice": "none",
-        "parallel_tool_calls": False,
-        "metadata": {},
+        "top_k": -1,
         "response_format": {"type": "text"},
     }
+    # Labels and billing, and tools, since a model may always answer in text instead.
+    ignored: ClassVar[Collection[str]] = (
+        *("metadata", "service_tier", "safety_identifier"),
+        *("prompt_cache_key", "prompt_cache_retention", "tools", "parallel_tool_calls"),
+    )
 
     model: Text = Field(
         default="", description="A method that /v1/models lists; by default the first."
@@ -119,6 +125,9 @@ class ReplyRequest(Body):
         default=StreamOptions(), description='{"include_usage": true} ends a stream with the usage.'
     )
     user: Text | None = Field(default=None, description="The caller's own label. It is not kept.")
+    tool_choice: Literal["none", "auto"] = Field(
+        default="none", description="No tool is ever called, so a call cannot be required."
+    )
 
 
 class CompletionRequest(ReplyRequest):
@@ -133,6 +142,7 @@ class CompletionRequest(ReplyRequest):
 
 class Turn(Body):
     idle: ClassVar[Mapping[str, Any]] = {"annotations": [], "tool_calls": []}
+    ignored: ClassVar[Collection[str]] = ("name",)
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[Text, BeforeValidator(_joined_parts)]

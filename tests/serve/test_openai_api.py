@@ -77,6 +77,24 @@ def test_a_seed_gives_the_same_reply_alone_and_among_others(server):
     assert len(set(together)) == 6
 
 
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"messages": [HELLO[0] | {"name": "ann"}]},
+        {"metadata": {"trace": "1"}},
+        {"service_tier": "auto"},
+        {"prompt_cache_key": "k"},
+        {"safety_identifier": "k"},
+        {"extra_body": {"top_k": -1}},
+        {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "auto"},
+    ],
+)
+def test_what_cannot_change_a_reply_is_accepted(server, more):
+    plain = {"model": "none", "messages": HELLO, "max_tokens": 4, "temperature": 0}
+    replies = [server.client.chat.completions.create(**plain | own) for own in ({}, more)]
+    assert replies[0].choices == replies[1].choices
+
+
 def test_what_clients_send_by_habit_is_accepted(server):
     idle = {"n": 1, "presence_penalty": 0.0, "logit_bias": {}, "logprobs": False, "seed": None}
     parts = [{"type": "text", "text": PROMPT}]
