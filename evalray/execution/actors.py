@@ -16,6 +16,7 @@ from evalray.errors import EvalrayError, describe
 from evalray.execution.dispatch import Process
 from evalray.execution.parcel import Parcel
 from evalray.execution.plan import Pool
+from evalray.models.openai_backend import server_facts
 from evalray.process import collect_garbage_rarely
 from evalray.suites.base import Worker
 
@@ -105,6 +106,8 @@ class PoolActor:
             result = pack(piece, self._stage(pickle.loads(rows) if ticket is not None else rows))
         except Exception as error:
             self._fail(error)
+        if facts := server_facts():
+            self._tell("learnt", facts)
         self._tell("computed", (self._process, piece, ticket))
         return result
 

@@ -15,6 +15,7 @@ from evalray.execution.hardware import Hardware
 from evalray.execution.plan import Plan, make_plan
 from evalray.execution.session import RaySession
 from evalray.models.backends import local_gpus
+from evalray.models.openai_backend import server_facts
 from evalray.settings import RunSettings
 from evalray.suites.base import Stage, Worker
 from evalray.wording import format_count
@@ -26,6 +27,7 @@ class Work:
     shards: Sequence[int]
     fetch: Callable[[int], pa.Table]
     commit: Callable[[int, pa.Table], None]
+    # Gets the facts for the manifest: those of each stage that loads, and later those of servers.
     on_loaded: Callable[[Mapping[str, str]], None]
     on_progress: Callable[[float], None]
     # What stands for rows that kill their worker, given the error. Without it, they end the run.
@@ -63,6 +65,8 @@ class InlineExecutor:
                 batch = work.fetch(shard)
                 for stage in work.stages:
                     batch = stage(batch)
+                if facts := server_facts():
+                    work.on_loaded(facts)
                 work.commit(shard, batch)
 
 

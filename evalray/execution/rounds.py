@@ -81,6 +81,8 @@ class Round:
             case "loaded", (process, facts):
                 dispatcher.loaded(process)
                 self._work.on_loaded(facts)
+            case "learnt", facts:
+                self._work.on_loaded(facts)
             # Ray repeats a finished task whose block it has lost, and may discard the result.
             case "wanted", (request, (_, ticket)) if ticket in self._used_tickets:
                 self._pipeline.answer(request, (None, None))

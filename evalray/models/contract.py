@@ -8,7 +8,13 @@ from typing import Literal, Self
 
 from evalray.methods import Method
 
-FinishReason = Literal["stop", "length", "unfinished_thinking", "error"]
+FinishReason = Literal[
+    "stop", "length", "refusal", "content_filter", "unfinished_thinking", "error"
+]
+# A server says so that the model declined, or that its own filter stopped the reply.
+DECLINED = ("refusal", "content_filter")
+# In a run's facts: a parameter that a server rejected.
+LEFT_OUT = "left out, since the server rejects it"
 # Called with the share of one request that was just done; each request adds up to 1.
 Progress = Callable[[float], None]
 # Most texts that fall under a `ScoreRequest.floor` do so within this many tokens.
@@ -69,6 +75,12 @@ class Generation:
     error: str | None = None
     logprobs: tuple[float, ...] = ()
     top_logprobs: tuple[dict[int, float], ...] = ()
+
+    def as_verdict(self) -> "Generation":
+        """A judge that declines has not judged, whatever words it does so in."""
+        if self.finish_reason in DECLINED:
+            return Generation(error=f"The server declined to answer ({self.finish_reason}).")
+        return self
 
 
 @dataclass(frozen=True)

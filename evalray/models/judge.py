@@ -12,14 +12,15 @@ from evalray.errors import EvalrayError
 from evalray.methods import Message
 from evalray.models.backends import ModelSpec
 from evalray.models.contract import Decoding, GenerateRequest, Generation, Model
+from evalray.models.openai_access import judge_key_variable
 from evalray.models.prompts import Prompter
-from evalray.models.settings import Device, ModelSettings
-from evalray.settings import Flag, Location, Role, Settings
+from evalray.models.settings import Device, ExtraBody, KeyVariable, ModelSettings
+from evalray.settings import Flag, Location, Role, Settings, flag_of
 
 # The settings of the model under test that hold for the judge too.
 _SHARED = {"trust_remote_code", "concurrency", "timeout", "retries"}
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w+)\}")
-_MODEL_FLAG = re.compile(r"--(?:model|(backend|base-url))(?![\w-])")
+_MODEL_FLAG = re.compile(r"--(?:model|(backend|base-url|api-key-env|extra-body))(?![\w-])")
 # A reply gets the room that its prompt leaves, but a verdict needs this many tokens.
 _SHORTEST_REPLY = 64
 
@@ -36,8 +37,15 @@ class JudgeSettings(Settings):
         default="auto", description="auto is openai with --judge-base-url, else torch."
     )
     judge_base_url: Annotated[str | None, Flag("URL", ("--judge-url",)), Role.LOCATION] = Field(
+        default=None, description="The judge's OpenAI-style server."
+    )
+    judge_api_key_env: KeyVariable = Field(
         default=None,
-        description="The judge's OpenAI-style server. The key comes from OPENAI_API_KEY.",
+        description="The environment variable with the judge's key; by default the service's "
+        "own, or else JUDGE_API_KEY.",
+    )
+    judge_extra_body: ExtraBody = Field(
+        default={}, description="Further fields for each request to the judge's server."
     )
     judge_max_tokens: JudgeTokens = 2048
     judge_gpu_mem: Annotated[float, Flag("SHARE"), Role.OPERATIONAL] = Field(
@@ -50,8 +58,9 @@ class JudgeSettings(Settings):
 
     @model_validator(mode="after")
     def _check_judge(self) -> Self:
-        if not self.judge and (self.judge_base_url or self.judge_backend != "auto"):
-            raise ValueError("--judge-backend and --judge-base-url need --judge MODEL.")
+        for name in ("judge_backend", "judge_base_url", "judge_api_key_env", "judge_extra_body"):
+            if not self.judge and self.is_changed(name):
+                raise ValueError(f"{flag_of(name)} needs --judge MODEL.")
         return self
 
 
@@ -72,7 +81,7 @@ class Judge:
             replace(one, error=_reword(one.error).replace("--completion-len", "--judge-max-tokens"))
             if one.error
             else one
-            for one in results
+            for one in map(Generation.as_verdict, results)
         ]
 
     def _request(self, message: Message) -> GenerateRequest:
@@ -96,8 +105,10 @@ class JudgeSpec:
         if backend == "auto":
             backend = "openai" if url else "torch"
         share = 0 if url else settings.judge_gpu_mem
-        values = {"model": settings.judge, "backend": backend, "base_url": url, "device": "auto"}
-        values |= beside.model_dump(include=_SHARED)
+        values = beside.model_dump(include=_SHARED)
+        values |= {"model": settings.judge, "backend": backend, "base_url": url, "device": "auto"}
+        key = settings.judge_api_key_env or (url and judge_key_variable(url, beside))
+        values |= {"api_key_env": key, "extra_body": settings.judge_extra_body}
         own = beside.model_dump(include={"tp_size", "gpus_per_worker"})
         gpus = {"gpu_mem": share, **own} if share else {}
         with _about_the_judge():

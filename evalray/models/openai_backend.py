@@ -10,15 +10,14 @@ import logging
 import random
 import re
 import threading
-import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import CancelledError, as_completed
-from contextlib import suppress
-from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeVar
 
 from evalray.errors import EvalrayError, InputError, describe
+from evalray.models import openai_limits as limits
 from evalray.models.contract import (
+    LEFT_OUT,
     GenerateRequest,
     Generation,
     Model,
@@ -28,7 +27,9 @@ from evalray.models.contract import (
 )
 from evalray.models.openai_access import check_server_settings, key_variable, read_key
 from evalray.models.openai_replies import (
+    CutShort,
     FailedTry,
+    is_filtered,
     quotable,
     read_echo,
     read_reply,
@@ -36,9 +37,10 @@ from evalray.models.openai_replies import (
 )
 from evalray.models.openai_requests import (
     WAY_OUT,
+    Changes,
     Request,
+    changes_asked_for,
     refuse_logits,
-    rejected_fields,
     request_body,
 )
 from evalray.models.settings import ModelSettings
@@ -48,13 +50,29 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _CLOSED = "The model is closed."
-_FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_RETRY_AFTER, _CONNECT_TIMEOUT = 0.5, 30, 300, 10
+_LONGEST_RETRY_AFTER, _CONNECT_TIMEOUT = 300, 10
+# The tokens that a request allows for reasoning, each tried where the one before was too few.
+_ROOMS = (0, 2048, 16384)
+_STILL_REASONING = (
+    f"Reasoning left too little for the answer, even with {_ROOMS[-1]:,} tokens of its own. "
+    "Ask for less of it with --extra-body, or raise --completion-len."
+)
+# When so many prompts, the first that are sent, all get one 4xx, no other would fare better.
+_FIRST_PROMPTS = 5
+_REQUEST_ID = re.compile(r"[\w-]{20,}")
 # Some servers answer 400 where others answer 401 or 404.
-_ABOUT_EVERY_ROW = re.compile(
-    r"model_not_found|(invalid|unknown) model|model \S+ (not found|does not exist)|api.key"
+_ABOUT_THE_KEY = re.compile(r"api.key", re.IGNORECASE)
+_ABOUT_THE_MODEL = re.compile(
+    r"model_not_found|(invalid|unknown) model|model \S+ (not found|does not exist)"
     r"|provide a chat template|unsupported_(value|parameter)",
     re.IGNORECASE,
 )
+_open_models: set["OpenAIModel"] = set()
+
+
+def server_facts() -> dict[str, str]:
+    """For the manifest: what the servers that this process is asking have made it change."""
+    return {name: fact for model in list(_open_models) for name, fact in model.learnt.items()}
 
 
 class OpenAIModel(Model):
@@ -62,7 +80,7 @@ class OpenAIModel(Model):
         check_server_settings(settings, key)
         import openai
 
-        self._settings, self._key = settings, read_key(key, settings.base_url)
+        self._settings, self._key = settings, read_key(key, settings)
         key = self._key or "unset"
         self._client = openai.AsyncOpenAI(
             base_url=settings.base_url,
@@ -74,13 +92,19 @@ class OpenAIModel(Model):
             http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
         )
         self._slots = asyncio.Semaphore(settings.concurrency)
-        # Each route that has answered, with the fields that it rejects.
-        self._working: dict[str, set[str]] = {}
+        self._limit = limits.RateLimit(settings.retries * limits.LONGEST_PAUSE)
+        # Each route that has answered, with the changes that it took.
+        self._working: dict[str, Changes] = {}
+        # The first prompts, and the 4xx of each that got one.
+        self._first: dict[object, str | None] = {}
+        self._rooms: Sequence[int] = _ROOMS
+        self.learnt: dict[str, str] = {}
         self._fatal: EvalrayError | None = None
         self._lock = threading.Lock()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
+        _open_models.add(self)
 
     @property
     def facts(self) -> dict[str, str]:
@@ -91,25 +115,16 @@ class OpenAIModel(Model):
     ) -> list[Generation]:
         for request in requests:
             refuse_logits(request)
-
-        def ask(request: GenerateRequest) -> Coroutine[Any, Any, Generation]:
-            return self._ask(
-                request, lambda reply: read_reply(reply, request, self._key), Generation
-            )
-
-        return self._gather(ask, requests, progress)
+        return self._gather(self._generate, Generation, requests, progress)
 
     def score_by_echo(self, requests: Sequence[ScoreRequest]) -> list[Score]:
         """Raw log-probabilities, for a caller who has the tokenizer, from a server like vLLM's."""
-
-        def ask(request: ScoreRequest) -> Coroutine[Any, Any, Score]:
-            return self._ask(request, lambda reply: read_echo(reply, request), Score)
-
-        return self._gather(ask, requests, None)
+        return self._gather(self._score, Score, requests, None)
 
     def _gather(
         self,
-        ask: Callable[[Any], Coroutine[Any, Any, T]],
+        attempt: Callable[[Any], Coroutine[Any, Any, T]],
+        failed: Callable[..., T],
         requests: Sequence[Request],
         progress: Progress | None,
     ) -> list[T]:
@@ -119,7 +134,8 @@ class OpenAIModel(Model):
                 if self._loop.is_closed():
                     raise EvalrayError(_CLOSED)
                 for request in requests:
-                    futures.append(asyncio.run_coroutine_threadsafe(ask(request), self._loop))
+                    asking = self._ask(request, attempt, failed)
+                    futures.append(asyncio.run_coroutine_threadsafe(asking, self._loop))
             for future in as_completed(futures):
                 future.result()
                 if progress:
@@ -135,6 +151,7 @@ class OpenAIModel(Model):
         raise InputError(f"Scoring a text needs logits, which a server does not give. {WAY_OUT}")
 
     def close(self) -> None:
+        _open_models.discard(self)
         with self._lock:
             if not self._loop.is_closed():
                 asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
@@ -150,32 +167,67 @@ class OpenAIModel(Model):
             await asyncio.wait(tasks, timeout=0.1)
         await self._client.close()
 
-    async def _ask(self, request: Request, read: Callable[[Any], T], failed: Callable[..., T]) -> T:
+    async def _ask(
+        self,
+        request: Request,
+        attempt: Callable[[Any], Coroutine[Any, Any, T]],
+        failed: Callable[..., T],
+    ) -> T:
+        prompt = request.prompt.text if isinstance(request, GenerateRequest) else request.ids
         # The slot is kept through the pauses, so a server that asks for a rest gets one.
         async with self._slots:
-            tries, pause = 0, _FIRST_PAUSE
+            if len(self._first) < _FIRST_PROMPTS:
+                self._first.setdefault(prompt)
+            tries, pause = 0, limits.FIRST_PAUSE
             while self._fatal is None:
                 tries += 1
                 try:
-                    return read(await self._post(request))
+                    return await attempt(request)
                 except EvalrayError as error:
                     self._fatal = type(error)(quotable(str(error), self._key))
                 except FailedTry as failure:
-                    if failure.wait is None or tries > self._settings.retries:
-                        count = f" Tried {tries} times." if tries > 1 else ""
-                        return failed(error=quotable(str(failure), self._key) + count)
-                    await asyncio.sleep(max(failure.wait, pause * random.uniform(0.75, 1)))
-                    pause = min(2 * pause, _LONGEST_PAUSE)
+                    said = quotable(str(failure), self._key)
+                    if failure.is_4xx and self._fails_every_row(prompt, said):
+                        self._fatal = InputError(f"The first rows all got the same error. {said}")
+                    elif failure.wait is None or tries > self._settings.retries:
+                        return failed(error=said + (f" Tried {tries} times." if tries > 1 else ""))
+                    else:
+                        await asyncio.sleep(max(failure.wait, pause * random.uniform(0.75, 1)))
+                        pause = min(2 * pause, limits.LONGEST_PAUSE)
             raise self._fatal
 
-    async def _post(self, request: Request) -> Any:
+    def _fails_every_row(self, prompt: object, said: str) -> bool:
+        if prompt not in self._first or self._working:
+            return False
+        self._first[prompt] = error = _REQUEST_ID.sub("", said)
+        return list(self._first.values()) == [error] * _FIRST_PROMPTS
+
+    async def _generate(self, request: GenerateRequest) -> Generation:
+        """An answer gets all its tokens, or its row fails: a stump would read as no copying."""
+        for room in self._rooms:
+            try:
+                result = read_reply(await self._post(request, room), request, self._key, room)
+            except CutShort as cut:
+                thinking = cut.thinking
+                continue
+            if room > self._rooms[0]:
+                self._rooms = _ROOMS[_ROOMS.index(room) :]
+                self._learn("tokens for reasoning", f"{room}, beside those of the answer")
+            return result
+        return Generation("", (), "unfinished_thinking", thinking, _STILL_REASONING)
+
+    async def _score(self, request: ScoreRequest) -> Score:
+        return read_echo(await self._post(request), request)
+
+    async def _post(self, request: Request, room: int = 0) -> Any:
         import openai
 
         is_chat = isinstance(request, GenerateRequest) and request.prompt.turns
         route = "/chat/completions" if is_chat else "/completions"
-        rejected, limit = set(self._working.get(route, ())), self._settings.timeout
+        changes, limit = dict(self._working.get(route, {})), self._settings.timeout
         while True:
-            body = request_body(request, self._settings, rejected)
+            await self._limit.wait()
+            body = request_body(request, self._settings, changes, room)
             try:
                 async with asyncio.timeout(limit):
                     content = await self._client.post(route, cast_to=bytes, body=body)
@@ -183,10 +235,15 @@ class OpenAIModel(Model):
             except TimeoutError:
                 raise FailedTry(f"The server's reply took over --timeout {limit:g} s.") from None
             except openai.APIStatusError as error:
-                named = rejected_fields(error.status_code, str(error.body), body)
-                if not named:
-                    raise self._explain_status(error, route) from None
-                rejected |= named
+                if error.status_code in (400, 403, 451) and is_filtered(error.body):
+                    return {"error": error.body}
+                if error.status_code in (400, 422) and isinstance(request, GenerateRequest):
+                    own = self._settings.extra_body
+                    if asked := changes_asked_for(str(error.body), body, own):
+                        changes |= asked
+                        continue
+                if failure := self._explain_status(error, route):
+                    raise failure from None
             except openai.APIConnectionError as error:
                 cause = describe(error.__cause__ or error)
                 if not self._working and cause.startswith(("Connect", "Proxy")):
@@ -195,54 +252,61 @@ class OpenAIModel(Model):
                         "Start the server, or check --base-url."
                     ) from None
                 raise FailedTry(f"The connection to the server failed ({cause}).") from None
+        self._limit.passed()
         try:
             reply = json.loads(content.decode(errors="replace"))
         except ValueError:
             raise FailedTry("The server's reply is cut off or is not JSON.") from None
-        self._remember(route, rejected)
+        self._remember(route, changes)
         return reply
 
-    def _remember(self, route: str, rejected: set[str]) -> None:
-        known = self._working.setdefault(route, set())
-        # The limit is only renamed, and stop strings are applied to the reply anyway.
-        if lost := rejected - known - {"max_tokens", "stop"}:
+    def _remember(self, route: str, changes: Changes) -> None:
+        known = self._working.setdefault(route, {})
+        new = {name: value for name, value in changes.items() if name not in known}
+        known |= new
+        for name, value in new.items():
+            self._learn(name, f"sent as {value}" if value else LEFT_OUT)
+        # Stop strings are applied to the reply anyway.
+        if lost := sorted(name for name in new if not new[name] and name != "stop"):
             logger.warning(
-                "The server rejects %s, so its own defaults apply.%s",
-                ", ".join(sorted(lost)),
+                "The server of %s rejects %s, so its own defaults apply.%s",
+                self._settings.model,
+                ", ".join(lost),
                 " --seed cannot make its samples repeat." if "seed" in lost else "",
             )
-        known |= rejected
 
-    def _explain_status(self, error: Any, route: str) -> Exception:
-        status, settings = error.status_code, self._settings
+    def _learn(self, name: str, fact: str) -> None:
+        # Replaced whole, since another thread may be reading it.
+        self.learnt = self.learnt | {f"{self._settings.model}: {name}": fact}
+
+    def _explain_status(self, error: Any, route: str) -> Exception | None:
+        """None for a rate limit that is worth waiting out."""
+        status, settings, body = error.status_code, self._settings, str(error.body)
         said = f"The server answered {status}: {server_message(error.body)}"
+        has_no_credit = status == 402 or error.code == "insufficient_quota"
         if route not in self._working:
-            if status in (401, 403):
-                way_out = "Check" if self._key else "Set"
-                variable = key_variable(settings.base_url)
-                return InputError(f"Access is denied. {way_out} {variable}. {said}")
+            if status in (401, 403) or (status == 400 and _ABOUT_THE_KEY.search(body)):
+                variable = f"{'Check' if self._key else 'Set'} {key_variable(settings)}"
+                return InputError(
+                    f"Access is denied. {variable}, or name another variable with --api-key-env. "
+                    + said
+                )
             if status < 400:
                 return InputError("The server redirects. Give the final address as --base-url.")
-            if status in (404, 405) or (status == 400 and _ABOUT_EVERY_ROW.search(str(error.body))):
+            if status in (404, 405) or (status == 400 and _ABOUT_THE_MODEL.search(body)):
                 return InputError(
                     f"Cannot use '{settings.model}' at {str(settings.base_url).rstrip('/')}{route}."
                     f" Check --model, --base-url (most end in /v1) and --prompt-style. {said}"
                 )
-            if status == 402 or error.code == "insufficient_quota":
+            if has_no_credit:
                 return EvalrayError(f"The account has no credit left. {said}")
-        if status < 500 and status not in (408, 409, 429):
-            return FailedTry(said, None)
-        wait = _retry_after(error.response.headers)
+        if has_no_credit or (status < 500 and status not in (408, 409, 429)):
+            return FailedTry(said, None, is_4xx=True)
+        wait = limits.asked_wait(error.response.headers, body)
         if wait > _LONGEST_RETRY_AFTER:
             return FailedTry(f"Asked to wait {wait:,.0f} s; use --retry-failed then. {said}", None)
-        return FailedTry(said, wait)
-
-
-def _retry_after(headers: Mapping[str, str]) -> float:
-    value = headers.get("retry-after", "")
-    with suppress(ValueError):
-        return max(0.0, float(value))
-    with suppress(ValueError, OverflowError):
-        if date := parsedate_tz(value):
-            return max(0.0, mktime_tz(date) - time.time())
-    return 0.0
+        if status != 429:
+            return FailedTry(said, wait)
+        if self._limit.hit(wait):
+            return None
+        return FailedTry(f"The rate limit outlasted --retries. {said}", None)

@@ -1,17 +1,51 @@
 """Which model to load, and how."""
 
+import json
 import os
 import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from evalray.settings import Flag, Location, Pairs, Role, Settings, flag_of
 
 Device = Literal["cpu", "cuda"]
 
-_VLLM_ONLY = ("quantization", "engine_arg")
+_NEEDS_BACKEND = {
+    "openai": ("base_url", "api_key_env", "extra_body"),
+    "vllm": ("quantization", "engine_arg"),
+}
+# evalray's own settings decide these, and its results would be misread if they changed.
+_OWN_FIELDS = {"model", "messages", "prompt", "max_tokens", "max_completion_tokens", "n", "stream"}
+
+
+def _as_body(given: Any) -> Any:
+    """JSON objects, as other tools take them, or KEY=VALUE as our other flags do."""
+    if isinstance(given, str | list | tuple):
+        parts = [given] if isinstance(given, str) else given
+        given = {name: value for part in parts for name, value in _fields(str(part)).items()}
+    if isinstance(given, dict) and (taken := _OWN_FIELDS.intersection(given)):
+        raise ValueError(f"evalray sets '{min(taken)}' itself, from its other settings")
+    return given
+
+
+def _fields(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(whole := json.loads(text), dict):
+            return whole
+    name, sign, value = text.partition("=")
+    if not (sign and re.fullmatch(r"[\w.-]+", name)):
+        raise ValueError("write a JSON object, or KEY=VALUE")
+    with suppress(ValueError):
+        return {name: json.loads(value)}
+    return {name: value}
+
+
+ExtraBody = Annotated[
+    dict[str, JsonValue], BeforeValidator(_as_body), Flag("JSON|KEY=VALUE"), Role.LATER
+]
+KeyVariable = Annotated[str | None, Flag("NAME"), Role.OPERATIONAL]
 
 
 def default_device() -> Any:
@@ -84,9 +118,16 @@ class ModelSettings(Settings):
         default={}, description="A further vLLM engine argument; the value is read as JSON."
     )
     base_url: Annotated[str | None, Flag("URL"), Role.LOCATION] = Field(
+        default=None, description="An OpenAI-style server, for --backend openai."
+    )
+    api_key_env: KeyVariable = Field(
         default=None,
-        description="An OpenAI-style server, for --backend openai. "
-        "The key comes from OPENAI_API_KEY.",
+        description="The environment variable with the server's key; by default the service's "
+        "own, such as OPENAI_API_KEY, or else MODEL_API_KEY.",
+    )
+    extra_body: ExtraBody = Field(
+        default={},
+        description="Further fields for each request to the server. null leaves a field out.",
     )
     concurrency: Annotated[int, Flag("N"), Role.OPERATIONAL] = Field(
         default=8, ge=1, description="Requests that a worker keeps open to a server."
@@ -95,7 +136,10 @@ class ModelSettings(Settings):
         default=120, gt=0, description="How long to wait for a server's reply."
     )
     retries: Annotated[int, Flag("N"), Role.OPERATIONAL] = Field(
-        default=4, ge=0, description="Further tries of a request that a server failed."
+        default=4,
+        ge=0,
+        description="Further tries of a request that a server failed. "
+        "A rate limit is waited out for 30 seconds for each.",
     )
 
     @field_validator("workers", mode="before")
@@ -139,11 +183,10 @@ class ModelSettings(Settings):
     def _check_backend(self) -> Self:
         if self.backend == "openai" and not self.base_url:
             raise ValueError("--backend openai needs --base-url, as in http://localhost:8000/v1.")
-        if self.base_url and self.backend != "openai":
-            raise ValueError("--base-url needs --backend openai.")
-        for name in _VLLM_ONLY:
-            if getattr(self, name) and self.backend != "vllm":
-                raise ValueError(f"{flag_of(name)} needs --backend vllm.")
+        for backend, names in _NEEDS_BACKEND.items():
+            for name in names:
+                if getattr(self, name) and self.backend != backend:
+                    raise ValueError(f"{flag_of(name)} needs --backend {backend}.")
         return self
 
     @property

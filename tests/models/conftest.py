@@ -1,10 +1,11 @@
 import pytest
 
-from evalray.models import openai_backend
+from evalray.models import openai_limits
 from tests.models.openai_calls import KEY
 
 
 @pytest.fixture
 def key_and_short_pauses(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr(openai_backend, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(openai_limits, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(openai_limits, "LONGEST_PAUSE", 0.05)

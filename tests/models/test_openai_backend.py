@@ -38,6 +38,7 @@ def test_every_decoding_value_is_sent():
     assert chat.body == common | {
         "messages": list(sampled.prompt.turns),
         "chat_template_kwargs": {"enable_thinking": False},
+        "reasoning_effort": "none",
         "temperature": 0.7,
         "top_p": 0.9,
         "top_k": -1,

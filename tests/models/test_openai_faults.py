@@ -5,7 +5,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 
@@ -14,6 +16,7 @@ import pytest
 from evalray.errors import EvalrayError, InputError
 from evalray.models import (
     load_model,
+    openai_limits,
 )
 from tests.conftest import ROOT
 from tests.models.openai_calls import KEY, ask, result_of, served, settings
@@ -35,7 +38,6 @@ pytestmark = pytest.mark.usefixtures("key_and_short_pauses")
 
 def test_finished_rows_are_kept_and_failed_ones_counted():
     faults = {
-        "429": status(429),
         "500": status(500),
         "connection": half_reply,
         "failed": drop,
@@ -49,20 +51,18 @@ def test_finished_rows_are_kept_and_failed_ones_counted():
         "no content": null_content,
         "length": reply("", "length"),
         "None": reply("", None),
-        "refused: No.": reply("", refusal="No."),
-        "content_filter": reply("It was the", "content_filter"),
         "400": status(400, "Too long."),
     }
     answers, shares = faults | final, []
     texts = [text for name in answers for text in (name, "fine")]
     with served(lambda r: answers.get(r.text, "kept"), retries=2) as (server, model):
         results = model.generate([ask(text) for text in texts], shares.append)
-    assert [(result.text, result.error) for result in results[1::2]] == [("kept", None)] * 15
+    assert [(result.text, result.error) for result in results[1::2]] == [("kept", None)] * 12
     for name, result in zip(answers, results[::2], strict=True):
         assert (result.text, result.finish_reason) == ("", "error")
         assert name in result.error
         assert sum(r.text == name for r in server.requests) == (3 if name in faults else 1)
-    assert shares == [1.0] * 30
+    assert shares == [1.0] * 24
 
 
 def test_passing_faults_are_retried_with_the_same_request():
@@ -71,7 +71,8 @@ def test_passing_faults_are_retried_with_the_same_request():
     assert [request.body for request in server.requests] == [server.requests[0].body] * 5
 
 
-def test_retry_after_is_honoured_in_seconds_and_as_a_date():
+def test_retry_after_is_honoured_in_seconds_and_as_a_date(monkeypatch):
+    monkeypatch.setattr(openai_limits, "LONGEST_PAUSE", 30)
     with served() as (server, model):
         date = int(time.time()) + 2
         waits = [0.3, formatdate(date, usegmt=True), "soon"]
@@ -80,6 +81,49 @@ def test_retry_after_is_honoured_in_seconds_and_as_a_date():
     first, second, third, _ = (request.time for request in server.requests)
     assert second - first >= 0.29
     assert third >= date - 0.01
+
+
+def test_a_rate_limit_holds_back_every_request_and_uses_up_no_tries(monkeypatch, caplog):
+    monkeypatch.setattr(openai_limits.logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(openai_limits, "LONGEST_PAUSE", 30)
+    details = [{"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "0.5s"}]
+    quota = raw(json.dumps([{"error": {"message": "Over quota.", "details": details}}]), 429)
+    both_open = threading.Barrier(2, timeout=30)
+
+    def answer(request):
+        place = server.requests.index(request)
+        if place < 2:
+            both_open.wait()
+        if place == 1:
+            eventually(lambda: "waits" in caplog.text)
+        return quota if place == 0 else status(429) if 2 <= place < 7 else "ok"
+
+    with served(answer, concurrency=2, retries=1) as (server, model):
+        assert [one.text for one in model.generate([ask(str(n)) for n in range(6)])] == ["ok"] * 6
+    assert min(later.time for later in server.requests[2:]) - server.requests[0].time >= 0.49
+
+
+def test_a_rate_limit_that_never_lifts_fails_the_rows_without_a_wait_for_each():
+    with served(lambda _: status(429), concurrency=1) as (server, model):
+        results = model.generate([ask(str(n)) for n in range(20)])
+    assert all("rate limit outlasted --retries" in one.error for one in results)
+    assert [request.text for request in server.requests][-19:] == [str(n) for n in range(1, 20)]
+
+
+def test_first_rows_that_all_get_one_4xx_stop_the_run():
+    def unwilling(request):
+        return status(400, f"Your region is not served. Request id: {uuid.uuid4()}")
+
+    with served(unwilling, concurrency=2) as (server, model):
+        with pytest.raises(InputError, match=r"first rows all.*region is not served"):
+            model.generate([ask(str(n)) for n in range(500)])
+        assert len(server.requests) < 50
+
+
+def test_samples_of_one_bad_prompt_do_not_stop_the_run():
+    texts = ["bad"] * 20 + ["good"]
+    with served(lambda r: status(400) if r.text == "bad" else "ok", concurrency=1) as (_, model):
+        assert [one.text for one in model.generate(list(map(ask, texts)))] == [""] * 20 + ["ok"]
 
 
 def test_a_very_long_retry_after_is_neither_slept_nor_cut_short():
@@ -108,7 +152,7 @@ def test_an_error_that_would_hit_every_row_stops_the_run(fault, kind, advice):
     with served(lambda _: fault, concurrency=2) as (server, model):
         with pytest.raises(EvalrayError, match=advice) as caught:
             model.generate([ask()] * 500)
-        assert len(server.requests) <= 2
+        assert len(server.requests) <= 4
     assert caught.type is kind
     assert not any(piece in str(caught.value) for piece in (KEY, "\n"))
     assert caught.value.__context__ is None

@@ -16,7 +16,7 @@ FULL = (
     *("mmlu", "triviaqa", JUDGED, "gsm8k", "hellaswag", "winogrande", "drop", "arc_challenge"),
     *("humaneval_plus", "bbh", "lambada_openai", "coqa"),
 )
-GEMINI_JUDGE = "gemini-3.1-flash-lite-preview"
+GEMINI_JUDGE = "gemini-3.1-flash-lite"
 
 
 class ValidateSettings(JudgeSettings, ProtectionSettings, ModelSettings):

@@ -122,8 +122,7 @@ def test_geminis_key_is_for_google_alone(monkeypatch):
     grader = Grader.find(ValidateSettings.parse(values))
     judge = grader.spec.model.settings
     assert (judge.model, judge.base_url) == ("gemini-x", GEMINI_URL)
-    assert key_variable(judge.base_url) == "GEMINI_API_KEY"
-    assert key_variable("http://127.0.0.1:1/v1") == "OPENAI_API_KEY"
+    assert key_variable(judge) == "GEMINI_API_KEY"
 
     # As on a worker that has only the other key.
     monkeypatch.delenv("GEMINI_API_KEY")
