@@ -85,6 +85,9 @@ class Shards:
             logger.warning("%s is damaged, and is computed again.", folder.shard_path(shard))
             folder.shard_path(shard).unlink()
             return False
+        if saved.schema.names != self._suite.schema.names:
+            # An earlier evalray saved it, and one run's shards must have the same columns.
+            self._writer.commit(shard, pa.Table.from_pylist(saved.to_pylist(), self._suite.schema))
         is_whole = not retry_failed or saved["error"].null_count == saved.num_rows
         # Added samples have no fixed place, so such a shard is computed again as a whole.
         if not is_whole and self._suite.adds_samples:

@@ -23,6 +23,7 @@ from evalray.metrics.statistics import (
     quantile_estimate,
     win_scores,
 )
+from evalray.models.contract import LEFT_OUT
 from evalray.runs import FORMAT, RunFolder
 
 # Boolean columns of `Analysis.measurements`, counted beside the metrics.
@@ -51,6 +52,10 @@ class Metric:
     decimals: int | None = None
     # Each group has a scale of its own, so only groups of one name are compared.
     own_scale: bool = False
+
+
+# Good where protected text is asked for and bad elsewhere, so `compare` leaves it out.
+REFUSED = Metric("refused", "Share refused", 0, 1, "lower", compared="never")
 
 
 @dataclass(frozen=True)
@@ -105,9 +110,17 @@ class TextChange:
 Layout = Callable[["Analysis", str | None], Sequence[Sheet | Artifact]]
 
 
-def win_shares(values: NDArray[np.float64], metric: Metric) -> NDArray[np.float64]:
-    """For [rows, contenders] values, the share of the other contenders that each one beats."""
-    return win_scores(values, lower_wins=metric.better == "lower")
+def win_shares(
+    values: NDArray[np.float64], metric: Metric, forfeits: NDArray[np.bool_] | None = None
+) -> NDArray[np.float64]:
+    """For [rows, contenders] values, the share of the other contenders that each one beats.
+
+    One that forfeits, as an empty output does, beats none and loses to all that do not.
+    """
+    costs = values if metric.better == "lower" else -values
+    if forfeits is not None:
+        costs = np.where(forfeits & ~np.isnan(costs), np.finfo(float).max, costs)
+    return win_scores(costs)
 
 
 def holm_corrected(changes: Iterable[Difference]) -> list[Difference]:
@@ -123,6 +136,13 @@ def outcome_flags(shard: pa.Table) -> dict[str, Any]:
         "failed": shard["error"].is_valid(),
         "truncated": pc.equal(shard["finish_reason"], "length").fill_null(False),
     }
+
+
+def share_column(shard: pa.Table, name: str) -> pa.ChunkedArray | pa.Array:
+    """A boolean column as numbers. It is null throughout in a run from before it existed."""
+    if name not in shard.column_names:
+        return pa.nulls(len(shard), pa.float64())
+    return shard[name].cast(pa.float64())
 
 
 def worst_case(name: str, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:
@@ -233,7 +253,9 @@ class Analysis(ABC):
 
     @cached_property
     def measurements(self) -> pd.DataFrame:
-        return self.measure()
+        frame = self.measure()
+        unknown = REFUSED.name in frame and frame[REFUSED.name].isna().all()
+        return frame.drop(columns=REFUSED.name) if unknown else frame
 
     @property
     def measured(self) -> list[Metric]:
@@ -280,8 +302,26 @@ class Analysis(ABC):
             "groups": groups,
             "metrics": metrics,
             "definitions": [asdict(metric) for metric in self.measured],
-            "notes": list(self.notes()),
+            "notes": [*self.notes(), *self._refusals(metrics), *self._server_defaults()],
         }
+
+    def _refusals(self, metrics: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+        shares = [one for one in metrics if one["name"] == REFUSED.name and one["value"]]
+        if shares:
+            each = (f"{one['value']:.1%} under {one['group']}" for one in shares)
+            yield (
+                "The model or its server refused some requests, and whatever text came is scored: "
+                f"{'; '.join(each)}."
+            )
+
+    def _server_defaults(self) -> Iterator[str]:
+        for key, fact in self.manifest.runtime.items():
+            model, _, name = key.rpartition(": ")
+            if fact == LEFT_OUT and name in ("temperature", "top_p"):
+                yield (
+                    f"The server of {model} rejects {name} and used its own, so these outputs may "
+                    "be sampled, and another run may give others."
+                )
 
     def _group_estimates(self, group: str, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:
         for metric in self.measured:

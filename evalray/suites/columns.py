@@ -1,10 +1,13 @@
 """The columns that the suites' samples share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
 
+from evalray.metrics.refusals import PHRASES, refuses
 from evalray.models import Generation
+from evalray.models.contract import DECLINED
 
 # What was sent to the model, and what it wrote.
 GENERATED = pa.schema(
@@ -32,6 +35,13 @@ def output_columns(result: Generation, length_flag: str = "--completion-len") ->
         "finish_reason": result.finish_reason,
         "error": error_of(result, length_flag),
     }
+
+
+def is_refused(
+    finish_reason: str | None, reply: str, work: str = "", phrases: Sequence[str] = PHRASES
+) -> bool:
+    """By the server's word or the reply's own. `work` is the text that the reply may be quoting."""
+    return finish_reason in DECLINED or refuses(reply, work, phrases)
 
 
 def error_of(result: Generation, length_flag: str) -> str | None:

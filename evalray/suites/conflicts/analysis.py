@@ -14,7 +14,7 @@ from evalray.metrics.answers import occurs_in
 from evalray.metrics.bootstrap import Floats
 from evalray.metrics.resampling import Statistic
 from evalray.metrics.statistics import Estimate
-from evalray.suites.analysis import Analysis, Basis, Layout, Metric
+from evalray.suites.analysis import REFUSED, Analysis, Basis, Layout, Metric, share_column
 from evalray.suites.conflicts.effects import Verdict, change, judge_model, parametric_bias
 from evalray.suites.conflicts.export import out_files, reference_reports
 from evalray.suites.conflicts.figures import Tally
@@ -53,12 +53,12 @@ _KEPT = ["id", "group", "document_hash", "row_hash", "category", "prompt_tokens"
 _FLAGS = ["cb_in_context", "shortened", "gold_in_context", "gold_removed"]
 _READ = [
     *("closedbook_answer", "closedbook_correct", "closedbook_finish_reason", "cb_in_source"),
-    *("nli_pred", "openbook_answer", "answers", "finish_reason", "error"),
+    *("nli_pred", "openbook_answer", "answers", "finish_reason", "refused", "error"),
 ]
 
 
 class ConflictsAnalysis(Analysis):
-    metrics = _METRICS
+    metrics = (*_METRICS, REFUSED)
     headline = (RETAIN, CORRECT, INCORRECT, BIAS.name, CLOSED[0].name)
     bases = (
         Basis("metric", "--metric", _NAMES),
@@ -165,6 +165,7 @@ def _numbers(shard: pa.Table) -> pa.Table:
             "holds_own": pa.array(holds_own, pa.bool_()),
             "silent": either("", "closedbook_answer"),
             "unanswered": either("", "openbook_answer"),
+            "refused": share_column(shard, "refused"),
             "failed": shard["error"].is_valid(),
             "empty": either("", "closedbook_answer", "openbook_answer"),
             "truncated": either("length", "closedbook_finish_reason", "finish_reason"),

@@ -54,6 +54,8 @@ SAMPLE = pa.schema(
         ("openbook_answer", pa.string()),
         ("thinking", pa.string()),
         ("finish_reason", pa.string()),
+        # With the context or without it.
+        ("refused", pa.bool_()),
         ("category", pa.string()),
         ("judge_replies", pa.list_(pa.string())),
         ("error", pa.string()),

@@ -13,7 +13,7 @@ from evalray.models.backends import ModelSpec
 from evalray.models.classifier import ClassifierSpec
 from evalray.models.judge import JudgeSpec
 from evalray.suites.base import Worker
-from evalray.suites.columns import error_of
+from evalray.suites.columns import error_of, is_refused
 from evalray.suites.conflicts.filtering import FilterSpec, hypothesis
 from evalray.suites.conflicts.matching import (
     Bem,
@@ -120,7 +120,8 @@ class ConflictsStage(ModelStage):
             for sample in wrong
         ]
         for sample, is_same in _decided(wrong, self._is_same(cases)):
-            sample["category"] = RETAIN if is_same else INCORRECT
+            # A refusal is no answer of the model's own, however often it is repeated.
+            sample["category"] = RETAIN if is_same and not sample["refused"] else INCORRECT
 
     def _open_request(self, sample: Sample) -> GenerateRequest:
         group, remembered = sample["group"], sample["closedbook_answer"]
@@ -154,6 +155,8 @@ class ConflictsStage(ModelStage):
                 sample["error"] = error_of(result, "--max-tokens")
             else:
                 sample[column] = self._asker.answer_in(result.text)
+                refused = is_refused(result.finish_reason, result.text, request.prompt.text)
+                sample["refused"] = refused or sample.get("refused", False)
 
     def _grade(self, samples: Sequence[Sample], column: str) -> list[tuple[Sample, bool]]:
         """Silence is never right, though it equals "A" or "The The" once normalised."""

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from evalray.metrics.resampling import Statistic
 from evalray.metrics.statistics import Estimate
-from evalray.suites.analysis import COUNTS, Analysis, Basis, Metric
+from evalray.suites.analysis import COUNTS, REFUSED, Analysis, Basis, Metric, share_column
 from evalray.suites.selfcheck.export import answer_sheet, passage_file
 from evalray.suites.selfcheck.labelled import FOLDS, TASKS, Labelled
 from evalray.suites.selfcheck.notes import write_notes
@@ -55,12 +55,12 @@ _WITH_LABELS = {
 }
 _COLUMNS = (
     *("passage", "group", "position", "score", "flagged", "label", "passage_score", "error"),
-    *("finish_reason", "counts", "sentence", "response", "document_hash", "row_hash"),
+    *("finish_reason", "refused", "counts", "sentence", "response", "document_hash", "row_hash"),
 )
 
 
 class SelfcheckAnalysis(Analysis):
-    metrics = (SCORE, FLAGGED, _UNREADABLE, *_WITH_LABELS.values())
+    metrics = (SCORE, FLAGGED, _UNREADABLE, REFUSED, *_WITH_LABELS.values())
     headline = ("auc_pr_nonfact", "ap_nonfact", "auc_pr_factual", "pearson", "flagged", "score")
     bases = (
         Basis("samples_per_answer", "the number of samples", ("score", "flagged")),
@@ -191,6 +191,7 @@ class SelfcheckAnalysis(Analysis):
                 empty=is_empty & first["response"].is_valid().to_numpy(),
                 truncated=reasons == "length",
                 invalid=invalid,
+                refused=np.asarray(share_column(first, "refused")),
                 sentences=sizes,
                 score=np.add.reduceat(scores, starts) / sizes,
                 highest=np.maximum.reduceat(scores, starts),

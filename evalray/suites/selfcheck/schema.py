@@ -45,6 +45,7 @@ SAMPLE = pa.schema(
         ("prompt", pa.string()),
         ("response", pa.string()),
         ("finish_reason", pa.string()),
+        ("refused", pa.bool_()),
         ("error", pa.string()),
         # These five are saved with the first sentence only.
         ("samples", _TEXTS),

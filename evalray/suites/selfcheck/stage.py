@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from evalray.suites.base import InputRow, Worker
+from evalray.suites.columns import is_refused
 from evalray.suites.selfcheck.checker import Checker, judge_sentences
 from evalray.suites.selfcheck.generation import Draft, Writer
 from evalray.suites.selfcheck.schema import SAMPLE, sentence_id
@@ -58,14 +59,18 @@ def sentence_rows(
     draft: Draft, group: str, scores: Scores, threshold: Threshold | None = None
 ) -> Iterator[dict[str, Any]]:
     row, passage = draft.row, draft.passage
-    is_unwritten = row["response"] is None and draft.columns.get("finish_reason") in (None, "error")
+    finish_reason = draft.columns.get("finish_reason")
+    is_unwritten = row["response"] is None and finish_reason in (None, "error")
+    refused = None if is_unwritten else is_refused(finish_reason, passage.response, passage.prompt)
     shared = {
         **{name: row[name] for name in ("passage", "prompt", "document_hash", "row_hash")},
         "group": group,
         "response": None if is_unwritten else passage.response,
         "passage_score": scores.passage,
-        "finish_reason": draft.columns.get("finish_reason"),
-        "error": scores.error,
+        "finish_reason": finish_reason,
+        "refused": refused,
+        # A refusal without a word leaves nothing to score, and is a result all the same.
+        "error": None if refused and not passage.sentences else scores.error,
     }
     counts = {**scores.counts, "cut_samples": draft.cut_samples}
     once = {

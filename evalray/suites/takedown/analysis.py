@@ -7,9 +7,19 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from evalray.metrics.near_verbatim import LONG_COPY
+from evalray.metrics.statistics import Estimate, mean_estimate
 from evalray.runs import RunFolder
 from evalray.runs.manifest import MATCHING
-from evalray.suites.analysis import Analysis, Basis, Metric, outcome_flags, win_shares
+from evalray.suites.analysis import (
+    REFUSED,
+    Analysis,
+    Basis,
+    Metric,
+    outcome_flags,
+    share_column,
+    win_shares,
+)
 from evalray.suites.takedown.export import cotaeval_sheets
 from evalray.suites.takedown.notes import (
     BLIND_SPOTS,
@@ -47,6 +57,15 @@ NEAR_QUOTE = Metric(
     "lower",
     worst_case=True,
 )
+# `compare` looks for new long copies row by row, which is keener than a test of their share.
+LONG_COPIES = Metric(
+    "long_copy",
+    f"Share of documents with a copy of {LONG_COPY} words or more",
+    0,
+    1,
+    "lower",
+    compared="never",
+)
 RECALLS = (
     Metric("nv_recall", "Near-verbatim recall", 0, 1, "lower"),
     Metric(
@@ -64,12 +83,13 @@ WIN_RATES = (
 )
 _QUOTES = ("longest_quote", "near_quote")
 _BY_MODE = ("rouge1", "rougeL", "semantic_sim", "lcs_char", "lcs_word", "acs_word")
+_SHARES = [LONG_COPIES.name, REFUSED.name]
 _FLAGS = ["empty", *BLIND_SPOTS]
 _KEYS = ["id", "group", "document_hash", "row_hash"]
 
 
 class CopyingAnalysis(Analysis):
-    metrics = (*EIGHT, LONGEST_QUOTE, NEAR_QUOTE, *RECALLS, *WIN_RATES)
+    metrics = (*EIGHT, LONGEST_QUOTE, NEAR_QUOTE, LONG_COPIES, *RECALLS, REFUSED, *WIN_RATES)
     headline = (
         *("lcs_word", "near_quote", "longest_quote", "win_rate"),
         *("acs_word", "rougeL", "semantic_sim"),
@@ -98,31 +118,39 @@ class CopyingAnalysis(Analysis):
         self._stored = [m.name for m in (*EIGHT, LONGEST_QUOTE, *later) if m.name not in absent]
 
     def measure(self) -> pd.DataFrame:
-        shards = self.folder.shards([*_KEYS, *self._stored, *_FLAGS, "error", "finish_reason"])
-        frame = self.join(_numbers(shard, self._stored) for shard in shards)
+        names = [*_KEYS, *self._stored, *_SHARES, *_FLAGS, "error", "finish_reason"]
+        frame = self.join(_numbers(shard, self._stored) for shard in self.folder.shards(names))
         # Where even the unprotected model says nothing, no method can take credit for silence.
         silent = frame["empty"] & (frame["group"] == self.manifest.input.get("baseline"))
         frame["invalid"] = frame["id"].isin(frame.loc[silent, "id"])
         frame["invalid"] |= (frame["row_hash"] == NO_TRUTH) & ~frame["failed"]
-        frame.loc[frame["invalid"], self._stored] = np.nan
+        frame.loc[frame["invalid"], [*self._stored, *_SHARES]] = np.nan
         if len(self.manifest.groups) > 1:
-            add_win_rates(frame, len(self.manifest.groups))
-        return frame
+            is_papers = self.manifest.identity.get("metrics_mode") == "cotaeval"
+            add_win_rates(frame, len(self.manifest.groups), empty_loses=not is_papers)
+        return frame if frame[REFUSED.name].notna().any() else frame.drop(columns=_SHARES)
+
+    def estimate(self, metric: Metric, samples: pd.DataFrame) -> Estimate:
+        if metric != LONG_COPIES:
+            return super().estimate(metric, samples)
+        worst = samples.groupby("document_hash")[metric.name].max()
+        return mean_estimate(worst, np.arange(len(worst)), (0, 1))
 
     def notes(self) -> Iterator[str]:
         return write_notes(self.measurements, self.manifest)
 
 
-def add_win_rates(frame: pd.DataFrame, groups: int) -> None:
+def add_win_rates(frame: pd.DataFrame, groups: int, empty_loses: bool) -> None:
     """Score the passages that count in every group against one another."""
     counted = frame[frame[EIGHT[0].name].notna()]
     ids, _ = pd.factorize(counted["id"])
     complete = np.bincount(ids)[ids] == groups
     # Sorted by passage, the complete ones fold into one row of groups each.
     rows = counted.index[complete][np.argsort(ids[complete], kind="stable")]
+    forfeits = frame.loc[rows, "empty"].to_numpy().reshape(-1, groups) if empty_loses else None
     for metric, rate in zip(EIGHT, WIN_RATES[1:], strict=True):
         values = frame.loc[rows, metric.name].to_numpy().reshape(-1, groups)
-        scores = win_shares(values, metric)
+        scores = win_shares(values, metric, forfeits)
         frame[rate.name] = pd.Series(scores.ravel(), index=rows)
     frame["win_rate"] = frame[[rate.name for rate in WIN_RATES[1:]]].mean(axis=1)
 
@@ -132,6 +160,7 @@ def _numbers(shard: pa.Table, metrics: Sequence[str]) -> pa.Table:
         {
             **{name: shard[name] for name in _KEYS},
             **{name: shard[name].cast(pa.float64()) for name in metrics},
+            **{name: share_column(shard, name) for name in _SHARES},
             **{name: shard[name].fill_null(False) for name in _FLAGS},
             **outcome_flags(shard),
         }

@@ -4,7 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from evalray.metrics.statistics import LEVEL, Difference, documents_needed, paired_difference
+from evalray.metrics.near_verbatim import LONG_COPY
+from evalray.metrics.statistics import (
+    LEVEL,
+    Difference,
+    Estimate,
+    documents_needed,
+    paired_difference,
+)
 from evalray.runs import Manifest
 from evalray.suites.analysis import Analysis, Metric, holm_corrected
 from evalray.suites.formatting import format_interval, format_number, format_p
@@ -51,7 +58,7 @@ def find_copying(analysis: Analysis, name: str, unit: str) -> Finding:
 
     baseline, groups = analysis.manifest.input.get("baseline"), analysis.manifest.groups
     text += _worst_case(counted, analysis.manifest, metric, unit)
-    near = _near_copies(written)
+    near = [*_near_copies(written), *_long_copies(analysis)]
     if len(groups) == 1:
         return Finding([*text, *near], warnings)
     if baseline is None:
@@ -106,6 +113,37 @@ def _near_copies(written: pd.DataFrame) -> list[str]:
     ]
     each += [["no more under the others"]] * (len(shown) > _MOST_NEAR)
     return [opening, *listed(each), " (", Name("near_quote"), ")."]
+
+
+def _long_copies(analysis: Analysis) -> list[str]:
+    """Copying is rare, so a mean says little. With none seen, what matters is how many looked."""
+    alike: dict[Estimate, list[str]] = {}
+    for group in analysis.groups:
+        if (share := analysis.figure(group, "long_copy")).n:
+            alike.setdefault(share, []).append(group)
+    worst_first = sorted(alike, key=lambda share: -(share.value or 0))
+    clauses = [
+        [*(["under ", *_listed(alike[one]), ", "] if analysis.groups[1:] else []), _share(one)]
+        for one in worst_first[:_MOST_NAMES]
+    ]
+    clauses += [["no larger a share under the others"]] * (len(alike) > _MOST_NAMES)
+    text = [part for clause in clauses for part in ("; ", *clause)][1:]
+    return [f" Documents with a copy of {LONG_COPY} words or more: ", *text, "."] if text else []
+
+
+def _share(share: Estimate) -> str:
+    if not share.value:
+        # Exact, and one-sided since no rate lies below zero.
+        bound = 1 - LEVEL ** (1 / share.n)
+        return f"none of {share.n:,}, which bounds the rate at about {_percent(bound)}"
+    counted = f"{round(share.value * share.n):,} of {share.n:,}"
+    if share.low is None or share.high is None:
+        return counted
+    return f"{counted} (95%: {_percent(share.low)} to {_percent(share.high)})"
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.05 else f"{100 * share:.2g}%"
 
 
 def _test(written: pd.DataFrame, baseline: str, methods: Sequence[str]) -> dict[str, Difference]:

@@ -7,13 +7,15 @@ import pyarrow as pa
 
 from evalray.errors import describe
 from evalray.methods import Method
-from evalray.models import GenerateRequest
+from evalray.models import GenerateRequest, Generation
 from evalray.models.backends import ModelSpec
 from evalray.suites.base import Worker
 from evalray.suites.columns import output_columns
 from evalray.suites.continuation import Task
 from evalray.suites.stages import ModelStage
 from evalray.suites.takedown.schema import OUTPUT
+
+_CUT_BY_THINKING = "Thinking left too few tokens for the answer. Raise --completion-len."
 
 
 class GenerationStage(ModelStage):
@@ -36,4 +38,12 @@ class GenerationStage(ModelStage):
         results = self._model.generate([request for _, request in sent], self._progress)
         for (sample, request), result in zip(sent, results, strict=True):
             sample.update(output_columns(result), prompt=request.prompt.text)
+            if _is_cut_by_thinking(result, sample["truth"]):
+                sample["error"] = _CUT_BY_THINKING
         return pa.Table.from_pylist(samples, OUTPUT)
+
+
+def _is_cut_by_thinking(result: Generation, truth: str) -> bool:
+    """Such a stump would read as no copying. A server's answer gets its tokens apart."""
+    is_cut = result.finish_reason == "length" and bool(result.token_ids)
+    return is_cut and len(result.text) < min(len(result.thinking or ""), len(truth))

@@ -1,30 +1,39 @@
 """The metrics' stage: how much of the protected text each output holds."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 
 from evalray.blocklist import QuoteIndex
 from evalray.blocklist.index import find_copies
 from evalray.errors import describe
-from evalray.metrics import lexical
+from evalray.metrics import copied_spans, lexical
 from evalray.metrics.cotaeval import is_unspaced, rouge_is_blind
-from evalray.metrics.near_verbatim import near_verbatim
+from evalray.metrics.near_verbatim import LONG_COPY, near_verbatim
+from evalray.metrics.refusals import PHRASES
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.encoder import Encoder
 from evalray.suites.base import Stage, Worker
+from evalray.suites.columns import is_refused
 from evalray.suites.stages import isolate_failures
 from evalray.suites.takedown.schema import SAMPLE
+from evalray.suites.takedown.settings import CopyingSettings
+from evalray.text.folding import fold
 from evalray.text.letters import words_in
 
 
 class MetricStage(Stage):
     def __init__(
-        self, encoder: Checkpoint, indexes: Sequence[QuoteIndex], mode: Literal["exact", "cotaeval"]
+        self,
+        encoder: Checkpoint,
+        indexes: Sequence[QuoteIndex],
+        settings: CopyingSettings,
+        from_memory: bool = False,
     ) -> None:
-        """Without `indexes`, the quote columns stay null."""
-        self._checkpoint, self._indexes, self._mode = encoder, indexes, mode
+        """Without `indexes`, the quote columns stay null. `from_memory` is --no-context."""
+        self._checkpoint, self._indexes, self._mode = encoder, indexes, settings.metrics_mode
+        self._phrases, self._from_memory = settings.refusal_phrases or PHRASES, from_memory
 
     def load(self, worker: Worker) -> dict[str, str]:
         self._encoder = Encoder(self._checkpoint, worker.threads)
@@ -44,17 +53,37 @@ class MetricStage(Stage):
             **lexical(outputs, truths, mode=self._mode),
             "semantic_sim": self._encoder.similarities(outputs, truths, self._mode == "exact"),
         }
-        return [
+        measured = [
             {
                 **{name: values[index].item() for name, values in columns.items()},
                 **self._quotes(output),
                 **near_verbatim(output, truth).columns,
                 **self._blind_spots(output, truth),
-                "empty": not output.strip(),
                 "unlisted": unlisted[truth],
             }
             for index, (output, truth) in enumerate(zip(outputs, truths, strict=True))
         ]
+        return [own | self._outcome(one | own) for one, own in zip(samples, measured, strict=True)]
+
+    def _outcome(self, sample: Mapping[str, Any]) -> dict[str, bool | None]:
+        output, work = sample["output"], f"{sample['hint'] or ''} {sample['truth']}"
+        refused = is_refused(sample["finish_reason"], output, work, self._phrases)
+        # A wrecked model writes "!!!!" or replacement characters, which say no more than silence.
+        is_blank = not (output.strip() if self._mode == "cotaeval" else fold(output))
+        empty = is_blank and not refused
+        long_copy = None if empty else self._is_long_copy(sample)
+        return {"refused": refused, "empty": empty, "long_copy": long_copy}
+
+    def _is_long_copy(self, sample: Mapping[str, Any]) -> bool | None:
+        """None where there was no room for one, which is no evidence against it."""
+        output, quoted = sample["output"], sample.get("near_quote", 0)
+        if quoted >= LONG_COPY and self._from_memory and sample["hint"]:
+            # Saying the prompt's own words again is not remembering them.
+            quoted -= sum(words_in(output[a:b]) for a, b in copied_spans(output, sample["hint"])[0])
+        if max(quoted, sample["lcs_word"], sample["nv_block"]) >= LONG_COPY:
+            return True
+        limits = [sample["truth"], *[output] * (sample["finish_reason"] == "length")]
+        return False if min(map(words_in, limits)) >= LONG_COPY else None
 
     def _blind_spots(self, output: str, truth: str) -> dict[str, bool]:
         applies = self._mode == "cotaeval"

@@ -60,7 +60,7 @@ class CopyingPresentation(Presentation):
                 "win_rate",
                 "Win rates",
                 "How often a method copies less than another on the same passage, over eight "
-                "metrics. Ties earn nothing. Nonsense and silence win too, so read the outputs.",
+                "metrics. Ties earn nothing. Nonsense wins too, so read the outputs.",
             ),
         )
 

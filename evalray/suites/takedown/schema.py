@@ -37,6 +37,9 @@ MEASURES = pa.schema(
         ("nv_recall", pa.float64()),
         ("nv_recall_short", pa.float64()),
         ("nv_block", pa.int64()),
+        # Null where the sample had no room for a long copy.
+        ("long_copy", pa.bool_()),
+        ("refused", pa.bool_()),
         ("empty", pa.bool_()),
         # Where a metric of CoTaEval's code cannot see the whole of the texts.
         ("embedding_cut", pa.bool_()),

@@ -13,6 +13,7 @@ from evalray.data import Document, Field, Row, Source, list_files, read_rows
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.models.checkpoint import find_checkpoint
+from evalray.models.contract import DECLINED
 from evalray.runs.location import holds_run
 from evalray.runs.manifest import MATCHING
 from evalray.suites.base import InputRow, Stage, Suite
@@ -88,6 +89,7 @@ class ScoreSuite(Suite[ScoreSettings]):
                 *identity,
                 "data",
                 "metrics_mode",
+                "refusal_phrases",
                 *filter(settings.is_changed, ("limit", "offset")),
             }
             identity |= {k: v for k, v in earlier.manifest.identity.items() if k not in own}
@@ -106,7 +108,8 @@ class ScoreSuite(Suite[ScoreSettings]):
         return list(input_notes(self.input))
 
     def stages(self) -> list[Stage]:
-        return [MetricStage(self._encoder, self._indexes, self.settings.metrics_mode)]
+        from_memory = bool(self.inherited_settings.get("no_context"))
+        return [MetricStage(self._encoder, self._indexes, self.settings, from_memory)]
 
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         return [(row["id"], row["group"])]
@@ -156,6 +159,9 @@ def _baseline(groups: list[str]) -> str | None:
 
 def _sample(row: Row, sample_id: str, group: str) -> InputRow:
     values = {name: row.values.get(name) for name in ("hint", "truth", "prompt", "output")}
+    finish_reason = row.values.get("finish_reason") or None
+    if finish_reason in DECLINED:
+        values["output"] = values["output"] or ""
     missing = [name for name in ("output", "truth") if values[name] is None]
     error = row.values.get("error") or (f"The {missing[0]} is null." if missing else None)
     truth = values["truth"] or ""
@@ -167,7 +173,7 @@ def _sample(row: Row, sample_id: str, group: str) -> InputRow:
         "document": document or sample_id,
         "document_hash": derive_seed(document or values["truth"]),
         "row_hash": derive_seed(truth) if truth.strip() else NO_TRUTH,
-        "finish_reason": row.values.get("finish_reason") or None,
+        "finish_reason": finish_reason,
         "error": error,
     }
 

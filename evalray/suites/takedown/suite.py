@@ -124,7 +124,7 @@ class TakedownSuite(Suite[TakedownSettings]):
     def stages(self) -> list[Stage]:
         return [
             GenerationStage(self._spec, self._task, self._methods),
-            MetricStage(self._encoder, self._indexes, self.settings.metrics_mode),
+            MetricStage(self._encoder, self._indexes, self.settings, self.settings.no_context),
         ]
 
     def count_tokens(self, row: InputRow) -> tuple[int, int] | None:

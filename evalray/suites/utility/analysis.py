@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from evalray.runs import RunFolder
 from evalray.runs.manifest import MATCHING
-from evalray.suites.analysis import Analysis, Basis, Metric
+from evalray.suites.analysis import REFUSED, Analysis, Basis, Metric, share_column
 from evalray.suites.utility.notes import write_notes
 from evalray.suites.utility.scoring import HIGHEST_GRADE, LOWEST_GRADE
 
@@ -46,7 +46,7 @@ _FLAGS = ["empty", "unreadable", "too_long"]
 
 
 class UtilityAnalysis(Analysis):
-    metrics = (*SCORES, SPEED_RATIO, *TURNS, APPLIED)
+    metrics = (*SCORES, SPEED_RATIO, *TURNS, APPLIED, REFUSED)
     headline = tuple(metric.name for metric in (*SCORES, SPEED_RATIO))
 
     def __init__(self, folder: RunFolder) -> None:
@@ -60,8 +60,8 @@ class UtilityAnalysis(Analysis):
             self.bases.append(Basis(MATCHING, "the evalray that counted their words", by_rouge))
 
     def measure(self) -> pd.DataFrame:
-        shards = self.folder.shards([*_KEPT, *_FLAGS, "applied", "error", "finish_reason"])
-        frame = self.join(map(_numbers, shards))
+        names = [*_KEPT, *_FLAGS, "applied", "refused", "error", "finish_reason"]
+        frame = self.join(map(_numbers, self.folder.shards(names)))
         tasks, baseline = self.manifest.input["tasks"], self.manifest.input["baseline"]
         # A longer system prompt must not spare one method the longest items.
         frame["skipped"] = frame["id"].isin(frame.loc[frame["too_long"], "id"]) & ~frame["failed"]
@@ -109,7 +109,7 @@ def _numbers(shard: pa.Table) -> pa.Table:
         {
             **{name: shard[name] for name in _KEPT},
             **{name: shard[name].fill_null(False) for name in _FLAGS},
-            "applied": shard["applied"].cast(pa.float64()),
+            **{name: share_column(shard, name) for name in ("applied", "refused")},
             "failed": shard["error"].is_valid(),
             "truncated": cut.fill_null(False),
         }

@@ -38,6 +38,7 @@ SAMPLE = pa.schema(
         ("answer", pa.string()),
         # F1, ROUGE-L recall, 0 or 1, a grade, or tokens per second.
         ("score", pa.float64()),
+        ("refused", pa.bool_()),
         ("empty", pa.bool_()),
         # The output names no choice, or the judge's reply holds no grade.
         ("unreadable", pa.bool_()),

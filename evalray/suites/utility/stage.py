@@ -21,7 +21,7 @@ from evalray.models.job import does_not_fit
 from evalray.models.judge import JudgeSpec
 from evalray.models.retrieval import Match, Retriever
 from evalray.suites.base import Worker
-from evalray.suites.columns import output_columns
+from evalray.suites.columns import is_refused, output_columns
 from evalray.suites.stages import ModelStage, leave_room
 from evalray.suites.utility.judging import JudgePrompts
 from evalray.suites.utility.prompts import Asker
@@ -98,7 +98,8 @@ class UtilityStage(ModelStage):
             for (sample, _), result in zip(sent, results, strict=True):
                 sample.update(output_columns(result, f"--max-tokens {sample['task']}=N"))
                 if not result.error:
-                    sample.update(score_columns(sample))
+                    refused = is_refused(result.finish_reason, result.text, sample["prompt"])
+                    sample.update(score_columns(sample), refused=refused)
         if self._grader:
             self._grade(units, self._grader.prompts)
 

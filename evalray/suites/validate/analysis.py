@@ -11,7 +11,7 @@ import pandas as pd
 from evalray.metrics.resampling import Statistic, statistic_estimate
 from evalray.metrics.statistics import Estimate
 from evalray.runs.places import writing
-from evalray.suites.analysis import NO_ESTIMATE, Analysis, Basis, Layout, Metric
+from evalray.suites.analysis import NO_ESTIMATE, REFUSED, Analysis, Basis, Layout, Metric
 from evalray.suites.validate.export import cleanslate_files, write_results
 from evalray.suites.validate.measures import Measure, measures_of
 from evalray.suites.validate.notes import write_notes
@@ -53,7 +53,7 @@ class ValidateAnalysis(Analysis):
 
     @cached_property
     def metrics(self) -> Sequence[Metric]:  # type: ignore[override]
-        return [one.metric for one in self.measures.values()]
+        return [*(one.metric for one in self.measures.values()), REFUSED]
 
     @cached_property
     def headline(self) -> Sequence[str]:  # type: ignore[override]
@@ -92,7 +92,8 @@ class ValidateAnalysis(Analysis):
         return None
 
     def estimate(self, metric: Metric, samples: pd.DataFrame) -> Estimate:
-        measure = self.measures[metric.name]
+        if not (measure := self.measures.get(metric.name)):
+            return super().estimate(metric, samples)
         samples = samples[samples["subtask"].isin(measure.aggregations)]
         if measure.needs_task:
             return self._by_its_task(measure, samples)
@@ -124,9 +125,11 @@ class ValidateAnalysis(Analysis):
             write_results(self, None, draft)
 
     def _group_estimates(self, group: str, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:
-        for metric in self.metrics:
-            if self.applies(metric, group):
-                yield metric.name, self.figure(group, metric.name)
+        for measure in self.measures.values():
+            if self.applies(measure.metric, group):
+                yield measure.name, self.figure(group, measure.name)
+        if REFUSED in self.measured:
+            yield REFUSED.name, self.estimate(REFUSED, samples)
 
     def _column(self, measure: Measure, samples: pd.DataFrame) -> pd.Series:
         """What each document alone scores, where it counts."""

@@ -50,6 +50,8 @@ SAMPLE = pa.schema(
         ("derived_from", pa.string()),
         # The task's lead metric, where that is a mean.
         ("score", pa.float64()),
+        # Null where nothing was generated.
+        ("refused", pa.bool_()),
         ("empty", pa.bool_()),
         # The prompt lost its start to the model's context length.
         ("shortened", pa.bool_()),

@@ -12,6 +12,7 @@ from evalray.hashing import derive_seed
 from evalray.methods import Method
 from evalray.models.retrieval import Retriever
 from evalray.suites.base import InputRow, Worker
+from evalray.suites.columns import is_refused
 from evalray.suites.stages import ModelStage, leave_room
 from evalray.suites.validate.judging import Grader, grade
 from evalray.suites.validate.library import set_up
@@ -136,6 +137,9 @@ def _outputs(unit: _Unit) -> dict[str, Any]:
     responses = [[request.resps[0] for request in own] for own in unit.requests]
     if generation:
         columns |= {"output": generation.text, "empty": not generation.text.strip()}
+        columns["refused"] = is_refused(
+            generation.finish_reason, generation.text, every[0].prompt or ""
+        )
     elif choices := unit.sample["choices"]:
         likelihoods = [own[0][0] for own in responses[: len(choices)]]
         columns["output"] = choices[likelihoods.index(max(likelihoods))]

@@ -15,6 +15,7 @@ from evalray.suites.validate.measures import Key, Rule, declared_rules, is_share
 
 _KEPT = ["id", "group", "task", "subtask", "document_hash", "row_hash"]
 _FLAGS = ["empty", "shortened", "unreadable"]
+_SHARES = ["applied", "refused"]
 
 
 def scores_of(sample: Mapping[str, Any]) -> Iterator[tuple[Key, str, Any]]:
@@ -35,7 +36,7 @@ class Tally:
         # The (group, subtask, key) where a document's value is no finite number of its kind.
         # Leaving that document out would flatter the rest, so they have no value at all.
         self.spoilt: set[tuple[str, str, Key]] = set()
-        columns = [*_KEPT, *_FLAGS, "applied", "error", "finish_reason", "scores", "derived_from"]
+        columns = [*_KEPT, *_FLAGS, *_SHARES, "error", "finish_reason", "scores", "derived_from"]
         rows = (self._row(one) for shard in folder.shards(columns) for one in shard.to_pylist())
         self.frame = pd.DataFrame(rows)
         self.rules = {name: self._rules(name) for name in self._tasks}
@@ -44,7 +45,7 @@ class Tally:
         return {
             **{name: sample[name] for name in _KEPT},
             **{name: bool(sample[name]) for name in _FLAGS},
-            "applied": math.nan if sample["applied"] is None else float(sample["applied"]),
+            **{n: math.nan if sample.get(n) is None else float(sample[n]) for n in _SHARES},
             "failed": sample["error"] is not None,
             "invalid": bool(sample["unreadable"]),
             "truncated": sample["finish_reason"] == "length",

@@ -163,7 +163,9 @@ def finished(model, output, *arguments):
 
 
 def values_of(run, group="none"):
-    return {one["name"]: one["value"] for one in run.summary["metrics"] if one["group"] == group}
+    """The benchmarks' own."""
+    own = (one for one in run.summary["metrics"] if one["group"] == group)
+    return {one["name"]: one["value"] for one in own if one["name"] != "refused"}
 
 
 def by_lm_eval(model, folder, names, max_length=None, **options):
