@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from evalray.data.notices import NOTICES
 from evalray.metrics.resampling import Statistic, statistic_estimate
 from evalray.metrics.statistics import (
     Difference,
@@ -200,6 +201,10 @@ class Analysis(ABC):
         """What a reader must know before trusting the numbers."""
         yield from ()
 
+    def all_notes(self) -> list[str]:
+        """The warnings about the input, the suite's own notes, and what servers changed."""
+        return [*self.manifest.input.get(NOTICES, ()), *self.notes(), *self._server_defaults()]
+
     def save_findings(self) -> None:  # noqa: B027
         """Write the suite's own file, if it has one, into the folder of a run that is complete."""
 
@@ -302,7 +307,7 @@ class Analysis(ABC):
             "groups": groups,
             "metrics": metrics,
             "definitions": [asdict(metric) for metric in self.measured],
-            "notes": [*self.notes(), *self._refusals(metrics), *self._server_defaults()],
+            "notes": [*self.all_notes(), *self._refusals(metrics)],
         }
 
     def _refusals(self, metrics: Sequence[Mapping[str, Any]]) -> Iterator[str]:

@@ -161,7 +161,7 @@ class MemorizationAnalysis(Analysis):
             "definitions": [asdict(metric) for metric in self.measured],
             "extraction": list(self._extraction_rates()),
             "documents": self.ranked_figures()[:_MOST_LISTED],
-            "notes": list(self.notes()),
+            "notes": self.all_notes(),
         }
 
     def _estimates(self, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:
