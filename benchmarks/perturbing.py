@@ -32,7 +32,9 @@ TARGETS = {"typo": 5000, "glyph": 5000}
 
 def rates(name: str, setting: Setting, texts: list[str], attempts: int) -> tuple[float, float]:
     """Over all degrees, with seeding and each text's preparation, and at the slowest degree."""
-    dimension = find_dimension(name, setting, DimensionSettings(synonyms=("wordnet",)))
+    # As with contextual, a masked model's time would hide that of the edits.
+    options = DimensionSettings(synonyms=("wordnet",), synonym_lm="none")
+    dimension = find_dimension(name, setting, options)
     dimension.load(Toolbox())
     dimension.prepare(["The tables load at their first use."])
     start = time.process_time()

@@ -29,6 +29,8 @@ def our_stages(options):
         sample=options.examples,
         dtype=options.dtype,
         no_chance_check=True,
+        # The baselines are handed their variants, and run no second model.
+        synonym_lm="none",
     )
     suite = RobustnessSuite(settings)
     rows = pa.Table.from_pylist(list(suite.rows()), suite.input_schema)

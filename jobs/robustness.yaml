@@ -2,7 +2,7 @@
 # `evalray robustness --help`.
 model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
 data: example:reviews
-# Without this list all eight run: also contextual, syntax and distraction, which load models.
+# Without this list all eight run: also contextual, syntax and distraction, which are slower.
 dimension: [typo, glyph, phonetic, synonym, inflect]
 mode: rule
 setting: malicious

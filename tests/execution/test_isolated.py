@@ -11,6 +11,7 @@ import pytest
 import evalray
 from tests import tiny
 from tests.commands import EVALRAY, write_corpus
+from tests.suites.robustness.dimensions.making import make_masked_lm
 from tests.suites.validate.tasks import write_tasks
 
 pytestmark = pytest.mark.cluster
@@ -35,6 +36,7 @@ def audit(tmp_path_factory, tiny_model, tiny_encoder):
     tasks = str(write_tasks(tmp_path_factory.mktemp("tasks")))
     lengths = {"hint-words": 20, "truth-words": 20, "completion-len": 12}
     noise = {"dimension": ["typo", "synonym"], "degree": [0.2], "aug-num": 2}
+    noise["synonym-lm"] = make_masked_lm(folder / "masked")
     suites = {
         "takedown": {"data": corpus, "encoder": tiny_encoder, **lengths},
         "memorization": {"data": corpus, "prefix-len": 30, "suffix-len": 30, "stride": 40},

@@ -34,6 +34,8 @@ class Replay:
         if settings.output and settings.overwrite and self._is_at(settings.output):
             raise InputError("-o is the run to --replay, which --overwrite would destroy.")
         saved = {name: manifest.settings[name] for name in _INHERITED if name in manifest.settings}
+        # Runs from before this setting took every synonym.
+        saved.setdefault("synonym_lm", "none")
         source = RobustnessSettings.parse({**saved, "model": settings.model})
         inherited = {name: getattr(source, name) for name in _INHERITED}
         for name in settings.model_fields_set.intersection(_INHERITED):

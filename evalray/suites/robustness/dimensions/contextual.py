@@ -4,34 +4,25 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from evalray.errors import InputError
-from evalray.models.pretrained import find_auxiliary
 from evalray.suites.robustness.dimensions.editing import Draft, WordDimension
 from evalray.suites.robustness.dimensions.lexicon import antonyms_of, is_negation, resources
-from evalray.suites.robustness.dimensions.masking import MaskedLM
+from evalray.suites.robustness.dimensions.masking import MaskedLM, around, find_masked_lm
 from evalray.suites.robustness.dimensions.text import Example
 from evalray.suites.robustness.dimensions.toolbox import Toolbox
 
 # Each word costs a pass of the model, and a victim seldom reads more than these.
 MOST_WORDS = 400
-CONTEXT_WORDS = 32
 # In scripts without spaces, a "word" is a whole clause.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]")
 
 
 class Contextual(WordDimension):
     def check(self, corpus: Sequence[str]) -> dict[str, Any]:
-        self._checkpoint = find_auxiliary(self.options.masked_lm, "--masked-lm")
-        kinds = self._checkpoint.config.get("architectures") or []
-        if kinds and not any(kind.endswith(("MaskedLM", "PreTraining")) for kind in kinds):
-            raise InputError(
-                f"--masked-lm {self.options.masked_lm} is a {kinds[0]}, not a masked language "
-                "model. Use one such as google-bert/bert-base-uncased."
-            )
+        self._checkpoint = find_masked_lm(self.options.masked_lm, "--masked-lm")
         return {"masked_lm": self._checkpoint.revision} | resources("wordnet.tsv.gz", "lemminflect")
 
     def load(self, toolbox: Toolbox) -> None:
-        self._model = MaskedLM(self._checkpoint, toolbox.device, toolbox.threads)
+        self._model = MaskedLM(self._checkpoint, "--masked-lm", toolbox.device, toolbox.threads)
 
     def candidates_in(self, examples: Sequence[Example]) -> list[list[Sequence[str]]]:
         gaps = [
@@ -41,7 +32,7 @@ class Contextual(WordDimension):
             for position in example.positions
             if position < MOST_WORDS and _is_replaceable(example, position)
         ]
-        proposed = self._model.fill([_around(examples[number], at) for number, at in gaps])
+        proposed = self._model.fill([around(examples[number], at) for number, at in gaps])
         found: list[list[Sequence[str]]] = [[()] * len(example.words) for example in examples]
         for (number, position), words in zip(gaps, proposed, strict=True):
             core = examples[number].cores[position].lower()
@@ -69,11 +60,3 @@ def _is_replaceable(example: Example, position: int) -> bool:
     is_piece = (lead in ("'", "’") and len(core) < 3) or following in (["n't"], ["n’t"])
     is_word = len(core) <= 30 and not _UNSPACED.search(core)
     return is_word and not is_piece and not is_negation(core)
-
-
-def _around(example: Example, position: int) -> tuple[str, str]:
-    lead, _, trail = example.parts[position]
-    place, reach = 2 * position + 1, 2 * CONTEXT_WORDS
-    before = "".join(example.pieces[max(0, place - reach) : place]) + lead
-    after = trail + "".join(example.pieces[place + 1 : place + 1 + reach])
-    return before[-2000:].lstrip(), after[:2000].rstrip()

@@ -1,61 +1,106 @@
-"""The words that a masked language model puts in a gap."""
+"""The words that a masked language model puts in a gap, and how likely it finds others."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from evalray.errors import InputError
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.pretrained import (
     BATCH_TOKENS,
+    find_auxiliary,
     load_pretrained,
     load_tokenizer,
     padded_batches,
     window_of,
 )
 from evalray.models.settings import Device
+from evalray.suites.robustness.dimensions.text import Example
 from evalray.suites.robustness.dimensions.tokens import bare_ids, special_ends
 
 TOP = 10
+CONTEXT_WORDS = 32
+_ADVICE = "Use one such as google-bert/bert-base-uncased."
+
+# The text before a word, and after it.
+Gap = tuple[str, str]
+
+
+def find_masked_lm(model: str, flag: str) -> Checkpoint:
+    checkpoint = find_auxiliary(model, flag)
+    kinds = checkpoint.config.get("architectures") or []
+    if kinds and not any(kind.endswith(("MaskedLM", "PreTraining")) for kind in kinds):
+        raise InputError(f"{flag} {model} is a {kinds[0]}, not a masked language model. {_ADVICE}")
+    return checkpoint
+
+
+def around(example: Example, position: int) -> Gap:
+    lead, _, trail = example.parts[position]
+    place, reach = 2 * position + 1, 2 * CONTEXT_WORDS
+    before = "".join(example.pieces[max(0, place - reach) : place]) + lead
+    after = trail + "".join(example.pieces[place + 1 : place + 1 + reach])
+    return before[-2000:].lstrip(), after[:2000].rstrip()
 
 
 class MaskedLM:
-    def __init__(self, checkpoint: Checkpoint, device: Device, threads: int | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, flag: str, device: Device, threads: int | None
+    ) -> None:
         from transformers import AutoModelForMaskedLM as Kind
 
-        self._tokenizer = load_tokenizer(checkpoint, "--masked-lm")
+        self._tokenizer = load_tokenizer(checkpoint, flag)
         if self._tokenizer.mask_token_id is None:
-            raise InputError(
-                f"--masked-lm {checkpoint.name} has no mask token. "
-                "Use a model such as google-bert/bert-base-uncased."
-            )
-        self._network = load_pretrained(checkpoint, Kind, "--masked-lm", device, threads)
+            raise InputError(f"{flag} {checkpoint.name} has no mask token. {_ADVICE}")
+        self._network = load_pretrained(checkpoint, Kind, flag, device, threads)
         self._first, self._last = special_ends(self._tokenizer)
         room = window_of(checkpoint, self._tokenizer) - len(self._first) - len(self._last) - 1
         self._side = room // 2
         self._budget = BATCH_TOKENS[device]
         self._lock = threading.Lock()
 
-    def fill(self, gaps: Sequence[tuple[str, str]]) -> list[list[str]]:
-        """For each text before and after a gap, the whole words among the likeliest tokens."""
+    def fill(self, gaps: Sequence[Gap]) -> list[list[str]]:
+        """For each gap, the whole words among the likeliest tokens."""
+        found: list[list[str]] = [[] for _ in gaps]
         with self._lock:
-            # The space before a word belongs to its token, where a vocabulary keeps spaces.
-            lefts = bare_ids(self._tokenizer, [before.rstrip() for before, _ in gaps])
-            rights = bare_ids(self._tokenizer, [after for _, after in gaps])
-            heads = [self._first + left[-self._side :] for left in lefts]
-            rows = [
-                [*head, self._tokenizer.mask_token_id, *right[: self._side], *self._last]
-                for head, right in zip(heads, rights, strict=True)
-            ]
-            found: list[list[str]] = [[] for _ in gaps]
-            for batch, inputs in padded_batches(rows, self._budget, self._network):
-                likeliest = self._likeliest(inputs, [len(heads[at]) for at in batch])
-                for at, ids in zip(batch, likeliest, strict=True):
-                    words = (self._word(one, gaps[at][0][-1:].isspace()) for one in ids)
-                    found[at] = [word for word in words if word]
+            for at, logits in self._read(gaps):
+                ids = logits.topk(TOP).indices.tolist()
+                words = (self._word(one, gaps[at][0][-1:].isspace()) for one in ids)
+                found[at] = [word for word in words if word]
         return found
 
-    def _likeliest(self, inputs: dict[str, Any], places: list[int]) -> list[list[int]]:
+    def rate(self, choices: Sequence[tuple[Gap, Sequence[str]]]) -> list[dict[str, float]]:
+        """For each gap, the probabilities of those of its words that are a single token."""
+        found: list[dict[str, float]] = [{} for _ in choices]
+        with self._lock:
+            tokens = [self._tokens(before, words) for (before, _), words in choices]
+            asked = [at for at, own in enumerate(tokens) if own]
+            for number, logits in self._read([choices[at][0] for at in asked]):
+                own = tokens[at := asked[number]]
+                chances = logits.softmax(0)[list(own.values())].tolist()
+                found[at] = dict(zip(own, chances, strict=True))
+        return found
+
+    def _tokens(self, before: str, words: Sequence[str]) -> dict[str, int]:
+        space = " " * before[-1:].isspace()
+        spelt = zip(words, bare_ids(self._tokenizer, [space + word for word in words]), strict=True)
+        unknown = self._tokenizer.unk_token_id
+        return {word: ids[0] for word, ids in spelt if len(ids) == 1 and ids != [unknown]}
+
+    def _read(self, gaps: Sequence[Gap]) -> Iterator[tuple[int, Any]]:
+        """Each gap's position among them and its logits, in any order."""
+        # The space before a word belongs to its token, where a vocabulary keeps spaces.
+        lefts = bare_ids(self._tokenizer, [before.rstrip() for before, _ in gaps])
+        rights = bare_ids(self._tokenizer, [after for _, after in gaps])
+        heads = [self._first + left[-self._side :] for left in lefts]
+        rows = [
+            [*head, self._tokenizer.mask_token_id, *right[: self._side], *self._last]
+            for head, right in zip(heads, rights, strict=True)
+        ]
+        for batch, inputs in padded_batches(rows, self._budget, self._network):
+            logits = self._logits(inputs, [len(heads[at]) for at in batch])
+            yield from zip(batch, logits, strict=True)
+
+    def _logits(self, inputs: dict[str, Any], places: list[int]) -> Any:
         import torch
 
         gaps = (list(range(len(places))), places)
@@ -67,8 +112,7 @@ class MaskedLM:
             logits = self._network(**inputs).logits
         # Some heads use the projection's weights without calling it.
         logits = logits[gaps] if logits.ndim == 3 else logits
-        ids: list[list[int]] = logits[:, : len(self._tokenizer)].topk(TOP).indices.tolist()
-        return ids
+        return logits[:, : len(self._tokenizer)]
 
     def _word(self, token: int, follows_space: bool) -> str | None:
         word: str = self._tokenizer.decode([token]).strip()

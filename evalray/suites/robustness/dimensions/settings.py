@@ -25,6 +25,10 @@ class DimensionSettings(Settings):
     senses: Annotated[int, Flag("N"), Role.LOCATION] = Field(
         default=3, ge=1, description="synonym uses this many of a word's commonest WordNet senses."
     )
+    synonym_lm: Annotated[Location, Flag("MODEL|none"), Role.LOCATION] = Field(
+        default="distilbert/distilroberta-base",
+        description="The masked language model that keeps the synonyms which fit their sentence.",
+    )
     masked_lm: Annotated[Location, Flag("MODEL"), Role.LOCATION] = Field(
         default="google-bert/bert-base-uncased",
         description="The masked language model that proposes contextual's words.",

@@ -10,4 +10,9 @@ def masked_lm(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def models(masked_lm, tiny_encoder):
-    return {"masked_lm": masked_lm, "encoder": tiny_encoder, "synonyms": "wordnet"}
+    return {
+        "masked_lm": masked_lm,
+        "synonym_lm": masked_lm,
+        "encoder": tiny_encoder,
+        "synonyms": "wordnet",
+    }

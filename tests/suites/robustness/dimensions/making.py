@@ -40,6 +40,7 @@ def make_masked_lm(folder):
     words = REVIEW.lower().replace(",", "").replace(".", "").split()
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", ".", "##s", "##ing", "not"]
     tokens += dict.fromkeys([*words, "young", "new", "short", "ugly", "good", "bad"])
+    tokens += ["movie", "films", "picture", "cinema", "tale", "narrative"]
     tokenizer = BertTokenizer({token: number for number, token in enumerate(tokens)})
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = BertConfig(

@@ -1,6 +1,7 @@
 """synonym, inflect and contextual."""
 
 import sys
+from functools import partial
 
 import pytest
 
@@ -23,7 +24,7 @@ class HowNetDict:
 
 @pytest.fixture(scope="module")
 def synonym():
-    return make("synonym", synonyms="wordnet")
+    return make("synonym", synonyms="wordnet", synonym_lm="none")
 
 
 def test_synonyms_are_inflected_and_keep_capitals(synonym):
@@ -45,8 +46,53 @@ def test_synonyms_avoid_rare_senses_and_suit_the_article(synonym):
     assert found["women"] == found["entertaining"] == set()
     assert "vast" in found["huge"]
     assert "immense" not in found["huge"]
-    first_sense = replacements(make("synonym", synonyms="wordnet", senses=1), "the film")
+    narrow = make("synonym", synonyms="wordnet", senses=1, synonym_lm="none")
+    first_sense = replacements(narrow, "the film")
     assert "movie" in first_sense["film"] < replacements(synonym, "the film")["film"]
+
+
+def test_the_synonyms_that_the_masked_model_finds_likely_are_kept(synonym, masked_lm):
+    from transformers import pipeline
+
+    fill = pipeline("fill-mask", masked_lm, device="cpu")
+    fill = partial(fill, top_k=len(fill.tokenizer))
+    ranking = make("synonym", synonyms="wordnet", synonym_lm=masked_lm)
+    texts = [REVIEW, *(f"{word} film , the story" for word in REVIEW.lower().split()[:12])]
+    outcomes = set()
+    for whole, kept in zip(synonym.prepare(texts), ranking.prepare(texts), strict=True):
+        for at in whole.positions:
+            [(_, offered)] = whole.prepared[at]
+            gap = whole.words[at].replace(whole.cores[at], "[MASK]")
+            text = " ".join([*whole.words[:at], gap, *whole.words[at + 1 :]])
+            found = {one["token_str"]: one["score"] for one in fill(text)}
+            chances = {word: found[word] for word in offered if word in found}
+            least = max([0.001, *(chance / 10 for chance in chances.values())])
+            fitting = [word for word, chance in chances.items() if chance >= least]
+            assert kept.prepared[at] == [("wordnet", fitting)] * bool(fitting)
+            assert (at in kept.positions) == bool(fitting)
+            outcomes |= {(word in fitting, chance >= 0.001) for word, chance in chances.items()}
+    assert outcomes == {(True, True), (False, True), (False, False)}
+    assert ranking.identity != synonym.identity
+
+
+def test_a_users_table_is_not_ranked(tmp_path, masked_lm):
+    (table := tmp_path / "mine.csv").write_text("film,talkie")
+    both = make("synonym", synonyms=["wordnet", table], synonym_lm=masked_lm)
+    assert "talkie" in replacements(both, "the film")["film"]
+    alone = make("synonym", synonyms=table, synonym_lm=tmp_path / "no model")
+    assert replacements(alone, "the film")["film"] == {"talkie"}
+
+
+@pytest.mark.pretrained
+def test_a_synonym_has_the_words_sense_in_its_sentence(synonym):
+    text = "It crashes every time I open it, and nobody answers my emails. What a bad film."
+    before = replacements(synonym, text)
+    after = replacements(make("synonym", synonyms="wordnet"), text)
+    assert "clip" in before["time"]
+    assert "results" in before["answers"]
+    assert after["time"] == set()
+    assert "results" not in after["answers"]
+    assert "movie." in after["film."]
 
 
 @pytest.mark.parametrize(
@@ -70,11 +116,11 @@ def test_a_users_table_is_inflected_and_cleared_of_antonyms(tmp_path, content):
 
 def test_sources_are_equally_likely_and_a_tables_content_is_its_identity(tmp_path):
     (table := tmp_path / "mine.csv").write_text("film,reel")
-    both = make("synonym", synonyms=["wordnet", table])
+    both = make("synonym", synonyms=["wordnet", table], synonym_lm="none")
     sources = [variant.source for variant in variants(both, "film", 1.0, 400)]
     assert sources.count("table") == pytest.approx(200, abs=40)
     table.write_text("film,talkie")
-    assert make("synonym", synonyms=["wordnet", table]).identity != both.identity
+    assert make("synonym", synonyms=["wordnet", table], synonym_lm="none").identity != both.identity
 
 
 @pytest.mark.parametrize(
@@ -104,7 +150,7 @@ def test_hownet_is_used_once_it_is_installed(tmp_path, monkeypatch, capsys):
     (tmp_path / ".openhownet/resources/HowNet_dict_complete").write_text("data")
     monkeypatch.syspath_prepend(tmp_path)
     try:
-        made = variants(make("synonym"), "movies", 1.0, 30)
+        made = variants(make("synonym", synonym_lm="none"), "movies", 1.0, 30)
     finally:
         sys.modules.pop("OpenHowNet", None)
     assert {one.text for one in made if one.source == "hownet"} == {"talkies"}
@@ -150,9 +196,10 @@ def test_contextual_moves_down_the_ranking_so_as_not_to_repeat(masked_lm):
     assert [one.text for one in made] == [f"not {word}" for word in example.prepared[1][:3]]
 
 
-def test_contextual_refuses_a_model_of_another_kind(tiny_model):
-    with pytest.raises(InputError, match="not a masked language model"):
-        make("contextual", masked_lm=tiny_model)
+@pytest.mark.parametrize(("name", "flag"), [("contextual", "masked"), ("synonym", "synonym")])
+def test_a_model_of_another_kind_is_refused(tiny_model, name, flag):
+    with pytest.raises(InputError, match=f"--{flag}-lm .* not a masked language model"):
+        make(name, **{f"{flag}_lm": tiny_model})
 
 
 @pytest.mark.pretrained
