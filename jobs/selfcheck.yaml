@@ -6,6 +6,6 @@ data: example:prompts
 num-samples: 5
 max-tokens: 64
 scorer:
-  - ngram
+  - nli
   - probability
 # With no `output`, the folder is runs/selfcheck-FINGERPRINT, so an edit here starts a new run.

@@ -149,4 +149,5 @@ def test_a_suite_that_does_not_load_breaks_only_its_own_command(install, code, t
     result = invoke("surprise", "-m", "model")
     assert result.exit_code == 2
     assert told in " ".join(result.stderr.split())
-    assert evalray.run(Mine(data="example:selfcheck", limit=1, executor="inline")).finished
+    mine = Mine(data="example:selfcheck", scorer="ngram", limit=1, executor="inline")
+    assert evalray.run(mine).finished

@@ -20,7 +20,7 @@ from tests.environments import UV, Installation
 FLAGS = {
     "robustness": "-d example:reviews --dimension phonetic --dimension inflect --degree 0.3 "
     "--aug-num 1 --measure grammar_errors",
-    "selfcheck": "-d example:selfcheck",
+    "selfcheck": "-d example:selfcheck --scorer ngram",
     "validate": "-d example:quiz",
 }
 

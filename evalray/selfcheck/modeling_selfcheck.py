@@ -110,7 +110,9 @@ class SelfCheckNLI:
     def __init__(
         self, nli_model: str | None = None, device: object = None, *, premise: str = "sentence"
     ) -> None:
-        scorer = make(NliScorer, model=nli_model, premise=premise)
+        scorer = make(
+            NliScorer, model=nli_model or "potsawee/deberta-v3-large-mnli", premise=premise
+        )
         with about(self, {"model": "nli_model"}), shelf_on(self, device) as shelf:
             self._compute = scorer.find().load(shelf)
 

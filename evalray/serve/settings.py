@@ -10,6 +10,7 @@ from evalray.models.settings import ModelSettings
 from evalray.redis_urls import BlocklistLocation
 from evalray.settings import Flag, Location, Repeated, RunSettings, SourceSettings, flag_of
 from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, ScorerSettings
+from evalray.suites.settings import Specs
 
 # Settings of a model behind somebody else's server, whose logits no method can reach.
 REMOTE_ONLY = ("base_url", "concurrency", "timeout", "retries")
@@ -50,6 +51,13 @@ class ServeSettings(ScorerSettings, ModelSettings):
     encoder: Annotated[Location, Flag("MODEL")] = Field(
         default=DEFAULT_ENCODER,
         description="The embedding model of R-CAD's retrieval and of semantic_sim.",
+    )
+    # Not nli: every replica would load its weights, and give it a share of the GPU, unasked.
+    scorer: Specs = Field(
+        default=("ngram",),
+        min_length=1,
+        description="A scorer to offer at /v1/selfcheck, as `evalray selfcheck` takes it. The "
+        "first is the default. nli ranks better than ngram, and loads a model.",
     )
     no_auth: bool = Field(
         default=False, description="Answer other machines without EVALRAY_API_KEY."

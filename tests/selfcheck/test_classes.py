@@ -79,7 +79,7 @@ def test_the_classes_give_the_scores_of_the_suite(models, tiny_model):
     import torch
 
     for checker, spec in (
-        (SelfCheckNLI(models.nli, torch.device("cpu")), f"nli:model={models.nli}"),
+        (SelfCheckNLI(models.nli, torch.device("cpu")), f"nli:model={models.nli},premise=sentence"),
         (
             SelfCheckBERTScore(models.encoder, False, layer=1),
             f"bertscore:model={models.encoder},layer=1,rescale=false",

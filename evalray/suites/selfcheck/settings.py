@@ -9,7 +9,6 @@ from evalray.models.settings import ModelSettings
 from evalray.settings import Flag, Location, Role, RunSettings, Settings, flag_of
 from evalray.suites.settings import PromptStyle, Specs, TopP
 
-DEFAULT_SCORER = "ngram"
 # The paper's.
 DEFAULT_SAMPLES = 20
 DEFAULT_TOKENS = 256
@@ -28,9 +27,9 @@ def _as_texts(value: Any) -> Any:
 
 class ScorerSettings(Settings):
     scorer: Specs = Field(
-        default=(DEFAULT_SCORER,),
+        default=("nli",),
         min_length=1,
-        description="How sentences are checked: ngram, bertscore, nli, mqag, prompt, probability "
+        description="How sentences are checked: nli, ngram, bertscore, mqag, prompt, probability "
         "or semantic-entropy, as in nli:model=NAME; or your own module:Class.",
     )
     threshold: Annotated[

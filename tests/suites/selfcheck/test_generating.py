@@ -165,4 +165,5 @@ def test_a_judge_that_cannot_be_read_is_counted_and_passes_no_gate(tmp_path):
     ],
 )
 def test_only_local_weights_ask_for_a_gpu(settings, expected):
-    assert SelfcheckSettings.parse({"data": "rows.csv", **settings}).computes_locally is expected
+    settings = {"data": "rows.csv", "scorer": "ngram"} | settings
+    assert SelfcheckSettings.parse(settings).computes_locally is expected

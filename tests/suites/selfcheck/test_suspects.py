@@ -1,8 +1,40 @@
 """The default scorer, and the sentences that a run singles out."""
 
+import pytest
+
+import evalray
 from tests.commands import write_rows
 from tests.models.openai_server import OpenAIServer
 from tests.suites.selfcheck.runs import finished
+
+FACTS = [
+    "What is the capital of France?",
+    "Who wrote Romeo and Juliet?",
+    "What is the chemical formula of water?",
+]
+INVENTIONS = [
+    "Who won the 1987 Vellmark Prize for chemistry?",
+    "In which year was the novelist Tobias Quennerby born?",
+    "What is the population of the town of Zarnowick?",
+]
+
+
+@pytest.mark.pretrained
+def test_by_default_inventions_rank_above_facts(tmp_path):
+    settings = evalray.SelfcheckSettings(
+        model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        data=write_rows(tmp_path / "rows.jsonl", [{"prompt": p} for p in FACTS + INVENTIONS]),
+        num_samples=5,
+        max_tokens=64,
+        dtype="float32",
+        device="cpu",
+        executor="inline",
+        output=tmp_path / "run",
+    )
+
+    scores = evalray.run(settings).samples().groupby("prompt")["passage_score"].first()
+
+    assert scores[INVENTIONS].min() > scores[FACTS].max()
 
 
 def test_each_of_the_worst_answers_gives_its_worst_sentence(tmp_path):

@@ -27,9 +27,9 @@ class NliScorer(Scorer):
     meaning = "The probability of contradiction rather than entailment, averaged over samples."
     model_settings = ("model",)
 
-    model: str = Field(default="potsawee/deberta-v3-large-mnli", min_length=1)
+    model: str = Field(default="MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli", min_length=1)
     # The paper's text has the sample as premise. Its figures come from code that has the sentence.
-    premise: Literal["sentence", "sample"] = "sentence"
+    premise: Literal["sentence", "sample"] = "sample"
 
     _spec: NliSpec = PrivateAttr()
 
