@@ -85,14 +85,14 @@ def test_a_users_table_is_not_ranked(tmp_path, masked_lm):
 
 @pytest.mark.pretrained
 def test_a_synonym_has_the_words_sense_in_its_sentence(synonym):
-    text = "It crashes every time I open it, and nobody answers my emails. What a bad film."
-    before = replacements(synonym, text)
-    after = replacements(make("synonym", synonyms="wordnet"), text)
+    text = "It crashes every time I open it, and nobody answers my emails."
+    ranking = make("synonym", synonyms="wordnet")
+    before, after = replacements(synonym, text), replacements(ranking, text)
     assert "clip" in before["time"]
     assert "results" in before["answers"]
     assert after["time"] == set()
     assert "results" not in after["answers"]
-    assert "movie." in after["film."]
+    assert "movie" in replacements(ranking, "Critics call it the best film of the year.")["film"]
 
 
 @pytest.mark.parametrize(
