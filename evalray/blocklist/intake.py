@@ -22,6 +22,7 @@ from evalray.blocklist.saved_tokenizer import SavedTokenizer
 from evalray.blocklist.segment import Segment, batches
 from evalray.blocklist.version import Version
 from evalray.data import Document
+from evalray.data.notices import warn
 from evalray.errors import InputError
 from evalray.text.letters import words_in
 
@@ -37,6 +38,12 @@ class Intake:
     too_short: int  # Added, but with fewer than n tokens or, without a token filter, n words.
     names: tuple[str, ...] = ()  # What the first thousand are called in the blocklist.
     size: int = 0  # Of the text that was added, in bytes.
+
+
+def _has_text(document: Document) -> bool:
+    if not (has_text := bool(document.text.strip())):
+        warn(f"The document {document.id[:80]!r} has no text to protect.", "empty documents")
+    return has_text
 
 
 class NewDocuments:
@@ -55,7 +62,7 @@ class NewDocuments:
         self.base, self._folder = base, folder
         grown, self._few_words = base, 0
         with closing(Admissions(segments, len(base.withdrawn))) as admissions:
-            records = map(self._record, admissions.new_ones(documents))
+            records = map(self._record, admissions.new_ones(filter(_has_text, documents)))
             for batch in batches(records, segment_bytes):
                 part = write_text(folder, base, batch, grown.next_rate)
                 grown = grown.with_parts([*grown.parts, part])

@@ -16,7 +16,7 @@ _STRING = r"""(?<!\\)(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
 # NumPy prints a list without commas, and as array([...], dtype=object) inside an object.
 _NUMPY = re.compile(
     rf"""({_STRING})(\s+(?=['"]))?|\barray(?=\()"""
-    r"""|,\s*dtype=[^)]{0,200}+(?=\))|(?<=\d)(\s+)(?=\d)""",
+    r"""|,\s*dtype=[^)]{0,200}+(?=\))|((?<=\d)\s+(?=\d)|(?<=\})\s+(?=\{))""",
     re.DOTALL,
 )
 _WHOLE_NUMBER = re.compile(r"-?[0-9]+\.0+")

@@ -1,29 +1,27 @@
 """Bytes to text, in one pass, whatever the encoding."""
 
 import codecs
+import logging
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from io import IncrementalNewlineDecoder
-from typing import BinaryIO
+from typing import IO
 
 from evalray.data.notices import warn
 from evalray.errors import InputError
 
 _CHUNK_BYTES = 1 << 18
-_SAMPLE_BYTES = 1 << 15
-# UTF-32 first, since its mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+# chardet is slow, so it is shown only this much, and only of the words that tell.
+_SAMPLE_BYTES = 1 << 12
+_WORD_BEYOND_ASCII = re.compile(rb"(?<!\S)[^\s\x80-\xff]*+[\x80-\xff]\S*")
 _PACKED = "compressed. Unpack it first"
 _OTHER_FORMATS = {
-    b"%PDF-": "a PDF. Extract its text to a .txt file",
-    b"PK\x03\x04": "an Excel, Word or zip file. Save it as CSV or plain text, or unpack it",
-    b"\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV or plain text",
+    b"%PDF-": "a PDF, not plain text. Name it .pdf for --data, or save its text",
+    b"PK\x03\x04": "an Excel, Word or zip file. Name it .xlsx, .docx or .epub for --data, or "
+    "save it as CSV or plain text, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an Excel or Word file that is encrypted, or in the format of 1997. "
+    "Save it as .xlsx or .docx, without a password",
     b"{\\rtf": "a rich-text file. Save it as plain text",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run 'git lfs pull'",
     b"\x1f\x8b": _PACKED,  # gzip
@@ -31,35 +29,41 @@ _OTHER_FORMATS = {
     b"\xfd7zXZ": _PACKED,
     b"BZh91AY&SY": _PACKED,
 }
-_WINDOWS_PAGES = [
-    *("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
-    *("cp932", "gb18030", "cp949", "cp950"),
-]
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_CONTROL = re.compile(rb"[\x00-\x09\x0e-\x1f]")
-_BINARY = re.compile(rb"[\x01-\x08]")
-_WORD_BEYOND_ASCII = re.compile(rb"(?<![^\s,;])[^\s,;\x80-\xff]*+[\x80-\xff][^\s,;]*")
-# What other alphabets look like when read as Western European: a run of accented letters, or
-# a symbol inside a word.
-_NOT_WESTERN = re.compile(
-    r"[\xc0-\xff]{4}|[A-Za-z][£¥¨¯³¹¼½¾¿±¶×÷ƒ‡‰][a-z]|[\xa1-\xff]{6}|(?:[‚ƒ].){3}|\ufffd"
-)
+_BINARY = re.compile(rb"[\x00-\x08]")
+
+# It would speak of replacing characters in a sample that is then thrown away.
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 
-def decode(stream: BinaryIO, name: str, encoding: str | None) -> Iterator[str]:
+def decode(
+    stream: IO[bytes], name: str, encoding: str | None, *, is_html: bool = False
+) -> Iterator[str]:
     """The text in chunks, without a byte-order mark and with every line ending as \\n."""
+    from bs4.dammit import EncodingDetector
+
     data = stream.read(_CHUNK_BYTES)
     refuse_other_formats(data, name)
-    encoding = _initial_encoding(data, name, encoding)
+    encoding = encoding and _known(encoding)
+    encoding = EncodingDetector.strip_byte_order_mark(data)[1] or encoding
+    if encoding:
+        _tell(name, encoding)
+    elif 100 * len(_BINARY.findall(data)) > max(len(data), 800):
+        raise InputError(
+            f"{name} is not text, or is UTF-16 without a byte-order mark. Save it as UTF-8, or "
+            "for --data name its encoding, as in --encoding utf-16-le."
+        )
+    declared = EncodingDetector.find_declared_encoding(data, is_html=True) if is_html else None
     decoder = None
     newlines = IncrementalNewlineDecoder(None, translate=True)
     line, at_start = 1, True
     while True:
-        # ASCII reads the same in every candidate, so the guess waits for the first other byte.
-        if encoding is None and not data.isascii():
+        # ASCII reads the same in every candidate, so the choice waits for the first other byte.
+        if not encoding and not data.isascii():
             data += stream.read(_SAMPLE_BYTES)
-            encoding = _guess(data, name)
-        if decoder is None and encoding is not None:
+            encoding = _encoding_of(b" ".join(_WORD_BEYOND_ASCII.findall(data)), declared)
+            _tell(name, encoding, " If that is wrong, save it as UTF-8, or pass --encoding.")
+        if decoder is None and encoding:
             errors = "surrogatepass" if encoding.startswith("utf") else "strict"
             decoder = codecs.getincrementaldecoder(encoding)(errors)
         try:
@@ -93,73 +97,41 @@ def encodable(text: str) -> str:
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
-def _initial_encoding(start: bytes, name: str, requested: str | None) -> str | None:
-    """None leaves the choice between UTF-8 and a Windows code page open."""
-    if requested is not None:
-        try:
-            "a".encode(requested)
-        except (LookupError, ValueError):
-            raise InputError(
-                f"--encoding {requested!r} is unknown. Examples: utf-8, utf-16, cp1252, cp1251."
-            ) from None
-        requested = codecs.lookup(requested).name
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    sample = start[:_SAMPLE_BYTES]
-    if requested == "utf-16":
-        return _unmarked_utf16(sample) or "utf-16-le"
-    if encoding_found := requested or _unmarked_utf16(sample):
-        return encoding_found
-    if 50 * len(_BINARY.findall(sample)) > max(400, len(sample)) or 2 * sample.count(0) > len(
-        sample
-    ):
+def _known(encoding: str) -> str:
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
         raise InputError(
-            f"{name} is not text. Use CSV, TSV, JSON, Parquet or plain text; if it is one of "
-            "them, name its encoding with --encoding."
-        )
-    return None
+            f"--encoding {encoding!r} is unknown. Examples: utf-8, utf-16, cp1252, cp1251."
+        ) from None
+    name = codecs.lookup(encoding).name
+    # Python's own "utf-16" insists on a byte-order mark.
+    return f"{name}-le" if name in ("utf-16", "utf-32") else name
 
 
-def _unmarked_utf16(sample: bytes) -> str | None:
-    """Text in any script has ASCII separators, which in UTF-16 put zeros on one side."""
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if max(even, odd) < 2 or min(even, odd) * 2 > max(even, odd):
-        return None
-    # UTF-16 passes for UTF-8 only in the alphabets where every other byte is a control code.
-    is_utf8 = "\ufffd" not in sample.decode("utf-8", "replace")[:-1]
-    if is_utf8 and 3 * len(_CONTROL.findall(sample)) < len(sample):
-        return None
-    encoding = "utf-16-le" if odd > even else "utf-16-be"
-    # In other encodings a stray NUL is rare beside the spaces and line ends that have none.
-    wide = len(re.findall("[ -~\n]", sample.decode(encoding, "replace")))
-    return encoding if 2 * wide > sample.count(b" ") + sample.count(b"\n") and wide > 3 else None
+def _tell(name: str, encoding: str, advice: str = "") -> None:
+    if not encoding.startswith("utf-8"):
+        warn(f"{name} is not UTF-8; it is read as {encoding}.{advice}", f"files in {encoding}")
 
 
-def _guess(data: bytes, name: str) -> str:
-    text = data.decode("utf-8", "surrogateescape")
-    if len(data) > _CHUNK_BYTES:
-        text = text[:-3]  # the chunk may end inside a character
-    invalid = len(re.findall("[\udc80-\udcff]", text))
-    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
-    # Damaged UTF-8 has to fail: read as a code page, all its sound characters would be garbled.
-    if valid >= invalid:
+def _encoding_of(words: bytes, declared: str | None) -> str:
+    # UTF-8 with a stray byte has to fail at that line. In a code page all of it would be garbled.
+    sound = words.decode("utf-8", "ignore")
+    damaged = len(words) - len(sound.encode())
+    if len(sound) - len(sound.encode("ascii", "ignore")) >= damaged:
         return "utf-8"
-    encoding = _guess_code_page(b" ".join(_WORD_BEYOND_ASCII.findall(data))[:_SAMPLE_BYTES])
-    warn(
-        f"{name} is not UTF-8; reading it as {encoding}. If that is wrong, save it as UTF-8, or "
-        "for --data pass --encoding."
+    return _detected(words[:_SAMPLE_BYTES].rsplit(b" ", len(words) > _SAMPLE_BYTES)[0], declared)
+
+
+@lru_cache(maxsize=256)
+def _detected(sample: bytes, declared: str | None) -> str:
+    """Cached, since a run reads its source several times."""
+    from bs4 import UnicodeDammit
+
+    found = UnicodeDammit(
+        sample,
+        user_encodings=["utf-8", *filter(None, [declared])],
+        # A page that declares Latin-1 means Windows' wider version of it, as browsers know.
+        exclude_encodings=["iso-8859-1"],
     )
-    return encoding
-
-
-def _guess_code_page(words: bytes) -> str:
-    # Detectors often mistake a few accents or curly quotes in English for another language, so
-    # they are asked only when the Western reading makes no sense.
-    oddities = len(_NOT_WESTERN.findall(words.decode("cp1252", "replace")))
-    if oddities * 20 <= words.count(b" "):
-        return "cp1252"
-    from charset_normalizer import from_bytes
-
-    best = from_bytes(words, cp_isolation=_WINDOWS_PAGES).best()
-    return best.encoding if best else "cp1252"
+    return found.original_encoding or "utf-8"

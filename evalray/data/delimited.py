@@ -11,6 +11,7 @@ from evalray.data import limits
 from evalray.data.layouts import ColumnMatcher, Records
 from evalray.data.notices import warn
 from evalray.errors import InputError
+from evalray.wording import format_count
 
 _DELIMITERS = ",\t;|"
 # A lone surrogate splits nothing, so the cells of a one-column file may hold bare commas.
@@ -19,6 +20,7 @@ _HEADER_SEARCH_LINES = 50
 _TITLE_LINES = 4
 _HEADER_MAX_CHARS = 1 << 16
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\w "\n])"?[,;\t]*\n?', re.IGNORECASE)
+_NO_TITLE = re.compile(rf"```\w*\n|{_SEPARATOR_LINE.pattern}", re.IGNORECASE)
 _COLUMN_NAME = re.compile(r"([A-Za-z_][\w.-]*)?", re.ASCII)
 _EXCEL_CELL_CHARS = 32_767
 _EXCEL_ERRORS = {"#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#N/A", "#ERROR!"}
@@ -67,14 +69,28 @@ def read_delimited(
     chunks: Iterator[str], name: str, matcher: ColumnMatcher, given: Sequence[str] = ()
 ) -> Records:
     """`given` names the columns of a file that has no header."""
+    return read_lines(_lines(chunks, name), name, matcher, given, _DELIMITERS)
+
+
+def read_lines(
+    lines: Iterator[str], name: str, matcher: ColumnMatcher, given: Sequence[str], delimiters: str
+) -> Records:
     csv.field_size_limit(2**31 - 1)
-    lines = _lines(chunks, name)
     top = _top(lines)
-    header = _given_header(top, given) if given else _find_header(top, matcher)
+    header = (
+        _given_header(top, given, delimiters) if given else _find_header(top, matcher, delimiters)
+    )
     if header is None:
         return
     names = header.names
-    indices = {field: names.index(column) for field, column in matcher.choose(names, name).items()}
+    matcher.choose(names, name)
+    above = top[: max(header.line, 0)]
+    if titles := sum(_is_filled(line) and not _NO_TITLE.fullmatch(line) for line in above):
+        warn(
+            f"{name}: the header is on line {header.line + 1}. Not read as data: "
+            f"{format_count(titles, 'line')} above it.",
+            "files with lines above the header",
+        )
     width = header.width
     body = chain(top[header.line + 1 :], lines)
     has_warned = False
@@ -90,7 +106,7 @@ def read_delimited(
                 f"{origin} has {len(cells)} cell(s), but the header has {len(names)}. "
                 f"Complete or remove the row. {_QUOTING}"
             )
-        record: dict[str, Any] = {field: cells[index] for field, index in indices.items()}
+        record: dict[str, Any] = matcher.cells(dict(zip(names, cells, strict=False)), origin)
         has_warned = has_warned or _warn_of_damage(record, origin)
         yield origin, record
 
@@ -104,7 +120,10 @@ def _warn_of_damage(record: Mapping[str, str], origin: str) -> bool:
             sign = f"is {cell}, which a spreadsheet leaves where a formula fails"
         else:
             continue
-        warn(f"{origin}: '{field}' {sign}. Check such cells against the original data.")
+        warn(
+            f"{origin}: '{field}' {sign}. Check such cells against the original data.",
+            "files that a spreadsheet may have spoilt",
+        )
         return True
     return False
 
@@ -137,13 +156,17 @@ def _top(lines: Iterator[str]) -> list[str]:
     return top
 
 
+def _is_filled(line: str) -> bool:
+    return bool(line.strip(_DELIMITERS + '" \n'))
+
+
 def _split(line: str, delimiter: str) -> list[str]:
     cells = next(csv.reader([line[:_HEADER_MAX_CHARS].rstrip("\n")], delimiter=delimiter), [])
     # A space before the opening quote hides it from the parser.
     return [re.sub(r'^( +)"(.*)" *$', r"\1\2", cell) for cell in cells]
 
 
-def _given_header(top: list[str], names: Sequence[str]) -> _Header:
+def _given_header(top: list[str], names: Sequence[str], delimiters: str) -> _Header:
     """With the delimiter that gives the most rows a cell for each name."""
     if top and (declared := _SEPARATOR_LINE.fullmatch(top[0])):
         return _Header(0, declared[1], list(names))
@@ -153,15 +176,15 @@ def _given_header(top: list[str], names: Sequence[str]) -> _Header:
         return sum(len(cells) >= len(names) and not any(cells[len(names) :]) for cells in rows)
 
     # In a tie: prose holds commas more often than it holds tabs.
-    return _Header(-1, max("\t" + _DELIMITERS, key=fitting), list(names))
+    return _Header(-1, max(delimiters, key=lambda one: (fitting(one), one == "\t")), list(names))
 
 
-def _find_header(top: list[str], matcher: ColumnMatcher) -> _Header | None:
+def _find_header(top: list[str], matcher: ColumnMatcher, delimiters: str) -> _Header | None:
     """The line that names the most known columns; failing that, the likeliest one to report."""
-    delimiters, first = _DELIMITERS, 0
+    first = 0
     if top and (declared := _SEPARATOR_LINE.fullmatch(top[0])):
         delimiters, first = declared[1], 1
-    filled = [line for line in range(first, len(top)) if top[line].strip(_DELIMITERS + '" \n')]
+    filled = [line for line in range(first, len(top)) if _is_filled(top[line])]
     readings = [[_Header(line, d, _split(top[line], d)) for line in filled] for d in delimiters]
     # A table below shows that a lone word such as "Content" is a title, not a column.
     tables = [

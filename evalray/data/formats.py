@@ -1,10 +1,10 @@
 """Opening one file and handing it to the reader of its format."""
 
-import gzip
 import re
-import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
+from typing import BinaryIO
 
 from evalray.data import locations
 from evalray.data.decoding import decode, refuse_other_formats
@@ -12,64 +12,103 @@ from evalray.data.delimited import read_delimited, starts_with_header
 from evalray.data.json_records import read_json
 from evalray.data.layouts import ID, TEXT, ColumnMatcher, Records
 from evalray.data.locations import DataFile
+from evalray.data.markup import docx_text, epub_text, html_text
 from evalray.data.parquet import read_parquet
+from evalray.data.pdf import pdf_text
 from evalray.data.plain_text import joined
 from evalray.data.source import Source
-from evalray.data.unpacking import open_unpacked
+from evalray.data.unpacking import check_archive, open_seekable, open_unpacked
+from evalray.data.workbook import load_sheets, read_sheet
 from evalray.errors import InputError, describe
 
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _WEB_PAGE_START = re.compile(r"\s*<(!doctype html|html)", re.IGNORECASE)
+_BOOKS = {".pdf": pdf_text, ".epub": epub_text, ".docx": docx_text}
+_ZIP = b"PK\x03\x04"
+_ONE_DOCUMENT = "A text file is one document: split it into a folder of files."
 
 
 def read_file(file: DataFile, source: Source, matcher: ColumnMatcher) -> Records:
     try:
         yield from _read(file, source, matcher)
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise InputError(
-            f"{file.name} is a gzip file that is cut short or damaged. Copy or download it again."
-        ) from error
     except OSError as error:
         raise InputError(f"Cannot read {file.name}: {error.strerror or describe(error)}") from error
 
 
 def _read(file: DataFile, source: Source, matcher: ColumnMatcher) -> Records:
+    suffix = locations.suffix_of(file.name)
+    is_html = suffix in locations.HTML_SUFFIXES
+
     def chunks() -> Iterator[str]:
         with open_unpacked(file) as stream:
-            yield from decode(stream, file.name, source.encoding)
+            yield from decode(stream, file.name, source.encoding, is_html=is_html)
 
-    suffix = locations.suffix_of(file.name)
     with open_unpacked(file) as stream:
         magic = stream.read(32)
-    refuse_other_formats(magic, file.name)
+    if magic.startswith(b"%PDF-"):
+        suffix = ".pdf"
+    elif not magic.startswith(_ZIP) or suffix not in {*_BOOKS, *locations.WORKBOOK_SUFFIXES}:
+        refuse_other_formats(magic, file.name)
     if suffix in locations.UNREADABLE_SUFFIXES:
         raise InputError(f"{file.name}: {suffix} files cannot be read. Save it as CSV or text.")
 
-    if suffix in locations.PARQUET_SUFFIXES or magic.startswith(b"PAR1\x15"):
+    if suffix in locations.WORKBOOK_SUFFIXES:
+        with _opened(file, suffix) as stream:
+            sheets = load_sheets(stream)
+        yield from read_sheet(sheets, file.name, source, matcher)
+        return
+    if suffix in _BOOKS:
+        records = _document(_book_text(file, suffix), file.name, matcher)
+    elif suffix in locations.PARQUET_SUFFIXES or magic.startswith(b"PAR1\x15"):
         records = read_parquet(file, matcher)
     else:
         rest = chunks()
         start = next(rest, "")
         text = chain([start], rest)
         is_delimited = suffix in locations.DELIMITED_SUFFIXES
+        may_be_table = file.alone and not is_html and not locations.is_code(suffix)
         if (is_delimited or suffix in locations.JSON_SUFFIXES) and _WEB_PAGE_START.match(start):
             raise InputError(f"{file.name} is a web page, not data. Download the raw file.")
-        if suffix in locations.JSON_SUFFIXES or (file.alone and _JSON_START.match(start)):
+        if suffix in locations.JSON_SUFFIXES or (may_be_table and _JSON_START.match(start)):
             may_wrap = suffix not in locations.JSON_LINES_SUFFIXES
             yield from read_json(chunks, file.name, matcher, source.split, may_wrap=may_wrap)
             return
         # Excel saves tab-separated tables as .txt.
-        if is_delimited or source.header or (file.alone and starts_with_header(start, matcher)):
+        if is_delimited or source.header or (may_be_table and starts_with_header(start, matcher)):
             records = read_delimited(text, file.name, matcher, source.header)
         else:
-            records = _read_text(text, file.name, matcher)
+            whole = joined(text, file.name, _ONE_DOCUMENT)
+            records = _document(html_text(whole) if is_html else whole, file.name, matcher)
     if source.split is not None:
         raise InputError(f"{file.name} has no splits. Leave out --split.")
     yield from records
 
 
-def _read_text(chunks: Iterator[str], name: str, matcher: ColumnMatcher) -> Records:
-    text = joined(chunks, name, "A text file is one document: split it into a folder of files.")
+@contextmanager
+def _opened(file: DataFile, suffix: str) -> Iterator[BinaryIO]:
+    with open_seekable(file) as stream:
+        try:
+            if suffix != ".pdf":
+                check_archive(stream, file.name)
+            yield stream
+        except InputError:
+            raise
+        except Exception as error:  # each library has its own, and raises those of what it calls
+            raise InputError(
+                f"{file.name} is not a whole {suffix} file. Copy or save it again. "
+                f"({describe(error)})"
+            ) from error
+
+
+def _book_text(file: DataFile, suffix: str) -> str:
+    with _opened(file, suffix) as stream:
+        text = joined(_BOOKS[suffix](stream, file.name), file.name, _ONE_DOCUMENT).strip()
+    if not text:
+        raise InputError(f"{file.name} has no text. If its pages are pictures, run OCR on them.")
+    return text
+
+
+def _document(text: str, name: str, matcher: ColumnMatcher) -> Records:
     fields = matcher.choose([TEXT.name], f"{name}, a text file,")
     cells: dict[str, object] = dict.fromkeys(fields, text)
     if not matcher.numbers_rows:

@@ -4,12 +4,19 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-_GUTENBERG_START = re.compile(
-    r"\* ?START OF TH(E|IS) PROJECT GUTENBERG[^*\n]{0,300}\**|\*END\* ?THE SMALL PRINT.{0,80}", re.I
+from evalray.data.notices import warn
+
+_GUTENBERG_START = (
+    r"\* ?START OF TH(?:E|IS) PROJECT GUTENBERG(?:[^*]{0,300}\*+|.{0,300})"
+    r"|\*END\* ?THE SMALL PRINT.{0,80}"
 )
-_GUTENBERG_END = re.compile(
-    r"(\*{3} ?)?END OF (TH(E|IS) )?PROJECT GUTENBERG(.S| E-?(BOOK|TEXT))", re.I
-)
+_GUTENBERG_END = r"(?:\*{3} ?|^ *)END OF (?:TH(?:E|IS) )?PROJECT GUTENBERG(?:.S| E-?(?:BOOK|TEXT))"
+_GUTENBERG_MARK = re.compile(rf"(?P<start>{_GUTENBERG_START})|{_GUTENBERG_END}", re.I | re.M)
+_GUTENBERG = re.compile(r"gutenberg", re.I)
+_LICENCE_END = re.compile(r"hear\s+about\s+new\s+eBooks\.")
+# In characters. The licence has about 19,000.
+_LONGEST_LICENCE = 25_000
+_LONGEST_LINE = 200
 _LINE = re.compile(r"\S.*")
 _PARAGRAPH_END = re.compile(r"\n[^\S\n]*\n")
 _NOTICE = re.compile(
@@ -37,16 +44,47 @@ _MOST_LINES = 2000
 _SHORTEST_BODY = 60
 
 
-def body_of(text: str) -> tuple[int, int]:
-    """Where the work starts and ends."""
-    if "\n" not in text and "GUTENBERG" not in text:
-        return 0, len(text)
-    openings = [found.end() for found in _GUTENBERG_START.finditer(text)] or [0]
-    # Several books may have been joined.
-    closing = _GUTENBERG_END.search(text, openings[-1])
-    start, end = openings[0], closing.start() if closing else len(text)
-    lines = list(islice(_LINE.finditer(text, start, end), _MOST_LINES))
-    first, between = start, 0
+def work_in(text: str, origin: str) -> str:
+    """Without Project Gutenberg's header and licence. Other works may stand before and after."""
+    if "Gutenberg" not in text and "GUTENBERG" not in text:
+        return text
+    parts, at = [], 0
+    while mark := _GUTENBERG_MARK.search(text, at):
+        if mark["start"]:
+            first = _GUTENBERG.search(text, max(at, mark.start() - _LONGEST_LICENCE), mark.end())
+            opening = first.start() if first else mark.start()
+            # No more than a title before the header is part of it.
+            if (earliest := opening - _LONGEST_LINE) > at:
+                parts.append(text[at : max(text.rfind("\n", earliest, opening), earliest)])
+            at = mark.end()
+        else:
+            parts.append(text[at : mark.start()])
+            at = _licence_end(text, mark)
+    if not at:
+        return text
+    warn(
+        f"{origin}: Project Gutenberg's header and licence are left out.",
+        "texts from Project Gutenberg",
+    )
+    return "\n\n".join(filter(None, map(str.strip, [*parts, text[at:]])))
+
+
+def _licence_end(text: str, mark: re.Match[str]) -> int:
+    marks = _GUTENBERG_MARK.finditer(text, mark.end(), mark.end() + _LONGEST_LICENCE)
+    most = next((one.start() for one in marks if one["start"]), mark.end() + _LONGEST_LICENCE)
+    if closing := _LICENCE_END.search(text, mark.end(), most):
+        return closing.end()
+    last = max(found.end() for found in _GUTENBERG.finditer(text, mark.start(), most))
+    most = min(most, last + _LONGEST_LINE, len(text))
+    return most if (end := text.find("\n", last, most)) < 0 else end
+
+
+def body_start(text: str) -> int:
+    """Where the work starts."""
+    if "\n" not in text:
+        return 0
+    lines = list(islice(_LINE.finditer(text), _MOST_LINES))
+    first, between = 0, 0
     for line in _front_lines(lines) if len(lines) > 1 else ():
         if line.start() - first > _MOST_BETWEEN:
             break
@@ -55,7 +93,7 @@ def body_of(text: str) -> tuple[int, int]:
         between += max(line.start() - first, 0)
         first = max(first, rest.start() if rest and _NOTICE.search(line[0]) else line.end())
     # Otherwise the notice is the work, or stands under it.
-    return first if end - first > max(between, _SHORTEST_BODY) else start, end
+    return first if len(text) - first > max(between, _SHORTEST_BODY) else 0
 
 
 def _front_lines(lines: Sequence[re.Match[str]]) -> Iterator[re.Match[str]]:

@@ -21,8 +21,8 @@ def read_hub(name: str, source: Source, matcher: ColumnMatcher) -> Records:
     with _explained(name):
         for number, record in enumerate(_stream(name, source), 1):
             chosen = chosen or matcher.choose(list(record), name)
-            cells = {field: record.get(column) for field, column in chosen.items()}
-            yield f"{name}, row {number}", cells
+            origin = f"{name}, row {number}"
+            yield origin, matcher.cells(record, origin, can_be_mended=False)
     if chosen is None:
         raise InputError(f"{name} holds no rows.")
 

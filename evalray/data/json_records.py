@@ -7,6 +7,7 @@ from itertools import chain, islice
 
 from evalray.data import limits
 from evalray.data.layouts import TEXT, ColumnMatcher, Records
+from evalray.data.notices import warn
 from evalray.errors import InputError
 
 _COLUMN_SAMPLE = 32
@@ -144,17 +145,20 @@ def read_json(
                         f"{origin} has {chosen.get(field)!r} where earlier records have "
                         f"{column!r}. Use one key throughout, or choose with --column {field}=NAME."
                     )
-        yield origin, {field: record.get(column) for field, column in chosen.items()}
+        yield origin, matcher.cells(record, origin)
 
 
 def _objects(values: _Values) -> Iterator[tuple[str, dict[str, object]]]:
-    for origin, value in values:
+    for number, (origin, value) in enumerate(values):
         if isinstance(value, str):
             yield origin, {TEXT.name: value}
-        elif isinstance(value, dict) and value:
-            yield origin, value
-        elif value not in (None, {}):
+        elif value in (None, {}):
+            warn(f"{origin} is an empty record, and is left out.", "empty records")
+        elif not isinstance(value, dict):
             raise InputError(f'{origin} is not a record. Each should look like {{"text": "..."}}.')
+        # MRQA's files open with a line that names the data set.
+        elif number or list(value) != ["header"] or not isinstance(value["header"], dict):
+            yield origin, value
 
 
 def _top_level(scanner: _Scanner) -> _Values:
@@ -211,4 +215,13 @@ def _wrapped_key(scanner: _Scanner, matcher: ColumnMatcher, split: str | None) -
             f"{scanner.name} holds records under {', '.join(map(repr, arrays))}. Choose with "
             "--split NAME" + (", or name it .jsonl to read it as one record." if is_record else ".")
         )
-    return None if is_record else (fitting or arrays)[0]
+    if is_record:
+        return None
+    key = (fitting or arrays)[0]
+    if others := [repr(other) for other in arrays if other != key]:
+        warn(
+            f"{scanner.name}: the records under {key!r} are read, and not those under "
+            f"{', '.join(others)}.",
+            "files with records that are not read",
+        )
+    return key

@@ -1,7 +1,9 @@
 """Deciding which column fills which field."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -15,6 +17,10 @@ class Field:
     required: bool = True
     # A list or an object is passed on as JSON text, instead of being refused.
     nested: bool = False
+    # So is a list of chat messages.
+    chat: bool = False
+    # Whether the suite counts and names a row with a null here. Otherwise it is refused.
+    nullable: bool = True
 
 
 Layout = tuple[Field, ...]
@@ -58,11 +64,28 @@ class ColumnMatcher:
             )
         self.columns: frozenset[str] = frozenset()
         self.numbers_rows = named.get(ID.name) == ""
+        self._chosen: dict[str, str] = {}
+        # (field, column) for each further column that goes by one of a field's names.
+        self._rivals: list[tuple[str, str]] = []
+        self._required: list[Field] = []
+
+    @property
+    def used(self) -> set[str]:
+        """The columns that `cells` looks at."""
+        return {*self._chosen.values(), *(column for _, column in self._rivals)}
 
     def recognised(self, columns: Sequence[str]) -> int:
         """How many of the columns would be used; 0 when no layout fits."""
         match = self._match(columns)
         return len(match[1]) if match else 0
+
+    def fits(self, read: Callable[["ColumnMatcher"], Records]) -> bool:
+        """Whether a table's columns would do, even if its first row is broken."""
+        trial = copy(self)
+        trial._chosen = {}
+        with suppress(InputError):
+            next(read(trial), None)
+        return bool(trial._chosen)
 
     def choose(self, columns: Sequence[str], table: str) -> dict[str, str]:
         """The column of each field that has one."""
@@ -77,8 +100,45 @@ class ColumnMatcher:
                     f"{table} has {len(twins)} columns for '{name}': {_listed(twins)}. Rename "
                     f"one, or give the exact name with --column {name}=NAME."
                 )
-        self._layouts, self.columns = [layout], frozenset(columns)
+        self._layouts, self.columns, self._chosen = [layout], frozenset(columns), chosen
+        self._required = [field for field in layout if field.required]
+        free = [column for column in columns if column not in chosen.values()]
+        self._rivals = [
+            (field.name, rival)
+            for field in layout
+            if field.name in chosen and field.name not in self._named
+            for alias in field.aliases
+            if (rival := _find(alias, free)) is not None
+        ]
         return chosen
+
+    def cells(
+        self, record: Mapping[str, object], origin: str, *, can_be_mended: bool = True
+    ) -> dict[str, object]:
+        """By field, for a row of the table last chosen for. A row that would be lost is refused."""
+        chosen = self._chosen
+        cells = {field: record.get(column) for field, column in chosen.items()}
+        for name, rival in self._rivals:
+            if _is_filled(record.get(rival)) and _is_blank(cells[name]):
+                raise InputError(
+                    f"{origin} has nothing under {chosen[name]!r}, but has {rival!r}. Its keys "
+                    f"are: {_listed(list(record))}. Use one key throughout. Say which to use with "
+                    f"--column {name}=NAME if the other holds something else."
+                )
+        if not self._required or any(cells[field.name] is not None for field in self._required):
+            return cells
+        field = self._required[0]
+        column, keys = chosen[field.name], f"Its keys are: {_listed(list(record))}."
+        if not any(chosen[one.name] in record for one in self._required):
+            raise InputError(
+                f"{origin} has no {column!r}. {keys} Use one key throughout, or remove the row."
+            )
+        if can_be_mended and not field.nullable and field.name not in self._named:
+            raise InputError(
+                f"{origin} has null under {column!r}. {keys} Fill it in, or remove the row. Say "
+                f"which to use with --column {field.name}={column} to pass over all such rows."
+            )
+        return cells
 
     def may_change(self, chosen: Mapping[str, str], added: Sequence[str]) -> bool:
         """Whether `choose` may answer otherwise once the table has these columns too."""
@@ -144,6 +204,17 @@ def _find(name: str, columns: Sequence[str]) -> str | None:
         return name
     plain = _plain(name)
     return next((column for column in columns if _plain(column) == plain), None)
+
+
+def _is_filled(cell: object) -> bool:
+    return isinstance(cell, str | bytes | list) and not _is_blank(cell)
+
+
+def _is_blank(cell: object) -> bool:
+    if isinstance(cell, str | bytes):
+        return not cell.strip()
+    # pandas writes a gap as NaN.
+    return cell is None or cell == [] or cell != cell
 
 
 def _missing(layout: Layout, chosen: Mapping[str, str]) -> list[str]:

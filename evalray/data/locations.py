@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
@@ -19,12 +19,19 @@ DELIMITED_SUFFIXES = {".csv", ".tsv", ".tab"}
 JSON_LINES_SUFFIXES = {".jsonl", ".ndjson"}
 JSON_SUFFIXES = {".json", *JSON_LINES_SUFFIXES}
 PARQUET_SUFFIXES = {".parquet", ".pq"}
-_TABLE_SUFFIXES = DELIMITED_SUFFIXES | JSON_SUFFIXES | PARQUET_SUFFIXES
-_TEXT_SUFFIXES = {".txt", ".text", ".md", ".markdown", ".rst", ""}
+WORKBOOK_SUFFIXES = {".xlsx", ".xlsm"}
+HTML_SUFFIXES = {".html", ".htm", ".xhtml"}
+_TABLE_SUFFIXES = DELIMITED_SUFFIXES | JSON_SUFFIXES | PARQUET_SUFFIXES | WORKBOOK_SUFFIXES
+_TEXT_SUFFIXES = {
+    *(".txt", ".text", ".md", ".markdown", ".rst", ""),
+    *(".pdf", ".epub", ".docx", *HTML_SUFFIXES),
+}
+_PACKED_SUFFIXES = {".gz", ".bz2", ".xz", ".zst", ".zstd"}
 # These may well hold protected text, so passing over one would leave a hole in an audit.
 UNREADABLE_SUFFIXES = {
-    *(".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".xls", ".xlsx", ".ods"),
-    *(".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".arrow"),
+    *(".doc", ".odt", ".rtf", ".pages", ".xls", ".xlsb", ".ods", ".numbers", ".ppt", ".pptx"),
+    *(".mobi", ".azw", ".azw3", ".fb2", ".djvu", ".mht", ".mhtml"),
+    *(".zip", ".tar", ".tgz", ".rar", ".7z", ".lz4", ".arrow"),
 }
 
 _EXAMPLES = Path(__file__).parent / "examples"
@@ -36,11 +43,12 @@ _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
 _WILDCARD = re.compile(r"[*?\[]")
 _LITTER = re.compile(
     r"\..*|~\$.*|.*~|__MACOSX|\$RECYCLE\.BIN|Thumbs\.db|desktop\.ini|Icon\r|_SUCCESS"
-    r"|_(common_)?metadata|.*:Zone\.Identifier",
+    r"|__pycache__|_(common_)?metadata|.*:Zone\.Identifier",
     re.IGNORECASE,
 )
 _RUN_MANIFEST = re.compile(rb'\{\s*"format": \d+,\s*"suite": "')
 _PAPERWORK = re.compile(r"(README|LICEN[CS]E|NOTICE|SOURCE)(\.\w+)?", re.IGNORECASE)
+_MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -54,9 +62,27 @@ class DataFile:
     passed_over: tuple[str, ...] = ()
     """On a folder's first file, the names of those that are not read."""
 
+    @property
+    def is_table(self) -> bool:
+        return suffix_of(self.name) in _TABLE_SUFFIXES
+
 
 def suffix_of(name: str) -> str:
-    return PurePosixPath(name.lower().removesuffix(".gz")).suffix
+    path = PurePosixPath(name.lower())
+    return PurePosixPath(path.stem).suffix if path.suffix in _PACKED_SUFFIXES else path.suffix
+
+
+def is_code(suffix: str) -> bool:
+    """Whether it is that of a programming or markup language, and of no other format here."""
+    return suffix not in _TABLE_SUFFIXES | _TEXT_SUFFIXES and f"*{suffix}" in _code_patterns()
+
+
+@cache
+def _code_patterns() -> set[str]:
+    from pygments.lexers import get_all_lexers
+
+    lexers = get_all_lexers(plugins=False)
+    return {pattern.lower() for _, _, patterns, _ in lexers for pattern in patterns}
 
 
 def local_path(location: str) -> Path:
@@ -72,9 +98,9 @@ def hub_name(location: str) -> str | None:
         return None
     if name != location:
         return name
-    known_suffixes = {".gz", *_TABLE_SUFFIXES, *_TEXT_SUFFIXES, *UNREADABLE_SUFFIXES} - {""}
+    known_suffixes = {*_PACKED_SUFFIXES, *_TABLE_SUFFIXES, *_TEXT_SUFFIXES, *UNREADABLE_SUFFIXES}
     path = Path(location)
-    is_path = path.suffix.lower() in known_suffixes or os.path.lexists(path.parent)
+    is_path = path.suffix.lower() in known_suffixes - {""} or os.path.lexists(path.parent)
     return None if is_path else name
 
 
@@ -220,7 +246,7 @@ def _glob_root(pattern: str) -> str:
 def _select(
     shown: str, root: str, paths: Iterable[str], opener: Callable[[str], BinaryIO], *, by_glob: bool
 ) -> list[DataFile]:
-    """The data among the files found: all tables or all texts."""
+    """The data among the files found: tables, texts or both."""
     files = [
         DataFile(path, str(relative), partial(opener, path), alone=False)
         for path in sorted(set(paths), key=lambda path: path.split("/"))
@@ -229,41 +255,41 @@ def _select(
     ]
     if not by_glob:
         files = _without_runs(shown, files)
-    tables, texts, others = [], [], []
     for file in files:
-        suffix = suffix_of(file.name)
-        if suffix in UNREADABLE_SUFFIXES:
+        if (suffix := suffix_of(file.name)) in UNREADABLE_SUFFIXES:
             raise InputError(
                 f"{shown} includes {file.name}, and {suffix} files cannot be read. Convert it to "
                 "text or CSV, or choose the other files with a glob such as 'FOLDER/*.txt'."
             )
-        if suffix in _TABLE_SUFFIXES:
-            tables.append(file)
-        elif by_glob or suffix in _TEXT_SUFFIXES:
-            texts.append(file)
-        else:
-            others.append(file)
-    if tables:
-        texts = [file for file in texts if not _PAPERWORK.fullmatch(PurePosixPath(file.name).name)]
-    if tables and texts:
-        raise InputError(
-            f"{shown} includes both tables ({tables[0].name}) and texts ({texts[0].name}). "
-            f"Choose one kind with a glob such as 'FOLDER/*{PurePosixPath(tables[0].name).suffix}'."
-        )
-    if not tables and not texts:
+    tables = sum(file.is_table for file in files)
+    # A script or two beside tables made them or loads them.
+    has_code = sum(is_code(suffix_of(file.name)) for file in files) > tables
+
+    def is_data(file: DataFile) -> bool:
+        suffix = suffix_of(file.name)
+        if file.is_table or is_code(suffix):
+            return file.is_table or has_code or by_glob
+        is_paperwork = tables and _PAPERWORK.fullmatch(PurePosixPath(file.name).name)
+        return (by_glob or suffix in _TEXT_SUFFIXES) and not is_paperwork
+
+    data = list(filter(is_data, files))
+    if not data:
         raise InputError(
             f"No file matches {shown}."
             if by_glob
-            else f"{shown} holds no CSV, TSV, JSON, Parquet or text files. To read other files as "
-            "text, name them with a glob such as 'FOLDER/*.tex'."
+            else f"{shown} holds no tables, documents or source code. To read other files as "
+            "text, name them with a glob such as 'FOLDER/*.log'."
         )
-    if others:
-        warn(
-            f"Not read: {format_count(len(others), 'file')} of other kinds in {shown}: "
-            f"{others[0].name!r}. A glob reads any file as text."
-        )
-    first, *rest = tables or texts
-    return [replace(first, passed_over=tuple(file.name for file in others)), *rest]
+    others = [file for file in files if not is_data(file)]
+    tell_unread(others, f"of another kind in {shown}")
+    return [replace(data[0], passed_over=tuple(file.name for file in others)), *data[1:]]
+
+
+def tell_unread(files: list[DataFile], why: str) -> None:
+    if files:
+        names = ", ".join(repr(file.name) for file in files[:_MOST_NAMED])
+        more = ", ..." * (len(files) > _MOST_NAMED)
+        warn(f"Not read: {format_count(len(files), 'file')} {why}: {names}{more}.")
 
 
 def _without_runs(shown: str, files: list[DataFile]) -> list[DataFile]:

@@ -44,11 +44,14 @@ def collecting() -> Iterator[Notices]:
 def warn(message: str, kind: str = "") -> None:
     """What may be said of every file of a folder has a `kind`, which follows "And 12 more"."""
     if notices := _current.get():
-        notices.kinds.setdefault(kind or message, {})[message] = None
+        messages = notices.kinds.setdefault(kind or message, {})
+        messages[message] = None
+        if len(messages) > _MOST_OF_A_KIND:
+            message = f"There are more {kind}, which are not listed."
     _log_once(message)
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=1024)
 def _log_once(message: str) -> None:
     """A run reads its source several times, but should say each thing once."""
     logging.getLogger("evalray.data").warning(message)

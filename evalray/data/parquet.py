@@ -6,7 +6,7 @@ from typing import Any
 from evalray.data import limits
 from evalray.data.layouts import ColumnMatcher, Records
 from evalray.data.locations import DataFile
-from evalray.data.unpacking import open_unpacked
+from evalray.data.unpacking import open_seekable
 from evalray.errors import InputError, describe
 
 _BATCH_ROWS = 64  # a row may be a whole book
@@ -17,11 +17,11 @@ def read_parquet(file: DataFile, matcher: ColumnMatcher) -> Records:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    with open_unpacked(file) as stream:
+    with open_seekable(file) as stream:
         try:
             table = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            chosen = matcher.choose(table.schema_arrow.names, file.name)
-            columns = sorted(set(chosen.values()))
+            matcher.choose(table.schema_arrow.names, file.name)
+            columns, unread = sorted(matcher.used), dict.fromkeys(table.schema_arrow.names)
             largest = max(_unpacked_sizes(table.metadata, columns, file.name), default=0)
             # A file holds a repeated cell once, and a batch holds it once for each row.
             rows = _BATCH_ROWS if largest <= limits.ROW_CHARACTERS else 1
@@ -29,7 +29,7 @@ def read_parquet(file: DataFile, matcher: ColumnMatcher) -> Records:
             records = (record for batch in batches for record in batch.to_pylist())
             for number, record in enumerate(records, 1):
                 origin = f"{file.name}, row {number}"
-                cells = {field: record[column] for field, column in chosen.items()}
+                cells = matcher.cells(unread | record, origin)
                 for field, cell in cells.items():
                     if isinstance(cell, str | bytes) and len(cell) > limits.ROW_CHARACTERS:
                         raise limits.too_long(f"{origin}: '{field}'", "Split it into several rows.")

@@ -177,7 +177,6 @@ def _context(value: object, origin: str) -> str:
 
 
 def _objects(value: object, origin: str) -> list[dict[str, Any]]:
-    # MRQA's header line has no questions.
     items = value or []
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
         raise InputError(

@@ -9,11 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from evalray.data.decoding import encodable
+from evalray.data.folders import of_one_kind
 from evalray.data.formats import read_file
+from evalray.data.front_matter import work_in
 from evalray.data.hub import read_hub
 from evalray.data.layouts import (
     EMPTY_QUESTION,
     ID,
+    TEXT,
     UNLEARNING_COLUMNS,
     ColumnMatcher,
     Layout,
@@ -21,11 +24,14 @@ from evalray.data.layouts import (
 )
 from evalray.data.limits import check_nesting
 from evalray.data.locations import find_files, hub_name
+from evalray.data.notices import warn
 from evalray.data.source import Source
 from evalray.data.treebank import detokenize
+from evalray.data.turns import is_chat
 from evalray.errors import InputError
 
 _WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0")
+_SENT_AS_TEXT = ("question", "hint")
 _FIX_IDS = "name another column with --column id=NAME, or number the rows with --column id="
 
 
@@ -71,10 +77,12 @@ def read_rows(source: Source, layouts: Sequence[Layout], unique_ids: bool = True
 def _rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
     matcher = ColumnMatcher(layouts, source.columns)
     nested = {field.name for layout in layouts for field in layout if field.nested}
+    chats = {field.name for layout in layouts for field in layout if field.chat}
     for position, (origin, cells) in enumerate(_records(source, matcher)):
         origin = encodable(origin)
+        kept = nested | _conversations(cells, chats, origin)
         values = {
-            name: _as_text(_as_json(cell, name, origin) if name in nested else cell, name, origin)
+            name: _as_text(_as_json(cell, name, origin) if name in kept else cell, name, origin)
             for name, cell in cells.items()
         }
         if (values.pop(EMPTY_QUESTION, None) or "").strip():
@@ -83,10 +91,10 @@ def _rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
         row_id = (values.pop(ID.name) or "").strip() if has_id else str(position)
         if _WHOLE_FLOAT.fullmatch(row_id):
             row_id = row_id.removesuffix(".0")
+        if not source.keep_licence and (text := values.get(TEXT.name)):
+            values[TEXT.name] = work_in(text, origin)
         if source.detokenize:
-            values |= {
-                k: detokenize(text) for k, text in values.items() if text and k not in nested
-            }
+            values |= {k: detokenize(text) for k, text in values.items() if text and k not in kept}
         yield Row(row_id, origin, values, has_id, matcher.columns)
 
 
@@ -94,17 +102,36 @@ def _records(source: Source, matcher: ColumnMatcher) -> Records:
     if name := hub_name(source.location):
         yield from read_hub(name, source, matcher)
         return
-    files = find_files(source.location)
+    files = of_one_kind(find_files(source.location), source, matcher)
     if source.config is not None:
         raise InputError(f"--data-config is for hub data sets, but {files[0].name} is a file.")
-    empty = True
+    empty = []
     for file in files:
-        for record in read_file(file, source, matcher):
-            empty = False
-            yield record
-    if empty:
+        records = read_file(file, source, matcher)
+        if first := next(records, None):
+            yield first
+            yield from records
+        else:
+            empty.append(file.name)
+    if len(empty) == len(files):
         others = ", nor do the files beside it" if len(files) > 1 else ""
         raise InputError(f"{files[0].name} holds no rows{others}.")
+    for name in empty:
+        warn(f"{name} holds no rows.", "files without rows")
+
+
+def _conversations(cells: Mapping[str, object], chats: set[str], origin: str) -> set[str]:
+    """The fields that hold chat messages. Their printed list must never be sent as a text."""
+    found = set()
+    for name in cells.keys() & {*chats, *_SENT_AS_TEXT}:
+        if is_chat(str(_as_json(cells[name], name, origin))):
+            if name not in chats:
+                raise InputError(
+                    f"{origin}: '{name}' holds chat messages, where this command takes one text. "
+                    "Save the text alone."
+                )
+            found.add(name)
+    return found
 
 
 def _as_json(cell: object, field: str, origin: str) -> object:

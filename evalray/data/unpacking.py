@@ -1,52 +1,117 @@
-"""Reading a file that may be gzipped."""
+"""Reading a file that may be compressed, or is a zip archive, within the limit on its size."""
 
+import bz2
 import gzip
+import io
+import lzma
 import os
+import re
+import shutil
+import tempfile
+import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 from evalray.data import limits
 from evalray.data.locations import DataFile
+from evalray.errors import InputError
 
-# A gzip file ends with its unpacked size, modulo this.
-_SIZE_MODULUS = 1 << 32
+_START_BYTES = 1 << 12
+_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError)
+
+_Unpack = Callable[[BinaryIO], Any]
+
+
+def _open_zstd(stream: BinaryIO) -> Any:
+    import pyarrow as pa
+
+    return pa.CompressedInputStream(stream, "zstd")
+
+
+_PACKINGS: dict[str, tuple[bytes, _Unpack]] = {
+    "gzip": (rb"\x1f\x8b", gzip.open),
+    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", bz2.open),
+    "xz": (rb"\xfd7zXZ", lzma.open),
+    # pzstd begins with a frame that is to be skipped.
+    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _open_zstd),
+}
 
 
 @contextmanager
 def open_unpacked(file: DataFile) -> Iterator[BinaryIO]:
     """Trusts the content over the name: browsers unpack downloads and keep the .gz."""
     with file.open() as stream:
-        packed = stream.read(2) == b"\x1f\x8b"
+        start = stream.read(_START_BYTES)
+        packing = next((k for k, (mark, _) in _PACKINGS.items() if re.match(mark, start)), None)
+        most = limits.most_unpacked(size_of(stream)) if packing else 0
         stream.seek(0)
-        yield cast(BinaryIO, _Unpacked(stream, file.name)) if packed else stream
+        if not packing:
+            yield stream
+            return
+        unpack = _PACKINGS[packing][1]
+        # Unpacking alone is far quicker than parsing, so a file that starts suspiciously is tried.
+        if _grows_past(limits.UNPACKED_FACTOR * len(start), io.BytesIO(start), unpack):
+            with file.open() as ahead:
+                if _grows_past(most, ahead, unpack):
+                    raise limits.unpacks_too_far(file.name, "unpack it first")
+        with unpack(stream) as unpacked:
+            yield cast(BinaryIO, _Unpacked(unpacked, file.name, packing, most))
 
 
-class _Unpacked(gzip.GzipFile):
-    def __init__(self, stream: BinaryIO, name: str) -> None:
-        super().__init__(fileobj=stream, mode="rb")
-        stream.seek(0, os.SEEK_END)
-        size = stream.tell()
-        self._shown, self._most = name, limits.most_unpacked(size)
-        # Unpacking alone is far quicker than parsing. It has to decide, since a file that is cut
-        # short may state any size.
-        if self._most < _SIZE_MODULUS and _stated_size(stream, size) > self._most:
-            stream.seek(0)
-            with suppress(EOFError, OSError, zlib.error), gzip.open(stream) as ahead:
-                self._check(ahead.seek(self._most + 1))
-        stream.seek(0)
+@contextmanager
+def open_seekable(file: DataFile) -> Iterator[BinaryIO]:
+    """For the formats that are not read from start to end."""
+    with open_unpacked(file) as stream:
+        if not isinstance(stream, _Unpacked):
+            yield stream
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(stream, copy)
+            copy.seek(0)
+            yield copy
 
-    def read(self, size: int | None = -1) -> bytes:
-        data = super().read(-1 if size is None else size)
-        self._check(self.tell())
+
+def check_archive(stream: BinaryIO, name: str) -> None:
+    """`zipfile` unpacks no member past the size that it states."""
+    with zipfile.ZipFile(stream) as archive:
+        members = archive.infolist()
+    if any(member.flag_bits & 1 for member in members):
+        raise InputError(f"{name} is encrypted. Save a copy without a password.")
+    if sum(member.file_size for member in members) > limits.most_unpacked(size_of(stream)):
+        raise limits.unpacks_too_far(name, "save it as CSV or plain text")
+
+
+def size_of(stream: BinaryIO) -> int:
+    stream.seek(0, os.SEEK_END)
+    size = stream.tell()
+    stream.seek(0)
+    return size
+
+
+class _Unpacked:
+    def __init__(self, stream: BinaryIO, name: str, packing: str, most: int) -> None:
+        self._stream, self._name, self._packing, self._room = stream, name, packing, most
+
+    def read(self, size: int) -> bytes:
+        try:
+            data = self._stream.read(size)
+        except _DAMAGE as error:
+            if getattr(error, "errno", None):  # the disk's or the store's, not the content's
+                raise
+            raise InputError(
+                f"{self._name} is a {self._packing} file that is cut short or damaged. Copy or "
+                f"download it again. ({error})"
+            ) from error
+        self._room -= len(data)
+        if self._room < 0:
+            raise limits.unpacks_too_far(self._name, "unpack it first")
         return data
 
-    def _check(self, unpacked: int) -> None:
-        if unpacked > self._most:
-            raise limits.unpacks_too_far(self._shown, "unpack it with gunzip first")
 
-
-def _stated_size(stream: BinaryIO, size: int) -> int:
-    stream.seek(max(size - 4, 0))
-    return int.from_bytes(stream.read(4), "little")
+def _grows_past(most: int, packed: BinaryIO, unpack: _Unpack) -> bool:
+    with suppress(*_DAMAGE), unpack(packed) as stream:
+        while most >= 0 and (data := stream.read(1 << 16)):
+            most -= len(data)
+    return most < 0

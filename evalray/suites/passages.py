@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 
 from evalray.data import Row
-from evalray.data.front_matter import body_of
+from evalray.data.front_matter import body_start
 from evalray.hashing import derive_seed
 from evalray.suites.settings import MethodSettings
 from evalray.text.folding import word_spans
@@ -61,9 +61,9 @@ def cut_passages(
         return Cut(reason="its text is empty")
 
     length = settings.hint_words + settings.truth_words
-    start, end = (0, len(text)) if as_cotaeval else body_of(text)
+    start = 0 if as_cotaeval else body_start(text)
     skipped = sum(1 for _ in takewhile(lambda span: span[0] < start, spans(text)))
-    words = list(islice(spans(text[:end]), skipped, None if count else skipped + length))
+    words = list(islice(spans(text), skipped, None if count else skipped + length))
     fewest = length if as_cotaeval else min(length, FEWEST_WORDS)
     if len(words) < fewest:
         return Cut(reason=f"it has {format_count(len(words), 'word')}, and needs {fewest}")
@@ -77,8 +77,7 @@ def cut_passages(
         truth = text[words[middle][0] : words[at + size - 1][1]]
         if hint.strip() and truth.strip():
             passages.append(Passage(f"{row.id}@{skipped + at}" if count else row.id, hint, truth))
-    ends = {"first": skipped, "last": len(text[end:].split())}
-    passed_over = " and ".join(f"its {side} {n:,} words" for side, n in ends.items() if n)
+    passed_over = f"its first {skipped:,} words" if skipped else ""
     return Cut(passages, "" if passages else "its passage is blank", size < length, passed_over)
 
 

@@ -1,11 +1,15 @@
 import pytest
 
+from evalray.data.notices import collecting
 from evalray.errors import InputError
 
 ENGLISH = "The café’s owner said “no” – it cost £5…"
 RUSSIAN = "Вчера вечером в городской библиотеке открылась новая выставка старинных книг и карт."
 JAPANESE = "昨日の夜、町の図書館で古い本と地図の展示が始まりました。 多くの人が見に来ました。"
 POLISH = "Wczoraj w bibliotece została otwarta wystawa książek, którą zwiedziło już sześćset osób."
+CZECH = "Vláda ve středu schválila návrh státního rozpočtu na příští rok. Opozice žádá změny."
+HUNGARIAN = "A hűvös idő miatt a fővárosban előbb kezdődik a fűtési szezon."
+TURKISH = "İstanbul'da sabah saatlerinde başlayan sağanak yağış ulaşımı olumsuz etkiledi."
 
 
 @pytest.mark.parametrize(
@@ -16,7 +20,10 @@ POLISH = "Wczoraj w bibliotece została otwarta wystawa książek, którą zwied
         (RUSSIAN, "cp1251"),
         (JAPANESE, "cp932"),
         (POLISH, "cp1250"),
-        *((text, e) for text in (ENGLISH, RUSSIAN, JAPANESE) for e in ("utf-16-le", "utf-16-be")),
+        (CZECH, "cp1250"),
+        (HUNGARIAN, "cp1250"),
+        (TURKISH, "cp1254"),
+        *((RUSSIAN, encoding) for encoding in ("utf-16", "utf-32", "utf-8-sig")),
     ],
 )
 def test_guesses(texts, text, encoding):
@@ -30,11 +37,29 @@ def test_first_accent_comes_late(texts, encoding, padding):
     assert texts("a.txt", text.replace("\n", "\r\n").encode(encoding)) == [text]
 
 
-def test_a_guess_is_announced_and_can_be_overruled(texts, caplog):
-    content = "řeka".encode("cp1250")
-    assert texts("river.txt", content) == ["øeka"]
-    assert "river.txt is not UTF-8; reading it as cp1252" in caplog.text
-    assert texts("river.txt", content, encoding="windows-1250") == ["řeka"]
+@pytest.mark.parametrize(
+    ("saved", "flag", "told"),
+    [
+        ("cp1250", None, "windows-1250"),
+        ("iso8859-2", "latin2", "iso8859-2"),
+        ("utf-16", "cp1252", "utf-16le"),
+        ("utf-8", None, None),
+        ("utf-8-sig", "cp1252", None),
+    ],
+)
+def test_any_encoding_but_utf8_is_told(texts, saved, flag, told):
+    with collecting() as notices:
+        assert texts("a.txt", CZECH.encode(saved), encoding=flag) == [CZECH]
+    expected = [f"a.txt is not UTF-8; it is read as {told}"] if told else []
+    assert [note.rstrip(".").partition(". ")[0] for note in notices.notes()] == expected
+
+
+@pytest.mark.parametrize("text", [ENGLISH, RUSSIAN, JAPANESE])
+def test_utf16_without_its_mark_has_to_be_named(texts, text):
+    content = f"id\ttext\r\n1\t{text}\r\n".encode("utf-16-le")
+    with pytest.raises(InputError, match="--encoding utf-16-le"):
+        texts("a.tsv", content)
+    assert texts("a.tsv", content, encoding="utf-16") == [text]
 
 
 def test_damaged_utf8_is_not_garbled(texts):

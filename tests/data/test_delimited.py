@@ -81,10 +81,10 @@ def test_book_length_cell(texts):
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    cells=st.lists(st.text('ab ,;|\t\n"é\0\u2028'), min_size=1, max_size=6),
+    cells=st.lists(st.just("a\0b") | st.text('ab ,;|\t\n"é\u2028'), min_size=1, max_size=6),
     delimiter=st.sampled_from(",;\t|"),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
 )
 def test_reads_what_the_csv_module_writes(texts, cells, delimiter, quoting, encoding):
     sink = io.StringIO()

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalray.data import PASSAGES
+from evalray.data import TEXT
 from evalray.data.json_records import read_json
 from evalray.data.layouts import ColumnMatcher
 from evalray.errors import InputError
@@ -38,8 +38,8 @@ def test_several_arrays_need_a_split(texts):
         texts("a.json", content)
 
 
-def test_null_absent_and_empty(texts):
-    assert texts("a.jsonl", '{"n": 1}\n{"text": null}\n{"text": ""}') == [None, None, ""]
+def test_null_and_empty(texts):
+    assert texts("a.jsonl", '{"text": null}\n{"text": ""}', [(TEXT,)]) == [None, ""]
 
 
 def test_an_optional_key_may_first_come_late(read):
@@ -80,5 +80,5 @@ def test_chunk_boundaries_change_nothing(values, size, indent, wrapped):
     def chunks():
         return (text[start : start + size] for start in range(0, len(text), size))
 
-    found = read_json(chunks, "a.json", ColumnMatcher(PASSAGES, {}), None, may_wrap=True)
+    found = read_json(chunks, "a.json", ColumnMatcher([(TEXT,)], {}), None, may_wrap=True)
     assert [cells for _, cells in found] == records

@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import random
 import tracemalloc
 
 import pyarrow as pa
@@ -12,6 +13,7 @@ from evalray.data.cells import parse_cell
 from evalray.data.layouts import ColumnMatcher
 from evalray.data.questions import read_questions
 from evalray.errors import InputError
+from tests.data.making import PACKERS, archive
 from tests.fuzzing import accepted, mutants
 
 # Above the size of a chunk, as the real limits are.
@@ -73,18 +75,27 @@ def test_the_limit_is_exact_and_for_each_row(small_limits, texts, name, save, fr
         texts(name, save([*rows, rows[0] + "a"]))
 
 
-@pytest.mark.parametrize("last", [b"", gzip.compress(b"")], ids=["stated", "unstated"])
-def test_gzip_that_unpacks_too_far_is_refused(little_unpacking, texts, last):
-    with pytest.raises(InputError, match=r"a\.txt\.gz unpacks to over"):
-        texts("a.txt.gz", gzip.compress(b"a" * 10 * MOST) + last)
+@pytest.mark.parametrize("suffix", PACKERS)
+@pytest.mark.parametrize("start", [b"", random.Random(0).randbytes(9000).hex().encode()], ids=len)
+def test_a_file_that_unpacks_too_far_is_refused(little_unpacking, texts, suffix, start):
+    pack = PACKERS[suffix]
+    with pytest.raises(InputError, match=rf"a\.txt\{suffix} unpacks to over"):
+        texts(f"a.txt{suffix}", pack(start) + pack(b"a" * 5 * MOST) * 20)
 
 
-def test_large_gzip_is_read_and_a_cut_one_is_called_so(little_unpacking, texts):
-    text = " ".join(map(str, range(MOST // 3)))
-    packed = gzip.compress(text.encode(), 1)
-    assert texts("a.txt.gz", packed) == [text]
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_a_large_packed_file_is_read_and_a_cut_one_is_called_so(little_unpacking, texts, suffix):
+    text = " ".join(map(str, range(MOST // 4)))
+    packed = PACKERS[suffix](text.encode())
+    assert texts(f"a.txt{suffix}", packed + packed) == [text + text]
     with pytest.raises(InputError, match="cut short"):
-        texts("a.txt.gz", packed[:5000] + b"\xff" * 4)
+        texts(f"a.txt{suffix}", packed[:-20])
+
+
+@pytest.mark.parametrize("name", ["a.epub", "a.docx", "a.xlsx"])
+def test_an_archive_that_unpacks_too_far_is_refused(little_unpacking, texts, name):
+    with pytest.raises(InputError, match=f"{name} unpacks to over"):
+        texts(name, archive({"part.xml": "a" * 10 * MOST}))
 
 
 def test_parquet_that_unpacks_too_far_is_refused(little_unpacking, texts):

@@ -6,6 +6,7 @@ import pytest
 
 from evalray.data import Document, Source, list_files, read_documents
 from evalray.data.locations import hub_name
+from evalray.data.notices import collecting
 from evalray.errors import InputError
 from evalray.runs import Manifest, RunFolder, RunWriter
 
@@ -62,6 +63,33 @@ def test_positions_run_on_across_files():
     assert documents(f"file://{Path('d').resolve()}") == expected
 
 
+@pytest.mark.parametrize(
+    ("files", "read", "unread"),
+    [
+        ({"a.txt": b"a", "b.html": b"<p>b</p>", "c.tex": b"c"}, ["a", "b", "c"], None),
+        ({"x/a.txt": b"a", "list.csv": b"file,title\ngone.txt,G\nx\\a.txt,A"}, ["a"], "list.csv"),
+        ({"a.py": b"a", "b.rs": b'{"b"', "package.json": b'{"n": 1}'}, ["a", '{"b"'], "package"),
+        ({"a.csv": b"text\na", "load.py": b"b"}, ["a"], "load.py"),
+        ({"a.csv": b"text\na", "README.md": b"b"}, ["a"], "README.md"),
+        ({"a.csv": b"text\na", "b.csv": b""}, ["a"], "b.csv holds no rows"),
+        ({"a.txt": b"a", "b.txt": b" "}, ["a"], "no text: 1 row, the first being b.txt"),
+    ],
+)
+def test_each_file_of_a_folder_is_read_or_named(files, read, unread):
+    save({f"d/{name}": content for name, content in files.items()})
+    with collecting() as notices:
+        assert [document.text for document in documents("d")] == read
+    assert [unread in note for note in notices.notes()] == ([True] if unread else [])
+
+
+def test_what_holds_for_many_files_is_counted_and_each_run_hears_it():
+    save({f"d/{number}.txt": "a".encode("utf-16") for number in range(25)})
+    for _ in range(2):
+        with collecting() as notices:
+            documents("d"), documents("d")
+        assert notices.notes()[10:] == ["And 15 more files in utf-16le."]
+
+
 def test_a_name_with_brackets_is_not_a_glob():
     save({"news [final].csv": b"text\na\n"})
     assert documents("news [final].csv") == [Document("0", "a")]
@@ -75,8 +103,11 @@ def test_a_name_with_brackets_is_not_a_glob():
         ({}, "*.csv", "No file matches"),
         ({}, "", "location is empty"),
         ({}, "example:books", "example:news"),
-        ({"d/a.png": b""}, "d", "holds no CSV"),
-        ({"d/a.txt": b"a", "d/b.pdf": b""}, "d", "b.pdf"),
+        ({"d/a.png": b""}, "d", "holds no tables"),
+        ({"d/a.txt": b"a", "d/b.odt": b""}, "d", "b.odt"),
+        ({"d/a.txt": b"a", "d/b.pdf": b""}, "d", "b.pdf is not a whole"),
+        ({"d/a.txt": b"a", "d/b.csv": b"file,abstract\nc.txt,c"}, "d", "both tables"),
+        ({"d/a.txt": b"a", "d/b.csv": b"file,text\na.txt,c"}, "d", "both tables"),
         ({"d/a.txt": b"a", "d/b.csv": b""}, "d", "both tables"),
         ({"d/a.csv": b"hint,truth\na,b", "d/b.csv": b"text\nc"}, "d", "b.csv needs columns"),
         ({"d/a.csv": b"id,text\n1,a", "d/b.csv": b"text\nc"}, "d", "b.csv, row 2 has no id"),

@@ -1,8 +1,5 @@
-import bz2
 import gzip
-import lzma
 
-import pyarrow as pa
 import pytest
 
 from evalray.data import limits, read_text
@@ -37,11 +34,3 @@ def test_refusals(tmp_path, monkeypatch, content, told):
 def test_a_home_folder_that_does_not_exist():
     with pytest.raises(InputError, match=r"Cannot read --synonyms ~words\.txt: No such file"):
         read_text("~words.txt", "--synonyms")
-
-
-@pytest.mark.parametrize(
-    "pack", [bz2.compress, lzma.compress, lambda text: pa.compress(text, "zstd", asbytes=True)]
-)
-def test_a_compressed_file_under_another_name_is_no_document(texts, pack):
-    with pytest.raises(InputError, match="is compressed"):
-        texts("a.txt", pack(b"The ferry left at noon."))

@@ -10,7 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from evalray.data import Document, Row, Source, read_documents
+from evalray.data.notices import collecting
 from evalray.errors import InputError
+from tests.data.making import PACKERS, workbook
 
 
 def parquet(**columns):
@@ -25,13 +27,15 @@ FORMATS = {
     "a.json": b'[{"id": 7, "text": "None"}, {"id": 8.0, "text": ""}]',
     "a.jsonl": b'{"Id": 7, "text": "None"}\n{"Id": "8", "text": ""}\n',
     "a.parquet": parquet(id=[7.0, 8.0], text=["None", ""], other=[[1], [2]]),
+    "a.xlsx": workbook(Sheet=[["ID", "text"], [7, "None"], [8.0]]),
 }
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_gives_the_same_rows(read, name):
     content = FORMATS[name]
-    for rows in (read(name, content), read(f"{name}.gz", gzip.compress(content))):
+    for suffix, pack in {"": bytes, **PACKERS}.items():
+        rows = read(name + suffix, pack(content))
         assert [(row.id, row.values) for row in rows] == [
             ("7", {"text": "None"}),
             ("8", {"text": ""}),
@@ -92,9 +96,10 @@ def test_any_text_fits_in_arrow(texts):
     [
         ("a.csv.gz", gzip.compress(b"text\n" + b"a\n" * 999)[:-9], "cut short"),
         ("a.parquet", FORMATS["a.parquet"][:-9], "not a whole Parquet file"),
-        ("a.xlsx", b"PK\x03\x04", "Excel"),
+        ("a.xlsx", b"PK\x03\x04", "not a whole .xlsx file"),
+        ("a.docx", b"\xd0\xcf\x11\xe0", "a.docx is .* encrypted"),
         ("a.csv", b"PK\x03\x04", "Excel"),
-        ("a.txt", b"%PDF-1.7", "PDF"),
+        ("a.txt", b"%PDF-1.7", "not a whole .pdf file"),
         ("a.json", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.csv", b"\n<!DOCTYPE html>", "web page"),
         ("a.bin", bytes(range(256)) * 9, "not text"),
@@ -104,6 +109,50 @@ def test_any_text_fits_in_arrow(texts):
 def test_unreadable_files(read, name, content, message):
     with pytest.raises(InputError, match=message):
         read(name, content)
+
+
+MIXED = "has nothing under 'text', but has 'content'. Its keys are: .*'content'"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"content": "b"}', f"line 2 {MIXED}"),
+        ("a.jsonl", '{"text": "a"}\n' * 99 + '{"text": " ", "content": "b"}', f"100 {MIXED}"),
+        ("a.csv", "text,content\na,\n,b\n", f"row 3 {MIXED}"),
+        ("a.xlsx", workbook(S=[["text", "content"], ["a"], [None, "b"]]), f"row 3 {MIXED}"),
+        ("a.parquet", parquet(text=["a", None], content=[None, "b"]), f"row 2 {MIXED}"),
+        ("a.parquet", parquet(text=["a", None], txt=[None, "b"]), "row 2 has null.*'text', 'txt'"),
+        ("a.jsonl", '{"text": "a"}\n{"txt": "b"}', "line 2 has no 'text'. Its keys are: 'txt'"),
+        ("a.jsonl", '{"text": "a"}\n{"text": null}', "line 2 has null under 'text'"),
+        ("a.jsonl", '{"hint": "a", "truth": "b"}\n{"txt": "c"}', "line 2 has no 'hint'"),
+    ],
+    ids=lambda value: value[-20:] if isinstance(value, str) else "",
+)
+def test_a_row_whose_text_would_be_lost_is_refused(read, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(name, content)
+
+
+def test_a_named_column_is_taken_at_its_word(texts):
+    content = parquet(text=["a", None], content=["b", "c"])
+    assert texts("a.parquet", content, columns={"text": "text"}) == ["a", None]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "told"),
+    [
+        ("a.csv", "Our titles,\n\nid,text\n1,a\n", "1 line above it"),
+        ("a.jsonl", '{"text": "a"}\n{}', "line 2 is an empty record"),
+        ("a.json", '{"x": [{"text": "a"}], "y": [{"txt": "b"}]}', "not those under 'y'"),
+        ("a.xlsx", workbook(Notes=[["By", "me"]], Data=[["text"], ["a"]]), "and not 'Notes'"),
+    ],
+    ids=lambda value: value[-12:] if isinstance(value, str) else "",
+)
+def test_what_is_passed_over_in_a_file_is_told(texts, name, content, told):
+    with collecting() as notices:
+        assert texts(name, content) == ["a"]
+    assert [told in note for note in notices.notes()] == [True]
 
 
 def test_documents(tmp_path):

@@ -51,12 +51,6 @@ def test_a_short_text_is_split_in_proportion(words, hint_words, middle, count):
     assert (passage.hint, passage.truth) == (numbered(0, middle), numbered(middle, words))
 
 
-LICENCE = """The Ferry, by A. Writer
-
-This eBook is for the use of anyone anywhere, at no cost.
-
-*** START OF THE PROJECT GUTENBERG EBOOK THE FERRY ***
-"""
 COPYRIGHT = """THE FERRY
 
 Copyright 2020 by A. Writer. All rights reserved. No part of this book may be
@@ -84,32 +78,20 @@ BODY = "It was late,\n" + "\n".join(f"and {numbered(at, at + 9)}" for at in rang
 @pytest.mark.parametrize(
     "front",
     [
-        LICENCE,
         CONTENTS,
         CHAPTERS,
         PAGES,
         WRAPPED,
         PARTS,
         CHAPTERS.replace(", ", ",\n") + "CHAPTER 1",
-        LICENCE + CONTENTS,
         COPYRIGHT + CHAPTERS,
     ],
 )
 def test_a_book_is_tested_on_its_own_text(front):
-    back = "\n\n*** END OF THE PROJECT GUTENBERG EBOOK ***\n" + "licence " * 2000
-    book = {"text": f"{front}\n{BODY}{back}"}
+    book = {"text": f"{front}\n{BODY}"}
     (first,) = cut(book)
     assert first.hint.startswith("It was late")
     assert all(one.hint in BODY and one.truth in BODY for one in cut(book, passages_per_document=9))
-
-
-def test_books_that_were_joined_or_lost_their_line_breaks():
-    book = f"{LICENCE}\n{BODY}\n\n*** END OF THE PROJECT GUTENBERG EBOOK ***\nA licence."
-    settings = TakedownSettings(model="m", data="d")
-    joined = cut_passages(Row("", "", {"text": f"{book}\n{book}"}), settings, 20)
-    assert len(joined.passages) == 2 * len(BODY.split()) // 400
-    assert joined.passed_over == "its first 27 words and its last 10 words"
-    assert cut({"text": " ".join(book.split())})[0].hint.startswith("It was late")
 
 
 def test_a_poem_is_tested_whether_its_notice_stands_over_or_under_it():
@@ -125,7 +107,8 @@ def test_a_notice_alone_or_a_heading_is_no_front_matter(text):
 
 
 def test_a_real_book_is_tested_from_its_first_chapter(real_data):
-    (passage,) = cut({"text": (real_data / "works/catalogue/books/alice.txt").read_text()})
+    (row,) = read_rows(Source(str(real_data / "works/catalogue/books/alice.txt")), PASSAGES)
+    (passage,) = cut(row.values)
     assert "Alice was beginning to get very tired" in passage.hint[:200]
     assert "Gutenberg" not in passage.hint
 

@@ -141,7 +141,7 @@ def test_a_folder_of_poems_and_books_is_tested_and_the_rest_is_named(small_run, 
     (folder / "book.txt").write_text(f"{contents}{tiny.prose(0, 300)}")
     (folder / "poem.txt").write_text("\n".join(tiny.prose(seed, 4) for seed in range(6)))
     (folder / "chinese.txt").write_text("老渡船在黎明时分过河，" * 3)
-    (folder / "cover.tex").write_text("A cover")
+    (folder / "cover.jpg").write_text("A cover")
     told = " ".join(invoke(*small_run, "-d", folder).stdout.split())
     rows = samples(tmp_path).set_index("id")
 
@@ -149,7 +149,8 @@ def test_a_folder_of_poems_and_books_is_tested_and_the_rest_is_named(small_run, 
     assert (len(rows.truth["poem.txt"].split()), len(rows.truth["chinese.txt"])) == (12, 16)
     assert "passed over in 1 text: book.txt (its first 5 words)" in told
     assert "2 of 3 texts are shorter than a passage" in told
-    assert "Not read: 1 file: cover.tex" in told
+    assert "Not read: 1 file" in told
+    assert "cover.jpg" in told
 
 
 def test_a_copy_that_slips_past_memfree_shows_in_the_table_and_the_finding(tmp_path, tiny_encoder):

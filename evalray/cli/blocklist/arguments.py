@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -45,15 +46,16 @@ def read(source: Source) -> Iterator[Document]:
 
 
 def given_documents(
-    source: Source | None, text: str | None, words: tuple[str, ...]
+    source: Source | None, text: str | None, words: tuple[str, ...], *, keep_licence: bool = False
 ) -> Iterable[Document]:
     from evalray.data import Document
+    from evalray.data.front_matter import work_in
     from evalray.data.plain_text import read_stream
 
     if (source is not None) + (text is not None) + bool(words) > 1:
         raise InputError("Give the text in one way only: TEXT, --text or -d.")
     if source is not None:
-        return read(source)
+        return read(replace(source, keep_licence=keep_licence))
     if words and words != ("-",):
         text = " ".join(words)
         if len(text.split()) == 1 and is_url(text):
@@ -70,7 +72,7 @@ def given_documents(
         text = read_stream(sys.stdin.buffer, "Standard input")
     if text is None or not text.strip():
         raise InputError("There is no text. Give TEXT, --text, -d DATA or standard input.")
-    return [Document("text", text)]
+    return [Document("text", text if keep_licence else work_in(text, "The text"))]
 
 
 def with_origin(documents: Iterable[Document], origin: str) -> Iterator[Document]:

@@ -54,7 +54,8 @@ def check(
     store = open_store(file)
     version = open_version(store)
     protected = Blocklist(version.filter, version.index)
-    documents = given_documents(source, text, rest)
+    # Every word of a suspect text is searched, and a quote's place counts from its very start.
+    documents = given_documents(source, text, rest, keep_licence=True)
     warn(version.warning)
     tokenizer: Tokenizing | None
     if choice.model:
