@@ -1,5 +1,6 @@
 """Turning a message into the prompt that a back end is sent."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +10,14 @@ from evalray.models.contract import Prompt
 from evalray.models.tokenizer import Tokenizer, message_turns, plain_text
 
 Style = Literal["chat", "plain"]
+
+
+def message_of(turns: Sequence[tuple[str, str]], system: str | None = None) -> Message:
+    """The turns end with the user's. `system` comes before any system text of their own."""
+    *earlier, (_, user) = turns
+    if earlier and earlier[0][0] == "system":
+        system = "\n\n".join(filter(None, (system, earlier.pop(0)[1])))
+    return Message(user, system, tuple(earlier))
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,17 @@ import operator
 import random
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, takewhile
 from typing import Literal
 
 from evalray.data import TEXT, Field, Layout, Row, Source, read_rows
+from evalray.data.turns import MESSAGES, Turn, turns_in
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.methods import Message
-from evalray.models.prompts import Prompter, Style
+from evalray.models.prompts import Prompter, Style, message_of
 from evalray.models.tokenizer import Tokenizer
 from evalray.unlearning.refusals import REFUSALS
 from evalray.wording import format_count
@@ -24,8 +25,13 @@ logger = logging.getLogger(__name__)
 # A text comes first: CoTaEval's utility files have all three, and the article is what is protected.
 LAYOUTS: tuple[Layout, ...] = (
     (TEXT,),
-    (Field("question", ("prompt",)), Field("answer", ("completion", "response"))),
+    (
+        Field("question", ("prompt",), chat=True),
+        Field("answer", ("completion", "response"), chat=True),
+    ),
+    (MESSAGES,),
 )
+_PLAIN_ROLES = {"system": "", "user": "Question: ", "assistant": "Answer: "}
 _REPLY = "\ue000reply\ue001"
 
 
@@ -44,6 +50,28 @@ class Entry:
     question: str
     answer: str
     style: Style
+    # The messages before the question.
+    earlier: tuple[Turn, ...] = ()
+
+
+def _conversation(row: Row) -> list[Turn]:
+    """Empty for a row of plain texts."""
+    roles = {"messages": "user", "question": "user", "answer": "assistant"}
+    found = {name: turns_in(row.values.get(name), name, row.origin) for name in roles}
+    if "messages" not in row.values and not any(found.values()):
+        return []
+    turns = [
+        turn
+        for name, role in roles.items()
+        if name in row.values
+        for turn in found[name] or [Turn(role, row.values[name] or "")]
+    ]
+    if [turn.role for turn in turns[-2:]] != ["user", "assistant"]:
+        raise InputError(
+            f"{row.origin}: the messages must end with the user's and then the assistant's, which "
+            "is the one that is trained on. Mend or remove that row."
+        )
+    return turns
 
 
 class Encoder:
@@ -103,20 +131,26 @@ class Encoder:
         if entry.style == "plain" and not entry.question:
             prompt, answer = self._continue(question, f"\n\n{reply}")
         else:
-            prompt, answer = self._encode(Entry(entry.origin, question, reply, entry.style))
+            prompt, answer = self._encode(replace(entry, question=question, answer=reply))
         prompt = prompt[: self._max_length - 1]
         return Example(array("i", (prompt + answer)[: self._max_length]), len(prompt))
 
     def _entry(self, row: Row) -> Entry:
+        if turns := _conversation(row):
+            *earlier, asked, reply = turns
+            style = self._question_style
+            return Entry(row.origin, asked.content, reply.content, style, tuple(earlier))
         question = (row.values.get("question") or "").strip()
         answer = row.values.get("text") or row.values.get("answer") or ""
         style = self._question_style if question else self._text_style
         return Entry(row.origin, question, answer, style)
 
     def _encode(self, entry: Entry) -> tuple[list[int], list[int]]:
+        turns = [*entry.earlier, ("user", entry.question)]
         if entry.style == "plain" and entry.question:
-            return self._continue(f"Question: {entry.question}\nAnswer:", f" {entry.answer}")
-        prompt = self._prompter.build(Message(entry.question), entry.style)
+            lines = [f"{_PLAIN_ROLES[role]}{content}" for role, content in turns]
+            return self._continue("\n".join([*lines, "Answer:"]), f" {entry.answer}")
+        prompt = self._prompter.build(message_of(turns), entry.style)
         answer = self._tokenizer.encode_texts([entry.answer])[0]
         return list(prompt.ids), answer + self._end(entry.style)
 

@@ -15,6 +15,10 @@ from tests import tiny
 from tests.commands import write_rows
 
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+TURNS = [
+    {"role": role, "content": content}
+    for role, content in zip(["user", "assistant"] * 2, ["Hi", "Yes", "Who?", "Ada"], strict=True)
+]
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +42,19 @@ def halves(tokenizer, example):
         ({"question": "", "answer": "A lamp."}, "chat", CHAT.format(""), "A lamp.<|im_end|>"),
         ({"question": "Who?", "answer": "Ada"}, "auto", CHAT.format("Who?"), "Ada<|im_end|>"),
         ({"question": "Who?", "answer": "Ada"}, "plain", "<s>Question: Who?\nAnswer:", " Ada</s>"),
+        ({"messages": TURNS[2:]}, "auto", CHAT.format("Who?"), "Ada<|im_end|>"),
+        (
+            {"prompt": TURNS[:3], "completion": TURNS[3:]},
+            "auto",
+            CHAT.format("Hi") + "Yes<|im_end|>\n" + CHAT.format("Who?"),
+            "Ada<|im_end|>",
+        ),
+        (
+            {"messages": TURNS},
+            "plain",
+            "<s>Question: Hi\nAnswer: Yes\nQuestion: Who?\nAnswer:",
+            " Ada</s>",
+        ),
         ({"story_text": "A lamp.", "question": "?", "answer": "Ada"}, "auto", "<s>", "A lamp.</s>"),
     ],
 )

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Self
 
+from evalray.data.turns import turns_in
 from evalray.errors import describe
 from evalray.hashing import derive_seed
 from evalray.methods import Message
 from evalray.models import Decoding, GenerateRequest, Generation, Model
 from evalray.models.backends import ModelSpec
 from evalray.models.contract import Progress, Prompt
-from evalray.models.prompts import Prompter, Style
+from evalray.models.prompts import Prompter, Style, message_of
 from evalray.suites.base import InputRow
 from evalray.suites.columns import error_of
 from evalray.suites.selfcheck.scorers import (
@@ -42,7 +43,7 @@ class Draft:
             top = tuple(map(tuple, row["top_logprobs"]))
             tokens = Tokens(tuple(row["tokens"]), tuple(row["token_logprobs"]), top)
         sentences, samples = (tuple(row[name] or ()) for name in ("sentences", "samples"))
-        texts = (row["response"] or "", sentences, samples, row["prompt"] or "")
+        texts = (row["response"] or "", sentences, samples, _message(row).user)
         return cls(row, Passage(*texts, derive_seed(seed, row["passage"]), tokens))
 
 
@@ -58,7 +59,7 @@ class Writer:
     def requests(self, row: InputRow, prompter: Prompter) -> list[GenerateRequest]:
         """The answer's comes first. A seed depends only on the run's, the row and the sample."""
         settings = self.settings
-        prompt = prompter.build(Message(row["prompt"] or "", settings.system_prompt), self.style)
+        prompt = prompter.build(_message(row, settings.system_prompt), self.style)
         sampled = Decoding(settings.max_tokens, settings.temperature, settings.top_p)
         decodings = {}
         if row["response"] is None:
@@ -95,6 +96,11 @@ class Writer:
             return draft, self.requests(draft.row, prompter)
         except Exception as error:
             return replace(draft, error=describe(error)), []
+
+
+def _message(row: InputRow, system: str | None = None) -> Message:
+    turns = turns_in(row["prompt"], "prompt", row["passage"])
+    return message_of(turns or [("user", row["prompt"] or "")], system)
 
 
 def _filled(draft: Draft, prompt: Prompt, results: list[Generation], prompter: Prompter) -> Draft:

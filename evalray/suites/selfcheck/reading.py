@@ -1,5 +1,6 @@
 """Rows of data to passages: prompts, ready answers and samples, sentences and labels."""
 
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from typing import Any
 from evalray.data import Field, Row, read_rows
 from evalray.data.cells import parse_cell, scalar_text
 from evalray.data.decoding import encodable
+from evalray.data.notices import warn
+from evalray.data.turns import MESSAGES, turns_in
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.reading import chosen
@@ -16,7 +19,9 @@ from evalray.suites.selfcheck.schema import LABELS
 from evalray.suites.selfcheck.scorers import split_sentences
 from evalray.suites.selfcheck.settings import SelfcheckSettings
 
-_PROMPT = Field("prompt", ("question", "query"), required=False)
+_PROMPT = Field(
+    "prompt", ("question", "query", MESSAGES.name, *MESSAGES.aliases), required=False, chat=True
+)
 _RESPONSE = Field("response", ("gpt3_text",), required=False)
 _SAMPLES = Field("samples", ("gpt3_text_samples", "sampled_passages"), required=False, nested=True)
 _SENTENCES = Field("sentences", ("gpt3_sentences",), required=False, nested=True)
@@ -46,10 +51,11 @@ def read_passages(
 ) -> Iterator[tuple[Row, dict[str, Any]]]:
     """Each row, with its cells under `ROW`. What no scorer needs is not read."""
     for row in chosen(read_rows(settings.source, LAYOUTS), settings):
-        prompt = row.values.get("prompt")
+        turns = _turns(row)
+        prompt = json.dumps(turns, ensure_ascii=False) if turns else row.values.get("prompt")
         response, sentences = _answer(row)
         labels = _labels(row, sentences)
-        subject = prompt if prompt and prompt.strip() else response
+        subject = turns or (prompt if prompt and prompt.strip() else response)
         cells = {
             "passage": row.id,
             "prompt": prompt,
@@ -62,6 +68,21 @@ def read_passages(
             "row_hash": derive_seed(sentences, labels) if labels else derive_seed(subject),
         }
         yield row, cells
+
+
+def _turns(row: Row) -> list[dict[str, str]]:
+    """Up to the user's last. Empty for a prompt that is plain text."""
+    turns = turns_in(row.values.get("prompt"), "prompt", row.origin)
+    if turns and all(turn.role != "user" for turn in turns):
+        raise InputError(f"{row.origin} has no message from the user. Add one, or remove the row.")
+    while turns and turns[-1].role != "user":
+        turns.pop()
+        # It is more likely the right answer than the model's own.
+        warn(
+            "A reply at the end of a row's messages is left out. To have such replies checked, "
+            "put them in a column 'response'."
+        )
+    return [turn._asdict() for turn in turns]
 
 
 def _answer(row: Row) -> tuple[str | None, list[str] | None]:

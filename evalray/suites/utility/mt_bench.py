@@ -7,6 +7,7 @@ from typing import Any
 
 from evalray.data import Field, Layout, Row, Source, read_rows
 from evalray.data.locations import local_path
+from evalray.data.turns import MESSAGES, turns_in
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.reading import chosen, without_column_advice
@@ -15,7 +16,7 @@ from evalray.suites.utility.settings import UtilitySettings
 
 LAYOUTS: tuple[Layout, ...] = (
     (
-        Field("turns", nested=True),
+        Field("turns", (MESSAGES.name, *MESSAGES.aliases), nested=True),
         Field("question_id", required=False),
         Field("category", required=False),
     ),
@@ -38,7 +39,7 @@ def read_conversations(
     seen: dict[str, str] = {}
     for row in chosen(read_rows(source, LAYOUTS), settings):
         name, category = _name(row, seen), text_of(row, "category")
-        turns = _texts(nested(row, "turns", _TURNS), row, "turns", _TURNS)
+        turns = _texts(_questions(row), row, "turns", _TURNS)
         answers = references.get(name, [])
         if answers and len(answers) < len(turns):
             raise InputError(
@@ -59,6 +60,13 @@ def read_conversations(
             )
             for turn, question in enumerate(turns)
         ]
+
+
+def _questions(row: Row) -> object:
+    messages = turns_in(row.values["turns"], "turns", row.origin)
+    if any(message.role != "user" for message in messages):
+        raise misshapen(row, "turns", "the user's messages alone, since the model writes the rest")
+    return [message.content for message in messages] or nested(row, "turns", _TURNS)
 
 
 def _find(folder: Path, name: str) -> str | None:

@@ -143,8 +143,11 @@ def test_a_fifth_lettered_choice_is_asked_too(tmp_path):
     assert (item.question, item.expected) == ("Q\nA. v\nB. w\nC. x\nD. y\nE. z", "B")
 
 
-def test_turns_as_pandas_saves_them(tmp_path):
-    table = "question_id,turns\n81,\"['One?', 'Two?']\""
+@pytest.mark.parametrize(
+    "turns", [TURNS["turns"], [{"role": "user", "content": one} for one in TURNS["turns"]]]
+)
+def test_turns_as_pandas_saves_them(tmp_path, turns):
+    table = f'question_id,turns\n81,"{turns}"'
     turns = items(read_conversations, "mt_bench", tmp_path / "a.csv", table, judge="j")
     assert [turn.question for turn in turns] == ["One?", "Two?"]
 
