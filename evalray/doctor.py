@@ -2,9 +2,10 @@
 
 import os
 import platform
+import shlex
 import shutil
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Literal
@@ -14,7 +15,7 @@ from packaging.requirements import Requirement
 from evalray import __version__
 from evalray.errors import EvalrayError, describe
 from evalray.extras import extra_command, install_command, requirements
-from evalray.files import cache_folder
+from evalray.files import cache_contents, cache_folder
 
 _EXTRAS = {
     "validate": "evalray validate",
@@ -51,7 +52,7 @@ def examine(address: str | None = None) -> Iterator[Check]:
             yield Check(topic, "problem", str(error))
         except Exception as error:
             yield Check(topic, "problem", describe(error), _START_AFRESH)
-    yield _folder("cache", cache_folder(), "EVALRAY_CACHE")
+    yield _cache()
     yield from _models()
 
 
@@ -134,6 +135,22 @@ def _cluster(address: str | None) -> Check:
     if hardware.possible or hardware.open_ended:
         return Check("cluster", "ok", str(hardware))
     return Check("cluster", "problem", str(hardware), "Add a worker node; see `ray status`.")
+
+
+def _cache() -> Check:
+    check = _folder("cache", cache_folder(), "EVALRAY_CACHE")
+    if not os.access(cache_folder(), os.R_OK):
+        return check
+    folders = cache_contents()
+    statuses = [path.lstat() for folder in folders for path in folder.rglob("*") if path.is_file()]
+    # A file may lie there under several names.
+    size = sum({status.st_ino: status.st_size for status in statuses}.values())
+    clearing = (
+        "It may hold protected text. To clear it while no run or server uses it: "
+        f"rm -r {shlex.join(map(str, folders))}"
+    )
+    advice = " ".join(filter(None, [check.advice, clearing if size else ""]))
+    return replace(check, found=f"{check.found}; it holds {size / 2**20:,.1f} MiB", advice=advice)
 
 
 def _models() -> Iterator[Check]:

@@ -2,14 +2,21 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
 from evalray.errors import InputError
+
+# The cache's folders. EVALRAY_CACHE may name a place that holds a user's other things too.
+_KINDS = (
+    *("blocklists", "carried", "characters", "corpora", "drafts", "lm-eval"),
+    *("migrated", "mirrors", "pages", "passages", "weights"),
+)
+_PRIVATE = 0o700
 
 
 @dataclass(frozen=True)
@@ -36,19 +43,55 @@ def cache_folder() -> Path:
     return Path(os.environ.get("EVALRAY_CACHE") or default).expanduser().absolute()
 
 
+def cache_contents() -> list[Path]:
+    """All that evalray keeps there: the whole folder, unless other things lie in it."""
+    root = cache_folder()
+    found = sorted(root.iterdir()) if root.is_dir() else []
+    own = [path for path in found if path.name in _KINDS]
+    return [root] if own == found else own
+
+
+def make_cache(kind: str) -> Path:
+    """A folder of the cache that only its owner can enter, since it may hold protected text."""
+    folder = cache_folder() / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    (cache_folder() / kind.partition("/")[0]).chmod(_PRIVATE)
+    for other in cache_contents():
+        # A mounted volume is often another user's.
+        with suppress(OSError):
+            other.chmod(_PRIVATE)
+    return folder
+
+
 @contextmanager
 def cached(kind: str, name: str) -> Iterator[Path]:
     """Yield a place in the cache, to one process at a time, so that it is filled only once."""
     folder = cache_folder() / kind
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / f".{name}.lock"):
+        with FileLock(make_cache(kind) / f".{name}.lock"):
             yield folder / name
     except OSError as error:
         raise InputError(
             f"Cannot write to the cache {folder}: {error.strerror}. "
             "Point EVALRAY_CACHE at a folder with room."
         ) from None
+
+
+def cached_bytes(kind: str, name: str, make: Callable[[], bytes], afresh: bool = False) -> bytes:
+    """What `make` gave before. It is kept behind its checksum, and made again if that fails."""
+    with cached(kind, name) as path:
+        if not afresh and path.is_file():
+            checksum, _, content = path.read_bytes().partition(b"\n")
+            if checksum == _checksum(content):
+                return content
+        content = make()
+        with replacing(path) as draft:
+            draft.write_bytes(_checksum(content) + b"\n" + content)
+        return content
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
 
 
 @contextmanager

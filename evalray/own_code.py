@@ -14,6 +14,7 @@ import cloudpickle
 
 from evalray.errors import InputError, describe, did_you_mean
 from evalray.hashing import digest
+from evalray.provenance import note_unpinned
 
 _WITH_SETTINGS = re.compile(r"((?:[^=]+\.py|[\w.]+):\w+)(?:[:,](.*))?", re.DOTALL)
 
@@ -39,6 +40,9 @@ def find_own(spec: str, flag: str) -> Any:
 
 def import_own(where: str, typed: str, advice: str) -> ModuleType:
     """`typed` opens the message of a failure, and `advice` ends it."""
+    if not where.startswith("evalray.") or where.endswith(".py"):
+        # Its source is hashed, but not the weights, files and modules that it may load.
+        note_unpinned(f"your code in {where}")
     try:
         return _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
     # A script that exits on import must not end the command with its own status.
@@ -75,14 +79,15 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    name = f"evalray_user_{digest(path.read_text(encoding='utf-8'))}"
+    source = importlib.util.decode_source(path.read_bytes())
+    name = f"evalray_user_{digest(source)}"
     if name not in sys.modules:
         found = importlib.util.spec_from_file_location(name, path)
         assert found is not None
-        assert found.loader is not None
         module = sys.modules[name] = importlib.util.module_from_spec(found)
         try:
-            found.loader.exec_module(module)
+            # The loader would read the file again, or trust bytecode of the same size and second.
+            exec(compile(source, found.origin or path, "exec", dont_inherit=True), vars(module))
         except BaseException:
             del sys.modules[name]
             raise

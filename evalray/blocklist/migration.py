@@ -9,6 +9,7 @@ import logging
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,13 @@ from pydantic import BaseModel, Field
 
 from evalray.blocklist.filter import FILTER_FILE
 from evalray.blocklist.manifest import FileName, Manifest, Name, Part, index_of
-from evalray.blocklist.parts import Record, compile_parts, write_text
+from evalray.blocklist.parts import KINDS, Record, compile_parts, write_text
 from evalray.blocklist.saved_tokenizer import SavedTokenizer
-from evalray.blocklist.segment import TEXT_HASH_BYTES, Entry, Segment, batches
+from evalray.blocklist.segment import SEGMENT_FILE, TEXT_HASH_BYTES, Entry, Segment, batches
 from evalray.blocklist.storage import MISSHAPEN, REBUILD, FileKind, place, unpack
 from evalray.blocklist.stores import Store
 from evalray.errors import InputError
-from evalray.files import cache_folder, cached, replacing
+from evalray.files import cache_folder, cached, cached_bytes
 from evalray.hashing import digest
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,6 @@ _WORDS_FILE = FileKind(b"evalray.quotes\r\n", "quote index segment")
 _TEXT_FILE = FileKind(b"evalray.text\0\0\r\n", "blocklist's text")
 _IDS_FILE = FileKind(b"evalray.ids\0\0\0\r\n", "blocklist's tokens")
 _SETTINGS = ("n", "error_rate", "tokenizer", "tokenizer_fingerprint")
-_RESULT = "manifest.json"
 FOLDER = "migrated"
 
 # Puts the old file of this name at this path.
@@ -67,23 +67,23 @@ class MigratingStore:
             shutil.rmtree(self._files, ignore_errors=True)
             return self._store.read()
         with cached(self._migrated, FOLDER) as folder:
-            record = folder / f"{digest(header)}.{_RESULT}"
-            with suppress(OSError, ValueError):
-                manifest = Manifest.model_validate_json(record.read_bytes())
+
+            def make() -> bytes:
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                logger.info("Indexing %s anew in the cache, since its format is older.", self.label)
+                manifest = migrate(header, self._fetch_old, folder, self.label)
+                return manifest.model_dump_json().encode()
+
+            record = partial(cached_bytes, self._migrated, f"{digest(header)}.json", make)
+            try:
+                manifest = Manifest.model_validate_json(record())
                 if all((folder / name).exists() for name in manifest.files):
                     return manifest
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            logger.info("Indexing %s anew in the cache, since its format is older.", self.label)
-            try:
-                manifest = migrate(header, self._fetch_old, folder, self.label)
+                return Manifest.model_validate_json(record(afresh=True))
             except InputError:
                 if self.stamp() == stamp:
                     raise
-            else:
-                with replacing(record) as draft:
-                    draft.write_text(manifest.model_dump_json())
-                return manifest
         return self.read()
 
     def folder_to_open(self) -> Path | None:
@@ -91,8 +91,11 @@ class MigratingStore:
         return None if folder is None or is_old(self.header()) else folder
 
     def fetch(self, name: str, target: Path) -> None:
-        if (self._files / name).exists():
-            return place(self._files / name, target)
+        if (migrated := self._files / name).exists():
+            if not KINDS[migrated.suffix].is_whole(migrated):
+                migrated.unlink()
+                self.read()
+            return place(migrated, target)
         return self._store.fetch(name, target)
 
     def missing(self, manifest: Manifest) -> list[str]:
@@ -147,17 +150,21 @@ def current_index(path: Path, manifest: dict[str, Any]) -> tuple[Path, dict[str,
             return _words(path / name)
         return (Entry.of(*pair) for pair in _texts((path / name).with_suffix(".text")))
 
-    with cached(FOLDER, digest(manifest, *map(has_text, manifest["segments"]))) as folder:
+    def make() -> bytes:
         folder.mkdir(exist_ok=True)
-        if not (folder / _RESULT).exists():
-            names = [
-                Segment.write(folder, batch, is_exact).path.name
-                for is_exact, old in groupby(manifest["segments"], has_text)
-                for batch in batches(chain.from_iterable(map(entries, old)))
-            ]
-            with replacing(folder / _RESULT) as draft:
-                draft.write_text(" ".join(names))
-        return folder, index_of((folder / _RESULT).read_text().split())
+        names = [
+            Segment.write(folder, batch, is_exact).path.name
+            for is_exact, old in groupby(manifest["segments"], has_text)
+            for batch in batches(chain.from_iterable(map(entries, old)))
+        ]
+        return " ".join(names).encode()
+
+    folder = cache_folder() / FOLDER / digest(manifest, *map(has_text, manifest["segments"]))
+    record = partial(cached_bytes, FOLDER, f"{folder.name}.names", make)
+    names = record().decode().split()
+    if not all(SEGMENT_FILE.is_whole(folder / name) for name in names):
+        record(afresh=True)
+    return folder, index_of(names)
 
 
 def _own_filter(header: Mapping[str, Any]) -> str | None:

@@ -17,7 +17,7 @@ from evalray.blocklist.storage import is_in_use, place, resolve
 from evalray.blocklist.stores import Store, lost_file
 from evalray.blocklist.version import Version
 from evalray.errors import InputError
-from evalray.files import cache_folder, replacing
+from evalray.files import cache_folder, make_cache, replacing
 from evalray.hashing import digest
 from evalray.redis_urls import RedisUrl, is_url
 
@@ -117,7 +117,7 @@ class Mirror:
     @contextmanager
     def locked(self) -> Iterator[None]:
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            make_cache(f"mirrors/{self.folder.name}")
             with FileLock(self.folder / ".lock"):
                 yield
         except OSError as error:

@@ -3,14 +3,13 @@
 import hashlib
 import json
 import logging
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from filelock import FileLock
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from evalray.blocklist.building import Blocklist, build_blocklist
 from evalray.blocklist.filter import NgramFilter
@@ -21,13 +20,16 @@ from evalray.blocklist.recovery import rewind
 from evalray.blocklist.version import Version
 from evalray.data import Document
 from evalray.errors import InputError
-from evalray.files import cache_folder
+from evalray.files import cached
 from evalray.hashing import digest
+from evalray.provenance import changed_meanwhile
 
 if TYPE_CHECKING:
     from evalray.models.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -99,12 +101,11 @@ class ProtectedText:
             return list({one.index.digest: one.index for one in self._given.values()}.values())
         if self._built:
             return [next(iter(self._built.values())).index]
-        with self._cached("quotes") as path:
-            return [QuoteIndex.open(path) if path.exists() else self._build_index(path)]
+        return [self._cached("quotes", QuoteIndex.open, self._build_index)]
 
     def texts(self) -> list[TextSegment]:
         if not self._given:
-            return [TextSegment(self._corpus_hash, self._documents)]
+            return [TextSegment(self._entry, self._same_documents)]
         owners = {p.name: (one, p) for one in self._given.values() for p in one.manifest.parts}
         return [
             TextSegment(name, one.texts(part).documents) for name, (one, part) in owners.items()
@@ -125,8 +126,22 @@ class ProtectedText:
     def _corpus_hash(self) -> str:
         running = hashlib.sha256()
         for document in self._documents():
-            running.update(json.dumps([document.id, document.text]).encode())
+            running.update(_hashed(document))
         return running.hexdigest()[:16]
+
+    @property
+    def _entry(self) -> str:
+        """The text's name in the cache. Entries under the bare hash were built unchecked."""
+        return digest(self._corpus_hash, FORMAT)
+
+    def _same_documents(self) -> Iterator[Document]:
+        """Another reading. If it differs it fails at its end, and so before anything is filed."""
+        running = hashlib.sha256()
+        for document in self._documents():
+            running.update(_hashed(document))
+            yield document
+        if running.hexdigest()[:16] != self._corpus_hash:
+            raise changed_meanwhile("The protected text")
 
     def _warn(self, warning: str | None) -> None:
         if warning:
@@ -148,30 +163,34 @@ class ProtectedText:
 
     def _build(self, n: int) -> NgramFilter:
         tokenizer = self.codec
-        with self._cached(f"{digest(tokenizer.fingerprint)}-{n}") as path:
-            if path.exists():
-                self._built[n] = Blocklist.open(path)
-            else:
-                logger.info("Building the blocklist of %d-grams", n)
-                self._built[n] = build_blocklist(path, self._documents(), tokenizer, n)
+
+        def build(path: Path) -> Blocklist:
+            logger.info("Building the blocklist of %d-grams", n)
+            return build_blocklist(path, self._same_documents(), tokenizer, n)
+
+        name = f"{digest(tokenizer.fingerprint)}-{n}"
+        self._built[n] = self._cached(name, Blocklist.open, build)
         return self._built[n].filter
 
     def _build_index(self, path: Path) -> QuoteIndex:
         logger.info("Indexing the protected text")
-        return QuoteIndex.build(path, self._documents())
+        return QuoteIndex.build(path, self._same_documents())
 
-    @contextmanager
-    def _cached(self, kind: str) -> Iterator[Path]:
-        folder = cache_folder() / "blocklists" / self._corpus_hash
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder / ".lock"):
-                yield folder / f"{kind}.{FORMAT}"
-        except OSError as error:
-            raise InputError(
-                f"Cannot write a blocklist to {folder}: {error.strerror}. "
-                "Point EVALRAY_CACHE at a folder with room, or pass --blocklist."
-            ) from None
+    def _cached(self, name: str, read: Callable[[Path], T], build: Callable[[Path], T]) -> T:
+        """An entry that is missing or damaged is built."""
+        with cached(f"corpora/{self._entry}", name) as folder:
+            path = folder / "entry"
+            with suppress(InputError):
+                return read(path)
+            # A stopped build's finished segments are hidden, and stay for this one.
+            for leftover in folder.glob("entry*/"):
+                shutil.rmtree(leftover)
+            path.unlink(missing_ok=True)
+            return build(path)
+
+
+def _hashed(document: Document) -> bytes:
+    return json.dumps([document.id, document.text]).encode()
 
 
 def _open(location: str, pins: Sequence[Mapping[str, Any]]) -> Version:

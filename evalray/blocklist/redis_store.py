@@ -22,7 +22,7 @@ from evalray.blocklist.stores import (
     lost_file,
     resumable_draft,
 )
-from evalray.files import cache_folder, replacing
+from evalray.files import cached, replacing
 from evalray.hashing import digest
 from evalray.redis_urls import PASSWORD_VARIABLE, RedisUrl
 
@@ -110,8 +110,8 @@ class RedisStore:
 
     @contextmanager
     def draft(self, resumable: bool = False) -> Iterator[Path]:
-        drafts = cache_folder() / "drafts"
-        build = drafts / f"build-{digest(self.label)}"
+        with cached("drafts", f"build-{digest(self.label)}") as build:
+            drafts = build.parent
         try:
             with resumable_draft(build) if resumable else draft_in(drafts, "draft") as folder:
                 yield folder

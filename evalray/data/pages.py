@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
@@ -39,11 +40,14 @@ class Pages:
 
     def _read(self, url: str) -> tuple[str, str]:
         with cached("pages", f"{digest(url)}.json") as path:
-            if self._is_fresh or not path.exists():
-                with replacing(path) as draft:
-                    draft.write_text(json.dumps(_fetch(url)), encoding="utf-8")
-            outcome, text = json.loads(path.read_text(encoding="utf-8"))
-        return outcome, text
+            if not self._is_fresh:
+                with suppress(FileNotFoundError, TypeError, ValueError):
+                    outcome, text = json.loads(path.read_text(encoding="utf-8"))
+                    return outcome, text
+            found = _fetch(url)
+            with replacing(path) as draft:
+                draft.write_text(json.dumps(found), encoding="utf-8")
+        return found
 
 
 def _urls(question: Question) -> list[str]:

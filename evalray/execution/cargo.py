@@ -82,7 +82,7 @@ class Cargo:
         name = digest([(str(at), driver.hash_of(file.path)) for at, file in files.items()])
         with cached("carried", name) as folder:
             for at, file in files.items():
-                # A copy gets its name only once it is verified.
-                if not (folder / at).is_file() or (folder / at).stat().st_size != file.size:
-                    file.copy_to(folder / at, driver)
+                copy = folder / at
+                if not copy.is_file() or file_hash(copy) != driver.hash_of(file.path):
+                    file.copy_to(copy, driver)
             return folder / self.path.name

@@ -19,8 +19,8 @@ from evalray.models.hub import content_revision
 from evalray.suites.base import Stage
 
 _ADVICE = (
-    "Put it on storage that every node sees at that path, copy it to each node with its times "
-    "(rsync -a), or name a model on the Hugging Face hub."
+    "Put it on storage that every node sees at that path, copy it to each node, or name a model "
+    "on the Hugging Face hub."
 )
 
 

@@ -15,6 +15,7 @@ from evalray.models.engine import EngineModel
 from evalray.models.prompts import Prompter
 from evalray.models.settings import Device, ModelSettings
 from evalray.models.tokenizer import Tokenizer
+from evalray.provenance import note_unpinned
 
 # NVIDIA, AMD, and either under WSL.
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -33,6 +34,7 @@ class ModelSpec:
             from evalray.models.openai_access import check_server_settings
 
             check_server_settings(settings)
+            note_unpinned(f"the model '{settings.model}' on a server")
             return cls(settings, None)
         if settings.backend == "vllm":
             from evalray.models.vllm_backend import check_engine_args

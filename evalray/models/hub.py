@@ -1,14 +1,16 @@
 """Finding a model's files, on disk or on the Hugging Face hub, with one clear line on failure."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from evalray.errors import InputError, describe
-from evalray.files import file_hash
+from evalray.files import cached_bytes, file_hash
 from evalray.hashing import digest
+from evalray.provenance import Stamp, changed_meanwhile, watch
 
-_HASH_WHOLE_BELOW = 2**29
-_MODEL_FILES = {".bin", ".jinja", ".json", ".model", ".py", ".safetensors", ".txt"}
+_LARGE = 2**29
+_MODEL_FILES = {".bin", ".jinja", ".json", ".model", ".py", ".safetensors", ".tiktoken", ".txt"}
 _WEIGHTS = {".bin", ".safetensors"}
 
 
@@ -88,13 +90,20 @@ def content_revision(model: str, config_file: Path) -> str:
     files = sorted(path for path in Path(model).iterdir() if path.suffix in _MODEL_FILES)
     if not any(path.suffix in _WEIGHTS for path in files):
         raise InputError(f"The model folder '{model}' holds no weights (*.safetensors or *.bin).")
-    return "files-" + digest([(path.name, _file_mark(path)) for path in files])
+    with ThreadPoolExecutor() as pool:
+        hashes = list(pool.map(_content_hash, files, list(map(watch, files))))
+    return "files-" + digest([(path.name, own) for path, own in zip(files, hashes, strict=True)])
 
 
-def _file_mark(path: Path) -> str:
-    status = path.stat()
-    if status.st_size >= _HASH_WHOLE_BELOW:
-        # Reading a large model would take minutes. A copy then counts as another model, which errs
-        # on the safe side.
-        return f"{status.st_size}:{status.st_mtime_ns}"
-    return file_hash(path)
+def _content_hash(path: Path, stamp: Stamp) -> str:
+    """A large file is read once on a machine, and again only after anything has touched it."""
+    if stamp.size < _LARGE:
+        return file_hash(path)
+
+    def read() -> bytes:
+        content = file_hash(path)
+        if Stamp.of(path) != stamp:
+            raise changed_meanwhile(str(path))
+        return content.encode()
+
+    return cached_bytes("weights", digest(str(path.resolve()), stamp), read).decode()

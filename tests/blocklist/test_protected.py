@@ -165,3 +165,58 @@ def test_format_3_is_unchanged(small):
         "387f053c2ab61f25",
         "1d859e9a77c31960",
     )
+
+
+@pytest.mark.parametrize("use", ["quote_indexes", "ngram_filter", "texts"])
+def test_text_that_changes_between_its_readings_is_refused_and_never_filed(numbers, documents, use):
+    readings = [documents("7 8 9"), documents("1 2 3 4")]
+    protected = ProtectedText([], readings.pop, numbers)
+    uses = {
+        "quote_indexes": protected.quote_indexes,
+        "ngram_filter": lambda: protected.ngram_filter(3),
+        "texts": lambda: list(protected.texts()[0].documents()),
+    }
+    with pytest.raises(InputError, match="changed while it was being read"):
+        uses[use]()
+    later = ProtectedText([], lambda: documents("1 2 3 4"), numbers)
+    assert later.quote_indexes()[0].longest_quote("1 2 3 4").end == 7
+    assert later.ngram_filter(3).contains([2, 3, 4])
+
+
+def test_what_an_earlier_evalray_filed_is_not_trusted(documents, cache):
+    protected = ProtectedText([], lambda: documents("1 2 3 4"))
+    QuoteIndex.build(cache / "blocklists" / protected.identity() / "quotes.3", documents("7 8 9"))
+    assert protected.quote_indexes()[0].longest_quote("1 2 3 4").end == 7
+    assert protected.texts()[0].name != protected.identity()
+
+
+@pytest.mark.parametrize("damage", [lambda old: b"", lambda old: old[:-9] + b"x" * 9])
+@pytest.mark.parametrize("is_given", [False, True])
+def test_any_damaged_file_of_the_cache_is_made_again(
+    format_1, numbers, documents, cache, damage, is_given
+):
+    def read():
+        given = [format_1 / "roomy"] * is_given
+        protected = ProtectedText(given, lambda: documents("1 2 3 4"), numbers)
+        indexes = [*protected.quote_indexes(), QuoteIndex.open(format_1 / "roomy.index")]
+        ends = [index.longest_quote("1 2 3 4").end for index in indexes]
+        return ends, protected.ngram_filter(3).contains([1, 2, 3])
+
+    assert read() == ([7, 7], True)
+    for path in [path for path in cache.rglob("*") if path.is_file() and not path.is_symlink()]:
+        content = damage(path.read_bytes())
+        # Some are links to the blocklist's own files.
+        path.unlink()
+        path.write_bytes(content)
+    assert read() == ([7, 7], True)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_the_cache_is_private_and_leaves_a_users_folder_as_it_is(documents, cache, is_shared):
+    for folder in (cache, cache / "blocklists", *[cache / "mine"] * is_shared):
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o755)
+    ProtectedText([], lambda: documents("1 2 3")).quote_indexes()
+    private = [cache / "blocklists", cache / "corpora"] if is_shared else [cache]
+    assert [path.stat().st_mode & 0o777 for path in private] == [0o700] * len(private)
+    assert not is_shared or all(path.stat().st_mode & 0o005 for path in (cache, cache / "mine"))

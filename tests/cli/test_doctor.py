@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from evalray.files import cached_bytes
 from tests.commands import invoke
 
 
@@ -74,3 +76,13 @@ def test_bash_completes_commands_flags_and_values():
     path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     offered = subprocess.check_output(["bash", "-c", script], env=os.environ | path, text=True)
     assert offered.splitlines() == ["memorization", "--executor", "float32 float16"]
+
+
+def test_the_cache_is_shown_with_its_size_and_a_command_that_clears_only_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("EVALRAY_CACHE", str(cache := tmp_path / "my cache"))
+    cached_bytes("pages", "page", lambda: bytes(3 * 2**20))
+    (cache / "mine.txt").write_bytes(bytes(2**20))
+    check = checks(exit_code=0)["cache"]
+    assert check["found"].startswith(str(cache))
+    assert check["found"].endswith("it holds 3.0 MiB")
+    assert shlex.split(check["advice"].rpartition(": ")[2]) == ["rm", "-r", str(cache / "pages")]

@@ -11,6 +11,7 @@ import pytest
 from evalray.data import web
 from evalray.data.web import PageError, download, is_public
 from evalray.errors import InputError
+from evalray.files import cache_folder
 from evalray.suites.conflicts.reading import Selection
 from evalray.suites.conflicts.settings import ConflictsSettings
 
@@ -142,5 +143,8 @@ def test_the_sheets_pages_are_fetched_only_when_asked_and_only_once(dialled, tmp
     for overwrite, connections in [(False, 3), (False, 3), (True, 6)]:
         tested, selection = select(fetch_pages=True, overwrite=overwrite)
         assert (tested, dialled) == ([("5", ARTICLE)], [PUBLIC] * connections)
+    for page in cache_folder().glob("pages/*.json"):
+        page.write_bytes(page.read_bytes()[:-5])
+    assert select(fetch_pages=True)[0] == [("5", ARTICLE)]
     assert selection.skipped == {"no_context": 1, "timeless": 1}
     assert selection.pages.outcomes["refused for a private address"] == 1

@@ -122,3 +122,10 @@ def test_a_model_folder_must_be_there_with_the_same_content(tiny_model, tmp_path
     shutil.rmtree(folder)
     with pytest.raises(InputError, match="node-7 cannot see the model folder"):
         parcel.check_models("node-7")
+
+
+def test_a_damaged_copy_is_fetched_again(driver):
+    parcel = Parcel.of(Carried(driver.folder / "filter"))
+    driver.hide()
+    parcel.open(driver).write_bytes(CONTENT[::-1])
+    assert parcel.open(driver).read_bytes() == CONTENT

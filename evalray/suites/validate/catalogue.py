@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from fnmatch import filter as matching
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from lm_eval.tasks._index import Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from evalray.errors import InputError, did_you_mean
-from evalray.files import cached, replacing
+from evalray.files import cached_bytes
 from evalray.hashing import digest
 
 Config = Mapping[str, Any]
@@ -166,10 +165,5 @@ def _built_in_index() -> dict[str, Any]:
     """Cached, since lm-eval parses its 14,000 files for it."""
     files = sorted(path for path in BUILT_IN.rglob("*yaml"))
     name = digest(lm_eval.__version__, [(str(at), at.stat().st_mtime_ns) for at in files])
-    with cached("lm-eval", name) as path:
-        with suppress(OSError, EOFError, pickle.UnpicklingError):
-            return dict(pickle.loads(path.read_bytes()))
-        index: dict[str, Any] = TaskIndex.build([BUILT_IN])
-        with replacing(path) as draft:
-            draft.write_bytes(pickle.dumps(index))
-    return index
+    content = cached_bytes("lm-eval", name, lambda: pickle.dumps(TaskIndex.build([BUILT_IN])))
+    return dict(pickle.loads(content))
