@@ -62,7 +62,7 @@ def summary_tables(run: Run) -> list[SummaryColumns]:
     return [SummaryColumns(run, own) for own in names]
 
 
-def print_summary(run: Run, name_report: bool = True) -> None:
+def print_summary(run: Run, name_report: bool = True, redact: bool = False) -> None:
     screen, summary, entry = Screen(), SummaryColumns(run), run.entry
     screen.line()
     if not run.finished:
@@ -75,6 +75,8 @@ def print_summary(run: Run, name_report: bool = True) -> None:
         draw = _print_tasks if "tasks" in run.summary else _print_metrics
         *_, legend = (draw(screen, own) for own in summary_tables(run))
         screen.paragraph(f"{entry.size}; {legend}; truncated: reached the token limit.", "dim")
+    if not redact:
+        _print_excerpts(screen, entry)
     for note in run.notes:
         screen.paragraph(f"Note: {note}", "yellow")
     screen.line(f"Run:    {run.path}")
@@ -96,6 +98,18 @@ def _print_overview(screen: Screen, tables: Sequence[Table], entry: Entry) -> No
     for warning in entry.finding.warnings:
         screen.paragraph(f"Warning: {''.join(warning)}", "yellow")
     screen.paragraph(counts_line(entry), "dim")
+
+
+def _print_excerpts(screen: Screen, entry: Entry) -> None:
+    headed = entry.presentation.excerpts()
+    for heading, excerpts in headed.items():
+        screen.line()
+        screen.paragraph(heading, "bold")
+        for excerpt in excerpts:
+            screen.paragraph(f"{excerpt.figure}  {excerpt.text}")
+            screen.paragraph(excerpt.source, "dim", indent=len(excerpt.figure) + GAP)
+    if headed:
+        screen.line()
 
 
 def counts_line(entry: Entry) -> str:
