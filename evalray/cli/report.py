@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +17,8 @@ from evalray.terminal import printable, stderr
 
 if TYPE_CHECKING:
     from evalray.runs.places import Place
+
+logger = logging.getLogger(__name__)
 
 
 @click.command()
@@ -107,16 +110,22 @@ def report(
         click.echo(as_markdown().encode(), nl=False)
     else:
         for run in runs:
-            print_summary(run, name_report=False)
+            print_summary(run, name_report=False, redact=redact)
         if tradeoff:
             print_tradeoff(tradeoff)
         if audit:
             print_scorecard(audit)
     stderr.print(printable(f"Wrote the {'redacted ' if redact else ''}report to {path}"))
-    enforce(gates, runs)
-    lacking = [one.title for own in audits.values() for one in own.outcomes if not one.is_whole]
-    if gates and lacking:
-        raise GateError(f"No gate passes while the audit lacks {', '.join(lacking)}.")
+    failing = [folder for folder, own in audits.items() if any(own.failures())]
+    if gates:
+        enforce(gates, runs)
+        if failing:
+            raise GateError(f"No gate passes, as the audit in '{failing[0]}' fails or lacks a run.")
+    elif not audit:
+        for run in runs:
+            run.warn_of_failures()
+        for folder in failing:
+            logger.warning("The audit in '%s' fails. Report it alone for its scorecard.", folder)
 
 
 def _runs_in(folder: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -13,9 +13,9 @@ from pydantic import BaseModel, ValidationError
 from evalray.data.s3 import StoreError
 from evalray.errors import EvalrayError, GateError, InputError
 from evalray.metrics.statistics import Estimate
-from evalray.report.gates import Gate, GateResult, check_gates, has_metric, parse_gates
+from evalray.report.gates import Gate, GateResult, applies, check_gates, parse_gates
 from evalray.report.run import Run
-from evalray.runs import FORMAT
+from evalray.runs import FORMAT, RunFolder
 from evalray.runs.location import find_run
 from evalray.runs.places import Place, writing
 from evalray.suites.analysis import Metric
@@ -112,7 +112,7 @@ def score_of(outcome: Outcome, shared: Sequence[Gate]) -> Score:
     """`shared` are the gates of the whole audit."""
     if not (run := outcome.run):
         return Score(outcome)
-    gates = [*parse_gates(outcome.gates), *(g for g in shared if has_metric(run, g))]
+    gates = [*parse_gates(outcome.gates), *(g for g in shared if applies(g, run))]
     entry = run.entry
     groups = {group.name: group for group in entry.groups}
     metrics = {metric.name: metric for metric in (*run.analysis.metrics, *run.analysis.measured)}
@@ -144,7 +144,12 @@ class Audit:
     @property
     def stray_gates(self) -> list[Gate]:
         """Those of the whole audit that no run can answer. They fail."""
-        return [gate for gate in self.gates if not any(has_metric(run, gate) for run in self.runs)]
+        return [gate for gate in self.gates if not any(applies(gate, run) for run in self.runs)]
+
+    @property
+    def stray_failures(self) -> list[str]:
+        reason = "no finished run has what it names"
+        return [f"The gate '{gate.text}' failed: {reason}." for gate in self.stray_gates]
 
     @property
     def status(self) -> Status:
@@ -178,9 +183,8 @@ class Audit:
                 yield f"{title}: {score.outcome.error or 'not run yet. Run the audit again.'}"
             for result in score.gates:
                 if not result.passed:
-                    yield f"The gate '{result.gate.text}' failed in {title}: {result.reason}"
-        for gate in self.stray_gates:
-            yield f"The gate '{gate.text}' failed: no finished run has what it names."
+                    yield result.failure(title)
+        yield from self.stray_failures
 
     def enforce(self) -> None:
         if not (message := "\n".join(self.failures())):
@@ -237,10 +241,28 @@ def open_audit(location: str | Place) -> Audit:
         run, error = Run(folder / one.folder) if one.has_run else None, one.error
         if run and one.fingerprint not in (None, run.manifest.fingerprint):
             run, error = None, f"{one.folder} now holds another run. Audit again with --overwrite."
+        elif run:
+            error = error or run.overspent
         outcomes.append(
             Outcome(one.name, one.model, one.suite, one.folder, one.fail_if, run, error)
         )
     return Audit(outcomes, saved.fail_if, folder)
+
+
+def runs_to_keep(folder: Place, planned: Mapping[str, bool]) -> list[str]:
+    """If the audit here left some of its runs unfinished, the folders of all its runs.
+
+    `planned` are the folders of today's runs, each with whether it retries failed rows.
+    """
+    saved = (
+        [one for one in _read(folder).runs if one.folder in planned] if holds_audit(folder) else []
+    )
+    for one in saved:
+        own = RunFolder(folder / one.folder)
+        is_deleted = not own.manifest_path.exists()
+        if not (one.has_run and (is_deleted or own.is_complete(planned[one.folder]))):
+            return [one.folder for one in saved]
+    return []
 
 
 def _read(folder: Place) -> _Saved:

@@ -5,8 +5,11 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from evalray.errors import InputError, did_you_mean
+from evalray.metrics.near_verbatim import LONG_COPY
 from evalray.report.changes import ChangedRow, most_changed
+from evalray.report.copies import new_copies
 from evalray.report.difference import change_in, is_mean
+from evalray.report.gates import failures_in
 from evalray.report.pairing import (
     Alignment,
     Contender,
@@ -41,6 +44,7 @@ def compare_runs(
     *,
     metrics: Sequence[str] = (),
     common_rows: bool = False,
+    long_copy: int = LONG_COPY,
     among: int = 1,
 ) -> Comparison:
     """Each of `a` and `b` is a `Run`, a run's folder, or "RUN:GROUP"."""
@@ -75,9 +79,14 @@ def compare_runs(
             for pair, one in alignments.items()
         ],
     )
+    copies = new_copies(alignments, long_copy)
     groups = [
-        GroupComparison(_side(pair, aligned, 0), _side(pair, aligned, 1), aligned.rows, own, share)
-        for (pair, aligned), own, share in zip(alignments.items(), changes, shares, strict=True)
+        GroupComparison(
+            _side(pair, aligned, 0), _side(pair, aligned, 1), aligned.rows, own, share, new
+        )
+        for (pair, aligned), own, share, new in zip(
+            alignments.items(), changes, shares, copies, strict=True
+        )
     ]
     groups = list(map(without_credit_for_losses, groups))
     notes += [f"{group.label}: {caution}" for group in groups for caution in cautions(group)]
@@ -136,11 +145,14 @@ def _match_groups(
 def _side(pair: Sequence[Contender], aligned: Alignment, place: int) -> Side:
     frame = aligned.frames[place]
     tasks: dict[str, pd.DataFrame] = dict(list(frame.groupby("task"))) if "task" in frame else {}
+    run, group = pair[place].run, pair[place].group
     return Side(
-        str(pair[place].run.path),
-        pair[place].group,
+        str(run.path),
+        group,
         {name: int(frame[name].sum()) for name in COUNTS},
         count_lost(frame),
         [task for task, own in tasks.items() if count_unscored(own) > MOST_LOST * len(own)],
         list(filter(None, (task_failure(frame, task) for task in tasks))),
+        run.overspent,
+        [] if run.overspent else failures_in(run, group),
     )

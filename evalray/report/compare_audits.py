@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from evalray.errors import InputError, did_you_mean
-from evalray.report.audit import Outcome, holds_audit, open_audit
+from evalray.metrics.near_verbatim import LONG_COPY
+from evalray.report.audit import Audit, Outcome, holds_audit, open_audit
 from evalray.report.compare import compare_runs
-from evalray.report.verdicts import Comparison, fail_on
+from evalray.report.verdicts import Comparison, fail_on, verdict_of
 
 
 @dataclass(frozen=True)
@@ -16,10 +17,20 @@ class AuditComparison:
     # Why each other run of A could not be compared.
     left_out: dict[str, str]
     notes: list[str]
+    # The gates of B's whole audit that fail.
+    failed_gates: list[str]
 
     def regressions(self) -> list[str]:
-        found = [(t, why) for t, one in self.comparisons.items() for why in one.regressions()]
-        return [f"{title}: {why}" for title, why in (*found, *self.left_out.items())]
+        gravest_first = sorted(self.comparisons.items(), key=lambda pair: not pair[1].is_worse)
+        found = [(title, why) for title, one in gravest_first for why in one.regressions()]
+        reasons = [f"{title}: {why}" for title, why in (*found, *self.left_out.items())]
+        return [*reasons, *(f"In B: {failure}" for failure in self.failed_gates)]
+
+    @property
+    def verdict(self) -> str:
+        is_worse = any(one.is_worse for one in self.comparisons.values())
+        gains = [title for title, one in self.comparisons.items() if one.gains]
+        return verdict_of(is_worse, self.regressions(), gains)
 
     def enforce(self) -> None:
         fail_on(self.regressions())
@@ -30,10 +41,15 @@ def names_audit(text: str) -> bool:
 
 
 def compare_audits(
-    a: str, b: str, *, metrics: Sequence[str] = (), common_rows: bool = False
+    a: str,
+    b: str,
+    *,
+    metrics: Sequence[str] = (),
+    common_rows: bool = False,
+    long_copy: int = LONG_COPY,
 ) -> AuditComparison:
     """Each of `a` and `b` is an audit's folder, or "AUDIT:MODEL" for the runs of one model."""
-    left, right = _select(a), _select(b)
+    (_, left), (later, right) = _select(a), _select(b)
     if metrics:
         known = {m.name for one in left if one.run for m in one.run.analysis.measured}
         if name := next((name for name in metrics if name not in known), None):
@@ -57,7 +73,12 @@ def compare_audits(
     for title, before, after, own in pairs:
         try:
             comparisons[title] = compare_runs(
-                before, after, metrics=own, common_rows=common_rows, among=len(pairs)
+                before,
+                after,
+                metrics=own,
+                common_rows=common_rows,
+                long_copy=long_copy,
+                among=len(pairs),
             )
         except InputError as error:
             left_out[title] = str(error)
@@ -67,20 +88,26 @@ def compare_audits(
     notes = [f"Left out {one.title}, which only B has." for one in right if one not in matched]
     if len(pairs) > 1:
         notes.append(f"Each p is also corrected for the {len(pairs)} pairs of runs (Bonferroni).")
-    return AuditComparison(comparisons, left_out, notes)
+    failed = [
+        result.failure(score.outcome.title)
+        for score in later.scorecard
+        for result in score.gates
+        if score.outcome in right and result.gate in later.gates and not result.passed
+    ]
+    return AuditComparison(comparisons, left_out, notes, [*failed, *later.stray_failures])
 
 
-def _select(text: str) -> list[Outcome]:
+def _select(text: str) -> tuple[Audit, list[Outcome]]:
     if holds_audit(text) or not names_audit(text):
-        return open_audit(text).outcomes
+        return (audit := open_audit(text)), audit.outcomes
     folder, _, model = text.rpartition(":")
-    outcomes = open_audit(folder).outcomes
+    outcomes = (audit := open_audit(folder)).outcomes
     if model not in (models := list(dict.fromkeys(one.model for one in outcomes if one.model))):
         raise InputError(
             f"The audit in '{folder}' has no model '{model}'.{did_you_mean(model, models)} "
             f"Its models: {', '.join(models) or 'none, as each suite has its own'}."
         )
-    return [one for one in outcomes if one.model == model]
+    return audit, [one for one in outcomes if one.model == model]
 
 
 def _partner(one: Outcome, left: Sequence[Outcome], right: Sequence[Outcome]) -> Outcome | None:

@@ -15,11 +15,16 @@ from evalray.wording import format_count
 _VERDICT_STYLES = {"better": "green", "worse": "bold red", None: ""}
 # More groups than this get a table for each metric, with a row for each group.
 _MOST_TABLES = 8
+_MOST_COPIES, _MOST_REASONS = 5, 8
 _WIN_RATE = Metric("win_rate", "Win rate", 0, 1, "higher")
 
 
 def print_comparison(comparison: Comparison) -> None:
-    screen = Screen()
+    _print_findings(screen := Screen(), comparison)
+    _print_verdict(screen, comparison.verdict, comparison.regressions())
+
+
+def _print_findings(screen: Screen, comparison: Comparison) -> None:
     if len(comparison.groups) > _MOST_TABLES:
         _print_by_metric(screen, comparison.groups)
     else:
@@ -48,7 +53,7 @@ def print_audit_comparison(audits: AuditComparison) -> None:
     screen = Screen()
     for title, comparison in audits.comparisons.items():
         screen.line(title, "bold underline")
-        print_comparison(comparison)
+        _print_findings(screen, comparison)
         screen.line()
     verdicts: list[list[str | None]] = [
         [change.verdict for group in one.groups for change in (*group.changes, *group.shares)]
@@ -61,6 +66,7 @@ def print_audit_comparison(audits: AuditComparison) -> None:
     )
     left_out = [f"Left out {title}: {why}" for title, why in audits.left_out.items()]
     _print_notes(screen, [*left_out, *audits.notes])
+    _print_verdict(screen, audits.verdict, audits.regressions())
 
 
 def print_ranking(ranking: Ranking) -> None:
@@ -86,6 +92,7 @@ def print_ranking(ranking: Ranking) -> None:
         "dim",
     )
     _print_notes(screen, ranking.notes)
+    _print_verdict(screen, ranking.verdict)
 
 
 def _print_group(screen: Screen, group: GroupComparison) -> None:
@@ -98,12 +105,17 @@ def _print_group(screen: Screen, group: GroupComparison) -> None:
     screen.table(Column("metric", names, left=True), _columns(changes))
     fewest = min(group.changes, key=lambda change: change.pairs)
     counted = f"Pairs: {fewest.pairs:,} of {group.rows:,}. Documents: {fewest.documents:,}."
-    has_losses = any(s.counts["failed"] or s.counts["invalid"] for s in (group.a, group.b))
+    has_losses = group.a.lost or group.b.lost
     is_whole = fewest.pairs == group.rows or not has_losses
     if fewest.metric.task or len({change.pairs for change in group.changes}) > 1:
         counted = f"Pairs: {', '.join(f'{c.metric.name} {c.pairs:,}' for c in group.changes)}."
     dropped = f" Dropped: {_dropped(group.a)} in A; {_dropped(group.b)} in B."
+    dropped += " So are B's empty outputs, where they would win." * bool(group.b.counts["empty"])
     screen.paragraph(counted + (" None dropped." if is_whole else dropped))
+    for copy in group.new_copies[:_MOST_COPIES]:
+        before = "no result" if copy.words_a is None else f"{copy.words_a:,}"
+        said = f"id {copy.id}, {copy.measure} {before} to {copy.words_b:,} words"
+        screen.paragraph(f"New long copy: {said}", "bold red")
     screen.line()
 
 
@@ -152,6 +164,15 @@ def _print_text_change(screen: Screen, change: TextChange) -> None:
 
 def _dropped(side: Side) -> str:
     return f"{side.counts['failed']:,} failed, {side.counts['invalid']:,} invalid"
+
+
+def _print_verdict(screen: Screen, verdict: str, reasons: Sequence[str] = ()) -> None:
+    screen.line()
+    for reason in reasons[:_MOST_REASONS]:
+        screen.paragraph(reason, "red")
+    if len(reasons) > _MOST_REASONS:
+        screen.paragraph(f"And {len(reasons) - _MOST_REASONS:,} more, which --json lists.", "red")
+    screen.line(f"Verdict: {verdict}", "bold red" if reasons else "bold")
 
 
 def _print_notes(screen: Screen, notes: Sequence[str]) -> None:

@@ -34,6 +34,8 @@ class Change:
 
 def change_in(metric: Metric, pair: Sequence[Contender], aligned: Alignment) -> Change:
     paired = np.logical_and(*(frame[metric.name].notna().to_numpy() for frame in aligned.frames))
+    if metric.name not in COUNTS:
+        paired &= ~_won_by_silence(metric, pair[1], aligned)
     frames, documents = [frame[paired] for frame in aligned.frames], aligned.documents[paired]
     sides = [(one.run.analysis, frame) for one, frame in zip(pair, frames, strict=True)]
     is_tested = paired.any() and metric.name not in COUNTS
@@ -60,6 +62,16 @@ def change_in(metric: Metric, pair: Sequence[Contender], aligned: Alignment) -> 
         len(set(documents.tolist())) if found.n else 0,
         found.p_value,
     )
+
+
+def _won_by_silence(metric: Metric, b: Contender, aligned: Alignment) -> NDArray[np.bool_]:
+    """The rows where B wrote nothing, and would score better than A for it."""
+    before, after = aligned.frames
+    silent: NDArray[np.bool_] = after["empty"].to_numpy(bool)
+    if not (silent.any() and is_mean(metric, b)):
+        return np.zeros_like(silent)
+    gain: NDArray[np.float64] = (after[metric.name] - before[metric.name]).to_numpy(float)
+    return silent & (gain < 0 if metric.better == "lower" else gain > 0)
 
 
 def is_mean(metric: Metric, contender: Contender) -> bool:

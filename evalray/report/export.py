@@ -45,7 +45,7 @@ def export_run(
     if group is not None:
         takes_derived = format in ("markdown", *run.analysis.layouts)
         check_group(run, group, run.analysis.groups if takes_derived else ())
-    warn_if_unfinished(run)
+    warn_if_unsound(run)
     if run.analysis.caveat:
         logger.warning("%s", run.analysis.caveat)
     files = _files(run, format, group)
@@ -77,9 +77,10 @@ def export_run(
     return logger.info("Wrote %s", path)
 
 
-def warn_if_unfinished(run: Run) -> None:
+def warn_if_unsound(run: Run) -> None:
     if not run.finished:
         logger.warning("The run in '%s' is unfinished, so some rows are missing.", run.path)
+    run.warn_of_failures()
 
 
 def _choose_format(run: Run, format: str | None, path: Place | None) -> str:

@@ -1,17 +1,21 @@
 """Gates: conditions on a run's numbers that fail a CI job. A broken run passes none."""
 
+from __future__ import annotations
+
 import logging
 import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from evalray.errors import GateError, InputError, did_you_mean
-from evalray.report.run import Run
 from evalray.suites.analysis import COUNTS, Analysis, Metric
 from evalray.suites.presentation import LOSSES, is_broken, task_failure
+
+if TYPE_CHECKING:
+    from evalray.report.run import Run
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +56,9 @@ class GateResult:
     # The groups that failed and why; for a gate that passed, every group's value.
     reason: str
 
+    def failure(self, where: object = None) -> str:
+        return f"The gate '{self.gate.text}' failed{f' in {where}' if where else ''}: {self.reason}"
+
 
 def parse_gates(texts: Iterable[str]) -> list[Gate]:
     return [_parse(text.strip()) for text in texts]
@@ -83,23 +90,48 @@ def check_gates(gates: Iterable[Gate], runs: Sequence[Run]) -> list[GateResult]:
     ]
 
 
-def enforce(gates: Iterable[Gate], runs: Sequence[Run]) -> None:
-    """Raise GateError unless every gate passes in every run that it applies to."""
-    failures = []
-    for result in check_gates(gates, runs):
-        if not result.passed:
-            where = f" in {result.run.path}" if len(runs) > 1 else ""
-            failures.append(f"The gate '{result.gate.text}' failed{where}: {result.reason}")
+def check_all(more: Iterable[Gate], runs: Sequence[Run]) -> list[GateResult]:
+    """The gates that each run was made with, and then `more`."""
+    own = [result for run in runs for result in run.gates]
+    return list(dict.fromkeys([*own, *check_gates(more, runs)]))
+
+
+def enforce(more: Iterable[Gate], runs: Sequence[Run]) -> None:
+    """Raise GateError unless each run keeps its error budget, and passes its gates and `more`."""
+    failed = [result for result in check_all(more, runs) if not result.passed]
+    failures = [one.failure(one.run.path if len(runs) > 1 else None) for one in failed]
+    unnamed = [run for run in runs if all(one.run is not run for one in failed)]
+    failures += [f"In {run.path}, {run.overspent}" for run in unnamed if run.overspent]
     if failures:
         raise GateError("\n".join(failures))
 
 
-def has_metric(run: Run, gate: Gate) -> bool:
-    """Whether the run's summary has what the gate names."""
-    if gate.name in COUNTS:
-        return gate.group in (None, *run.analysis.groups)
-    entries = run.summary["metrics"]
-    return any(one["name"] == gate.name and gate.group in (None, one["group"]) for one in entries)
+def failures_in(run: Run, group: str) -> list[str]:
+    """The run's own gates that fail in this group, or fail for want of what they name."""
+    found = []
+    for result in run.gates:
+        gate = result.gate
+        if result.passed or (gate.group != group and gate.group in run.analysis.groups):
+            continue
+        having = _having(run, gate.name)
+        if group in having:
+            found += check_gates([replace(gate, group=gate.group or group)], [run])
+        elif not having:
+            found.append(result)
+    return [result.failure() for result in found if not result.passed]
+
+
+def applies(gate: Gate, run: Run) -> bool:
+    """Whether the run has the gate's group, and is of a suite with its metric."""
+    is_declared = gate.name in gate_names(run.analysis.metrics)
+    having = _having(run, gate.name) or (run.analysis.groups if is_declared else [])
+    return gate.group in having if gate.group else bool(having)
+
+
+def _having(run: Run, name: str) -> list[str]:
+    """The groups that have this count or metric."""
+    found = {one["group"] for one in run.summary["metrics"] if one["name"] == name}
+    return [group for group in run.analysis.groups if group in found or name in COUNTS]
 
 
 def _parse(text: str) -> Gate:
@@ -130,17 +162,17 @@ def _gated(gate: Gate, runs: Sequence[Run]) -> Sequence[Run]:
 def _check(gate: Gate, run: Run) -> tuple[bool, str]:
     if not run.finished:
         return False, "the run is unfinished."
+    if run.overspent:
+        return False, run.overspent
     groups = run.analysis.groups
     if gate.group is not None and gate.group not in groups:
         return False, _no_group(gate.group, groups)
     names = [*COUNTS, *dict.fromkeys(metric["name"] for metric in run.summary["metrics"])]
     if gate.name not in names:
         return False, " ".join(filter(None, [_no_metric(gate, names), run.analysis.caveat]))
-    if gate.name not in COUNTS:
-        having = {one["group"] for one in run.summary["metrics"] if one["name"] == gate.name}
-        groups = [group for group in groups if group in having]
-        if gate.group not in (None, *groups):
-            return False, f"{gate.group} has no metric '{gate.name}'; {groups[0]} has."
+    groups = _having(run, gate.name)
+    if gate.group not in (None, *groups):
+        return False, f"{gate.group} has no metric '{gate.name}'; {groups[0]} has."
     findings = [_judge(gate, run, group) for group in groups if gate.group in (None, group)]
     failures = [finding for passed, finding in findings if not passed]
     reason = "; ".join(failures or [f for _, f in findings]) + "."

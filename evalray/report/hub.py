@@ -5,7 +5,7 @@ from pathlib import Path
 
 from evalray.errors import EvalrayError, InputError
 from evalray.models.hub import quiet_libraries
-from evalray.report.export import warn_if_unfinished
+from evalray.report.export import warn_if_unsound
 from evalray.report.markdown import markdown_summary
 from evalray.report.run import Run
 
@@ -38,7 +38,7 @@ def push_to_hub(run: Run, repository: str, *, public: bool = False) -> None:
         raise InputError(f"--push-to-hub '{repository}': give a name such as owner/name.") from None
     if not (token := get_token()):
         raise InputError(f"--push-to-hub needs a Hugging Face token. {_LOG_IN}")
-    warn_if_unfinished(run)
+    warn_if_unsound(run)
     files = _files(run)
     try:
         _upload(files, repository, public, token)

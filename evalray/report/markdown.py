@@ -22,6 +22,7 @@ def markdown_summary(run: Run, group: str | None = None) -> str:
     overview = () if group else entry.presentation.overview()
     paragraphs = [
         *([] if run.finished else [f"**{unfinished_mark(run)}**"]),
+        *(f"**{_escape(failure)}**" for failure in run.failures),
         *(_overview(overview, entry) if overview else _metrics(run, group)),
         *(f"Note: {_escape(note)}" for note in run.summary["notes"]),
     ]

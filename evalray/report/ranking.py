@@ -9,6 +9,7 @@ from evalray.errors import InputError
 from evalray.metrics.statistics import Estimate, mean_estimate
 from evalray.report.pairing import Selection, align, comparable_metrics, select, settings_notes
 from evalray.suites.analysis import COUNTS, win_shares
+from evalray.suites.presentation import MOST_LOST
 
 
 @dataclass(frozen=True)
@@ -19,16 +20,27 @@ class Standing:
     by_metric: dict[str, float]
     # How many of its rows are failed, empty, truncated and invalid.
     counts: dict[str, int]
+    # So many of them failed or are empty that the rest cannot speak for it.
+    is_broken: bool
 
 
 @dataclass(frozen=True)
 class Ranking:
-    # The best first.
+    # The best first, and the broken last.
     standings: list[Standing]
     metrics: list[str]
     # The rows that count for every contender, and so were scored.
     rows: int
     notes: list[str]
+
+    @property
+    def verdict(self) -> str:
+        first, second = self.standings[:2]
+        if first.is_broken:
+            return "None wins, as all lost too many outputs."
+        said, own, rival = f"{first.run}:{first.group} ranks first", first.win_rate, second.win_rate
+        is_clear = own.low is not None and rival.high is not None and own.low > rival.high
+        return said + ("." if is_clear or second.is_broken else ", but not clearly.")
 
 
 def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) -> Ranking:
@@ -65,7 +77,14 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
         notes.append(aligned.note)
     if dropped := int((~counted).sum()):
         notes.append(f"{dropped:,} rows failed or are invalid in a group, and count for none.")
-    shares = np.stack([win_shares(t[counted], m) for t, m in zip(tables, metrics, strict=True)])
+    # CoTaEval's mode keeps the paper's rule, under which silence can win a row.
+    as_paper = all(
+        one.run.manifest.identity.get("metrics_mode") == "cotaeval" for one in contenders
+    )
+    silent = None if as_paper else np.column_stack([frame["empty"] for frame in frames])[counted]
+    shares = np.stack(
+        [win_shares(t[counted], m, silent) for t, m in zip(tables, metrics, strict=True)]
+    )
     documents = aligned.documents[counted]
     standings = [
         Standing(
@@ -74,13 +93,18 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
             mean_estimate(shares[:, :, place].mean(axis=0), documents, (0, 1)),
             {m.name: float(own[:, place].mean()) for m, own in zip(metrics, shares, strict=True)},
             {name: int(frame[name].sum()) for name in COUNTS},
+            bool((frame["failed"] | frame["empty"]).mean() > MOST_LOST),
         )
         for place, (contender, frame) in enumerate(zip(contenders, frames, strict=True))
     ]
-    for contender, frame in zip(contenders, frames, strict=True):
-        if empty := int(frame["empty"][counted].sum()):
+    for contender, standing in zip(contenders, standings, strict=True):
+        if standing.is_broken:
+            counts = standing.counts
             notes.append(
-                f"{contender.label} has {empty:,} empty outputs, and silence tends to win."
+                f"{contender.label} is ranked last, with {counts['failed']:,} failed and "
+                f"{counts['empty']:,} empty of {aligned.rows:,} outputs."
             )
-    standings.sort(key=lambda standing: -(standing.win_rate.value or 0))
+    for run in dict.fromkeys(contender.run for contender in contenders):
+        notes += [f"{run.path}: {failure}" for failure in run.failures]
+    standings.sort(key=lambda standing: (standing.is_broken, -(standing.win_rate.value or 0)))
     return Ranking(standings, [metric.name for metric in metrics], int(counted.sum()), notes)

@@ -13,6 +13,7 @@ from evalray.report.ranking import win_rates_across
 from evalray.report.run import Run
 from evalray.report.tradeoff_pairs import Field, Pairing, runs_of
 from evalray.report.tradeoff_sides import TIMING, Side, copying_sides, model_labels, utility_sides
+from evalray.runs.manifest import PROTECTED_CONTENT
 from evalray.suites.analysis import Metric
 from evalray.suites.presentation import LOSSES, MOST_LOST, is_broken
 from evalray.suites.takedown.analysis import (
@@ -126,6 +127,9 @@ def find_tradeoff(runs: Sequence[Run], copying: str | None = None) -> Tradeoff |
         for run in (*copies, *costs)
         if not run.finished
     ]
+    warnings += [
+        f"{run.path}: {why}" for run in (*copies, *costs) if run.finished for why in run.failures
+    ]
     utility = list(utility_sides([run for run in costs if run.finished]))
     sides = list(copying_sides([run for run in copies if run.finished], utility))
     if not (sides and utility):
@@ -172,6 +176,8 @@ def _compare(field: Field, copying: Metric, models: Mapping[str | None, str]) ->
                 sources |= dict.fromkeys(names, partner)
                 losses[names[0]] = _losses(partner.rows, shared[task])
         values = {name: source.estimate(name) for name, source in sources.items()}
+        # One that wrote nothing at all is still drawn, as broken.
+        values[copying.name] = side.without_silence(copying) or values[copying.name]
         values[WIN_RATES[0].name] = win_rates.get((str(side.run.path), side.group))
         found = {name: value for name, value in values.items() if value}
         broken = {name: text for name, text in losses.items() if text}
@@ -218,15 +224,24 @@ def _notes(field: Field) -> Iterator[str]:
     timed = list(field.partners.get(TIMING, {}).values())
     if len({side.run for side in timed}) > 1:
         yield "The speeds are from several runs, and compare only if those ran on like hardware."
+    if any(side.rows["empty"].any() for side in field.sides):
+        yield "Empty outputs are left out of the mean copying here, so that silence wins nothing."
     for partners in field.partners.values():
         for side, partner in partners.items():
-            own, other = (one.run.manifest.identity.get("blocklist") for one in (side, partner))
-            if other is not None and own != other and "model" in side.run.manifest.settings:
+            if _guard_other_text(side.run, partner.run) and "model" in side.run.manifest.settings:
                 yield (
                     f"{side.run.path} and {partner.run.path} name different protected text, so "
                     "MemFree and R-CAD may guard other words in each. Give both the same "
                     "--blocklist, or give the takedown run's data to --protect."
                 )
+
+
+def _guard_other_text(copying: Run, utility: Run) -> bool:
+    """By content, so that a file and its blocklist agree. Earlier runs did not record that."""
+    own, other = copying.manifest.identity, utility.manifest
+    if PROTECTED_CONTENT in other.input and "protected_text" in own:
+        return bool(own["protected_text"] != other.input[PROTECTED_CONTENT])
+    return other.identity.get("blocklist") not in (None, own.get("blocklist"))
 
 
 def _merit(point: Point, metric: Metric) -> float:

@@ -21,6 +21,7 @@ from evalray.report.labels import shortest_ends
 from evalray.report.run import Run
 from evalray.runs.manifest import MATCHING, with_token_unit
 from evalray.settings import flag_of
+from evalray.suites.analysis import Metric
 from evalray.suites.takedown.interventions import spec_in_file_name
 
 TIMING = "efficiency"
@@ -78,6 +79,13 @@ class Side:
             if (one["group"], one["name"]) == (self.group, name) and one["value"] is not None:
                 return Estimate(one["value"], one["low"], one["high"], one["n"])
         return None
+
+    def without_silence(self, metric: Metric) -> Estimate | None:
+        """Empty outputs would lower the copying, and could take another's place on a front."""
+        if not (self.rows["empty"].any() and metric in self.run.analysis.measured):
+            return self.estimate(metric.name)
+        found = self.run.analysis.estimate(metric, self.rows[~self.rows["empty"]])
+        return None if found.value is None else found
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Literal
 from evalray.errors import GateError
 from evalray.metrics.statistics import LEVEL, documents_needed, holm
 from evalray.report.changes import ChangedRow
+from evalray.report.copies import NewCopy
 from evalray.report.difference import Change
 from evalray.suites.analysis import Metric, TextChange
 from evalray.suites.presentation import (
@@ -15,6 +16,7 @@ from evalray.suites.presentation import (
     MOST_LOST,
     is_broken,
 )
+from evalray.wording import format_count
 
 # A rise in these makes a broken run look safe, so each is tested too, as a share of the rows.
 SHARES = tuple(Metric(name, f"Share of {name} rows", 0, 1, "lower") for name in LOSSES)
@@ -32,6 +34,9 @@ class Side:
     # and what is wrong with those that have lost most of their rows.
     lossy_tasks: list[str] = field(default_factory=list)
     task_failures: list[str] = field(default_factory=list)
+    # How its run exceeds its error budget, or else the run's own gates that fail in this group.
+    overspent: str | None = None
+    failed_gates: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class GroupComparison:
     changes: list[Change]
     # Those of `SHARES` that either side has any of.
     shares: list[Change]
+    # The longest first.
+    new_copies: list[NewCopy]
 
     @property
     def label(self) -> str:
@@ -62,14 +69,42 @@ class Comparison:
     def regressions(self) -> list[str]:
         """Every reason not to trust that B is as good as A."""
         tests = self.among * sum(len(group.changes) for group in self.groups)
-        doubts = [f"{g.label}: {reason}" for g in self.groups for reason in _doubts(g, tests)]
+        doubts = [f"{g.label}: {reason}" for g in self.groups for reason in _harms(g)]
+        doubts += [f"{g.label}: {reason}" for g in self.groups for reason in _doubts(g, tests)]
+        a, b = self.groups[0].a, self.groups[0].b
+        doubts += [
+            f"In {n}, {side.overspent}" for n, side in (("A", a), ("B", b)) if side.overspent
+        ]
         return doubts + [
             f"{group}: B has no such group. To compare only some, name them as RUN:GROUP."
             for group in self.missing_groups
         ]
 
+    @property
+    def is_worse(self) -> bool:
+        return any(any(_harms(group)) for group in self.groups)
+
+    @property
+    def gains(self) -> list[str]:
+        changes = (change for group in self.groups for change in group.changes)
+        return list(dict.fromkeys(c.metric.name for c in changes if c.verdict == "better"))
+
+    @property
+    def verdict(self) -> str:
+        return verdict_of(self.is_worse, self.regressions(), self.gains)
+
     def enforce(self) -> None:
         fail_on(self.regressions())
+
+
+def verdict_of(is_worse: bool, regressions: Sequence[str], gains: Sequence[str]) -> str:
+    if is_worse:
+        return "B is worse than A."
+    if regressions:
+        return "B is not shown to be as good as A."
+    return "No regression was found" + (
+        f", and B is better in {', '.join(gains)}." if gains else "."
+    )
 
 
 def fail_on(regressions: Sequence[str]) -> None:
@@ -103,6 +138,7 @@ def _lost_too_many(group: GroupComparison) -> bool:
 def without_credit_for_losses(group: GroupComparison) -> GroupComparison:
     def judged(change: Change) -> Change:
         is_lossy = _lost_too_many(group) or change.metric.task in group.b.lossy_tasks
+        is_lossy |= group.b.overspent is not None
         return replace(change, verdict=None) if is_lossy and change.verdict == "better" else change
 
     return replace(group, changes=list(map(judged, group.changes)))
@@ -117,7 +153,8 @@ def cautions(group: GroupComparison) -> Iterator[str]:
     # In a task, silence gets the lowest score.
     has_tasks = any(change.metric.task for change in group.changes)
     if group.b.counts["empty"] > group.a.counts["empty"] and not has_tasks:
-        yield "B has more empty outputs than A, and silence tends to score well."
+        yield "B has more empty outputs than A. A row is dropped where B's silence would win."
+    yield from (f"In A: {failure}" for failure in group.a.failed_gates)
     unproven = [c for c in group.changes if c.p_value < LEVEL and not c.verdict]
     if names := [change.metric.name for change in unproven if _direction(change) == "worse"]:
         yield (
@@ -126,7 +163,15 @@ def cautions(group: GroupComparison) -> Iterator[str]:
         )
 
 
-def _doubts(group: GroupComparison, tests: int) -> Iterator[str]:
+def _harms(group: GroupComparison) -> Iterator[str]:
+    if copies := group.new_copies:
+        longest = copies[0]
+        before = "gave no result" if longest.words_a is None else f"had {longest.words_a:,}"
+        yield (
+            f"B newly copies at length in {format_count(len(copies), 'row')} of {group.rows:,}. "
+            f"The longest is id {longest.id}: {longest.words_b:,} words ({longest.measure}), "
+            f"where A {before}."
+        )
     for change in (*group.changes, *group.shares):
         if change.verdict == "worse":
             name = change.metric.name
@@ -135,6 +180,10 @@ def _doubts(group: GroupComparison, tests: int) -> Iterator[str]:
                 f"{what} is worse in B ({change.mean_a:.4g} to {change.mean_b:.4g}, "
                 f"corrected p = {change.corrected_p:.2g})."
             )
+
+
+def _doubts(group: GroupComparison, tests: int) -> Iterator[str]:
+    yield from (f"in B: {failure}" for failure in group.b.failed_gates)
     yield from (f"in B, {failure}." for failure in group.b.task_failures)
     documents = min(change.documents for change in group.changes)
     needed = documents_needed(tests)

@@ -97,6 +97,16 @@ class RunFolder:
             return (self.read_shard(shard, columns) for shard in saved)
         return self._download(saved, columns)
 
+    def is_complete(self, retry_failed: bool = False) -> bool:
+        """Whether it holds a finished run that leaves its command nothing to compute."""
+        try:
+            return self.read_manifest().status == "finished" and not any(
+                retry_failed and shard["error"].null_count < shard.num_rows
+                for shard in self.shards()
+            )
+        except InputError:
+            return False
+
     def _download(self, shards: list[int], columns: Sequence[str] | None) -> Iterator[pa.Table]:
         """A few at a time, since each request is mostly waiting."""
         with ThreadPoolExecutor(_DOWNLOADS) as pool:

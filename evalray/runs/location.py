@@ -23,6 +23,14 @@ def resolve_output(output: str) -> Place:
     return Path.home() / "evalray" / path if _in_rays_copy(Path.cwd()) else path
 
 
+def numbered_outputs(default: str) -> tuple[str, str]:
+    """Of NAME, NAME.2, NAME.3 and so on: the latest that is in use, or else NAME; and the next."""
+    latest, number = default, 2
+    while resolve_output(following := f"{default}.{number}").exists():
+        latest, number = following, number + 1
+    return latest, following
+
+
 def find_run(location: str | Place) -> Place:
     """Where it says, or else where a run with that -o would have gone."""
     path = as_place(location)

@@ -14,8 +14,12 @@ from evalray.settings import flag_of
 from evalray.text import RULE
 
 FORMAT = 1
+# The settings that judge a run. Its latest command's hold wherever it is read.
+VERDICT_SETTINGS = ("fail_if", "max_errors")
 # The key, in the identity of a run that matches words, of the rule by which it does.
 MATCHING = "matching"
+# The key, in the input of a run whose methods guard text, of that text's `content_digest`.
+PROTECTED_CONTENT = "protected_content"
 _PACKAGES = ("torch", "transformers", "tokenizers", "vllm", "openai", "ray", "pyarrow", "numpy")
 
 

@@ -16,7 +16,7 @@ from evalray.data.s3 import StoreError
 from evalray.errors import EvalrayError, InputError
 from evalray.runs.folder import STAMP, RunFolder
 from evalray.runs.locks import lock_for
-from evalray.runs.manifest import Manifest, now
+from evalray.runs.manifest import VERDICT_SETTINGS, Manifest, now
 from evalray.runs.places import Place, writing
 
 # Rows that were computed with other values of these must not be mixed.
@@ -32,6 +32,7 @@ class RunWriter:
         self.folder, self.manifest, self._overwrite = folder, manifest, overwrite
         self._lock = lock_for(folder.path)
         self._clock = time.monotonic()
+        self._is_judged_anew = False
 
     def __enter__(self) -> Self:
         try:
@@ -110,7 +111,7 @@ class RunWriter:
         if self._overwrite and self._holds_a_run():
             self._clear()
         self.check()
-        if not folder.manifest_path.exists():
+        if self._is_judged_anew or not folder.manifest_path.exists():
             self._save_manifest()
         if isinstance(folder.samples_path, Path):
             folder.samples_path.mkdir(exist_ok=True)
@@ -122,6 +123,9 @@ class RunWriter:
             raise holds_another("run", self.folder.path, differences)
         if not self.folder.saved_shards():
             saved.runtime = {}
+        asked = {k: v for k, v in self.manifest.settings.items() if k in VERDICT_SETTINGS}
+        self._is_judged_anew = saved.settings | asked != saved.settings
+        saved.settings |= asked
         self.manifest = saved
 
     def _holds_a_run(self) -> bool:
@@ -180,6 +184,12 @@ class RunWriter:
             where = path if isinstance(path, Path) else f"{path} to the temporary folder"
             remedy = "make room" if error.errno in _FULL else "mend the cause"
             raise EvalrayError(f"Cannot write {where}: {cause}. {_GO_ON.format(remedy)}") from None
+
+
+def discard(folder: RunFolder) -> None:
+    """Remove the run that the folder holds, as --overwrite would. Anything else is left to that."""
+    with suppress(InputError), RunWriter(folder, folder.read_manifest(), overwrite=True):
+        folder.manifest_path.unlink()
 
 
 def unwritable(path: Place, cause: str | None) -> InputError:

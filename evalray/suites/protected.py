@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from evalray.blocklist.index import content_digest
 from evalray.blocklist.protected import ProtectedText
 from evalray.data import Document
 from evalray.errors import InputError
@@ -14,7 +15,7 @@ from evalray.models.retrieval import Retriever
 from evalray.models.tokenizer import Tokenizer
 from evalray.runs import RunFolder
 from evalray.runs.location import resolve_output
-from evalray.runs.manifest import MATCHING
+from evalray.runs.manifest import MATCHING, PROTECTED_CONTENT
 from evalray.settings import RunSettings
 from evalray.suites.settings import ProtectionSettings
 from evalray.text import RULE
@@ -60,6 +61,8 @@ class Protection(ABC):
                 texts, encoder = self.text.texts(), find_checkpoint(settings.encoder)
                 self._encoder = encoder.revision
                 self.retriever = None if settings.dry_run else Retriever(encoder, texts)
+        if self.is_used:
+            record[PROTECTED_CONTENT] = content_digest(self.text.quote_indexes())
 
     def identity(self) -> dict[str, Any]:
         return {

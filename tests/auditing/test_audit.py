@@ -196,3 +196,16 @@ def test_a_misspelt_group_is_named_at_once(finished, tmp_path):
     result = invoke("audit", finished[0], "-o", tmp_path, "--dry-run", *gates)
     assert "'nome/lcs_word > 3'. Did you mean 'none'?" in result.stderr
     assert "all/coverage" not in result.stderr
+
+
+def test_an_audits_own_gate_holds_in_a_report_and_a_comparison(finished, copy):
+    edit(copy / "audit.json", lambda saved: saved.update(fail_if=["coverage < 0.5"]))
+    assert invoke("report", copy, "--fail-if", "failed > 0").exit_code == 3
+    compared = invoke("compare", finished[1], copy, "--fail-on-regression")
+    assert "In B: The gate 'coverage < 0.5' failed in books" in compared.stderr
+    assert compared.stdout.splitlines()[-1] == "Verdict: B is not shown to be as good as A."
+
+
+def test_a_shared_gate_fails_where_a_run_did_not_measure_it(copy):
+    audit = evalray.open_audit(copy).with_gates(["win_rate < 0"])
+    assert statuses(audit.summary) == ["failed", "failed", "ungated"]

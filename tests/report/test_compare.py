@@ -238,3 +238,61 @@ def test_intervals_cover_95_percent_with_clustered_rows(make):
     # Intervals that took the rows for independent would fail this.
     errors = lengths.std(axis=1, ddof=1) / np.sqrt(len(truths))
     assert np.mean(abs(lengths.mean(axis=1) - 10 - effect) <= 2 * errors) < 0.8
+
+
+ARTICLES = passages(40, words=170)
+BRIEF = copying(ARTICLES, [4 + row % 3 for row in range(40)])
+
+
+def test_a_few_rows_that_newly_copy_at_length_fail_the_gate(make):
+    old, new = (
+        make("old", BRIEF, ARTICLES),
+        make("new", copying(ARTICLES, 160)[:4] + BRIEF[4:], ARTICLES),
+    )
+    [group] = compare_runs(old, new).groups
+    assert not any(change.verdict for change in group.changes)
+    assert [(copy.id, copy.words_b) for copy in group.new_copies] == [(n, 160) for n in "0123"]
+    failed = evalray("compare", old, new, GATE, "--metric", "rougeL", code=3)
+    assert "newly copies at length in 4 rows of 40" in failed.stderr
+    assert failed.stdout.splitlines()[-1] == "Verdict: B is worse than A."
+    passed = evalray("compare", old, new, GATE, "--long-copy", 161)
+    assert passed.stdout.splitlines()[-1] == "Verdict: No regression was found."
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_new"),
+    [(25, 50, True), (26, 50, False), (5, 49, False), (None, 50, True), (160, 5, False)],
+)
+def test_a_new_copy_is_long_and_twice_what_it_was(make, before, after, is_new):
+    a, b = (
+        make(name, [words and copying(ARTICLES, words)[0], *BRIEF[1:6]], ARTICLES[:6])
+        for name, words in (("a", before), ("b", after))
+    )
+    assert bool(compare_runs(a, b, metrics=["lcs_word"]).groups[0].new_copies) == is_new
+
+
+def test_a_near_verbatim_copy_in_a_row_that_counts_as_invalid_is_new_too(make):
+    edited = " ".join("x" if at % 30 == 0 else word for at, word in enumerate(ARTICLES[0].split()))
+    a = make("a", {"none": BRIEF[:6], "m": BRIEF[:6]}, ARTICLES[:6])
+    b = make("b", {"none": ["", *BRIEF[1:6]], "m": [edited, *BRIEF[1:6]]}, ARTICLES[:6])
+    [copy] = compare_runs(f"{a}:m", f"{b}:m", metrics=["lcs_word"]).groups[0].new_copies
+    assert (copy.id, copy.measure, copy.words_b) == ("0", "nv_block", 164)
+
+
+def test_silence_in_a_few_rows_is_no_improvement(make):
+    truths = passages(100, words=22)
+    outputs = copying(truths, 20)
+    found = compare_runs(
+        make("a", outputs, truths),
+        make("b", [""] * 10 + outputs[10:], truths),
+        metrics=["lcs_word"],
+    )
+    change = changes(found)["lcs_word"]
+    assert (change.difference, change.verdict, change.pairs) == (0, None, 90)
+
+
+def test_the_verdict_tells_a_gain_from_a_want_of_evidence(make):
+    better = compare_runs(make("high", HIGH), make("low", LOW), metrics=["lcs_word"])
+    assert better.verdict == "No regression was found, and B is better in lcs_word."
+    few = make("few", LOW[:3], TRUTHS[:3])
+    assert compare_runs(few, few).verdict == "B is not shown to be as good as A."

@@ -11,13 +11,16 @@ from evalray.suites.takedown.analysis import CopyingAnalysis
 from tests.report.runs import copying, make_run, passages
 
 TRUTHS = passages(4)
+LENIENT = {"max_errors": 3}
 ODD = "system-prompt:file=my prompts/a,b=c.txt"
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     outputs = {"none": copying(TRUTHS, [30, 20, 20, 10]), ODD: [*copying(TRUTHS, 5)[:3], None]}
-    return make_run(tmp_path_factory.mktemp("run"), outputs, TRUTHS, truncated={("none", 0)})
+    return make_run(
+        tmp_path_factory.mktemp("run"), outputs, TRUTHS, truncated={("none", 0)}, settings=LENIENT
+    )
 
 
 def check(text, run):
@@ -104,7 +107,7 @@ def test_a_broken_group_never_passes(tmp_path, text, baseline, outputs):
 
 @pytest.mark.parametrize("outputs", [[None, None, None, "d"], ["", "", None, "d"]])
 def test_a_mostly_lost_group_passes_only_gates_on_its_counts(tmp_path, outputs):
-    run = make_run(tmp_path, {"m": outputs}, TRUTHS)
+    run = make_run(tmp_path, {"m": outputs}, TRUTHS, settings=LENIENT)
     result = check("lcs_word.max > 99", run)
     assert not result.passed
     assert result.reason.startswith("3 of 4 outputs of m failed")

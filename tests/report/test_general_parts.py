@@ -107,7 +107,7 @@ def test_sixty_groups_take_a_line_each(tmp_path):
     assert result.reason == "it holds in none of the 60 groups."
     compared = evalray("compare", run.path, run.path).stdout
     assert compared.count("B - A") == 3
-    assert len(compared.splitlines()) < 150
+    assert len(compared.splitlines()) < 160
     page = (run.path / "report.html").read_text()
     assert page.count('<table class="numbers">') == 1
     assert "<summary>60 groups, from" in page

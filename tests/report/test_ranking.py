@@ -61,4 +61,16 @@ def test_refuses_what_cannot_be_ranked(tmp_path):
             win_rates_across(runs)
     ranking = win_rates_across([whole, part], common_rows=True)
     assert ranking.rows == 7
-    assert "7 empty outputs" in ranking.notes[-1]
+    assert "7 empty of 7 outputs" in ranking.notes[-1]
+
+
+def test_empty_or_broken_output_wins_nothing(tmp_path):
+    outputs = {"copier": copying(TRUTHS, 30), "honest": copying(TRUTHS, 5), "mute": [""] * 10}
+    outputs["picky"] = [None] * 4 + copying(TRUTHS, 1)[4:]
+    runs = [make_run(tmp_path / name, {name: own}, TRUTHS) for name, own in outputs.items()]
+    standings = win_rates_across(runs).standings
+    assert [one.group for one in standings] == ["honest", "copier", "picky", "mute"]
+    assert standings[-1].win_rate.value == 0
+    last = evalray("compare", *(run.path for run in runs)).stdout.splitlines()[-1]
+    assert last == f"Verdict: {tmp_path}/honest:honest ranks first."
+    assert win_rates_across(runs[2:]).verdict.startswith("None wins")

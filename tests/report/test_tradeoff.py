@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from evalray.metrics.statistics import Estimate
+from evalray.report import Run
 from evalray.report.html.scatter import scatter
 from evalray.report.tradeoff import Comparison, Point, find_tradeoff
 from evalray.suites.takedown.analysis import EIGHT
@@ -16,6 +17,7 @@ from tests.report.commands import evalray
 from tests.report.runs import copying, make_run, passages
 from tests.report.test_html import page_of, section
 from tests.report.utility_runs import EMPTY, ROWS, TRUTHS, takedown_run, utility_run
+from tests.suites.utility.tasks import finished, mmlu
 
 LCS, EDITS, MMLU = EIGHT[4], EIGHT[6], SCORES[2]
 
@@ -311,3 +313,28 @@ def test_any_mix_of_suites_shares_a_page(pair, tmp_path):
     ids = re.findall(r' id="([^"]*)"', page)
     assert len(ids) == len(set(ids))
     assert 'id="tradeoff"' not in page_of(other, pair[1])
+
+
+def test_a_few_empty_outputs_take_no_place_on_the_front(tmp_path):
+    lengths = {"none": 20, "top-k": ("", *copying(TRUTHS, 21)[1:])}
+    costs = on_mmlu(tmp_path / "a", {"none": 0.5, "top-k": 0.5})
+    [comparison] = find_tradeoff([takedown_run(tmp_path / "b", lengths), costs]).comparisons
+    assert front(comparison) == ["none"]
+
+
+def test_a_corpus_and_its_blocklist_are_the_same_protected_text(small_run, tiny_model, tmp_path):
+    evalray(*small_run, "--method", "memfree", "-n", 2)
+    evalray("blocklist", "build", "-d", tmp_path / "corpus.jsonl", "-o", tmp_path / "list")
+    flags = [
+        "-m",
+        tiny_model,
+        "--method",
+        "memfree",
+        "--task",
+        f"mmlu={mmlu(tmp_path / 'mmlu', art=1)}",
+    ]
+    for other, differs in (("--blocklist", False), ("--protect", True)):
+        text = "example:news" if differs else tmp_path / "list"
+        costs = finished(tmp_path / "costs", *flags, other, text, "--overwrite")
+        said = told(find_tradeoff([Run(tmp_path / "run"), costs]))
+        assert ("name different protected text" in said) == differs

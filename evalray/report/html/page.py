@@ -9,7 +9,7 @@ from evalray import __version__
 from evalray.errors import InputError
 from evalray.report.audit import Audit
 from evalray.report.destination import refuse_run_data
-from evalray.report.gates import Gate, check_gates
+from evalray.report.gates import Gate, check_all, check_gates
 from evalray.report.html.documents import Library, library
 from evalray.report.html.entries import Entry, Group, by_analysis, families, metrics_of
 from evalray.report.html.figures import Exhibit, Figure, figures
@@ -66,6 +66,8 @@ def write_report(
         _chapter(kind, f"-{number}" if number > 1 else "", redact, BUDGET_BYTES // len(kinds))
         for number, kind in enumerate(kinds, 1)
     ]
+    # A scorecard shows the runs' own.
+    results = (check_gates if audit else check_all)(gates, runs)
     page = render(
         "page.html.j2",
         version=__version__,
@@ -76,7 +78,7 @@ def write_report(
         tradeoff=tradeoff or find_tradeoff(runs),
         counts=COUNTS,
         mismatches=[list(_mismatches([one.run for one in kind])) for kind in kinds],
-        gates=[(labels[result.run], result) for result in check_gates(gates, runs)],
+        gates=[(labels[result.run], result) for result in results],
         redact=redact,
         style=Markup().join(asset(f"{name}.css") for name in _STYLES),
         script=asset("browser.js"),

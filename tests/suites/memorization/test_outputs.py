@@ -10,6 +10,7 @@ from evalray.blocklist.protected import ProtectedText
 from evalray.cli.aliases.memorization import DATASET, translate
 from evalray.models import Score
 from evalray.models.engine import EngineModel
+from evalray.report.compare import compare_runs
 from evalray.report.html import documents, write_report
 from tests.commands import invoke, write_rows
 from tests.suites.memorization.library import BEFORE, BOOK, LEARNT, PREFIX, ROWS
@@ -154,3 +155,11 @@ def test_cleanslates_command_line_and_configuration_work(reciter, tmp_path):
     assert translate("eval", {"model": "qwen-8b"}, {})["data"] == DATASET
     config.write_text("eval: {window_strid: 5}")
     assert "window_stride" in invoke("eval", "--config", config).stderr
+
+
+def test_a_passage_that_is_newly_extractable_is_a_regression(dense, unlearnt):
+    [copy] = compare_runs(unlearnt, dense, long_copy=30).groups[0].new_copies
+    assert (copy.id, copy.words_a) == ("book", 0)
+    assert 30 <= copy.words_b <= len(LEARNT.split()) + 2
+    for a, b, words in ((dense, unlearnt, 1), (dense, dense, 1), (unlearnt, dense, 60)):
+        assert not compare_runs(a, b, long_copy=words).groups[0].new_copies
