@@ -1,11 +1,14 @@
 """`run(settings)`: joins a suite, an executor, a run folder and its report."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from evalray.errors import EvalrayError, InputError
+from evalray.data.locations import list_files
+from evalray.data.notices import NOTICES, collecting
+from evalray.errors import InputError
 from evalray.execution.executor import Executor, Work, open_executor
 from evalray.execution.preview import Preview, count_tokens
 from evalray.execution.progress import ProgressBar
@@ -13,15 +16,32 @@ from evalray.execution.session import RaySession
 from evalray.execution.shards import Shards, choose_shard_size
 from evalray.execution.spool import Spool
 from evalray.hashing import digest
+from evalray.provenance import Provenance, Stamp, tracing
 from evalray.report import Run
-from evalray.report.gates import enforce, parse_gates, warn_of_unknown
+from evalray.report.gates import parse_gates, warn_of_unknown
 from evalray.report.html import write_report
 from evalray.runs import Manifest, RunFolder, RunWriter
-from evalray.runs.location import check_writable, resolve_output
+from evalray.runs.location import check_writable, numbered_outputs, resolve_output
 from evalray.settings import RunSettings
 from evalray.suites import SUITES, find_suite
 from evalray.suites.analysis import Analysis
 from evalray.suites.base import Suite
+from evalray.wording import format_count
+
+logger = logging.getLogger(__name__)
+
+
+class StaleRunError(InputError):
+    """The folder holds a finished run whose model cannot be shown to be today's."""
+
+
+class _Prepared(NamedTuple):
+    suite: Suite[Any]
+    executor: Executor
+    spool: Spool
+    manifest: Manifest
+    folder: RunFolder
+    provenance: Provenance
 
 
 def run(settings: RunSettings | Mapping[str, Any], *, progress: bool = True) -> Run:
@@ -32,21 +52,27 @@ def run(settings: RunSettings | Mapping[str, Any], *, progress: bool = True) -> 
     """
     settings = _parsed(settings)
     finished = compute(settings, progress=progress)
-    judge(finished, settings)
+    finished.enforce()
     return finished
 
 
 def open_run(path: str | Path) -> Run:
-    """Read a run folder, finished or not."""
-    return Run(path)
+    """Read a run folder, finished or not. Warns if it fails its own gates or error budget."""
+    opened = Run(path)
+    opened.warn_of_failures()
+    return opened
 
 
 def preview(
-    settings: RunSettings | Mapping[str, Any], *, session: RaySession | None = None
+    settings: RunSettings | Mapping[str, Any],
+    *,
+    session: RaySession | None = None,
+    keep_finished: bool = False,
 ) -> Preview:
     """--dry-run: check all that a run would, and tell its size and plan. No weights load."""
     settings = _parsed(settings).model_copy(update={"dry_run": True})
-    with _prepare(settings, session) as (suite, executor, spool, manifest, folder):
+    with _prepare(settings, session, keep_finished) as prepared:
+        suite, executor, spool, manifest, folder, _ = prepared
         writer = RunWriter(folder, manifest, settings.overwrite)
         writer.check()
         manifest, saved = writer.manifest, [] if settings.overwrite else folder.saved_shards()
@@ -65,52 +91,49 @@ def preview(
 
 
 def compute(
-    settings: RunSettings, *, progress: bool = True, session: RaySession | None = None
+    settings: RunSettings,
+    *,
+    progress: bool = True,
+    session: RaySession | None = None,
+    keep_finished: bool = False,
 ) -> Run:
-    """`run` without the verdict on failed rows and gates. Runs may share a `session`."""
+    """`run` without the verdict on failed rows and gates. Runs may share a `session`.
+
+    `keep_finished` is for an audit that goes on: it keeps even the finished runs of a server.
+    """
     if settings.dry_run:
         raise InputError("A dry run makes no run to return. Call evalray.preview(settings).")
     with (
-        _prepare(settings, session) as (suite, executor, spool, manifest, folder),
-        RunWriter(folder, manifest, settings.overwrite) as writer,
+        _prepare(settings, session, keep_finished) as prepared,
+        RunWriter(prepared.folder, prepared.manifest, settings.overwrite) as writer,
     ):
+        suite, executor, spool, manifest, folder, provenance = prepared
         shards = Shards(suite, spool, writer, settings.retry_failed)
+        bar = ProgressBar(manifest.suite, manifest.samples, shards.saved_samples, progress)
+        if shards.saved_samples and provenance.unpinned:
+            logger.warning(
+                "Keeping %s from the run that began at %s, though %s may have changed since.",
+                format_count(shards.saved_samples, "sample"),
+                writer.manifest.timings.started,
+                " and ".join(provenance.unpinned),
+            )
         if shards.pending:
             writer.begin()
-            bar = ProgressBar(manifest.suite, manifest.samples, shards.saved_samples, progress)
-            work = _work(suite, shards, writer, bar)
+            work = _work(suite, shards, writer, bar, provenance)
             bar.announce(f"plan: {executor.describe(work.stages, len(work.shards))}")
             with bar:
                 executor.run(work)
             shards.check_complete()
+        elif (then := writer.manifest.timings.finished) and not provenance.unpinned:
+            bar.announce(
+                f"computes nothing: it reuses the run in '{folder.path}', which finished at {then} "
+                "with the same model, data and settings. --overwrite computes it afresh."
+            )
         suite.conclude(folder)
         writer.finish(_summarise(SUITES[manifest.suite].analysis(folder)))
         finished = Run(folder.path)
-        write_report([finished], folder.report_path, gates=parse_gates(settings.fail_if))
+        write_report([finished], folder.report_path)
         return finished
-
-
-def judge(finished: Run, settings: RunSettings) -> None:
-    """Raise if too many rows failed, or a gate did."""
-    check_failures(finished, settings)
-    enforce(parse_gates(settings.fail_if), [finished])
-
-
-def check_failures(finished: Run, settings: RunSettings) -> None:
-    summary, budget = finished.summary, settings.max_errors
-    # A share holds for each group, or one method could lose half its rows unnoticed.
-    for counts in [summary, *summary["groups"], *summary.get("tasks", [])]:
-        failed, rows = counts["failed"], counts["rows"]
-        if failed > (budget if budget >= 1 else budget * rows) or 0 < failed == rows:
-            errors = finished.samples(["error"])["error"].dropna()
-            where = f" of {counts['group']}" if "group" in counts else ""
-            where += f" in {counts['task']}" if "task" in counts else ""
-            raise EvalrayError(
-                f"{failed:,} of {rows:,} samples{where} failed, more than --max-errors allows. "
-                f"The most common cause: {errors.mode()[0]}\n"
-                "Add --retry-failed if the cause has passed, or --overwrite if you change a "
-                "setting or a method to mend it. Or raise --max-errors."
-            )
 
 
 def _parsed(settings: RunSettings | Mapping[str, Any]) -> RunSettings:
@@ -122,21 +145,62 @@ def _parsed(settings: RunSettings | Mapping[str, Any]) -> RunSettings:
 
 @contextmanager
 def _prepare(
-    settings: RunSettings, session: RaySession | None
-) -> Iterator[tuple[Suite[Any], Executor, Spool, Manifest, RunFolder]]:
-    """Every check that needs neither weights nor the run folder."""
+    settings: RunSettings, session: RaySession | None, keep_finished: bool
+) -> Iterator[_Prepared]:
+    """Every check that needs neither weights nor the lock on the run folder."""
     name = _suite_name(settings)
     gates = parse_gates(settings.fail_if)
     check_writable(resolve_output(settings.output or "runs"))
-    suite = SUITES[name].suite(settings)
-    with (
-        open_executor(settings, session) as executor,
-        Spool(suite.rows(), suite.input_schema) as spool,
-    ):
-        manifest = _describe(name, suite, spool, executor.plan.accelerated)
+    with ExitStack() as stack:
+        with tracing() as provenance, collecting() as notices:
+            suite = SUITES[name].suite(settings)
+            executor = stack.enter_context(open_executor(settings, session))
+            with _unchanged(_data_files(settings)):
+                spool = stack.enter_context(Spool(suite.rows(), suite.input_schema))
+                manifest = _describe(name, suite, spool, executor.plan.accelerated)
+        if notes := notices.notes():
+            # A run that scores another's outputs has that one's already.
+            manifest.input[NOTICES] = [*manifest.input.get(NOTICES, ()), *notes]
         warn_of_unknown(gates, SUITES[name].analysis, manifest.groups, suite.metric_names())
-        output = settings.output or f"runs/{name}-{manifest.fingerprint[:8]}"
-        yield suite, executor, spool, manifest, RunFolder(resolve_output(output))
+        folder = _choose_folder(settings, manifest, () if keep_finished else provenance.unpinned)
+        yield _Prepared(suite, executor, spool, manifest, folder, provenance)
+
+
+def _data_files(settings: RunSettings) -> list[Path]:
+    files = []
+    for location in settings.data_locations():
+        # Whatever is wrong with it, or worth a note, is for the suite to say.
+        with suppress(InputError), collecting():
+            files += list_files(location)
+    return list(filter(Path.exists, map(Path, files)))
+
+
+@contextmanager
+def _unchanged(files: Iterable[Path]) -> Iterator[None]:
+    """A suite may read its data once for the rows, and again for the protected text."""
+    before = Provenance(files={path: Stamp.of(path) for path in files})
+    yield
+    before.check_files()
+
+
+def _choose_folder(settings: RunSettings, manifest: Manifest, unpinned: Sequence[str]) -> RunFolder:
+    """A finished run of what may have changed unseen is neither shown again nor replaced."""
+    output, following = settings.output or f"runs/{manifest.suite}-{manifest.fingerprint[:8]}", None
+    if unpinned and not settings.output:
+        output, following = numbered_outputs(output)
+    folder = RunFolder(resolve_output(output))
+    if not unpinned or settings.overwrite or not folder.is_complete(settings.retry_failed):
+        return folder
+    if following:
+        return RunFolder(resolve_output(following))
+    if any(folder.read_manifest().differences(manifest)):
+        return folder
+    retry = "" if folder.is_complete(True) else " --retry-failed computes only its failed rows."
+    raise StaleRunError(
+        f"'{folder.path}' holds a finished run of {' and '.join(unpinned)}, which may have changed "
+        "since. Give another -o, or pass --overwrite to replace it; `evalray report` shows it as "
+        f"it is.{retry}"
+    )
 
 
 def _summarise(analysis: Analysis) -> dict[str, Any]:
@@ -144,13 +208,20 @@ def _summarise(analysis: Analysis) -> dict[str, Any]:
     return analysis.summarise()
 
 
-def _work(suite: Suite[Any], shards: Shards, writer: RunWriter, bar: ProgressBar) -> Work:
+def _work(
+    suite: Suite[Any], shards: Shards, writer: RunWriter, bar: ProgressBar, provenance: Provenance
+) -> Work:
+    def on_loaded(facts: Mapping[str, str]) -> None:
+        # A trainer may have saved other weights since the folder was hashed.
+        provenance.check_files()
+        writer.record_runtime(facts)
+
     return Work(
         stages=suite.stages(),
         shards=shards.pending,
         fetch=shards.fetch,
         commit=lambda shard, samples: bar.advance(saved=shards.commit(shard, samples)),
-        on_loaded=writer.record_runtime,
+        on_loaded=on_loaded,
         on_progress=bar.advance,
         failed_samples=shards.failed_samples,
     )

@@ -217,11 +217,16 @@ class RunSettings(SourceSettings):
         description="Input rows that are saved together. A resumed run keeps its first value.",
     )
 
+    def data_locations(self, *names: str) -> list[str]:
+        """What these data settings, or all, may name: each value, and what follows its NAME=."""
+        settings = (getattr(self, name) or () for name in names or self.data_settings)
+        given = [one for setting in settings for one in _as_list(setting)]
+        return list(filter(None, [*given, *(one.partition("=")[2] for one in given)]))
+
     @model_validator(mode="after")
     def _refuse_credentials(self) -> Self:
         for name in self.data_settings:
-            given = _as_list(getattr(self, name) or ())
-            if any(map(holds_credentials, [*given, *(one.partition("=")[2] for one in given)])):
+            if any(map(holds_credentials, self.data_locations(name))):
                 raise ValueError(
                     f"{flag_of(name)} holds credentials, and settings are saved with the run. "
                     "Give them in the environment instead, as in AWS_ACCESS_KEY_ID and "

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -50,6 +50,16 @@ class Plan:
     # Without one, each run goes to its default folder, and there is no common report.
     output: str | None
     address: str | None
+    # Whether the user chose `output`.
+    is_named: bool = True
+
+    def into(self, output: str) -> "Plan":
+        parts = [
+            replace(part, settings=part.settings.model_copy(update={"output": own}))
+            for part in self.parts
+            for own in [f"{output}/{part.folder}"]
+        ]
+        return replace(self, parts=parts, output=output)
 
 
 def read_plan(source: Source, flags: Mapping[str, Any]) -> Plan:
@@ -76,6 +86,7 @@ def read_plan(source: Source, flags: Mapping[str, Any]) -> Plan:
 
     stem = re.sub(r"\W+", "-", PurePath(where).stem) if isinstance(source, str | PurePath) else ""
     default = "-".join(filter(None, ["runs/audit", stem, chosen and digest(models)[:8]]))
+    is_named = "output" in flags or "output" in top
     output = _text("output", flags.pop("output", top.pop("output", default)), where)
     address = flags.get("address", top.get("address"))
     gates = [*_listed(top.pop("fail_if", ())), *_listed(flags.pop("fail_if", ()))]
@@ -103,7 +114,7 @@ def read_plan(source: Source, flags: Mapping[str, Any]) -> Plan:
                 problems.append(f"{where}, under {name}: {error}")
     if problems:
         raise InputError("\n".join(dict.fromkeys(problems)))
-    return Plan(parts, gates, output, address)
+    return Plan(parts, gates, output, address, is_named)
 
 
 def plan_together(suites: Mapping[str, RunSettings]) -> Plan:

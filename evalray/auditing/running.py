@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalray import api
 from evalray.auditing.plan import Part, Plan, Source, read_plan
@@ -16,17 +16,24 @@ from evalray.execution.preview import Preview
 from evalray.execution.session import RaySession
 from evalray.models.backends import local_gpus
 from evalray.report import Run
-from evalray.report.audit import NAME, Audit, Outcome, holds_audit, score_of
+from evalray.report.audit import NAME, Audit, Outcome, holds_audit, runs_to_keep, score_of
 from evalray.report.gates import gate_names, parse_gates
 from evalray.report.html import is_report, write_report
 from evalray.runs import RunFolder
-from evalray.runs.location import check_writable, resolve_output
+from evalray.runs.location import check_writable, numbered_outputs, resolve_output
 from evalray.runs.locks import lock_for
 from evalray.runs.places import Place
-from evalray.runs.writer import unwritable
+from evalray.runs.writer import discard, unwritable
 from evalray.suites import SUITES
 
 logger = logging.getLogger(__name__)
+
+
+class _Checked(NamedTuple):
+    plan: Plan
+    # The folders of the runs that an unfinished audit goes on with.
+    kept: Sequence[str]
+    previews: list[Preview]
 
 
 def audit(source: Source, *, progress: bool = True, **settings: Any) -> Audit:
@@ -43,25 +50,28 @@ def audit(source: Source, *, progress: bool = True, **settings: Any) -> Audit:
 def preview(plan: Plan) -> list[Preview]:
     """--dry-run."""
     with _open_session(plan) as session:
-        return _check(plan, _folder_of(plan), session)
+        return _settle(plan, session).previews
 
 
 def conduct(
     plan: Plan, *, progress: bool = True, on_run: Callable[[Run], None] | None = None
 ) -> Audit:
     """`audit` without the verdict."""
-    folder = _folder_of(plan)
     with _open_session(plan) as session, _saying_things_once(), ExitStack() as stack:
-        _check(plan, folder, session)
+        plan, kept, _ = _settle(plan, session)
+        folder = _folder_of(plan)
         outcomes = [_pending(part) for part in plan.parts]
         if folder:
             stack.enter_context(_holding(folder))
             RunFolder(folder).report_path.unlink(missing_ok=True)
+            # All at once, or an audit that is interrupted would go on with the last one's runs.
+            for part in (part for part in plan.parts if part.settings.overwrite):
+                discard(RunFolder(folder / part.folder))
             Audit(outcomes, plan.gates, folder).save()
         for place, part in enumerate(plan.parts):
             if progress:
                 logger.info("%s (%d of %d)", outcomes[place].title, place + 1, len(outcomes))
-            outcomes[place] = outcome = _attempt(part, session, progress)
+            outcomes[place] = outcome = _attempt(part, session, progress, part.folder in kept)
             if folder:
                 Audit(outcomes, plan.gates, folder).save()
             if outcome.run and on_run:
@@ -78,13 +88,13 @@ def _pending(part: Part) -> Outcome:
     return Outcome(part.name, part.model, part.suite, part.folder, part.settings.fail_if)
 
 
-def _attempt(part: Part, session: RaySession | None, progress: bool) -> Outcome:
+def _attempt(part: Part, session: RaySession | None, progress: bool, keep: bool) -> Outcome:
     outcome = _pending(part)
     try:
-        run = api.compute(part.settings, progress=progress, session=session)
+        run = api.compute(part.settings, progress=progress, session=session, keep_finished=keep)
         # A run that cannot be put on the scorecard must fail here, where it fails alone.
         outcome = score_of(replace(outcome, run=run), ()).outcome
-        api.check_failures(run, part.settings)
+        run.check_budget()
     except Exception as error:
         is_ours = isinstance(error, EvalrayError)
         if os.environ.get("EVALRAY_DEBUG") and not is_ours:
@@ -95,20 +105,35 @@ def _attempt(part: Part, session: RaySession | None, progress: bool) -> Outcome:
     return outcome
 
 
-def _check(plan: Plan, folder: Place | None, session: RaySession | None) -> list[Preview]:
+def _settle(plan: Plan, session: RaySession | None) -> _Checked:
+    """Without -o, a finished audit that cannot be reused leaves its folder to a new one."""
+    if plan.is_named or not plan.output:
+        return _check(plan, session)
+    latest, following = numbered_outputs(plan.output)
+    try:
+        return _check(plan.into(latest), session)
+    except api.StaleRunError:
+        return _check(plan.into(following), session)
+
+
+def _check(plan: Plan, session: RaySession | None) -> _Checked:
     """A mistake in the last suite's input must not wait for the first suite's hours."""
-    if folder:
+    kept: Sequence[str] = ()
+    if folder := _folder_of(plan):
         _check_folder(folder)
-    previews, problems = [], []
+        kept = runs_to_keep(folder, {p.folder: p.settings.retry_failed for p in plan.parts})
+    previews, problems, kind = [], [], InputError
     for part in plan.parts:
+        keep = part.folder in kept
         try:
-            previews.append(api.preview(part.settings, session=session))
+            previews.append(api.preview(part.settings, session=session, keep_finished=keep))
         except InputError as error:
             problems.append(f"{_pending(part).title}: {error}")
+            kind = type(error) if isinstance(error, api.StaleRunError) else kind
     if problems:
-        raise InputError("\n".join(problems))
+        raise kind("\n".join(problems))
     _warn_of_unknown(plan, previews)
-    return previews
+    return _Checked(plan, kept, previews)
 
 
 def _warn_of_unknown(plan: Plan, previews: Sequence[Preview]) -> None:

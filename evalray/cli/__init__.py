@@ -20,6 +20,7 @@ from evalray.cli.report import report
 from evalray.cli.serve import serve
 from evalray.cli.suites import demo_command, eval_command, suite_command
 from evalray.cli.unlearn import unlearn
+from evalray.data.notices import collecting
 from evalray.errors import EvalrayError, describe
 from evalray.process import collect_garbage_rarely
 from evalray.suites import SUITES
@@ -32,7 +33,9 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         """Errors become a message and an exit code. EVALRAY_DEBUG=1 shows the traceback."""
         try:
-            return super().invoke(ctx)
+            # A run's notes also tell of what was read before it began, such as --config.
+            with collecting():
+                return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
         except KeyboardInterrupt:

@@ -21,4 +21,4 @@ def run_and_print(settings: RunSettings, as_json: bool) -> None:
         print_json(run.summary)
     else:
         print_summary(run)
-    return api.judge(run, settings)
+    return run.enforce()

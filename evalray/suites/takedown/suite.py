@@ -7,7 +7,6 @@ from typing import Any
 
 from evalray.blocklist.index import content_digest
 from evalray.data import PASSAGES, read_documents, read_rows
-from evalray.data.locations import unread_files
 from evalray.errors import InputError
 from evalray.hashing import derive_seed, digest
 from evalray.methods import Method
@@ -51,8 +50,6 @@ class TakedownSuite(Suite[TakedownSettings]):
     def rows(self) -> Iterator[InputRow]:
         settings = self.settings
         counts = self.input = {"documents": 0, "too_short": 0, "passages": 0}
-        for name in unread_files(settings.data):
-            self._list("unread", "unread_files", name, "it is not plain text")
         for row in chosen(read_rows(settings.source, PASSAGES), settings):
             if settings.passages_per_document and "text" not in row.values:
                 raise InputError(

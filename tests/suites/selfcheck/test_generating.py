@@ -95,14 +95,14 @@ def test_failed_prompts_count_as_answers_and_can_be_retried(prompts, tmp_path):
     with OpenAIServer(answer) as server:
         flags = behind(server, "--num-samples", 2, "--shard-size", 4)
         broken = selfcheck(prompts, tmp_path / "run", *flags)
-        gate = ("--max-errors", "100%", "--fail-if", "score > 100")
+        gate = ("--max-errors", "100%", "--fail-if", "score > 100", "--retry-failed")
         gated = selfcheck(prompts, tmp_path / "run", *flags, *gate)
         failing.clear()
         mended = finished(prompts, tmp_path / "run", *flags, "--retry-failed")
         asked = len(server.requests)
-        finished(prompts, tmp_path / "run", *flags)
+        again = selfcheck(prompts, tmp_path / "run", *flags)
 
-    assert (broken.exit_code, gated.exit_code) == (1, 3)
+    assert (broken.exit_code, gated.exit_code, again.exit_code) == (1, 3, 2)
     assert "5 of 8 outputs of ngram failed" in " ".join(gated.output.split())
     assert (mended.summary["rows"], mended.summary["failed"]) == (8 * 40, 0)
     assert (mended.summary["finished"], mended.summary["planned"]) == (True, 8)
