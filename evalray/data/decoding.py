@@ -12,9 +12,10 @@ from evalray.data.notices import warn
 from evalray.errors import InputError
 
 _CHUNK_BYTES = 1 << 18
-# chardet is slow, so it is shown only this much, and only of the words that tell.
-_SAMPLE_BYTES = 1 << 12
-_WORD_BEYOND_ASCII = re.compile(rb"(?<!\S)[^\s\x80-\xff]*+[\x80-\xff]\S*")
+# chardet is slow, so it is shown a few kilobytes: the words beyond ASCII, and four after each.
+_TELLING_WORDS = re.compile(rb"[^\s\x80-\xff]{0,30}+[\x80-\xff]\S*(?:\s+\S+){0,4}")
+# It ends where no character of several bytes is cut.
+_SAMPLE = re.compile(rb".{0,4096}[\x30-\xff]*", re.DOTALL)
 _PACKED = "compressed. Unpack it first"
 _OTHER_FORMATS = {
     b"%PDF-": "a PDF, not plain text. Name it .pdf for --data, or save its text",
@@ -60,8 +61,8 @@ def decode(
     while True:
         # ASCII reads the same in every candidate, so the choice waits for the first other byte.
         if not encoding and not data.isascii():
-            data += stream.read(_SAMPLE_BYTES)
-            encoding = _encoding_of(b" ".join(_WORD_BEYOND_ASCII.findall(data)), declared)
+            data += stream.read(_CHUNK_BYTES // 4)
+            encoding = _encoding_of(data, declared)
             _tell(name, encoding, " If that is wrong, save it as UTF-8, or pass --encoding.")
         if decoder is None and encoding:
             errors = "surrogatepass" if encoding.startswith("utf") else "strict"
@@ -114,13 +115,13 @@ def _tell(name: str, encoding: str, advice: str = "") -> None:
         warn(f"{name} is not UTF-8; it is read as {encoding}.{advice}", f"files in {encoding}")
 
 
-def _encoding_of(words: bytes, declared: str | None) -> str:
+def _encoding_of(data: bytes, declared: str | None) -> str:
     # UTF-8 with a stray byte has to fail at that line. In a code page all of it would be garbled.
-    sound = words.decode("utf-8", "ignore")
-    damaged = len(words) - len(sound.encode())
+    sound = data.decode("utf-8", "ignore")
+    damaged = len(data) - len(sound.encode())
     if len(sound) - len(sound.encode("ascii", "ignore")) >= damaged:
         return "utf-8"
-    return _detected(words[:_SAMPLE_BYTES].rsplit(b" ", len(words) > _SAMPLE_BYTES)[0], declared)
+    return _detected(_SAMPLE.findall(b" ".join(_TELLING_WORDS.findall(data)))[0], declared)
 
 
 @lru_cache(maxsize=256)

@@ -68,6 +68,7 @@ class DataFile:
 
 
 def suffix_of(name: str) -> str:
+    """That of the format, beneath any of compression."""
     path = PurePosixPath(name.lower())
     return PurePosixPath(path.stem).suffix if path.suffix in _PACKED_SUFFIXES else path.suffix
 

@@ -21,6 +21,7 @@ TURKISH = "İstanbul'da sabah saatlerinde başlayan sağanak yağış ulaşımı
         (JAPANESE, "cp932"),
         (POLISH, "cp1250"),
         (CZECH, "cp1250"),
+        pytest.param("a" + "老渡船在黎明时分过河，码头上放着七箱梨。" * 110, "gbk", id="unspaced"),
         (HUNGARIAN, "cp1250"),
         (TURKISH, "cp1254"),
         *((RUSSIAN, encoding) for encoding in ("utf-16", "utf-32", "utf-8-sig")),
