@@ -109,6 +109,22 @@ def make_model(folder, family="llama", tokenizer=None, seed=0, **config):
     return str(folder)
 
 
+def make_multimodal(folder, family, tokenizer=None, text=None, vision=None):
+    import torch
+    from transformers import AutoConfig, AutoModelForMultimodalLM
+
+    tokenizer = tokenizer or make_tokenizer()
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    sight = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    sight |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    text = SIZES | ids | {"head_dim": 8} | (text or {})
+    config = AutoConfig.for_model(family, text_config=text, vision_config=sight | (vision or {}))
+    torch.manual_seed(0)
+    AutoModelForMultimodalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def make_encoder(folder):
     import torch
     from transformers import BertConfig, BertModel

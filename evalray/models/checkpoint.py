@@ -1,7 +1,7 @@
 """All that is known of a model before its weights load."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +38,14 @@ class Checkpoint:
     end_ids: frozenset[int]
     trust_remote_code: bool
     adapter: Repository | None = None
+    adapter_config: dict[str, Any] = field(default_factory=dict)
+    # Above 1 where an earlier evalray read such files wrongly, so that its runs are not reused.
+    reading: int = 1
 
     @property
     def revision(self) -> str:
-        return "+".join(part.revision for part in (self.weights, self.adapter) if part)
+        files = "+".join(part.revision for part in (self.weights, self.adapter) if part)
+        return files if self.reading == 1 else f"{files}+reading-{self.reading}"
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -60,6 +64,15 @@ class Checkpoint:
         return bool(self.config.get("is_encoder_decoder"))
 
     @property
+    def quantization_config(self) -> dict[str, Any]:
+        key = "quantization_config"
+        return self.config.get(key) or self.text_config.get(key) or {}
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.quantization_config or self.weights.find("hf_quant_config.json"))
+
+    @property
     def tokenizer_source(self) -> Repository:
         if self.adapter and self.adapter.find("tokenizer_config.json"):
             return self.adapter
@@ -72,8 +85,8 @@ def find_checkpoint(
     """Reads only the small files, so that a wrong model is reported at once."""
     repository, file = _find_config(model, revision)
     if file.name == _ADAPTER_CONFIG:
-        return _with_adapter(model, repository, _read_json(file), trust_remote_code)
-    return _without_adapter(model, repository, _read_json(file), trust_remote_code)
+        return _with_adapter(model, repository, read_json(file), trust_remote_code)
+    return _without_adapter(model, repository, read_json(file), trust_remote_code)
 
 
 def _find_config(model: str, revision: str | None) -> tuple[Repository, Path]:
@@ -102,7 +115,7 @@ def _without_adapter(
         )
     generation_file = repository.find("generation_config.json")
     sources = [config, config.get("text_config") or {}]
-    sources += [_read_json(generation_file)] if generation_file else []
+    sources += [read_json(generation_file)] if generation_file else []
     declared = [source.get("eos_token_id") for source in sources]
     end_ids = [one for ids in declared for one in (ids if isinstance(ids, list) else [ids])]
     ends = frozenset(one for one in end_ids if one is not None)
@@ -129,10 +142,10 @@ def _with_adapter(
         weights, file = _find_config(base, config.get("revision"))
         if file.name == _ADAPTER_CONFIG:
             raise InputError(f"'{base}' is an adapter too. Merge it into a folder, and name that.")
-        checkpoint = _without_adapter(base, weights, _read_json(file), trust_remote_code)
+        checkpoint = _without_adapter(base, weights, read_json(file), trust_remote_code)
     except InputError as error:
         raise InputError(f"The adapter '{model}' needs its base model. {error}") from None
-    return replace(checkpoint, name=model, adapter=adapter)
+    return replace(checkpoint, name=model, adapter=adapter, adapter_config=config)
 
 
 def _needs_remote_code(config: dict[str, Any]) -> bool:
@@ -143,7 +156,7 @@ def _needs_remote_code(config: dict[str, Any]) -> bool:
     return config.get("model_type") not in CONFIG_MAPPING
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:

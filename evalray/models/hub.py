@@ -1,6 +1,7 @@
 """Finding a model's files, on disk or on the Hugging Face hub, with one clear line on failure."""
 
 import os
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +23,11 @@ def quiet_libraries() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+def whole_cause(error: BaseException) -> str:
+    """torch, transformers and PEFT give the reason after a message's first line."""
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 600, placeholder=" ...")
 
 
 def find_file(model: str, revision: str | None, *names: str) -> Path | None:

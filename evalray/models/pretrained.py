@@ -3,8 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from evalray.errors import EvalrayError, InputError, describe
+from evalray.errors import EvalrayError, InputError
+from evalray.models.adapters import saved_shapes
 from evalray.models.checkpoint import Checkpoint, find_checkpoint
+from evalray.models.heads import check_head
+from evalray.models.hub import whole_cause
+from evalray.models.leftovers import needed_leftovers
 from evalray.models.precision import choose_dtype
 from evalray.models.settings import Device
 
@@ -13,6 +17,7 @@ BATCH_TOKENS: dict[Device, int] = {"cpu": 1024, "cuda": 16384}
 _USUAL_WINDOW = 512
 # A tokenizer that declares no limit gives a huge number instead.
 _NO_LIMIT = 10**6
+_UNQUANTISED = "Give the model that it was made from, or run a language model with --backend vllm."
 
 
 def batches_by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
@@ -35,9 +40,15 @@ def find_auxiliary(
         checkpoint = find_checkpoint(model, revision, trust_remote_code)
     except InputError as error:
         raise InputError(f"{flag}: {error}") from None
-    if checkpoint.adapter:
-        raise InputError(f"{flag}: '{model}' is an adapter. Merge it into a folder, and name that.")
+    _refuse_adapter(checkpoint, flag)
     return checkpoint
+
+
+def _refuse_adapter(checkpoint: Checkpoint, flag: str) -> None:
+    if checkpoint.adapter:
+        raise InputError(
+            f"{flag}: '{checkpoint.name}' is an adapter. Merge it into a folder, and name that."
+        )
 
 
 def load_tokenizer(checkpoint: Checkpoint, flag: str) -> Any:
@@ -47,7 +58,7 @@ def load_tokenizer(checkpoint: Checkpoint, flag: str) -> Any:
         return AutoTokenizer.from_pretrained(checkpoint.weights.location, **_source(checkpoint))
     except Exception as error:
         raise InputError(
-            f"{flag}: cannot load the tokenizer of '{checkpoint.name}': {describe(error)}"
+            f"{flag}: cannot load the tokenizer of '{checkpoint.name}': {whole_cause(error)}"
         ) from error
 
 
@@ -59,30 +70,88 @@ def read_weights(
     unused: tuple[str, ...] = (),
     **options: Any,
 ) -> Any:
-    """A weight may be missing only if its name starts with one of `unused`."""
+    """The model as it was saved, or a refusal. Only weights under `unused` may be missing."""
     import torch
     import transformers
 
+    job = auto_class.__name__.removeprefix("AutoModelFor")
+    check_head(checkpoint, job, flag)
+    if job == "CausalLM" and _needs_multimodal_class(checkpoint):
+        auto_class = transformers.AutoModelForMultimodalLM
     transformers.logging.disable_progress_bar()
     try:
         network, found = auto_class.from_pretrained(
             checkpoint.weights.location,
             dtype=getattr(torch, dtype),
             output_loading_info=True,
+            # Its own error names no weight.
+            ignore_mismatched_sizes=True,
             **_source(checkpoint),
             **options,
         )
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        raise InputError(f"{flag}: cannot load '{checkpoint.name}': {describe(error)}") from error
-    # transformers fills missing weights with random numbers, whose outputs look like real ones.
-    if missing := sorted(name for name in found["missing_keys"] if not name.startswith(unused)):
+        advice = "Check that its files are whole, and that this transformers knows its type."
         raise InputError(
-            f"{flag}: '{checkpoint.name}' lacks {len(missing)} weights that this job needs, such "
-            f"as {missing[0]}. Give a checkpoint that was trained for it."
-        )
+            f"{flag}: cannot load '{checkpoint.name}' ({whole_cause(error)}). "
+            f"{_UNQUANTISED if checkpoint.is_quantised else advice}"
+        ) from error
+    if problem := _not_as_saved(network, found, checkpoint, job, unused):
+        raise InputError(f"{flag}: '{checkpoint.name}' {problem}")
     return network
+
+
+def _needs_multimodal_class(checkpoint: Checkpoint) -> bool:
+    """Given text alone, a multimodal model runs its text model."""
+    from transformers.models.auto import modeling_auto as classes
+
+    kind = checkpoint.config.get("model_type")
+    own_code = checkpoint.config.get("auto_map", ()) if checkpoint.trust_remote_code else ()
+    if (
+        kind not in classes.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+        or "AutoModelForCausalLM" in own_code
+    ):
+        return False
+    # An adapter's names show which class it was trained on.
+    adapted = saved_shapes(checkpoint) if checkpoint.adapter else ()
+    has_text_class = kind in classes.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return not has_text_class or any(".language_model." in name for name in adapted)
+
+
+def _not_as_saved(
+    network: Any, found: dict[str, Any], checkpoint: Checkpoint, job: str, unused: tuple[str, ...]
+) -> str | None:
+    """transformers makes up what is missing and drops what is left over, with a warning at most."""
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING
+    from transformers.quantizers import AutoHfQuantizer
+
+    is_whole = job == "CausalLM" and "text_config" not in checkpoint.config
+    is_masked = type(network.config) in MODEL_FOR_MASKED_LM_MAPPING
+    if job == "CausalLM" and is_masked and not checkpoint.config.get("is_decoder"):
+        return "is a model whose tokens see those after them. Give a causal language model."
+    missing = sorted(name for name in found["missing_keys"] if not name.startswith(unused))
+    leftovers = needed_leftovers(found["unexpected_keys"], network, checkpoint, is_whole)
+    misshapen = sorted(found["mismatched_keys"])
+    declared = checkpoint.quantization_config
+    mend = "Check that its config.json is the one that was saved with these weights."
+    if misshapen:
+        name, saved, wanted = misshapen[0]
+        problem = f"holds {name} in the shape {list(saved)}, and its config asks for {list(wanted)}"
+    elif missing:
+        problem = f"lacks {len(missing)} weights that this job needs, such as {missing[0]}"
+        mend = "Give a checkpoint that was trained for it."
+    elif leftovers:
+        problem = f"holds {len(leftovers)} weights that would go unused, such as {leftovers[0]}"
+    elif declared and not AutoHfQuantizer.supports_quant_method(declared):
+        problem = f"names the method {declared['quant_method']}"
+    else:
+        return None
+    if checkpoint.is_quantised or any("scale" in name for name in leftovers):
+        return (
+            f"is quantised in a way that transformers does not apply: it {problem}. {_UNQUANTISED}"
+        )
+    return f"{problem}. {mend}"
 
 
 def load_pretrained(
@@ -97,6 +166,7 @@ def load_pretrained(
     """A small model, whole on one device and frozen. `options` go to `read_weights`."""
     import torch
 
+    _refuse_adapter(checkpoint, flag)
     if threads:
         torch.set_num_threads(threads)
     dtype = choose_dtype(dtype, checkpoint.dtype, device)

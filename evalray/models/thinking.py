@@ -170,6 +170,12 @@ def split_reply(text: str) -> Reply:
     return _usual().split(text, _usual().closed_unopened(text))
 
 
+def has_other_markers(template: str) -> bool:
+    """Whether a tokenizer's files speak of any convention but `<think>`."""
+    others = _either([*_THINKING[1:], *_ANSWERS]).opening
+    return bool(_compiled(f'{others}|"response_template": {{').search(template))
+
+
 @cache
 def _usual() -> Conventions:
     return Conventions()

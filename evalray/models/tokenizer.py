@@ -7,12 +7,12 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-from evalray.errors import InputError, describe
+from evalray.errors import InputError
 from evalray.hashing import digest
 from evalray.methods import Message
-from evalray.models.checkpoint import Checkpoint, find_checkpoint
+from evalray.models.checkpoint import Checkpoint, find_checkpoint, read_json
 from evalray.models.contract import Prompt
-from evalray.models.hub import quiet_libraries
+from evalray.models.hub import quiet_libraries, whole_cause
 from evalray.models.thinking import Conventions
 
 # Some templates print today's date, which would give a resumed run other prompts.
@@ -154,6 +154,12 @@ class Tokenizer:
             )
 
     def _render(self, turns: Sequence[dict[str, str]]) -> str:
+        if self._wants_parts:
+            parts = ([{"type": "text", "text": turn["content"]}] for turn in turns)
+            return self._apply([{**a, "content": b} for a, b in zip(turns, parts, strict=True)])
+        return self._apply(turns)
+
+    def _apply(self, turns: Sequence[dict[str, Any]]) -> str:
         return str(
             self.transformers.apply_chat_template(
                 list(turns),
@@ -174,6 +180,17 @@ class Tokenizer:
             text = piece if is_template else turns[int(piece)]["content"]
             ids += self._encode([text], read_special=is_template)[0]
         return ids
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some multimodal templates read only a list of parts, and pass over a plain text."""
+        from jinja2 import TemplateError
+
+        marker = _SLOT.format(0)
+        try:
+            return marker not in self._apply([{"role": "user", "content": marker}])
+        except TemplateError:
+            return False
 
     @cached_property
     def _has_system_role(self) -> bool:
@@ -225,9 +242,12 @@ def _load(checkpoint: Checkpoint) -> Any:
         if "trust_remote_code" in str(error):
             advice = "It comes with code of its own; if you trust that, pass --trust-remote-code."
         raise InputError(
-            f"Cannot load the tokenizer of '{checkpoint.name}' ({describe(error)}). {advice}"
+            f"Cannot load the tokenizer of '{checkpoint.name}' ({whole_cause(error)}). {advice}"
         ) from None
     # Given no files, transformers makes up a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(f"The model '{checkpoint.name}' has no tokenizer files. {advice}")
+    # A multimodal model may keep its template with its processor.
+    if not tokenizer.chat_template and (file := source.find("chat_template.json")):
+        tokenizer.chat_template = read_json(file).get("chat_template")
     return tokenizer

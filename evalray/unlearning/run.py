@@ -12,7 +12,8 @@ from evalray.errors import InputError
 from evalray.execution.executor import local_hardware
 from evalray.execution.session import RaySession
 from evalray.hashing import digest
-from evalray.models.checkpoint import Checkpoint, find_checkpoint
+from evalray.models.checkpoint import Checkpoint
+from evalray.models.heads import find_language_model
 from evalray.models.tokenizer import Tokenizer
 from evalray.runs.location import check_writable, resolve_output
 from evalray.runs.manifest import Manifest
@@ -44,7 +45,7 @@ def unlearn(settings: UnlearnSettings | Mapping[str, Any], *, progress: bool = T
     settings = settings.with_defaults()
     _warn_of_unused(settings)
     check_writable(_locate(settings.output or "runs"))
-    source = find_checkpoint(settings.model, settings.revision, settings.trust_remote_code)
+    source = find_language_model(settings.model, settings.revision, settings.trust_remote_code)
     _check_trainable(source, settings)
     tokenizer = Tokenizer(source)
     length = min(settings.max_length, source.context_length or settings.max_length)
@@ -101,7 +102,7 @@ def _locate(output: str) -> Path:
 def _check_trainable(source: Checkpoint, settings: UnlearnSettings) -> None:
     if source.is_encoder_decoder:
         raise InputError(f"'{source.name}' has an encoder. Give a decoder-only model.")
-    if source.config.get("quantization_config"):
+    if source.is_quantised:
         raise InputError(
             f"'{source.name}' is quantised, so its weights cannot be trained. "
             "Give the model that it was made from."

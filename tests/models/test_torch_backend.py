@@ -180,33 +180,3 @@ def test_progress_adds_up_to_the_number_of_requests(tiny_model):
 def test_a_checkpoint_without_a_language_model_head_is_refused(tiny_encoder):
     with pytest.raises(InputError, match=r"lacks .* weights"):
         load(tiny_encoder)
-
-
-def save_adapter(folder, base):
-    from peft import LoraConfig, get_peft_model
-
-    config = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    torch.manual_seed(0)
-    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(folder)
-    return str(folder)
-
-
-def test_an_adapter_applies_in_half_precision_too(tiny_model, tmp_path):
-    adapter, request = save_adapter(tmp_path, tiny_model), ScoreRequest(tuple(range(4, 60)))
-    scores = []
-    for folder, dtype in [(adapter, "float32"), (adapter, "bfloat16"), (tiny_model, "bfloat16")]:
-        with load(folder, dtype=dtype) as model:
-            scores.append(torch.tensor(model.score([request])[0].logprobs))
-    exact, half, base = scores
-    assert (half - exact).abs().mean() < (base - exact).abs().mean() / 4
-
-
-def test_an_adapter_whose_weights_match_nothing_is_refused(tiny_model, tmp_path):
-    from safetensors.torch import load_file, save_file
-
-    weights = f"{save_adapter(tmp_path, tiny_model)}/adapter_model.safetensors"
-    save_file(
-        {f"_orig_mod.{key}": value.clone() for key, value in load_file(weights).items()}, weights
-    )
-    with pytest.raises(InputError, match="adapter keys"):
-        load(str(tmp_path))

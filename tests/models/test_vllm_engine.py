@@ -17,7 +17,9 @@ import torch
 import evalray
 from evalray.errors import InputError
 from evalray.methods import Method, parse_method
-from evalray.models import Decoding, GenerateRequest, ScoreRequest
+from evalray.models import Decoding, GenerateRequest, ModelSettings, ScoreRequest, load_model
+from evalray.models.checkpoint import find_checkpoint
+from evalray.models.vllm_backend import can_run
 from tests import tiny, vllm_support
 from tests.models.contract import reference, zoo
 from tests.models.contract.backends import VLLM, VLLM_BACKENDS
@@ -201,6 +203,29 @@ def test_an_adapter_whose_weights_vllm_passes_over_is_refused(backend, tmp_path)
 
     with pytest.raises(InputError, match="--backend torch"):
         backend.load(tmp_path, dtype="float32" if backend == VLLM else "bfloat16")
+
+
+@pytest.mark.parametrize(("family", "suits"), [("llama", True), ("gpt_neox", False)])
+def test_auto_leaves_to_torch_an_adapter_on_a_model_that_takes_none(
+    backend, tmp_path, family, suits
+):
+    zoo.adapter(tmp_path)
+    tiny.make_model(tmp_path / "base", family)
+    settings = ModelSettings(model=str(tmp_path), dtype="bfloat16")
+
+    assert can_run(find_checkpoint(str(tmp_path)), settings, backend.device) == suits
+
+
+def test_an_adapter_with_scales_of_its_own_scores_as_on_torch(backend, tmp_path):
+    if backend != VLLM:
+        pytest.skip("needs float32")
+    zoo.adapter(tmp_path, use_rslora=True, rank_pattern={"v_proj": 2}, alpha_pattern={"q_proj": 3})
+    request, scores = ScoreRequest(tuple(range(4, 20))), []
+    for model, _ in (backend.load(tmp_path), load_model(ModelSettings(model=str(tmp_path)))):
+        with model:
+            scores.append(model.score([request])[0].logprobs)
+
+    assert scores[0] == pytest.approx(scores[1], abs=1e-3)
 
 
 def test_tensor_parallel_workers_agree_report_failures_and_stay_on_loopback(backend, llama):

@@ -93,6 +93,9 @@ def test_settings_and_the_pinned_revision_reach_vllm():
         {"modules_to_save": ["norm"]},
         {"target_modules": ["q_proj", "lm_head"]},
         {"target_modules": ["q_proj", "embed_tokens"]},
+        {"init_lora_weights": "pissa"},
+        {"layer_replication": [(0, 2), (0, 1)]},
+        {"trainable_token_indices": [5]},
     ],
     ids=str,
 )
@@ -100,7 +103,15 @@ def test_an_adapter_that_vllm_would_apply_in_part_is_refused(tmp_path, options):
     zoo.adapter(tmp_path, **options)
 
     with pytest.raises(InputError, match="--backend torch"):
-        find_adapter("mine", find_checkpoint(str(tmp_path)).adapter)
+        find_adapter(find_checkpoint(str(tmp_path)))
+
+
+def test_an_adapter_for_a_deeper_model_is_refused(tmp_path):
+    zoo.adapter(tmp_path)
+    zoo.update_json(tmp_path / "base" / "config.json", num_hidden_layers=1)
+
+    with pytest.raises(InputError, match=r"holds \S+layers\.1"):
+        find_adapter(find_checkpoint(str(tmp_path)))
 
 
 @pytest.mark.parametrize(("version", "suits"), [("0.35.1", True), ("0.29.0", False)])

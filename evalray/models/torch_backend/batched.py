@@ -22,6 +22,8 @@ FAMILIES = frozenset(
         *("mixtral", "olmo2", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
     }
 )
+# Multimodal architectures that hand text, as it is, to a model of one of those families.
+WRAPPERS = frozenset({"gemma3", "llava", "mistral3"})
 _WIDTH_STEP = 64
 # A call with fewer tokens than this costs about as much, since it reads all the weights.
 _FULL_ROUND = 32
@@ -29,14 +31,16 @@ _BY_LENGTH = ("dynamic", "longrope")
 
 
 def can_batch(model: Any) -> bool:
-    config = model.config
+    config = model.config.text_config if model.config.model_type in WRAPPERS else model.config
+    # An adapter of another kind that is not merged may mix the tokens of a call.
+    adapters = getattr(model, "peft_config", {}).values()
     # These rotary schemes look at the longest row in a call, so neighbours would matter.
     by_length = any(kind in str(getattr(config, "rope_parameters", "")) for kind in _BY_LENGTH)
     return (
         config.model_type in FAMILIES
         and type(model).__module__.startswith("transformers.models.")
         and not by_length
-        and not getattr(config, "use_bidirectional_attention", False)
+        and all(adapter.peft_type == "LORA" for adapter in adapters)
     )
 
 

@@ -6,8 +6,9 @@ import psutil
 import torch
 import transformers
 
-from evalray.errors import EvalrayError, InputError, describe
-from evalray.models.checkpoint import Checkpoint, Repository
+from evalray.errors import EvalrayError
+from evalray.models.adapters import apply_adapter
+from evalray.models.checkpoint import Checkpoint
 from evalray.models.precision import choose_dtype
 from evalray.models.pretrained import read_weights
 from evalray.models.sampling import Chooser
@@ -58,7 +59,7 @@ def load_network(
     if device == "cuda" and any(weight.device.type != "cuda" for weight in model.parameters()):
         raise _too_large(checkpoint)
     if checkpoint.adapter:
-        model = _apply_adapter(model, checkpoint.adapter)
+        model = apply_adapter(model, checkpoint)
     return model.eval().requires_grad_(False)
 
 
@@ -81,31 +82,12 @@ def _gpu_room(gpu: int, share: float) -> int:
     return int(min(free, share * total - torch.cuda.memory_reserved(gpu)))
 
 
-def _apply_adapter(model: Any, adapter: Repository) -> Any:
-    from peft import PeftModel
-
-    try:
-        # Left alone, PEFT only warns of weights that match nothing, and runs the base model.
-        adapted = PeftModel.from_pretrained(
-            model, adapter.location, revision=adapter.pin, strict_adapter_check="error"
-        )
-        config: Any = adapted.active_peft_config
-        is_lora = config.peft_type == "LORA" and not config.alora_invocation_tokens
-        # Merging in half precision would round small updates away.
-        if is_lora and model.dtype != torch.float32:
-            return adapted.get_base_model()
-        return adapted.merge_and_unload()
-    except Exception as error:
-        raise InputError(
-            f"Cannot apply the adapter '{adapter.location}' to its base model "
-            f"({describe(error)[:300]}). It must add weights to that model's layers, as LoRA does."
-        ) from error
-
-
 def _batched(model: Any, settings: ModelSettings, device: Device) -> BatchedRunner:
     transformers.AttentionInterface.register(_ATTENTION, planned_attention)
-    model.set_attn_implementation(_ATTENTION)
-    config, dtype = model.config, model.dtype
+    config, dtype = model.config.get_text_config(), model.dtype
+    model.set_attn_implementation(
+        _ATTENTION if config is model.config else {"text_config": _ATTENTION}
+    )
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     token_bytes = 2 * config.num_hidden_layers * heads * size * dtype.itemsize

@@ -48,9 +48,19 @@ def prepare_environment() -> None:
 def can_run(checkpoint: Checkpoint, settings: ModelSettings, device: Device) -> bool:
     try:
         _check_model(checkpoint, choose_dtype(settings.dtype, checkpoint.dtype, device), device)
-        return metadata.version("vllm").startswith(_RELEASE)
+        is_installed = metadata.version("vllm").startswith(_RELEASE)
     except (InputError, metadata.PackageNotFoundError):
         return False
+    return is_installed and (not checkpoint.adapter or _takes_adapters(checkpoint))
+
+
+def _takes_adapters(checkpoint: Checkpoint) -> bool:
+    prepare_environment()
+    from vllm import ModelRegistry
+
+    names = checkpoint.config.get("architectures") or []
+    known = filter(None, map(ModelRegistry.models.get, names))
+    return any(model.inspect_model_cls().supports_lora for model in known)
 
 
 def _check_model(checkpoint: Checkpoint, dtype: str, device: Device) -> Adapter | None:
@@ -64,7 +74,7 @@ def _check_model(checkpoint: Checkpoint, dtype: str, device: Device) -> Adapter 
             "On a GPU, vLLM applies adapters in half precision only. "
             "Use --dtype bfloat16 or --backend torch."
         )
-    return find_adapter(checkpoint.name, checkpoint.adapter) if checkpoint.adapter else None
+    return find_adapter(checkpoint) if checkpoint.adapter else None
 
 
 def start_engine(

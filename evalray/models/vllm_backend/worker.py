@@ -1,10 +1,11 @@
 """What evalray adds to each vLLM worker, which imports this before it loads any weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
+from evalray.models.leftovers import is_harmless
 from evalray.models.sampling import Chooser
 from evalray.models.vllm_backend.picker import Order, Picker, Verdict
 from evalray.models.vllm_backend.processor import Processor
@@ -31,6 +32,21 @@ class Extension:
 class StrictLoader(DefaultModelLoader):  # type: ignore[misc]
     """vLLM's own check passes over missing matrices, and a model of noise would look safe."""
 
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
+        """vLLM refuses any weight that it has no place for, except a bias."""
+        packed = getattr(model, "packed_modules_mapping", {})
+        fused = {part: whole for whole, parts in packed.items() for part in parts}
+        layers = {_last(name) for name, _ in model.named_modules()}
+        tensors = model.state_dict()
+        biased = {_last(name.removesuffix(".bias")) for name in tensors if name.endswith(".bias")}
+        for name, tensor in super().get_all_weights(model_config, model):
+            if name.endswith("_proj.bias") and not is_harmless(name):
+                layer = _last(name.removesuffix(".bias"))
+                # Some quantisers save zeros for layers that have none.
+                if fused.get(layer, layer) in layers - biased and tensor.any():
+                    raise ValueError(f"the checkpoint holds {name}, which would go unused")
+            yield name, tensor
+
     def track_weights_loading(
         self, model: Any, loaded_weights: set[str] | None, quantized: bool = False
     ) -> None:
@@ -42,3 +58,7 @@ class StrictLoader(DefaultModelLoader):  # type: ignore[misc]
                     "--engine-arg load_format=hf would load it unchecked"
                 )
         super().track_weights_loading(model, loaded_weights, quantized)
+
+
+def _last(name: str) -> str:
+    return name.rpartition(".")[2]

@@ -78,6 +78,43 @@ def test_missing_weights_are_not_made_up(backend, tmp_path, name):
         backend.load(tmp_path)
 
 
+@pytest.mark.parametrize("form", ["declared", "sidecar"])
+def test_scales_are_never_dropped(backend, tmp_path, form):
+    if (backend.name, backend.device) == ("vllm", "cuda"):
+        pytest.skip("vLLM may apply them")
+    zoo.llama(tmp_path)
+    with zoo.weights_of(tmp_path) as weights:
+        for name in [name for name in weights if name.endswith("_proj.weight")]:
+            scale = weights[f"{name}_scale"] = weights[name].abs().max() / 448
+            weights[name] = (weights[name] / scale).to(torch.float8_e4m3fn)
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    if form == "declared":
+        method = {"quant_method": "modelopt", "quant_algo": "FP8"}
+        zoo.update_json(tmp_path / "config.json", quantization_config=method)
+
+    with pytest.raises(EvalrayError, match=r"weight_scale|modelopt"):
+        backend.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["layers.2.mlp.up_proj.weight", "layers.0.self_attn.q_proj.bias"])
+def test_weights_are_not_left_over(backend, tmp_path, name):
+    zoo.llama(tmp_path)
+    with zoo.weights_of(tmp_path) as weights:
+        weights[f"model.{name}"] = torch.ones(128)
+
+    with pytest.raises(EvalrayError, match=name[:8]):
+        backend.load(tmp_path)
+
+
+def test_a_saved_head_is_used_though_the_config_says_tied(backend, load, tmp_path):
+    zoo.llama(tmp_path)
+    zoo.update_json(tmp_path / "config.json", tie_word_embeddings=True)
+    request = ScoreRequest(tuple(range(4, 20)))
+
+    with backend.load(tmp_path)[0] as model:
+        reference.assert_score(load("llama").network, request, model.score([request])[0])
+
+
 def test_an_encoder_decoder_judges_on_torch_and_is_refused_by_vllm(backend, load):
     if backend.name == "vllm":
         with pytest.raises(InputError, match=r"encoder-decoder.*--backend torch"):
