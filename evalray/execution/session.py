@@ -37,6 +37,8 @@ _PRIVATE = {
 _OBJECT_STORE_BYTES = 2**29
 # Socket paths inside Ray's folder may have about 100 bytes, of which Ray takes 70.
 _LONGEST_TEMP_ROOT = 12
+_IS_WINDOWS = sys.platform == "win32"
+_HOME = "USERPROFILE" if _IS_WINDOWS else "HOME"
 
 
 class RaySession:
@@ -71,8 +73,7 @@ class RaySession:
         if _is_connected():
             return
         self._is_private = True
-        short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_ROOT
-        folder = Path(tempfile.mkdtemp(prefix="evalray-", dir=None if short else "/tmp"))
+        folder = Path(tempfile.mkdtemp(prefix="evalray-", dir=_temp_root(_IS_WINDOWS)))
         self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         # Without this file in its home, Ray's dashboard probes cloud metadata addresses.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
@@ -88,8 +89,8 @@ class RaySession:
         )
         constants.ENABLE_RAY_CLUSTER = False
         # Ray's own processes find packages installed with --user through the home folder.
-        inherited = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
-        for_workers = {"HOME": str(Path.home())}
+        inherited = {_HOME: str(folder), "PYTHONUSERBASE": site.getuserbase()}
+        for_workers = {_HOME: str(Path.home())}
         try:
             with _environment(inherited):
                 self._init(
@@ -140,6 +141,12 @@ class RaySession:
         self._cleanup.callback(setattr, ray._private.auto_init_hook, "enable_auto_connect", False)
         with _muted(), _keeping_sigterm():
             ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+
+
+def _temp_root(is_windows: bool) -> str:
+    """Windows has no /tmp, and there Ray's sockets are not files."""
+    usual = tempfile.gettempdir()
+    return usual if is_windows or len(usual) <= _LONGEST_TEMP_ROOT else "/tmp"
 
 
 def _relay(notice: Mapping[str, Any], ignore_prefix: bool) -> None:
