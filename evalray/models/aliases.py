@@ -8,7 +8,6 @@ MODEL_ALIASES = {
     "llama2-13b-chat-hf": "meta-llama/Llama-2-13b-chat-hf",
     "llama2-70b-chat-hf": "meta-llama/Llama-2-70b-chat-hf",
     "llama3-8b-chat-hf": "meta-llama/Meta-Llama-3-8B-Instruct",
-    "dbrx": "databricks/dbrx-instruct",
     "llama2-7b-chat-hf_newsqa": "swj0419/llama2-7b_chat_newsqa",
     **{f"llama2-7b_chat_newsqa_{x}": f"boyiwei/llama2-7b_chat_newsqa_{x}" for x in _UNLEARNED},
     "llama-8b": "meta-llama/Llama-3.1-8B",
