@@ -23,7 +23,11 @@ _JOBS = {
     "MultipleChoice": ("MultipleChoice|MaskedLM|PreTraining", "a multiple-choice model"),
 }
 # Settings of a config under which each token sees those after it.
-_BOTH_WAYS = {"use_bidirectional_attention": True, "is_causal": False, "attn_type": "bi"}
+_BOTH_WAYS = {
+    "use_bidirectional_attention": (True, "all"),
+    "is_causal": (False,),
+    "attn_type": ("bi",),
+}
 
 
 def find_language_model(
@@ -51,7 +55,7 @@ def check_head(checkpoint: Checkpoint, job: str, flag: str) -> None:
 
 def _instead_of_writing(checkpoint: Checkpoint) -> str:
     config = checkpoint.text_config
-    if any(config.get(key) == value for key, value in _BOTH_WAYS.items()):
+    if any(config.get(key) in values for key, values in _BOTH_WAYS.items()):
         return "a model whose tokens see those after them"
     if checkpoint.weights.find("modules.json"):
         return "a sentence encoder (it has a modules.json)"
