@@ -177,6 +177,6 @@ def test_progress_adds_up_to_the_number_of_requests(tiny_model):
     assert min(shares) >= 0
 
 
-def test_a_checkpoint_without_a_language_model_head_is_refused(tiny_encoder):
-    with pytest.raises(InputError, match=r"lacks .* weights"):
+def test_a_checkpoint_that_is_an_encoder_is_refused(tiny_encoder):
+    with pytest.raises(InputError, match="Give a causal language model"):
         load(tiny_encoder)

@@ -113,6 +113,20 @@ def test_an_adapter_equals_the_merged_model_and_can_be_trained_on(settings, tmp_
     )
 
 
+def test_a_multimodal_model_s_text_model_is_trained(settings, tmp_path):
+    base = tiny.make_multimodal(tmp_path / "base", "mistral3")
+    adapter = train(settings, model=base, lora_rank=4, no_merge=True, output=tmp_path / "adapter")
+
+    before, after = (
+        load_trainable(find_checkpoint(str(one)), "float32").state_dict()
+        for one in (base, adapter.path)
+    )
+
+    changed = [name for name in before if not before[name].equal(after[name])]
+    assert changed
+    assert all("language_model" in name for name in changed)
+
+
 @pytest.mark.parametrize("changes", [{"loss": "po"}, {"loss": "npo", "lora_rank": 2}])
 def test_a_resumed_training_equals_an_unbroken_one_bit_for_bit(settings, tmp_path, changes):
     settings |= changes
