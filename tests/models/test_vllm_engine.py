@@ -205,7 +205,7 @@ def test_an_adapter_whose_weights_vllm_passes_over_is_refused(backend, tmp_path)
         backend.load(tmp_path, dtype="float32" if backend == VLLM else "bfloat16")
 
 
-@pytest.mark.parametrize(("family", "suits"), [("llama", True), ("gpt_neox", False)])
+@pytest.mark.parametrize(("family", "suits"), [("llama", True), ("gpt2", False)])
 def test_auto_leaves_to_torch_an_adapter_on_a_model_that_takes_none(
     backend, tmp_path, family, suits
 ):
