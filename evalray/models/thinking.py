@@ -14,7 +14,6 @@ import regex
 
 from evalray.models.contract import Prompt
 
-OPEN, CLOSE = "<think>", "</think>"
 UNFINISHED = "The model was still thinking when it stopped. Raise --completion-len."
 # A template that opens the thinking does so within this many characters of the prompt's end.
 _PROMPT_END = 100
