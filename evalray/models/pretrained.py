@@ -124,7 +124,7 @@ def _not_as_saved(
 ) -> str | None:
     """transformers makes up what is missing and drops what is left over, with a warning at most."""
     from transformers import MODEL_FOR_MASKED_LM_MAPPING
-    from transformers.quantizers import AutoHfQuantizer
+    from transformers.quantizers.auto import AutoHfQuantizer
 
     is_whole = job == "CausalLM" and "text_config" not in checkpoint.config
     is_masked = type(network.config) in MODEL_FOR_MASKED_LM_MAPPING
