@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
@@ -59,8 +59,6 @@ class DataFile:
     open: Callable[[], BinaryIO]
     alone: bool
     """Named by itself, rather than found in a folder or by a glob."""
-    passed_over: tuple[str, ...] = ()
-    """On a folder's first file, the names of those that are not read."""
 
     @property
     def is_table(self) -> bool:
@@ -110,11 +108,6 @@ def list_files(location: str) -> list[str]:
     if hub_name(location) or _URL.match(location.removeprefix("file://")):
         return []
     return [file.path for file in find_files(location)]
-
-
-def unread_files(location: str) -> tuple[str, ...]:
-    """The files of a folder that are of no kind that can be read."""
-    return () if hub_name(location) else find_files(location)[0].passed_over
 
 
 def find_files(location: str) -> list[DataFile]:
@@ -281,9 +274,8 @@ def _select(
             else f"{shown} holds no tables, documents or source code. To read other files as "
             "text, name them with a glob such as 'FOLDER/*.log'."
         )
-    others = [file for file in files if not is_data(file)]
-    tell_unread(others, f"of another kind in {shown}")
-    return [replace(data[0], passed_over=tuple(file.name for file in others)), *data[1:]]
+    tell_unread([file for file in files if not is_data(file)], f"of another kind in {shown}")
+    return data
 
 
 def tell_unread(files: list[DataFile], why: str) -> None:
