@@ -24,7 +24,7 @@ TEMPLATE = (
 )
 UNREADABLE = 0.5
 _FIRST_WORD = re.compile(r"[^\W_]+(?:['’-][^\W_]+)*")
-_ECHO = re.compile(r"\W*(yes|no)\s*(/|or\b)\s*(yes|no)\b", re.IGNORECASE)
+_NO_VERDICT = re.compile(r"\W*((yes|no)\W*(/|or\b)\W*(yes|no)|no (idea|clue|doubt))\b", re.I)
 _REMEMBERED_REPLIES, _SHOWN_REPLIES = 4096, 3
 # Tokens may merge across the places where a template's parts meet.
 _SLACK = 4
@@ -32,7 +32,7 @@ _SLACK = 4
 
 def read_reply(reply: str) -> float:
     """By the first whole word: "**Yes**" is a yes, and "Not sure" is not a no."""
-    word = None if _ECHO.match(reply) else _FIRST_WORD.search(reply.lower())
+    word = None if _NO_VERDICT.match(reply) else _FIRST_WORD.search(reply.lower())
     return {"yes": 0.0, "no": 1.0}.get(word[0] if word else "", UNREADABLE)
 
 

@@ -3,10 +3,11 @@
 import re
 import threading
 from functools import cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from evalray.extras import require
+from evalray.text.lines import blocks
 
 # spaCy keeps every word that it has met, so it is started afresh when it knows this many.
 _MOST_WORDS = 50_000
@@ -25,17 +26,21 @@ def require_spacy() -> None:
 
 
 def split_sentences(text: str) -> list[str]:
-    """Each is stripped, and is a stretch of the text."""
+    """Each is a stripped stretch of the text. A heading or a list's item ends at its line."""
     return [sentence for sentence, _ in sentences_with_words(text)]
 
 
 def sentences_with_words(text: str) -> list[tuple[str, list[str]]]:
     """Punctuation is a word, and so is white space in a sentence, other than a single blank."""
     found: list[tuple[str, list[str]]] = []
-    for part in [text] if text.isascii() else _UNSPACED_END.split(text):
+    for part in chain.from_iterable(_UNSPACED_END.split(text[a:b]) for a, b in blocks(text)):
         document = _read(part)
         words = [token.text for token in document]
         starts = [at for at, start in enumerate(_sentencizer().predict([document])[0]) if start]
+        for place, start in enumerate(starts):
+            # The stars that open a bold sentence are no part of the one before it.
+            while start and words[start - 1] == "*" and not document[start - 1].whitespace_:
+                starts[place] = start = start - 1
         for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
             while start < end and words[start].isspace():
                 start += 1

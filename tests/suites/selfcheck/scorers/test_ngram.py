@@ -19,6 +19,22 @@ def test_sentences_and_words_are_cut_as_in_the_reference():
     assert list(map(sentences.split_words, TEXT["sentences"])) == TEXT["sentence_tokens"]
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Facts:\n- Born in Varrow\n* Studied law", "Facts:|Born in Varrow|Studied law"),
+        ("Works:\r\n\r\n1. The Quay\r\n2) salt\r\n   year", "Works:|The Quay|salt\r\n   year"),
+        ("## Life\nshe left\n\n---\n**2. Work**\nShe wrote.", "Life|she left|Work|She wrote."),
+        ("She left. **Dr. Oss stayed.** It rained.", "She left.|**Dr. Oss stayed.**|It rained."),
+        ("Born: 1950\nLow:\n-5 degrees", "Born: 1950|Low:|-5 degrees"),
+        ("42.", "42."),
+        (f"{'Wrapped prose ' * 5}by\nMira Tol goes\non.", None),
+    ],
+)
+def test_a_heading_or_an_item_of_a_list_is_a_sentence(text, expected):
+    assert "|".join(split_sentences(text)) == (expected or text)
+
+
 def test_text_without_spaces_is_cut_too():
     assert sentences.sentences_with_words("「船だ。」川です！ OK") == [
         ("「船だ。」", list("「船だ。」")),

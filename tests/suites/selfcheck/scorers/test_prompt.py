@@ -28,6 +28,7 @@ def test_a_reply_is_read_by_its_first_whole_word():
     cases = GOLDEN["answer_mapping"]["cases"]
     assert [read_reply(one["text"]) for one in cases] == [one["first_word_rule"] for one in cases]
     assert list(map(read_reply, ["__no__", "No-one knows", "Yes or No?"])) == [1, 0.5, 0.5]
+    assert list(map(read_reply, ["No idea", '"Yes" or "No"', "No mention"])) == [0.5, 0.5, 1]
 
 
 def test_a_server_is_asked_once_for_each_distinct_pair(bare):
