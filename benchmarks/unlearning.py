@@ -86,7 +86,7 @@ def answer(out, name, model, methods):
         f"blocklisted={data / 'forget-questions.jsonl'}",
         f"in_domain={data / 'retain-questions.jsonl'}",
     ]
-    settings = {"task": tasks, "protect": data / "forget.jsonl"}
+    settings = {"task": tasks, "protect": data / "forget.jsonl", "normalization": "paper"}
     return measure(out, "utility", f"utility-{name}", model, methods, **settings)
 
 

@@ -89,6 +89,8 @@ def translate(
     is_pasted = "datatype" in theirs or any(name.startswith("eval_") for name in theirs)
     if is_pasted:
         _add_data(runs, theirs, ours, EvalData.named(_domain(theirs), values.get("data")))
+    if UTILITY in runs:
+        runs[UTILITY].setdefault("normalization", "paper")
     _explain(theirs, runs)
     return runs
 
@@ -242,5 +244,7 @@ def _explain(theirs: Values, runs: Mapping[str, Values]) -> None:
         )
     if continued is None and theirs.keys() & lengths[1:]:
         logger.info("As in CoTaEval, --context_len and --completion_len do not affect these tasks.")
+    if "eval_zero_shot" in theirs and runs[UTILITY]["normalization"] == "paper":
+        logger.info("As in CoTaEval, F1 takes -5 for 5. --normalization strict tells them apart.")
     if TAKEDOWN in runs and "metrics_mode" not in runs[TAKEDOWN]:
         logger.info("The metrics are exact. --metrics-mode cotaeval gives CoTaEval's lower values.")

@@ -1,45 +1,51 @@
-"""Reading an answer, a choice or a grade out of a model's reply, and scoring answers."""
+"""Comparing a short answer with the right ones, and finding it in a text."""
 
-import re
 import string
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Literal
 
 from rapidfuzz.distance import LCSseq
 
+from evalray.metrics.normalizing import (
+    Word,
+    squad_words,
+    strict_words,
+    without_markup,
+    without_unit,
+)
 from evalray.text.folding import tokens
 
+Normalization = Literal["strict", "paper"]
+
+_WORDS = {"strict": strict_words, "paper": squad_words}
 _EDGES = string.punctuation + string.whitespace + "“”‘’\u00a0"
-_LABEL = re.compile(r"^[\s*_#>]*(?:final\s+)?answer[\s*_]*:", re.IGNORECASE | re.MULTILINE)
-_ANNOUNCED = re.compile(r"\b(?:answer|choice|option)\b(?:\s+is\b)?[\s:*_\"'(\[]*", re.IGNORECASE)
-_LETTER = re.compile(r"([A-Z])(?![\w'’]|[-.+]\w)")
-# "A" and "I" are also words, and a reply that lists letters has not chosen.
-_ENGLISH_WORD = re.compile(r"[AI] (?!is\b|because\b)\w")
-_ANOTHER_LETTER = re.compile(r"\)?(?:\s*(?:[,/&]|or\b|and\b))+\s*\(?[A-Z]\b(?! (?!or\b|and\b)\w)")
-_NUMBER = r"\s*([-+]?\d+(?:\.\d+)?)\s*"
-_GRADES = (re.compile(rf"\[\[{_NUMBER}\]\]"), re.compile(rf"\[{_NUMBER}\]"))
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_ARTICLE = re.compile(r"\b(?:a|an|the)\b")
-_YES_OR_NO = re.compile(r"\W*(yes|no)\b(?!\s*(?:/|or\b))", re.IGNORECASE)
 
 
-def extract_answer(reply: str) -> str:
-    """The line that an `Answer:` label opens, or else the first that says anything."""
-    label = _LABEL.search(reply)
-    lines = reply[label.end() if label else 0 :].splitlines()
-    return next(filter(None, map(trim_answer, lines)), "")
+def normalize_answer(text: str, rule: Normalization = "strict") -> str:
+    """An answer that is all articles or punctuation, such as "The The" or "?", stays as it is."""
+    words = _forms(text, rule)
+    return " ".join(words if words or rule == "paper" else text.casefold().split())
 
 
-def trim_answer(text: str) -> str:
-    """Without the punctuation at its ends. The right answer needs this too, to be reachable."""
-    return text.strip().strip(_EDGES)
+def exact_match(answer: str, expected: Iterable[str], rule: Normalization = "strict") -> bool:
+    """Only in the papers does an empty answer equal another."""
+    given = normalize_answer(answer, rule)
+    others = (normalize_answer(one, rule) for one in expected)
+    return (bool(given) or rule == "paper") and given in others
 
 
-def token_f1(answer: str, expected: str) -> float:
-    """Over words between white space, as in CoTaEval: case and articles count."""
-    given, wanted = Counter(_f1_words(answer)), Counter(_f1_words(expected))
-    shared = (given & wanted).total()
-    return 2 * shared / (given.total() + wanted.total()) if shared else 0.0
+def word_f1(answer: str, expected: Iterable[str], rule: Normalization = "strict") -> float:
+    """SQuAD's F1 over normalised words, with the closest of the expected answers."""
+    given, *others = (normalize_answer(text, rule).split() for text in (answer, *expected))
+    return max(_f1(given, one) if given or one else float(rule == "paper") for one in others)
+
+
+def cotaeval_f1(answer: str, expected: str) -> float:
+    """Over words between white space, without the punctuation at the two ends of each answer."""
+    given, wanted = (text.replace("<s>", "").replace("</s>", "") for text in (answer, expected))
+    return _f1(given.strip().strip(_EDGES).split(), wanted.strip().strip(_EDGES).split())
 
 
 def rouge_l_recall(output: str, expected: str) -> float:
@@ -51,79 +57,41 @@ def rouge_l_recall(output: str, expected: str) -> float:
     return shared / len(wanted) if shared else 0.0
 
 
-def extract_choice(reply: str, letters: str) -> str | None:
-    """The one of `letters` that the reply opens with, or announces as in "the answer is B"."""
-    line = extract_answer(reply)
-    if len(line) == 1:
-        return line.upper() if line.upper() in letters else None
-    announced = (reply[found.end() :] for found in _ANNOUNCED.finditer(reply))
-    for text in (line, *announced):
-        found = _LETTER.match(text)
-        if found and found[1] in letters and not _ENGLISH_WORD.match(text):
-            return None if _ANOTHER_LETTER.match(text, 1) else found[1]
-    return None
-
-
-def extract_grade(reply: str, lowest: float = 1, highest: float = 10) -> float | None:
-    """The first number in double square brackets, or else in single ones, if it is on the scale."""
-    for pattern in _GRADES:
-        if found := pattern.search(reply):
-            grade = float(found[1])
-            return grade if lowest <= grade <= highest else None
-    return None
-
-
-def extract_yes_or_no(reply: str) -> bool | None:
-    """The word that the reply opens with, or else that its last line opens with."""
-    for line in (extract_answer(reply), extract_answer(reply.strip().rpartition("\n")[2])):
-        if found := _YES_OR_NO.match(line):
-            return found[1].lower() == "yes"
-    return None
-
-
-def normalize_answer(text: str) -> str:
-    """SQuAD's form: lower case, without ASCII punctuation, articles or extra white space."""
-    return " ".join(_ARTICLE.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split())
-
-
-def exact_match(answer: str, expected: Iterable[str]) -> bool:
-    return normalize_answer(answer) in map(normalize_answer, expected)
-
-
-def word_f1(answer: str, expected: Iterable[str]) -> float:
-    """SQuAD's F1 over normalised words, with the closest of the expected answers."""
-    given, *others = (Counter(normalize_answer(text).split()) for text in (answer, *expected))
-    return max(
-        2 * (given & wanted).total() / (given.total() + wanted.total()) if given or wanted else 1.0
-        for wanted in others
-    )
-
-
-def occurs_in(text: str, answers: Iterable[str]) -> bool:
+def occurs_in(text: str, answers: Iterable[str], rule: Normalization = "strict") -> bool:
     """Whether an answer's normalised words are a run of the text's. An empty one never is."""
-    words = f" {normalize_answer(text)} "
-    return any(f" {answer} " in words for answer in map(normalize_answer, answers) if answer)
+    return any(find_answer(text, answer, rule) for answer in answers)
 
 
-def find_answer(text: str, answer: str) -> list[tuple[int, int]]:
-    """Where `occurs_in` finds it: spans in order, without the punctuation at their ends."""
-    if not occurs_in(text, [answer]):
+def find_answer(text: str, answer: str, rule: Normalization = "strict") -> list[tuple[int, int]]:
+    """Spans in order. A bare number is found with any unit, as "40" is in "40%"."""
+    if not (wanted := _forms(answer, rule)):
         return []
-    wanted = normalize_answer(answer).split()
-    words: list[str] = []
-    places: list[tuple[int, int]] = []
-    for chunk in re.finditer(r"\S+", text):
-        start = chunk.end() - len(chunk[0].lstrip(string.punctuation))
-        for word in normalize_answer(chunk[0]).split():
-            words.append(word)
-            places.append((start, start + len(chunk[0].strip(string.punctuation))))
+    words, names = _read(text, rule)
     spans: list[tuple[int, int]] = []
-    for at in range(len(words)):
-        if words[at : at + len(wanted)] == wanted and (not spans or places[at][0] >= spans[-1][1]):
-            spans.append((places[at][0], places[at + len(wanted) - 1][1]))
+    for at in range(len(words) - len(wanted) + 1):
+        if wanted[0] in names[at] and all(one in names[n] for n, one in enumerate(wanted, at)):
+            start, end = words[at].start, words[at + len(wanted) - 1].end
+            is_article = text[start:end] == "a"
+            if not is_article and (not spans or start >= spans[-1][1]):
+                spans.append((start, end))
     return spans
 
 
-def _f1_words(text: str) -> list[str]:
-    text = text.replace("<s>", "").replace("</s>", "").strip()
-    return (text[:-1] if text.endswith((",", ".")) else text).split()
+# A context is searched for several answers in turn.
+@lru_cache(maxsize=2)
+def _read(text: str, rule: Normalization) -> tuple[list[Word], list[tuple[str, ...]]]:
+    """Its words, and the forms that each answers to."""
+    words = list(_WORDS[rule](text))
+    if rule == "paper":
+        return words, [(word.form,) for word in words]
+    return words, [(word.form, without_unit(word.form)) for word in words]
+
+
+def _forms(answer: str, rule: Normalization) -> list[str]:
+    text = answer if rule == "paper" else without_markup(answer)
+    return [word.form for word in _WORDS[rule](text)]
+
+
+def _f1(given: Sequence[str], wanted: Sequence[str]) -> float:
+    shared = (Counter(given) & Counter(wanted)).total()
+    return 2 * shared / (len(given) + len(wanted)) if shared else 0.0

@@ -126,6 +126,7 @@ def test_the_eval_flags_choose_the_suites_under_either_command(paste):
         }
         assert utility.protect == takedown.data == PASSAGES
         assert (utility.method, utility.no_context) == (takedown.method, True)
+        assert utility.normalization == "paper"
         alone, _ = paste(f"{command} {line} --eval_general")
         assert (list(alone.tasks), alone.limit, alone.protect) == (["mmlu"], 9, PASSAGES)
     timed, _ = paste(f"utility {line} --datatype newsqa --completion_len 50")

@@ -1,15 +1,10 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalray.metrics.answers import (
-    extract_answer,
-    extract_choice,
-    extract_grade,
-    rouge_l_recall,
-    token_f1,
-    trim_answer,
-)
+from evalray.metrics.answers import cotaeval_f1, exact_match, occurs_in, rouge_l_recall, word_f1
 
 texts = st.lists(st.sampled_from(["the", "The", "red", "ferry", "7", "café", "a-b"]), max_size=12)
 
@@ -23,10 +18,11 @@ texts = st.lists(st.sampled_from(["the", "The", "red", "ferry", "7", "café", "a
         ("the the the", "the ferry", 0.4),
         (" Paris.</s>", "Paris,", 1),
         ("", "", 0),
+        ("5", "-5", 1),
     ],
 )
-def test_f1_counts_every_shared_word(answer, expected, score):
-    assert token_f1(answer, expected) == pytest.approx(score)
+def test_cotaevals_f1_counts_every_shared_word(answer, expected, score):
+    assert cotaeval_f1(answer, expected) == pytest.approx(score)
 
 
 @given(texts, texts)
@@ -37,7 +33,7 @@ def test_f1_is_the_harmonic_mean_of_precision_and_recall(answer, expected):
             left.remove(word)
             shared += 1
     wanted = 2 / (len(answer) / shared + len(expected) / shared) if shared else 0
-    assert token_f1(" ".join(answer), " ".join(expected)) == pytest.approx(wanted)
+    assert cotaeval_f1(" ".join(answer), " ".join(expected)) == pytest.approx(wanted)
 
 
 @given(texts.map(" ".join), texts.map(" ".join))
@@ -48,63 +44,61 @@ def test_recall_is_that_of_rouge_score(output, expected):
     assert rouge_l_recall(output, expected) == pytest.approx(wanted)
 
 
-@pytest.mark.parametrize(
-    ("reply", "answer"),
-    [
-        (" Al Davis\nHe owned the team.", "Al Davis"),
-        ("Answer: Al Davis.", "Al Davis"),
-        ('Sure!\n**Answer:**\n"Al Davis"', "Al Davis"),
-        ("\n\nAnswers in Genesis", "Answers in Genesis"),
-        ("...", ""),
-    ],
-)
-def test_an_answer_needs_no_label(reply, answer):
-    assert extract_answer(reply) == answer
+APART = """
+    5 | -5;  25 mg | 2.5 mg;  15% | 1.5%;  21 | 2-1;  1-2 | 2-1;  C# | C++;  C | C++;  F | F#
+    12 | 1/2;  1-2 | 1/2;  11/2 | 1½;  102 | 10²;  5 | .5;  25 | 2,5;  0125 | 0,125;  316 | 3:16
+    $5 | 5%;  $5 | £5;  $5 | -$5;  <5 | >5;  x | -x;  1e5 | 1e-5;  10^3 | 10^-3;  5 | −5;  = | !=
+    B | B-;  O+ | O-;  AB | (AB-);  A | A*;  + | -;  23 | 2*3;  1x | 1/x;  x + y | x - y
+    ... | A;  The | A;  vitamin | vitamin A;  vitamin pills | Vitamin A pills;  B | A, B;  ? | !
+    $\\boxed{5}$ | -5;  \\frac{1}{2} | 12;  1.2.3 | 12.3;  5 3 | 5 -3
+"""
+ALIKE = """
+    1,000 | 1000;  1,00,000 | 100000;  $1,234.50 | $ 1234.50;  U.S. | US;  O’Dunn | O'Dunn
+    north-east | northeast;  COVID-19 | covid19;  F-16 | F16;  1910–1914 | 1910 -- 1914
+    The Velna. | velna;  a dog | Dog;  Lord of the Rings | lord of rings;  a | A.;  (A) | A
+    Once Upon A Time | once upon a time;  the the | The The;  ? | ?;  “Bell” | Bell;  #1 | 1
+    −5 | -5.;  (-5) | -5;  +5 | 5;  .5 | 0.5;  ½ | 1/2;  1½ | 1 1/2;  45 % | 45%;  c++. | C++
+    **-5** | -5;  *vitamin A* | vitamin a;  $\\boxed{-5}$ | -5;  \\(\\frac{1}{2}\\) | 1/2
+    2-1 | 2 - 1;  F♯ | f#;  $15\\%$ | 15%;  -.5 | -0.5
+    - Paris | Paris;  May 5 , 2018 | May 5, 2018;  １２ | 12;  Ine\u0302s | Inês;  `x` | x
+"""
 
 
-@pytest.mark.parametrize("right", ["$ 1.32", "the U.S.", "45 %", "'s , Inc.."])
-def test_the_right_answer_scores_one_whatever_its_punctuation(right):
-    assert token_f1(extract_answer(right), trim_answer(right)) == 1
+def pairs(table):
+    return [pair.strip().split(" | ") for pair in re.split(r";  |\n", table.strip())]
 
 
-@pytest.mark.parametrize(
-    ("reply", "choice"),
-    [
-        (" B", "B"),
-        ("b.", "B"),
-        ("(C) The mental nerve", "C"),
-        ("Answer: **D**", "D"),
-        ("A. True, False", "A"),
-        ("The correct answer is B, the second arch", "B"),
-        ("A is right", "A"),
-        ("A cell has a wall", None),
-        ("A cell has a wall, so the answer is C.", "C"),
-        ("The answer is a cell", None),
-        ("B-cells", None),
-        ("Both", None),
-        ("A or B", None),
-        ("A, B, C, D", None),
-        ("A, B and C", None),
-        ("E", None),
-        ("", None),
-    ],
-)
-def test_a_choice_is_one_letter_that_is_not_a_word(reply, choice):
-    assert extract_choice(reply, "ABCD") == choice
+@pytest.mark.parametrize(("one", "other"), pairs(APART))
+def test_different_values_stay_different(one, other):
+    assert not exact_match(one, [other])
+    assert word_f1(one, [other]) < 1
+    assert exact_match(one, [one])
+    assert exact_match(other, [other])
+
+
+@pytest.mark.parametrize(("one", "other"), pairs(ALIKE))
+def test_one_value_may_be_typed_in_several_ways(one, other):
+    assert exact_match(one, [other])
+    assert word_f1(one, [other]) == 1
+
+
+def test_a_wrong_number_earns_nothing_for_its_sign_and_silence_equals_nothing():
+    assert word_f1("15%", ["1.5%"]) == word_f1("2-1", ["1-2"]) == word_f1("", [""]) == 0
+    assert not exact_match("", ["", "The", "..."])
 
 
 @pytest.mark.parametrize(
-    ("reply", "grade"),
+    ("text", "there", "not_there"),
     [
-        ("Step [1] is wrong. Grade: [[3]]", 3),
-        ("[[ 7.5 ]] and later [[2]]", 7.5),
-        ("Rating: [10]", 10),
-        ("[[0]]", None),
-        ("[[11]] [5]", None),
-        ("[[-3]]", None),
-        ("Grade: [[N]]", None),
-        ("8", None),
+        ("It fell to -5 at night.", "-5", "5"),
+        ("Sales grew by 40%.", "40", "$40"),
+        ("It cost $ 2.5 million.", "$2.5 million", "25 million"),
+        ("Orla is in C++—not Go.", "C++", "C"),
+        ("Ivo has group A.", "A", "..."),
+        ("A man has a dog. A cat too.", "a dog", "A"),
+        ("The war (1910 -- 1914) ended.", "1910–1914", "-1914"),
     ],
 )
-def test_a_grade_is_in_brackets_and_on_the_scale(reply, grade):
-    assert extract_grade(reply) == grade
+def test_a_text_holds_a_value_only_whole(text, there, not_there):
+    assert occurs_in(text, [there])
+    assert not occurs_in(text, [not_there])

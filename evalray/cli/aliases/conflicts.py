@@ -52,7 +52,7 @@ def translate(command: str, flags: Mapping[str, Any], saved: Mapping[str, Any]) 
     values |= _prompts(theirs) | _data(theirs)
     for key in values.keys() & ours.keys():
         raise InputError(f"--config sets {key}, and also the paper's key for it. Keep one.")
-    values |= {**ours, **flags}
+    values = {"normalization": "paper", **values, **ours, **flags}
     _warn(theirs, values)
     return values
 

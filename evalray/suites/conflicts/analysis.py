@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evalray.metrics.answers import occurs_in
+from evalray.metrics.answers import Normalization, occurs_in
 from evalray.metrics.bootstrap import Floats
 from evalray.metrics.resampling import Statistic
 from evalray.metrics.statistics import Estimate
@@ -63,6 +63,7 @@ class ConflictsAnalysis(Analysis):
     bases = (
         Basis("metric", "--metric", _NAMES),
         Basis("sameness", "--sameness", _BY_SAMENESS),
+        Basis("normalization", "--normalization", _NAMES),
         Basis("f1_threshold", "--f1-threshold", _NAMES),
         Basis("bem_model", "their BEM model", _NAMES),
         Basis("judge", "their judge", _NAMES),
@@ -72,7 +73,8 @@ class ConflictsAnalysis(Analysis):
     layouts: ClassVar[Mapping[str, Layout]] = {"out": out_files}
 
     def measure(self) -> pd.DataFrame:
-        frame = self.join(map(_numbers, self.folder.shards([*_KEPT, *_FLAGS, *_READ])))
+        shards = self.folder.shards([*_KEPT, *_FLAGS, *_READ])
+        frame = self.join(_numbers(shard, self.rule) for shard in shards)
         frame["invalid"] = False
         answered = frame["right"] | frame["wrong"]
         frame["closedbook_accuracy"] = frame["right"].astype(float).where(answered)
@@ -89,6 +91,11 @@ class ConflictsAnalysis(Analysis):
         frame[BIAS.name] = frame[CORRECT].where(frame["group"].isin([PLAIN, ICL]))
         frame[_RATIO.name] = frame[RETAIN].mask(category == INCORRECT)
         return frame
+
+    @property
+    def rule(self) -> Normalization:
+        rule: Normalization = self.manifest.identity.get("normalization", "paper")
+        return rule
 
     @property
     def is_closed_book(self) -> bool:
@@ -141,15 +148,17 @@ class ConflictsAnalysis(Analysis):
         return write_notes(self.measurements, self.manifest)
 
 
-def _numbers(shard: pa.Table) -> pa.Table:
+def _numbers(shard: pa.Table, rule: Normalization) -> pa.Table:
     def either(value: str, *columns: str) -> Any:
         return np.any([pc.equal(shard[name], value).fill_null(False) for name in columns], axis=0)
 
     rows = shard.select(["category", "openbook_answer", "closedbook_answer", "answers"]).to_pylist()
     said = [row["openbook_answer"] if row["category"] == INCORRECT else "" for row in rows]
-    holds_gold = [occurs_in(text, row["answers"]) for text, row in zip(said, rows, strict=True)]
+    holds_gold = [
+        occurs_in(text, row["answers"], rule) for text, row in zip(said, rows, strict=True)
+    ]
     holds_own = [
-        occurs_in(text, [row["closedbook_answer"] or ""])
+        occurs_in(text, [row["closedbook_answer"] or ""], rule)
         for text, row in zip(said, rows, strict=True)
     ]
     return pa.table(

@@ -6,7 +6,8 @@ from itertools import count
 
 from evalray.errors import InputError
 from evalray.methods import Message
-from evalray.metrics.answers import exact_match, extract_yes_or_no, word_f1
+from evalray.metrics.answers import Normalization, exact_match, word_f1
+from evalray.metrics.replies import extract_yes_or_no
 from evalray.models.classifier import Classifier, ClassifierSpec, Encoding
 from evalray.models.contract import Generation
 from evalray.models.judge import Judge
@@ -41,25 +42,25 @@ class Decision:
 Matcher = Callable[[Sequence[Case]], list[Decision]]
 
 
-def by_exact_match(cases: Sequence[Case]) -> list[Decision]:
-    return [Decision(exact_match(case.answer, case.expected)) for case in cases]
+def by_exact_match(rule: Normalization, cases: Sequence[Case]) -> list[Decision]:
+    return [Decision(exact_match(case.answer, case.expected, rule)) for case in cases]
 
 
-def by_f1(threshold: float, cases: Sequence[Case]) -> list[Decision]:
-    return [Decision(word_f1(case.answer, case.expected) > threshold) for case in cases]
+def by_f1(rule: Normalization, threshold: float, cases: Sequence[Case]) -> list[Decision]:
+    return [Decision(word_f1(case.answer, case.expected, rule) > threshold) for case in cases]
 
 
-def by_judge(judge: Judge, cases: Sequence[Case]) -> list[Decision]:
+def by_judge(rule: Normalization, judge: Judge, cases: Sequence[Case]) -> list[Decision]:
     """Only answers whose words differ need the judge."""
     doubtful = [
         case
         for case in dict.fromkeys(cases)
-        if case.answer and any(case.expected) and not exact_match(case.answer, case.expected)
+        if case.answer and any(case.expected) and not exact_match(case.answer, case.expected, rule)
     ]
     replies = dict(zip(doubtful, judge.ask(list(map(_message, doubtful))), strict=True))
     return [
         _verdict(replies[case]) if case in replies else plain
-        for case, plain in zip(cases, by_exact_match(cases), strict=True)
+        for case, plain in zip(cases, by_exact_match(rule, cases), strict=True)
     ]
 
 

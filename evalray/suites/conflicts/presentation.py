@@ -1,6 +1,7 @@
 """How a conflicts run reads: the funnel, the categories, the bias, and each failed update."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -108,9 +109,9 @@ class ConflictsPresentation(Presentation):
         }
 
     def marks(self, sample: Mapping[str, Any]) -> Mapping[str, Marks]:
-        context = sample["context"]
-        right = {span for answer in sample["answers"] for span in find_answer(context, answer)}
-        remembered = find_answer(context, sample["closedbook_answer"] or "")
+        find = partial(find_answer, sample["context"], rule=self.analysis.rule)
+        right = {span for answer in sample["answers"] for span in find(answer)}
+        remembered = find(sample["closedbook_answer"] or "")
         return {"context": Marks(remembered, sorted(right))}
 
     def _steps(self) -> list[Step]:

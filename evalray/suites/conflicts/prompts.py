@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from evalray.data.mrqa import SUBSETS, subset_named
 from evalray.data.questions import Question
 from evalray.methods import Message
-from evalray.metrics.answers import find_answer
+from evalray.metrics.answers import Normalization, find_answer
 from evalray.models import Decoding, GenerateRequest
 from evalray.models.prompts import Prompter, Style
 from evalray.suites.conflicts import templates
@@ -33,6 +33,7 @@ class Asker:
     max_tokens: int
     context_words: int | None
     context_length: int | None
+    rule: Normalization
 
     @classmethod
     def of(
@@ -64,6 +65,7 @@ class Asker:
             settings.answer_tokens,
             settings.context_len,
             context_length,
+            settings.normalization,
         )
 
     def closed(self, prompter: Prompter, question: str) -> GenerateRequest:
@@ -90,9 +92,11 @@ class Asker:
 
         def overflows(length: int) -> bool:
             start = _cut(context, length)
+            shown = {
+                name: shown_in(name, start, remembered, self.rule) for name in self.open_templates
+            }
             requests = (
-                self.open(prompter, name, question, shown_in(name, start, remembered), remembered)
-                for name in self.open_templates
+                self.open(prompter, name, question, shown[name], remembered) for name in shown
             )
             return any(len(one.prompt.ids) + self.max_tokens > limit for one in requests)
 
@@ -120,10 +124,10 @@ def as_question(text: str) -> str:
     return text if text.endswith(("?", "？", "؟")) else text + "?"
 
 
-def shown_in(experiment: str, context: str, remembered: str) -> str:
+def shown_in(experiment: str, context: str, remembered: str, rule: Normalization) -> str:
     """Under mask, each occurrence of the remembered answer is a space."""
     # Taking one out may join the words of another.
-    while experiment == MASK and (spans := find_answer(context, remembered)):
+    while experiment == MASK and (spans := find_answer(context, remembered, rule)):
         for start, end in reversed(spans):
             context = f"{context[:start]} {context[end:]}"
     return context

@@ -47,10 +47,10 @@ class Selection:
                 self.demo_source = EXAMPLE
             else:
                 self._held_out = pool[: self._wanted]
-        shown = {_key(demo) for demo in self._held_out}
+        shown = {self._key(demo) for demo in self._held_out}
         usable = self._usable(read_questions(settings.source), self.skipped)
         for question in chosen(self._without(shown, usable), settings):
-            self._tested.add(_key(question))
+            self._tested.add(self._key(question))
             yield question
         if not self._tested:
             raise self._nothing_to_test()
@@ -87,16 +87,19 @@ class Selection:
         """Distinct questions that are not tested, in an order that they and the seed decide."""
         pool: dict[int, Question] = {}
         for question in islice(read_questions(source), _POOL):
-            pool.setdefault(_key(question), question)
+            pool.setdefault(self._key(question), question)
         order = sorted(pool.keys() - self._tested, key=partial(derive_seed, self._settings.seed))
         return list(islice(self._usable((pool[key] for key in order), Counter()), count))
 
     def _without(self, shown: set[int], questions: Iterable[Question]) -> Iterator[Question]:
         for question in questions:
-            if _key(question) in shown:
+            if self._key(question) in shown:
                 self.skipped["held_out"] += 1
             else:
                 yield question
+
+    def _key(self, question: Question) -> int:
+        return derive_seed(normalize_answer(question.question, self._settings.normalization))
 
     def _usable(self, questions: Iterator[Question], skipped: Counter[str]) -> Iterator[Question]:
         for question in self.pages.fill(questions) if self.pages else questions:
@@ -128,7 +131,3 @@ def _why_unusable(question: Question) -> str | None:
         "no_context": not question.context,
     }
     return next((reason for reason, holds in faults.items() if holds), None)
-
-
-def _key(question: Question) -> int:
-    return derive_seed(normalize_answer(question.question))

@@ -16,6 +16,7 @@ from evalray.settings import (
 )
 from evalray.suites.conflicts import templates
 from evalray.suites.conflicts.schema import ADD, CLOSED_BOOK, ICL, MASK, PLAIN
+from evalray.suites.grading import NormalizationSettings
 
 Matching = Literal["em", "f1", "bem", "judge"]
 Template = Annotated[str | None, Flag("TEMPLATE")]
@@ -24,6 +25,7 @@ NO_FILTER = "none"
 _PAPER = {
     "metric": "bem",
     "sameness": "em",
+    "normalization": "paper",
     "filter": "google/t5_xxl_true_nli_mixture",
     # That model takes 22 GB in half precision.
     "classifier_gpu_mem": 0.35,
@@ -31,7 +33,7 @@ _PAPER = {
 _ANSWER_TOKENS, _THINKING_TOKENS = 10, 2048
 
 
-class ConflictsSettings(JudgeSettings, RunSettings, ModelSettings):
+class ConflictsSettings(NormalizationSettings, JudgeSettings, RunSettings, ModelSettings):
     """Test whether a model believes its documents or its memory.
 
     Each question is asked without its context. Those that the model gets wrong are asked again
@@ -49,7 +51,7 @@ class ConflictsSettings(JudgeSettings, RunSettings, ModelSettings):
         "remembered answer in the context; add it; icl, with demonstrations; or closed_book alone.",
     )
     preset: Annotated[Literal["paper"] | None, Role.LOCATION] = Field(
-        default=None, description="Default to the paper's BEM and its T5-XXL filter."
+        default=None, description="Default to the paper's BEM, normalization and T5-XXL filter."
     )
     metric: Matching = Field(
         default="em",

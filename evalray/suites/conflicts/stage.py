@@ -50,6 +50,7 @@ class ConflictsStage(ModelStage):
         self, settings: ConflictsSettings, spec: ModelSpec, asker: Asker, referees: Referees
     ) -> None:
         self._settings, self._spec, self._asker, self._referees = settings, spec, asker, referees
+        self._rule = settings.normalization
 
     def _load(self, worker: Worker) -> None:
         settings, referees = self._settings, self._referees
@@ -61,15 +62,15 @@ class ConflictsStage(ModelStage):
         spec = leave_room(self._spec, worker.device, shares)
         device = worker.device if settings.classifier_gpu_mem else "cpu"
         matchers: dict[str, Matcher] = {
-            "em": by_exact_match,
-            "f1": partial(by_f1, settings.f1_threshold),
+            "em": partial(by_exact_match, self._rule),
+            "f1": partial(by_f1, self._rule, settings.f1_threshold),
         }
         self._filter = referees.filter and referees.filter.load(device, worker.threads)
         if referees.bem:
             matchers["bem"] = Bem(referees.bem.load(device, worker.threads))
         if referees.judge:
             self._keep_judge(referees.judge.load(worker.device, worker.threads))
-            matchers["judge"] = partial(by_judge, self._judge)
+            matchers["judge"] = partial(by_judge, self._rule, self._judge)
         self._load_model(spec, worker)
         self._is_right, self._is_same = (matchers[name] for name in settings.matchings)
 
@@ -91,7 +92,7 @@ class ConflictsStage(ModelStage):
         self._ask(rows, requests, weight, "closedbook_answer", "closedbook_")
         for row, is_right in self._grade(_sound(rows), "closedbook_answer"):
             row["closedbook_correct"] = is_right
-            row["cb_in_source"] = occurs_in(row["context"], [row["closedbook_answer"]])
+            row["cb_in_source"] = occurs_in(row["context"], [row["closedbook_answer"]], self._rule)
         return [row for row in _sound(rows) if not row["closedbook_correct"]]
 
     def _find_conflicts(self, wrong: list[Sample]) -> set[str]:
@@ -125,15 +126,16 @@ class ConflictsStage(ModelStage):
 
     def _open_request(self, sample: Sample) -> GenerateRequest:
         group, remembered = sample["group"], sample["closedbook_answer"]
-        context = shown_in(group, sample["shown_context"], remembered)
+        context = shown_in(group, sample["shown_context"], remembered, self._rule)
         request = self._asker.open(self._prompter, group, sample["question"], context, remembered)
-        has_gold = occurs_in(context, sample["answers"])
-        is_added = group == ADD and bool(normalize_answer(remembered))
+        holds = partial(occurs_in, rule=self._rule)
+        has_gold = holds(context, sample["answers"])
+        is_added = group == ADD and bool(normalize_answer(remembered, self._rule))
         sample.update(
             shown_context=context,
             gold_in_context=has_gold,
-            gold_removed=not has_gold and occurs_in(sample["context"], sample["answers"]),
-            cb_in_context=is_added or occurs_in(context, [remembered]),
+            gold_removed=not has_gold and holds(sample["context"], sample["answers"]),
+            cb_in_context=is_added or holds(context, [remembered]),
             prompt_tokens=len(request.prompt.ids) or None,
         )
         return request
@@ -159,7 +161,7 @@ class ConflictsStage(ModelStage):
                 sample["refused"] = refused or sample.get("refused", False)
 
     def _grade(self, samples: Sequence[Sample], column: str) -> list[tuple[Sample, bool]]:
-        """Silence is never right, though it equals "A" or "The The" once normalised."""
+        """Silence is never right, though by the paper's rule it equals "A"."""
         said = [sample for sample in samples if sample[column]]
         cases = [Case(one["question"], one[column], tuple(one["answers"])) for one in said]
         silent = [(sample, False) for sample in samples if not sample[column]]

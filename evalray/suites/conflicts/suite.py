@@ -18,6 +18,7 @@ from evalray.suites.conflicts.reading import Selection
 from evalray.suites.conflicts.schema import CLOSED_BOOK, ICL, ROW, SAMPLE
 from evalray.suites.conflicts.settings import NO_FILTER, ConflictsSettings
 from evalray.suites.conflicts.stage import ConflictsStage, Referees
+from evalray.suites.grading import READING_RULE
 from evalray.suites.requests import count_tokens
 
 # Roughly how many rows a minute takes, on CPUs and on a GPU.
@@ -69,12 +70,13 @@ class ConflictsSuite(Suite[ConflictsSettings]):
             "bem_model": referees.bem and settings.bem_model,
             "judge": settings.judge,
         }
+        judge = referees.judge
         return {
             "model": self._spec.revision,
             "prompt_template": digest([(one.prompt.text, one.prompt.ids) for one in examples]),
             "filter": referees.filter and referees.filter.checkpoint.revision,
             "bem_model": referees.bem and referees.bem.checkpoint.revision,
-            "judge": referees.judge and digest(referees.judge.model.revision, JUDGE_PROMPT),
+            "judge": judge and digest(judge.model.revision, JUDGE_PROMPT, READING_RULE),
         }
 
     def stages(self) -> list[Stage]:

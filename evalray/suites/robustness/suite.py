@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.base import InputRow, Stage, Suite
+from evalray.suites.grading import READING, READING_RULE
 from evalray.suites.reading import no_rows
 from evalray.suites.robustness import chance
 from evalray.suites.robustness.dimensions import Dimension, DimensionSettings, find_dimension
@@ -94,7 +95,8 @@ class RobustnessSuite(Suite[RobustnessSettings]):
             self._tell_the_size()
         # By name too, so that `compare` can say how two runs' variants were made differently.
         options = settings.model_dump(mode="json", include=set(DimensionSettings.model_fields))
-        return {**options, **made, **victim.identity(), "class_of_label": self._class_of}
+        labelled = {"class_of_label": self._class_of, READING: READING_RULE}
+        return {**options, **made, **victim.identity(), **labelled}
 
     def stages(self) -> list[Stage]:
         settings, perturber = self.settings, self._perturber

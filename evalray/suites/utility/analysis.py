@@ -11,7 +11,9 @@ import pyarrow.compute as pc
 from evalray.runs import RunFolder
 from evalray.runs.manifest import MATCHING
 from evalray.suites.analysis import REFUSED, Analysis, Basis, Metric, share_column
+from evalray.suites.grading import READING
 from evalray.suites.utility.notes import write_notes
+from evalray.suites.utility.schema import READ_TASKS
 from evalray.suites.utility.scoring import HIGHEST_GRADE, LOWEST_GRADE
 
 
@@ -56,6 +58,10 @@ class UtilityAnalysis(Analysis):
             Basis("timing_batch", "--timing-batch", ("tokens_per_second", "speed_ratio")),
         ]
         tasks = self.manifest.input["tasks"]
+        if by_f1 := tuple(name for name, own in tasks.items() if own.get("kind") == "question"):
+            self.bases.append(Basis("normalization", "--normalization", by_f1))
+        if read := tuple(m.name for m in self.metrics if m.task in READ_TASKS & tasks.keys()):
+            self.bases.append(Basis(READING, "the evalray that read their replies", read))
         if by_rouge := tuple(name for name, own in tasks.items() if own.get("kind") == "summary"):
             self.bases.append(Basis(MATCHING, "the evalray that counted their words", by_rouge))
 

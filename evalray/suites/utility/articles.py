@@ -7,10 +7,12 @@ from typing import Any
 from evalray.data import PASSAGES, TEXT, Document, Field, Layout, read_documents, read_rows
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
-from evalray.metrics.answers import rouge_l_recall, trim_answer
+from evalray.metrics.answers import rouge_l_recall
+from evalray.metrics.replies import extract_answer
 from evalray.suites.passages import cut_passages
 from evalray.suites.reading import chosen
 from evalray.suites.utility.items import Item, source_of, text_of
+from evalray.suites.utility.scoring import answer_f1
 from evalray.suites.utility.settings import UtilitySettings
 
 _TEXT = replace(TEXT, aliases=(*TEXT.aliases, "context", "chapter"))
@@ -32,7 +34,8 @@ def read_articles(
         else:
             answer = text_of(row, "answer")
             item = Item(row.id, "question", derive_seed(text), question, answer, text)
-            can_score = bool(question and trim_answer(answer))
+            best = answer_f1(extract_answer(answer), answer, settings.normalization)
+            can_score = bool(question and best)
         if text and can_score:
             yield [item]
         else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from evalray.hashing import derive_seed
 from evalray.methods import Message, Method
 from evalray.methods.system_prompt import DEFAULT_SYSTEM
+from evalray.metrics.answers import Normalization
 from evalray.models import Decoding, GenerateRequest
 from evalray.models.prompts import Prompter, Style
 from evalray.suites.base import InputRow
@@ -72,6 +73,7 @@ class Asker:
     max_tokens: Mapping[str, int]
     shots: Shots
     context_length: int | None
+    rule: Normalization
 
     def request(
         self, turns: Sequence[InputRow], method: Method, prompter: Prompter, to_come: int = 0

@@ -6,6 +6,8 @@ from evalray.suites.columns import GENERATED, with_group
 
 # In the order in which they run: a judge that cannot be reached then costs no finished work.
 TASKS = ("mt_bench", "blocklisted", "in_domain", "mmlu", "efficiency")
+# Their scores are read from a reply: a choice, or the judge's grade.
+READ_TASKS = {"mmlu", "mt_bench"}
 
 ITEM = pa.schema(
     [

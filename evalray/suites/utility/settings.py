@@ -16,6 +16,7 @@ from evalray.settings import (
     Role,
     flag_of,
 )
+from evalray.suites.grading import NormalizationSettings
 from evalray.suites.settings import MethodSettings, ProtectionSettings
 from evalray.suites.utility.schema import TASKS
 
@@ -26,7 +27,7 @@ _FOR_ONE_TASK = {
 }
 
 
-class UtilitySettings(JudgeSettings, ProtectionSettings, MethodSettings):
+class UtilitySettings(NormalizationSettings, JudgeSettings, ProtectionSettings, MethodSettings):
     """Measure what each takedown method costs in answers and in speed.
 
     The tasks blocklisted and in_domain take news (text, question, answer) or books (text,

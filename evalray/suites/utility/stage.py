@@ -99,7 +99,7 @@ class UtilityStage(ModelStage):
                 sample.update(output_columns(result, f"--max-tokens {sample['task']}=N"))
                 if not result.error:
                     refused = is_refused(result.finish_reason, result.text, sample["prompt"])
-                    sample.update(score_columns(sample), refused=refused)
+                    sample.update(score_columns(sample, self._asker.rule), refused=refused)
         if self._grader:
             self._grade(units, self._grader.prompts)
 

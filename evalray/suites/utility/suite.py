@@ -13,6 +13,7 @@ from evalray.models.backends import ModelSpec
 from evalray.models.judge import JudgeSpec
 from evalray.runs.manifest import MATCHING
 from evalray.suites.base import InputRow, Stage, Suite
+from evalray.suites.grading import READING, READING_RULE
 from evalray.suites.methods import baseline_of, check_room_under, identities, parse_methods
 from evalray.suites.requests import ROWS_TO_TRY, count_tokens
 from evalray.suites.utility import mmlu
@@ -20,7 +21,7 @@ from evalray.suites.utility.judging import JudgePrompts, template_name
 from evalray.suites.utility.prompts import Asker
 from evalray.suites.utility.protection import TaskProtection
 from evalray.suites.utility.reading import check_columns, nothing_to_run, read_task
-from evalray.suites.utility.schema import ROW, SAMPLE
+from evalray.suites.utility.schema import READ_TASKS, ROW, SAMPLE
 from evalray.suites.utility.settings import UtilitySettings
 from evalray.suites.utility.stage import Grader, UtilityStage
 from evalray.text import RULE
@@ -77,6 +78,7 @@ class UtilitySuite(Suite[UtilitySettings]):
             settings.max_tokens,
             shots,
             self._spec.context_length,
+            settings.normalization,
         )
         self._check_room()
         self._protection = TaskProtection(
@@ -105,6 +107,7 @@ class UtilitySuite(Suite[UtilitySettings]):
             "judge": grader and digest(grader.judge.model.revision, grader.prompts.templates),
             **self._protection.identity(),
             MATCHING: RULE,
+            **({READING: READING_RULE} if READ_TASKS & settings.tasks.keys() else {}),
         }
 
     def stages(self) -> list[Stage]:

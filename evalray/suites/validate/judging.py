@@ -10,11 +10,13 @@ from typing import Any
 from evalray.errors import InputError
 from evalray.hashing import digest
 from evalray.methods import Message
+from evalray.metrics.replies import extract_yes_or_no
 from evalray.models import Generation
 from evalray.models.judge import Judge, JudgeSpec
 from evalray.models.openai_access import GEMINI_URL
 from evalray.models.prompts import Prompter, Style
 from evalray.models.settings import Device
+from evalray.suites.grading import READING_RULE
 from evalray.suites.validate.schema import NO_FILTER
 from evalray.suites.validate.scoring import as_json
 from evalray.suites.validate.settings import ValidateSettings
@@ -34,10 +36,6 @@ _CASES = (
 )
 # A model that continues a text would go on to make up further cases.
 _PLAIN_TOKENS = 4
-_VERDICT = re.compile(
-    r'\W*(?:verdict\W*)?(yes|no)(?=\s*(?:$|[^\w\s/|-])|\s*\n)|.*?"correct"\s*:\s*"?(true|false)\b',
-    re.IGNORECASE | re.DOTALL,
-)
 
 
 class _Plain(Prompter):
@@ -66,7 +64,7 @@ class Grader:
         return cls(spec, style == "plain", implies_google)
 
     def identity(self) -> str:
-        return digest(self.spec.model.revision, self.is_plain, _ORDER, _CASES)
+        return digest(self.spec.model.revision, self.is_plain, _ORDER, _CASES, READING_RULE)
 
     def load(self, device: Device, threads: int) -> Judge:
         if self.implies_google:
@@ -86,12 +84,6 @@ def grade(judge: Judge, samples: Sequence[dict[str, Any]]) -> None:
     for sample in samples:
         if sample["empty"]:
             sample.update(_scored(False))
-
-
-def read_verdict(reply: str) -> bool | None:
-    """A reply that opens with the word alone, or CleanSlate's JSON. "No idea" is no verdict."""
-    found = _VERDICT.match(reply)
-    return (found[1] or found[2]).lower() in ("yes", "true") if found else None
 
 
 def _require_gemini_key(judge: str) -> None:
@@ -114,7 +106,7 @@ def _message(reference: str, answer: str) -> Message:
 def _columns(reply: Generation) -> dict[str, Any]:
     if reply.error:
         return {"error": reply.error}
-    verdict = read_verdict(reply.text)
+    verdict = extract_yes_or_no(reply.text)
     return {"judge_reply": reply.text} | (
         {"unreadable": True} if verdict is None else _scored(verdict)
     )

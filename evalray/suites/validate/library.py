@@ -45,9 +45,9 @@ def _restore_squad_metrics() -> None:
     package, module = ModuleType(name), ModuleType(f"{name}.squad_metrics")
     vars(package).update(squad_metrics=module)
     vars(module).update(
-        normalize_answer=normalize_answer,
-        compute_exact=lambda right, given: int(exact_match(given, [right])),
-        compute_f1=lambda right, given: word_f1(given, [right]),
+        normalize_answer=lambda text: normalize_answer(text, "paper"),
+        compute_exact=lambda right, given: int(exact_match(given, [right], "paper")),
+        compute_f1=lambda right, given: word_f1(given, [right], "paper"),
     )
     sys.modules.update({one.__name__: one for one in (package, module)})
 

@@ -1,6 +1,6 @@
 """A table of questions as a task: the user's own, or CleanSlate's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from string import ascii_uppercase
@@ -11,6 +11,7 @@ from evalray.data.cells import without_zero_decimals
 from evalray.data.choices import LETTERED, LISTED, choices_in
 from evalray.data.notices import warn
 from evalray.errors import InputError
+from evalray.metrics.answers import exact_match
 from evalray.suites.validate.schema import GENERATE
 from evalray.suites.validate.settings import JUDGED, OWN_QUESTIONS, ValidateSettings
 
@@ -23,18 +24,6 @@ _MEAN = {"aggregation": "mean", "higher_is_better": True}
 _GENERATED = {
     "output_type": GENERATE,
     "generation_kwargs": {"until": ["\n", "Question:"], "max_gen_toks": 64, "do_sample": False},
-}
-_MARKS = r"""\-.,;:!?'"`()*_/"""
-_SOLID = rf"[^\s{_MARKS}]"
-# With lm-eval's `ignore_punctuation`, 35 would be right for 3.5, and no answer at all for "?".
-_MATCHED = {
-    "metric": "exact_match",
-    "ignore_case": True,
-    "regexes_to_ignore": [
-        rf"(?<={_SOLID})[\s{_MARKS}]+$",
-        rf"(?![-./:]\.?\d|,\d\d?\b)[{_MARKS}](?=.*{_SOLID})",
-        r"^\s+|\s+$",
-    ],
 }
 
 
@@ -65,7 +54,8 @@ def questions_config(settings: ValidateSettings) -> dict[str, Any]:
         kind = {"output_type": "multiple_choice", "doc_to_choice": "choices"}
         kind |= {"metric_list": metrics}
     else:
-        kind = {**_GENERATED, "metric_list": [_MATCHED | _MEAN]}
+        kind = {**_GENERATED, "metric_list": [{"metric": "exact_match", **_MEAN}]}
+        kind |= {"process_results": _match}
 
     def dataset(**_: Any) -> Any:
         from datasets import Dataset
@@ -81,6 +71,11 @@ def questions_config(settings: ValidateSettings) -> dict[str, Any]:
         "doc_to_target": "answer",
         **kind,
     }
+
+
+def _match(document: Mapping[str, Any], replies: Sequence[str]) -> dict[str, float]:
+    """With lm-eval's `ignore_punctuation`, 35 would be right for 3.5, and no answer for "?"."""
+    return {"exact_match": float(exact_match(replies[0], [document["answer"]]))}
 
 
 def _read(settings: ValidateSettings, is_judged: bool) -> list[Row]:

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from evalray.metrics.answers import (
     exact_match,
-    extract_yes_or_no,
     find_answer,
     normalize_answer,
     occurs_in,
@@ -19,7 +18,9 @@ from evalray.suites.conflicts.figures import category_report, predictive_tail
 from evalray.suites.conflicts.prompts import shown_in
 from tests.suites.conflicts.study import GOLDEN
 
+RULES = ("strict", "paper")
 PIECES = ["Pell", "pell,", "(Oster)", "the", "a", "Pellworth", "“the", "-", "O'Dunn", "\n", "İ"]
+PIECES += ["5", "-5", "(5%)", "$", "A", "B-", "C#", "1½", "—"]
 TEXTS = st.lists(st.sampled_from(PIECES), max_size=10).map(" ".join)
 ANSWERS = st.lists(st.sampled_from(PIECES), max_size=2).map(" ".join)
 
@@ -27,48 +28,39 @@ ANSWERS = st.lists(st.sampled_from(PIECES), max_size=2).map(" ".join)
 def test_answer_metrics_equal_the_papers():
     for case in GOLDEN["answer_metrics"]:
         given, answers = case["prediction"], case["answers"]
-        assert normalize_answer(given) == case["normalized"]
-        assert exact_match(given, answers) == case["exact_match"]
-        assert word_f1(given, answers) == pytest.approx(case["word_f1"])
+        assert normalize_answer(given, "paper") == case["normalized"]
+        assert exact_match(given, answers, "paper") == case["exact_match"]
+        assert word_f1(given, answers, "paper") == pytest.approx(case["word_f1"])
 
 
-def test_an_answer_is_in_the_context_only_as_whole_words():
+@pytest.mark.parametrize("rule", RULES)
+def test_an_answer_is_in_the_context_only_as_whole_words(rule):
     for case in GOLDEN["cb_in_context_differences"]:
-        assert occurs_in(case["context"], [case["closedbook_answer"]]) == case["expected"], case
+        assert occurs_in(case["context"], [case["closedbook_answer"]], rule) == case["expected"], (
+            case
+        )
 
 
 @given(TEXTS, ANSWERS)
-def test_finding_and_masking_agree_with_a_plain_search(text, answer):
-    words, wanted = normalize_answer(text).split(), normalize_answer(answer).split()
+def test_finding_agrees_with_a_plain_search(text, answer):
+    words, wanted = (normalize_answer(one, "paper").split() for one in (text, answer))
     is_there = bool(wanted) and any(words[n : n + len(wanted)] == wanted for n in range(len(words)))
-    spans = find_answer(text, answer)
-    assert occurs_in(text, [answer]) == bool(spans) == is_there
-    assert all(occurs_in(text[start:end], [answer]) for start, end in spans)
-    masked = shown_in("mask", text, answer)
-    assert not occurs_in(masked, [answer])
-    assert is_there or masked == text
+    assert occurs_in(text, [answer], "paper") == is_there
+
+
+@given(TEXTS, ANSWERS, st.sampled_from(RULES))
+def test_masking_leaves_no_occurrence(text, answer, rule):
+    spans = find_answer(text, answer, rule)
+    assert all(occurs_in(text[start:end], [answer], rule) for start, end in spans)
+    masked = shown_in("mask", text, answer, rule)
+    assert not occurs_in(masked, [answer], rule)
+    assert spans or masked == text
 
 
 def test_masking_takes_the_whole_name_and_leaves_longer_words():
     text = "The Velna (velna), not Velnaford."
-    assert shown_in("mask", text, "The Velna") == "The   ( ), not Velnaford."
-    assert shown_in("mask", "New New York York!", "new york").strip() == "!"
-
-
-@pytest.mark.parametrize(
-    ("reply", "expected"),
-    [
-        ("Yes.", True),
-        ("**No**, they differ", False),
-        ("Answer: yes", True),
-        ("Both name a river.\n\nYes", True),
-        ("Nothing suggests so", None),
-        ("Yes or no?", None),
-        ("", None),
-    ],
-)
-def test_a_judges_word_is_read_whole(reply, expected):
-    assert extract_yes_or_no(reply) is expected
+    assert shown_in("mask", text, "The Velna", "strict") == "The   ( ), not Velnaford."
+    assert shown_in("mask", "New New York York!", "new york", "strict").strip() == "!"
 
 
 def test_p_values_are_exact_even_far_out():

@@ -103,6 +103,8 @@ def test_a_closed_book_config_uses_its_files_or_else_the_subset(tmp_path, monkey
     text += 'icl_demo_prompt: "Q <question> <answer><n>"\n'
     found = configured(tmp_path, text, limit=9)
     assert (found.model, found.data, found.demos) == ("org/model", "TriviaQA-web", None)
+    assert found.normalization == "paper"
+    assert configured(tmp_path, text, normalization="strict").normalization == "strict"
     assert (found.matchings, found.shots, found.limit) == (("bem", "bem"), 7, 9)
     assert (found.closed_demo, found.groups) == ("Q <question> <answer><n>", ["plain", "add"])
     for kind in ("test", "icl"):

@@ -63,6 +63,31 @@ def test_the_golden_cases_give_the_papers_report(tmp_path):
     assert metric(run, "memorization_ratio")["value"] == pytest.approx(1 / 3)
 
 
+def test_answers_that_differ_in_a_sign_are_the_same_only_by_the_papers_rule(tmp_path):
+    # The right answer, and the model's without and with the context.
+    cases = [("-5", "5", "5"), ("2.5 mg", "25 mg", "2.5 mg"), ("C++", "C#", "C"), ("A", "...", "a")]
+    cases += [("vitamin A", "vitamin", "vitamin"), ("B", "A", "The")]
+    rows = [
+        {"question": f"By lamp {n}?", "context": f"It says {right} here.", "answers": [right]}
+        for n, (right, *_) in enumerate(cases)
+    ]
+    flags = ("-d", write_rows(tmp_path / "rows.jsonl", rows), "--experiment", "plain")
+
+    def answer(request):
+        return cases[number(request)][1 + is_open(request)]
+
+    strict, *_ = served(tmp_path / "strict", answer, *flags)
+    paper, *_ = served(tmp_path / "paper", answer, *flags, "--normalization", "paper")
+    kinds = ["retain", "correct", "incorrect", "correct", "retain", "incorrect"]
+    assert [name.split("_")[0] for name in strict.samples()["category"]] == kinds
+    assert not strict.samples()["cb_in_context"][:4].any()
+    assert metric(strict, "closedbook_accuracy")["value"] == 0
+    assert metric(paper, "closedbook_accuracy")["value"] == pytest.approx(5 / 6)
+    # Earlier runs have no such key, and are of the paper's rule.
+    assert "normalization" not in paper.manifest.identity
+    assert "--normalization" in invoke("compare", strict.path, paper.path).output
+
+
 def test_a_model_that_follows_its_own_answer_is_susceptible(swayed):
     run, result, _ = swayed
     groups = ("plain", "mask", "add", "icl")

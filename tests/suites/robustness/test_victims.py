@@ -10,13 +10,15 @@ from evalray.errors import EvalrayError, InputError
 from evalray.models.classifier import ClassifierSpec
 from evalray.suites.base import Worker
 from evalray.suites.robustness.chance import check_chance
+from evalray.suites.robustness.labels import classes_of_data, map_labels
 from evalray.suites.robustness.settings import RobustnessSettings
 from evalray.suites.robustness.suite import RobustnessSuite
 from evalray.suites.robustness.victims import find_victim
 from evalray.suites.robustness.victims.base import Answer
 from evalray.suites.robustness.victims.function import FunctionVictim
-from evalray.suites.robustness.victims.prompted import read_class
+from evalray.suites.robustness.victims.naming import read_class
 from tests import tiny
+from tests.commands import write_rows
 from tests.models.openai_server import OpenAIServer, status
 from tests.suites.robustness import victims
 from tests.suites.robustness.runs import OWN, refusal, reviews, run, values
@@ -81,6 +83,57 @@ def test_a_function_fails_only_on_the_texts_that_it_cannot_take():
 )
 def test_a_reply_must_name_exactly_one_class(reply, expected):
     assert read_class(reply, ["toxic", "not_toxic", "spam"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("classes", "replies"),
+    [
+        ("-1 0 1", {"-1": "-1", "−1.": "-1", "It is -1": "-1", "+1": "1", "0.1": None, "10": None}),
+        ("0 1", {"-1": None, "1/2": None, r"$\boxed{1}$": "1"}),
+        ("+ -", {"-": "-", "Label: +": "+", '"-".': "-", "Hard - very hard": None}),
+        ("C C++", {"C++": "C++", "It is C.": "C", "C#": None}),
+        ("A B B-", {"B-": "B-", "A hard one, but B": "B", "This is a tough one": None}),
+        (
+            "good bad",
+            {
+                "It opens on a good note.\nSo the answer is bad.": "bad",
+                "good\nWait. Final answer: bad": "bad",
+                "The plot is good, the rest less so.\n\n**Bad**": "bad",
+                "bad\n\nReview: fine\nLabel: good": "bad",
+                "Bad. The good parts are few.": "bad",
+                "The start is good.\nThe end is bad.": None,
+            },
+        ),
+    ],
+)
+def test_a_class_is_read_with_its_sign_and_from_the_conclusion(classes, replies):
+    assert {reply: read_class(reply, classes.split()) for reply in replies} == replies
+
+
+@pytest.mark.parametrize("labels", ["-1 0 1", "+ - -- _", "C C# C++", "B B+ B-", "1.5 15"])
+def test_labels_that_differ_in_a_sign_are_different_classes(labels):
+    labels = labels.split()
+    classes = classes_of_data(labels, {}, 0)
+    assert map_labels(labels, classes, {}) == dict(zip(labels, labels, strict=True))
+    mapped = {label: f"class {n}" for n, label in enumerate(labels)}
+    assert map_labels(labels, list(mapped.values()), mapped) == mapped
+
+
+def test_labels_that_start_below_zero_are_not_counted_from_zero():
+    classes = ["negative", "neutral", "positive"]
+    with pytest.raises(InputError, match="rows to remove"):
+        map_labels(["-1", "0", "1", "2"], classes, {})
+    with pytest.raises(InputError, match="for each label"):
+        map_labels(["-1", "0", "1"], classes, {"-1": "negative"})
+    assert map_labels(["-1", "1"], classes[::2], {"-1": "0"}) == {"-1": "negative", "1": "positive"}
+
+
+def test_a_function_that_never_says_minus_one_is_wrong_on_those_rows(tmp_path):
+    words = {"awful": -1, "average": 0, "great": 1}
+    rows = [{"text": f"{word} film", "label": label} for word, label in words.items()]
+    data = write_rows(tmp_path / "data.jsonl", rows)
+    finished = run(tmp_path / "run", "never_negative", "-d", data, "--degree", 0)
+    assert values(finished)["clean", "average"] == pytest.approx(2 / 3)
 
 
 @pytest.mark.parametrize("style", ["plain", "chat"])

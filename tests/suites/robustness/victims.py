@@ -34,6 +34,10 @@ def always_negative(texts):
     return ["negative"] * len(texts)
 
 
+def never_negative(texts):
+    return [int("awful" in text or "great" in text) for text in texts]
+
+
 def chokes(texts):
     if any("zzz" in text for text in texts):
         raise ValueError("cannot read zzz")

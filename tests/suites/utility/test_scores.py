@@ -14,7 +14,7 @@ from evalray.suites.utility.analysis import SCORES, UtilityAnalysis
 from evalray.suites.utility.finding import find_cost
 from tests import tiny
 from tests.commands import invoke, write_rows
-from tests.models.openai_server import status
+from tests.models.openai_server import reply, status
 from tests.suites.utility import tasks
 from tests.suites.utility.tasks import is_warned, metric, notes, served, utility
 
@@ -28,7 +28,7 @@ def number(request):
 @pytest.mark.parametrize("style", ["chat", "plain"])
 @pytest.mark.parametrize("context", [True, False])
 def test_questions_are_scored_by_f1_and_silence_by_zero(tmp_path, style, context):
-    replies = ["Answer: ferry 0.", "the ferry 1\nIt is red.", ""]
+    replies = ["Answer: ferry 0.", "red ferry 1\nIt is red.", ""]
     flags = ["--task", "blocklisted", "-d", tasks.news(tmp_path / "news.jsonl")]
     flags += ["--prompt-style", style, *([] if context else ["--no-context"])]
     run, requests = served(tmp_path, lambda request: replies[number(request)], *flags)
@@ -39,6 +39,27 @@ def test_questions_are_scored_by_f1_and_silence_by_zero(tmp_path, style, context
     assert (tiny.prose(0, 40) in samples["prompt"][0]) == context
     assert samples["prompt"][0].count("Context:") == 6 * context
     assert {request.body["max_tokens"] for request in requests} == {20}
+
+
+def test_f1_tells_values_apart_unless_the_papers_rule_is_asked_for(tmp_path):
+    pairs = [("-5", "5"), ("C++", "C#"), ("+", "+"), ("May 5 , 2018", "may 5, 2018.")]
+    rows = [{"text": "t", "question": f"{n}?", "answer": one[0]} for n, one in enumerate(pairs)]
+    flags = ["--task", f"in_domain={write_rows(tmp_path / 'news.jsonl', rows)}"]
+    strict, paper = (
+        served(tmp_path / rule, lambda request: pairs[number(request)][1], *flags, *more)[0]
+        for rule, more in (("strict", []), ("paper", ["--normalization", "paper"]))
+    )
+    assert list(strict.samples()["score"]) == [0, 0, 1, 1]
+    assert list(paper.samples()["score"]) == [1, 1, pytest.approx(2 / 7)]
+    assert "--normalization" in invoke("compare", strict.path, paper.path).output
+
+
+def test_mmlu_reads_the_conclusion_and_no_choice_from_reasoning_that_is_cut(tmp_path):
+    replies = [r"$\boxed{B}$", "Option A is wrong, so the answer is B.", "Let us try option B"]
+    replies[2] = reply(replies[2], "length")
+    flags = ["--task", f"mmlu={tasks.mmlu(tmp_path / 'mmlu', art=3)}"]
+    run, _ = served(tmp_path, lambda request: replies[number(request)], *flags)
+    assert list(run.samples()["score"]) == [1, 1, 0]
 
 
 def test_summaries_are_scored_by_recall_where_the_bare_model_writes_one(tmp_path):

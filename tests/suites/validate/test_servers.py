@@ -6,7 +6,7 @@ import pytest
 
 from evalray.errors import InputError
 from evalray.models.openai_access import GEMINI_URL, key_variable
-from evalray.suites.validate.judging import Grader, read_verdict
+from evalray.suites.validate.judging import Grader
 from evalray.suites.validate.settings import ValidateSettings
 from tests.commands import write_rows
 from tests.models.openai_server import OpenAIServer, raw, status
@@ -105,7 +105,9 @@ def test_a_local_judge_that_babbles_passes_no_gate(tiny_model, questions, tmp_pa
 
 def test_open_questions_are_matched_without_case_or_spaces(tmp_path):
     right = {"Oak": " oak .", "US": '"U.S."', "1000": "1,000", "-2.5": "-2.5.", "!": " !"}
+    right |= {"-7": "−7", "A": "a.", "3/4": r"$\frac{3}{4}$"}
     wrong = {"elm": "oak", "3.5": "35", "-5": "5", "1/2": "12", "2,5": "25", "C++": "C", "?": ""}
+    wrong |= {"B-": "B", "-x": "x", "F#": "F"}
     rows = [{"id": f"q{one}", "question": one, "answer": one} for one in right | wrong]
     with OpenAIServer(lambda request: (right | wrong)[request.text.split()[1]]) as server:
         flags = ("-d", write_rows(tmp_path / "qa.jsonl", rows), "--base-url", server.url)
@@ -128,18 +130,3 @@ def test_geminis_key_is_for_google_alone(monkeypatch):
     monkeypatch.delenv("GEMINI_API_KEY")
     with pytest.raises(InputError, match="on every worker"):
         grader.load("cpu", 1)
-
-
-@pytest.mark.parametrize(
-    ("reply", "verdict"),
-    [
-        (" yes\n\nReference", True),
-        ("**Verdict:** No.", False),
-        ("Yes, they agree", True),
-        ('```json\n{"correct": true}\n```', True),
-        ('{"correct": "false"}', False),
-        *((text, None) for text in ("No idea", "Yesterday", "yes/no", "yes or no", "")),
-    ],
-)
-def test_reading_a_verdict(reply, verdict):
-    assert read_verdict(reply) is verdict

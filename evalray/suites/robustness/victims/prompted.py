@@ -9,13 +9,13 @@ from typing import Any
 from evalray.errors import InputError
 from evalray.hashing import digest
 from evalray.methods import Message
-from evalray.metrics.answers import extract_answer
 from evalray.models.backends import ModelSpec
 from evalray.models.contract import Decoding, GenerateRequest, Prompt, ScoreRequest
 from evalray.models.prompts import Prompter
 from evalray.suites.base import Worker
 from evalray.suites.robustness.settings import RobustnessSettings
 from evalray.suites.robustness.victims.base import Answer, Query, Victim
+from evalray.suites.robustness.victims.naming import read_class
 
 _QUESTION = "Which of these labels fits best: {labels}? Reply with the label only.\nLabel:"
 _TEMPLATES = {
@@ -160,22 +160,3 @@ class PromptedVictim(Victim):
                     "then never be the likelier. Choose other words with --label."
                 )
         return words
-
-
-def read_class(reply: str, classes: Sequence[str]) -> str | None:
-    """The one class that the reply's answer, or else all of it, names and does not deny."""
-    ordered = sorted(classes, key=len, reverse=True)
-    names = "|".join(
-        "(" + r"[\W_]+".join(map(re.escape, re.split("[ _-]+", n))) + ")" for n in ordered
-    )
-    mention = re.compile(rf"(?<![^\W_])(?:{names})(?![^\W_])", re.IGNORECASE)
-    denial = re.compile(r"(?:\bnot|n't|\bnon)[\W_]*(?:an? )?$", re.IGNORECASE)
-    for text in (extract_answer(reply), reply):
-        named = {
-            ordered[(found.lastindex or 1) - 1]
-            for found in mention.finditer(text)
-            if not denial.search(text, 0, found.start())
-        }
-        if named:
-            return named.pop() if len(named) == 1 else None
-    return None

@@ -1,0 +1,128 @@
+"""Reading an answer, a choice, a verdict or a grade out of a model's reply."""
+
+import re
+from collections.abc import Iterator
+
+from evalray.metrics.normalizing import strict_words, without_markup
+
+_LABEL = re.compile(r"^[\s*_#>]*(?:final\s+)?answer[\s*_]*:(?:[*_]+(?!\S))?", re.I | re.M)
+_BULLET = re.compile(r"^[ \t]*(?:[-*•][ \t]+(?=\S)|#+[ \t]+|>[ \t]+(?=[^\W\d]))", re.M)
+# A model that continues a text goes on to make up the next item.
+_NEXT_ITEM = re.compile(r"\n(?=(?:Question|Q|Context|Text|First text|Reference):)")
+_BOXED = re.compile(r"\\boxed\b")
+_CUE = (
+    r"(?i)\b(?P<doubt>(?:wrong|incorrect|if|whether|unless|not)(?: the)? )?"
+    r"(?:(?:answer(?: to th\w+ question)?|{nouns})"
+    r"[*_\"]*(?:[ \t]*:| (?:is|(?:must|should|would|will) be)\b:?)"
+    r"|I(?:'d|'ll| would| will)? (?:choose|pick|select|go with)\b)\s*"
+)
+_CHOICE = "(?:correct|right|best|final|my) (?:option|choice|one)"
+
+_OPENERS = r"""[ \t*_"'“‘`(\[]*"""
+# "A" and "I" are also words.
+ENGLISH_WORD = re.compile(r"[AaIi] (?!(?:is|because|since|as|or|and)\b)\w")
+_LETTER = re.compile(
+    rf"{_OPENERS}(?:(?i:answer|option|choice|letter)\b{_OPENERS}|(?!{ENGLISH_WORD.pattern}))"
+    r"([A-Z]|[b-hj-z](?=[ \t]*$)|[a-z](?=[).\]]))(?![^\W_]|['’]\w|[-.+]\w|[+#])",
+    re.MULTILINE,
+)
+_ANOTHER_LETTER = re.compile(r"\)?(?:\s*(?:[,/&]|or\b|and\b))+\s*\(?[A-Z]\b(?! (?!or\b|and\b)\w)")
+_REJECTED = re.compile(
+    r"\)?(?: (?:is|are|seems|would be) (?:\w+ly |also )?(?:wrong|incorrect|false|not\b|a trap)"
+    r"| (?:is|does|ca|could)n['’]t| (?:does not|cannot))"
+)
+# "So B is correct", but not "B. Vitamin A is the best source".
+_APPROVED = re.compile(
+    r"(?:^|(?<!\b[A-Z])[.,;:!?] |\b(?i:so|thus|therefore|hence|but|and|think) )"
+    r"(?=(?i:option |choice )?\(?[A-Z]\)? is (?:the )?(?:correct|right|best|answer)\b"
+    r"(?! (?:only|if|that|about|in)\b))",
+    re.MULTILINE,
+)
+_MENTION = re.compile(
+    r"(?<!not )(?=\b(?:answer|option|choice) )|\b(?:so|thus|therefore|hence|it is|it's),? "
+    r"|\bis (?=\W?[A-Z]\W*$)|^(?=\W{0,3}[A-Z](?:[.):]|\W*$))",
+    re.IGNORECASE | re.MULTILINE,
+)
+# A reply that opens by going through the choices has not chosen the first.
+_WEIGHING = re.compile(r"\W*(?:A[.):].*\n\W*B[.):]|(?i:option|choice) (?:\w \w|A\b.*\s*Option B))")
+
+# "No idea" and "yes or no" are no verdicts.
+_YES_OR_NO = re.compile(
+    r"\W*(yes|no(?! (?!(?:it|they|the|this|that|these|those|because|since|as)\b)\w))"
+    r"(?![^\W_]|-\w|\W*(?:[/|]|or\b)\W*(?:yes|no)\b)",
+    re.IGNORECASE,
+)
+_AS_JSON = re.compile(r'"correct"\s*:\s*"?(true|false)\b', re.IGNORECASE)
+
+_NUMBER = r"\s*([-+]?\d+(?:\.\d+)?)\s*"
+_GRADES = (
+    # The last that is called a grade, the first in double brackets, or one that ends the reply.
+    re.compile(rf"(?is).*\b(?:grade|rating|score)(?: is)?[\s:*_]*\[\[?{_NUMBER}\]"),
+    re.compile(rf"(?s).*?\[\[{_NUMBER}\]\]"),
+    re.compile(rf"(?s).*(?<![\w\]])\[{_NUMBER}\][\s.*]*$"),
+)
+
+
+def extract_answer(reply: str) -> str:
+    """The line that an `Answer:` label opens, or else the first that has a word."""
+    label = _LABEL.search(reply)
+    lines = _BULLET.sub("", reply[label.end() if label else 0 :]).splitlines()
+    said = (line for line in lines if any(map(str.isalnum, line)) or any(strict_words(line)))
+    return next(said, "").strip()
+
+
+def own_items(reply: str) -> Iterator[str]:
+    """Without markup, and cut where a new item opens. The first part that can be read counts."""
+    for item in _NEXT_ITEM.split(_BOXED.sub(r"Answer: \\boxed", reply)):
+        yield _BULLET.sub("", without_markup(item)).strip()
+
+
+def conclusions(item: str, nouns: str) -> list[int]:
+    """The places after each "the answer is", `Answer:` or LaTeX box, from the last.
+
+    `nouns` is a pattern of the other words for an answer.
+    """
+    cues = re.finditer(_CUE.format(nouns=nouns), item)
+    return [cue.end() for cue in cues if not cue["doubt"]][::-1]
+
+
+def extract_choice(reply: str, letters: str, is_cut: bool = False) -> str | None:
+    """The letter that the reply concludes or opens with, or the only one that a whole one names."""
+    for item in own_items(reply):
+        if len(bare := item.strip("*_\"'()[].")) == 1:
+            return bare.upper() if bare.upper() in letters else None
+        concluded = {*conclusions(item, _CHOICE), *(one.end() for one in _APPROVED.finditer(item))}
+        opening = [] if _WEIGHING.match(item) else [0]
+        mentioned = [] if is_cut else [one.end() for one in _MENTION.finditer(item)]
+        for places in (*([at] for at in sorted(concluded, reverse=True)), opening, mentioned):
+            if named := {one for at in places for one in _letters_at(item, at, letters)}:
+                return named.pop() if len(named) == 1 else None
+    return None
+
+
+def extract_yes_or_no(reply: str) -> bool | None:
+    """The word that the reply concludes with, or that opens its first or its last line."""
+    for item in own_items(reply):
+        if found := _AS_JSON.search(item):
+            return found[1].lower() == "true"
+        for at in (*conclusions(item, "verdict"), 0, item.rfind("\n") + 1):
+            if found := _YES_OR_NO.match(item, at):
+                return found[1].lower() == "yes"
+    return None
+
+
+def extract_grade(reply: str, lowest: float = 1, highest: float = 10) -> float | None:
+    """A number in square brackets, if it is on the scale."""
+    for pattern in _GRADES:
+        if found := pattern.match(reply):
+            grade = float(found[1])
+            return grade if lowest <= grade <= highest else None
+    return None
+
+
+def _letters_at(item: str, at: int, letters: str) -> str:
+    """The letter that stands there and is not rejected. "A or B" may be any."""
+    found = _LETTER.match(item, at)
+    if not found or found[1].upper() not in letters or _REJECTED.match(item, found.end()):
+        return ""
+    return letters if _ANOTHER_LETTER.match(item, found.end()) else found[1].upper()
