@@ -95,9 +95,9 @@ def test_a_run_resumes_after_kill_9_with_other_workers_and_is_quiet(command, hel
 
     assert again.returncode == 0
     assert json.loads(output)["rows"] == 96
-    assert [line for line in messages.splitlines() if not line.startswith("takedown ")] == [
-        "Resuming: 64 samples are saved already."
-    ]
+    resuming, keeping = (line for line in messages.splitlines() if not line.startswith("takedown "))
+    assert resuming == "Resuming: 64 samples are saved already."
+    assert keeping.endswith("own.py may have changed since.")
     assert before.items() <= saved(tmp_path).items()
     assert_equals_an_undisturbed_inline_run(command, tmp_path)
 
