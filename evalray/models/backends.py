@@ -9,9 +9,10 @@ from pathlib import Path
 from evalray.errors import InputError
 from evalray.extras import extra_command
 from evalray.hashing import digest
-from evalray.models.checkpoint import Checkpoint, find_checkpoint
+from evalray.models.checkpoint import Checkpoint
 from evalray.models.contract import Model
 from evalray.models.engine import EngineModel
+from evalray.models.heads import find_language_model
 from evalray.models.prompts import Prompter
 from evalray.models.settings import Device, ModelSettings
 from evalray.models.tokenizer import Tokenizer
@@ -40,7 +41,9 @@ class ModelSpec:
             from evalray.models.vllm_backend import check_engine_args
 
             check_engine_args(settings)
-        checkpoint = find_checkpoint(settings.model, settings.revision, settings.trust_remote_code)
+        checkpoint = find_language_model(
+            settings.model, settings.revision, settings.trust_remote_code
+        )
         own, asked = checkpoint.context_length, settings.max_model_len
         if own and asked and asked > own:
             raise InputError(f"--max-model-len {asked} is more than the model's {own}. Lower it.")

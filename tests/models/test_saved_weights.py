@@ -10,8 +10,8 @@ import transformers
 from evalray.errors import InputError
 from evalray.methods import Message
 from evalray.models import Decoding, GenerateRequest, ModelSettings, ScoreRequest, load_model
+from evalray.models.backends import ModelSpec
 from evalray.models.checkpoint import find_checkpoint
-from evalray.models.heads import find_language_model
 from evalray.models.pretrained import read_weights
 from evalray.models.tokenizer import load_tokenizer
 from tests import tiny
@@ -158,7 +158,7 @@ def test_a_decoder_trained_for_another_job_is_refused_at_once(tmp_path, config, 
     (tmp_path / file).touch()
 
     with pytest.raises(InputError, match=message):
-        find_language_model(str(tmp_path))
+        ModelSpec.find(ModelSettings(model=str(tmp_path)))
 
 
 def test_a_tagger_is_no_classifier_though_its_weights_fit(tmp_path):
@@ -174,8 +174,9 @@ def test_runs_whose_thinking_was_graded_are_not_reused(tmp_path, marker, same):
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens([marker], special_tokens=True)
     folder = tiny.make_model(tmp_path, tokenizer=tokenizer)
+    plain = find_checkpoint(folder).revision
 
-    assert (find_language_model(folder).revision == find_checkpoint(folder).revision) == same
+    assert (ModelSpec.find(ModelSettings(model=folder)).revision == plain) == same
 
 
 @pytest.mark.pretrained
