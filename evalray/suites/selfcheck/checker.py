@@ -37,9 +37,8 @@ class Checker:
         cls, scorers: Mapping[str, Scorer], settings: ScorerSettings, beside: ModelSettings
     ) -> Self:
         require_spacy()
-        access = Access(
-            beside.trust_remote_code, beside.concurrency, beside.timeout, beside.retries
-        )
+        shared = (beside.trust_remote_code, beside.concurrency, beside.timeout, beside.retries)
+        access = Access(*shared, beside=beside)
         found = {group: scorer.find(access) for group, scorer in scorers.items()}
         has_weights = any(scorer.wants_accelerator for scorer in found.values())
         share = settings.scorer_gpu_mem if has_weights else 0

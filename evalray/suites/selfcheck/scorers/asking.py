@@ -85,7 +85,7 @@ class ModelAsker:
         except EvalrayError as error:
             raise type(error)(self._reword(str(error))) from None
         with self._lock:
-            for prompt, reply in zip(new, replies, strict=True):
+            for prompt, reply in zip(new, map(Generation.as_verdict, replies), strict=True):
                 if reply.error:
                     found[prompt] = Generation(error=self._reword(reply.error))
                 else:

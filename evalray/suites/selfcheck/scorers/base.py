@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr
 from evalray.errors import InputError
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.pretrained import find_auxiliary
-from evalray.models.settings import Device
+from evalray.models.settings import Device, ModelSettings
 
 T = TypeVar("T")
 
@@ -93,6 +93,8 @@ class Access:
     retries: int = 4
     # In place of the key in the environment, for a scorer that stays in this process.
     api_key: str | None = field(default=None, repr=False)
+    # The model under test, whose key is not a judge's on another server.
+    beside: ModelSettings | None = None
 
 
 class Shelf:

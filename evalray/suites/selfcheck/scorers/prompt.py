@@ -13,6 +13,7 @@ from evalray.errors import EvalrayError, InputError
 from evalray.hashing import digest
 from evalray.models.backends import ModelSpec
 from evalray.models.contract import Model
+from evalray.models.openai_access import check_server_settings, judge_key_variable
 from evalray.models.prompts import Prompter
 from evalray.models.settings import ModelSettings
 from evalray.suites.selfcheck.scorers.asking import (
@@ -30,7 +31,7 @@ _PROVIDERS = {
     "openai": ("https://api.openai.com/v1", ""),
     "groq": ("https://api.groq.com", "/openai/v1"),
 }
-_FLAG = re.compile(r"--(model|base-url|backend|gpu-mem|dtype)(?![\w-])")
+_FLAG = re.compile(r"--(model|base-url|backend|gpu-mem|dtype|api-key-env)(?![\w-])")
 
 
 class PromptScorer(Scorer):
@@ -40,6 +41,8 @@ class PromptScorer(Scorer):
     model: str = Field(default=DEFAULT_JUDGE, min_length=1)
     provider: Literal["openai", "groq"] | None = None
     base_url: str | None = None
+    api_key_env: str | None = None
+    reasoning_effort: str | None = None
     template: str | None = None
     max_tokens: int = Field(default=5, ge=1)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -52,6 +55,8 @@ class PromptScorer(Scorer):
     @model_validator(mode="after")
     def _check_server(self) -> Self:
         if not (self.provider or self.base_url):
+            if served := sorted(self.model_fields_set & {"api_key_env", "reasoning_effort"}):
+                raise ValueError(f"{served[0]} is for a server. Add base_url or provider.")
             return self
         if "model" not in self.model_fields_set:
             raise ValueError("add model=NAME, the judge's name on that server.")
@@ -60,7 +65,7 @@ class PromptScorer(Scorer):
         if re.search("[@?#]", self.base_url or ""):
             raise ValueError(
                 "base_url is saved with the run, so it cannot hold a user, password, key or "
-                f"query. Remove them, and put the key in {self._key_variable}."
+                "query. Remove them, and name the key's environment variable as api_key_env."
             )
         return self
 
@@ -73,10 +78,15 @@ class PromptScorer(Scorer):
             "scorer": self.name,
             "model": self._spec.revision,
             "template": digest(self._template),
-        } | self.model_dump(include={"max_tokens", "dtype"})
+        } | self.model_dump(include={"max_tokens", "dtype", "reasoning_effort"}, exclude_none=True)
 
     def asker(self, shelf: Shelf) -> ModelAsker:
-        key = (self._spec.revision, self._key_variable, self.dtype)
+        key = (
+            self._spec.revision,
+            self._spec.settings.api_key_env,
+            self.reasoning_effort,
+            self.dtype,
+        )
         with self._reworded():
             model = shelf.get((Model, key), lambda: self._start(shelf))
             prompter = shelf.get((Prompter, key), self._spec.prompter)
@@ -98,8 +108,6 @@ class PromptScorer(Scorer):
         return ModelSpec.find(ModelSettings.parse(values))
 
     def _find_server(self) -> ModelSpec:
-        from evalray.models.openai_access import check_server_settings
-
         url = self.base_url
         if self.provider and not url:
             usual, path = _PROVIDERS[self.provider]
@@ -107,10 +115,15 @@ class PromptScorer(Scorer):
         values = {
             name: getattr(self._access, name) for name in ("concurrency", "timeout", "retries")
         }
+        provided = self.provider and f"{self.provider.upper()}_API_KEY"
+        values["api_key_env"] = (
+            self.api_key_env or provided or judge_key_variable(str(url), self._access.beside)
+        )
+        values["extra_body"] = self.model_dump(include={"reasoning_effort"}, exclude_none=True)
         settings = ModelSettings.parse(
             values | {"model": self.model, "backend": "openai", "base_url": url, "device": "auto"}
         )
-        check_server_settings(settings, self._key)
+        check_server_settings(settings, self._access.api_key)
         return ModelSpec(settings, None)
 
     def _load(self, shelf: Shelf) -> Compute:
@@ -121,15 +134,7 @@ class PromptScorer(Scorer):
             return self._spec.load(shelf.device, shelf.threads)[0]
         from evalray.models.openai_backend import OpenAIModel
 
-        return OpenAIModel(self._spec.settings, self._key)
-
-    @property
-    def _key_variable(self) -> str:
-        return f"{(self.provider or 'openai').upper()}_API_KEY"
-
-    @property
-    def _key(self) -> str:
-        return self._access.api_key or os.environ.get(self._key_variable, "")
+        return OpenAIModel(self._spec.settings, self._access.api_key)
 
     @contextmanager
     def _reworded(self) -> Iterator[None]:
@@ -141,11 +146,12 @@ class PromptScorer(Scorer):
     def _reword(self, message: str) -> str:
         """A back end's message names the flags of the model under test."""
         message = _FLAG.sub(lambda flag: flag[1].replace("-", "_"), message)
-        key = "api_key" if self._access.api_key else self._key_variable
+        if self._access.api_key:
+            message = re.sub(r"\w+_API_KEY", "api_key", message)
         for theirs, ours in (
             (" and --prompt-style", ""),
             ("--completion-len", "max_tokens"),
-            ("OPENAI_API_KEY", key),
+            ("--extra-body", "reasoning_effort"),
         ):
             message = message.replace(theirs, ours)
         return f"--scorer {self.name}: {message}"

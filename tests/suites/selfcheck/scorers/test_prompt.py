@@ -6,7 +6,7 @@ from evalray.errors import InputError
 from evalray.suites.selfcheck.scorers import Passage, parse_scorer
 from evalray.suites.selfcheck.scorers.asking import TEMPLATE, read_reply
 from tests import tiny
-from tests.models.openai_server import OpenAIServer, null_content, status
+from tests.models.openai_server import OpenAIServer, null_content, reply, status
 from tests.suites.selfcheck.scorers.support import GOLDEN, passage, score
 
 COLOURS = Passage("red blue", ("red", "blue"), ("red", "red\nblue", "red", "green"))
@@ -57,6 +57,23 @@ def test_a_sentence_that_lost_most_replies_fails_its_passage(bare):
         scores = score(f"{bare}judge,base_url={server.url}", COLOURS, retries=0)
     assert scores.sentences == ()
     assert "answered 500" in scores.error
+
+
+def test_a_judge_that_declines_has_not_said_no(bare):
+    with OpenAIServer(lambda _: reply(None, refusal="No, not that.")) as server:
+        scores = score(f"{bare}judge,base_url={server.url}", COLOURS)
+    assert (scores.sentences, "declined" in scores.error) == ((), True)
+
+
+def test_a_judge_has_its_own_key_and_effort(bare, monkeypatch):
+    monkeypatch.setenv("OWN_KEY", "its-own")
+    with OpenAIServer(lambda _: "Yes") as server:
+        score(
+            f"{bare}judge,base_url={server.url},api_key_env=OWN_KEY,reasoning_effort=low", COLOURS
+        )
+    asked = server.requests[0]
+    assert asked.headers["authorization"] == "Bearer its-own"
+    assert asked.body["reasoning_effort"] == "low"
 
 
 def test_groq_gets_its_own_key_and_never_that_of_openai(bare, monkeypatch):
