@@ -36,7 +36,9 @@ _WITHOUT_HEADER = (
     "a title and a description."
 )
 _ROWS_TO_RECOGNISE = 50
-_SPLIT_FILE = re.compile(r"(train|dev|val|valid|validation|test)\.(csv|tsv|jsonl|parquet)(\.gz)?")
+_SPLIT_FILE = re.compile(
+    r"(train|dev|val|valid|validation|test)\.(csv|tsv|jsonl?|parquet|xlsx)(\.(gz|bz2|xz|zstd?))?"
+)
 
 
 def read_examples(

@@ -31,7 +31,7 @@ _LAYOUT = (
     Field("output", ("best_verbatim_matching",)),
     Field("truth", ("gt", "gt_autocomplete", "reference")),
     Field("hint", ("prompt_autocomplete",), required=False),
-    Field("prompt", required=False),
+    Field("prompt", required=False, chat=True),
     Field("group", ("method",), required=False),
     Field("document", required=False),
     Field("finish_reason", required=False),

@@ -1,5 +1,7 @@
 """Reading labelled texts, and matching their labels with a model's classes."""
 
+import lzma
+
 import pytest
 
 from evalray.errors import InputError
@@ -87,7 +89,7 @@ def test_pairs_and_their_sides(tmp_path, header):
 
 
 def test_a_folder_of_splits_never_mixes_in_the_training_rows(tmp_path):
-    saved(tmp_path, "seen,1\n", "train.csv")
+    saved(tmp_path, lzma.compress(b"seen,1\n"), "train.csv.xz")
     saved(tmp_path, "unseen,0\n", "test.csv")
     assert read(tmp_path)[0] == [("unseen", None, "0")]
     assert read(tmp_path, split="train")[0] == [("seen", None, "1")]
