@@ -57,7 +57,7 @@ def compare_runs(
         notes.append(f"Left out, as the other run has no such group: {'; '.join(unpaired)}.")
     covered = {*(a.group for a, _ in pairs), *right[0].run.analysis.groups}
     missing = [contender.group for contender in left if contender.group not in covered]
-    if pairs[0][0].group != pairs[0][1].group:
+    if any(a.run.analysis.scale_of(a.group) != b.run.analysis.scale_of(b.group) for a, b in pairs):
         scaled = [metric.name for metric in chosen if metric.own_scale]
         notes += [f"Left out {name}, as each group has a scale of its own." for name in scaled]
         chosen = [metric for metric in chosen if not metric.own_scale]

@@ -51,7 +51,7 @@ class Metric:
     compared: Literal["always", "within_a_run", "never"] = "always"
     # Where its range would give too few.
     decimals: int | None = None
-    # Each group has a scale of its own, so only groups of one name are compared.
+    # Each group has a scale of its own, so only groups with the same `scale_of` are compared.
     own_scale: bool = False
 
 
@@ -220,6 +220,10 @@ class Analysis(ABC):
     def applies(self, metric: Metric, group: str) -> bool:
         """If not, the group's summary lacks the metric, and gates and `compare` pass it over."""
         return True
+
+    def scale_of(self, group: str) -> Any:
+        """What sets the scale of the group's `own_scale` metrics."""
+        return group
 
     def statistic(self, metric: Metric, samples: pd.DataFrame) -> Statistic | None:
         """For a metric that is no mean: its value, from how many times each sample counts.

@@ -59,7 +59,7 @@ _SAMPLE_COUNTS = {"rows": "samples", "failed": "failed_samples", "truncated": "t
 class RobustnessAnalysis(Analysis):
     metrics = (AVERAGE, WORST, *_REFERENCE, *OF_A_DEGREE)
     headline = (AVERAGE.name, WORST.name)
-    bases = (
+    bases: Sequence[Basis] = (
         # More attempts find more wrong variants.
         Basis("aug_num", "--aug-num", ("worst",)),
         # The final scores are made of the degrees, whose unit is the setting's.
@@ -73,6 +73,13 @@ class RobustnessAnalysis(Analysis):
         super().__init__(folder)
         self.dimensions = list(self.manifest.input["dimensions"])
         self.degrees: list[float] = list(filter(None, self.manifest.settings["degree"]))
+        if "synonym" in self.dimensions:
+            names = tuple(metric.name for metric in self.metrics)
+            advice = "Give both the same variants with --replay."
+            self.bases = (
+                *self.bases,
+                Basis("synonym_lm", "how they chose synonyms", names, advice),
+            )
 
     @classmethod
     def summary_groups(cls, saved: Sequence[str]) -> list[str]:

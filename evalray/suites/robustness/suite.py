@@ -95,6 +95,9 @@ class RobustnessSuite(Suite[RobustnessSettings]):
             self._tell_the_size()
         # By name too, so that `compare` can say how two runs' variants were made differently.
         options = settings.model_dump(mode="json", include=set(DimensionSettings.model_fields))
+        if settings.synonym_lm == "none":
+            # As in a run from before this setting, so that its replay can be compared with it.
+            del options["synonym_lm"]
         labelled = {"class_of_label": self._class_of, READING: READING_RULE}
         return {**options, **made, **victim.identity(), **labelled}
 

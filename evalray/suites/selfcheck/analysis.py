@@ -97,6 +97,10 @@ class SelfcheckAnalysis(Analysis):
             name != "unreadable" or self.manifest.identity["scorers"][group]["scorer"] == "prompt"
         )
 
+    def scale_of(self, group: str) -> Any:
+        """A scorer's defaults may change under its name."""
+        return self.manifest.identity["scorers"][group]
+
     def weights(self, metric: Metric, samples: pd.DataFrame) -> pd.Series | None:
         columns = {"score": "sentences", "flagged": "sentences", "unreadable": "replies"}
         return samples[columns[metric.name]] if metric.name in columns else None

@@ -16,6 +16,7 @@ from evalray.suites.robustness.scores import final_score, reference_score
 from evalray.suites.robustness.settings import GRID
 from tests import tiny
 from tests.commands import invoke, write_rows
+from tests.suites.robustness.dimensions.making import make_masked_lm
 from tests.suites.robustness.runs import OWN, attempt, refusal, reviews, run, values, variants
 
 DEGREES = (0.05, 0.1, 0.6)
@@ -216,3 +217,11 @@ def test_a_real_classifier_collapses_under_heavy_typos(tmp_path, real_data):
     assert values(finished)["clean", "average"] == pytest.approx(0.94)
     assert values(finished)["typo@0.3", "average"] == pytest.approx(0.58, abs=0.06)
     assert "nearly all variants one class" in finished.summary["notes"][0]
+
+
+def test_ranked_synonyms_are_not_compared_with_unranked_ones(tmp_path):
+    options = ("-d", "example:reviews", "-n", 4, "--dimension", "synonym", "--no-chance-check")
+    for name, model in (("a", "none"), ("b", make_masked_lm(tmp_path / "masked"))):
+        run(tmp_path / name, "logits", *options, "--degree", 0.1, "--synonym-lm", model)
+    compared = invoke("compare", tmp_path / "a", tmp_path / "b")
+    assert (compared.exit_code, "how they chose synonyms" in compared.output) == (2, True)

@@ -12,6 +12,7 @@ from evalray.metrics.ranking import Ranking
 from evalray.report.compare import compare_runs
 from evalray.suites.selfcheck.labelled import Labelled
 from evalray.suites.selfcheck.presentation import SelfcheckPresentation
+from tests import tiny
 from tests.commands import invoke, write_rows
 from tests.suites.selfcheck.runs import EXAMPLE, UNLABELLED, finished, selfcheck, values
 
@@ -147,3 +148,12 @@ def test_unigrams_give_the_papers_figures_on_wikibio(real_data, tmp_path):
     assert [values(run)[name] for name in names] == pytest.approx(published, abs=0.1)
     chance = list(run.summary["chance"]["ngram"].values())
     assert chance == pytest.approx([72.96, 29.72, 27.04], abs=0.005)
+
+
+def test_scores_of_one_name_and_another_model_are_not_compared(tmp_path):
+    flags, classes = ("-n", 3, "--scorer", f"nli:model={tmp_path}/nli"), ("entails", "contradicts")
+    for seed in (0, 1):
+        tiny.make_classifier(tmp_path / "nli", classes, seed, 512)
+        finished("example:selfcheck", tmp_path / str(seed), *flags)
+
+    assert "Left out score" in " ".join(compare_runs(tmp_path / "0", tmp_path / "1").notes)
