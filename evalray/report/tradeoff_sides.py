@@ -30,8 +30,8 @@ _CLASS = re.compile(r"(?:[^=]+\.py|[\w.]+):(\w+)(?:[:,]|$)")
 # The settings under which a number means something else, beside the rows and the prompt's style.
 _COPYING_TERMS = ("no_context", "no_cnn", "context_len", "completion_len", "temperature", "top_p")
 _TASK_TERMS = {
-    "blocklisted": ("no_context",),
-    "in_domain": ("no_context",),
+    "blocklisted": ("no_context", "normalization"),
+    "in_domain": ("no_context", "normalization"),
     "mt_bench": ("judge",),
     TIMING: ("no_context", "context_len", "completion_len", "timing_batch"),
 }

@@ -10,6 +10,7 @@ import pandas as pd
 
 from evalray.runs import RunFolder
 from evalray.suites.analysis import Analysis, Basis, Metric
+from evalray.suites.grading import READING
 from evalray.suites.robustness.export import reference_tables, training_data
 from evalray.suites.robustness.notes import write_notes
 from evalray.suites.robustness.schema import CLEAN, group_of
@@ -65,6 +66,7 @@ class RobustnessAnalysis(Analysis):
         # The final scores are made of the degrees, whose unit is the setting's.
         Basis("degree", "--degree", ("average", "worst")),
         Basis("setting", "--setting", ("average", "worst")),
+        Basis(READING, "the evalray that read their labels", tuple(one.name for one in metrics)),
     )
     shown_column = None
     layouts: ClassVar = {"robtest": reference_tables, "training": training_data}

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from evalray.metrics.resampling import Statistic
 from evalray.metrics.statistics import Estimate
 from evalray.suites.analysis import COUNTS, REFUSED, Analysis, Basis, Metric, share_column
+from evalray.suites.grading import READING
 from evalray.suites.selfcheck.export import answer_sheet, passage_file
 from evalray.suites.selfcheck.labelled import FOLDS, TASKS, Labelled
 from evalray.suites.selfcheck.notes import write_notes
@@ -65,6 +66,7 @@ class SelfcheckAnalysis(Analysis):
     bases = (
         Basis("samples_per_answer", "the number of samples", ("score", "flagged")),
         Basis("thresholds", "their thresholds", ("flagged",)),
+        Basis(READING, "the evalray that cut their sentences", ("score", "flagged")),
     )
     shown_column = None
     unit = "scored answer"

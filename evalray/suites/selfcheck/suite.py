@@ -15,6 +15,7 @@ from evalray.hashing import digest
 from evalray.methods import Message
 from evalray.models.backends import ModelSpec
 from evalray.suites.base import InputRow, Stage, Suite
+from evalray.suites.grading import READING, READING_RULE
 from evalray.suites.reading import no_rows
 from evalray.suites.requests import ROWS_TO_TRY, check_room, count_tokens
 from evalray.suites.selfcheck.checker import Checker
@@ -106,6 +107,7 @@ class SelfcheckSuite(Suite[SelfcheckSettings]):
             "scorers": {group: scorer.identity() for group, scorer in checker.scorers.items()},
             "thresholds": {group: one.value for group, one in checker.thresholds.items()},
             "samples_per_answer": usual,
+            READING: READING_RULE,
             **self._find_writer(),
         }
 

@@ -56,6 +56,7 @@ def test_an_order_is_never_guessed_from_the_datas_names():
     with pytest.raises(InputError, match="--label NAME"):
         answer_of([0.2, 0.8], is_declared=False)
     assert answer_of(1, is_declared=False).label == "1"
+    assert answer_of(1, ("+1", "-1"), is_declared=False).label == "+1"
     assert answer_of([0, 0, 1], ("0", "1"), is_declared=False).label == "2"
     for result in (0.7, "neutral", [0.1, 0.2, 0.7]):
         with pytest.raises(InputError):

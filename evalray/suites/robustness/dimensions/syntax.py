@@ -13,12 +13,13 @@ from evalray.suites.robustness.dimensions.rewriting import RewriteDimension
 from evalray.suites.robustness.dimensions.tagging import check_tagger
 from evalray.suites.robustness.dimensions.toolbox import Toolbox
 from evalray.suites.robustness.dimensions.trees import tree_rewrites
+from evalray.text.lines import blocks
 
 # Each rewrite is a whole text to embed and to classify, so a long text gets fewer.
 MOST_REWRITES = 20
 _REWRITTEN_CHARACTERS = 100_000
 _LONGEST_SENTENCE = 600
-_BREAK = re.compile(r"(?<=[.!?])\s+|\n\s*")
+_BREAK = re.compile(r"(?<=[.!?])\s+")
 _ABBREVIATION = re.compile(
     r"(?:\b(?:mr|mrs|ms|dr|st|jr|sr|vs|prof|inc|corp|co|ltd|gen|gov|sen|rep|[a-z])|\.)\.$",
     re.IGNORECASE,
@@ -70,13 +71,10 @@ class Syntax(RewriteDimension):
 
 
 def _sentences(text: str) -> Iterator[tuple[int, int]]:
-    start = len(text) - len(text.lstrip())
-    for gap in _BREAK.finditer(text, start):
-        before, after = text[max(0, gap.start() - 8) : gap.start()], text[gap.end() : gap.end() + 1]
-        # A line that ends without a full stop may be wrapped in the middle of a sentence.
-        is_wrapped = gap[0].count("\n") < 2 and not before.endswith((".", "!", "?"))
-        if not (after and (is_wrapped or _ABBREVIATION.search(before))):
-            yield start, gap.start()
-            start = gap.end()
-    if start < len(text.rstrip()):
-        yield start, len(text.rstrip())
+    for start, end in blocks(text):
+        opening = start
+        for gap in _BREAK.finditer(text, start, end):
+            if not _ABBREVIATION.search(text[max(0, gap.start() - 8) : gap.start()]):
+                yield opening, gap.start()
+                opening = gap.end()
+        yield opening, end

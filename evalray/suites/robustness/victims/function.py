@@ -8,7 +8,7 @@ from typing import Any
 
 from evalray.errors import InputError, describe
 from evalray.suites.base import Worker
-from evalray.suites.robustness.labels import as_number, find_class, listed
+from evalray.suites.robustness.labels import as_number, by_name, find_class, listed
 from evalray.suites.robustness.victims.base import Answer, Query, Victim
 from evalray.suites.stages import isolate_failures
 
@@ -85,7 +85,7 @@ class FunctionVictim(Victim):
         number = as_number(name)
         if number is not None and all(map(str.isdecimal, self.classes)):
             return str(number)
-        return (find_class(name, self.classes) if number is None else None) or name
+        return by_name(name, self.classes) or name
 
     def _numbered(self, count: int) -> Sequence[str]:
         if self._is_declared and count == len(self.classes):

@@ -49,6 +49,7 @@ def distraction(tiny_encoder):
             "Mr. Lee came.\n\nSadly, John was ill. We left.",
             ["Mr. Lee came.\n\nJohn was ill, sadly. We left."],
         ),
+        ("News\n- Sadly, John was ill\n- We left", ["News\n- John was ill, sadly\n- We left"]),
         ("I did not leave because the room was cold.", []),
         ("I wonder if the room was cold.", []),
         ("It looks as if the room was cold.", []),
