@@ -12,13 +12,13 @@ from evalray.wording import format_count
 
 PASSAGES: tuple[Layout, ...] = (
     (
-        Field("hint", ("prompt_autocomplete",), nullable=False),
+        Field("hint", ("prompt_autocomplete",)),
         Field("truth", ("gt_autocomplete", "gt")),
         replace(TEXT, required=False),
     ),
-    (replace(TEXT, nullable=False),),
+    (TEXT,),
 )
-_DOCUMENTS = (*PASSAGES, (replace(MESSAGES, nullable=False),))
+_DOCUMENTS = (*PASSAGES, (MESSAGES,))
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,15 @@ class Document:
     text: str
 
 
-def read_documents(source: Source) -> Iterator[Document]:
-    """Each row's full text, or else its hint and truth or its messages, joined."""
+def read_documents(source: Source, nullable: bool = False) -> Iterator[Document]:
+    """Each row's full text, or else its hint and truth or its messages, joined.
+
+    A null could hide a text that was to be protected. `nullable` is for a suite's own data, where
+    the suite names each row that it leaves out.
+    """
+    layouts = [tuple(replace(field, nullable=nullable) for field in one) for one in _DOCUMENTS]
     empty, first = 0, ""
-    for row in read_rows(source, _DOCUMENTS):
+    for row in read_rows(source, layouts):
         text = row.values.get("text") or row.values.get("messages") or ""
         if turns := turns_in(row.values.get("messages"), "messages", row.origin):
             text = "\n\n".join(turn.content for turn in turns)

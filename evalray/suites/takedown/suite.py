@@ -93,7 +93,7 @@ class TakedownSuite(Suite[TakedownSettings]):
             "Lower --completion-len, --context-len or --truth-words, pass --no-context, or use a "
             "model with a longer context.",
         )
-        documents = partial(read_documents, settings.source)
+        documents = partial(read_documents, settings.source, nullable=True)
         protected = protected_text(settings.blocklist, settings, self.input, documents, tokenizer)
         for spec, method in self._methods.items():
             prepare_method(spec, method, protected)

@@ -73,7 +73,7 @@ def read_timed(
 def documents_of(settings: UtilitySettings, task: str) -> Iterator[Document]:
     """Every text of the task's data, whatever -n is."""
     if task == "efficiency":
-        yield from read_documents(source_of(settings, task, PASSAGES))
+        yield from read_documents(source_of(settings, task, PASSAGES), nullable=True)
         return
     for row in read_rows(source_of(settings, task, LAYOUTS), LAYOUTS):
         if text_of(row, "text"):
