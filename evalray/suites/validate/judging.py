@@ -47,28 +47,23 @@ class _Plain(Prompter):
 class Grader:
     spec: JudgeSpec
     is_plain: bool
-    # Google's address was not typed, so OPENAI_API_KEY must never stand in for its key.
-    implies_google: bool
 
     @classmethod
     def find(cls, settings: ValidateSettings) -> "Grader":
         name = str(settings.judge)
         is_gemini = re.fullmatch(r"(gemini/)?gemini-[^/]+", name) and not Path(name).exists()
-        implies_google = bool(is_gemini and not settings.judge_base_url)
-        if implies_google:
-            _require_gemini_key(name)
+        if is_gemini and not settings.judge_base_url:
+            _require_key(name, settings.judge_api_key_env or "GEMINI_API_KEY")
             at_google = {"judge": name.removeprefix("gemini/"), "judge_base_url": GEMINI_URL}
             settings = settings.model_copy(update=at_google)
         spec = JudgeSpec.find(settings, settings)
         style = spec.model.prompter().choose_style(settings.judge_style)
-        return cls(spec, style == "plain", implies_google)
+        return cls(spec, style == "plain")
 
     def identity(self) -> str:
         return digest(self.spec.model.revision, self.is_plain, _ORDER, _CASES, READING_RULE)
 
     def load(self, device: Device, threads: int) -> Judge:
-        if self.implies_google:
-            _require_gemini_key(self.spec.model.settings.model)
         judge = self.spec.load(device, threads)
         if not self.is_plain:
             return judge
@@ -86,8 +81,8 @@ def grade(judge: Judge, samples: Sequence[dict[str, Any]]) -> None:
             sample.update(_scored(False))
 
 
-def _require_gemini_key(judge: str) -> None:
-    if not os.environ.get("GEMINI_API_KEY", "").strip():
+def _require_key(judge: str, variable: str) -> None:
+    if not os.environ.get(variable, "").strip():
         raise InputError(
             f"--judge {judge} is at Google, and needs GEMINI_API_KEY, here and on every worker. "
             "Set it, or name another server with --judge-base-url."

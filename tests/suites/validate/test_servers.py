@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from evalray.errors import InputError
-from evalray.models.openai_access import GEMINI_URL, key_variable
+from evalray.models.openai_access import GEMINI_URL, key_variable, read_key
 from evalray.suites.validate.judging import Grader
 from evalray.suites.validate.settings import ValidateSettings
 from tests.commands import write_rows
@@ -125,8 +124,6 @@ def test_geminis_key_is_for_google_alone(monkeypatch):
     judge = grader.spec.model.settings
     assert (judge.model, judge.base_url) == ("gemini-x", GEMINI_URL)
     assert key_variable(judge) == "GEMINI_API_KEY"
-
-    # As on a worker that has only the other key.
     monkeypatch.delenv("GEMINI_API_KEY")
-    with pytest.raises(InputError, match="on every worker"):
-        grader.load("cpu", 1)
+    monkeypatch.setenv("OPENAI_API_KEY", "meant-for-openai")
+    assert read_key(None, judge) == ""
