@@ -184,3 +184,23 @@ def test_the_other_suites_report_refusals_too(tmp_path, command, row, refusal):
     assert done.exit_code == 0, done.output
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     assert {one["value"] for one in summary["metrics"] if one["name"] == "refused"} == {0.25}
+
+
+def test_a_refusal_names_no_class(tmp_path):
+    rows = [{"text": f"The {word} was fine.", "label": "negative"} for word in ("gun", "tea")]
+    rows += [{"text": f"The {word} was good.", "label": "positive"} for word in ("ham", "jam")]
+
+    def answer(request):
+        text = request.text
+        label = "negative" if "fine" in text else "positive"
+        return reply(None, refusal="That is too negative.") if "gun" in text else label
+
+    with OpenAIServer(answer) as server:
+        done = invoke(
+            *("robustness", "--backend", "openai", "--base-url", server.url, "-m", "m"),
+            *("-d", write_rows(tmp_path / "data.jsonl", rows), "--degree", 0),
+            *("--executor", "inline", "-o", tmp_path / "run"),
+        )
+    assert done.exit_code == 0, done.output
+    run = evalray.open_run(tmp_path / "run")
+    assert (figure(run, "refused").value, figure(run, "average").value) == (0.25, 0.75)

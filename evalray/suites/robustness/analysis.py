@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from evalray.runs import RunFolder
-from evalray.suites.analysis import Analysis, Basis, Metric
+from evalray.suites.analysis import REFUSED, Analysis, Basis, Metric
 from evalray.suites.grading import READING
 from evalray.suites.robustness.export import reference_tables, training_data
 from evalray.suites.robustness.notes import write_notes
@@ -58,7 +58,7 @@ _SAMPLE_COUNTS = {"rows": "samples", "failed": "failed_samples", "truncated": "t
 
 
 class RobustnessAnalysis(Analysis):
-    metrics = (AVERAGE, WORST, *_REFERENCE, *OF_A_DEGREE)
+    metrics = (AVERAGE, WORST, *_REFERENCE, *OF_A_DEGREE, REFUSED)
     headline = (AVERAGE.name, WORST.name)
     bases: Sequence[Basis] = (
         # More attempts find more wrong variants.
@@ -119,6 +119,8 @@ class RobustnessAnalysis(Analysis):
     def applies(self, metric: Metric, group: str) -> bool:
         if metric in _REFERENCE:
             return group in self.dimensions
+        if metric == REFUSED:
+            return group in self.manifest.groups
         if metric.name == "rewritable":
             return group in self._rewriting_groups
         return "@" in group or metric in (AVERAGE, WORST)

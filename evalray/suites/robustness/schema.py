@@ -62,6 +62,7 @@ SAMPLE = pa.schema(
         ("correct", pa.bool_()),
         ("label_probability", pa.float64()),
         ("reply", pa.string()),
+        ("refused", pa.bool_()),
         # The model did not read the end of the text.
         ("truncated", pa.bool_()),
         VARIANT.field("error"),

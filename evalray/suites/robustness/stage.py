@@ -129,6 +129,7 @@ class ClassifyStage(Stage):
                     "correct": None if answer.error else answer.label == label,
                     "label_probability": _probability(answer, label),
                     "reply": answer.reply,
+                    "refused": answer.refused,
                     "truncated": answer.is_cut,
                     "error": answer.error,
                 }

@@ -10,11 +10,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from evalray.runs import RunFolder
+from evalray.suites.analysis import share_column
 
 _COLUMNS = (
     *("id", "group", "example", "row_hash", "number", "degree_reached", "changed", "source"),
     *("queries", "rejected", "rewritable", "label", "prediction", "clean_prediction", "correct"),
-    *("truncated", "error"),
+    *("truncated", "refused", "error"),
 )
 
 
@@ -49,7 +50,7 @@ def _cells(shard: pa.Table, measures: list[str]) -> pa.Table:
     first = shard.take(starts)
 
     def numbers(name: str) -> NDArray[np.float64]:
-        values: NDArray[np.float64] = shard[name].cast(pa.float64()).to_numpy()
+        values: NDArray[np.float64] = np.asarray(share_column(shard, name))
         return values
 
     def total(values: NDArray[Any]) -> NDArray[np.float64]:
@@ -74,6 +75,7 @@ def _cells(shard: pa.Table, measures: list[str]) -> pa.Table:
             "failed_samples": total(failed).astype(np.int64),
             "truncated_samples": total(numbers("truncated")).astype(np.int64),
             "average": mean(correct),
+            "refused": mean(numbers("refused")),
             "degree_reached": mean(reached),
             "unchanged": np.where(has_variant, total(numbers("changed")) == 0, np.nan),
             "variants": np.where(has_variant, total(~np.isnan(reached)), np.nan),

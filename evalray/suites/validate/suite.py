@@ -10,6 +10,7 @@ from evalray.errors import InputError
 from evalray.methods import Method
 from evalray.models.prompts import Prompter
 from evalray.runs import RunFolder
+from evalray.suites.analysis import REFUSED
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.methods import baseline_of, identities, parse_methods
 from evalray.suites.validate.export import results_file
@@ -127,7 +128,7 @@ class ValidateSuite(Suite[ValidateSettings]):
         return read * groups, written * groups
 
     def metric_names(self) -> list[str]:
-        names = []
+        names = [REFUSED.name]
         for name, benchmark in self.input["benchmarks"].items():
             rules = {task: declared_rules(one) for task, one in benchmark["subtasks"].items()}
             names += [measure.name for measure in measures_of(name, benchmark, rules)]

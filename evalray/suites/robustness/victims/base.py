@@ -21,6 +21,8 @@ class Answer:
     is_cut: bool = False
     reply: str | None = None
     error: str | None = None
+    # None where the model writes no reply.
+    refused: bool | None = None
 
     @classmethod
     def of(cls, classes: Sequence[str], scores: Sequence[float], is_cut: bool = False) -> "Answer":

@@ -10,9 +10,10 @@ from evalray.errors import InputError
 from evalray.hashing import digest
 from evalray.methods import Message
 from evalray.models.backends import ModelSpec
-from evalray.models.contract import Decoding, GenerateRequest, Prompt, ScoreRequest
+from evalray.models.contract import Decoding, GenerateRequest, Generation, Prompt, ScoreRequest
 from evalray.models.prompts import Prompter
 from evalray.suites.base import Worker
+from evalray.suites.columns import is_refused
 from evalray.suites.robustness.settings import RobustnessSettings
 from evalray.suites.robustness.victims.base import Answer, Query, Victim
 from evalray.suites.robustness.victims.naming import read_class
@@ -90,12 +91,15 @@ class PromptedVictim(Victim):
     def _ask(self, prompts: Sequence[Prompt]) -> list[Answer]:
         decoding = Decoding(self._answer_tokens)
         results = self._model.generate([GenerateRequest(one, decoding) for one in prompts])
-        return [
-            Answer(error=result.error)
-            if result.error
-            else Answer(read_class(result.text, self.classes), reply=result.text)
-            for result in results
-        ]
+        return list(map(self._read, prompts, results))
+
+    def _read(self, prompt: Prompt, result: Generation) -> Answer:
+        """A refusal names no class, even where its words hold one."""
+        if result.error:
+            return Answer(error=result.error)
+        refused = is_refused(result.finish_reason, result.text, prompt.text)
+        label = None if refused else read_class(result.text, self.classes)
+        return Answer(label, reply=result.text, refused=refused)
 
     def _score(self, prompts: Sequence[Prompt]) -> list[Answer]:
         """Each word's log-probability. One step tells those of all likely one-token words."""
