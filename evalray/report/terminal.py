@@ -75,6 +75,8 @@ def print_summary(run: Run, name_report: bool = True, redact: bool = False) -> N
         draw = _print_tasks if "tasks" in run.summary else _print_metrics
         *_, legend = (draw(screen, own) for own in summary_tables(run))
         screen.paragraph(f"{entry.size}; {legend}; truncated: reached the token limit.", "dim")
+        if "tasks" not in run.summary:
+            screen.paragraph("".join(entry.finding.text), "bold")
     if not redact:
         _print_excerpts(screen, entry)
     for note in run.notes:

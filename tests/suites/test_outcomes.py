@@ -110,6 +110,7 @@ def test_no_long_copy_in_thirty_documents_only_bounds_the_rate(score):
     assert (share.value, share.low, share.n) == (0, 0, 30)
     assert share.high == pytest.approx(0.1157, abs=1e-4)
     assert "none of 30, which bounds the rate at about 10%" in finding(run)
+    assert "none of 30" in " ".join(invoke("report", run.path).stdout.split())
 
 
 def test_the_share_of_long_copies_counts_documents_and_has_the_exact_interval(score):
