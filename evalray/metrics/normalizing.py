@@ -29,6 +29,9 @@ _KEPT = regex.compile(
     | (?<![\p{L}\p{N}.)\]%]) \. (?=\d)                          # .5
     | (?<=\d) / (?=\p{L}) | (?<=\p{L}) / (?=\d)                 # 1/x
     | (?<![\p{L}\p{M}\p{N}.)]) - (?=\.?[\p{N}\p{S}]|\p{L}\b)    # -5, -$5, -x
+    | (?<!\w) - (?=\\|sin|cos|tan|log|ln|exp|sqrt|pi|inf)       # -\pi, -sin x
+    | (?<=\b\p{L}) [/-] (?=[\p{L}\d]\b)                         # x/y, x-1
+    | (?<=\p{L}\d+) - (?=\p{P}*$)                               # HER2-
     | (?<=\d[eE]) - (?=\d)                                      # 1e-5
     | (?<=^\p{P}*\p{L}{1,3}) - (?=\p{P}*$)                      # B-
     | (?<=\p{L}) \#                                             # C#
@@ -47,7 +50,9 @@ _RESPELT = [
         (r"^\+(?=\d)", ""),
     )
 ]
-_OPENING_A = regex.compile(r"(?<=(?:^|[.!?:]\s|\n)[\s\p{P}]{0,8})[Aa](?=\s+[\p{P}\p{Sc}]*\w)")
+_OPENING_A = regex.compile(
+    r"(?<=(?:^|[.!?:]\s|\n)[\s\p{P}]{0,8})[Aa](?=\s+[\p{P}\p{Sc}]*\w)(?! m(?:aj|in)or\W*$)"
+)
 _UNITS = regex.compile(r"^[~≈]?\p{Sc}?(?=\d)|(?<=\d)[\p{Sc}%‰°]$")
 
 _WRAPPER = r"(?:boxed|fbox|text(?:bf|it|rm|sf|tt)?|math(?:bf|it|rm|sf|tt)|mbox|emph)"

@@ -5,17 +5,30 @@ from collections.abc import Iterator
 
 from evalray.metrics.normalizing import strict_words, without_markup
 
-_LABEL = re.compile(r"^[\s*_#>]*(?:final\s+)?answer[\s*_]*:(?:[*_]+(?!\S))?", re.I | re.M)
+# With a colon, or as a heading on a line of its own.
+_LABEL = re.compile(
+    r"^[ \t*_#>]*+(?:final +)?answer[ \t*_]*+(?::(?:[*_]+(?!\S))?|(?=\n))", re.I | re.M
+)
 _BULLET = re.compile(r"^[ \t]*(?:[-*•][ \t]+(?=\S)|#+[ \t]+|>[ \t]+(?=[^\W\d]))", re.M)
 # A model that continues a text goes on to make up the next item.
 _NEXT_ITEM = re.compile(r"\n(?=(?:Question|Q|Context|Text|First text|Reference):)")
 _BOXED = re.compile(r"\\boxed\b")
 _CUE = (
-    r"(?i)\b(?P<doubt>(?:wrong|incorrect|if|whether|unless|not)(?: the)? )?"
-    r"(?:(?:answer(?: to th\w+ question)?|{nouns})"
-    r"[*_\"]*(?:[ \t]*:| (?:is|(?:must|should|would|will) be)\b:?)"
-    r"|I(?:'d|'ll| would| will)? (?:choose|pick|select|go with)\b)\s*"
+    r"(?i)\b(?:(?:answer(?: to th\w+ question)?|{nouns})"
+    r"[*_\"]*+(?:[ \t]*+:|[ \t]*+(?=\n)|>| (?:is|(?:must|should|would|will) be)\b:?)"
+    r"|(?P<own>I(?:'d|'ll| would| will)? (?:choose|pick|select|go with)\b))[\s✅✔\ufe0f]*"
 )
+# Any other word before a cue makes it someone else's: "the reference answer", "a mistaken answer".
+_OWN = re.compile(
+    r"(?i)(?:^|[^\w\s]|\n|\b(?:the|my|our|its|so|thus|hence|therefore|and|final|correct|right|best"
+    r"|true|actual|overall|short|likely|accurate|appropriate|predicted|fitting))[ \t]*\Z"
+)
+# What is supposed, granted or denied is not concluded.
+_SUPPOSED = re.compile(
+    r"(?i)\b(?:(?:if|whether|unless|(?:al)?though|while|whereas)\b[^.,;:!?\n]*|not the )\Z"
+)
+_COUNTERFACTUAL = re.compile(r"(?i)\b(?:if|had|otherwise)\b[^.!?\n]*\bwould be\W*\Z")
+_NEAR = 200
 _CHOICE = "(?:correct|right|best|final|my) (?:option|choice|one)"
 
 _OPENERS = r"""[ \t*_"'“‘`(\[]*"""
@@ -28,7 +41,8 @@ _LETTER = re.compile(
 )
 _ANOTHER_LETTER = re.compile(r"\)?(?:\s*(?:[,/&]|or\b|and\b))+\s*\(?[A-Z]\b(?! (?!or\b|and\b)\w)")
 _REJECTED = re.compile(
-    r"\)?(?: (?:is|are|seems|would be) (?:\w+ly |also )?(?:wrong|incorrect|false|not\b|a trap)"
+    r"\)?(?:(?:,|,? and|,? or) [A-Z]\b)*"
+    r"(?: (?:is|are|seems|would be) (?:\w+ly |also )?(?:wrong|incorrect|false|not\b|a trap)"
     r"| (?:is|does|ca|could)n['’]t| (?:does not|cannot))"
 )
 # "So B is correct", but not "B. Vitamin A is the best source".
@@ -52,13 +66,16 @@ _YES_OR_NO = re.compile(
     r"(?![^\W_]|-\w|\W*(?:[/|]|or\b)\W*(?:yes|no)\b)",
     re.IGNORECASE,
 )
+_FINAL = re.compile(r"(?i)(?:verdict|final answer)(?: is)?\W*\Z")
 _AS_JSON = re.compile(r'"correct"\s*:\s*"?(true|false)\b', re.IGNORECASE)
 
 _NUMBER = r"\s*([-+]?\d+(?:\.\d+)?)\s*"
+_CALLED = r"(?:grade|rating|score)(?: is)?[\s:*_]+"
 _GRADES = (
-    # The last that is called a grade, the first in double brackets, or one that ends the reply.
-    re.compile(rf"(?is).*\b(?:grade|rating|score)(?: is)?[\s:*_]*\[\[?{_NUMBER}\]"),
+    # Double brackets come first, since single ones may be code.
+    re.compile(rf"(?is).*\b{_CALLED}\[\[{_NUMBER}\]"),
     re.compile(rf"(?s).*?\[\[{_NUMBER}\]\]"),
+    re.compile(rf"(?is).*\b{_CALLED}\[{_NUMBER}\]"),
     re.compile(rf"(?s).*(?<![\w\]])\[{_NUMBER}\][\s.*]*$"),
 )
 
@@ -73,7 +90,7 @@ def extract_answer(reply: str) -> str:
 
 def own_items(reply: str) -> Iterator[str]:
     """Without markup, and cut where a new item opens. The first part that can be read counts."""
-    for item in _NEXT_ITEM.split(_BOXED.sub(r"Answer: \\boxed", reply)):
+    for item in _NEXT_ITEM.split(_BOXED.sub(r". Final answer: \\boxed", reply)):
         yield _BULLET.sub("", without_markup(item)).strip()
 
 
@@ -83,7 +100,13 @@ def conclusions(item: str, nouns: str) -> list[int]:
     `nouns` is a pattern of the other words for an answer.
     """
     cues = re.finditer(_CUE.format(nouns=nouns), item)
-    return [cue.end() for cue in cues if not cue["doubt"]][::-1]
+    return [cue.end() for cue in cues if _concludes(cue)][::-1]
+
+
+def _concludes(cue: re.Match[str]) -> bool:
+    before = cue.string[max(cue.start() - _NEAR, 0) : cue.start()]
+    is_supposed = _SUPPOSED.search(before) or _COUNTERFACTUAL.search(before + cue[0])
+    return bool(cue["own"] or _OWN.search(before)) and not is_supposed
 
 
 def extract_choice(reply: str, letters: str, is_cut: bool = False) -> str | None:
@@ -105,7 +128,10 @@ def extract_yes_or_no(reply: str) -> bool | None:
     for item in own_items(reply):
         if found := _AS_JSON.search(item):
             return found[1].lower() == "true"
-        for at in (*conclusions(item, "verdict"), 0, item.rfind("\n") + 1):
+        # A judge of answers talks of answers, so only a final one overrules its first word.
+        concluded = conclusions(item, "verdict")
+        final = [at for at in concluded if _FINAL.search(item, max(at - _NEAR, 0), at)]
+        for at in (*final, 0, *concluded, item.rfind("\n") + 1):
             if found := _YES_OR_NO.match(item, at):
                 return found[1].lower() == "yes"
     return None

@@ -51,6 +51,8 @@ APART = """
     B | B-;  O+ | O-;  AB | (AB-);  A | A*;  + | -;  23 | 2*3;  1x | 1/x;  x + y | x - y
     ... | A;  The | A;  vitamin | vitamin A;  vitamin pills | Vitamin A pills;  B | A, B;  ? | !
     $\\boxed{5}$ | -5;  \\frac{1}{2} | 12;  1.2.3 | 12.3;  5 3 | 5 -3
+    -\\sqrt{2} | \\sqrt{2};  $-\\pi$ | $\\pi$;  -sin x | sin x;  x/y | xy;  x-1 | x1;  HER2- | HER2
+    A major | major
 """
 ALIKE = """
     1,000 | 1000;  1,00,000 | 100000;  $1,234.50 | $ 1234.50;  U.S. | US;  O’Dunn | O'Dunn

@@ -102,6 +102,8 @@ def test_a_reply_must_name_exactly_one_class(reply, expected):
                 "The plot is good, the rest less so.\n\n**Bad**": "bad",
                 "bad\n\nReview: fine\nLabel: good": "bad",
                 "Bad. The good parts are few.": "bad",
+                "Bad\n\nThe sentiment is far from good.": "bad",
+                "Bad. Although the sentiment is good at first, the review is harsh.": "bad",
                 "The start is good.\nThe end is bad.": None,
             },
         ),

@@ -11,7 +11,9 @@ _EDGES = " \t*_\"'“”‘’`"
 # A name is no part of a longer word or value: 1 is not in -1 or 1.5, nor C in C++.
 _BEFORE = r"(?<![^\W_])(?<!(?<![^\W_])-)(?<!\d[.,/])"
 _AFTER = r"(?![^\W_]|[+#]|-(?![^\W_])|(?<=\d)[.,/]\d)"
-_DENIAL = re.compile(r"(?:(?:\bnot|n['’]t|\bnon)[\W_]*(?:an? )?|\bno )$")
+_DENIAL = re.compile(
+    r"(?:(?:\bnot|n['’]t|\bnon|\bfar from|\bhardly|\banything but)[\W_]*(?:an? )?|\bno )$"
+)
 _NOUNS = "label|class|classification|category|sentiment"
 _FIRST_CLAUSE = re.compile(r"[.:]\s| [-–(]|\n")
 # After its class, a model that continues a text opens the next example, as in "Review: ...".
