@@ -54,7 +54,7 @@ def _read(file: DataFile, source: Source, matcher: ColumnMatcher) -> Records:
 
     if suffix in locations.WORKBOOK_SUFFIXES:
         with _opened(file, suffix) as stream:
-            sheets = load_sheets(stream)
+            sheets = load_sheets(stream, file.name)
         yield from read_sheet(sheets, file.name, source, matcher)
         return
     if suffix in _BOOKS:
@@ -78,7 +78,9 @@ def _read(file: DataFile, source: Source, matcher: ColumnMatcher) -> Records:
             records = read_delimited(text, file.name, matcher, source.header)
         else:
             whole = joined(text, file.name, _ONE_DOCUMENT)
-            records = _document(html_text(whole) if is_html else whole, file.name, matcher)
+            records = _document(
+                html_text(whole, file.name) if is_html else whole, file.name, matcher
+            )
     if source.split is not None:
         raise InputError(f"{file.name} has no splits. Leave out --split.")
     yield from records

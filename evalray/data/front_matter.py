@@ -7,12 +7,14 @@ from itertools import islice
 from evalray.data.notices import warn
 
 _GUTENBERG_START = (
-    r"\* ?START OF TH(?:E|IS) PROJECT GUTENBERG(?:[^*]{0,300}\*+|.{0,300})"
+    r"(?<![\"'`*])\*+ ?START OF TH(?:E|IS) PROJECT GUTENBERG(?:[^*]{0,300}\*+|.{0,300})"
     r"|\*END\* ?THE SMALL PRINT.{0,80}"
 )
-_GUTENBERG_END = r"(?:\*{3} ?|^ *)END OF (?:TH(?:E|IS) )?PROJECT GUTENBERG(?:.S| E-?(?:BOOK|TEXT))"
+_GUTENBERG_END = (
+    r"(?:(?<![\"'`*])\*{3} ?|^ *)END OF (?:TH(?:E|IS) )?PROJECT GUTENBERG(?:.S| E-?(?:BOOK|TEXT))"
+)
 _GUTENBERG_MARK = re.compile(rf"(?P<start>{_GUTENBERG_START})|{_GUTENBERG_END}", re.I | re.M)
-_GUTENBERG = re.compile(r"gutenberg", re.I)
+_GUTENBERG = re.compile(r"project\s+gutenberg|gutenberg\.(?:org|net)", re.I)
 _LICENCE_END = re.compile(r"hear\s+about\s+new\s+eBooks\.")
 # In characters. The licence has about 19,000.
 _LONGEST_LICENCE = 25_000
@@ -62,11 +64,13 @@ def work_in(text: str, origin: str) -> str:
             at = _licence_end(text, mark)
     if not at:
         return text
+    work = "\n\n".join(filter(None, map(str.strip, [*parts, text[at:]])))
     warn(
-        f"{origin}: Project Gutenberg's header and licence are left out.",
+        f"{origin}: Project Gutenberg's header and licence are left out "
+        f"({len(text) - len(work):,} characters).",
         "texts from Project Gutenberg",
     )
-    return "\n\n".join(filter(None, map(str.strip, [*parts, text[at:]])))
+    return work
 
 
 def _licence_end(text: str, mark: re.Match[str]) -> int:

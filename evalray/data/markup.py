@@ -22,25 +22,30 @@ _NOT_TEXT = (
 )
 _PAGE_BREAKS = r"[role=doc-pagebreak], [epub\:type~=pagebreak]"
 _PARAGRAPHS = "p h1 h2 h3 h4 h5 h6 pre blockquote table ul ol dl hr"
-_LINES = "div li dt dd tr caption figcaption address section article aside header footer main"
+_LINES = (
+    "div li dt dd tr caption figcaption address section article aside header footer main center "
+    "details summary figure fieldset legend form option"
+)
 # How many line breaks stand on each side of an element.
 _BREAKS = dict.fromkeys(_LINES.split(), 1) | dict.fromkeys(_PARAGRAPHS.split(), 2)
 _SPACES = re.compile(r"[ \t\n\r\f]+")
 _IGNORED_BY_MAMMOTH = "An unrecognised element was ignored"
 
 
-def html_text(html: str) -> str:
+def html_text(html: str, name: str) -> str:
     """With the lines and paragraphs that a browser would show."""
-    from bs4 import BeautifulSoup, Tag
-    from bs4.element import NavigableString
+    from bs4 import BeautifulSoup, ParserRejectedMarkup, Tag
+    from bs4.element import CData, NavigableString
 
     # It warns of XHTML, whose <title/> this parser alone reads rightly.
-    with warnings.catch_warnings(action="ignore"):
-        soup = BeautifulSoup(html, "html.parser")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            soup = BeautifulSoup(html, "html.parser")
+    except ParserRejectedMarkup:
+        raise InputError(f"{name} has broken HTML. Save it again from a browser.") from None
     # A page break that is not closed holds the text after it.
     numbers = [tag for tag in soup.select(_PAGE_BREAKS) if len(tag.get_text().split()) < 3]
-    for tag in (*soup.select(_NOT_TEXT), *numbers):
-        tag.extract()
+    left_out = set(map(id, (*soup.select(_NOT_TEXT), *numbers)))
     parts: list[str] = []
     breaks, has_space = 0, False
     # Not by recursion, since unclosed tags nest without end. A number is an element's end.
@@ -49,14 +54,14 @@ def html_text(html: str) -> str:
         node, is_verbatim = stack.pop()
         if isinstance(node, int):
             breaks = max(breaks, node)
-        elif isinstance(node, Tag):
+        elif isinstance(node, Tag) and id(node) not in left_out:
             own = _BREAKS.get(node.name, 0)
             breaks = max(breaks, own) + (node.name == "br")
             has_space |= node.name in ("td", "th")
             is_verbatim |= node.name == "pre"
             stack += [(child, is_verbatim) for child in (own, *reversed(node.contents))]
-        elif type(node) is NavigableString:  # its subclasses are comments and the like
-            text = str(node) if is_verbatim else _SPACES.sub(" ", node)
+        elif type(node) in (NavigableString, CData):  # other subclasses are comments and the like
+            text = str(node) if is_verbatim else _SPACES.sub(" ", str(node))
             if words := text if is_verbatim else text.strip(" "):
                 has_space |= not is_verbatim and text[0] == " "
                 parts += ["\n" * min(breaks, 2) or " " * has_space, words]
@@ -87,7 +92,7 @@ def epub_text(stream: BinaryIO, name: str) -> Iterator[str]:
                 continue
             with book.open(path) as chapter:
                 html = "".join(decode(chapter, f"{name}, {path}", None, is_html=True))
-            if text := html_text(html):
+            if text := html_text(html, name):
                 yield f"{text}\n\n"
 
 
@@ -105,4 +110,4 @@ def docx_text(stream: BinaryIO, name: str) -> Iterator[str]:
             f"{name} has parts that are not read: {', '.join(map(str.strip, ignored))}.",
             "Word files with parts that are not read",
         )
-    yield html_text(result.value)
+    yield html_text(result.value, name)

@@ -28,6 +28,8 @@ _APART = 1.4
 # Left and right pages have heads of their own, and a chapter's first page has none.
 _NEARBY_PAGES = 4
 _MOST_SCANNED = 0.8
+# Characters that a scanner may print on a page, such as its own name.
+_STAMP = 30
 _MOST_NAMED = 20
 
 
@@ -46,19 +48,24 @@ def pdf_text(stream: BinaryIO, name: str) -> Iterator[str]:
     if not pictured and len(running) == sum(map(len, pages)):
         running.clear()  # There is no body for them to stand beside.
     texts = ["".join(f"{one.text}\n" for one in page if one not in running) for page in pages]
-    scanned = [number + 1 for number in pictured if not texts[number]]
-    if not any(texts) or len(scanned) > _MOST_SCANNED * (len(scanned) + sum(map(bool, texts))):
+    scanned = [number + 1 for number in pictured if len(texts[number]) < _STAMP]
+    blank = [number + 1 for number, text in enumerate(texts) if not text and number not in pictured]
+    if not any(texts) or len(scanned) > _MOST_SCANNED * (len(texts) - len(blank)):
         raise InputError(
-            f"{name} has no text on {texts.count(''):,} of its {format_count(len(texts), 'page')}"
-            f", like a scan. {_OCR}"
+            f"{name} has no text on {len(scanned) + len(blank):,} of its "
+            f"{format_count(len(texts), 'page')}, like a scan. {_OCR}"
         )
     _refuse_glyph_codes("".join(texts), name)
     if scanned:
-        listed = ", ".join(map(str, scanned[:_MOST_NAMED])) + ", ..." * (len(scanned) > _MOST_NAMED)
         warn(
-            f"{name} has a picture and no text on {format_count(len(scanned), 'page')}: {listed}. "
+            f"{name} has a picture and no text on {_listed(scanned)}. "
             "If those are scans, their text is not read.",
             "PDFs with pages that may be scans",
+        )
+    if blank:
+        warn(
+            f"{name} has no text on {_listed(blank)}. If they should have some, it is damaged.",
+            "PDFs with blank pages",
         )
     if running:
         warn(
@@ -67,6 +74,11 @@ def pdf_text(stream: BinaryIO, name: str) -> Iterator[str]:
             "PDFs with running heads or page numbers",
         )
     yield from texts
+
+
+def _listed(pages: Sequence[int]) -> str:
+    named = ", ".join(map(str, pages[:_MOST_NAMED])) + ", ..." * (len(pages) > _MOST_NAMED)
+    return f"{format_count(len(pages), 'page')}: {named}"
 
 
 def _read_pages(stream: BinaryIO, name: str) -> tuple[list[_Page], list[int]]:

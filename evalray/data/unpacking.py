@@ -12,6 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, BinaryIO, cast
 
 from evalray.data import limits
@@ -30,10 +31,39 @@ def _open_zstd(stream: BinaryIO) -> Any:
     return pa.CompressedInputStream(stream, "zstd")
 
 
+class _Streams(io.RawIOBase):
+    """One after another. `bz2.open` and `lzma.open` stop without a word at a damaged later one."""
+
+    def __init__(self, start: Callable[[], Any], packed: BinaryIO) -> None:
+        self._start, self._packed, self._current = start, packed, start()
+
+    def read(self, size: int = -1) -> bytes:
+        parts: list[bytes] = []
+        while size and (data := self._next_input()) is not None:
+            parts.append(self._current.decompress(data, size))
+            size -= len(parts[-1])
+        return b"".join(parts)
+
+    def _next_input(self) -> bytes | None:
+        if self._current.eof:
+            data = self._current.unused_data
+            # Zeros may pad a stream.
+            while not (data := data.lstrip(b"\0")):
+                if not (data := self._packed.read(io.DEFAULT_BUFFER_SIZE)):
+                    return None
+            self._current = self._start()
+            return bytes(data)
+        if not self._current.needs_input:
+            return b""
+        if data := self._packed.read(io.DEFAULT_BUFFER_SIZE):
+            return bytes(data)
+        raise EOFError("it ends inside a stream")
+
+
 _PACKINGS: dict[str, tuple[bytes, _Unpack]] = {
     "gzip": (rb"\x1f\x8b", gzip.open),
-    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", bz2.open),
-    "xz": (rb"\xfd7zXZ", lzma.open),
+    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", partial(_Streams, bz2.BZ2Decompressor)),
+    "xz": (rb"\xfd7zXZ", partial(_Streams, lzma.LZMADecompressor)),
     # pzstd begins with a frame that is to be skipped.
     "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _open_zstd),
 }

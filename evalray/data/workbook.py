@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from datetime import datetime, time
 from functools import partial
+from itertools import chain
 from typing import Any, BinaryIO
 
 from evalray.data.delimited import read_lines
@@ -18,7 +19,7 @@ from evalray.errors import InputError
 Sheet = list[list[str]]
 
 
-def load_sheets(stream: BinaryIO) -> dict[str, Sheet]:
+def load_sheets(stream: BinaryIO, name: str) -> dict[str, Sheet]:
     """Those that are not empty. A formula gives the value that was saved with it."""
     import openpyxl
 
@@ -26,8 +27,15 @@ def load_sheets(stream: BinaryIO) -> dict[str, Sheet]:
     with (
         warnings.catch_warnings(action="ignore"),
         closing(openpyxl.load_workbook(stream, read_only=True, data_only=True)) as book,
+        closing(openpyxl.load_workbook(stream, read_only=True)) as written,
     ):
         sheets = {sheet.title: list(_rows(sheet)) for sheet in book.worksheets}
+        for sheet in written.worksheets:
+            if cell := next(_unsaved_formulas(sheet, book[sheet.title]), None):
+                raise InputError(
+                    f"{name}, sheet {sheet.title!r}: the formula in {cell} has no saved value. "
+                    "Open the workbook in a spreadsheet program, and save it again."
+                )
     return {title: rows for title, rows in sheets.items() if any(rows)}
 
 
@@ -56,6 +64,16 @@ def read_sheet(
             "workbooks with sheets that are not read",
         )
     return read(title, matcher)
+
+
+def _unsaved_formulas(written: Any, saved: Any) -> Iterator[str]:
+    written.reset_dimensions()
+    for cell, result in zip(
+        *(chain.from_iterable(one.rows) for one in (written, saved)), strict=True
+    ):
+        # A result that is an empty text keeps its type.
+        if cell.data_type == "f" and result.value is None and result.data_type == "n":
+            yield cell.coordinate
 
 
 def _rows(sheet: Any) -> Iterator[list[str]]:

@@ -33,8 +33,22 @@ OTHER = "\n".join(["Seven crates of pears stood on the quay all winter."] * 5)
         (f"{OTHER}\n{BOOK}{OTHER}", f"{OTHER}\n\n{WORK}\n\n{OTHER}"),
         (" ".join(BOOK.replace("End of", "").split()), None),
         ("Is this the end of Project Gutenberg's rise? Some say so.",) * 2,
+        (
+            f"Gutenberg printed.\n{OTHER}\n{BOOK[: BOOK.index('Project Gutenberg is')]}{OTHER} Gutenberg.",
+            f"Gutenberg printed.\n{OTHER}\n\n{WORK}\n\n{OTHER} Gutenberg.",
+        ),
+        (f'{OTHER}\nSTART = "*** START OF THE PROJECT GUTENBERG EBOOK"',) * 2,
     ],
-    ids=["one", "another licence", "two", "among others", "one line", "an article"],
+    ids=[
+        "one",
+        "another licence",
+        "two",
+        "among others",
+        "one line",
+        "an article",
+        "the man",
+        "quoted",
+    ],
 )
 def test_the_header_and_the_licence_are_no_part_of_the_work(texts, text, work):
     (found,) = texts("a.txt", text)

@@ -23,6 +23,7 @@ WORD = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
             "the old one",
         ),
         ('<title/><span role="doc-pagebreak">never closed at all', "never closed at all"),
+        ("<center>a</center><center><![CDATA[b]]></center>", "a\nb"),
         pytest.param("<font>a " * 1500, " ".join("a" * 1500), id="deep"),
     ],
 )

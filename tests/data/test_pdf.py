@@ -71,6 +71,12 @@ def test_a_scan_is_refused_and_a_scanned_page_is_named(texts):
     assert "no text on 1 page: 2." in notices.notes()[0]
 
 
+def test_a_page_that_gives_no_text_is_named(texts):
+    with collecting() as notices:
+        texts("a.pdf", pdf([laid_out(body(0)), [], laid_out(body(1))]))
+    assert "no text on 1 page: 2. If they should" in notices.notes()[0]
+
+
 def test_an_encrypted_pdf_is_refused(texts):
     key = f"<{'ab' * 32}>"
     lock = f"/Encrypt <</Filter /Standard /V 1 /R 2 /P -4 /O {key} /U {key}>> /ID [<00> <00>]"

@@ -29,3 +29,8 @@ def test_several_sheets_that_fit_need_a_split(read):
     with pytest.raises(InputError, match=r"'Old', 'New'\. Choose with --split"):
         read("a.xlsx", content)
     assert read("a.xlsx", content, split="New")[1].origin == "a.xlsx, sheet 'New', row 4"
+
+
+def test_a_formula_without_its_value_is_refused(texts):
+    with pytest.raises(InputError, match="formula in A3 has no saved value"):
+        texts("a.xlsx", workbook(Sheet=[["text"], ["a"], ['="b"&"c"']]))
