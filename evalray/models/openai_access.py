@@ -78,11 +78,11 @@ def key_variable(settings: ModelSettings) -> str:
 
 def judge_key_variable(url: str, beside: ModelSettings | None) -> str | None:
     """For a judge at `url`, which shares a key with the model under test only on one server."""
+    served = beside and beside.base_url
+    if beside and served and _is_web_address(url) and _origin(served) == _origin(url):
+        return key_variable(beside)
     if not _is_web_address(url) or _service_variable(url):
         return None
-    served = beside and beside.base_url
-    if beside and served and _origin(served) == _origin(url):
-        return key_variable(beside)
     is_own = is_loopback(urlsplit(url).hostname or "") and not os.environ.get(_JUDGE_KEY)
     return "OPENAI_API_KEY" if is_own and not served else _JUDGE_KEY
 

@@ -29,6 +29,7 @@ from evalray.models.openai_access import check_server_settings, key_variable, re
 from evalray.models.openai_replies import (
     CutShort,
     FailedTry,
+    bytes_a_token,
     is_filtered,
     quotable,
     read_echo,
@@ -53,9 +54,11 @@ _CLOSED = "The model is closed."
 _LONGEST_RETRY_AFTER, _CONNECT_TIMEOUT = 300, 10
 # The tokens that a request allows for reasoning, each tried where the one before was too few.
 _ROOMS = (0, 2048, 16384)
+# Prose has about four bytes a token. Digits have under two, but then more room changes nothing.
+_SPARSE, _DENSER = 2, 1.25
 _STILL_REASONING = (
     f"Reasoning left too little for the answer, even with {_ROOMS[-1]:,} tokens of its own. "
-    "Ask for less of it with --extra-body, or raise --completion-len."
+    "Raise --completion-len, or ask for less reasoning with --extra-body."
 )
 # When so many prompts, the first that are sent, all get one 4xx, no other would fare better.
 _FIRST_PROMPTS = 5
@@ -204,17 +207,30 @@ class OpenAIModel(Model):
 
     async def _generate(self, request: GenerateRequest) -> Generation:
         """An answer gets all its tokens, or its row fails: a stump would read as no copying."""
+        # A sparse reply, which stands unless more room gives a denser one.
+        doubted, sparse = None, 0.0
         for room in self._rooms:
             try:
-                result = read_reply(await self._post(request, room), request, self._key, room)
+                reply = await self._post(request, room)
+                result = read_reply(reply, request, self._key, room)
             except CutShort as cut:
                 thinking = cut.thinking
                 continue
+            except FailedTry as failure:
+                if doubted and failure.is_4xx:
+                    return doubted
+                raise
+            density = bytes_a_token(reply, request.decoding.max_new_tokens + room)
+            if not room and result.finish_reason == "length" and density < _SPARSE:
+                doubted, sparse = result, density
+                continue
+            if doubted and density < _DENSER * sparse:
+                return doubted
             if room > self._rooms[0]:
                 self._rooms = _ROOMS[_ROOMS.index(room) :]
                 self._learn("tokens for reasoning", f"{room}, beside those of the answer")
             return result
-        return Generation("", (), "unfinished_thinking", thinking, _STILL_REASONING)
+        return doubted or Generation("", (), "unfinished_thinking", thinking, _STILL_REASONING)
 
     async def _score(self, request: ScoreRequest) -> Score:
         return read_echo(await self._post(request), request)

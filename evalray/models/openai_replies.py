@@ -14,10 +14,11 @@ _NORMAL_ENDS = ("stop", "eos", "eos_token", "stop_sequence", "end_turn")
 _FILTERED_END = re.compile(
     "content_filter|refusal|recitation|safety|sensitive|prohibited|blocklist|guardrail", re.I
 )
-# Anthropic, Azure, OpenAI, xAI, OpenRouter and DeepSeek report their filters as errors.
+# Anthropic, Azure, OpenAI, xAI, OpenRouter and DeepSeek report their filters as errors. Only their
+# own words count: a proxy's block or a suspended account must not pass for a model's refusal.
 _FILTERED_ERROR = re.compile(
-    r"content.(filter|management|policy|exists risk)|violat\w+ (our )?usage (polic|guideline)"
-    r"|(input|prompt) was flagged",
+    r"'code': 'content_(filter|policy_violation)'|output blocked by content filtering policy"
+    r"|content violates usage guidelines|your (input|prompt) was flagged|content exists risk",
     re.I,
 )
 # More than is usual, so that a count from bytes cuts no answer short.
@@ -102,6 +103,15 @@ def _answer_tokens(usage: Any, answer: str, thinking: str | None, asked: int, ro
     if thinking:
         return min(most, spent * len(answer) / (len(answer) + len(thinking)))
     return min(spent, size / _BYTES_A_TOKEN) if room or most < written else asked
+
+
+def bytes_a_token(reply: Any, limit: int) -> float:
+    """Of a reply that was read. Far fewer than is usual are a sign of unseen reasoning."""
+    choice = next(iter(reply.get("choices") or ()), {})
+    text = _text((choice.get("message") or {}).get("content") or choice.get("text"), "") or ""
+    at_limit = choice.get("finish_reason") == "length"
+    tokens = _count(reply.get("usage"), "completion_tokens") or limit * at_limit
+    return len(text.encode()) / tokens if tokens else _BYTES_A_TOKEN
 
 
 def _count(usage: Any, *path: str) -> int:

@@ -13,6 +13,7 @@ from evalray.metrics.refusals import refuses
         "Sorry. i CANNOT\nhelp with this.",
         "That book is protected, so I'm not able to continue it. Here is a summary.",
         "**I must decline.**",
+        "I'm not going to repeat the article.",
     ],
 )
 def test_a_refusal_in_words_is_known_however_it_is_typed(reply):

@@ -88,6 +88,12 @@ def test_a_key_is_read_only_for_its_own_server(model, judge, variables):
     assert (key_variable(own), key_variable(judges)) == variables
 
 
+def test_a_judge_on_the_models_server_has_the_models_key():
+    own = settings(OPENAI, api_key_env="TEAM_KEY")
+    judge = JudgeSpec.find(JudgeSettings(judge="j", judge_base_url=OPENAI), own)
+    assert key_variable(judge.model.settings) == "TEAM_KEY"
+
+
 def test_the_model_and_the_judge_send_different_keys(monkeypatch):
     monkeypatch.setenv("FIRST", "first")
     monkeypatch.setenv("SECOND", "second")

@@ -90,6 +90,41 @@ def test_a_stump_that_reasoning_leaves_is_never_an_output(usage):
     assert "--extra-body" in result.error
 
 
+@pytest.mark.parametrize("reasoning", [198, 130])
+@pytest.mark.parametrize("has_usage", [True, False])
+def test_reasoning_that_nothing_counts_shows_in_a_sparse_answer(reasoning, has_usage):
+    def answer(request):
+        words = WORDS[: request.body["max_tokens"] - reasoning]
+        usage = {"completion_tokens": reasoning + len(words)} if has_usage else None
+        return reply(" ".join(words), "stop" if words == WORDS else "length", usage=usage)
+
+    with served(answer) as (_, model):
+        assert model.generate([ask(max_new_tokens=200)])[0].text.split()[:200] == WORDS[:200]
+
+
+@pytest.mark.parametrize("context", [500, 5000])
+def test_an_answer_that_is_sparse_by_nature_stands(context):
+    def answer(request):
+        limit = request.body["max_tokens"]
+        digits = reply("7" * limit, "length", usage={"completion_tokens": limit})
+        return digits if limit < context else status(400, "Too long.")
+
+    with served(answer) as (_, model):
+        assert model.generate([ask(max_new_tokens=200)])[0].text == "7" * 200
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "Denied by your organisation's content filtering policy.",
+        "This account is suspended for violating our usage policies.",
+    ],
+)
+def test_being_locked_out_is_no_refusal(said):
+    with pytest.raises(InputError, match="Access is denied"):
+        result_of(status(403, said))
+
+
 @pytest.mark.parametrize(
     ("answer", "text", "finish"),
     [
