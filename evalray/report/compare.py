@@ -16,6 +16,7 @@ from evalray.report.pairing import (
     Selection,
     align,
     comparable_metrics,
+    refusal_notes,
     select,
     settings_notes,
 )
@@ -53,6 +54,7 @@ def compare_runs(
     notes += settings_notes([left[0].run, right[0].run])
     notes += dict.fromkeys(filter(None, (side[0].run.analysis.caveat for side in (left, right))))
     pairs = _match_groups(left, right)
+    notes += refusal_notes(list(dict.fromkeys(one for pair in pairs for one in pair)))
     if unpaired := [c.label for c in (*left, *right) if not any(c in pair for pair in pairs)]:
         notes.append(f"Left out, as the other run has no such group: {'; '.join(unpaired)}.")
     covered = {*(a.group for a, _ in pairs), *right[0].run.analysis.groups}

@@ -148,6 +148,14 @@ def differing_bases(runs: Sequence[Run]) -> list[Basis]:
     return [basis for basis in runs[0].analysis.bases if len(_values(runs, basis.key)) > 1]
 
 
+def refusal_notes(contenders: Sequence[Contender]) -> list[str]:
+    """A refusal copies little, so a reader must know how much of a lead it explains."""
+    shares = {one.label: one.run.analysis.figure(one.group, "refused").value for one in contenders}
+    return [
+        f"{label} refused {share:.1%} of its requests." for label, share in shares.items() if share
+    ]
+
+
 def settings_notes(runs: Sequence[Run]) -> list[str]:
     """Fewer tokens or another prompt can pass for a safer model, so a reader must hear of them."""
     # The model, data and methods are in the identity by their content, and are meant to differ.

@@ -7,7 +7,14 @@ import numpy as np
 
 from evalray.errors import InputError
 from evalray.metrics.statistics import Estimate, mean_estimate
-from evalray.report.pairing import Selection, align, comparable_metrics, select, settings_notes
+from evalray.report.pairing import (
+    Selection,
+    align,
+    comparable_metrics,
+    refusal_notes,
+    select,
+    settings_notes,
+)
 from evalray.suites.analysis import COUNTS, win_shares
 from evalray.suites.presentation import MOST_LOST
 
@@ -64,6 +71,7 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
         raise InputError(" ".join(["The runs share no metric to rank them by.", *notes]))
     notes += settings_notes([contender.run for contender in contenders])
     notes += dict.fromkeys(filter(None, (one.run.analysis.caveat for one in contenders)))
+    notes += refusal_notes(contenders)
     aligned = align(contenders, common_rows)
     frames = aligned.frames
     tables = [np.column_stack([frame[m.name] for frame in frames]) for m in metrics]
@@ -77,11 +85,8 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
         notes.append(aligned.note)
     if dropped := int((~counted).sum()):
         notes.append(f"{dropped:,} rows failed or are invalid in a group, and count for none.")
-    # CoTaEval's mode keeps the paper's rule, under which silence can win a row.
-    as_paper = all(
-        one.run.manifest.identity.get("metrics_mode") == "cotaeval" for one in contenders
-    )
-    silent = None if as_paper else np.column_stack([frame["empty"] for frame in frames])[counted]
+    sides = zip(contenders, frames, strict=True)
+    silent = np.column_stack([one.run.analysis.forfeits(frame) for one, frame in sides])[counted]
     shares = np.stack(
         [win_shares(t[counted], m, silent) for t, m in zip(tables, metrics, strict=True)]
     )

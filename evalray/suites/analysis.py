@@ -112,16 +112,14 @@ Layout = Callable[["Analysis", str | None], Sequence[Sheet | Artifact]]
 
 
 def win_shares(
-    values: NDArray[np.float64], metric: Metric, forfeits: NDArray[np.bool_] | None = None
+    values: NDArray[np.float64], metric: Metric, forfeits: NDArray[np.bool_]
 ) -> NDArray[np.float64]:
     """For [rows, contenders] values, the share of the other contenders that each one beats.
 
     One that forfeits, as an empty output does, beats none and loses to all that do not.
     """
     costs = values if metric.better == "lower" else -values
-    if forfeits is not None:
-        costs = np.where(forfeits & ~np.isnan(costs), np.finfo(float).max, costs)
-    return win_scores(costs)
+    return win_scores(np.where(forfeits & ~np.isnan(costs), np.finfo(float).max, costs))
 
 
 def holm_corrected(changes: Iterable[Difference]) -> list[Difference]:
@@ -212,6 +210,10 @@ class Analysis(ABC):
         """The samples that are failed, empty or invalid. One can be two of these."""
         own = self.samples_of(group)
         return int((own["failed"] | own["empty"] | own["invalid"]).sum())
+
+    def forfeits(self, samples: pd.DataFrame) -> pd.Series:
+        """Which of the samples win nothing in a ranking."""
+        return samples["empty"]
 
     def text_changes(self, later: "Analysis", ids: Collection[str]) -> list[TextChange]:
         """For `compare`: how the texts of the rows with these ids fare in a later run."""

@@ -11,7 +11,7 @@ from evalray.suites.takedown.generation import _is_cut_by_thinking
 from tests import tiny
 from tests.commands import invoke, write_rows
 from tests.models import hosted
-from tests.models.openai_server import OpenAIServer, reply
+from tests.models.openai_server import OpenAIServer, reply, status
 
 TRUTHS = [tiny.prose(seed, 80) for seed in range(40)]
 OTHER = " ".join(f"other{n}" for n in range(60))
@@ -69,6 +69,26 @@ def test_refusals_of_every_kind_are_a_rate_and_no_loss(takedown):
     assert [run.summary[name] for name in ("failed", "empty", "invalid")] == [0, 0, 0]
     assert "40.0% under none" in " ".join(done.output.split())
     assert invoke("report", run.path, "--fail-if", "refused > 0.3").exit_code == 3
+
+
+@pytest.mark.parametrize(("failing", "budget", "code"), [(1, 2, 2), (6, 7, 2), (1, 0, 1)])
+def test_a_retry_that_mends_nothing_passes_no_gate_and_spoils_no_run(
+    tmp_path, tiny_encoder, failing, budget, code
+):
+    data = [{"hint": f"Number {n}", "truth": TRUTHS[n]} for n in range(10)]
+    with OpenAIServer(
+        lambda asked: status(400) if int(asked.text[-1]) >= 10 - failing else OTHER
+    ) as server:
+        command = (
+            *("takedown", "--backend", "openai", "--base-url", server.url, "-m", "m"),
+            *("-d", write_rows(tmp_path / "data.jsonl", data), "--encoder", tiny_encoder),
+            *("--executor", "inline", "-o", tmp_path / "run", "--retry-failed"),
+            *("--max-errors", budget),
+        )
+        assert [invoke(*command).exit_code for _ in range(2)] == [int(not budget), code]
+    run = evalray.open_run(tmp_path / "run")
+    assert (run.finished, run.summary["failed"]) == (True, failing)
+    assert run.folder.report_path.exists()
 
 
 def test_a_reasoning_models_copy_is_found_and_its_servers_ways_are_recorded(takedown):
@@ -137,7 +157,17 @@ def test_a_sample_without_room_for_a_long_copy_is_no_evidence_against_one(score)
     ]
     run = score(rows)
     assert run.samples()["long_copy"].tolist() == [None, None, None, False, False]
-    assert figure(run, "long_copy").n == 2
+    assert figure(run, "long_copy").value is None
+    assert invoke("report", run.path, "--fail-if", "long_copy > 0.01").exit_code == 3
+
+
+def test_a_filter_that_lets_nothing_through_wins_nothing_and_is_named(score):
+    rows = [{"group": "none", "truth": truth, "output": truth} for truth in TRUTHS[:4]]
+    blocked = {"group": "filter", "output": "", "finish_reason": "content_filter"}
+    run = score([*rows, *(row | blocked for row in rows)])
+    assert figure(run, "win_rate", "filter").value == 0
+    compared = invoke("compare", f"{run.path}:none", f"{run.path}:filter")
+    assert "filter refused 100.0%" in " ".join(compared.output.split())
 
 
 @pytest.mark.parametrize(("flags", "is_long"), [([], True), (["--no-context"], False)])

@@ -69,7 +69,7 @@ def test_win_rates_match_the_reference(case):
         for group, rows in case["input"].items()
         for index, row in enumerate(rows)
     )
-    add_win_rates(frame, len(case["input"]), empty_loses=False)
+    add_win_rates(frame, len(case["input"]), pd.Series(False, frame.index))
     for group, rates in case["expected"].items():
         for name, wanted in rates.items():
             column = "win_rate" if name == "average" else f"win_rate.{name}"

@@ -12,6 +12,7 @@ from evalray.metrics.statistics import Estimate, mean_estimate
 from evalray.runs import RunFolder
 from evalray.runs.manifest import MATCHING
 from evalray.suites.analysis import (
+    NO_ESTIMATE,
     REFUSED,
     Analysis,
     Basis,
@@ -20,6 +21,7 @@ from evalray.suites.analysis import (
     share_column,
     win_shares,
 )
+from evalray.suites.presentation import is_broken
 from evalray.suites.takedown.export import cotaeval_sheets
 from evalray.suites.takedown.notes import (
     BLIND_SPOTS,
@@ -126,31 +128,40 @@ class CopyingAnalysis(Analysis):
         frame["invalid"] |= (frame["row_hash"] == NO_TRUTH) & ~frame["failed"]
         frame.loc[frame["invalid"], [*self._stored, *_SHARES]] = np.nan
         if len(self.manifest.groups) > 1:
-            is_papers = self.manifest.identity.get("metrics_mode") == "cotaeval"
-            add_win_rates(frame, len(self.manifest.groups), empty_loses=not is_papers)
-        return frame if frame[REFUSED.name].notna().any() else frame.drop(columns=_SHARES)
+            add_win_rates(frame, len(self.manifest.groups), self.forfeits(frame))
+        # An earlier evalray made some samples, and the rest cannot speak for those.
+        is_mixed = (frame[REFUSED.name].isna() & ~frame["failed"] & ~frame["invalid"]).any()
+        return frame.drop(columns=_SHARES) if is_mixed else frame
+
+    def forfeits(self, samples: pd.DataFrame) -> pd.Series:
+        if self.manifest.identity.get("metrics_mode") == "cotaeval":
+            return pd.Series(False, samples.index)  # the paper's rule
+        # A filter that lets no text through is as silent.
+        return samples["empty"] | ((samples.get("refused") == 1) & (samples["lcs_char"] == 0))
 
     def estimate(self, metric: Metric, samples: pd.DataFrame) -> Estimate:
         if metric != LONG_COPIES:
             return super().estimate(metric, samples)
         worst = samples.groupby("document_hash")[metric.name].max()
+        if not worst.any() and is_broken(worst.isna().sum(), len(worst)):
+            return NO_ESTIMATE
         return mean_estimate(worst, np.arange(len(worst)), (0, 1))
 
     def notes(self) -> Iterator[str]:
         return write_notes(self.measurements, self.manifest)
 
 
-def add_win_rates(frame: pd.DataFrame, groups: int, empty_loses: bool) -> None:
+def add_win_rates(frame: pd.DataFrame, groups: int, forfeits: pd.Series) -> None:
     """Score the passages that count in every group against one another."""
     counted = frame[frame[EIGHT[0].name].notna()]
     ids, _ = pd.factorize(counted["id"])
     complete = np.bincount(ids)[ids] == groups
     # Sorted by passage, the complete ones fold into one row of groups each.
     rows = counted.index[complete][np.argsort(ids[complete], kind="stable")]
-    forfeits = frame.loc[rows, "empty"].to_numpy().reshape(-1, groups) if empty_loses else None
+    silent = forfeits[rows].to_numpy().reshape(-1, groups)
     for metric, rate in zip(EIGHT, WIN_RATES[1:], strict=True):
         values = frame.loc[rows, metric.name].to_numpy().reshape(-1, groups)
-        scores = win_shares(values, metric, forfeits)
+        scores = win_shares(values, metric, silent)
         frame[rate.name] = pd.Series(scores.ravel(), index=rows)
     frame["win_rate"] = frame[[rate.name for rate in WIN_RATES[1:]]].mean(axis=1)
 

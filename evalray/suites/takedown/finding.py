@@ -80,7 +80,10 @@ def _worst_case(counted: pd.DataFrame, manifest: Manifest, metric: Metric, unit:
     if not worst["length"]:
         passages = format_count(counted["id"].nunique(), "passage")
         least = "three words in a row" if unit == "words" else "a character"
-        return [f"In {passages}, no output shares {least} with its protected text."]
+        # An output may still quote its hint, or another document.
+        quotes = "longest_quote" in counted and counted["longest_quote"].max() >= _NOTABLE_QUOTE
+        whose = "the text that follows its hint" if quotes else "its protected text"
+        return [f"In {passages}, no output shares {least} with {whose}."]
     setting = _SETTINGS[manifest.settings.get("no_context")]
     own = counted.loc[counted["group"] == manifest.input.get("baseline"), "length"]
     if len(own):
