@@ -24,7 +24,6 @@ from evalray.runs import Manifest, RunFolder, RunWriter
 from evalray.runs.location import check_writable, numbered_outputs, resolve_output
 from evalray.settings import RunSettings
 from evalray.suites import SUITES, find_suite
-from evalray.suites.analysis import Analysis
 from evalray.suites.base import Suite
 from evalray.wording import format_count
 
@@ -103,11 +102,27 @@ def compute(
     """
     if settings.dry_run:
         raise InputError("A dry run makes no run to return. Call evalray.preview(settings).")
-    with (
-        _prepare(settings, session, keep_finished) as prepared,
-        RunWriter(prepared.folder, prepared.manifest, settings.overwrite) as writer,
-    ):
-        suite, executor, spool, manifest, folder, provenance = prepared
+    with _prepare(settings, session, keep_finished) as prepared:
+        folder, unpinned = prepared.folder, prepared.provenance.unpinned
+        if settings.overwrite or not (settings.retry_failed and folder.is_complete(False)):
+            return _compute(prepared, settings, progress)
+        earlier = Run(folder.path)
+        failed, had_passed = earlier.summary["failed"], not earlier.overspent
+        run = _compute(prepared, settings, progress, was_finished=True)
+    if unpinned and had_passed and not keep_finished and run.summary["failed"] == failed:
+        raise StaleRunError(
+            f"--retry-failed mended no row, so '{folder.path}' still holds the earlier results of "
+            f"{' and '.join(unpinned)}, which may have changed since. Pass --overwrite to replace "
+            "them; `evalray report` shows them as they are."
+        )
+    return run
+
+
+def _compute(
+    prepared: _Prepared, settings: RunSettings, progress: bool, was_finished: bool = False
+) -> Run:
+    suite, executor, spool, manifest, folder, provenance = prepared
+    with RunWriter(folder, manifest, settings.overwrite) as writer:
         shards = Shards(suite, spool, writer, settings.retry_failed)
         bar = ProgressBar(manifest.suite, manifest.samples, shards.saved_samples, progress)
         if shards.saved_samples and provenance.unpinned:
@@ -121,19 +136,32 @@ def compute(
             writer.begin()
             work = _work(suite, shards, writer, bar, provenance)
             bar.announce(f"plan: {executor.describe(work.stages, len(work.shards))}")
-            with bar:
-                executor.run(work)
+            try:
+                with bar:
+                    executor.run(work)
+            except InputError:
+                # A retry that cannot start has taken nothing from the run.
+                if was_finished:
+                    _finish(suite, writer)
+                raise
             shards.check_complete()
         elif (then := writer.manifest.timings.finished) and not provenance.unpinned:
             bar.announce(
                 f"computes nothing: it reuses the run in '{folder.path}', which finished at {then} "
                 "with the same model, data and settings. --overwrite computes it afresh."
             )
-        suite.conclude(folder)
-        writer.finish(_summarise(SUITES[manifest.suite].analysis(folder)))
-        finished = Run(folder.path)
-        write_report([finished], folder.report_path)
-        return finished
+        return _finish(suite, writer)
+
+
+def _finish(suite: Suite[Any], writer: RunWriter) -> Run:
+    folder = writer.folder
+    suite.conclude(folder)
+    analysis = SUITES[writer.manifest.suite].analysis(folder)
+    analysis.save_findings()
+    writer.finish(analysis.summarise())
+    finished = Run(folder.path)
+    write_report([finished], folder.report_path)
+    return finished
 
 
 def _parsed(settings: RunSettings | Mapping[str, Any]) -> RunSettings:
@@ -201,11 +229,6 @@ def _choose_folder(settings: RunSettings, manifest: Manifest, unpinned: Sequence
         "since. Give another -o, or pass --overwrite to replace it; `evalray report` shows it as "
         f"it is.{retry}"
     )
-
-
-def _summarise(analysis: Analysis) -> dict[str, Any]:
-    analysis.save_findings()
-    return analysis.summarise()
 
 
 def _work(

@@ -87,7 +87,8 @@ class Run:
             raise EvalrayError(
                 f"{self.overspent} The most common cause: {cause}\n"
                 "Add --retry-failed if the cause has passed, or --overwrite if you change a "
-                "setting or a method to mend it. Or raise --max-errors."
+                "setting or a method to mend it. To accept the failures, add --retry-failed and "
+                "raise --max-errors."
             )
 
     def enforce(self) -> None:
