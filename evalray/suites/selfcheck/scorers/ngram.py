@@ -83,7 +83,9 @@ class NgramScorer(Scorer):
         return Scores(sentences, whole, rarity.against, {"unseen_ngrams": rarity.unseen})
 
     def _text_ngrams(self, text: str) -> list[Ngram]:
-        return [ngram for _, words in sentences_with_words(text) for ngram in self._ngrams(words)]
+        # SelfCheckGPT counts line breaks among the words.
+        sentences = sentences_with_words(text, by_line=False)
+        return [ngram for _, words in sentences for ngram in self._ngrams(words)]
 
     def _ngrams(self, words: list[str]) -> list[Ngram]:
         # No word is empty, so that marks the start.

@@ -30,10 +30,11 @@ def split_sentences(text: str) -> list[str]:
     return [sentence for sentence, _ in sentences_with_words(text)]
 
 
-def sentences_with_words(text: str) -> list[tuple[str, list[str]]]:
+def sentences_with_words(text: str, by_line: bool = True) -> list[tuple[str, list[str]]]:
     """Punctuation is a word, and so is white space in a sentence, other than a single blank."""
     found: list[tuple[str, list[str]]] = []
-    for part in chain.from_iterable(_UNSPACED_END.split(text[a:b]) for a, b in blocks(text)):
+    spans = blocks(text) if by_line else [(0, len(text))]
+    for part in chain.from_iterable(_UNSPACED_END.split(text[a:b]) for a, b in spans):
         document = _read(part)
         words = [token.text for token in document]
         starts = [at for at, start in enumerate(_sentencizer().predict([document])[0]) if start]
