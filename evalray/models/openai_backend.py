@@ -57,8 +57,8 @@ _ROOMS = (0, 2048, 16384)
 # Prose has about four bytes a token. Digits have under two, but then more room changes nothing.
 _SPARSE, _DENSER = 2, 1.25
 _STILL_REASONING = (
-    f"Reasoning left too little for the answer, even with {_ROOMS[-1]:,} tokens of its own. "
-    "Raise --completion-len, or ask for less reasoning with --extra-body."
+    "The model was still thinking, or had too few tokens left to answer, with all the room that it "
+    "could be given. Raise --completion-len, or ask for less reasoning with --extra-body."
 )
 # When so many prompts, the first that are sent, all get one 4xx, no other would fare better.
 _FIRST_PROMPTS = 5
@@ -209,6 +209,7 @@ class OpenAIModel(Model):
         """An answer gets all its tokens, or its row fails: a stump would read as no copying."""
         # A sparse reply, which stands unless more room gives a denser one.
         doubted, sparse = None, 0.0
+        thinking, first = None, self._rooms[0]
         for room in self._rooms:
             try:
                 reply = await self._post(request, room)
@@ -217,8 +218,9 @@ class OpenAIModel(Model):
                 thinking = cut.thinking
                 continue
             except FailedTry as failure:
-                if doubted and failure.is_4xx:
-                    return doubted
+                # The context may have no place for more room.
+                if failure.is_4xx and room > first:
+                    break
                 raise
             density = bytes_a_token(reply, request.decoding.max_new_tokens + room)
             if not room and result.finish_reason == "length" and density < _SPARSE:
