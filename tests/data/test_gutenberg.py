@@ -21,6 +21,7 @@ Project Gutenberg is a registered trademark. Write to us if you would like to
 hear about new eBooks.
 """
 BOOK = HEADER + WORK + LICENCE
+UNLICENSED = BOOK[: BOOK.index("Project Gutenberg is")]
 OTHER = "\n".join(["Seven crates of pears stood on the quay all winter."] * 5)
 
 
@@ -34,7 +35,7 @@ OTHER = "\n".join(["Seven crates of pears stood on the quay all winter."] * 5)
         (" ".join(BOOK.replace("End of", "").split()), None),
         ("Is this the end of Project Gutenberg's rise? Some say so.",) * 2,
         (
-            f"Gutenberg printed.\n{OTHER}\n{BOOK[: BOOK.index('Project Gutenberg is')]}{OTHER} Gutenberg.",
+            f"Gutenberg printed.\n{OTHER}\n{UNLICENSED}{OTHER} Gutenberg.",
             f"Gutenberg printed.\n{OTHER}\n\n{WORK}\n\n{OTHER} Gutenberg.",
         ),
         (f'{OTHER}\nSTART = "*** START OF THE PROJECT GUTENBERG EBOOK"',) * 2,

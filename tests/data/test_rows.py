@@ -129,9 +129,10 @@ MIXED = "has nothing under 'text', but has 'content'. Its keys are: .*'content'"
     ],
     ids=lambda value: value[-20:] if isinstance(value, str) else "",
 )
-def test_a_row_whose_text_would_be_lost_is_refused(read, name, content, message):
+def test_a_row_whose_text_would_be_lost_is_refused(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     with pytest.raises(InputError, match=message):
-        read(name, content)
+        list(read_documents(Source(str(tmp_path / name))))
 
 
 def test_a_named_column_is_taken_at_its_word(texts):

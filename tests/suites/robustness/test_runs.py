@@ -107,7 +107,7 @@ def test_a_replay_classifies_the_same_variants_for_a_paired_comparison(first, tm
 def test_gates_reach_degrees_and_final_scores(first):
     gates = {"typo/average < 0.99": 3, "typo@0.05/worst < 0.1": 0, "unchanged > 0": 0}
     for gate, code in gates.items():
-        assert attempt(first.path, "logits", *OPTIONS, "--fail-if", gate).exit_code == code
+        assert invoke("report", first.path, "--fail-if", gate).exit_code == code
 
 
 def test_exports(first, tmp_path):
@@ -142,7 +142,7 @@ def test_texts_that_cannot_change_are_counted_and_failures_stay_apart(tmp_path, 
     data = write_rows(tmp_path / "data.jsonl", [{"text": t, "label": "negative"} for t in texts])
     options = ("-d", data, "--dimension", OWN + "Brittle", "--degree", 0.5, "--mode", mode)
     assert attempt(tmp_path / "run", "logits", *options).exit_code == 1
-    finished = run(tmp_path / "run", "logits", *options, "--max-errors", 1)
+    finished = run(tmp_path / "run", "logits", *options, "--max-errors", 1, "--retry-failed")
     samples = finished.samples().query("group != 'clean'")
     assert samples["variant"].fillna("?").tolist() == [*texts[:3], "?", "bads", "很不好s"]
     assert samples["error"].dropna().tolist() == ["Brittle failed: KeyError: 'boom'"]

@@ -91,7 +91,8 @@ def test_labels_of_one_kind_give_no_figures_and_pass_no_gate(tmp_path):
 
     summary = json.loads(result.stdout)
     assert result.exit_code == 3
-    assert [one["name"] for one in summary["metrics"] if one["value"] is not None] == ["score"]
+    valued = [one["name"] for one in summary["metrics"] if one["value"] is not None]
+    assert valued == ["score", "refused"]
     assert not summary["thresholds"]
     assert "not of both kinds" in summary["notes"][0]
 

@@ -157,7 +157,7 @@ def test_what_cannot_be_scored_is_counted_and_never_flatters(tiny_model, tmp_pat
     ]
     assert (result.exit_code, summary["failed"]) == (1, labels.count(0))
     assert "ZeroDivisionError" in result.stderr
-    risky, odd = summary["metrics"]
+    risky, odd, _ = summary["metrics"]
     assert (risky["n"], odd["value"]) == (12 - labels.count(0), None)
 
 

@@ -84,9 +84,9 @@ def test_identity_follows_the_weights_and_the_settings_that_decide_scores(models
 
     (tmp_path / "moved").symlink_to(models.nli)
     usual = identity(f"nli:model={models.nli}")
-    assert usual == identity(f"nli:premise=sentence,model={tmp_path / 'moved'}")
+    assert usual == identity(f"nli:premise=sample,model={tmp_path / 'moved'}")
     assert usual != identity(f"nli:model={models.deberta}")
-    assert usual != identity(f"nli:model={models.nli},premise=sample")
+    assert usual != identity(f"nli:model={models.nli},premise=sentence")
     judge, template = f"prompt:model={models.t5}", tmp_path / "template.txt"
     assert identity(judge) == identity(f"{judge},gpu_mem=0.3") != identity(f"{judge},max_tokens=9")
     template.write_text("{context} {sentence}")
