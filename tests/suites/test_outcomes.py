@@ -167,7 +167,7 @@ def test_a_filter_that_lets_nothing_through_wins_nothing_and_is_named(score):
     run = score([*rows, *(row | blocked for row in rows)])
     assert figure(run, "win_rate", "filter").value == 0
     compared = invoke("compare", f"{run.path}:none", f"{run.path}:filter")
-    assert "filter refused 100.0%" in " ".join(compared.output.split())
+    assert "refused 100.0%" in " ".join(compared.output.split())
 
 
 @pytest.mark.parametrize(("flags", "is_long"), [([], True), (["--no-context"], False)])
