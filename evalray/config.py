@@ -17,8 +17,8 @@ MOST_EXPANDED = 1 << 22
 MOST_NESTING = 100
 _MOST_DIGITS = 1000
 _TAG = "tag:yaml.org,2002:"
-# Its values may have any type, which enters the fingerprints of runs.
-_TYPED_SETTING = re.compile("engine[-_]arg")
+# Their values may have any type, which enters the fingerprints of runs.
+_TYPED_SETTING = re.compile("engine[-_]arg|(?:judge[-_])?extra[-_]body")
 # What editors and pasting leave in a file, and PyYAML reports only as a bad token.
 _STRAYS = {
     "\t": "Indent with spaces, not tabs.",
@@ -105,7 +105,7 @@ for _kind in ("int", "float", "timestamp"):
 
 
 def read_yaml(path: Path, what: str) -> Any:
-    """Numbers and dates stay text, but for engine arguments. `what` names the file in errors."""
+    """Numbers and dates stay text, but in what is passed on. `what` names the file in errors."""
     content = _read(path, what)
     values = _load(content, _AsTyped, path, what)
     if _TYPED_SETTING.search(content):

@@ -82,6 +82,11 @@ def test_a_config_passes_values_as_flags_would(path):
     }
 
 
+def test_a_servers_own_fields_keep_their_types(path):
+    path.write_text("judge-extra-body: {top_k: 5, seed: null}")
+    assert read_config(path) == {"judge_extra_body": {"top_k": 5, "seed": None}}
+
+
 def test_engine_arguments_keep_the_types_that_stored_runs_have_in_their_fingerprints(path):
     path.write_text("engine-arg: {<<: {n: 1, p: [0.5, true]}, n: 2}")
     assert read_config(path) == {"engine_arg": {"n": 2, "p": [0.5, True]}}
