@@ -107,7 +107,7 @@ def _answer_tokens(usage: Any, answer: str, thinking: str | None, asked: int, ro
 
 def bytes_a_token(reply: Any, limit: int) -> float:
     """Of a reply that was read. Far fewer than is usual are a sign of unseen reasoning."""
-    choice = next(iter(reply.get("choices") or ()), {})
+    choice: dict[str, Any] = next(iter(reply.get("choices") or ()), {})
     text = _text((choice.get("message") or {}).get("content") or choice.get("text"), "") or ""
     at_limit = choice.get("finish_reason") == "length"
     tokens = _count(reply.get("usage"), "completion_tokens") or limit * at_limit

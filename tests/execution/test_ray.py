@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from contextlib import suppress
 
@@ -123,8 +124,11 @@ def test_ctrl_c_keeps_what_is_finished_and_leaves_no_process(held, tmp_path, sen
 
 
 @pytest.mark.cluster
-def test_a_worker_that_cannot_load_ends_the_run_with_one_line(small_run, tiny_encoder):
-    driver = spawn(*small_run, "-m", tiny_encoder, "--executor", "ray")
+def test_a_worker_that_cannot_load_ends_the_run_with_one_line(small_run, tiny_model, tmp_path):
+    # A missing layer shows only when the weights load.
+    config = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 9}))
+    driver = spawn(*small_run, "-m", config.parent, "--executor", "ray")
     _, messages = driver.communicate(timeout=400)
     assert driver.returncode == 2
     assert "lacks" in messages.splitlines()[-1]
