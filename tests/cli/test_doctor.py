@@ -45,7 +45,7 @@ def test_a_missing_extra_is_optional_and_comes_with_its_command(monkeypatch):
     pretend(monkeypatch, lm_eval=None)
     found = checks(exit_code=0)["extra validate"]
     assert found["state"] == "absent"
-    assert "pip install lm-eval==0.4.13 'sacrebleu>=" in found["advice"]
+    assert "pip install lm-eval==0.4.13 'sacrebleu<" in found["advice"]
 
 
 def test_each_problem_is_named_with_its_way_out(monkeypatch, tmp_path):
