@@ -71,8 +71,10 @@ class RunWriter:
                     f"The run in '{self.folder.path}' began with --{name} {recorded[name]}, and a "
                     f"worker now has {facts[name]}. Resume it as it began, or --overwrite."
                 )
-        self.manifest.runtime = {**recorded, **facts}
-        self._save_manifest()
+        # A server's facts come again with every shard.
+        if (runtime := {**recorded, **facts}) != recorded:
+            self.manifest.runtime = runtime
+            self._save_manifest()
 
     def commit(self, shard: int, samples: pa.Table) -> None:
         options = {"compression": "zstd", "write_page_checksum": True}
