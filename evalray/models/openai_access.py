@@ -70,10 +70,7 @@ def _is_web_address(url: str) -> bool:
 def key_variable(settings: ModelSettings) -> str:
     """The environment variable whose key the model's server gets."""
     url = settings.base_url or ""
-    if variable := settings.api_key_env or _service_variable(url):
-        return variable
-    is_own = is_loopback(urlsplit(url).hostname or "") and not os.environ.get(_MODEL_KEY)
-    return "OPENAI_API_KEY" if is_own else _MODEL_KEY
+    return settings.api_key_env or _service_variable(url) or _own_variable(url, _MODEL_KEY)
 
 
 def judge_key_variable(url: str, beside: ModelSettings | None) -> str | None:
@@ -83,8 +80,7 @@ def judge_key_variable(url: str, beside: ModelSettings | None) -> str | None:
         return key_variable(beside)
     if not _is_web_address(url) or _service_variable(url):
         return None
-    is_own = is_loopback(urlsplit(url).hostname or "") and not os.environ.get(_JUDGE_KEY)
-    return "OPENAI_API_KEY" if is_own and not served else _JUDGE_KEY
+    return _JUDGE_KEY if served else _own_variable(url, _JUDGE_KEY)
 
 
 def read_key(given: str | None, settings: ModelSettings) -> str:
@@ -99,6 +95,12 @@ def _service_variable(url: str) -> str | None:
     # OpenAI's own client sends OPENAI_API_KEY there, so the two were set for one another.
     paired = {_origin(os.environ.get("OPENAI_BASE_URL", "")): "OPENAI_API_KEY"}
     return (_KEY_VARIABLES | paired).get(_origin(url))
+
+
+def _own_variable(url: str, variable: str) -> str:
+    """Where that is not set, a server on this machine gets OpenAI's."""
+    is_local = is_loopback(urlsplit(url).hostname or "")
+    return "OPENAI_API_KEY" if is_local and not os.environ.get(variable) else variable
 
 
 def _origin(url: str) -> str:
