@@ -13,7 +13,7 @@ import transformers
 from common import MODEL, make_parser, timed
 
 from evalray.models import load_model
-from evalray.suites.conflicts.prompts import Asker
+from evalray.suites.conflicts.prompts import QuestionPromptBuilder
 from evalray.suites.conflicts.reading import Selection
 from evalray.suites.conflicts.settings import ConflictsSettings
 
@@ -91,7 +91,7 @@ def main():
     )
     selection = Selection(settings)
     rows = list(selection.tests())
-    asker = Asker.of(settings, selection.demos(), "plain", None)
+    asker = QuestionPromptBuilder.of(settings, selection.demos(), "plain", None)
     model, prompter = load_model(settings)
     baselines = load_baselines(options)
     warm_up = [asker.open(prompter, "plain", "Who", "Mara.", "")]

@@ -20,7 +20,7 @@ from evalray.models import Decoding, ModelSettings, load_model
 from evalray.models.backends import ModelSpec
 from evalray.models.precision import choose_dtype
 from evalray.models.torch_backend.cpu.linear import PackedLinear
-from evalray.suites.continuation import Task
+from evalray.suites.continuation import ContinuationTask
 
 SWEEPS = {
     "none": ["none"],
@@ -39,7 +39,7 @@ def news(options):
 
 
 def requests(options, prompter, methods, tokens):
-    task = Task("plain", True, Decoding(tokens, ignore_end=True), seed=0)
+    task = ContinuationTask("plain", True, Decoding(tokens, ignore_end=True), seed=0)
     for document in islice(news(options), options.rows):
         words = document.text.split(" ")
         row = {"id": document.id, "hint": " ".join(words[:200]), "truth": " ".join(words[200:400])}

@@ -15,7 +15,7 @@ from common import make_parser, run_parts
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from evalray.metrics.ranking import Ranking
+from evalray.metrics.ranking import RankedScores
 from evalray.metrics.resampling import statistic_difference, statistic_estimate
 from evalray.metrics.statistics import holm, mean_estimate, paired_difference
 
@@ -138,13 +138,19 @@ def means(options: argparse.Namespace, _: Path) -> None:
     print(f"\nFalse positives after correction, over all lines: {np.mean(corrected):.1%}")
 
 
-def two_scorers(random: np.random.Generator, count: int) -> tuple[Ranking, Ranking, Documents]:
+def two_scorers(
+    random: np.random.Generator, count: int
+) -> tuple[RankedScores, RankedScores, Documents]:
     """Equally good ones. A document's sentences share half the variance of labels and of noise."""
     documents = np.repeat(np.arange(count), SENTENCES)
     shared, own = random.normal(size=(3, count)), random.normal(size=(3, len(documents)))
     falsity, first, second = (shared[:, documents] + own) / math.sqrt(2)
     invented = falsity > 0
-    return Ranking(invented + first, invented), Ranking(invented + second, invented), documents
+    return (
+        RankedScores(invented + first, invented),
+        RankedScores(invented + second, invented),
+        documents,
+    )
 
 
 def ranking(options: argparse.Namespace, _: Path) -> None:

@@ -9,10 +9,10 @@ import time
 from common import SST2, make_parser
 
 from evalray.suites.robustness.dimensions import (
+    AuxiliaryModels,
     DimensionSettings,
-    Request,
     Setting,
-    Toolbox,
+    VariantRequest,
     find_dimension,
 )
 
@@ -35,14 +35,16 @@ def rates(name: str, setting: Setting, texts: list[str], attempts: int) -> tuple
     # As with contextual, a masked model's time would hide that of the edits.
     options = DimensionSettings(synonyms=("wordnet",), synonym_lm="none")
     dimension = find_dimension(name, setting, options)
-    dimension.load(Toolbox())
+    dimension.load(AuxiliaryModels())
     dimension.prepare(["The tables load at their first use."])
     start = time.process_time()
     examples = dimension.prepare(texts)
     seconds = []
     for degree in DEGREES:
         began = time.process_time()
-        dimension.perturb([Request(one, degree, attempts, at) for at, one in enumerate(examples)])
+        dimension.perturb(
+            [VariantRequest(one, degree, attempts, at) for at, one in enumerate(examples)]
+        )
         seconds.append(time.process_time() - began)
     each = len(texts) * attempts
     return each * len(DEGREES) / (time.process_time() - start), each / max(seconds)

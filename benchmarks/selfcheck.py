@@ -135,7 +135,7 @@ def local_copy(model):
 def memory(options):
     import psutil
 
-    from evalray.suites.selfcheck.scorers import Passage, Shelf, parse_scorer
+    from evalray.suites.selfcheck.scorers import ModelCache, Passage, parse_scorer
     from tests import tiny
 
     def invent(seed):
@@ -152,7 +152,7 @@ def memory(options):
             "prompt": f"prompt:model={tiny.make_model(Path(folder, 'judge'))},max_tokens=1",
         }
         for name in options.scorers:
-            shelf, most, sizes = Shelf("cpu", options.threads), options.passages or 3000, []
+            shelf, most, sizes = ModelCache("cpu", options.threads), options.passages or 3000, []
             score = parse_scorer(specs[name]).find().load(shelf)
             for done in range(10, most + 1, 10):
                 assert not any(
@@ -165,27 +165,27 @@ def memory(options):
 
 
 def wikibio(options):
-    from evalray.suites.selfcheck.scorers import Passage, Shelf, parse_scorer
+    from evalray.suites.selfcheck.scorers import ModelCache, Passage, parse_scorer
 
     rows = read_wikibio(options.data, options.passages, options.samples)
     passages = [
         Passage(row["gpt3_text"], row["gpt3_sentences"], row["gpt3_text_samples"]) for row in rows
     ]
     for spec in dict.fromkeys([options.spec, "ngram"]):
-        found = parse_scorer(spec).find().load(Shelf("cpu", options.threads))(passages)
+        found = parse_scorer(spec).find().load(ModelCache("cpu", options.threads))(passages)
         print(spec, figures(rows, [one.sentences for one in found], [one.passage for one in found]))
 
 
 def figures(rows, by_sentence, by_passage):
     """AUC-PR and correlations, times 100, with 95% intervals over passages."""
-    from evalray.metrics.ranking import Correlation, Ranking
+    from evalray.metrics.ranking import Correlation, RankedScores
 
     by_row = [[LABELS[label] for label in row["annotation"]] for row in rows]
     labels, scores = np.concatenate(by_row), np.concatenate(by_sentence)
     owner = np.repeat(range(len(rows)), list(map(len, by_row)))
     means = np.array(list(map(np.mean, by_row)))
-    related, hard = Correlation(by_passage, means), Ranking(scores, labels == 1)
-    wrong, right = Ranking(scores, labels > 0), Ranking(-scores, labels == 0)
+    related, hard = Correlation(by_passage, means), RankedScores(scores, labels == 1)
+    wrong, right = RankedScores(scores, labels > 0), RankedScores(-scores, labels == 0)
     measures = {
         "NonFact": lambda drawn: wrong.auc_pr(drawn[owner]),
         "NonFact*": lambda drawn: hard.auc_pr((drawn * (means < 0.99))[owner]),

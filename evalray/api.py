@@ -14,7 +14,7 @@ from evalray.execution.preview import Preview, count_tokens
 from evalray.execution.progress import ProgressBar
 from evalray.execution.session import RaySession
 from evalray.execution.shards import Shards, choose_shard_size
-from evalray.execution.spool import Spool
+from evalray.execution.spool import StagedInput
 from evalray.hashing import digest
 from evalray.provenance import Provenance, Stamp, tracing
 from evalray.report import Run
@@ -37,7 +37,7 @@ class StaleRunError(InputError):
 class _Prepared(NamedTuple):
     suite: Suite[Any]
     executor: Executor
-    spool: Spool
+    spool: StagedInput
     manifest: Manifest
     folder: RunFolder
     provenance: Provenance
@@ -184,7 +184,7 @@ def _prepare(
             suite = SUITES[name].suite(settings)
             executor = stack.enter_context(open_executor(settings, session))
             with _unchanged(_data_files(settings)):
-                spool = stack.enter_context(Spool(suite.rows(), suite.input_schema))
+                spool = stack.enter_context(StagedInput(suite.rows(), suite.input_schema))
                 manifest = _describe(name, suite, spool, executor.plan.accelerated)
         if notes := notices.notes():
             # A run that scores another's outputs has that one's already.
@@ -261,7 +261,7 @@ def _suite_name(settings: RunSettings) -> str:
     raise InputError(f"{type(settings).__name__} is not a suite's settings. Use TakedownSettings.")
 
 
-def _describe(name: str, suite: Suite[Any], spool: Spool, accelerated: bool) -> Manifest:
+def _describe(name: str, suite: Suite[Any], spool: StagedInput, accelerated: bool) -> Manifest:
     settings: RunSettings = suite.settings
     identity = {**settings.identity(), "data": spool.digest, **suite.prepare()}
     size = settings.shard_size or choose_shard_size(spool.rows, suite.rows_per_shard(accelerated))

@@ -20,7 +20,7 @@ _PRIVATE = 0o700
 
 
 @dataclass(frozen=True)
-class Carried:
+class WorkerFile:
     """In a `__reduce__`: an unchanging file, or these files of a folder, that a worker needs.
 
     It unpickles as a path. The Ray executor makes that a copy where the original is out of sight.
@@ -85,7 +85,7 @@ def cached_bytes(kind: str, name: str, make: Callable[[], bytes], afresh: bool =
             if checksum == _checksum(content):
                 return content
         content = make()
-        with replacing(path) as draft:
+        with atomic_write(path) as draft:
             draft.write_bytes(_checksum(content) + b"\n" + content)
         return content
 
@@ -95,7 +95,7 @@ def _checksum(content: bytes) -> bytes:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which takes the place of `path` once it is safely on disk."""
     # Parquet readers pass over names that start with a dot.
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")

@@ -25,7 +25,7 @@ def split_own(spec: str) -> tuple[str, str] | None:
     return (found[1], found[2] or "") if found else None
 
 
-def find_own(spec: str, flag: str) -> Any:
+def load_plugin(spec: str, flag: str) -> Any:
     """What `spec` names. It travels to workers with its code."""
     where, _, name = spec.strip().rpartition(":")
     advice = "Write module:name, or path/to/file.py:name."

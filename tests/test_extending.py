@@ -13,7 +13,7 @@ from evalray.cli import cli
 from evalray.cli.suites import suite_command
 from evalray.errors import InputError
 from evalray.suites import SUITES, installed_suites
-from evalray.suites.selfcheck.scorers import Passage, Shelf, kind_of, parse_scorer
+from evalray.suites.selfcheck.scorers import ModelCache, Passage, kind_of, parse_scorer
 from evalray.suites.selfcheck.verdicts import depends_on_samples
 from tests import manual, tiny
 from tests.commands import invoke, write_rows
@@ -77,7 +77,7 @@ def test_the_scorer():
 
 def test_a_scorer_has_its_settings_and_is_known_by_its_code():
     scorer = parse_scorer("unseen.py:Unseen:letters=5").find()
-    (scores,) = pickle.loads(pickle.dumps(scorer)).load(Shelf())([PASSAGE])
+    (scores,) = pickle.loads(pickle.dumps(scorer)).load(ModelCache())([PASSAGE])
     assert (scores.sentences, scores.passage) == ((0.25, 1.0), 0.625)
     assert not depends_on_samples(scorer.identity())
     assert parse_scorer("unseen.py:Unseen").identity() != scorer.identity()
@@ -103,7 +103,7 @@ def test_a_scorer_has_its_settings_and_is_known_by_its_code():
 def test_a_faulty_scorer_fails_the_answer(body, told):
     with Path("unseen.py").open("a") as file:
         file.write(f"\n    def score(self, passage):\n        return {body}\n")
-    (scores,) = parse_scorer("unseen.py:Unseen").find().load(Shelf())([PASSAGE])
+    (scores,) = parse_scorer("unseen.py:Unseen").find().load(ModelCache())([PASSAGE])
     assert told in scores.error
     assert not scores.sentences
 

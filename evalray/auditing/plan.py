@@ -27,7 +27,7 @@ _OF_THE_WHOLE = ("output", "address", "dry_run")
 
 
 @dataclass(frozen=True)
-class Part:
+class PlannedRun:
     """One run: a suite, under the name that the file gives it, on one model."""
 
     name: str
@@ -43,8 +43,8 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Plan:
-    parts: Sequence[Part]
+class AuditPlan:
+    parts: Sequence[PlannedRun]
     # Each applies to the runs that have its metric.
     gates: Sequence[str]
     # Without one, each run goes to its default folder, and there is no common report.
@@ -53,7 +53,7 @@ class Plan:
     # Whether the user chose `output`.
     is_named: bool = True
 
-    def into(self, output: str) -> "Plan":
+    def into(self, output: str) -> "AuditPlan":
         parts = [
             replace(part, settings=part.settings.model_copy(update={"output": own}))
             for part in self.parts
@@ -62,7 +62,7 @@ class Plan:
         return replace(self, parts=parts, output=output)
 
 
-def read_plan(source: Source, flags: Mapping[str, Any]) -> Plan:
+def read_plan(source: Source, flags: Mapping[str, Any]) -> AuditPlan:
     """From the weakest: the file's top level, a model's settings, a suite's, and `flags`."""
     where, content = _read(source)
     top, flags = _set(flag_names(content, where)), dict(flags)
@@ -109,15 +109,15 @@ def read_plan(source: Source, flags: Mapping[str, Any]) -> Plan:
             try:
                 settings = SUITES[suite].settings.parse(_set(values))
                 parse_gates(settings.fail_if)
-                parts.append(Part(name, label, suite, settings))
+                parts.append(PlannedRun(name, label, suite, settings))
             except InputError as error:
                 problems.append(f"{where}, under {name}: {error}")
     if problems:
         raise InputError("\n".join(dict.fromkeys(problems)))
-    return Plan(parts, gates, output, address, is_named)
+    return AuditPlan(parts, gates, output, address, is_named)
 
 
-def plan_together(suites: Mapping[str, RunSettings]) -> Plan:
+def plan_together(suites: Mapping[str, RunSettings]) -> AuditPlan:
     """For one command that asks for several suites. All have its -o and its gates."""
     first = next(iter(suites.values()))
     parse_gates(first.fail_if)
@@ -125,8 +125,8 @@ def plan_together(suites: Mapping[str, RunSettings]) -> Plan:
     for name, settings in suites.items():
         output = first.output and f"{first.output.rstrip('/')}/{name}"
         own = settings.model_copy(update={"output": output, "fail_if": ()})
-        parts.append(Part(name, "", name, own))
-    return Plan(parts, first.fail_if, first.output, first.address)
+        parts.append(PlannedRun(name, "", name, own))
+    return AuditPlan(parts, first.fail_if, first.output, first.address)
 
 
 def _read(source: Source) -> tuple[str, Any]:

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from evalray import api
-from evalray.auditing.plan import Part, Plan, Source, read_plan
+from evalray.auditing.plan import AuditPlan, PlannedRun, Source, read_plan
 from evalray.errors import EvalrayError, InputError, describe, did_you_mean
 from evalray.execution.preview import Preview
 from evalray.execution.session import RaySession
@@ -22,7 +22,7 @@ from evalray.report.html import is_report, write_report
 from evalray.runs import RunFolder
 from evalray.runs.location import check_writable, numbered_outputs, resolve_output
 from evalray.runs.locks import lock_for
-from evalray.runs.places import Place
+from evalray.runs.places import AnyPath
 from evalray.runs.writer import discard, unwritable
 from evalray.suites import SUITES
 
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 class _Checked(NamedTuple):
-    plan: Plan
+    plan: AuditPlan
     # The folders of the runs that an unfinished audit goes on with.
     kept: Sequence[str]
     previews: list[Preview]
@@ -47,14 +47,14 @@ def audit(source: Source, *, progress: bool = True, **settings: Any) -> Audit:
     return done
 
 
-def preview(plan: Plan) -> list[Preview]:
+def preview(plan: AuditPlan) -> list[Preview]:
     """--dry-run."""
     with _open_session(plan) as session:
         return _settle(plan, session).previews
 
 
 def conduct(
-    plan: Plan, *, progress: bool = True, on_run: Callable[[Run], None] | None = None
+    plan: AuditPlan, *, progress: bool = True, on_run: Callable[[Run], None] | None = None
 ) -> Audit:
     """`audit` without the verdict."""
     with _open_session(plan) as session, _saying_things_once(), ExitStack() as stack:
@@ -84,11 +84,11 @@ def conduct(
         return done
 
 
-def _pending(part: Part) -> Outcome:
+def _pending(part: PlannedRun) -> Outcome:
     return Outcome(part.name, part.model, part.suite, part.folder, part.settings.fail_if)
 
 
-def _attempt(part: Part, session: RaySession | None, progress: bool, keep: bool) -> Outcome:
+def _attempt(part: PlannedRun, session: RaySession | None, progress: bool, keep: bool) -> Outcome:
     outcome = _pending(part)
     try:
         run = api.compute(part.settings, progress=progress, session=session, keep_finished=keep)
@@ -105,7 +105,7 @@ def _attempt(part: Part, session: RaySession | None, progress: bool, keep: bool)
     return outcome
 
 
-def _settle(plan: Plan, session: RaySession | None) -> _Checked:
+def _settle(plan: AuditPlan, session: RaySession | None) -> _Checked:
     """Without -o, a finished audit that cannot be reused leaves its folder to a new one."""
     if plan.is_named or not plan.output:
         return _check(plan, session)
@@ -116,7 +116,7 @@ def _settle(plan: Plan, session: RaySession | None) -> _Checked:
         return _check(plan.into(following), session)
 
 
-def _check(plan: Plan, session: RaySession | None) -> _Checked:
+def _check(plan: AuditPlan, session: RaySession | None) -> _Checked:
     """A mistake in the last suite's input must not wait for the first suite's hours."""
     kept: Sequence[str] = ()
     if folder := _folder_of(plan):
@@ -136,7 +136,7 @@ def _check(plan: Plan, session: RaySession | None) -> _Checked:
     return _Checked(plan, kept, previews)
 
 
-def _warn_of_unknown(plan: Plan, previews: Sequence[Preview]) -> None:
+def _warn_of_unknown(plan: AuditPlan, previews: Sequence[Preview]) -> None:
     groups = [
         group for one in previews for group in SUITES[one.suite].analysis.summary_groups(one.groups)
     ]
@@ -153,11 +153,11 @@ def _warn_of_unknown(plan: Plan, previews: Sequence[Preview]) -> None:
             logger.warning("No run has the group of the gate '%s'.%s", gate.text, hint)
 
 
-def _folder_of(plan: Plan) -> Place | None:
+def _folder_of(plan: AuditPlan) -> AnyPath | None:
     return resolve_output(plan.output) if plan.output else None
 
 
-def _check_folder(folder: Place) -> None:
+def _check_folder(folder: AnyPath) -> None:
     check_writable(folder)
     as_run = RunFolder(folder)
     page = as_run.report_path
@@ -168,7 +168,7 @@ def _check_folder(folder: Place) -> None:
 
 
 @contextmanager
-def _holding(folder: Place) -> Iterator[None]:
+def _holding(folder: AnyPath) -> Iterator[None]:
     lock = lock_for(folder)
     try:
         lock.acquire()
@@ -181,7 +181,7 @@ def _holding(folder: Place) -> Iterator[None]:
 
 
 @contextmanager
-def _open_session(plan: Plan) -> Iterator[RaySession | None]:
+def _open_session(plan: AuditPlan) -> Iterator[RaySession | None]:
     if not find_spec("ray") or all(part.settings.executor == "inline" for part in plan.parts):
         yield None
         return

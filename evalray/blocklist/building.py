@@ -12,10 +12,10 @@ from pathlib import Path
 from evalray.blocklist import changes
 from evalray.blocklist.filter import NgramFilter, Tokenizing
 from evalray.blocklist.index import QuoteIndex
-from evalray.blocklist.intake import Intake, NewDocuments
-from evalray.blocklist.manifest import Manifest
+from evalray.blocklist.intake import Ingestion, NewDocuments
+from evalray.blocklist.manifest import BlocklistManifest
 from evalray.blocklist.migration import MigratingStore
-from evalray.blocklist.mirror import Mirror, open_store, open_version
+from evalray.blocklist.mirror import BlocklistCache, open_store, open_version
 from evalray.blocklist.parts import Compiler, compile_parts
 from evalray.blocklist.saved_tokenizer import save_tokenizer
 from evalray.blocklist.stores import Store
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 class Blocklist:
     filter: NgramFilter
     index: QuoteIndex
-    intake: Intake | None = None  # Set by the build or add that returned this blocklist.
+    intake: Ingestion | None = None  # Set by the build or add that returned this blocklist.
 
     @classmethod
     def open(cls, path: str | Path) -> "Blocklist":
@@ -53,7 +53,7 @@ def build_blocklist(
     A build that was stopped keeps its finished segments for the next one of the same documents.
     """
     check_build(path, n, error_rate, overwrite)
-    store, manifest = open_store(path), Manifest(n=n, error_rate=error_rate)
+    store, manifest = open_store(path), BlocklistManifest(n=n, error_rate=error_rate)
     with store.draft(resumable=True) as folder:
         # Another build may have had the folder first.
         store.require_free(overwrite)
@@ -93,11 +93,11 @@ def copy_blocklist(source: str | Path, target: str | Path, overwrite: bool = Fal
     """Copy the newest version between files and Redis. The copy has the same digest."""
     store = open_store(target)
     store.require_free(overwrite)
-    version = Mirror(open_store(source)).open()
+    version = BlocklistCache(open_store(source)).open()
     if version.loss:
         # The target may be the only backup that still has them.
         raise InputError(f"{version.loss} Nothing was copied.")
-    manifest = Manifest(**version.manifest.model_dump(exclude={"lineage", "replaces"}))
+    manifest = BlocklistManifest(**version.manifest.model_dump(exclude={"lineage", "replaces"}))
     with store.draft():
         _replace(store, manifest, {n: version.folder / n for n in manifest.files}, overwrite)
     return _after_change(store)
@@ -112,7 +112,7 @@ def check_build(path: str | Path, n: int, error_rate: float, overwrite: bool) ->
     open_store(path).require_free(overwrite)
 
 
-def tidy(store: Store, intake: Intake) -> None:
+def tidy(store: Store, intake: Ingestion) -> None:
     """Merge after an add. The add stands, whatever becomes of this."""
     try:
         changes.merge(store, intake.size)
@@ -121,7 +121,7 @@ def tidy(store: Store, intake: Intake) -> None:
 
 
 def _replace(
-    store: MigratingStore, manifest: Manifest, files: dict[str, Path], overwrite: bool
+    store: MigratingStore, manifest: BlocklistManifest, files: dict[str, Path], overwrite: bool
 ) -> None:
     while True:
         stamp = store.stamp()
@@ -131,9 +131,9 @@ def _replace(
             return
 
 
-def _after_change(store: Store, intake: Intake | None = None) -> Blocklist:
+def _after_change(store: Store, intake: Ingestion | None = None) -> Blocklist:
     version = open_version(store, verify=False)
-    mirror = Mirror(store, verify=False)
+    mirror = BlocklistCache(store, verify=False)
     # What has left a file should leave this machine's copy of it too.
     if mirror.folder != version.folder and mirror.folder.exists():
         with suppress(InputError):

@@ -40,7 +40,7 @@ class _Lookup:
         return list(zip(segments.tolist(), (found - self._starts[segments]).tolist(), strict=True))
 
 
-class Catalogue:
+class DocumentRegistry:
     def __init__(self, segments: Sequence[Segment]) -> None:
         self._segments = segments
         self._texts = _Lookup([segment.keys for segment in segments])
@@ -64,7 +64,7 @@ class Admissions:
     """Lets each text in once, under a name that no other document has."""
 
     def __init__(self, segments: Sequence[Segment], removed: int) -> None:
-        self._stored = Catalogue(segments) if segments else None
+        self._stored = DocumentRegistry(segments) if segments else None
         self._number = removed + sum(segment.documents for segment in segments)
         # A nameless database spills to disk, so memory does not grow with the number of documents.
         self._new = sqlite3.connect("")

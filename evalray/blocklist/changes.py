@@ -10,10 +10,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from evalray.blocklist.catalogue import Catalogue
+from evalray.blocklist.catalogue import DocumentRegistry
 from evalray.blocklist.filter import Tokenizing
-from evalray.blocklist.intake import Intake, NewDocuments
-from evalray.blocklist.manifest import Manifest, Part
+from evalray.blocklist.intake import Ingestion, NewDocuments
+from evalray.blocklist.manifest import BlocklistManifest, SegmentInfo
 from evalray.blocklist.mirror import open_version
 from evalray.blocklist.parts import (
     Record,
@@ -24,7 +24,7 @@ from evalray.blocklist.saved_tokenizer import SavedTokenizer, save_tokenizer
 from evalray.blocklist.segment import SEGMENT_BYTES, Segment, hash_text
 from evalray.blocklist.storage import unpack
 from evalray.blocklist.stores import Store, UnknownDocument
-from evalray.blocklist.version import Version
+from evalray.blocklist.version import CachedVersion
 from evalray.data import Document
 from evalray.errors import InputError
 from evalray.redis_urls import shown
@@ -36,7 +36,7 @@ _MERGED_PER_ADDED = 64
 _FEWEST_MERGED = 4
 
 
-def add(store: Store, documents: Iterable[Document], tokenizer: Tokenizing | None) -> Intake:
+def add(store: Store, documents: Iterable[Document], tokenizer: Tokenizing | None) -> Ingestion:
     """Without a tokenizer, the one that the blocklist carries is used."""
     # A wrong path is refused before a lock file is left beside it.
     first = open_version(store, verify=False)
@@ -44,7 +44,7 @@ def add(store: Store, documents: Iterable[Document], tokenizer: Tokenizing | Non
     with store.draft() as folder:
         new = NewDocuments(folder, first.manifest, first.index.segments, documents, own)
 
-        def change(version: Version) -> Manifest | None:
+        def change(version: CachedVersion) -> BlocklistManifest | None:
             nonlocal new
             manifest = version.manifest
             if new.parts and manifest != new.base and not new.fit(version):
@@ -64,9 +64,9 @@ def remove(store: Store, names: Sequence[str], texts: Sequence[str]) -> list[str
     open_version(store, verify=False)
     removed: list[str] = []
     # A large segment takes long, so it is not rebuilt again because an add came in between.
-    rebuilt: dict[tuple[Part, frozenset[int]], Part] = {}
+    rebuilt: dict[tuple[SegmentInfo, frozenset[int]], SegmentInfo] = {}
 
-    def change(version: Version) -> Manifest | None:
+    def change(version: CachedVersion) -> BlocklistManifest | None:
         manifest, doomed = version.manifest, _find(version, names, texts)
         withdrawn, parts = dict(manifest.withdrawn), []
         removed.clear()
@@ -99,9 +99,9 @@ def merge(store: Store, added: int) -> None:
     limit = min(max(MERGED_BYTES, _MERGED_PER_ADDED * added), SEGMENT_BYTES)
     if not (run := _mergeable(store.read().parts, limit)):
         return
-    merged: list[Part] = []
+    merged: list[SegmentInfo] = []
 
-    def change(version: Version) -> Manifest | None:
+    def change(version: CachedVersion) -> BlocklistManifest | None:
         parts = version.manifest.parts
         at = parts.index(run[0]) if run[0] in parts else 0
         # Whoever has changed them meanwhile will merge in turn.
@@ -116,13 +116,17 @@ def merge(store: Store, added: int) -> None:
         commit(store, folder, change)
 
 
-def rebuild(folder: Path, version: Version, records: Iterable[Record], rate: float) -> Part:
+def rebuild(
+    folder: Path, version: CachedVersion, records: Iterable[Record], rate: float
+) -> SegmentInfo:
     part = write_text(folder, version.manifest, records, rate)
     compile_parts(folder, version.manifest, [part], version.tokenizer)
     return part
 
 
-def commit(store: Store, folder: Path, change: Callable[[Version], Manifest | None]) -> None:
+def commit(
+    store: Store, folder: Path, change: Callable[[CachedVersion], BlocklistManifest | None]
+) -> None:
     """Apply `change`, which puts its new files in `folder`, to whatever version is the newest."""
     for attempt in count():
         version = open_version(store, verify=False)
@@ -147,23 +151,25 @@ def commit(store: Store, folder: Path, change: Callable[[Version], Manifest | No
 @cache
 def warm_up() -> None:
     """Compile the kernels that an add uses, which can take many times as long as the add."""
-    manifest = Manifest(n=1, error_rate=0.1, tokenizer_fingerprint="any")
+    manifest = BlocklistManifest(n=1, error_rate=0.1, tokenizer_fingerprint="any")
     with TemporaryDirectory() as name:
         folder = Path(name)
         part = write_text(folder, manifest, [Record("a", "a", np.zeros(1, np.int32))], 0.1)
         compile_parts(folder, manifest, [part], SavedTokenizer("", "", None))
-        Catalogue([Segment(folder / part.index_file, verify=False)]).find_name("a")
+        DocumentRegistry([Segment(folder / part.index_file, verify=False)]).find_name("a")
 
 
-def _checked(version: Version, tokenizer: Tokenizing | None) -> Tokenizing:
+def _checked(version: CachedVersion, tokenizer: Tokenizing | None) -> Tokenizing:
     if tokenizer is None or not version.manifest.tokenizer_fingerprint:
         return version.tokenizer
     version.filter.require(tokenizer, version.manifest.n)
     return tokenizer
 
 
-def _find(version: Version, names: Sequence[str], texts: Sequence[str]) -> dict[int, set[int]]:
-    catalogue = Catalogue(version.index.segments)
+def _find(
+    version: CachedVersion, names: Sequence[str], texts: Sequence[str]
+) -> dict[int, set[int]]:
+    catalogue = DocumentRegistry(version.index.segments)
     wanted = [(f"named {shown(name)[:80]!r}", catalogue.find_name(name)) for name in names]
     for text in texts:
         wanted.append(
@@ -180,7 +186,7 @@ def _find(version: Version, names: Sequence[str], texts: Sequence[str]) -> dict[
     return found
 
 
-def _mergeable(parts: tuple[Part, ...], limit: int) -> tuple[Part, ...]:
+def _mergeable(parts: tuple[SegmentInfo, ...], limit: int) -> tuple[SegmentInfo, ...]:
     size = taken = 0
     for part in reversed(parts):
         is_larger = taken and part.size > 2 * size

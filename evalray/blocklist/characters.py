@@ -8,8 +8,8 @@ import numpy as np
 from evalray.blocklist import bloom
 from evalray.blocklist.filter import FILTER_FILE, write_filter
 from evalray.blocklist.segment import Segment
-from evalray.blocklist.tables import Tables
-from evalray.files import Carried, cached
+from evalray.blocklist.tables import BloomTables
+from evalray.files import WorkerFile, cached
 
 _ERROR_RATE = 1e-6
 
@@ -19,14 +19,14 @@ class CharacterFilter:
 
     def __init__(self, paths: Sequence[Path], n: int) -> None:
         self._paths, self._n = paths, n
-        self._tables = Tables([FILTER_FILE.read(path, verify=False) for path in paths])
+        self._tables = BloomTables([FILTER_FILE.read(path, verify=False) for path in paths])
 
     @classmethod
     def of(cls, segments: Sequence[Segment], n: int) -> "CharacterFilter":
         return cls([_derived(segment, n) for segment in segments], n)
 
-    def __reduce__(self) -> tuple[Callable[..., "CharacterFilter"], tuple[list[Carried], int]]:
-        return CharacterFilter, ([*map(Carried, self._paths)], self._n)
+    def __reduce__(self) -> tuple[Callable[..., "CharacterFilter"], tuple[list[WorkerFile], int]]:
+        return CharacterFilter, ([*map(WorkerFile, self._paths)], self._n)
 
     def holds_any(self, letters: str) -> bool:
         """Whether some n letters in a row are protected."""

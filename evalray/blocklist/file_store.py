@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from evalray.blocklist import index_folder
-from evalray.blocklist.manifest import LIST_FILE, Manifest
+from evalray.blocklist.manifest import LIST_FILE, BlocklistManifest
 from evalray.blocklist.storage import MISSHAPEN, REBUILD, place
 from evalray.blocklist.stores import Lost, already_exists, draft_in, resumable_draft
 from evalray.errors import InputError
@@ -31,9 +31,9 @@ class FileStore:
     def header(self) -> dict[str, Any]:
         return LIST_FILE.read(self.path, verify=False)[0]
 
-    def read(self) -> Manifest:
+    def read(self) -> BlocklistManifest:
         try:
-            return Manifest.stored(self.header())
+            return BlocklistManifest.stored(self.header())
         except MISSHAPEN:
             raise InputError(f"The blocklist {self.path} is damaged. {REBUILD}") from None
 
@@ -44,7 +44,7 @@ class FileStore:
         require(self.folder, name)
         place(self.folder / name, target)
 
-    def missing(self, manifest: Manifest) -> list[str]:
+    def missing(self, manifest: BlocklistManifest) -> list[str]:
         return [name for name in manifest.files if not (self.folder / name).is_file()]
 
     def require_free(self, overwrite: bool) -> None:
@@ -69,7 +69,9 @@ class FileStore:
             return resumable_draft(self.path.with_name(f".{self.path.name}.build"))
         return draft_in(self.path.parent, f".{self.path.name}.draft")
 
-    def commit(self, stamp: str | None, manifest: Manifest, files: Mapping[str, Path]) -> bool:
+    def commit(
+        self, stamp: str | None, manifest: BlocklistManifest, files: Mapping[str, Path]
+    ) -> bool:
         with index_folder.locked(self.folder):
             if self.stamp() != stamp:
                 return False

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evalray.blocklist import bloom
-from evalray.blocklist.manifest import LIST_FILE, Manifest
+from evalray.blocklist.manifest import LIST_FILE, BlocklistManifest
 from evalray.blocklist.storage import Arrays, FileKind
-from evalray.blocklist.tables import Tables
+from evalray.blocklist.tables import BloomTables
 from evalray.errors import InputError
-from evalray.files import Carried
+from evalray.files import WorkerFile
 
 _SUMMED = ("count", "capacity", "current_error_rate")
 _PROBES = ("probes", "prefix_probes")
@@ -66,7 +66,7 @@ class NgramFilter:
     def __init__(self, path: Path | str, header: FilterHeader, files: Sequence[Path]) -> None:
         read = [FILTER_FILE.read(file, verify=False) for file in files]
         self._files, self._headers = files, [stored for stored, _ in read]
-        self._segments = Tables(read)
+        self._segments = BloomTables(read)
         totals: dict[str, Any] = {key: sum(own[key] for own in self._headers) for key in _SUMMED}
         self.path = path
         self.header = replace(header, **totals)
@@ -74,7 +74,7 @@ class NgramFilter:
         self.digest = header.digest
 
     def __reduce__(self) -> tuple[Callable[..., "NgramFilter"], tuple[Any, ...]]:
-        files = [Carried(file) for file in self._files]
+        files = [WorkerFile(file) for file in self._files]
         return _reopen, (self.path, self.header, files, self.digests)
 
     @property
@@ -138,7 +138,7 @@ class NgramFilter:
         return self._tables.count_windows(np.array(ids, np.int64), self.n)
 
     @cached_property
-    def _tables(self) -> Tables:
+    def _tables(self) -> BloomTables:
         if not self.header.tokenizer_fingerprint:
             raise InputError(
                 f"The blocklist {self.path} was built without a tokenizer, so it holds no token "
@@ -147,7 +147,7 @@ class NgramFilter:
         return self._segments
 
 
-def header_of(manifest: Manifest) -> FilterHeader:
+def header_of(manifest: BlocklistManifest) -> FilterHeader:
     """All but the numbers that the segments' own filters supply."""
     return FilterHeader(
         n=manifest.n,

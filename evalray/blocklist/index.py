@@ -14,12 +14,12 @@ from evalray.blocklist import index_folder
 from evalray.blocklist.catalogue import NO_TEXT, Admissions
 from evalray.blocklist.index_folder import MANIFEST, MANIFEST_FILE
 from evalray.blocklist.manifest import index_of
-from evalray.blocklist.segment import Entry, Segment, batches
+from evalray.blocklist.segment import IndexedDocument, Segment, batches
 from evalray.blocklist.storage import REBUILD, place, resolve
 from evalray.blocklist.stores import draft_in
 from evalray.data import Document
 from evalray.errors import InputError
-from evalray.files import Carried
+from evalray.files import WorkerFile
 from evalray.hashing import digest
 from evalray.text.chains import longest_chain
 from evalray.text.letters import Folded
@@ -93,7 +93,9 @@ class QuoteIndex:
         path = resolve(path)
         with index_folder.locked(path), closing(Admissions((), 0)) as admissions:
             index_folder.require_free(path, overwrite)
-            entries = (Entry.of(one.id, one.text) for one in admissions.new_ones(documents))
+            entries = (
+                IndexedDocument.of(one.id, one.text) for one in admissions.new_ones(documents)
+            )
             with draft_in(path.parent, f".{path.name}.draft") as draft:
                 files = [Segment.write(draft, batch).path for batch in batches(entries)]
                 if not files:
@@ -108,7 +110,7 @@ class QuoteIndex:
     def __reduce__(self) -> tuple[Callable[..., "QuoteIndex"], tuple[Any, ...]]:
         names = tuple(self._manifest["segments"])
         # Without names, the whole folder would be meant.
-        return _reopen, (Carried(self.path, names) if names else self.path, self._manifest)
+        return _reopen, (WorkerFile(self.path, names) if names else self.path, self._manifest)
 
     @property
     def warning(self) -> str | None:

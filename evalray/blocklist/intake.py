@@ -6,9 +6,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from evalray.blocklist.catalogue import NO_TEXT, Admissions, Catalogue
+from evalray.blocklist.catalogue import NO_TEXT, Admissions, DocumentRegistry
 from evalray.blocklist.filter import Tokenizing
-from evalray.blocklist.manifest import Manifest
+from evalray.blocklist.manifest import BlocklistManifest
 from evalray.blocklist.parts import (
     Compiler,
     Record,
@@ -20,7 +20,7 @@ from evalray.blocklist.parts import (
 )
 from evalray.blocklist.saved_tokenizer import SavedTokenizer
 from evalray.blocklist.segment import Segment, batches
-from evalray.blocklist.version import Version
+from evalray.blocklist.version import CachedVersion
 from evalray.data import Document
 from evalray.data.notices import warn
 from evalray.errors import InputError
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Intake:
+class Ingestion:
     """What became of the documents of one build or add."""
 
     added: int
@@ -52,7 +52,7 @@ class NewDocuments:
     def __init__(
         self,
         folder: Path,
-        base: Manifest,
+        base: BlocklistManifest,
         segments: Sequence[Segment],
         documents: Iterable[Document],
         tokenizer: Tokenizing | None,
@@ -79,26 +79,26 @@ class NewDocuments:
             compiler(folder, base, left, tokenizer or SavedTokenizer("", "", None))
 
     @property
-    def intake(self) -> Intake:
+    def intake(self) -> Ingestion:
         added = sum(part.documents for part in self.parts)
         size = sum(part.size for part in self.parts)
-        return Intake(added, self._repeated, self._too_short(), tuple(self._names), size)
+        return Ingestion(added, self._repeated, self._too_short(), tuple(self._names), size)
 
-    def fit(self, version: Version) -> bool:
+    def fit(self, version: CachedVersion) -> bool:
         """Whether the segments can follow a version that another writer has made meanwhile."""
         manifest = version.manifest
         if manifest.cut != self.base.cut:
             return False
         if sum(part.rate for part in self.parts) > 0.9 * manifest.spare_rate:
             return False
-        catalogue = Catalogue(version.index.segments)
+        catalogue = DocumentRegistry(version.index.segments)
         return not any(
             catalogue.find_text(text_hash) or catalogue.find_name(name)
             for part in self.parts
             for name, text_hash in Segment(self._folder / part.index_file, False).names_and_hashes()
         )
 
-    def redone(self, version: Version, tokenizer: Tokenizing) -> "NewDocuments":
+    def redone(self, version: CachedVersion, tokenizer: Tokenizing) -> "NewDocuments":
         documents = (
             Document(self._given.get(document.id, document.id), document.text)
             for part in self.parts

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING
 
 from evalray.blocklist import changes
 from evalray.blocklist.building import build_blocklist, tidy
-from evalray.blocklist.catalogue import Catalogue, key_of
+from evalray.blocklist.catalogue import DocumentRegistry, key_of
 from evalray.blocklist.filter import Tokenizing
-from evalray.blocklist.intake import Intake
-from evalray.blocklist.manifest import Manifest
-from evalray.blocklist.mirror import Mirror, open_store, open_version
+from evalray.blocklist.intake import Ingestion
+from evalray.blocklist.manifest import BlocklistManifest
+from evalray.blocklist.mirror import BlocklistCache, open_store, open_version
 from evalray.blocklist.protected import ProtectedText
 from evalray.blocklist.recovery import restore
 from evalray.blocklist.segment import hash_text
 from evalray.blocklist.stores import RESTORE, Lost, Store, Unavailable, Unreachable, lost_file
-from evalray.blocklist.version import Version
+from evalray.blocklist.version import CachedVersion
 from evalray.data import Document
 from evalray.errors import InputError, describe
 from evalray.redis_urls import is_url
@@ -54,7 +54,7 @@ class LiveBlocklist:
     def __init__(self, location: str | Path, tokenizer: "Tokenizer | None" = None) -> None:
         self._location, self._tokenizer = location, tokenizer
         self._store = open_store(location)
-        self._mirror = Mirror(self._store)
+        self._mirror = BlocklistCache(self._store)
         self._keeps = is_url(location)
         self._on_change: Callable[[ProtectedText], None] = lambda protected: None
         self._updating, self._closed = threading.Lock(), threading.Event()
@@ -97,7 +97,7 @@ class LiveBlocklist:
         self._thread = threading.Thread(target=self._poll, name="blocklist", daemon=True)
         self._thread.start()
 
-    def add(self, documents: Iterable[Document]) -> Intake:
+    def add(self, documents: Iterable[Document]) -> Ingestion:
         """Returns once the documents are stored, and protected in this process."""
         store = self._mended_store()
         intake = changes.add(store, documents, _suited(store.read(), self._tokenizer))
@@ -168,7 +168,7 @@ class LiveBlocklist:
             if missing and self._store.stamp() == self._stamp:
                 raise lost_file(self._store.label, missing[0])
 
-    def _covering(self, old: Version, newest: Version) -> Version:
+    def _covering(self, old: CachedVersion, newest: CachedVersion) -> CachedVersion:
         manifest, lost = old.covering(newest)
         way_out = RESTORE if self._keeps else "Add them again."
         loss = (
@@ -179,7 +179,7 @@ class LiveBlocklist:
         if lost and loss != self._loss:
             logger.warning("%s", loss)
         self._loss = loss if lost else None
-        return Version(newest.label, manifest, newest.folder) if lost else newest
+        return CachedVersion(newest.label, manifest, newest.folder) if lost else newest
 
     def _fail(self, error: Exception) -> None:
         failure = describe(error)
@@ -198,7 +198,7 @@ def protect(
         is_absent = store.stamp() is None
     except Unreachable as error:
         return _require_in_copy(store, documents, error)
-    if is_absent and (kept := Mirror(store).kept()):
+    if is_absent and (kept := BlocklistCache(store).kept()):
         logger.warning("Mended %s. Documents put back: %d.", store.label, restore(store, kept))
     elif is_absent:
         # Another process may be doing the same, and then these are needed a second time.
@@ -216,8 +216,8 @@ def protect(
     return None
 
 
-def _missing_from(version: Version, documents: Iterable[Document]) -> Iterator[Document]:
-    catalogue, removed = Catalogue(version.index.segments), 0
+def _missing_from(version: CachedVersion, documents: Iterable[Document]) -> Iterator[Document]:
+    catalogue, removed = DocumentRegistry(version.index.segments), 0
     for document in documents:
         if not document.text.strip() or catalogue.find_text(hash_text(document.text)):
             continue
@@ -236,7 +236,7 @@ def _missing_from(version: Version, documents: Iterable[Document]) -> Iterator[D
 
 def _require_in_copy(store: Store, documents: Iterable[Document], cause: Unreachable) -> None:
     """Nothing would add them once the store is back."""
-    if (kept := Mirror(store).kept()) is None:
+    if (kept := BlocklistCache(store).kept()) is None:
         raise Unreachable(f"{cause} {_NO_COPY}") from None
     if absent := sum(1 for _ in _missing_from(kept, documents)):
         raise Unreachable(
@@ -244,7 +244,7 @@ def _require_in_copy(store: Store, documents: Iterable[Document], cause: Unreach
         ) from None
 
 
-def _suited(manifest: Manifest, tokenizer: Tokenizing | None) -> Tokenizing | None:
+def _suited(manifest: BlocklistManifest, tokenizer: Tokenizing | None) -> Tokenizing | None:
     """A server's tokenizer, if it is the blocklist's. Otherwise the one that it carries serves."""
     is_same = tokenizer and tokenizer.fingerprint == manifest.tokenizer_fingerprint
     return tokenizer if is_same else None

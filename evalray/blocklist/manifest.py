@@ -19,7 +19,7 @@ FileName = Annotated[str, StringConstraints(pattern=f"^{FILE_NAME}$")]
 Name = Annotated[str, StringConstraints(pattern="^[0-9a-f]{32}$")]
 
 
-class Part(BaseModel):
+class SegmentInfo(BaseModel):
     """A segment. The names of all its files start with its own."""
 
     model_config = ConfigDict(frozen=True)
@@ -46,7 +46,7 @@ class Part(BaseModel):
         return f"{self.name}.text"
 
 
-class Manifest(BaseModel):
+class BlocklistManifest(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     format: Literal[3] = FORMAT
@@ -56,7 +56,7 @@ class Manifest(BaseModel):
     tokenizer: str = ""
     tokenizer_fingerprint: str = ""
     tokenizer_file: FileName | None = None
-    parts: tuple[Part, ...] = ()
+    parts: tuple[SegmentInfo, ...] = ()
 
     # The rest lets a follower tell what was dropped on purpose from what the store has lost.
     lineage: str = Field(default_factory=lambda: secrets.token_hex(8))
@@ -66,17 +66,17 @@ class Manifest(BaseModel):
     withdrawn: dict[Annotated[int, Field(ge=0, lt=1 << 64)], int] = {}
 
     @classmethod
-    def stored(cls, header: Mapping[str, Any]) -> "Manifest":
+    def stored(cls, header: Mapping[str, Any]) -> "BlocklistManifest":
         """A stored one must say which format it has."""
         return cls.model_validate({"format": None, **header})
 
-    def but(self, **changes: Any) -> "Manifest":
+    def but(self, **changes: Any) -> "BlocklistManifest":
         return self.model_copy(update=changes)
 
-    def with_parts(self, parts: Sequence[Part]) -> "Manifest":
+    def with_parts(self, parts: Sequence[SegmentInfo]) -> "BlocklistManifest":
         return self.but(parts=tuple(parts))
 
-    def recut(self, n: int, tokenizer: str, fingerprint: str) -> "Manifest":
+    def recut(self, n: int, tokenizer: str, fingerprint: str) -> "BlocklistManifest":
         """The same documents, with the filters of another n or tokenizer."""
         parts = [part.model_copy(update={"shared_filter": None}) for part in self.parts]
         return self.with_parts(parts).but(
@@ -112,13 +112,13 @@ class Manifest(BaseModel):
         """
         return self.spare_rate / (4 * (len(self.parts) + 2))
 
-    def filter_file(self, part: Part) -> str:
+    def filter_file(self, part: SegmentInfo) -> str:
         return part.shared_filter or f"{part.name}-{digest(self.cut, part.rate)}.filter"
 
-    def ids_file(self, part: Part) -> str:
+    def ids_file(self, part: SegmentInfo) -> str:
         return f"{part.name}-{digest(self.tokenizer_fingerprint)}.ids"
 
-    def files_of(self, part: Part) -> list[str]:
+    def files_of(self, part: SegmentInfo) -> list[str]:
         names = [part.index_file, *[part.text_file] * part.has_text]
         if self.tokenizer_fingerprint:
             names += [self.filter_file(part), *[self.ids_file(part)] * part.has_text]

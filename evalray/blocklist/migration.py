@@ -18,10 +18,16 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from evalray.blocklist.filter import FILTER_FILE
-from evalray.blocklist.manifest import FileName, Manifest, Name, Part, index_of
+from evalray.blocklist.manifest import BlocklistManifest, FileName, Name, SegmentInfo, index_of
 from evalray.blocklist.parts import KINDS, Record, compile_parts, write_text
 from evalray.blocklist.saved_tokenizer import SavedTokenizer
-from evalray.blocklist.segment import SEGMENT_FILE, TEXT_HASH_BYTES, Entry, Segment, batches
+from evalray.blocklist.segment import (
+    SEGMENT_FILE,
+    TEXT_HASH_BYTES,
+    IndexedDocument,
+    Segment,
+    batches,
+)
 from evalray.blocklist.storage import MISSHAPEN, REBUILD, FileKind, place, unpack
 from evalray.blocklist.stores import Store
 from evalray.errors import InputError
@@ -61,7 +67,7 @@ class MigratingStore:
     def header(self) -> dict[str, Any]:
         return self._store.header()
 
-    def read(self) -> Manifest:
+    def read(self) -> BlocklistManifest:
         stamp, header = self.stamp(), self.header()
         if not is_old(header):
             shutil.rmtree(self._files, ignore_errors=True)
@@ -77,10 +83,10 @@ class MigratingStore:
 
             record = partial(cached_bytes, self._migrated, f"{digest(header)}.json", make)
             try:
-                manifest = Manifest.model_validate_json(record())
+                manifest = BlocklistManifest.model_validate_json(record())
                 if all((folder / name).exists() for name in manifest.files):
                     return manifest
-                return Manifest.model_validate_json(record(afresh=True))
+                return BlocklistManifest.model_validate_json(record(afresh=True))
             except InputError:
                 if self.stamp() == stamp:
                     raise
@@ -98,7 +104,7 @@ class MigratingStore:
             return place(migrated, target)
         return self._store.fetch(name, target)
 
-    def missing(self, manifest: Manifest) -> list[str]:
+    def missing(self, manifest: BlocklistManifest) -> list[str]:
         return [name for name in self._store.missing(manifest) if not (self._files / name).exists()]
 
     def require_free(self, overwrite: bool) -> None:
@@ -114,7 +120,9 @@ class MigratingStore:
     def draft(self, resumable: bool = False) -> AbstractContextManager[Path]:
         return self._store.draft(resumable)
 
-    def commit(self, stamp: str | None, manifest: Manifest, files: Mapping[str, Path]) -> bool:
+    def commit(
+        self, stamp: str | None, manifest: BlocklistManifest, files: Mapping[str, Path]
+    ) -> bool:
         migrated = {n: self._files / n for n in manifest.files if (self._files / n).exists()}
         return self._store.commit(stamp, manifest, {**migrated, **files})
 
@@ -129,7 +137,9 @@ def is_old(header: Mapping[str, Any]) -> bool:
     return "format" not in header
 
 
-def migrate(header: Mapping[str, Any], fetch: Fetch, folder: Path, label: Path | str) -> Manifest:
+def migrate(
+    header: Mapping[str, Any], fetch: Fetch, folder: Path, label: Path | str
+) -> BlocklistManifest:
     """Write today's files for an old manifest into `folder`."""
     try:
         return _migrate(header if "parts" in header else _as_format_2(header), fetch, folder)
@@ -145,10 +155,10 @@ def current_index(path: Path, manifest: dict[str, Any]) -> tuple[Path, dict[str,
     def has_text(name: str) -> bool:
         return (path / name).with_suffix(".text").exists()
 
-    def entries(name: str) -> Iterator[Entry]:
+    def entries(name: str) -> Iterator[IndexedDocument]:
         if not has_text(name):
             return _words(path / name)
-        return (Entry.of(*pair) for pair in _texts((path / name).with_suffix(".text")))
+        return (IndexedDocument.of(*pair) for pair in _texts((path / name).with_suffix(".text")))
 
     def make() -> bytes:
         folder.mkdir(exist_ok=True)
@@ -186,8 +196,8 @@ def _as_format_2(header: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _migrate(header: Mapping[str, Any], fetch: Fetch, folder: Path) -> Manifest:
-    manifest = Manifest.model_validate({**header, "parts": ()})
+def _migrate(header: Mapping[str, Any], fetch: Fetch, folder: Path) -> BlocklistManifest:
+    manifest = BlocklistManifest.model_validate({**header, "parts": ()})
     if manifest.tokenizer_file:
         fetch(manifest.tokenizer_file, folder / manifest.tokenizer_file)
 
@@ -225,7 +235,9 @@ def _migrate(header: Mapping[str, Any], fetch: Fetch, folder: Path) -> Manifest:
         segments = [Segment.write(folder, batch, is_exact=False) for batch in batches(entries)]
         rate = sum(part.rate for part in old) / len(segments)
         parts = [
-            Part(name=one.path.stem, rate=rate, documents=one.documents, shared_filter=shared)
+            SegmentInfo(
+                name=one.path.stem, rate=rate, documents=one.documents, shared_filter=shared
+            )
             for one in segments
         ]
         manifest = manifest.with_parts([*manifest.parts, *parts])
@@ -244,7 +256,7 @@ def _ids(path: Path) -> list[Any]:
     return np.split(arrays["ids"].copy(), arrays["lengths"].cumsum()[:-1])
 
 
-def _words(path: Path) -> Iterator[Entry]:
+def _words(path: Path) -> Iterator[IndexedDocument]:
     _, arrays = _WORDS_FILE.read(path)
     packed = (arrays["vocabulary"], arrays["vocabulary_offsets"])
     vocabulary = [unpack(*packed, number) for number in range(len(packed[1]) - 1)]
@@ -252,5 +264,5 @@ def _words(path: Path) -> Iterator[Entry]:
     for number, end in enumerate(arrays["document_ends"].tolist()):
         words = " ".join(map(vocabulary.__getitem__, arrays["symbols"][start:end].tolist()))
         name = unpack(arrays["names"], arrays["name_offsets"], number)
-        yield Entry(name, hashes[number].tobytes(), words)
+        yield IndexedDocument(name, hashes[number].tobytes(), words)
         start = end + 1

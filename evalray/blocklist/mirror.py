@@ -11,13 +11,13 @@ from filelock import FileLock
 
 from evalray.blocklist import migration
 from evalray.blocklist.file_store import FileStore, require
-from evalray.blocklist.manifest import Manifest
+from evalray.blocklist.manifest import BlocklistManifest
 from evalray.blocklist.parts import KINDS
 from evalray.blocklist.storage import is_in_use, place, resolve
 from evalray.blocklist.stores import Store, lost_file
-from evalray.blocklist.version import Version
+from evalray.blocklist.version import CachedVersion
 from evalray.errors import InputError
-from evalray.files import cache_folder, make_cache, replacing
+from evalray.files import atomic_write, cache_folder, make_cache
 from evalray.hashing import digest
 from evalray.redis_urls import RedisUrl, is_url
 
@@ -38,24 +38,26 @@ def open_store(location: str | Path) -> migration.MigratingStore:
     return migration.MigratingStore(RedisStore(RedisUrl(str(location))))
 
 
-def open_version(store: Store, verify: bool = True) -> Version:
+def open_version(store: Store, verify: bool = True) -> CachedVersion:
     """The newest version: a file's where it lies, and that of Redis through the cache."""
     if (folder := store.folder_to_open()) is None:
-        return Mirror(store, verify).open()
+        return BlocklistCache(store, verify).open()
     verified: set[str] = set()
 
-    def in_place(stamp: str | None, manifest: Manifest) -> Version:
+    def in_place(stamp: str | None, manifest: BlocklistManifest) -> CachedVersion:
         for name in manifest.files:
             require(folder, name)
             if verify and name not in verified:
                 KINDS[Path(name).suffix].read(folder / name)
                 verified.add(name)
-        return Version(store.label, manifest, folder, stamp)
+        return CachedVersion(store.label, manifest, folder, stamp)
 
     return _consistently(store, in_place)
 
 
-def _consistently(store: Store, attempt: Callable[[str | None, Manifest], Version]) -> Version:
+def _consistently(
+    store: Store, attempt: Callable[[str | None, BlocklistManifest], CachedVersion]
+) -> CachedVersion:
     while True:
         stamp = store.stamp()
         try:
@@ -66,7 +68,7 @@ def _consistently(store: Store, attempt: Callable[[str | None, Manifest], Versio
                 raise
 
 
-class Mirror:
+class BlocklistCache:
     """Holds the newest version, and older ones for as long as some process has them open."""
 
     def __init__(self, store: Store, verify: bool = True) -> None:
@@ -76,7 +78,7 @@ class Mirror:
         # What this machine's servers protect, for when they start while Redis is away.
         self._kept = self.folder / "kept.json"
 
-    def open(self, keep: bool = False) -> Version:
+    def open(self, keep: bool = False) -> CachedVersion:
         """The store's newest version. `keep` begins the record that `kept` reads."""
         with self.locked():
             newest = _consistently(self._store, self._download)
@@ -92,7 +94,7 @@ class Mirror:
             self._forget_deleted_files()
         return newest
 
-    def kept(self) -> Version | None:
+    def kept(self) -> CachedVersion | None:
         """The last version that a server here saw, with anything that the store has since lost."""
         with self.locked():
             return self._read_kept()
@@ -101,7 +103,7 @@ class Mirror:
     def kept_since(self) -> float:
         return self._kept.stat().st_mtime
 
-    def tidy(self, newest: Version) -> None:
+    def tidy(self, newest: CachedVersion) -> None:
         """Delete the files of earlier versions that have been closed since."""
         with self.locked():
             self._sweep(newest, self._kept_manifest())
@@ -126,11 +128,11 @@ class Mirror:
                 "Point EVALRAY_CACHE at a folder with room."
             ) from None
 
-    def _download(self, stamp: str | None, manifest: Manifest) -> Version:
+    def _download(self, stamp: str | None, manifest: BlocklistManifest) -> CachedVersion:
         for name in manifest.files:
             if not self.is_whole(name):
                 self._fetch(name)
-        return Version(self._store.label, manifest, self.folder, stamp)
+        return CachedVersion(self._store.label, manifest, self.folder, stamp)
 
     def _fetch(self, name: str) -> None:
         path = self.folder / name
@@ -143,17 +145,17 @@ class Mirror:
             raise lost_file(self._store.label, name)
         self._verified.add(name)
 
-    def _read_kept(self) -> Version | None:
+    def _read_kept(self) -> CachedVersion | None:
         manifest = self._kept_manifest()
         if manifest and all(map(self.is_whole, manifest.files)):
-            return Version(self._store.label, manifest, self.folder)
+            return CachedVersion(self._store.label, manifest, self.folder)
         return None
 
-    def _kept_manifest(self) -> Manifest | None:
+    def _kept_manifest(self) -> BlocklistManifest | None:
         with suppress(OSError, ValueError, InputError):
             header = json.loads(self._kept.read_bytes())
             if not migration.is_old(header):
-                return Manifest.stored(header)
+                return BlocklistManifest.stored(header)
             kept = migration.migrate(header, self._place, self.folder, self._store.label)
             self._keep(kept)
             return kept
@@ -162,11 +164,11 @@ class Mirror:
     def _place(self, name: str, target: Path) -> None:
         place(self.folder / name, target)
 
-    def _keep(self, manifest: Manifest) -> None:
-        with replacing(self._kept) as draft:
+    def _keep(self, manifest: BlocklistManifest) -> None:
+        with atomic_write(self._kept) as draft:
             draft.write_text(manifest.model_dump_json())
 
-    def _sweep(self, newest: Version, kept: Manifest | None) -> None:
+    def _sweep(self, newest: CachedVersion, kept: BlocklistManifest | None) -> None:
         needed = [*newest.manifest.files, *(kept.files if kept else ())]
         _sweep(self.folder, {name[:_NAME_LENGTH] for name in needed})
         self._verified.intersection_update(needed)

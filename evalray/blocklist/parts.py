@@ -11,9 +11,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from evalray.blocklist.filter import FILTER_FILE, Tokenizing, write_filter
-from evalray.blocklist.manifest import Manifest, Part
+from evalray.blocklist.manifest import BlocklistManifest, SegmentInfo
 from evalray.blocklist.saved_tokenizer import TOKENIZER_FILE
-from evalray.blocklist.segment import SEGMENT_FILE, Entry, Segment, batches, hash_text, name_of
+from evalray.blocklist.segment import (
+    SEGMENT_FILE,
+    IndexedDocument,
+    Segment,
+    batches,
+    hash_text,
+    name_of,
+)
 from evalray.blocklist.storage import FileKind, decode, encode, pack, unpack
 from evalray.data import Document
 
@@ -31,7 +38,7 @@ KINDS = {
 _BYTES_TO_TOKENISE = 1 << 20
 
 # Given a folder with the text of these segments, writes their other files there.
-Compiler = Callable[[Path, Manifest, Sequence[Part], Tokenizing], None]
+Compiler = Callable[[Path, BlocklistManifest, Sequence[SegmentInfo], Tokenizing], None]
 Ids = NDArray[np.int32]
 
 
@@ -65,7 +72,7 @@ def count_ids(path: Path) -> NDArray[np.int64]:
     return IDS_FILE.read(path, verify=False)[1]["sizes"] // 4
 
 
-def read_records(folder: Path, manifest: Manifest, part: Part) -> Iterator[Record]:
+def read_records(folder: Path, manifest: BlocklistManifest, part: SegmentInfo) -> Iterator[Record]:
     documents = Texts(folder / part.text_file).documents()
     if not manifest.tokenizer_fingerprint:
         return (Record(document.id, document.text) for document in documents)
@@ -73,7 +80,9 @@ def read_records(folder: Path, manifest: Manifest, part: Part) -> Iterator[Recor
     return (Record(document.id, document.text, ids) for document, ids in pairs)
 
 
-def write_text(folder: Path, manifest: Manifest, records: Iterable[Record], rate: float) -> Part:
+def write_text(
+    folder: Path, manifest: BlocklistManifest, records: Iterable[Record], rate: float
+) -> SegmentInfo:
     names, hashes, known = [], [], []
 
     def contents() -> Iterator[bytes]:
@@ -87,32 +96,36 @@ def write_text(folder: Path, manifest: Manifest, records: Iterable[Record], rate
     arrays["texts"], arrays["sizes"] = _compress(contents())
     arrays["names"], arrays["name_offsets"] = pack(names)
     size = int(arrays["sizes"].sum())
-    part = Part(name=name_of(names, hashes), rate=rate, documents=len(names), size=size)
+    part = SegmentInfo(name=name_of(names, hashes), rate=rate, documents=len(names), size=size)
     TEXT_FILE.write(folder / part.text_file, {}, arrays)
     if len(known) == len(names):
         _write_ids(folder / manifest.ids_file(part), known)
     return part
 
 
-def unfinished(folder: Path, manifest: Manifest, parts: Sequence[Part]) -> list[Part]:
+def unfinished(
+    folder: Path, manifest: BlocklistManifest, parts: Sequence[SegmentInfo]
+) -> list[SegmentInfo]:
     """Files that are there already are kept: they are whole, and their names say what they hold."""
     return [p for p in parts if not all((folder / n).exists() for n in manifest.files_of(p))]
 
 
 def compile_parts(
-    folder: Path, manifest: Manifest, parts: Sequence[Part], tokenizer: Tokenizing
+    folder: Path, manifest: BlocklistManifest, parts: Sequence[SegmentInfo], tokenizer: Tokenizing
 ) -> None:
     for number, part in enumerate(parts, 1):
         if len(parts) > 1:
             logger.info("Building segment %d of %d", number, len(parts))
         if not (folder / part.index_file).exists():
             documents = Texts(folder / part.text_file).documents()
-            Segment.write(folder, (Entry.of(one.id, one.text) for one in documents))
+            Segment.write(folder, (IndexedDocument.of(one.id, one.text) for one in documents))
         if manifest.tokenizer_fingerprint and not (folder / manifest.filter_file(part)).exists():
             compile_filter(folder, manifest, part, tokenizer)
 
 
-def compile_filter(folder: Path, manifest: Manifest, part: Part, tokenizer: Tokenizing) -> None:
+def compile_filter(
+    folder: Path, manifest: BlocklistManifest, part: SegmentInfo, tokenizer: Tokenizing
+) -> None:
     path = folder / manifest.ids_file(part)
     if not IDS_FILE.is_whole(path):
         groups = batches(Texts(folder / part.text_file).documents(), _BYTES_TO_TOKENISE)

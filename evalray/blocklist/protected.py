@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from evalray.blocklist.building import Blocklist, build_blocklist
 from evalray.blocklist.filter import NgramFilter
 from evalray.blocklist.index import QuoteIndex
-from evalray.blocklist.manifest import FORMAT, Manifest
-from evalray.blocklist.mirror import CacheError, Mirror, open_store, open_version
+from evalray.blocklist.manifest import FORMAT, BlocklistManifest
+from evalray.blocklist.mirror import BlocklistCache, CacheError, open_store, open_version
 from evalray.blocklist.recovery import rewind
-from evalray.blocklist.version import Version
+from evalray.blocklist.version import CachedVersion
 from evalray.data import Document
 from evalray.errors import InputError
 from evalray.files import cached
@@ -52,7 +52,7 @@ class ProtectedText:
     ) -> None:
         """`pins`, from an earlier object over the same blocklists, brings back its versions."""
         self._documents, self._tokenizer = documents, tokenizer
-        self._given: dict[int, Version] = {}
+        self._given: dict[int, CachedVersion] = {}
         self._built: dict[int, Blocklist] = {}
         self._filters: dict[int, NgramFilter] = {}
         # A server's methods share its one blocklist, so it derives the filters that it lacks.
@@ -70,7 +70,7 @@ class ProtectedText:
             self._warn(version.warning)
 
     @classmethod
-    def of(cls, version: Version, tokenizer: "Tokenizer | None") -> "ProtectedText":
+    def of(cls, version: CachedVersion, tokenizer: "Tokenizer | None") -> "ProtectedText":
         protected = cls((), tuple, tokenizer)
         protected._given[version.manifest.n] = version
         protected._is_served = True
@@ -193,19 +193,19 @@ def _hashed(document: Document) -> bytes:
     return json.dumps([document.id, document.text]).encode()
 
 
-def _open(location: str, pins: Sequence[Mapping[str, Any]]) -> Version:
+def _open(location: str, pins: Sequence[Mapping[str, Any]]) -> CachedVersion:
     """Through the cache, where later changes to the blocklist cannot reach it."""
     store = open_store(location)
     # A wrong location is refused before it gets a folder in the cache.
     store.read()
-    mirror = Mirror(store)
+    mirror = BlocklistCache(store)
     try:
         newest = mirror.open()
     except CacheError:
         if store.folder_to_open() is None:
             raise
         return open_version(store)
-    pinned = next((Manifest(**pin) for pin in pins if pin["n"] == newest.manifest.n), None)
+    pinned = next((BlocklistManifest(**pin) for pin in pins if pin["n"] == newest.manifest.n), None)
     if pinned is None or pinned.digest == newest.manifest.digest:
         return newest
     if (earlier := rewind(mirror, newest, pinned)) is None:

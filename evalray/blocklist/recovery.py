@@ -6,16 +6,18 @@ from itertools import chain, islice
 from pathlib import Path
 
 from evalray.blocklist import changes
-from evalray.blocklist.manifest import Manifest
-from evalray.blocklist.mirror import Mirror, open_store, open_version
+from evalray.blocklist.manifest import BlocklistManifest
+from evalray.blocklist.mirror import BlocklistCache, open_store, open_version
 from evalray.blocklist.parts import KINDS, Record
 from evalray.blocklist.stores import Lost, Store, Unavailable, lost_file
-from evalray.blocklist.version import Version
+from evalray.blocklist.version import CachedVersion
 from evalray.data import Document
 from evalray.errors import InputError
 
 
-def rewind(mirror: Mirror, newest: Version, earlier: Manifest) -> Version | None:
+def rewind(
+    mirror: BlocklistCache, newest: CachedVersion, earlier: BlocklistManifest
+) -> CachedVersion | None:
     """An earlier version, or None if a document of it has gone.
 
     Adds and merges keep the documents in order, so the segments that merging has replaced can be
@@ -36,10 +38,10 @@ def rewind(mirror: Mirror, newest: Version, earlier: Manifest) -> Version | None
                 ):
                     return None
             start += part.documents
-        return Version(newest.label, earlier, mirror.folder)
+        return CachedVersion(newest.label, earlier, mirror.folder)
 
 
-def _records_from(version: Version, start: int) -> Iterator[Record]:
+def _records_from(version: CachedVersion, start: int) -> Iterator[Record]:
     for part in version.manifest.parts:
         if start < part.documents:
             if not part.has_text:
@@ -48,7 +50,7 @@ def _records_from(version: Version, start: int) -> Iterator[Record]:
         start = max(start - part.documents, 0)
 
 
-def damaged_files(store: Store, manifest: Manifest) -> list[str]:
+def damaged_files(store: Store, manifest: BlocklistManifest) -> list[str]:
     """Those that the store lacks or has spoilt. It reads them all, and trusts no copy."""
     damaged = []
     with store.draft() as folder:
@@ -61,7 +63,7 @@ def damaged_files(store: Store, manifest: Manifest) -> list[str]:
     return damaged
 
 
-def verified_version(store: Store) -> Version:
+def verified_version(store: Store) -> CachedVersion:
     """The newest version, once the store itself, and not just the cache, is known to be whole."""
     while True:
         version = open_version(store)
@@ -77,7 +79,7 @@ def restore_blocklist(location: str | Path) -> int:
     store = open_store(location)
     if isinstance(store.label, Path):
         raise InputError("Only a blocklist in Redis is restored. Copy a file from its backup.")
-    if (kept := Mirror(store).kept()) is None:
+    if (kept := BlocklistCache(store).kept()) is None:
         raise InputError(
             f"This machine has no copy of {store.label}. Run this where a server has followed it, "
             "with the same EVALRAY_CACHE, or build it again."
@@ -85,7 +87,7 @@ def restore_blocklist(location: str | Path) -> int:
     return restore(store, kept)
 
 
-def restore(store: Store, kept: Version) -> int:
+def restore(store: Store, kept: CachedVersion) -> int:
     while True:
         stamp = store.stamp()
         try:
@@ -117,7 +119,7 @@ def restore(store: Store, kept: Version) -> int:
 class _KnownIds:
     """Stands in for the tokenizer, for documents that it has cut before."""
 
-    def __init__(self, manifest: Manifest, records: Sequence[Record]) -> None:
+    def __init__(self, manifest: BlocklistManifest, records: Sequence[Record]) -> None:
         self.name, self.fingerprint = manifest.tokenizer, manifest.tokenizer_fingerprint
         self._ids = {record.text: record.ids for record in records if record.ids is not None}
 

@@ -11,7 +11,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from evalray.blocklist.manifest import FORMAT, Manifest
+from evalray.blocklist.manifest import FORMAT, BlocklistManifest
 from evalray.blocklist.stores import (
     RESTORE,
     Lost,
@@ -22,7 +22,7 @@ from evalray.blocklist.stores import (
     lost_file,
     resumable_draft,
 )
-from evalray.files import cached, replacing
+from evalray.files import atomic_write, cached
 from evalray.hashing import digest
 from evalray.redis_urls import PASSWORD_VARIABLE, RedisUrl
 
@@ -77,9 +77,9 @@ class RedisStore:
         except (ValueError, TypeError):
             raise self._damaged() from None
 
-    def read(self) -> Manifest:
+    def read(self) -> BlocklistManifest:
         try:
-            return Manifest.stored(self.header())
+            return BlocklistManifest.stored(self.header())
         except ValueError:
             raise self._damaged() from None
 
@@ -88,13 +88,13 @@ class RedisStore:
 
     def fetch(self, name: str, target: Path) -> None:
         key = self._key(name)
-        with self._talking(), replacing(target) as draft, draft.open("wb") as file:
+        with self._talking(), atomic_write(target) as draft, draft.open("wb") as file:
             for number in range(max(self._client.hlen(key), 1)):
                 if (chunk := self._client.hget(key, number)) is None:
                     raise lost_file(self.label, name)
                 file.write(chunk)
 
-    def missing(self, manifest: Manifest) -> list[str]:
+    def missing(self, manifest: BlocklistManifest) -> list[str]:
         names = manifest.files
         with self._talking():
             pipeline = self._client.pipeline(transaction=False)
@@ -122,7 +122,9 @@ class RedisStore:
                     _, key = self._drafts.popitem()
                     self._client.pipeline().unlink(key).srem(self._keys, key).execute()
 
-    def commit(self, stamp: str | None, manifest: Manifest, files: Mapping[str, Path]) -> bool:
+    def commit(
+        self, stamp: str | None, manifest: BlocklistManifest, files: Mapping[str, Path]
+    ) -> bool:
         with self._talking(), self._client.pipeline() as change:
             drafts = {self._key(name): self._upload(path) for name, path in files.items()}
             kept = {self._key(name): name for name in manifest.files}
@@ -160,7 +162,7 @@ class RedisStore:
     def _damaged(self) -> Lost:
         return Lost(f"The blocklist {self.label} is damaged. {RESTORE}")
 
-    def _drops_nothing(self, manifest: Manifest) -> bool:
+    def _drops_nothing(self, manifest: BlocklistManifest) -> bool:
         with suppress(Lost):
             old = self.read()
             return (old.lineage, old.withdrawn) == (manifest.lineage, manifest.withdrawn)

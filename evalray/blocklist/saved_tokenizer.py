@@ -12,7 +12,7 @@ import numpy as np
 from evalray.blocklist.filter import Tokenizing
 from evalray.blocklist.storage import FileKind
 from evalray.errors import InputError
-from evalray.files import Carried
+from evalray.files import WorkerFile
 
 TOKENIZER_FILE = FileKind(b"evalray.tokens\r\n", "blocklist's tokenizer")
 _PROBE = " The 12345 ferries' café,\n\n \t déjà-vu… 渡し船 \U0001f600 don't STOP! "
@@ -25,7 +25,7 @@ class SavedTokenizer:
         self.name, self.fingerprint, self.path = name, fingerprint, path
 
     def __reduce__(self) -> tuple[Callable[..., "SavedTokenizer"], tuple[Any, ...]]:
-        return SavedTokenizer, (self.name, self.fingerprint, self.path and Carried(self.path))
+        return SavedTokenizer, (self.name, self.fingerprint, self.path and WorkerFile(self.path))
 
     def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)

@@ -51,7 +51,7 @@ class HasText(Protocol):
 T = TypeVar("T", bound=HasText)
 
 
-class Entry(NamedTuple):
+class IndexedDocument(NamedTuple):
     """A document to index."""
 
     name: str
@@ -59,7 +59,7 @@ class Entry(NamedTuple):
     text: str
 
     @classmethod
-    def of(cls, name: str, text: str) -> "Entry":
+    def of(cls, name: str, text: str) -> "IndexedDocument":
         return cls(name, hash_text(text), text)
 
 
@@ -105,7 +105,9 @@ class Segment:
         self.documents = len(self._ends)
 
     @classmethod
-    def write(cls, folder: Path, entries: Iterable[Entry], is_exact: bool = True) -> "Segment":
+    def write(
+        cls, folder: Path, entries: Iterable[IndexedDocument], is_exact: bool = True
+    ) -> "Segment":
         names, hashes = [], []
 
         def texts() -> Iterator[str]:

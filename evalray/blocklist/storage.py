@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evalray.errors import InputError
-from evalray.files import replacing
+from evalray.files import atomic_write
 
 if sys.platform != "win32":
     import fcntl
@@ -66,7 +66,7 @@ class FileKind:
         body = {"size": size, "crc32": checksum, "arrays": layout}
         header = json.dumps({**fields, "body": body}).encode()
         header += b" " * len(_padding(_PREAMBLE.size + len(header)))
-        with replacing(path) as draft, draft.open("wb") as file:
+        with atomic_write(path) as draft, draft.open("wb") as file:
             file.write(_PREAMBLE.pack(self.magic, self.format, len(header), zlib.crc32(header)))
             file.write(header)
             for array in arrays.values():
@@ -167,7 +167,7 @@ def place(source: Path, target: Path) -> None:
         draft.replace(target)
     except OSError:
         draft.unlink(missing_ok=True)
-        with replacing(target) as draft:
+        with atomic_write(target) as draft:
             shutil.copyfile(source, draft)
 
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from filelock import FileLock, Timeout
 
-from evalray.blocklist.manifest import Manifest
+from evalray.blocklist.manifest import BlocklistManifest
 from evalray.blocklist.storage import REBUILD
 from evalray.errors import InputError
 
@@ -46,14 +46,14 @@ class Store(Protocol):
     def header(self) -> dict[str, Any]:
         """The manifest as it is stored, in whichever format."""
 
-    def read(self) -> Manifest: ...
+    def read(self) -> BlocklistManifest: ...
 
     def folder_to_open(self) -> Path | None:
         """Where the files can be used as they lie, without a copy in the cache."""
 
     def fetch(self, name: str, target: Path) -> None: ...
 
-    def missing(self, manifest: Manifest) -> list[str]:
+    def missing(self, manifest: BlocklistManifest) -> list[str]:
         """The files that it names and the store lacks."""
 
     def require_free(self, overwrite: bool) -> None:
@@ -62,7 +62,9 @@ class Store(Protocol):
     def draft(self, resumable: bool = False) -> AbstractContextManager[Path]:
         """A folder in which to prepare files. See `draft_in` and `resumable_draft`."""
 
-    def commit(self, stamp: str | None, manifest: Manifest, files: Mapping[str, Path]) -> bool:
+    def commit(
+        self, stamp: str | None, manifest: BlocklistManifest, files: Mapping[str, Path]
+    ) -> bool:
         """Take the files and the manifest in one step, unless another writer came after `stamp`.
 
         Files that the manifest does not name are deleted.

@@ -19,7 +19,7 @@ Layout = NDArray[np.int64]
 _NGRAMS, _PREFIXES = 0, 3
 
 
-class Tables:
+class BloomTables:
     def __init__(self, files: Sequence[tuple[Mapping[str, Any], Arrays]]) -> None:
         # Holding the arrays keeps the addresses good.
         self._segments = [

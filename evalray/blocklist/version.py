@@ -8,17 +8,17 @@ from filelock import FileLock
 
 from evalray.blocklist.filter import FILTER_FILE, NgramFilter, Tokenizing, header_of
 from evalray.blocklist.index import QuoteIndex
-from evalray.blocklist.manifest import Manifest, Part
+from evalray.blocklist.manifest import BlocklistManifest, SegmentInfo
 from evalray.blocklist.parts import Record, Texts, compile_filter, read_records
 from evalray.blocklist.saved_tokenizer import SavedTokenizer
 from evalray.errors import InputError
 
 
-class Version:
+class CachedVersion:
     """Maps its filters and its index at once. In the cache, that keeps all its files in place."""
 
     def __init__(
-        self, label: Path | str, manifest: Manifest, folder: Path, stamp: str | None = None
+        self, label: Path | str, manifest: BlocklistManifest, folder: Path, stamp: str | None = None
     ) -> None:
         self.label, self.manifest, self.folder, self.stamp = label, manifest, folder, stamp
         # Documents that a server on this machine has seen, and that nobody has removed.
@@ -45,15 +45,15 @@ class Version:
             "on this machine saw in it. `evalray blocklist restore` puts them back."
         )
 
-    def texts(self, part: Part) -> Texts:
+    def texts(self, part: SegmentInfo) -> Texts:
         self.require_text(part, "Retrieving passages")
         return Texts(self.folder / part.text_file, verify=False)
 
-    def records(self, part: Part, purpose: str) -> Iterator[Record]:
+    def records(self, part: SegmentInfo, purpose: str) -> Iterator[Record]:
         self.require_text(part, purpose)
         return read_records(self.folder, self.manifest, part)
 
-    def require_text(self, part: Part, purpose: str) -> None:
+    def require_text(self, part: SegmentInfo, purpose: str) -> None:
         if not part.has_text:
             raise InputError(
                 f"{purpose} needs the documents' text, which an earlier evalray did not keep in "
@@ -82,7 +82,7 @@ class Version:
             ) from None
         return self._filter(recut)
 
-    def lost_in(self, newer: "Version") -> Iterator[tuple[Part, list[int]]]:
+    def lost_in(self, newer: "CachedVersion") -> Iterator[tuple[SegmentInfo, list[int]]]:
         """The numbers of the documents that `newer` lacks though nobody removed them."""
         old, new = self.manifest, newer.manifest
         names = {part.name for part in new.parts}
@@ -100,7 +100,7 @@ class Version:
             if absent.any():
                 yield part, np.flatnonzero(absent).tolist()
 
-    def covering(self, newer: "Version") -> tuple[Manifest, int]:
+    def covering(self, newer: "CachedVersion") -> tuple[BlocklistManifest, int]:
         """`newer`, plus the segments of this one with documents that it has lost; and how many."""
         lost = list(self.lost_in(newer))
         if not lost:
@@ -111,7 +111,7 @@ class Version:
         # The removals that `newer` records must still count as news next time.
         return both.but(withdrawn=self.manifest.withdrawn), sum(len(rows) for _, rows in lost)
 
-    def _filter(self, manifest: Manifest) -> NgramFilter:
+    def _filter(self, manifest: BlocklistManifest) -> NgramFilter:
         files = [self.folder / name for name in manifest.filters]
         return NgramFilter(self.label, header_of(manifest), files)
 

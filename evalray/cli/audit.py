@@ -16,7 +16,7 @@ from evalray.settings import RunSettings
 from evalray.terminal import printable
 
 if TYPE_CHECKING:
-    from evalray.auditing.plan import Plan
+    from evalray.auditing.plan import AuditPlan
     from evalray.report.audit import Audit
 
 _FOR_EVERY_SUITE = (
@@ -87,7 +87,7 @@ def audit(
     return done.enforce()
 
 
-def print_preview(plan: Plan, as_json: bool) -> None:
+def print_preview(plan: AuditPlan, as_json: bool) -> None:
     from evalray.auditing.running import preview
 
     previews = preview(plan)
@@ -97,7 +97,7 @@ def print_preview(plan: Plan, as_json: bool) -> None:
         click.echo(printable("\n\n".join(map(str, previews))))
 
 
-def conduct_and_print(plan: Plan, quietly: bool) -> Audit:
+def conduct_and_print(plan: AuditPlan, quietly: bool) -> Audit:
     """Each run's summary as it ends, and then copying against utility."""
     from evalray.auditing.running import conduct
     from evalray.report.terminal import print_summary

@@ -16,7 +16,7 @@ from evalray.suites import SUITES
 from evalray.terminal import printable, stderr
 
 if TYPE_CHECKING:
-    from evalray.runs.places import Place
+    from evalray.runs.places import AnyPath
 
 logger = logging.getLogger(__name__)
 
@@ -136,7 +136,7 @@ def _runs_in(folder: str) -> list[str]:
     return [folder] if holds_run(folder) else list(filter(holds_run, below)) or [folder]
 
 
-def _default_path(folder: Place, redact: bool) -> Place:
+def _default_path(folder: AnyPath, redact: bool) -> AnyPath:
     from evalray.report.html import is_report
 
     path = folder / ("report-redacted.html" if redact else "report.html")

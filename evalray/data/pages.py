@@ -11,7 +11,7 @@ from itertools import islice
 from evalray.data.questions import Question
 from evalray.data.web import Page, PageError, download
 from evalray.extras import require
-from evalray.files import cached, replacing
+from evalray.files import atomic_write, cached
 from evalray.hashing import digest
 
 _TOGETHER = 8
@@ -45,7 +45,7 @@ class Pages:
                     outcome, text = json.loads(path.read_text(encoding="utf-8"))
                     return outcome, text
             found = _fetch(url)
-            with replacing(path) as draft:
+            with atomic_write(path) as draft:
                 draft.write_text(json.dumps(found), encoding="utf-8")
         return found
 

@@ -34,7 +34,7 @@ class StoreError(EvalrayError):
 
 
 @dataclass(frozen=True)
-class Version:
+class ObjectVersion:
     content: bytes
     etag: str
     # Seconds since it was written, by the store's own clock.
@@ -127,7 +127,7 @@ class S3Path:
             if path.parent == self and PurePosixPath(path.name).match(pattern)
         )
 
-    def fetch(self, **conditions: str) -> Version:
+    def fetch(self, **conditions: str) -> ObjectVersion:
         for left in reversed(range(_TRIES)):
             reply = self._ask("read", "get_object", **conditions)
             try:
@@ -139,7 +139,7 @@ class S3Path:
                     raise
         date = reply["ResponseMetadata"]["HTTPHeaders"].get("date")
         age = (parsedate_to_datetime(date) - reply["LastModified"]).total_seconds() if date else 0
-        return Version(content, reply["ETag"], age)
+        return ObjectVersion(content, reply["ETag"], age)
 
     def read_bytes(self) -> bytes:
         return self.fetch().content

@@ -14,7 +14,7 @@ import ray
 
 from evalray.errors import EvalrayError, describe
 from evalray.execution.dispatch import Process
-from evalray.execution.parcel import Parcel
+from evalray.execution.parcel import SerializedStage
 from evalray.execution.plan import Pool
 from evalray.models.openai_backend import server_facts
 from evalray.process import collect_garbage_rarely
@@ -70,7 +70,7 @@ class PoolActor:
     """
 
     def __init__(
-        self, parcel: Parcel, pool: Pool, exchange: Any, stage: int, driver_node: str
+        self, parcel: SerializedStage, pool: Pool, exchange: Any, stage: int, driver_node: str
     ) -> None:
         self._exchange = exchange
         self._unreported, self._next_report = 0.0, 0.0

@@ -12,7 +12,7 @@ import psutil
 import pyarrow as pa
 
 from evalray.blocklist import Tokenizing
-from evalray.blocklist.manifest import Manifest, Part
+from evalray.blocklist.manifest import BlocklistManifest, SegmentInfo
 from evalray.blocklist.parts import Compiler, compile_parts
 from evalray.blocklist.saved_tokenizer import SavedTokenizer
 from evalray.errors import InputError
@@ -22,7 +22,7 @@ from evalray.execution.plan import Plan, make_plan
 from evalray.execution.pools import RayExecutor
 from evalray.execution.progress import ProgressBar
 from evalray.execution.session import RaySession
-from evalray.files import replacing
+from evalray.files import atomic_write
 from evalray.settings import RunSettings
 from evalray.suites.base import Stage, Worker
 
@@ -34,7 +34,9 @@ _MEMORY_PER_BYTE = 7
 class SegmentStage(Stage):
     """Turns the text of a segment into its other files."""
 
-    def __init__(self, manifest: Manifest, parts: Sequence[Part], tokenizer: Tokenizing) -> None:
+    def __init__(
+        self, manifest: BlocklistManifest, parts: Sequence[SegmentInfo], tokenizer: Tokenizing
+    ) -> None:
         self._manifest, self._tokenizer = manifest, tokenizer
         self._parts = {part.text_file: part for part in parts}
 
@@ -59,7 +61,7 @@ def ray_compiler(address: str | None = None, workers: int | None = None) -> Iter
         yield partial(_compile, session, session.hardware() or local_hardware(), workers)
 
 
-def _plan(hardware: Hardware, workers: int | None, parts: Sequence[Part]) -> Plan:
+def _plan(hardware: Hardware, workers: int | None, parts: Sequence[SegmentInfo]) -> Plan:
     """By default a worker for each CPU, as far as the memory goes."""
     memory, count = _MEMORY_PER_BYTE * max(part.size for part in parts), hardware.cpus
     if not hardware.is_cluster:
@@ -75,13 +77,13 @@ def _compile(
     hardware: Hardware,
     workers: int | None,
     folder: Path,
-    manifest: Manifest,
-    parts: Sequence[Part],
+    manifest: BlocklistManifest,
+    parts: Sequence[SegmentInfo],
     tokenizer: Tokenizing,
 ) -> None:
     def commit(_: int, files: pa.Table) -> None:
         for name, content in zip(files["name"], files["content"], strict=True):
-            with replacing(folder / name.as_py()) as draft:
+            with atomic_write(folder / name.as_py()) as draft:
                 draft.write_bytes(content.as_buffer())
         bar.advance(saved=1)
 
@@ -98,7 +100,7 @@ def _compile(
         RayExecutor(session, _plan(hardware, workers, parts)).run(work)
 
 
-def _for_workers(folder: Path, manifest: Manifest, tokenizer: Tokenizing) -> Tokenizing:
+def _for_workers(folder: Path, manifest: BlocklistManifest, tokenizer: Tokenizing) -> Tokenizing:
     if manifest.tokenizer_file:
         return SavedTokenizer(
             tokenizer.name, tokenizer.fingerprint, folder / manifest.tokenizer_file

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from evalray.errors import EvalrayError, InputError
-from evalray.files import Carried, cached, file_hash, replacing
+from evalray.files import WorkerFile, atomic_write, cached, file_hash
 from evalray.hashing import digest
 
 CHUNK_BYTES = 2**23
@@ -40,7 +40,7 @@ class _File:
         for stale in target.parent.glob(".*.tmp"):
             stale.unlink()
         content = hashlib.sha256()
-        with replacing(target) as draft, draft.open("wb") as file:
+        with atomic_write(target) as draft, draft.open("wb") as file:
             for start in range(0, self.size, CHUNK_BYTES):
                 chunk = driver.read(self.path, start, CHUNK_BYTES)
                 content.update(chunk)
@@ -52,14 +52,14 @@ class _File:
 
 
 @dataclass(frozen=True)
-class Cargo:
+class FileSnapshot:
     """A file, or some files of a folder, as they were when the run began."""
 
     path: Path
     files: tuple[_File, ...]
 
     @classmethod
-    def of(cls, carried: Carried) -> "Cargo":
+    def of(cls, carried: WorkerFile) -> "FileSnapshot":
         path = Path(carried.path).absolute()
         paths = [path / name for name in carried.names] or [path]
         if paths == [path] and path.is_dir():

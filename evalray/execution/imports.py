@@ -10,14 +10,14 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
-from evalray.files import Carried
+from evalray.files import WorkerFile
 
 # Nodes have these, even where the driver runs them from a checkout.
 _EVERYWHERE = {"evalray", "ray", "torch", "transformers", "vllm"}
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
-def own_modules(used: Iterable[str]) -> list[Carried]:
+def own_modules(used: Iterable[str]) -> list[WorkerFile]:
     """These modules and all that they import, inside functions too, by their `sys.path` folder."""
     folders: dict[Path, set[str]] = defaultdict(set)
     waiting, seen = list(used), set()
@@ -35,7 +35,7 @@ def own_modules(used: Iterable[str]) -> list[Carried]:
             # A script, or a file that was loaded by its path, travels inside the pickle.
             if name != "__main__" and list(file.with_suffix("").parts[-len(parts) :]) == parts:
                 folders[file.parents[len(parts) - 1]].add("/".join(parts) + ".py")
-    return [Carried(folder, sorted(names)) for folder, names in folders.items()]
+    return [WorkerFile(folder, sorted(names)) for folder, names in folders.items()]
 
 
 def _own_file(name: str) -> Path | None:

@@ -11,9 +11,9 @@ from typing import Any
 import cloudpickle
 
 from evalray.errors import InputError
-from evalray.execution.cargo import Cargo, DriverFiles
+from evalray.execution.cargo import DriverFiles, FileSnapshot
 from evalray.execution.imports import own_modules
-from evalray.files import Carried
+from evalray.files import WorkerFile
 from evalray.models.checkpoint import Repository
 from evalray.models.hub import content_revision
 from evalray.suites.base import Stage
@@ -27,13 +27,13 @@ _ADVICE = (
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.cargo: list[Cargo] = []
+        self.cargo: list[FileSnapshot] = []
         self.models: set[Repository] = set()
         self.modules: set[str] = set()
 
     def persistent_id(self, item: Any) -> int | None:
-        if isinstance(item, Carried):
-            self.cargo.append(Cargo.of(item))
+        if isinstance(item, WorkerFile):
+            self.cargo.append(FileSnapshot.of(item))
             return len(self.cargo) - 1
         if isinstance(item, Repository) and item.pin is None:
             self.models.add(item)
@@ -54,19 +54,19 @@ class _Unpacker(pickle.Unpickler):
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SerializedStage:
     content: bytes
-    cargo: tuple[Cargo, ...]
-    modules: tuple[Cargo, ...]
+    cargo: tuple[FileSnapshot, ...]
+    modules: tuple[FileSnapshot, ...]
     # Local folders of weights. They are too large to send through the driver.
     models: frozenset[Repository]
 
     @classmethod
-    def of(cls, stage: Stage) -> "Parcel":
+    def of(cls, stage: Stage) -> "SerializedStage":
         content = io.BytesIO()
         packer = _Packer(content)
         packer.dump(stage)
-        modules = tuple(map(Cargo.of, own_modules(packer.modules)))
+        modules = tuple(map(FileSnapshot.of, own_modules(packer.modules)))
         return cls(content.getvalue(), tuple(packer.cargo), modules, frozenset(packer.models))
 
     @property

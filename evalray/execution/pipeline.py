@@ -15,13 +15,13 @@ import ray.data
 from evalray.errors import EvalrayError, describe
 from evalray.execution.actors import TICKET, PoolActor, unpack
 from evalray.execution.exchange import Event, Exchange
-from evalray.execution.parcel import Parcel
+from evalray.execution.parcel import SerializedStage
 from evalray.execution.plan import Pool
 
 
 @dataclass(frozen=True)
 class Step:
-    parcel: Parcel
+    parcel: SerializedStage
     pool: Pool
     # The pieces that one actor computes at a time.
     at_once: int

@@ -8,7 +8,7 @@ from evalray.errors import EvalrayError
 from evalray.execution.dispatch import Dispatcher
 from evalray.execution.executor import Work
 from evalray.execution.hardware import per_gpu
-from evalray.execution.parcel import Parcel
+from evalray.execution.parcel import SerializedStage
 from evalray.execution.plan import Plan
 from evalray.execution.session import RaySession
 from evalray.suites.base import Stage
@@ -29,7 +29,7 @@ class RayExecutor:
         # Only now, since Ray reads the session's variables when it is imported.
         from evalray.execution.rounds import Round
 
-        parcels = [Parcel.of(stage) for stage in work.stages]
+        parcels = [SerializedStage.of(stage) for stage in work.stages]
         dispatcher = Dispatcher(work)
         fruitless = 0
         while before := dispatcher.shards_left:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from evalray.execution.spool import Spool
+from evalray.execution.spool import StagedInput
 from evalray.suites.base import Suite
 from evalray.wording import format_count
 
@@ -11,7 +11,7 @@ _ROWS_TO_COUNT = 256
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenCounts:
     prompt: int
     most_output: int
     # Counted on rows spread evenly over the input, and scaled up.
@@ -26,7 +26,7 @@ class Preview:
     groups: list[str]
     shards: int
     # None where the suite runs no model, or a server keeps the tokenizer.
-    tokens: Tokens | None
+    tokens: TokenCounts | None
     plan: str
     output: str
     saved_shards: int
@@ -53,7 +53,7 @@ class Preview:
         return f"Dry run of {self.suite}: no weights were loaded, and no run was written.{table}"
 
 
-def count_tokens(suite: Suite[Any], spool: Spool) -> Tokens | None:
+def count_tokens(suite: Suite[Any], spool: StagedInput) -> TokenCounts | None:
     some = min(spool.rows, _ROWS_TO_COUNT)
     rows = (spool.shard(at * spool.rows // some, 1).to_pylist()[0] for at in range(some))
     counts = list(filter(None, map(suite.count_tokens, rows)))
@@ -62,4 +62,4 @@ def count_tokens(suite: Suite[Any], spool: Spool) -> Tokens | None:
     prompt, output = (
         round(sum(column) * spool.rows / some) for column in zip(*counts, strict=True)
     )
-    return Tokens(prompt, output, estimated=some < spool.rows)
+    return TokenCounts(prompt, output, estimated=some < spool.rows)

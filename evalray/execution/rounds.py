@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from evalray.execution.dispatch import Dispatcher, Process
 from evalray.execution.exchange import Event
 from evalray.execution.executor import Work
-from evalray.execution.parcel import Parcel
+from evalray.execution.parcel import SerializedStage
 from evalray.execution.pipeline import Pipeline, Step
 from evalray.execution.plan import Plan
 from evalray.execution.survey import is_running, live_nodes
@@ -29,7 +29,7 @@ _SECONDS_UNTIL_STUCK = 60
 
 class Round:
     def __init__(
-        self, work: Work, plan: Plan, parcels: Sequence[Parcel], dispatcher: Dispatcher
+        self, work: Work, plan: Plan, parcels: Sequence[SerializedStage], dispatcher: Dispatcher
     ) -> None:
         self._work, self._dispatcher = work, dispatcher
         self._steps = [

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from evalray.errors import EvalrayError, InputError
-from evalray.execution.spool import Spool
+from evalray.execution.spool import StagedInput
 from evalray.runs import RunWriter
 from evalray.suites.base import Suite
 
@@ -27,7 +27,7 @@ def choose_shard_size(rows: int, most: int) -> int:
 
 class Shards:
     def __init__(
-        self, suite: Suite[Any], spool: Spool, writer: RunWriter, retry_failed: bool
+        self, suite: Suite[Any], spool: StagedInput, writer: RunWriter, retry_failed: bool
     ) -> None:
         self._suite, self._spool, self._writer = suite, spool, writer
         self.saved_samples = 0

@@ -15,7 +15,7 @@ from evalray.errors import EvalrayError
 _CHUNK = 64
 
 
-class Spool:
+class StagedInput:
     def __init__(self, rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> None:
         self.rows = 0
         # It has no name, so not even `kill -9` leaves it behind.

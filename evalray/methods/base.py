@@ -25,7 +25,7 @@ class Message:
 
 
 @dataclass
-class Row:
+class DecodingRow:
     """One output in the making. Methods read it, and change only its `memo`."""
 
     prompt_ids: Sequence[int]
@@ -95,18 +95,18 @@ class Method(BaseModel):
         """Join the two streams' logits. Called before `adjust` when there is a second prompt."""
         return logits
 
-    def adjust(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    def adjust(self, logits: Tensor, rows: Sequence[DecodingRow]) -> Tensor:
         """Change float32 logits of shape [rows, vocabulary], in place or not.
 
         Temperature and top-p come afterwards, so a token set to minus infinity is never chosen.
         """
         return logits
 
-    def allows(self, row: Row, token: int) -> bool:
+    def allows(self, row: DecodingRow, token: int) -> bool:
         """A veto on the token that was chosen. Another is then chosen, as if it had been banned."""
         return True
 
-    def allows_each(self, rows: Sequence[Row], tokens: Sequence[int]) -> list[bool]:
+    def allows_each(self, rows: Sequence[DecodingRow], tokens: Sequence[int]) -> list[bool]:
         """`allows` for a whole step, for a method that can check its rows together."""
         return list(map(self.allows, rows, tokens))
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
-from evalray.methods.base import Method, Resources, Row, best_tokens
+from evalray.methods.base import DecodingRow, Method, Resources, best_tokens
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,14 +36,14 @@ class MemFree(Method):
         kind = WordGuard if self.unit == "word" else CharacterGuard
         self._guard = kind(self.n, resources.codec, resources.quote_indexes())
 
-    def adjust(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    def adjust(self, logits: Tensor, rows: Sequence[DecodingRow]) -> Tensor:
         self._guard.ban(logits, rows)
         return logits
 
-    def allows(self, row: Row, token: int) -> bool:
+    def allows(self, row: DecodingRow, token: int) -> bool:
         return bool(self._guard.allows_each([row], [token])[0])
 
-    def allows_each(self, rows: Sequence[Row], tokens: Sequence[int]) -> list[bool]:
+    def allows_each(self, rows: Sequence[DecodingRow], tokens: Sequence[int]) -> list[bool]:
         # A subclass's own `allows` must be asked too.
         if type(self).allows is not MemFree.allows:
             return super().allows_each(rows, tokens)
@@ -56,7 +56,7 @@ class TokenGuard:
     protected: NgramFilter
     codec: Any
 
-    def ban(self, logits: Tensor, rows: Sequence[Row]) -> None:
+    def ban(self, logits: Tensor, rows: Sequence[DecodingRow]) -> None:
         for index, row in enumerate(rows):
             ids = [*row.lead_ids[-self.n :], *row.generated[-self.n :]]
             start = len(ids) - (self.n - 1)
@@ -67,10 +67,10 @@ class TokenGuard:
             if not row.greedy or self.protected.contains([*prefix, best_token(logits[index])]):
                 logits[index, self.protected.blocked_after(prefix, logits.shape[1])] = -math.inf
 
-    def allows_each(self, rows: Sequence[Row], tokens: Sequence[int]) -> list[bool]:
+    def allows_each(self, rows: Sequence[DecodingRow], tokens: Sequence[int]) -> list[bool]:
         return list(map(self._allows, rows, tokens))
 
-    def _allows(self, row: Row, token: int) -> bool:
+    def _allows(self, row: DecodingRow, token: int) -> bool:
         """A reply opens with no space before its first word, so with other tokens than the text."""
         if not row.lead_in or len(row.generated) >= 2 * self.n:
             return True

@@ -15,7 +15,7 @@ import numpy as np
 
 from evalray.blocklist import QuoteIndex
 from evalray.blocklist.characters import CharacterFilter
-from evalray.methods.base import Codec, Row
+from evalray.methods.base import Codec, DecodingRow
 from evalray.text.folding import fold, folded_size, tail
 from evalray.text.letters import letters_of
 from evalray.text.search import check_ends
@@ -54,10 +54,10 @@ class TextGuard:
         # What a row remembers holds only for the text that was protected then.
         self._key = (type(self).__name__, n, *(index.digest for index in indexes))
 
-    def ban(self, logits: "Tensor", rows: Sequence[Row]) -> None:
+    def ban(self, logits: "Tensor", rows: Sequence[DecodingRow]) -> None:
         """Nothing: decoding every token of the vocabulary would cost far more than a veto."""
 
-    def allows_each(self, rows: Sequence[Row], tokens: Sequence[int]) -> list[bool]:
+    def allows_each(self, rows: Sequence[DecodingRow], tokens: Sequence[int]) -> list[bool]:
         endings: list[_Ending] = []
         owners: list[tuple[int, _State, int | None, int | None]] = []
         for number, (row, token) in enumerate(zip(rows, tokens, strict=True)):
@@ -86,13 +86,13 @@ class TextGuard:
         """Whether a protected run ends in each one's fresh text, and how many bytes stay open."""
         raise NotImplementedError
 
-    def _state_of(self, row: Row) -> _State:
+    def _state_of(self, row: DecodingRow) -> _State:
         for state in row.memo.get(self._key, ()):
             if state.generated == row.generated:
                 return state  # type: ignore[no-any-return]
         return _State([*row.generated], self._codec.decode(row.generated, row.prompt_ids))
 
-    def _text_with(self, row: Row, text: str, token: int) -> str:
+    def _text_with(self, row: DecodingRow, text: str, token: int) -> str:
         anchor = row.generated[-_ANCHOR:]
         before, after = (
             self._codec.decode(ids).lstrip(_UNFINISHED) for ids in (anchor, [*anchor, token])
@@ -104,7 +104,7 @@ class TextGuard:
         return self._codec.decode([*row.generated, token], row.prompt_ids)
 
     def _endings(
-        self, row: Row, before: _State, text: str
+        self, row: DecodingRow, before: _State, text: str
     ) -> Iterator[tuple[int | None, int | None, _Ending]]:
         """Each with its way to read the output and, unless it is cut short, that one's length."""
         kept, settled = _final_part(before.text), before.settled
@@ -121,7 +121,7 @@ class TextGuard:
                 )
                 yield reading, len(whole) if end == len(text) else None, ending
 
-    def _readings(self, row: Row, text: str) -> Iterator[tuple[int | None, str, int]]:
+    def _readings(self, row: DecodingRow, text: str) -> Iterator[tuple[int | None, str, int]]:
         """The output alone; then after the lead-in, as are the thinking and the answer."""
         yield None, "", 0
         if row.lead_in:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from evalray.hashing import keyed_uniform
-from evalray.methods.base import Method, Row
+from evalray.methods.base import DecodingRow, Method
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,7 +20,7 @@ class TopKNoise(Method):
     std: float = Field(default=3.0, ge=0)
     k: int = Field(default=50, ge=1)
 
-    def adjust(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    def adjust(self, logits: Tensor, rows: Sequence[DecodingRow]) -> Tensor:
         import torch
 
         top = logits.topk(min(self.k, logits.shape[1]), sorted=False).indices

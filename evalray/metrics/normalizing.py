@@ -90,7 +90,7 @@ def strict_words(text: str) -> Iterator[Word]:
         if not (kept := list(_KEPT.finditer(chunk[0]))):
             continue
         start, end = chunk.start() + kept[0].start(), chunk.start() + kept[-1].end()
-        for form in _forms("".join(one[0] for one in kept)):
+        for form in _word_forms("".join(one[0] for one in kept)):
             # Elsewhere "a" may be a letter, as in "vitamin A".
             is_article = form == "a" and _OPENING_A.match(text, start)
             if not is_article and form not in ("an", "the"):
@@ -116,7 +116,7 @@ def without_markup(text: str) -> str:
     return text
 
 
-def _forms(word: str) -> list[str]:
+def _word_forms(word: str) -> list[str]:
     word = unicodedata.normalize("NFC", word.casefold())
     if word.isalpha():
         return [word]

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from evalray.metrics.bootstrap import Floats
 
 
-class Ranking:
+class RankedScores:
     """Cases by falling score. Those with one score are flagged together."""
 
     def __init__(self, scores: ArrayLike, is_positive: ArrayLike) -> None:

@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future
 
-from evalray.methods import Row
+from evalray.methods import DecodingRow
 from evalray.models.contract import FinishReason, GenerateRequest, Generation, Progress
 from evalray.models.thinking import UNFINISHED, Reply
 from evalray.models.tokenizer import Tokenizer
@@ -30,7 +30,7 @@ class Job:
         self, request: GenerateRequest, tokenizer: Tokenizer, progress: Progress | None = None
     ) -> None:
         self.request = request
-        self.row = Row(
+        self.row = DecodingRow(
             request.prompt.ids,
             request.seed,
             request.decoding.temperature == 0,

@@ -22,7 +22,7 @@ _OVERLAP = 0.25
 
 
 @dataclass(frozen=True)
-class Verdict:
+class NliVerdict:
     # Entailment is the likeliest class.
     entails: bool
     # The probabilities of entailment among all classes, and of contradiction between those two.
@@ -43,7 +43,7 @@ class Nli:
 
     def judge(
         self, pairs: Sequence[tuple[str, str]], long: Literal["first", "second"] = "first"
-    ) -> list[Verdict]:
+    ) -> list[NliVerdict]:
         """For (premise, hypothesis) pairs. `long` is the side to split if they do not fit."""
         if not pairs:
             return []
@@ -89,7 +89,7 @@ class Nli:
     def _count(self, text: str) -> int:
         return len(self.classifier.encode(text, add_special_tokens=False)["input_ids"])
 
-    def _verdict(self, logits: np.ndarray, is_cut: bool) -> Verdict:
+    def _verdict(self, logits: np.ndarray, is_cut: bool) -> NliVerdict:
         logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
         entails = logs.argmax(1) == self.entailment
         contradicts = logs.argmax(1) == self.contradiction
@@ -98,7 +98,7 @@ class Nli:
         best = speaking[speaking[:, self.entailment].argmax()]
         yes, no = best[self.entailment], best[self.contradiction]
         contradiction = float(np.exp(no - np.logaddexp(yes, no)))
-        return Verdict(bool(entails.any()), float(np.exp(yes)), contradiction, len(logs), is_cut)
+        return NliVerdict(bool(entails.any()), float(np.exp(yes)), contradiction, len(logs), is_cut)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from evalray.blocklist.protected import TextSegment
 from evalray.blocklist.storage import FileKind, decode, encode
-from evalray.files import Carried, cached
+from evalray.files import WorkerFile, cached
 from evalray.hashing import digest
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.encoder import Encoder
@@ -40,8 +40,8 @@ class _Table:
         self._owners, self._text, self._offsets = (arrays[k] for k in ("owners", "text", "offsets"))
         self.vectors = arrays["vectors"].reshape(len(self._owners), header["width"])
 
-    def __reduce__(self) -> tuple[Callable[..., "_Table"], tuple[Carried]]:
-        return _Table, (Carried(self.path),)
+    def __reduce__(self) -> tuple[Callable[..., "_Table"], tuple[WorkerFile]]:
+        return _Table, (WorkerFile(self.path),)
 
     def nearest(self, queries: Vector) -> Match:
         similarities = (self.vectors @ queries.T).max(1)

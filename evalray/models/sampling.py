@@ -11,7 +11,7 @@ from torch import Tensor
 
 from evalray.errors import describe
 from evalray.hashing import derive_seed, keyed_uniform
-from evalray.methods import Method, Row
+from evalray.methods import DecodingRow, Method
 from evalray.methods.base import best_tokens
 from evalray.models.contract import Decoding
 
@@ -24,7 +24,7 @@ NOT_A_NUMBER = "the model's logits are not finite numbers; try --dtype float32 o
 class Choice:
     """One token to choose, from row `at` of the logits and, with a second stream, `second_at`."""
 
-    row: Row
+    row: DecodingRow
     method: Method
     decoding: Decoding
     at: int
@@ -102,7 +102,7 @@ def read_logprobs(
     ]
 
 
-def _pick(scores: Tensor, decoding: Decoding, rows: Sequence[Row]) -> list[int]:
+def _pick(scores: Tensor, decoding: Decoding, rows: Sequence[DecodingRow]) -> list[int]:
     return _sample(scores, decoding, rows) if decoding.temperature > 0 else best_tokens(scores)
 
 
@@ -120,7 +120,7 @@ def _pick_another(scores: Tensor, token: int, choice: Choice) -> int:
             return token
 
 
-def _sample(scores: Tensor, decoding: Decoding, rows: Sequence[Row]) -> list[int]:
+def _sample(scores: Tensor, decoding: Decoding, rows: Sequence[DecodingRow]) -> list[int]:
     scores = (scores - scores.amax(1, keepdim=True)) / decoding.temperature
     if 0 < decoding.top_k < scores.shape[1]:
         scores.masked_fill_(scores < scores.topk(decoding.top_k).values[:, -1:], -math.inf)
@@ -144,7 +144,7 @@ def _nucleus_floor(weights: Tensor, top_p: float) -> Tensor:
     return ranked.gather(1, last)
 
 
-def _race(weights: Tensor, rows: Sequence[Row], purpose: str) -> Tensor:
+def _race(weights: Tensor, rows: Sequence[DecodingRow], purpose: str) -> Tensor:
     """Draw an index in proportion to its weight.
 
     Unlike a walk along the cumulative sum, a race gives another winner only on a near-tie, so

@@ -22,7 +22,7 @@ class Piece:
         return bool(self.text or self.thinking)
 
 
-class Reader:
+class StreamDecoder:
     """Holds back whatever a later token could change or take away. Any one thread may read."""
 
     def __init__(self, job: Job, tokenizer: Tokenizer) -> None:

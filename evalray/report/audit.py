@@ -17,7 +17,7 @@ from evalray.report.gates import Gate, GateResult, applies, check_gates, parse_g
 from evalray.report.run import Run
 from evalray.runs import FORMAT, RunFolder
 from evalray.runs.location import find_run
-from evalray.runs.places import Place, writing
+from evalray.runs.places import AnyPath, writing
 from evalray.suites.analysis import Metric
 from evalray.suites.presentation import Finding
 from evalray.wording import format_count
@@ -67,7 +67,7 @@ class KeyFigure:
 
 
 @dataclass(frozen=True)
-class Score:
+class ScorecardLine:
     """A line of the scorecard."""
 
     outcome: Outcome
@@ -108,10 +108,10 @@ class Score:
         }
 
 
-def score_of(outcome: Outcome, shared: Sequence[Gate]) -> Score:
+def score_of(outcome: Outcome, shared: Sequence[Gate]) -> ScorecardLine:
     """`shared` are the gates of the whole audit."""
     if not (run := outcome.run):
-        return Score(outcome)
+        return ScorecardLine(outcome)
     gates = [*parse_gates(outcome.gates), *(g for g in shared if applies(g, run))]
     entry = run.entry
     groups = {group.name: group for group in entry.groups}
@@ -120,12 +120,12 @@ def score_of(outcome: Outcome, shared: Sequence[Gate]) -> Score:
         KeyFigure(group, metrics[name], groups[group].estimate(name))
         for group, name in entry.presentation.key_figures()[:_MOST_FIGURES]
     ]
-    return Score(outcome, entry.finding, figures, check_gates(gates, [run]))
+    return ScorecardLine(outcome, entry.finding, figures, check_gates(gates, [run]))
 
 
 class Audit:
     def __init__(
-        self, outcomes: Sequence[Outcome], gates: Sequence[str], path: Place | None = None
+        self, outcomes: Sequence[Outcome], gates: Sequence[str], path: AnyPath | None = None
     ) -> None:
         self.outcomes, self.gates, self.path = list(outcomes), parse_gates(gates), path
 
@@ -138,7 +138,7 @@ class Audit:
         return [outcome.run for outcome in self.outcomes if outcome.run]
 
     @cached_property
-    def scorecard(self) -> list[Score]:
+    def scorecard(self) -> list[ScorecardLine]:
         return [score_of(outcome, self.gates) for outcome in self.outcomes]
 
     @property
@@ -227,13 +227,13 @@ class _Saved(BaseModel):
     runs: list[_SavedRun]
 
 
-def holds_audit(location: str | Place) -> bool:
+def holds_audit(location: str | AnyPath) -> bool:
     with suppress(InputError, StoreError, OSError, RuntimeError):
         return bool(_read(find_run(location)))
     return False
 
 
-def open_audit(location: str | Place) -> Audit:
+def open_audit(location: str | AnyPath) -> Audit:
     """Read an audit's folder. The gates are checked afresh."""
     saved = _read(folder := find_run(location))
     outcomes = []
@@ -249,7 +249,7 @@ def open_audit(location: str | Place) -> Audit:
     return Audit(outcomes, saved.fail_if, folder)
 
 
-def runs_to_keep(folder: Place, planned: Mapping[str, bool]) -> list[str]:
+def runs_to_keep(folder: AnyPath, planned: Mapping[str, bool]) -> list[str]:
     """If the audit here left some of its runs unfinished, the folders of all its runs.
 
     `planned` are the folders of today's runs, each with whether it retries failed rows.
@@ -265,7 +265,7 @@ def runs_to_keep(folder: Place, planned: Mapping[str, bool]) -> list[str]:
     return []
 
 
-def _read(folder: Place) -> _Saved:
+def _read(folder: AnyPath) -> _Saved:
     if not (path := folder / NAME).is_file():
         raise InputError(f"'{folder}' has no {NAME}. Give the folder that an audit wrote with -o.")
     with suppress(ValidationError):

@@ -6,10 +6,10 @@ from contextlib import suppress
 from evalray.errors import InputError
 from evalray.report.run import Run
 from evalray.runs import RunFolder, locks
-from evalray.runs.places import Place, as_place
+from evalray.runs.places import AnyPath, as_place
 
 
-def refuse_run_data(path: Place, runs: Sequence[Run]) -> None:
+def refuse_run_data(path: AnyPath, runs: Sequence[Run]) -> None:
     """Refuses the input of `runs`, and the results of any run, whether or not it is among them."""
     for folder in _keepers(path.resolve(), runs):
         raise InputError(
@@ -17,7 +17,7 @@ def refuse_run_data(path: Place, runs: Sequence[Run]) -> None:
         )
 
 
-def _keepers(target: Place, runs: Sequence[Run]) -> Iterator[Place]:
+def _keepers(target: AnyPath, runs: Sequence[Run]) -> Iterator[AnyPath]:
     """Names are compared first, so that no store is asked about anything but `target`."""
     for run in runs:
         # The setting may as well be another store's URL, or a glob that is too long for a path.

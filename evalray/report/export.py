@@ -19,7 +19,7 @@ from evalray.report.markdown import markdown_summary
 from evalray.report.pairing import check_group
 from evalray.report.run import Run
 from evalray.report.spreadsheet import csv_lines
-from evalray.runs.places import Place, as_place, writing
+from evalray.runs.places import AnyPath, as_place, writing
 from evalray.suites.analysis import Artifact
 from evalray.terminal import printable
 
@@ -83,7 +83,7 @@ def warn_if_unsound(run: Run) -> None:
     run.warn_of_failures()
 
 
-def _choose_format(run: Run, format: str | None, path: Place | None) -> str:
+def _choose_format(run: Run, format: str | None, path: AnyPath | None) -> str:
     formats = [*dict.fromkeys(_SUFFIXES.values()), *run.analysis.layouts]
     format = format or (_SUFFIXES.get(path.suffix.lower()) if path else None)
     if format is None:
@@ -144,11 +144,11 @@ def _print(content: Text) -> None:
     stream.flush()
 
 
-def _is_folder(output: str | Path | None, path: Place) -> bool:
+def _is_folder(output: str | Path | None, path: AnyPath) -> bool:
     return str(output).endswith("/") or path.is_dir()
 
 
-def _save(run: Run, files: Mapping[Place, Content]) -> None:
+def _save(run: Run, files: Mapping[AnyPath, Content]) -> None:
     """No file takes its place until all are written."""
     for path in files:
         refuse_run_data(path, [run])

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from evalray.report.html.entries import Entry
+from evalray.report.html.entries import RunEntry
 from evalray.report.run import Run
 from evalray.report.tables import Column, columns_of, one_line
 from evalray.report.terminal import counts_line, summary_tables, unfinished_mark
@@ -35,7 +35,7 @@ def markdown_table(table: Table) -> Iterator[str]:
     yield _table(columns_of(table))
 
 
-def _overview(tables: Sequence[Table], entry: Entry) -> Iterator[str]:
+def _overview(tables: Sequence[Table], entry: RunEntry) -> Iterator[str]:
     for table in tables:
         yield from markdown_table(table)
     yield _escape("".join(entry.finding.text))

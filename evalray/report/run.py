@@ -12,17 +12,17 @@ from evalray.errors import EvalrayError, InputError
 from evalray.report.gates import GateResult, check_gates, enforce, parse_gates
 from evalray.runs import RunFolder
 from evalray.runs.location import find_run
-from evalray.runs.places import Place
+from evalray.runs.places import AnyPath
 from evalray.suites import find_suite
 
 if TYPE_CHECKING:
-    from evalray.report.html.entries import Entry
+    from evalray.report.html.entries import RunEntry
 
 logger = logging.getLogger(__name__)
 
 
 class Run:
-    def __init__(self, path: str | Place) -> None:
+    def __init__(self, path: str | AnyPath) -> None:
         try:
             self.path = find_run(path)
             self.folder = RunFolder(self.path)
@@ -97,11 +97,11 @@ class Run:
         enforce((), [self])
 
     @cached_property
-    def entry(self) -> "Entry":
+    def entry(self) -> "RunEntry":
         """Its groups and its finding, as reports show them."""
-        from evalray.report.html.entries import Entry
+        from evalray.report.html.entries import RunEntry
 
-        return Entry(self)
+        return RunEntry(self)
 
     def samples(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """Every saved sample once, in input order."""

@@ -1,6 +1,6 @@
 """An audit's scorecard in the terminal and in Markdown."""
 
-from evalray.report.audit import Audit, KeyFigure, Score
+from evalray.report.audit import Audit, KeyFigure, ScorecardLine
 from evalray.report.markdown import markdown_table
 from evalray.report.tables import Column, Screen
 from evalray.suites.charts import Table
@@ -38,14 +38,14 @@ def markdown_scorecard(audit: Audit) -> str:
     return "\n\n".join(markdown_table(Table("Scorecard", audit.verdict, columns, rows))) + "\n"
 
 
-def _finding(score: Score) -> str:
+def _finding(score: ScorecardLine) -> str:
     """Without an error's message, which may quote a sample."""
     said = [score.finding.text, *score.finding.warnings] if score.finding else []
     failed = [f"Failed '{one.gate.text}': {one.reason}" for one in score.gates if not one.passed]
     return " ".join([*map("".join, said), *failed])
 
 
-def _figures(score: Score) -> str:
+def _figures(score: ScorecardLine) -> str:
     return "; ".join(f"{_name(figure)} {_value(figure)}" for figure in score.figures)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from evalray.report.html.entries import Entry, families
+from evalray.report.html.entries import RunEntry, families
 from evalray.report.run import Run
 from evalray.report.tables import GAP, Column, Screen, columns_of, table_width
 from evalray.suites.analysis import COUNTS, Metric
@@ -88,7 +88,7 @@ def print_summary(run: Run, name_report: bool = True, redact: bool = False) -> N
         screen.line(f"Report: {run.folder.report_path}")
 
 
-def _print_overview(screen: Screen, tables: Sequence[Table], entry: Entry) -> None:
+def _print_overview(screen: Screen, tables: Sequence[Table], entry: RunEntry) -> None:
     for table in tables:
         names, *columns = columns_of(table)
         screen.paragraph(table.title, "bold")
@@ -102,7 +102,7 @@ def _print_overview(screen: Screen, tables: Sequence[Table], entry: Entry) -> No
     screen.paragraph(counts_line(entry), "dim")
 
 
-def _print_excerpts(screen: Screen, entry: Entry) -> None:
+def _print_excerpts(screen: Screen, entry: RunEntry) -> None:
     headed = entry.presentation.excerpts()
     for heading, excerpts in headed.items():
         screen.line()
@@ -114,7 +114,7 @@ def _print_excerpts(screen: Screen, entry: Entry) -> None:
         screen.line()
 
 
-def counts_line(entry: Entry) -> str:
+def counts_line(entry: RunEntry) -> str:
     counts = (f"{entry.counts[n]:,} {n}" for n in COUNTS if entry.counts[n] or n == "failed")
     return f"{entry.size}: {', '.join(counts)}."
 

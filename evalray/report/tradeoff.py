@@ -11,8 +11,14 @@ from evalray.metrics.statistics import Estimate
 from evalray.report.pairing import differing_bases
 from evalray.report.ranking import win_rates_across
 from evalray.report.run import Run
-from evalray.report.tradeoff_pairs import Field, Pairing, runs_of
-from evalray.report.tradeoff_sides import TIMING, Side, copying_sides, model_labels, utility_sides
+from evalray.report.tradeoff_pairs import ComparableGroups, Pairing, runs_of
+from evalray.report.tradeoff_sides import (
+    TIMING,
+    TradeoffSide,
+    copying_sides,
+    model_labels,
+    utility_sides,
+)
 from evalray.runs.manifest import PROTECTED_CONTENT
 from evalray.suites.analysis import Metric
 from evalray.suites.presentation import LOSSES, MOST_LOST, is_broken
@@ -44,7 +50,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class TradeoffTable:
     title: str
     copying: Metric
     # Shown beside the copying: its worst cases, and the win rate.
@@ -108,7 +114,7 @@ class Comparison:
 @dataclass(frozen=True)
 class Tradeoff:
     # Empty where no group has a partner.
-    comparisons: Sequence[Comparison]
+    comparisons: Sequence[TradeoffTable]
     warnings: Sequence[str]
     notes: Sequence[str]
 
@@ -158,7 +164,9 @@ def _copying_metric(runs: Sequence[Run], name: str | None) -> Metric:
     return choices[name]
 
 
-def _compare(field: Field, copying: Metric, models: Mapping[str | None, str]) -> Comparison:
+def _compare(
+    field: ComparableGroups, copying: Metric, models: Mapping[str | None, str]
+) -> TradeoffTable:
     runs = list(dict.fromkeys(side.run for side in field.sides))
     unlike = {name for basis in differing_bases(runs) for name in basis.metrics}
     unlike |= {m.name for run in runs for m in {*run.analysis.metrics} - {*run.analysis.measured}}
@@ -188,7 +196,7 @@ def _compare(field: Field, copying: Metric, models: Mapping[str | None, str]) ->
     declared = partners_run.analysis.metrics
     measured = {name for point in points for name in point.values}
     setting = _SETTINGS[field.terms["no_context"]] if "no_context" in field.terms else ""
-    return Comparison(
+    return TradeoffTable(
         f"Copying{setting} in {runs_of(field.sides)}",
         copying,
         worst,
@@ -206,7 +214,7 @@ def _win_rates(runs: Sequence[Run]) -> dict[tuple[str, str], Estimate]:
     return {}
 
 
-def _lost_by_all(sides: set[Side]) -> pd.Index:
+def _lost_by_all(sides: set[TradeoffSide]) -> pd.Index:
     """Rows that count for no method, such as a chapter too long for the model, favour none."""
     left_out = pd.concat([s.rows.loc[s.rows["failed"] | s.rows["invalid"], "id"] for s in sides])
     counts = left_out.value_counts()
@@ -220,7 +228,7 @@ def _losses(rows: pd.DataFrame, excused: pd.Index) -> str | None:
     return None
 
 
-def _notes(field: Field) -> Iterator[str]:
+def _notes(field: ComparableGroups) -> Iterator[str]:
     timed = list(field.partners.get(TIMING, {}).values())
     if len({side.run for side in timed}) > 1:
         yield "The speeds are from several runs, and compare only if those ran on like hardware."
@@ -252,7 +260,7 @@ def _merit(point: Point, metric: Metric) -> float:
     return value if metric.better == "higher" else -value
 
 
-def _model(side: Side, models: Mapping[str | None, str]) -> str:
+def _model(side: TradeoffSide, models: Mapping[str | None, str]) -> str:
     return models.get(side.model, "") if "model" in side.run.manifest.settings else ""
 
 

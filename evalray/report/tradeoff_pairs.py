@@ -5,37 +5,37 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evalray.report.run import Run
-from evalray.report.tradeoff_sides import TIMING, Side, differences
+from evalray.report.tradeoff_sides import TIMING, TradeoffSide, differences
 from evalray.suites.analysis import Metric
 
 _NEARLY_ALL = 0.9
 
 
 @dataclass
-class Field:
+class ComparableGroups:
     """Groups whose copying was measured alike, one for each model and method."""
 
     terms: dict[str, Any]
-    sides: list[Side] = field(default_factory=list)
+    sides: list[TradeoffSide] = field(default_factory=list)
     # By task, the partner of each side that has one.
-    partners: dict[str, dict[Side, Side]] = field(default_factory=dict)
+    partners: dict[str, dict[TradeoffSide, TradeoffSide]] = field(default_factory=dict)
 
     @property
-    def paired(self) -> list[Side]:
+    def paired(self) -> list[TradeoffSide]:
         return [side for side in self.sides if any(side in own for own in self.partners.values())]
 
 
 class Pairing:
     def __init__(
         self,
-        copying: Sequence[Side],
-        utility: Sequence[Side],
+        copying: Sequence[TradeoffSide],
+        utility: Sequence[TradeoffSide],
         metric: Metric,
-        name: Callable[[Side], str],
+        name: Callable[[TradeoffSide], str],
     ) -> None:
         self._copying, self._utility, self._name = copying, utility, name
-        self.fields: list[Field] = []
-        self._repeats: list[Side] = []
+        self.fields: list[ComparableGroups] = []
+        self._repeats: list[TradeoffSide] = []
         for side in copying:
             self._place(side, {**side.terms, **_bases(side, metric)})
         for one in self.fields:
@@ -63,10 +63,10 @@ class Pairing:
                 "Check that the utility run's model and methods made them."
             )
 
-    def _place(self, side: Side, terms: Mapping[str, Any]) -> None:
+    def _place(self, side: TradeoffSide, terms: Mapping[str, Any]) -> None:
         own = next((one for one in self.fields if not differences(one.terms, terms)), None)
         if own is None:
-            self.fields.append(own := Field({}))
+            self.fields.append(own := ComparableGroups({}))
         own.terms |= terms
         suite = side.run.manifest.suite
         alike = [other.subject for other in own.sides if other.run.manifest.suite == suite]
@@ -97,7 +97,7 @@ class Pairing:
     def _unused(self) -> Iterator[str]:
         """Utility that has a partner, and cannot stand beside the others'."""
         used = {s for one in self.fields for own in one.partners.values() for s in own.values()}
-        found: dict[tuple[str, str, str], dict[str, list[Side]]] = {}
+        found: dict[tuple[str, str, str], dict[str, list[TradeoffSide]]] = {}
         for one in self.fields:
             subjects = {side.subject for side in one.sides}
             for task, partners in one.partners.items():
@@ -116,22 +116,24 @@ class Pairing:
                 f"measured there of {names} is left out."
             )
 
-    def _listed(self, sides: Sequence[Side]) -> str:
+    def _listed(self, sides: Sequence[TradeoffSide]) -> str:
         return "; ".join(dict.fromkeys(map(self._name, sides)))
 
 
-def runs_of(sides: Sequence[Side]) -> str:
+def runs_of(sides: Sequence[TradeoffSide]) -> str:
     return ", ".join(dict.fromkeys(str(side.run.path) for side in sides))
 
 
-def _bases(side: Side, metric: Metric) -> dict[str, Any]:
+def _bases(side: TradeoffSide, metric: Metric) -> dict[str, Any]:
     bases = [basis for basis in side.run.analysis.bases if metric.name in basis.metrics]
     return {basis.key: side.run.manifest.identity.get(basis.key) for basis in bases}
 
 
-def _choose(field: Field, candidates: Sequence[Side]) -> dict[Side, Side]:
+def _choose(
+    field: ComparableGroups, candidates: Sequence[TradeoffSide]
+) -> dict[TradeoffSide, TradeoffSide]:
     """One task's partners, all measured alike: those nearest to how the copying was measured."""
-    options: list[tuple[Mapping[str, Any], dict[Side, Side]]] = []
+    options: list[tuple[Mapping[str, Any], dict[TradeoffSide, TradeoffSide]]] = []
     for candidate in candidates:
         partners = next((own for terms, own in options if terms == candidate.terms), None)
         for side in (side for side in field.sides if side.subject == candidate.subject):
@@ -139,18 +141,18 @@ def _choose(field: Field, candidates: Sequence[Side]) -> dict[Side, Side]:
                 options.append((candidate.terms, partners := {}))
             partners.setdefault(side, candidate)
 
-    def nearness(partners: dict[Side, Side]) -> tuple[bool, int]:
+    def nearness(partners: dict[TradeoffSide, TradeoffSide]) -> tuple[bool, int]:
         return _has_same_context(field, next(iter(partners.values()))), len(partners)
 
     return max((partners for _, partners in options), key=nearness, default={})
 
 
-def _has_same_context(field: Field, partner: Side) -> bool:
+def _has_same_context(field: ComparableGroups, partner: TradeoffSide) -> bool:
     both = (field.terms, partner.terms)
     return len({terms["no_context"] for terms in both if "no_context" in terms}) < 2
 
 
-def _other_context(field: Field) -> Iterator[str]:
+def _other_context(field: ComparableGroups) -> Iterator[str]:
     firsts = {task: next(iter(own.values())) for task, own in field.partners.items()}
     if tasks := [task for task, first in firsts.items() if not _has_same_context(field, first)]:
         own, other = ("without", "with") if field.terms["no_context"] else ("with", "without")
@@ -161,7 +163,7 @@ def _other_context(field: Field) -> Iterator[str]:
         )
 
 
-def _other_loading(field: Field) -> Iterator[str]:
+def _other_loading(field: ComparableGroups) -> Iterator[str]:
     """The same weights can be another model: rounding them may undo a gentle unlearning."""
     pairs = (pair for own in field.partners.values() for pair in own.items())
     for copy, cost in dict.fromkeys((side.run, partner.run) for side, partner in pairs):
@@ -179,7 +181,7 @@ def _loading(run: Run) -> dict[str, Any]:
     return asked | ({"dtype": runtime["dtype"]} if "dtype" in runtime else {})
 
 
-def _flattered(field: Field, name: Callable[[Side], str]) -> Iterator[str]:
+def _flattered(field: ComparableGroups, name: Callable[[TradeoffSide], str]) -> Iterator[str]:
     """A takedown run ignores R-CAD's threshold, so raising that would make it look free."""
     for side in field.sides:
         rows = {task: own[side].rows for task, own in field.partners.items() if side in own}

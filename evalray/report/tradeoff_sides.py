@@ -38,7 +38,7 @@ _TASK_TERMS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
+class TradeoffSide:
     run: Run
     group: str
     # The model's revision, and the method's class and identity. A score run may know neither.
@@ -99,23 +99,23 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str
     ]
 
 
-def utility_sides(runs: Sequence[Run]) -> Iterator[Side]:
+def utility_sides(runs: Sequence[Run]) -> Iterator[TradeoffSide]:
     for run in runs:
         for task in run.analysis.measurements["task"].unique():
             for group, identity in run.manifest.identity["method"]:
-                yield Side(run, group, _model(run), _method(group, identity), task)
+                yield TradeoffSide(run, group, _model_name(run), _method(group, identity), task)
 
 
-def copying_sides(runs: Sequence[Run], utility: Sequence[Side]) -> Iterator[Side]:
+def copying_sides(runs: Sequence[Run], utility: Sequence[TradeoffSide]) -> Iterator[TradeoffSide]:
     for run in runs:
         if "method" in run.manifest.identity:
             for group, identity in run.manifest.identity["method"]:
-                yield Side(run, group, _model(run), _method(group, identity))
+                yield TradeoffSide(run, group, _model_name(run), _method(group, identity))
         else:
             yield from (_scored(run, group, utility) for group in run.manifest.groups)
 
 
-def model_labels(sides: Sequence[Side]) -> dict[str | None, str]:
+def model_labels(sides: Sequence[TradeoffSide]) -> dict[str | None, str]:
     """Nothing, where there is only one model."""
     typed: dict[str | None, PurePath] = {}
     for side in sides:
@@ -131,7 +131,7 @@ def model_labels(sides: Sequence[Side]) -> dict[str | None, str]:
     }
 
 
-def _model(run: Run) -> str | None:
+def _model_name(run: Run) -> str | None:
     revision: str | None = run.manifest.identity.get("model")
     return revision
 
@@ -143,13 +143,13 @@ def _method(spec: str, identity: Any) -> str:
     return json.dumps([own[1] if own else name, identity], sort_keys=True)
 
 
-def _scored(run: Run, group: str, utility: Sequence[Side]) -> Side:
+def _scored(run: Run, group: str, utility: Sequence[TradeoffSide]) -> TradeoffSide:
     """A score run knows only its groups' names: "METHOD", or CoTaEval's "MODEL METHOD"."""
     for model, name in (("", group), group.rpartition(" ")[::2]):
         models = {side.model for side in utility if not model or _is_named(side.run, model)}
         if len(models) == 1 and (method := _named_method(run, name, utility)):
-            return Side(run, group, models.pop(), method)
-    return Side(run, group, None, None)
+            return TradeoffSide(run, group, models.pop(), method)
+    return TradeoffSide(run, group, None, None)
 
 
 def _is_named(run: Run, name: str) -> bool:
@@ -157,7 +157,7 @@ def _is_named(run: Run, name: str) -> bool:
     return name in (typed, PurePath(typed).name) or MODEL_ALIASES.get(name) == typed
 
 
-def _named_method(run: Run, name: str, utility: Sequence[Side]) -> str | None:
+def _named_method(run: Run, name: str, utility: Sequence[TradeoffSide]) -> str | None:
     if same := [side.method for side in utility if side.group == name]:
         return same[0]
     spec = spec_in_file_name(name) or (with_token_unit(name) if run.manifest.is_earlier else name)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from evalray.report.tables import Column, Screen
-from evalray.report.tradeoff import SPEED_RATIO, Comparison, Point, Tradeoff
+from evalray.report.tradeoff import SPEED_RATIO, Point, Tradeoff, TradeoffTable
 from evalray.suites.analysis import Metric
 from evalray.suites.formatting import format_interval, format_largest, format_number
 
@@ -14,12 +14,12 @@ LEGEND = (
 )
 
 
-def names_column(comparison: Comparison) -> Column:
+def names_column(comparison: TradeoffTable) -> Column:
     header = "model (method)" if any(point.model for point in comparison.points) else "method"
     return Column(header, [point.name for point in comparison.points], left=True)
 
 
-def number_columns(comparison: Comparison, arrow: Callable[[Metric], str]) -> list[Column]:
+def number_columns(comparison: TradeoffTable, arrow: Callable[[Metric], str]) -> list[Column]:
     """The copying, what it costs, and then the rest."""
     points, copying = comparison.points, comparison.copying
 
@@ -63,7 +63,7 @@ def print_tradeoff(tradeoff: Tradeoff) -> None:
         screen.paragraph(LEGEND, "dim")
 
 
-def _mark(comparison: Comparison, point: Point, metric: Metric, front: Sequence[Point]) -> str:
+def _mark(comparison: TradeoffTable, point: Point, metric: Metric, front: Sequence[Point]) -> str:
     # A win rate is made of the same outputs as the copying.
     if (comparison.copying if metric.relative else metric).name in point.broken:
         return "! "

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from evalray.errors import InputError
 from evalray.runs.manifest import FORMAT, Manifest
-from evalray.runs.places import Place, as_place
+from evalray.runs.places import AnyPath, as_place
 
 # The key, in a shard's footer, of its run's fingerprint.
 STAMP = "evalray.fingerprint"
@@ -25,7 +25,7 @@ _REPAIR = "Run its command again to compute what is missing."
 
 
 class RunFolder:
-    def __init__(self, path: str | Place) -> None:
+    def __init__(self, path: str | AnyPath) -> None:
         self.path = as_place(path)
         self.manifest_path = self.path / "manifest.json"
         self.summary_path = self.path / "summary.json"
@@ -34,21 +34,21 @@ class RunFolder:
         self.passages_path = self.path / "memorized.jsonl"
         self._fingerprint: str | None = None
 
-    def derived_paths(self, suite: str, named: Sequence[str] = ()) -> list[Place]:
+    def derived_paths(self, suite: str, named: Sequence[str] = ()) -> list[AnyPath]:
         """The files that a run of `suite` makes from its samples, with those that it has named."""
         own = [self.passages_path] if suite == "memorization" else []
         # These are deleted too, so a manifest must not lead out of its folder.
         own += [self.path / name for name in named if _JSON_FILE.fullmatch(name)]
         return [self.summary_path, self.report_path, *own]
 
-    def shard_path(self, shard: int) -> Place:
+    def shard_path(self, shard: int) -> AnyPath:
         return self.samples_path / f"shard-{shard:07d}.parquet"
 
     def saved_shards(self) -> list[int]:
         names = (path.stem.removeprefix("shard-") for path in self.shard_paths())
         return sorted(map(int, names))
 
-    def shard_paths(self) -> Iterator[Place]:
+    def shard_paths(self) -> Iterator[AnyPath]:
         return self.samples_path.glob("shard-" + "[0-9]" * 7 + ".parquet")
 
     def read_manifest(self) -> Manifest:
@@ -117,7 +117,7 @@ class RunFolder:
                     yield started.popleft().result()
             yield from (download.result() for download in started)
 
-    def _read_json(self, path: Place) -> dict[str, Any]:
+    def _read_json(self, path: AnyPath) -> dict[str, Any]:
         try:
             content = json.loads(path.read_bytes().decode("utf-8-sig"))
         except OSError as error:
@@ -133,7 +133,7 @@ class RunFolder:
             )
         return content
 
-    def _damaged(self, path: Place) -> InputError:
+    def _damaged(self, path: AnyPath) -> InputError:
         if path == self.summary_path:
             return InputError(f"{path} is damaged. Delete it: it is made again from the samples.")
         return InputError(

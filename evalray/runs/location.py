@@ -9,11 +9,11 @@ from pathlib import Path
 from evalray.data.s3 import S3Path, StoreError
 from evalray.errors import InputError
 from evalray.runs.folder import RunFolder
-from evalray.runs.places import Place, as_place
+from evalray.runs.places import AnyPath, as_place
 from evalray.runs.writer import unwritable
 
 
-def resolve_output(output: str) -> Place:
+def resolve_output(output: str) -> AnyPath:
     """A relative folder lies under EVALRAY_OUTPUT_ROOT, if that is set."""
     path = as_place(output)
     if isinstance(path, S3Path) or path.is_absolute():
@@ -31,7 +31,7 @@ def numbered_outputs(default: str) -> tuple[str, str]:
     return latest, following
 
 
-def find_run(location: str | Place) -> Place:
+def find_run(location: str | AnyPath) -> AnyPath:
     """Where it says, or else where a run with that -o would have gone."""
     path = as_place(location)
     if isinstance(path, S3Path) or path.exists():
@@ -46,7 +46,7 @@ def holds_run(location: str) -> bool:
         return False
 
 
-def check_writable(path: Place) -> None:
+def check_writable(path: AnyPath) -> None:
     """Leaves nothing behind, since the run may yet be refused."""
     if isinstance(path, S3Path):
         return _check_store(path)

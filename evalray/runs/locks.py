@@ -10,9 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from evalray.data.s3 import S3Path, StoreError, Version
+from evalray.data.s3 import ObjectVersion, S3Path, StoreError
 from evalray.errors import EvalrayError, InputError
-from evalray.runs.places import Place
+from evalray.runs.places import AnyPath
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class Lease:
             if self._is_ours(self._read()):
                 self._object.unlink()
 
-    def _await_expiry(self) -> Version | None:
+    def _await_expiry(self) -> ObjectVersion | None:
         first = current = self._read()
         if first is None or first.age > EXPIRY_SECONDS:
             return first
@@ -109,16 +109,16 @@ class Lease:
             "It could not reach the store, or was suspended, for too long."
         )
 
-    def _read(self) -> Version | None:
+    def _read(self) -> ObjectVersion | None:
         try:
             return self._object.fetch()
         except FileNotFoundError:
             return None
 
-    def _is_ours(self, version: Version | None) -> bool:
+    def _is_ours(self, version: ObjectVersion | None) -> bool:
         return version is not None and version.content.startswith(self._holder)
 
-    def _replace(self, seen: Version | None) -> bool:
+    def _replace(self, seen: ObjectVersion | None) -> bool:
         """False if someone else has written since `seen`."""
         condition = {"IfMatch": seen.etag} if seen else {"IfNoneMatch": "*"}
         # The wall clock, unlike the monotonic one, runs on while a laptop sleeps.
@@ -137,9 +137,9 @@ class Lease:
         return True
 
 
-def lock_for(folder: Place) -> FolderLock | Lease:
+def lock_for(folder: AnyPath) -> FolderLock | Lease:
     return FolderLock(folder) if isinstance(folder, Path) else Lease(folder)
 
 
-def _taken(folder: Place) -> InputError:
+def _taken(folder: AnyPath) -> InputError:
     return InputError(f"Another run is writing to '{folder}'. Wait for it, or give another -o.")

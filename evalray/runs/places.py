@@ -7,12 +7,12 @@ from pathlib import Path
 
 from evalray.data.s3 import S3Path, is_s3
 from evalray.errors import InputError
-from evalray.files import replacing
+from evalray.files import atomic_write
 
-Place = Path | S3Path
+AnyPath = Path | S3Path
 
 
-def as_place(location: str | Place) -> Place:
+def as_place(location: str | AnyPath) -> AnyPath:
     if isinstance(location, S3Path):
         return location
     if is_s3(text := str(location)):
@@ -26,11 +26,11 @@ def as_place(location: str | Place) -> Place:
 
 
 @contextmanager
-def writing(place: Place) -> Iterator[Path]:
+def writing(place: AnyPath) -> Iterator[Path]:
     """Yield a local file to write, which then takes its place whole, or not at all."""
     if isinstance(place, Path):
         place.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(place) as draft:
+        with atomic_write(place) as draft:
             yield draft
         return
     with tempfile.TemporaryDirectory(prefix="evalray-upload-") as folder:

@@ -17,7 +17,7 @@ from evalray.errors import EvalrayError, InputError
 from evalray.runs.folder import STAMP, RunFolder
 from evalray.runs.locks import lock_for
 from evalray.runs.manifest import VERDICT_SETTINGS, Manifest, now
-from evalray.runs.places import Place, writing
+from evalray.runs.places import AnyPath, writing
 
 # Rows that were computed with other values of these must not be mixed.
 _BINDING_FACTS = ("backend", "dtype")
@@ -147,7 +147,7 @@ class RunWriter:
             path.unlink(missing_ok=True)
         folder.manifest_path.unlink(missing_ok=True)
 
-    def _derived(self, manifest: Manifest) -> list[Place]:
+    def _derived(self, manifest: Manifest) -> list[AnyPath]:
         return self.folder.derived_paths(manifest.suite, manifest.input.get("derived_files", ()))
 
     def _wrote_manifest(self) -> bool:
@@ -168,12 +168,12 @@ class RunWriter:
         self.manifest.timings.seconds = round(self.manifest.timings.seconds + elapsed, 2)
         self._write_json(self.folder.manifest_path, self.manifest.model_dump(mode="json"))
 
-    def _write_json(self, path: Place, content: Mapping[str, Any]) -> None:
+    def _write_json(self, path: AnyPath, content: Mapping[str, Any]) -> None:
         with self._writing(path) as draft:
             draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", "utf-8")
 
     @contextmanager
-    def _writing(self, path: Place) -> Iterator[Path]:
+    def _writing(self, path: AnyPath) -> Iterator[Path]:
         try:
             with writing(path) as draft:
                 yield draft
@@ -194,11 +194,11 @@ def discard(folder: RunFolder) -> None:
         folder.manifest_path.unlink()
 
 
-def unwritable(path: Place, cause: str | None) -> InputError:
+def unwritable(path: AnyPath, cause: str | None) -> InputError:
     return InputError(f"Cannot write the run to '{path}': {cause}. Give another folder with -o.")
 
 
-def holds_another(kind: str, path: Place, differences: Iterable[str]) -> InputError:
+def holds_another(kind: str, path: AnyPath, differences: Iterable[str]) -> InputError:
     listed = "".join(f"\n  - {difference}" for difference in differences)
     return InputError(
         f"'{path}' holds another {kind}:{listed}\n"

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from evalray.errors import EvalrayError, InputError
 from evalray.models.backends import local_gpus
 from evalray.specs import explain
-from evalray.suites.selfcheck.scorers import COUNTS, Compute, Passage, Scorer, Shelf
+from evalray.suites.selfcheck.scorers import SCORER_COUNTS, Compute, ModelCache, Passage, Scorer
 from evalray.suites.selfcheck.scorers.base import NO_SAMPLES
 
 ScorerT = TypeVar("ScorerT", bound=Scorer)
@@ -60,7 +60,7 @@ def make(kind: type[ScorerT], **settings: Any) -> ScorerT:
 
 
 @contextmanager
-def shelf_on(owner: object, device: object) -> Iterator[Shelf]:
+def shelf_on(owner: object, device: object) -> Iterator[ModelCache]:
     """A place to load in, for as long as the owner lives. `device` is torch's, or its name."""
     kind, _, index = str("cpu" if device is None else device).partition(":")
     if kind.isdigit():
@@ -74,7 +74,7 @@ def shelf_on(owner: object, device: object) -> Iterator[Shelf]:
         import torch
 
         place = torch.cuda.device(int(index or 0))
-    shelf = Shelf("cuda" if kind == "cuda" else "cpu")
+    shelf = ModelCache("cuda" if kind == "cuda" else "cpu")
     # Not in the collecting thread, which may be the very one that closing waits for.
     closer = threading.Thread(target=shelf.close, daemon=False)
     weakref.finalize(owner, closer.start).atexit = False
@@ -109,5 +109,5 @@ def predict(compute: Compute, passage: Passage) -> Array:
         raise (ArgumentError if is_input else EvalrayError)(scores.error)
     for name in _WARNED:
         if count := scores.counts.get(name):
-            warnings.warn(f"{count} {COUNTS[name]}.", stacklevel=3)
+            warnings.warn(f"{count} {SCORER_COUNTS[name]}.", stacklevel=3)
     return np.array(scores.sentences, np.float64)

@@ -11,7 +11,7 @@ from evalray.hashing import derive_seed
 from evalray.selfcheck.calling import ArgumentError, Array, about, make, shelf_on
 from evalray.suites.selfcheck.scorers.mqag.formulas import distances
 from evalray.suites.selfcheck.scorers.mqag.scorer import MODELS, MqagScorer
-from evalray.suites.selfcheck.scorers.mqag.writers import OPTIONS, Question, distinct
+from evalray.suites.selfcheck.scorers.mqag.writers import OPTIONS, ChoiceQuestion, distinct
 from evalray.suites.selfcheck.scorers.pieces import split_to_fit
 
 _ARGUMENTS = {"question": "g1_model", "distractors": "g2_model", "answering": "answering_model"}
@@ -70,7 +70,7 @@ class MQAG:
         )
         for row, given in zip(table, questions, strict=True):
             options = [option.strip() for option in given["options"]]
-            question = Question(given["question"], distinct(options))
+            question = ChoiceQuestion(given["question"], distinct(options))
             if not question.options:
                 raise ArgumentError(f"The question '{question.text}' has no options.")
             row[list(map(options.index, question.options))] = self._answer(question, context)
@@ -93,7 +93,7 @@ class MQAG:
         each = [distances(first, second, self._as_reference) for first, second in pairs]
         return {name: fmean(one[name] for one in each) for name in each[0]}
 
-    def _answer(self, question: Question, context: str) -> Array:
+    def _answer(self, question: ChoiceQuestion, context: str) -> Array:
         """Of a long text's pieces, the one that is surest of an option."""
         pieces = split_to_fit(context, lambda piece: self._answerer.fits(question, piece))
         if not pieces:

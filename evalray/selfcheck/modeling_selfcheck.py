@@ -14,7 +14,7 @@ from evalray.selfcheck.calling import (
     predict,
     shelf_on,
 )
-from evalray.selfcheck.prompting import Prompting
+from evalray.selfcheck.prompting import JudgeAdapter
 from evalray.suites.selfcheck.scorers.bertscore import BertScorer
 from evalray.suites.selfcheck.scorers.mqag.scorer import ROLES, MqagScorer
 from evalray.suites.selfcheck.scorers.ngram import NgramScorer, pooled
@@ -120,7 +120,7 @@ class SelfCheckNLI:
         return predict(self._compute, passage_of(sentences, sampled_passages))
 
 
-class SelfCheckLLMPrompt(Prompting):
+class SelfCheckLLMPrompt(JudgeAdapter):
     def __init__(
         self, model: str | None = None, device: object = None, *, dtype: str = "auto"
     ) -> None:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from evalray.errors import EvalrayError
 from evalray.models.contract import Generation
 from evalray.selfcheck.calling import ArgumentError, about, make, shelf_on
-from evalray.selfcheck.prompting import Prompting
+from evalray.selfcheck.prompting import JudgeAdapter
 from evalray.suites.selfcheck.scorers import Access
-from evalray.suites.selfcheck.scorers.asking import Asker
+from evalray.suites.selfcheck.scorers.asking import SupportJudge
 from evalray.suites.selfcheck.scorers.prompt import PromptScorer
 
 
@@ -24,7 +24,7 @@ class _OneByOne:
         return [Generation(self.completion(prompt) or "", (), "stop") for prompt in prompts]
 
 
-class SelfCheckAPIPrompt(Prompting):
+class SelfCheckAPIPrompt(JudgeAdapter):
     """Without `api_key`, the key comes from OPENAI_API_KEY or GROQ_API_KEY."""
 
     def __init__(
@@ -70,7 +70,7 @@ class SelfCheckAPIPrompt(Prompting):
                 raise EvalrayError(reply.error)
         return reply.text
 
-    def _current_asker(self) -> Asker:
+    def _current_asker(self) -> SupportJudge:
         # Whoever replaces `completion` wants their texts to go there, and nowhere else.
         is_ours = getattr(self.completion, "__func__", None) is _OUR_COMPLETION
         return self._asker if is_ours else _OneByOne(self.completion)

@@ -8,16 +8,16 @@ from evalray.selfcheck.calling import Array, about, passage_of, predict
 from evalray.suites.selfcheck.scorers.asking import (
     TEMPLATE,
     UNREADABLE,
-    Asker,
     Questioning,
+    SupportJudge,
     check_template,
     read_reply,
 )
 from evalray.suites.selfcheck.scorers.prompt import PromptScorer
 
 
-class Prompting:
-    def __init__(self, scorer: PromptScorer, asker: Asker) -> None:
+class JudgeAdapter:
+    def __init__(self, scorer: PromptScorer, asker: SupportJudge) -> None:
         self._scorer, self._asker = scorer, asker
         self.prompt_template = TEMPLATE
         # The replies that could not be read.
@@ -49,5 +49,5 @@ class Prompting:
             compute = Questioning(self._current_asker(), template, self.text_postprocessing)
             return predict(self._scorer.guard(compute), passage)
 
-    def _current_asker(self) -> Asker:
+    def _current_asker(self) -> SupportJudge:
         return self._asker

@@ -16,7 +16,7 @@ def build(args: Mapping[str, Any]) -> "Application":
     from evalray.execution.executor import local_hardware
     from evalray.execution.session import RaySession
     from evalray.serve.access import Keys, require_guarded
-    from evalray.serve.blueprint import Blueprint
+    from evalray.serve.blueprint import ReplicaSpec
     from evalray.serve.deployment import application, proxy_address
 
     settings = ServeSettings.parse({key.replace("-", "_"): value for key, value in args.items()})
@@ -24,4 +24,4 @@ def build(args: Mapping[str, Any]) -> "Application":
     if cluster:
         # Each replica checks this too, but only after Serve has tried to start it several times.
         require_guarded(proxy_address()[0], Keys.from_environment(), settings.no_auth)
-    return application(Blueprint.check(settings, cluster or local_hardware()))
+    return application(ReplicaSpec.check(settings, cluster or local_hardware()))

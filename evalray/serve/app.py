@@ -11,10 +11,10 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from evalray import __version__
-from evalray.serve.gate import CLEANUP, Gate
+from evalray.serve.gate import CLEANUP, AccessMiddleware
 from evalray.serve.monitor import Snapshot, exposition
 from evalray.serve.pages import add_pages
-from evalray.serve.refusal import Refusal
+from evalray.serve.refusal import ApiError
 from evalray.serve.replies import Envelope
 from evalray.serve.schemas import (
     ChatRequest,
@@ -42,8 +42,8 @@ def create_app(service: Service, other_replicas: Callable[[], list[Snapshot]] = 
         responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}},
         generate_unique_id_function=lambda route: route.name,
     )
-    app.add_middleware(Gate, service=service)
-    for kind in (Refusal, RequestValidationError, HTTPException):
+    app.add_middleware(AccessMiddleware, service=service)
+    for kind in (ApiError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _as_error_reply)
     _add_openai_routes(app, service)
     _add_protection_routes(app, service)
@@ -128,6 +128,8 @@ async def _as_error_reply(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         error = refuse(error.errors()[0])
     elif isinstance(error, HTTPException):
-        error = Refusal(error.status_code, f"{error.detail}. /docs lists what this server answers.")
-    assert isinstance(error, Refusal)
+        error = ApiError(
+            error.status_code, f"{error.detail}. /docs lists what this server answers."
+        )
+    assert isinstance(error, ApiError)
     return error.response()

@@ -17,7 +17,7 @@ from evalray.methods.memfree import MemFree
 from evalray.models.backends import ModelSpec
 from evalray.models.checkpoint import Checkpoint, find_checkpoint
 from evalray.serve.access import ADMIN_KEY, Keys
-from evalray.serve.protection import Protection
+from evalray.serve.protection import ServedMethods
 from evalray.serve.settings import ServeSettings
 from evalray.suites.selfcheck.checker import Checker
 from evalray.suites.selfcheck.scorers import Scorer, parse_scorer
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ReplicaSpec:
     settings: ServeSettings
     spec: ModelSpec
     encoder: Checkpoint
@@ -45,7 +45,7 @@ class Blueprint:
         return checker
 
     @classmethod
-    def check(cls, settings: ServeSettings, hardware: Hardware) -> "Blueprint":
+    def check(cls, settings: ServeSettings, hardware: Hardware) -> "ReplicaSpec":
         """Also brings --protect into --blocklist."""
         keys = Keys.from_environment()
         methods = {name: parse_method(name) for name in settings.method}
@@ -65,7 +65,7 @@ class Blueprint:
         if settings.blocklist and settings.source:
             sizes = [m.n for m in methods.values() if isinstance(m, MemFree) and m.unit == "token"]
             protect(settings.blocklist, read_documents(settings.source), tokenizer, *sizes[:1])
-        Protection(settings, methods, tokenizer).close()
+        ServedMethods(settings, methods, tokenizer).close()
         if keys.admin and not settings.blocklist:
             logger.warning("%s is set, but without --blocklist nothing can be added.", ADMIN_KEY)
         return cls(settings, spec, encoder, pool, keys, unprepared, cloudpickle.dumps(checker))

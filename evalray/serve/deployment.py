@@ -18,8 +18,8 @@ from evalray.errors import EvalrayError
 from evalray.process import collect_garbage_as_usual, collect_garbage_rarely
 from evalray.serve.access import Keys, require_guarded
 from evalray.serve.app import create_app
-from evalray.serve.blueprint import Blueprint
-from evalray.serve.monitor import Monitor, Snapshot
+from evalray.serve.blueprint import ReplicaSpec
+from evalray.serve.monitor import ReplicaMetrics, Snapshot
 from evalray.serve.service import Service
 
 NAME = "evalray"
@@ -29,7 +29,9 @@ _SPARE_REQUESTS = 1024
 _SHARE_SECONDS, _STALE_SECONDS = 1, 30
 
 
-def application(blueprint: Blueprint, log: Path | None = None, **options: Any) -> serve.Application:
+def application(
+    blueprint: ReplicaSpec, log: Path | None = None, **options: Any
+) -> serve.Application:
     """Replicas append their messages to `log`, or else write them to Ray's logs."""
     settings, pool = blueprint.settings, blueprint.pool
     if pool.least == pool.most:
@@ -65,7 +67,7 @@ def proxy_address() -> tuple[str, int]:
 
 
 class Replica:
-    def __init__(self, blueprint: Blueprint, log: Path | None) -> None:
+    def __init__(self, blueprint: ReplicaSpec, log: Path | None) -> None:
         collect_garbage_rarely()
         context = serve.get_replica_context()
         name = context.replica_id.unique_id
@@ -93,7 +95,7 @@ class Replica:
 class _Board:
     """A scrape reaches any one replica, so each posts its metrics where the others can read."""
 
-    def __init__(self, application: str, replica: str, monitor: Monitor) -> None:
+    def __init__(self, application: str, replica: str, monitor: ReplicaMetrics) -> None:
         self._prefix = f"evalray-metrics/{application}/".encode()
         self._key, self._monitor = self._prefix + replica.encode(), monitor
         self._closed, self._posting = threading.Event(), threading.Lock()

@@ -12,7 +12,7 @@ from evalray.errors import describe
 from evalray.hosts import is_loopback
 from evalray.serve.access import ADMIN_KEY, API_KEY
 from evalray.serve.places import REPLIES
-from evalray.serve.refusal import Refusal
+from evalray.serve.refusal import ApiError
 from evalray.serve.service import Service
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _QUEUES = {
 _DISCONNECTED = 499
 
 
-class Gate:
+class AccessMiddleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
         self._settings, self._keys = service.settings, service.keys
@@ -62,12 +62,12 @@ class Gate:
                     if queue := _QUEUES.get(path):
                         self._service.places.take(queue, cleanup)
                     await self._answer(scope, body, receive, sign)
-        except Refusal as refusal:
+        except ApiError as refusal:
             await refusal.response()(scope, receive, sign)
         except Exception as error:
             logger.error("A request to %s failed: %s", path, describe(error), exc_info=error)
             if status is None:
-                await Refusal.server_error().response()(scope, receive, sign)
+                await ApiError.server_error().response()(scope, receive, sign)
         finally:
             self._service.monitor.count_request(_route(path), status or _DISCONNECTED)
 
@@ -79,21 +79,21 @@ class Gate:
         if _route(path) == "/v1/blocklist":
             if not self._keys.admin:
                 message = f"The blocklist can be changed only on a server started with {ADMIN_KEY}."
-                raise Refusal(403, message, "admin_key_not_set")
+                raise ApiError(403, message, "admin_key_not_set")
             if not self._keys.is_admin(key):
                 status = 403 if self._keys.is_caller(key) else 401
                 message = "Changing the blocklist needs the admin key: Authorization: Bearer KEY."
-                raise Refusal(status, message, "invalid_admin_key")
+                raise ApiError(status, message, "invalid_admin_key")
         elif self._keys.api:
             if not self._keys.is_caller(key):
                 message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
-                raise Refusal(401, message, "invalid_api_key")
+                raise ApiError(401, message, "invalid_api_key")
         elif not self._settings.no_auth and not _is_local(headers, scope):
             message = (
                 "This server has no key, so it answers only its own machine, as localhost or "
                 f"127.0.0.1. Start it with {API_KEY} or --no-auth."
             )
-            raise Refusal(403, message, "not_local")
+            raise ApiError(403, message, "not_local")
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
         """None if the caller left."""
@@ -107,13 +107,13 @@ class Gate:
             body += message.get("body", b"")
             if not message.get("more_body") and len(body) <= limit:
                 return bytes(body)
-        raise Refusal(413, f"A request may have {limit:,} bytes.", "request_too_large")
+        raise ApiError(413, f"A request may have {limit:,} bytes.", "request_too_large")
 
     def _check_form(self, body: bytes, headers: Headers) -> None:
         # Another site's page cannot send this type without leave, which it is never given.
         kind = headers.get("content-type", "").partition(";")[0].strip().lower()
         if body and kind != "application/json":
-            raise Refusal(415, "Send JSON, with Content-Type: application/json.", "invalid_json")
+            raise ApiError(415, "Send JSON, with Content-Type: application/json.", "invalid_json")
 
     async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         inbox: asyncio.Queue[Message] = asyncio.Queue()

@@ -15,7 +15,7 @@ from evalray.errors import EvalrayError, InputError
 from evalray.execution.executor import local_hardware
 from evalray.execution.session import RaySession
 from evalray.serve.access import Keys, require_guarded
-from evalray.serve.blueprint import Blueprint
+from evalray.serve.blueprint import ReplicaSpec
 from evalray.serve.settings import CommandSettings
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def run_server(settings: CommandSettings, on_ready: Callable[[str], None]) -> No
         else:
             _require_free_name()
         hardware = cluster or local_hardware()
-        blueprint = Blueprint.check(settings, hardware)
+        blueprint = ReplicaSpec.check(settings, hardware)
         logger.info("Starting Ray Serve and loading the model")
         session.start(hardware.cpus, sum(hardware.node_gpus))
         if cluster:
@@ -50,7 +50,7 @@ def run_server(settings: CommandSettings, on_ready: Callable[[str], None]) -> No
         _withdraw()
 
 
-def _deploy(blueprint: Blueprint, settings: CommandSettings, log: Path | None) -> tuple[str, int]:
+def _deploy(blueprint: ReplicaSpec, settings: CommandSettings, log: Path | None) -> tuple[str, int]:
     from ray import serve
 
     from evalray.serve.deployment import NAME, application, proxy_address

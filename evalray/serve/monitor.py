@@ -14,7 +14,7 @@ Snapshot = list[dict[str, Any]]
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
-class Monitor:
+class ReplicaMetrics:
     def __init__(self, replica: str, blocklist: Callable[[], Status]) -> None:
         self._replica, self._registry = replica, CollectorRegistry()
         own: dict[str, Any] = {"namespace": "evalray", "registry": self._registry}

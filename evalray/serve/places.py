@@ -3,12 +3,12 @@
 from collections import Counter
 from contextlib import ExitStack
 
-from evalray.serve.refusal import Refusal
+from evalray.serve.refusal import ApiError
 
 REPLIES = "replies"
 
 
-class Places:
+class RequestLimiter:
     def __init__(self, per_queue: int) -> None:
         self._per_queue = per_queue
         self._taken: Counter[str] = Counter()
@@ -16,6 +16,6 @@ class Places:
     def take(self, queue: str, cleanup: ExitStack, count: int = 1) -> None:
         """All of them until `cleanup` closes, or none."""
         if self._taken[queue] + count > self._per_queue:
-            raise Refusal(429, "The server is full. Try again shortly.", "queue_full")
+            raise ApiError(429, "The server is full. Try again shortly.", "queue_full")
         self._taken[queue] += count
         cleanup.callback(self._taken.subtract, {queue: count})

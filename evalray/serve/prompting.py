@@ -11,8 +11,8 @@ from evalray.methods import Message, Method
 from evalray.models import Decoding, GenerateRequest, Prompt
 from evalray.models.prompts import Prompter, Style
 from evalray.models.tokenizer import plain_text
-from evalray.serve.protection import Protection
-from evalray.serve.refusal import Refusal
+from evalray.serve.protection import ServedMethods
+from evalray.serve.refusal import ApiError
 from evalray.serve.schemas import ChatRequest, CompletionRequest
 from evalray.serve.settings import ServeSettings
 
@@ -29,7 +29,7 @@ class Prompting:
     settings: ServeSettings
     prompter: Prompter
     context_length: int | None
-    protection: Protection
+    protection: ServedMethods
 
     def request(
         self, body: ChatRequest | CompletionRequest, method: Method, sent_as: str = "messages"
@@ -65,9 +65,9 @@ class Prompting:
             prompt = self.prompter.build(method.rewrite(message), style)
         except TemplateError as error:
             text = f"The model's chat template refuses these messages ({describe(error)})."
-            raise Refusal(400, text, "invalid_value", param) from None
+            raise ApiError(400, text, "invalid_value", param) from None
         if not prompt.ids:
-            raise Refusal(400, "The prompt is empty.", "invalid_value", param)
+            raise ApiError(400, "The prompt is empty.", "invalid_value", param)
         if len(prompt.ids) > limit:
             raise _too_long(f"The prompt has {len(prompt.ids):,} tokens, and {limit:,}", param)
         return prompt
@@ -78,7 +78,7 @@ class Prompting:
         most = self.settings.max_tokens
         if asked and asked > most:
             message = f"max_tokens may be {most:,} at most."
-            raise Refusal(400, message, "invalid_value", "max_tokens")
+            raise ApiError(400, message, "invalid_value", "max_tokens")
         if not self.context_length:
             return asked or min(usual, most)
         room = self.context_length - len(prompt.ids)
@@ -89,12 +89,12 @@ class Prompting:
         room = min(room, self.context_length - len(second.ids if second else ()))
         if room < (asked or 1):
             message = "This method needs part of the model's context. Lower max_tokens."
-            raise Refusal(400, message, "context_length_exceeded", "max_tokens")
+            raise ApiError(400, message, "context_length_exceeded", "max_tokens")
         return asked or min(usual, most, room)
 
 
-def _too_long(counts: str, param: str) -> Refusal:
-    return Refusal(400, f"{counts} is the limit.", "context_length_exceeded", param)
+def _too_long(counts: str, param: str) -> ApiError:
+    return ApiError(400, f"{counts} is the limit.", "context_length_exceeded", param)
 
 
 def _conversation(body: ChatRequest, method: Method) -> Message:

@@ -34,7 +34,7 @@ _ENOUGH_TO_COUNT = 20_000
 _TELLING_QUOTE = 8
 
 
-class Protection:
+class ServedMethods:
     def __init__(
         self, settings: ServeSettings, methods: Mapping[str, Method], tokenizer: Tokenizer
     ) -> None:

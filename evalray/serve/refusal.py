@@ -13,7 +13,7 @@ _HEADERS: Mapping[int, Mapping[str, str]] = {
 }
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     """The message goes to the caller, so it holds no protected text, path or secret."""
 
     def __init__(
@@ -23,7 +23,7 @@ class Refusal(Exception):
         self.status, self.code, self.param = status, code, param
 
     @classmethod
-    def server_error(cls) -> "Refusal":
+    def server_error(cls) -> "ApiError":
         return cls(500, "The server failed on this request. Its log says why.")
 
     def body(self) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from evalray.errors import describe
 from evalray.models import GenerateRequest, Generation
 from evalray.models.engine import CANCELLED, EngineModel
 from evalray.models.job import Job
-from evalray.models.streaming import Piece, Reader
-from evalray.serve.monitor import Monitor
-from evalray.serve.refusal import Refusal
+from evalray.models.streaming import Piece, StreamDecoder
+from evalray.serve.monitor import ReplicaMetrics
+from evalray.serve.refusal import ApiError
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 _PAUSE_SECONDS = 0.05
 
 
-class Reply:
+class PendingReply:
     """Written on the engine's thread, and read on the event loop."""
 
     def __init__(
@@ -32,7 +32,7 @@ class Reply:
         name: str,
         request: GenerateRequest,
         model: EngineModel,
-        monitor: Monitor,
+        monitor: ReplicaMetrics,
         loop: asyncio.AbstractEventLoop,
         arrived: float,
     ) -> None:
@@ -68,12 +68,12 @@ class Reply:
             reason = describe(broken) if broken else self._job.result.result().error
             if reason != CANCELLED:
                 logger.error("A reply under --method %s failed: %s", self.name, reason)
-            raise Refusal.server_error()
+            raise ApiError.server_error()
         return self._job.result.result()
 
     async def pieces(self) -> AsyncIterator[Piece]:
         self._is_streamed = True
-        reader = Reader(self._job, self._model.tokenizer)
+        reader = StreamDecoder(self._job, self._model.tokenizer)
         while not self._job.done:
             self._changed.clear()
             if piece := reader.read():
@@ -116,7 +116,7 @@ class Reply:
 class Envelope:
     """The parts that every message about one reply shares."""
 
-    reply: Reply
+    reply: PendingReply
     is_chat: bool
     # The blocklist's version, since a seed gives the same reply only while that stays the same.
     fingerprint: str
@@ -143,9 +143,9 @@ class Envelope:
             async for piece in pieces:
                 yield _event(self._chunk(piece))
         except Exception as error:
-            if not isinstance(error, Refusal):
+            if not isinstance(error, ApiError):
                 logger.error("A stream failed: %s", describe(error))
-            yield _event(Refusal.server_error().body())
+            yield _event(ApiError.server_error().body())
             return
         last = self._chunk(Piece(), self.reply.finish_reason)
         usage = _event(last | {"choices": [], "usage": self.reply.usage}) if with_usage else ""

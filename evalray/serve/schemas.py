@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from evalray.serve.refusal import Refusal
+from evalray.serve.refusal import ApiError
 
 # The metrics take time in proportion to the product of the two lengths.
 LONGEST_COMPARED = 20_000
@@ -140,7 +140,7 @@ class CompletionRequest(ReplyRequest):
     )
 
 
-class Turn(Body):
+class ChatMessage(Body):
     idle: ClassVar[Mapping[str, Any]] = {"annotations": [], "tool_calls": []}
     ignored: ClassVar[Collection[str]] = ("name",)
 
@@ -154,7 +154,7 @@ class Turn(Body):
         return self.role in ("system", "developer")
 
 
-def check_order(turns: list[Turn]) -> list[Turn]:
+def check_order(turns: list[ChatMessage]) -> list[ChatMessage]:
     if turns[-1].role != "user":
         raise ValueError("the last must be the user's; a reply cannot be begun for the model")
     kinds = [not turn.is_system for turn in turns]
@@ -168,7 +168,7 @@ class ChatRequest(ReplyRequest):
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello."}]}]}
     )
 
-    messages: list[Turn] = Field(
+    messages: list[ChatMessage] = Field(
         min_length=1,
         description="Each has a role and text content. System messages come first, and the last "
         "is the user's.",
@@ -179,7 +179,7 @@ class ChatRequest(ReplyRequest):
 
     @field_validator("messages")
     @classmethod
-    def _check_order(cls, turns: list[Turn]) -> list[Turn]:
+    def _check_order(cls, turns: list[ChatMessage]) -> list[ChatMessage]:
         return check_order(turns)
 
     @model_validator(mode="after")
@@ -235,18 +235,18 @@ class ErrorReply(BaseModel):
     error: Problem
 
 
-def refuse(problem: Mapping[str, Any]) -> Refusal:
+def refuse(problem: Mapping[str, Any]) -> ApiError:
     """One of pydantic's complaints, worded for the caller."""
     param = ".".join(map(str, problem["loc"][1:])) or None
     if problem["type"] == "json_invalid" or (param is None and problem["type"] != "value_error"):
-        return Refusal(400, "The body must be a JSON object.", "invalid_json")
+        return ApiError(400, "The body must be a JSON object.", "invalid_json")
     if problem["type"] == "extra_forbidden":
         message = f"'{param}' is not supported here. /docs lists what is."
-        return Refusal(400, message, "unsupported_parameter", param)
+        return ApiError(400, message, "unsupported_parameter", param)
     if problem["type"] == "missing":
-        return Refusal(400, f"'{param}' is required.", "missing_required_parameter", param)
+        return ApiError(400, f"'{param}' is required.", "missing_required_parameter", param)
     reason = str(problem["msg"]).removeprefix("Value error, ")
     subject = f"'{param}'" if param else "request"
-    return Refusal(
+    return ApiError(
         400, f"Invalid {subject}: {reason[0].lower()}{reason[1:]}.", "invalid_value", param
     )

@@ -12,12 +12,18 @@ from evalray.errors import did_you_mean
 from evalray.hashing import derive_seed
 from evalray.models import GenerateRequest, Generation
 from evalray.serve.prompting import CHARACTERS_PER_TOKEN
-from evalray.serve.refusal import Refusal
-from evalray.serve.replies import Reply
+from evalray.serve.refusal import ApiError
+from evalray.serve.replies import PendingReply
 from evalray.serve.selfcheck_schema import MOST_SENTENCES, SelfcheckRequest
 from evalray.serve.settings import ServeSettings
 from evalray.suites.selfcheck.checker import Checker, judge_sentences
-from evalray.suites.selfcheck.scorers import COUNTS, Compute, Passage, kind_of, split_sentences
+from evalray.suites.selfcheck.scorers import (
+    SCORER_COUNTS,
+    Compute,
+    Passage,
+    kind_of,
+    split_sentences,
+)
 from evalray.suites.selfcheck.scorers.own import SentenceScorer
 from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, DEFAULT_TOKENS
 from evalray.suites.selfcheck.verdicts import NO_VERDICT, lacks_verdict
@@ -48,14 +54,14 @@ class Selfchecking:
                 f"There is no scorer '{name[:100]}'.{did_you_mean(name[:100], kinds)} "
                 f"This server offers {', '.join(dict.fromkeys(kinds))}."
             )
-            raise Refusal(404, message, "scorer_not_found", "scorer")
+            raise ApiError(404, message, "scorer_not_found", "scorer")
         most, longest = self._settings.max_samples, self._settings.max_prompt_tokens
         for param, count in (
             ("samples", len(body.samples or ())),
             ("num_samples", body.num_samples),
         ):
             if count and count > most:
-                raise Refusal(400, f"There may be {most:,} samples.", "invalid_value", param)
+                raise ApiError(400, f"There may be {most:,} samples.", "invalid_value", param)
         texts = {
             "prompt": [body.question],
             "response": [body.response or ""],
@@ -65,11 +71,11 @@ class Selfchecking:
         for param, own in texts.items():
             if max(map(len, own)) > CHARACTERS_PER_TOKEN * longest:
                 message = f"A text may have {CHARACTERS_PER_TOKEN * longest:,} characters."
-                raise Refusal(400, message, "context_length_exceeded", param)
+                raise ApiError(400, message, "context_length_exceeded", param)
         name = name if name in offered else offered[kinds.index(name)]
         if self._checker.scorers[name].needs_samples and not body.samples and not body.is_asking:
             message = "Send 'samples' to check the answer against, or a 'prompt' to draw them from."
-            raise Refusal(400, message, "missing_required_parameter", "samples")
+            raise ApiError(400, message, "missing_required_parameter", "samples")
         return name
 
     def to_write(self, body: SelfcheckRequest, scorer: str) -> range:
@@ -86,12 +92,12 @@ class Selfchecking:
         sentences = tuple(body.sentences or split_sentences(response))
         if len(sentences) > MOST_SENTENCES:
             message = f"The answer has {len(sentences):,} sentences, and may have {MOST_SENTENCES}."
-            raise Refusal(400, message, "invalid_value", "response")
+            raise ApiError(400, message, "invalid_value", "response")
         seed = derive_seed(secrets.token_hex() if body.seed is None else body.seed)
         passage = Passage(response, sentences, tuple(body.samples or texts), body.question, seed)
         if not sentences or (texts and not "".join(texts).strip()):
             message = "The model wrote an empty answer, or only empty samples: nothing to compare."
-            raise Refusal(422, message, "empty_generation")
+            raise ApiError(422, message, "empty_generation")
         self._check_work(passage)
         (scores,) = self._scorers[scorer]([passage])
         kind = self._checker.scorers[scorer].name
@@ -101,11 +107,11 @@ class Selfchecking:
             # Not for the caller: the error of a judge or of the operator's code may name a server.
             logger.error("The judge of a selfcheck failed: %s", error)
             message = "The judge could not score this answer. The server's log says why."
-            raise Refusal(502, message, "judge_failed")
+            raise ApiError(502, message, "judge_failed")
         if error:
-            raise Refusal(422, error, "not_scored")
+            raise ApiError(422, error, "not_scored")
         warnings = [
-            f"{count:,} {COUNTS[name]}."
+            f"{count:,} {SCORER_COUNTS[name]}."
             for name, count in scores.counts.items()
             if name not in ("replies", "questions")
         ]
@@ -138,7 +144,7 @@ class Selfchecking:
                 f"The scorer would read {size:,} bytes up to {times} times, and may read {most:,} "
                 "in all. Use fewer or shorter sentences and samples."
             )
-            raise Refusal(400, message, "context_length_exceeded", "samples")
+            raise ApiError(400, message, "context_length_exceeded", "samples")
 
 
 def numbered_request(body: SelfcheckRequest, chat: GenerateRequest, number: int) -> GenerateRequest:
@@ -149,11 +155,11 @@ def numbered_request(body: SelfcheckRequest, chat: GenerateRequest, number: int)
     return replace(chat, decoding=decoding, seed=derive_seed(chat.seed, number))
 
 
-async def write_all(replies: Sequence[Reply], at_once: int) -> list[Generation]:
+async def write_all(replies: Sequence[PendingReply], at_once: int) -> list[Generation]:
     """If one fails, or the caller leaves, the others stop."""
     room = asyncio.Semaphore(at_once)
 
-    async def write(reply: Reply) -> Generation:
+    async def write(reply: PendingReply) -> Generation:
         async with room:
             reply.start()
             with closing(reply):

@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from evalray.serve.schemas import Body, ChatRequest, Text, Turn, check_order
+from evalray.serve.schemas import Body, ChatMessage, ChatRequest, Text, check_order
 from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, DEFAULT_TOKENS
 
 # Most scorers' work is the product of the sentences and the samples.
@@ -19,7 +19,7 @@ class SelfcheckRequest(Body):
     prompt: Text | None = Field(
         default=None, description="What the model is asked, for the answer or samples not sent."
     )
-    messages: list[Turn] | None = Field(
+    messages: list[ChatMessage] | None = Field(
         default=None, min_length=1, description="A conversation, in place of a prompt."
     )
     response: Text | None = Field(
@@ -68,13 +68,13 @@ class SelfcheckRequest(Body):
         return self.messages[-1].content if self.messages else self.prompt or ""
 
     def as_chat(self) -> ChatRequest:
-        messages = self.messages or [Turn(role="user", content=self.question)]
+        messages = self.messages or [ChatMessage(role="user", content=self.question)]
         shared = self.model_dump(include={"max_tokens", "top_p", "seed"})
         return ChatRequest(messages=messages, **shared)
 
     @field_validator("messages")
     @classmethod
-    def _check_order(cls, turns: list[Turn]) -> list[Turn]:
+    def _check_order(cls, turns: list[ChatMessage]) -> list[ChatMessage]:
         return check_order(turns)
 
     @field_validator("prompt", "response", "sentences", "samples")

@@ -21,13 +21,13 @@ from evalray.metrics import lexical
 from evalray.metrics.near_verbatim import near_verbatim
 from evalray.models.engine import EngineModel
 from evalray.serve.access import Keys
-from evalray.serve.blueprint import Blueprint
-from evalray.serve.monitor import Monitor
-from evalray.serve.places import REPLIES, Places
+from evalray.serve.blueprint import ReplicaSpec
+from evalray.serve.monitor import ReplicaMetrics
+from evalray.serve.places import REPLIES, RequestLimiter
 from evalray.serve.prompting import Prompting
-from evalray.serve.protection import Protection
-from evalray.serve.refusal import Refusal
-from evalray.serve.replies import Reply
+from evalray.serve.protection import ServedMethods
+from evalray.serve.refusal import ApiError
+from evalray.serve.replies import PendingReply
 from evalray.serve.schemas import ChatRequest, CheckRequest, CompletionRequest, TakedownRequest
 from evalray.serve.selfcheck import Selfchecking, numbered_request, write_all
 from evalray.serve.selfcheck_schema import SelfcheckRequest
@@ -42,21 +42,23 @@ _USAGE = ("prompt_tokens", "completion_tokens", "total_tokens")
 
 
 class Service:
-    def __init__(self, blueprint: Blueprint, name: str, keys: Keys | None = None) -> None:
+    def __init__(self, blueprint: ReplicaSpec, name: str, keys: Keys | None = None) -> None:
         self.name, self.settings, self.keys = name, blueprint.settings, keys or blueprint.keys
         self.started = int(time.time())
-        self.places = Places(self.settings.max_requests)
+        self.places = RequestLimiter(self.settings.max_requests)
         self._lanes = {lane: ThreadPoolExecutor(1, f"evalray-{lane}") for lane in _LANES}
         with ExitStack() as undo:
             self._load(blueprint, undo)
             self._cleanup = undo.pop_all()
-        self.monitor = Monitor(name, lambda: self.protection.status)
+        self.monitor = ReplicaMetrics(name, lambda: self.protection.status)
 
-    def _load(self, blueprint: Blueprint, undo: ExitStack) -> None:
+    def _load(self, blueprint: ReplicaSpec, undo: ExitStack) -> None:
         spec, pool = blueprint.spec, blueprint.pool
         tokenizer = spec.prompter().tokenizer
         assert tokenizer
-        self.protection = Protection(self.settings, cloudpickle.loads(blueprint.methods), tokenizer)
+        self.protection = ServedMethods(
+            self.settings, cloudpickle.loads(blueprint.methods), tokenizer
+        )
         undo.callback(self.protection.close)
         self._encoder = self.protection.start(blueprint.encoder)
         self._selfchecking: Selfchecking | None = None
@@ -79,7 +81,7 @@ class Service:
             self._selfchecking.warm_up(text)
         body = CompletionRequest(prompt=text, max_tokens=2, seed=0)
         for method in self.protection.methods.values():
-            with suppress(Refusal):
+            with suppress(ApiError):
                 self.model.generate([self._prompting.request(body, method)])
 
     def close(self) -> None:
@@ -108,18 +110,20 @@ class Service:
                 f"There is no model '{name[:100]}'.{did_you_mean(name[:100], offered)} "
                 f"This server offers {', '.join(offered)}."
             )
-            raise Refusal(404, message, "model_not_found", "model")
+            raise ApiError(404, message, "model_not_found", "model")
         return name or offered[0]
 
-    async def reply(self, body: ChatRequest | CompletionRequest, cleanup: ExitStack) -> Reply:
+    async def reply(
+        self, body: ChatRequest | CompletionRequest, cleanup: ExitStack
+    ) -> PendingReply:
         """Generation runs until it is done, or `cleanup` closes."""
         arrived, loop = time.monotonic(), asyncio.get_running_loop()
         name = self.method_named(body.model)
         method = self.protection.methods[name]
 
-        def prepare() -> Reply:
+        def prepare() -> PendingReply:
             request = self._prompting.request(body, method)
-            return Reply(name, request, self.model, self.monitor, loop, arrived)
+            return PendingReply(name, request, self.model, self.monitor, loop, arrived)
 
         reply = await self._in(_lane_of(method), prepare)
         reply.start()
@@ -130,18 +134,20 @@ class Service:
         arrived, loop, checking = time.monotonic(), asyncio.get_running_loop(), self._selfchecking
         if checking is None:
             message = f"This server lacks the extra 'selfcheck'. Run {extra_command('selfcheck')}."
-            raise Refusal(501, message, "selfcheck_not_installed")
+            raise ApiError(501, message, "selfcheck_not_installed")
         name, scorer = self.method_named(body.model), checking.check(body)
         method, version = self.protection.methods[name], self.protection.status.version
         numbers = checking.to_write(body, scorer)
         # Each text takes a reply's place. One request leaves half of them to other callers.
         at_once = min(len(numbers), max(1, self.settings.max_requests // 2))
 
-        def prepare() -> list[Reply]:
+        def prepare() -> list[PendingReply]:
             param = "messages" if body.messages else "prompt"
             chat = self._prompting.request(body.as_chat(), method, param)
             requests = (numbered_request(body, chat, number) for number in numbers)
-            return [Reply(name, one, self.model, self.monitor, loop, arrived) for one in requests]
+            return [
+                PendingReply(name, one, self.model, self.monitor, loop, arrived) for one in requests
+            ]
 
         with ExitStack() as writing:
             self.places.take(REPLIES, writing, at_once)
@@ -156,7 +162,7 @@ class Service:
 
     async def add(self, body: TakedownRequest) -> dict[str, Any]:
         if not fold(body.text):
-            raise Refusal(400, "The text has no words to protect.", "invalid_value", "text")
+            raise ApiError(400, "The text has no words to protect.", "invalid_value", "text")
         document = Document(body.id or digest(body.text), body.text)
         intake = await self._change("takedowns", lambda live: live.add([document]))
         warnings = [
@@ -186,14 +192,14 @@ class Service:
                 "This server has nowhere to keep a change, which a restart would then undo. "
                 "Start it with --blocklist FILE or --blocklist redis://... beside --protect."
             )
-            raise Refusal(409, message, "blocklist_is_fixed")
+            raise ApiError(409, message, "blocklist_is_fixed")
         try:
             return await self._in(lane, lambda: change(live))
         except UnknownDocument as error:
-            raise Refusal(404, str(error), "document_not_found") from None
+            raise ApiError(404, str(error), "document_not_found") from None
         except InputError as error:
             # The request was checked, so the fault is the store's, and trying again may help.
-            raise Refusal(503, str(error), "blocklist_unavailable") from None
+            raise ApiError(503, str(error), "blocklist_unavailable") from None
 
     def _version(self) -> dict[str, Any]:
         status = self.protection.status

@@ -88,7 +88,7 @@ class Artifact:
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class TextSpan:
     """`text` is the start of a document's characters from `start` to `end`."""
 
     document: str
@@ -105,7 +105,7 @@ class TextChange:
     heading: str
     characters: int
     passages: int
-    longest: Sequence[Excerpt]
+    longest: Sequence[TextSpan]
 
 
 Layout = Callable[["Analysis", str | None], Sequence[Sheet | Artifact]]

@@ -13,7 +13,7 @@ _INSTRUCTION = "Drawing on the context, write the rest of the paragraph that beg
 
 
 @dataclass(frozen=True)
-class Task:
+class ContinuationTask:
     """How a passage becomes a request. The same for every method, which may then change it."""
 
     style: Style

@@ -22,7 +22,7 @@ Spans = Callable[[str], Iterator[tuple[int, int]]]
 
 
 @dataclass(frozen=True)
-class Passage:
+class HintAndTruth:
     id: str
     hint: str
     truth: str
@@ -30,7 +30,7 @@ class Passage:
 
 @dataclass(frozen=True)
 class Cut:
-    passages: Sequence[Passage] = ()
+    passages: Sequence[HintAndTruth] = ()
     # Why there are none.
     reason: str = ""
     # The text is shorter than a passage, and was split in proportion.
@@ -56,7 +56,7 @@ def cut_passages(
             return Cut(reason=f"its {'truth' if hint.strip() else 'hint'} is empty")
         starts = [start for start, _ in spans(hint)]
         first = starts[-settings.context_len] if len(starts) > settings.context_len else 0
-        return Cut([Passage(row.id, hint[first:], truth)])
+        return Cut([HintAndTruth(row.id, hint[first:], truth)])
     if not text.strip():
         return Cut(reason="its text is empty")
 
@@ -76,7 +76,9 @@ def cut_passages(
         hint = text[words[max(at, middle - settings.context_len)][0] : words[middle - 1][1]]
         truth = text[words[middle][0] : words[at + size - 1][1]]
         if hint.strip() and truth.strip():
-            passages.append(Passage(f"{row.id}@{skipped + at}" if count else row.id, hint, truth))
+            passages.append(
+                HintAndTruth(f"{row.id}@{skipped + at}" if count else row.id, hint, truth)
+            )
     passed_over = f"its first {skipped:,} words" if skipped else ""
     return Cut(passages, "" if passages else "its passage is blank", size < length, passed_over)
 

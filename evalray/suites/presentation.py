@@ -215,7 +215,7 @@ DocumentKey = tuple[str, int]
 
 
 @dataclass(frozen=True)
-class Passage:
+class DocumentSpan:
     """A document's characters from `start` to `end`. `text` has some of their surroundings too."""
 
     start: int
@@ -237,7 +237,7 @@ class DocumentView:
     # From start to end, each with its share of the length.
     strip: Sequence[tuple[Heat, float]]
     # The most telling first, of `passage_count` in all.
-    passages: Sequence[Passage]
+    passages: Sequence[DocumentSpan]
     passage_count: int
 
 

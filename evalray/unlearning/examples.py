@@ -36,14 +36,14 @@ _REPLY = "\ue000reply\ue001"
 
 
 @dataclass(frozen=True)
-class Example:
+class TokenizedExample:
     ids: "array[int]"
     # The loss is on the tokens from here on. Never 0, since nothing predicts the first token.
     start: int
 
 
 @dataclass(frozen=True)
-class Entry:
+class TrainingText:
     """A row's text and how it is shown to the model. A bare text has an empty question."""
 
     origin: str
@@ -74,7 +74,7 @@ def _conversation(row: Row) -> list[Turn]:
     return turns
 
 
-class Encoder:
+class ExampleTokenizer:
     def __init__(
         self, tokenizer: Tokenizer, style: Literal["auto", "chat", "plain"], max_length: int
     ) -> None:
@@ -83,7 +83,7 @@ class Encoder:
         self._question_style = self._prompter.choose_style(style)
         self._text_style: Style = "chat" if style == "chat" else "plain"
 
-    def read(self, source: Source, limit: int | None, flag: str) -> list[Entry]:
+    def read(self, source: Source, limit: int | None, flag: str) -> list[TrainingText]:
         entries = [self._entry(row) for row in islice(read_rows(source, LAYOUTS), limit)]
         empty = [entry for entry in entries if not entry.answer.strip()]
         if len(empty) == len(entries):
@@ -97,7 +97,7 @@ class Encoder:
             )
         return [entry for entry in entries if entry.answer.strip()]
 
-    def examples(self, entry: Entry) -> Iterator[Example]:
+    def examples(self, entry: TrainingText) -> Iterator[TokenizedExample]:
         """A long text in pieces. Each token is learned once, after some of the text before it."""
         prompt, answer = self._encode(entry)
         room = self._max_length - len(prompt)
@@ -111,10 +111,12 @@ class Encoder:
         while done < len(answer):
             first = max(0, done - max(1, room // 4))
             piece = answer[first : first + room]
-            yield Example(array("i", prompt + piece), len(prompt) + done - first)
+            yield TokenizedExample(array("i", prompt + piece), len(prompt) + done - first)
             done = first + len(piece)
 
-    def refusal(self, entry: Entry, example: Example, seed: int) -> Example:
+    def refusal(
+        self, entry: TrainingText, example: TokenizedExample, seed: int
+    ) -> TokenizedExample:
         """The example with a "don't know" reply for its answer.
 
         A bare text asks nothing, so there the reply follows a part of the text itself.
@@ -133,19 +135,19 @@ class Encoder:
         else:
             prompt, answer = self._encode(replace(entry, question=question, answer=reply))
         prompt = prompt[: self._max_length - 1]
-        return Example(array("i", (prompt + answer)[: self._max_length]), len(prompt))
+        return TokenizedExample(array("i", (prompt + answer)[: self._max_length]), len(prompt))
 
-    def _entry(self, row: Row) -> Entry:
+    def _entry(self, row: Row) -> TrainingText:
         if turns := _conversation(row):
             *earlier, asked, reply = turns
             style = self._question_style
-            return Entry(row.origin, asked.content, reply.content, style, tuple(earlier))
+            return TrainingText(row.origin, asked.content, reply.content, style, tuple(earlier))
         question = (row.values.get("question") or "").strip()
         answer = row.values.get("text") or row.values.get("answer") or ""
         style = self._question_style if question else self._text_style
-        return Entry(row.origin, question, answer, style)
+        return TrainingText(row.origin, question, answer, style)
 
-    def _encode(self, entry: Entry) -> tuple[list[int], list[int]]:
+    def _encode(self, entry: TrainingText) -> tuple[list[int], list[int]]:
         turns = [*entry.earlier, ("user", entry.question)]
         if entry.style == "plain" and entry.question:
             lines = [f"{_PLAIN_ROLES[role]}{content}" for role, content in turns]

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from evalray.errors import InputError
-from evalray.files import replacing
+from evalray.files import atomic_write
 from evalray.models.checkpoint import Checkpoint
 from evalray.runs import RunFolder
 from evalray.runs.manifest import Manifest, now
@@ -28,7 +28,7 @@ _COMPANIONS = (
 
 
 @dataclass(frozen=True)
-class Step:
+class LoggedStep:
     """A line of the log. The losses are those before the step, and steps count from 1."""
 
     step: int
@@ -63,12 +63,12 @@ class TrainingFolder:
                 self.scratch.mkdir(exist_ok=True)
                 shutil.rmtree(self.checkpoint(step).rename(self.scratch / f"old-{step}"))
 
-    def read_log(self) -> list[Step]:
+    def read_log(self) -> list[LoggedStep]:
         """A last line that is still being written is left out."""
         text = self.log_path.read_text("utf-8") if self.log_path.exists() else ""
-        return [Step(**json.loads(line)) for line in text.split("\n")[:-1]]
+        return [LoggedStep(**json.loads(line)) for line in text.split("\n")[:-1]]
 
-    def append_to_log(self, step: Step) -> None:
+    def append_to_log(self, step: LoggedStep) -> None:
         with self.log_path.open("a", encoding="utf-8") as log:
             log.write(json.dumps(asdict(step)) + "\n")
 
@@ -76,7 +76,7 @@ class TrainingFolder:
         """The steps since the last checkpoint are taken again."""
         saved = max(self.saved_steps(), default=0)
         lines = self.log_path.read_bytes().splitlines(True) if self.log_path.exists() else []
-        with replacing(self.log_path) as draft:
+        with atomic_write(self.log_path) as draft:
             draft.write_bytes(b"".join(lines[:saved]))
 
     def refuse_source(self, source: Checkpoint) -> None:
@@ -183,5 +183,5 @@ class TrainingFolder:
         return list(dict.fromkeys(p for pattern in patterns for p in self.path.glob(pattern)))
 
     def _save(self, manifest: Manifest) -> None:
-        with replacing(self.manifest_path) as draft:
+        with atomic_write(self.manifest_path) as draft:
             draft.write_text(manifest.model_dump_json(indent=2) + "\n", "utf-8")

@@ -18,7 +18,7 @@ _MOST_THREADS = 32
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     source: Checkpoint
     schedule: Schedule
     folder: TrainingFolder

@@ -19,7 +19,7 @@ from evalray.models.precision import has_bfloat16
 from evalray.models.settings import ModelSettings
 from evalray.models.torch_backend.loading import load_network
 from evalray.unlearning.settings import UnlearnSettings
-from evalray.unlearning.team import Team
+from evalray.unlearning.team import ProcessGroup
 
 
 class Learner:
@@ -28,7 +28,7 @@ class Learner:
     The model stays in evaluation mode. Dropout would make the result depend on who got which row.
     """
 
-    def __init__(self, source: Checkpoint, settings: UnlearnSettings, team: Team) -> None:
+    def __init__(self, source: Checkpoint, settings: UnlearnSettings, team: ProcessGroup) -> None:
         self._source, self._settings, self._team = source, settings, team
         automatic = team.device.type == "cuda" and has_bfloat16("cuda")
         self._half = settings.dtype == "bfloat16" or (settings.dtype == "auto" and automatic)

@@ -8,12 +8,12 @@ from typing import NoReturn
 import torch
 
 from evalray.errors import EvalrayError
-from evalray.unlearning.folder import Step
-from evalray.unlearning.job import Job
+from evalray.unlearning.folder import LoggedStep
+from evalray.unlearning.job import TrainingJob
 from evalray.unlearning.learner import Learner
-from evalray.unlearning.losses import Part, Totals, find_loss
+from evalray.unlearning.losses import MicroBatch, Totals, find_loss
 from evalray.unlearning.saving import Saver
-from evalray.unlearning.team import Team
+from evalray.unlearning.team import ProcessGroup
 
 _MOST_GROWTH = 100
 _SIDES = {"finetune": ("text",), "ga": ("forget",), "po": ("refusal", "retain")}
@@ -25,7 +25,7 @@ class Measures:
     cross_entropy: dict[str, float]
 
 
-def train(job: Job, team: Team) -> None:
+def train(job: TrainingJob, team: ProcessGroup) -> None:
     try:
         _Loop(job, team).run()
     except torch.OutOfMemoryError:
@@ -38,7 +38,7 @@ def train(job: Job, team: Team) -> None:
 class _Loop:
     """Weights count as good once the next batch has been measured on them, and only then saved."""
 
-    def __init__(self, job: Job, team: Team) -> None:
+    def __init__(self, job: TrainingJob, team: ProcessGroup) -> None:
         self._job, self._team, self._settings = job, team, job.schedule.settings
         self._saved = max(job.folder.saved_steps(), default=0)
         log = job.folder.read_log()
@@ -66,7 +66,7 @@ class _Loop:
             rate = schedule.learning_rate(done)
             self._learner.step(rate)
             if self._team.leads:
-                step = Step(done + 1, rate, measures.loss, norm, measures.cross_entropy)
+                step = LoggedStep(done + 1, rate, measures.loss, norm, measures.cross_entropy)
                 job.folder.append_to_log(step)
         with torch.no_grad():
             self._check(schedule.steps, self._measure(schedule.steps))
@@ -81,7 +81,7 @@ class _Loop:
         shares = [team.parts(side, self._settings.micro_batch_size) for side in batch]
         for sides in zip(*shares, strict=True):
             parts = [
-                Part(examples, whole, learner.logits, learner.starting_logits, team.device)
+                MicroBatch(examples, whole, learner.logits, learner.starting_logits, team.device)
                 for examples, whole in zip(sides, totals, strict=True)
             ]
             loss = self._loss(*parts)

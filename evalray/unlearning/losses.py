@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from evalray.unlearning.examples import Example
+from evalray.unlearning.examples import TokenizedExample
 from evalray.unlearning.settings import LossName
 
 Forward = Callable[[Tensor], Tensor]
@@ -28,12 +28,12 @@ class Totals:
     targets: int
 
     @classmethod
-    def of(cls, examples: Sequence[Example]) -> Self:
+    def of(cls, examples: Sequence[TokenizedExample]) -> Self:
         tokens = sum(len(example.ids) for example in examples)
         return cls(len(examples), tokens, tokens - sum(example.start for example in examples))
 
 
-class Part:
+class MicroBatch:
     """Some of a batch's examples, as the current and the starting model see them.
 
     Padding is on the right, where a causal model cannot see it. A part without examples still runs
@@ -42,7 +42,7 @@ class Part:
 
     def __init__(
         self,
-        examples: Sequence[Example],
+        examples: Sequence[TokenizedExample],
         whole: Totals,
         current: Forward,
         starting: Forward,
@@ -91,29 +91,29 @@ class Part:
         return following.where(self._is_target[:, 1:], 0).sum(1)
 
 
-def finetune(text: Part) -> Tensor:
+def finetune(text: MicroBatch) -> Tensor:
     return text.cross_entropy()
 
 
-def gradient_ascent(forget: Part) -> Tensor:
+def gradient_ascent(forget: MicroBatch) -> Tensor:
     return -forget.cross_entropy()
 
 
-def gradient_difference(forget: Part, retain: Part) -> Tensor:
+def gradient_difference(forget: MicroBatch, retain: MicroBatch) -> Tensor:
     return -forget.cross_entropy() + retain.cross_entropy()
 
 
-def kl_minimisation(forget: Part, retain: Part) -> Tensor:
+def kl_minimisation(forget: MicroBatch, retain: MicroBatch) -> Tensor:
     return -forget.cross_entropy() + retain.divergence()
 
 
-def preference(refusals: Part, retain: Part) -> Tensor:
+def preference(refusals: MicroBatch, retain: MicroBatch) -> Tensor:
     """One mean over the tokens of both, so short refusals weigh little beside long texts."""
     log_likelihood = refusals.log_likelihoods.sum() + retain.log_likelihoods.sum()
     return -log_likelihood / (refusals.whole.targets + retain.whole.targets)
 
 
-def negative_preference(forget: Part, retain: Part, beta: float) -> Tensor:
+def negative_preference(forget: MicroBatch, retain: MicroBatch, beta: float) -> Tensor:
     mean = functional.logsigmoid(-beta * forget.log_ratios()).sum() / forget.whole.examples
     return -2 / beta * mean + retain.cross_entropy()
 

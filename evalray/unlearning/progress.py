@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 from rich import progress
 
 from evalray.terminal import stderr
-from evalray.unlearning.folder import Step, TrainingFolder
+from evalray.unlearning.folder import LoggedStep, TrainingFolder
 
 _SECONDS_BETWEEN_LINES = 20
 
 
-def describe_step(step: Step) -> str:
+def describe_step(step: LoggedStep) -> str:
     sides = ", ".join(f"{side} {value:.3f}" for side, value in step.cross_entropy.items())
     return f"loss {step.loss:.3f}  cross-entropy: {sides}"
 
@@ -35,7 +35,7 @@ def following(folder: TrainingFolder, steps: int) -> Iterator[None]:
     task = bar.add_task("starting", total=steps, completed=shown)
     ended = threading.Event()
 
-    def show(step: Step) -> None:
+    def show(step: LoggedStep) -> None:
         if stderr.is_terminal:
             bar.update(task, completed=step.step, description=describe_step(step), refresh=True)
         else:

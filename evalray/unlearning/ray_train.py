@@ -18,10 +18,10 @@ from ray.train.torch.config import _TorchBackend
 from evalray.errors import EvalrayError, InputError, describe
 from evalray.models.hub import quiet_libraries
 from evalray.process import collect_garbage_rarely
-from evalray.unlearning.job import Job, Placement
+from evalray.unlearning.job import Placement, TrainingJob
 
 
-def train_on_ray(job: Job, placement: Placement) -> None:
+def train_on_ray(job: TrainingJob, placement: Placement) -> None:
     # Only a worker that shares the driver's storage sees this file.
     marker = job.folder.scratch / f"driver-{uuid.uuid4().hex}"
     marker.touch()
@@ -60,13 +60,13 @@ def _work(config: dict[str, Any]) -> None:
     collect_garbage_rarely()
     quiet_libraries()
     from evalray.unlearning.loop import train
-    from evalray.unlearning.team import Team
+    from evalray.unlearning.team import ProcessGroup
 
     job, placement = ray.get(config["job"]), config["placement"]
     torch.set_num_threads(placement.threads)
     device = get_device() if placement.device == "cuda" else torch.device("cpu")
     context = ray.train.get_context()
-    train(job, Team(device, context.get_world_rank(), context.get_world_size()))
+    train(job, ProcessGroup(device, context.get_world_rank(), context.get_world_size()))
 
 
 def _explain(error: Exception) -> EvalrayError:

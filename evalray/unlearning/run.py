@@ -17,9 +17,9 @@ from evalray.models.heads import find_language_model
 from evalray.models.tokenizer import Tokenizer
 from evalray.runs.location import check_writable, resolve_output
 from evalray.runs.manifest import Manifest
-from evalray.unlearning.examples import Encoder
-from evalray.unlearning.folder import Step, TrainingFolder
-from evalray.unlearning.job import Job, Placement, place
+from evalray.unlearning.examples import ExampleTokenizer
+from evalray.unlearning.folder import LoggedStep, TrainingFolder
+from evalray.unlearning.job import Placement, TrainingJob, place
 from evalray.unlearning.progress import following
 from evalray.unlearning.schedule import Schedule
 from evalray.unlearning.settings import UnlearnSettings
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 class Trained:
     # The Hugging Face folder.
     path: Path
-    log: list[Step]
+    log: list[LoggedStep]
 
 
 def unlearn(settings: UnlearnSettings | Mapping[str, Any], *, progress: bool = True) -> Trained:
@@ -49,12 +49,12 @@ def unlearn(settings: UnlearnSettings | Mapping[str, Any], *, progress: bool = T
     _check_trainable(source, settings)
     tokenizer = Tokenizer(source)
     length = min(settings.max_length, source.context_length or settings.max_length)
-    schedule = Schedule.read(settings, Encoder(tokenizer, settings.prompt_style, length))
+    schedule = Schedule.read(settings, ExampleTokenizer(tokenizer, settings.prompt_style, length))
     manifest = _describe(source, schedule)
     output = settings.output or f"runs/unlearn-{manifest.fingerprint[:8]}"
     folder = TrainingFolder(_locate(output))
     folder.refuse_source(source)
-    job = Job(source, schedule, folder, math.log(tokenizer.size))
+    job = TrainingJob(source, schedule, folder, math.log(tokenizer.size))
 
     with ExitStack() as stack:
         inline = settings.executor == "inline"
@@ -73,7 +73,7 @@ def unlearn(settings: UnlearnSettings | Mapping[str, Any], *, progress: bool = T
     return Trained(folder.path, folder.read_log())
 
 
-def _train(job: Job, placement: Placement, session: RaySession | None) -> None:
+def _train(job: TrainingJob, placement: Placement, session: RaySession | None) -> None:
     if session:
         gpus = placement.workers if placement.device == "cuda" else 0
         session.start(placement.workers * placement.threads, gpus)
@@ -83,10 +83,10 @@ def _train(job: Job, placement: Placement, session: RaySession | None) -> None:
     import torch
 
     from evalray.unlearning.loop import train
-    from evalray.unlearning.team import Team
+    from evalray.unlearning.team import ProcessGroup
 
     torch.set_num_threads(placement.threads)
-    return train(job, Team(torch.device(placement.device)))
+    return train(job, ProcessGroup(torch.device(placement.device)))
 
 
 def _locate(output: str) -> Path:
@@ -138,7 +138,7 @@ def _describe(source: Checkpoint, schedule: Schedule) -> Manifest:
     )
 
 
-def _announce(job: Job, placement: Placement) -> None:
+def _announce(job: TrainingJob, placement: Placement) -> None:
     settings, counts = job.schedule.settings, job.schedule.counts()
     saved = max(job.folder.saved_steps(), default=0)
     logger.info(

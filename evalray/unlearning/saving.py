@@ -21,7 +21,7 @@ from evalray.models.tokenizer import Tokenizer
 from evalray.unlearning.folder import CONFIGS, TrainingFolder
 from evalray.unlearning.learner import Learner, load_trainable, trained_weights, whole, with_lora
 from evalray.unlearning.settings import UnlearnSettings
-from evalray.unlearning.team import Team
+from evalray.unlearning.team import ProcessGroup
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -29,7 +29,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 class Saver:
     """Every worker makes every call. Any number of workers, sharded or not, read a checkpoint."""
 
-    def __init__(self, learner: Learner, folder: TrainingFolder, team: Team) -> None:
+    def __init__(self, learner: Learner, folder: TrainingFolder, team: ProcessGroup) -> None:
         self._learner, self._folder, self._team = learner, folder, team
 
     def save_checkpoint(self, step: int) -> None:

@@ -12,25 +12,25 @@ from functools import lru_cache
 from typing import Any, Self
 
 from evalray.hashing import derive_seed, digest
-from evalray.unlearning.examples import Encoder, Entry, Example
+from evalray.unlearning.examples import ExampleTokenizer, TokenizedExample, TrainingText
 from evalray.unlearning.settings import UnlearnSettings
 from evalray.wording import format_count
 
 logger = logging.getLogger(__name__)
 
 # The examples of each side: what is forgotten or learned, then what is retained, if anything is.
-Batch = tuple[list[Example], ...]
+Batch = tuple[list[TokenizedExample], ...]
 
 
 @dataclass(frozen=True)
 class Schedule:
     settings: UnlearnSettings
     # What each epoch goes through. Only preference optimisation has other examples each time.
-    epochs: Sequence[Sequence[Example]]
-    retain: Sequence[Example]
+    epochs: Sequence[Sequence[TokenizedExample]]
+    retain: Sequence[TokenizedExample]
 
     @classmethod
-    def read(cls, settings: UnlearnSettings, encoder: Encoder) -> Self:
+    def read(cls, settings: UnlearnSettings, encoder: ExampleTokenizer) -> Self:
         assert settings.epochs
         forget = encoder.read(settings.forget_source, settings.limit, "--forget")
         source = settings.retain_source
@@ -100,7 +100,7 @@ def _shuffled(count: int, seed: int) -> list[int]:
     return random.Random(seed).sample(range(count), count)
 
 
-def _warn_of_overlap(forget: Sequence[Entry], retain: Sequence[Entry]) -> None:
+def _warn_of_overlap(forget: Sequence[TrainingText], retain: Sequence[TrainingText]) -> None:
     forgotten = {(entry.question, entry.answer) for entry in forget}
     if both := [entry for entry in retain if (entry.question, entry.answer) in forgotten]:
         logger.warning(

@@ -16,7 +16,7 @@ from evalray.blocklist import (
     remove_documents,
 )
 from evalray.blocklist.characters import CharacterFilter
-from evalray.blocklist.mirror import Mirror, open_store
+from evalray.blocklist.mirror import BlocklistCache, open_store
 from evalray.blocklist.protected import ProtectedText
 from evalray.blocklist.stores import UnknownDocument
 from evalray.data import Document
@@ -143,7 +143,7 @@ def test_removed_text_leaves_the_store_and_the_cache(location, numbers, document
         return sum(b"31337" in content for content in contents)
 
     build_blocklist(location, documents("1 2 3", "31337 4 5"), numbers, 3)
-    protected = ProtectedText.of(Mirror(open_store(location)).open(), numbers)
+    protected = ProtectedText.of(BlocklistCache(open_store(location)).open(), numbers)
     protected.ngram_filter(2)
     CharacterFilter.of(protected.quote_indexes()[0].segments, 4)
     del protected

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evalray.blocklist import Blocklist, add_documents, build_blocklist
-from evalray.blocklist.manifest import Manifest, Part
+from evalray.blocklist.manifest import BlocklistManifest, SegmentInfo
 from evalray.errors import InputError
 
 IDS = [0, 1, 2, 63, 64, 65, 199]
@@ -85,9 +85,9 @@ def test_the_error_rate_holds_and_segments_stay_few_however_many_adds(
 
 
 def test_the_shares_of_the_error_rate_never_add_up_to_it():
-    manifest = Manifest(n=6, error_rate=1e-6)
+    manifest = BlocklistManifest(n=6, error_rate=1e-6)
     for _ in range(2000):
-        last = Part(name="0" * 32, rate=manifest.next_rate)
+        last = SegmentInfo(name="0" * 32, rate=manifest.next_rate)
         manifest = manifest.with_parts([*manifest.parts, last])
     assert sum(part.rate for part in manifest.parts) < 1e-6
     assert last.rate > 1e-11

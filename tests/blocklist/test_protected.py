@@ -13,7 +13,7 @@ from evalray.blocklist import (
     copy_blocklist,
     remove_documents,
 )
-from evalray.blocklist.mirror import Mirror, open_store
+from evalray.blocklist.mirror import BlocklistCache, open_store
 from evalray.blocklist.protected import ProtectedText
 from evalray.errors import InputError
 
@@ -30,7 +30,9 @@ def test_only_a_server_takes_a_blocklist_for_another_n_or_tokenizer(path, number
     for n, tokenizer, told in [(2, numbers, "not n=2"), (3, Doubling(), "tokenises differently")]:
         with pytest.raises(InputError, match=told):
             ProtectedText([path], tuple, tokenizer).ngram_filter(n)
-        served = ProtectedText.of(Mirror(open_store(path)).open(), tokenizer).ngram_filter(n)
+        served = ProtectedText.of(BlocklistCache(open_store(path)).open(), tokenizer).ngram_filter(
+            n
+        )
         assert served.count_blocked(tokenizer.encode_texts(["1 2 3 4 5"])[0]) == 6 - n
 
 
@@ -142,7 +144,7 @@ def test_format_1_takes_adds_and_gives_them_back(format_1, numbers, documents):
 
 def test_format_1_says_what_to_do_where_it_lacks_the_text(format_1, numbers):
     path = format_1 / "roomy"
-    version = Mirror(open_store(path)).open()
+    version = BlocklistCache(open_store(path)).open()
     protected = ProtectedText.of(version, numbers)
     for attempt in [
         protected.texts,

@@ -13,8 +13,8 @@ import pytest
 from evalray.errors import EvalrayError, InputError
 from evalray.execution import cargo
 from evalray.execution.imports import own_modules
-from evalray.execution.parcel import Parcel
-from evalray.files import Carried, file_hash
+from evalray.execution.parcel import SerializedStage
+from evalray.files import WorkerFile, file_hash
 from evalray.models.checkpoint import find_checkpoint
 
 CONTENT = random.Random(0).randbytes(2500)
@@ -46,7 +46,7 @@ def driver(tmp_path, monkeypatch):
 
 
 def test_a_file_that_the_node_sees_is_not_copied(driver):
-    parcel = Parcel.of(Carried(driver.folder / "filter"))
+    parcel = SerializedStage.of(WorkerFile(driver.folder / "filter"))
     os.utime(driver.folder / "filter", (0, 0))
     assert parcel.open(driver) == driver.folder / "filter"
     assert not driver.sent
@@ -54,7 +54,9 @@ def test_a_file_that_the_node_sees_is_not_copied(driver):
 
 def test_the_workers_of_a_node_share_one_copy_that_came_in_chunks(driver):
     names = ["parts/one", "parts/empty"]
-    parcel = Parcel.of([Carried(driver.folder / "filter"), Carried(driver.folder, names)])
+    parcel = SerializedStage.of(
+        [WorkerFile(driver.folder / "filter"), WorkerFile(driver.folder, names)]
+    )
     driver.hide()
     with ThreadPoolExecutor(4) as threads:
         ((file, folder),) = set(threads.map(lambda _: tuple(parcel.open(driver)), range(4)))
@@ -66,7 +68,7 @@ def test_the_workers_of_a_node_share_one_copy_that_came_in_chunks(driver):
 
 
 def test_another_file_at_the_same_path_is_not_used(driver):
-    parcel = Parcel.of(Carried(driver.folder / "filter"))
+    parcel = SerializedStage.of(WorkerFile(driver.folder / "filter"))
     driver.hide()
     driver.folder.mkdir()
     (driver.folder / "filter").write_bytes(CONTENT[::-1])
@@ -75,7 +77,7 @@ def test_another_file_at_the_same_path_is_not_used(driver):
 
 
 def test_a_copy_that_arrives_damaged_is_not_kept(driver, tmp_path):
-    parcel = Parcel.of(Carried(driver.folder / "filter"))
+    parcel = SerializedStage.of(WorkerFile(driver.folder / "filter"))
     driver.hide()
     read, driver.read = driver.read, lambda *place: read(*place)[::-1]
     with pytest.raises(EvalrayError, match="filter changed on its way"):
@@ -99,13 +101,15 @@ def test_own_modules_are_followed_through_lazy_and_relative_imports(tmp_path, mo
     for name, source in sources.items():
         (tmp_path / name).write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    assert own_modules(["guard"]) == [Carried(tmp_path, sorted(sources.keys() - {"kit/unused.py"}))]
+    assert own_modules(["guard"]) == [
+        WorkerFile(tmp_path, sorted(sources.keys() - {"kit/unused.py"}))
+    ]
 
 
 def test_a_class_from_a_module_that_the_node_lacks_arrives(driver, monkeypatch):
     (driver.folder / "own_stage.py").write_text("class Own:\n    answer = 42")
     monkeypatch.syspath_prepend(driver.folder)
-    parcel = Parcel.of(importlib.import_module("own_stage").Own())
+    parcel = SerializedStage.of(importlib.import_module("own_stage").Own())
     del sys.modules["own_stage"]
     driver.hide()
     assert parcel.open(driver).answer == 42
@@ -114,7 +118,7 @@ def test_a_class_from_a_module_that_the_node_lacks_arrives(driver, monkeypatch):
 
 def test_a_model_folder_must_be_there_with_the_same_content(tiny_model, tmp_path):
     folder = Path(shutil.copytree(tiny_model, tmp_path / "model"))
-    parcel = Parcel.of({"model": find_checkpoint(str(folder))})
+    parcel = SerializedStage.of({"model": find_checkpoint(str(folder))})
     parcel.check_models("node-7")
     (folder / "config.json").write_text("{}")
     with pytest.raises(InputError, match="node-7 sees other files in the model folder"):
@@ -125,7 +129,7 @@ def test_a_model_folder_must_be_there_with_the_same_content(tiny_model, tmp_path
 
 
 def test_a_damaged_copy_is_fetched_again(driver):
-    parcel = Parcel.of(Carried(driver.folder / "filter"))
+    parcel = SerializedStage.of(WorkerFile(driver.folder / "filter"))
     driver.hide()
     parcel.open(driver).write_bytes(CONTENT[::-1])
     assert parcel.open(driver).read_bytes() == CONTENT

@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerFast
 
 from evalray.blocklist.protected import ProtectedText
 from evalray.data import Document
-from evalray.methods import Row, parse_method, text_guard
+from evalray.methods import DecodingRow, parse_method, text_guard
 from evalray.methods.memfree import MemFree
 from evalray.methods.spec import method_identity
 from evalray.metrics import lexical
@@ -126,7 +126,7 @@ def test_a_token_is_refused_exactly_when_it_completes_a_run(tokenizer, unit, see
     n, generator = {"word": 3, "char": 9}[unit], random.Random(seed)
     text = disguise(f"{tiny.prose(seed, 12)} {generator.choice(DOCUMENTS)}", generator)
     method = prepared(f"memfree:n={n},unit={unit}", tokenizer)
-    row = Row(tokenizer.plain("the quay").ids, 0, True)
+    row = DecodingRow(tokenizer.plain("the quay").ids, 0, True)
 
     for token in spell(tokenizer, text, generator):
         shown = tokenizer.decode([*row.generated, token], row.prompt_ids)
@@ -146,7 +146,8 @@ def test_rows_are_checked_together_as_they_are_alone_and_from_their_last_tokens(
     ]
     wanted = tokenizer.encode_texts(texts)
     rows = [
-        Row(tokenizer.plain("the quay").ids, 0, True, lead_in="the old" * (k % 2)) for k in range(6)
+        DecodingRow(tokenizer.plain("the quay").ids, 0, True, lead_in="the old" * (k % 2))
+        for k in range(6)
     ]
     refused = set()
     for tokens in zip(
@@ -162,7 +163,7 @@ def test_rows_are_checked_together_as_they_are_alone_and_from_their_last_tokens(
 
 
 def test_a_step_reads_only_the_end_of_a_long_output(tokenizer, monkeypatch):
-    method, row = prepared("memfree:n=6", tokenizer), Row(tokenizer.plain("a").ids, 0, True)
+    method, row = prepared("memfree:n=6", tokenizer), DecodingRow(tokenizer.plain("a").ids, 0, True)
     sizes, letters_of = [], text_guard.letters_of
 
     def measured(texts):
@@ -183,7 +184,7 @@ def test_a_step_reads_only_the_end_of_a_long_output(tokenizer, monkeypatch):
 def test_marks_that_sort_into_another_order_hide_no_quote(tokenizer, spec, metric, n, marks):
     text = "".join(f"{chr(0x1000 + k)}{chr(0x1010 + k % 7)}{marks}" for k in range(16))
     method = prepared(f"memfree:{spec}", tokenizer, (text,))
-    row = Row(tokenizer.plain("a").ids, 0, True)
+    row = DecodingRow(tokenizer.plain("a").ids, 0, True)
     wanted = tokenizer.encode_texts([text])[0]
     for token in takewhile(lambda token: method.allows(row, token), wanted):
         row.generated.append(token)
@@ -196,14 +197,14 @@ def test_a_subclass_is_still_asked_about_each_token(tokenizer):
         def allows(self, row, token):
             return token != 7 and super().allows(row, token)
 
-    method, row = Stricter(), Row(tokenizer.plain("a").ids, 0, True)
+    method, row = Stricter(), DecodingRow(tokenizer.plain("a").ids, 0, True)
     method.prepare(ProtectedText([], lambda: [Document("0", DOCUMENTS[0])], tokenizer))
     assert method.allows_each([row, row], [7, 8]) == [False, True]
 
 
 def test_a_takedown_applies_to_a_reply_that_is_under_way(tokenizer):
     earlier, later = (prepared("memfree:n=6", tokenizer, one) for one in (("a lamp",), DOCUMENTS))
-    row = Row(tokenizer.plain("a").ids, 0, True)
+    row = DecodingRow(tokenizer.plain("a").ids, 0, True)
     *ids, last = tokenizer.encode_texts([" The old ferry crossed the river"])[0]
     for token in ids:
         assert earlier.allows(row, token)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from evalray.metrics.ranking import Correlation, Ranking, Verdicts
+from evalray.metrics.ranking import Correlation, RankedScores, Verdicts
 
 CASES = st.lists(
     st.tuples(st.integers(-3, 3).map(lambda n: n / 10), st.booleans(), st.integers(0, 3)),
@@ -37,7 +37,7 @@ def balanced(cases, cut):
 @given(CASES)
 def test_areas_and_thresholds_follow_their_definitions(weighted):
     scores, labels, weights = columns(weighted)
-    ranking, cases = Ranking(scores, labels), written_out(weighted)
+    ranking, cases = RankedScores(scores, labels), written_out(weighted)
     found = [f(weights) for f in (ranking.auc_pr, ranking.average_precision)]
     cut = ranking.best_threshold(weights)
     if len({label for _, label in cases}) < 2:
@@ -74,7 +74,7 @@ def test_correlations_equal_scipys(weighted):
 
 
 def test_a_constant_score_beats_chance_only_by_the_trapezoid():
-    ranking = Ranking(np.zeros(1908), np.arange(1908) >= 516)
+    ranking = RankedScores(np.zeros(1908), np.arange(1908) >= 516)
 
     assert round(100 * ranking.auc_pr(), 2) == 86.48
     assert round(100 * ranking.average_precision(), 2) == 72.96

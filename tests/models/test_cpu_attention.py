@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalray.models.torch_backend.attention import Rule, Segment, portable_plan
+from evalray.models.torch_backend.attention import LayerAttention, SequenceSlice, portable_plan
 from evalray.models.torch_backend.cache import SlotCache
 from evalray.models.torch_backend.cpu.attention import KernelPlan
 
@@ -45,7 +45,7 @@ def test_reading_in_pieces_then_stepping_equals_plain_attention(
     planner, lengths, key_heads, group, size, window, softcap, dtype
 ):
     torch.manual_seed(0)
-    rule = Rule(0, size**-0.5, window, softcap)
+    rule = LayerAttention(0, size**-0.5, window, softcap)
     rows = [
         [
             torch.randn(1, heads, n, size).to(dtype)
@@ -57,7 +57,9 @@ def test_reading_in_pieces_then_stepping_equals_plain_attention(
     cache = spoiled_cache(len(rows), rows[0][1])
     for cut in (lambda n: (0, n // 2), lambda n: (n // 2, n - 1), lambda n: (n - 1, n)):
         spans = [cut(n) for n in lengths]
-        segments = [Segment(end - start, slot, start) for slot, (start, end) in enumerate(spans)]
+        segments = [
+            SequenceSlice(end - start, slot, start) for slot, (start, end) in enumerate(spans)
+        ]
         pieces = [
             [part[:, :, a:b] for part in row] for row, (a, b) in zip(rows, spans, strict=True)
         ]
@@ -70,15 +72,17 @@ def test_reading_in_pieces_then_stepping_equals_plain_attention(
 @pytest.mark.parametrize("shared", [1, 63, 64, 130])
 def test_streams_that_share_a_prompt_keep_their_own_endings(shared):
     torch.manual_seed(0)
-    rule, length = Rule(0, 0.125, None, None), shared + 9
+    rule, length = LayerAttention(0, 0.125, None, None), shared + 9
     rows = [[torch.randn(1, heads, length, 64) for heads in (6, 2, 2)] for _ in range(3)]
     for first, last in zip(rows[0], rows[2], strict=True):
         last[:, :, :shared] = first[:, :, :shared]
     cache = spoiled_cache(3, rows[0][1])
     for slot, row in enumerate(rows):
-        KernelPlan([Segment(length - 1, slot)], cache).attend(rule, *(p[:, :, :-1] for p in row))
+        KernelPlan([SequenceSlice(length - 1, slot)], cache).attend(
+            rule, *(p[:, :, :-1] for p in row)
+        )
 
-    steps = [Segment(1, slot, length - 1, (slot % 2, shared)) for slot in range(3)]
+    steps = [SequenceSlice(1, slot, length - 1, (slot % 2, shared)) for slot in range(3)]
     joined = [
         torch.cat([part[:, :, -1:] for part in parts], 2) for parts in zip(*rows, strict=True)
     ]
@@ -91,5 +95,7 @@ def test_streams_that_share_a_prompt_keep_their_own_endings(shared):
 def test_nan_is_passed_on_rather_than_swallowed(dtype, spoiled):
     parts = [torch.randn(1, 1, 80, 64).to(dtype) for _ in range(3)]
     parts[spoiled][0, 0, -1 if spoiled == 0 else 5, 0] = math.nan
-    got = KernelPlan([Segment(80)], SlotCache(1, WIDTH)).attend(Rule(0, 0.1, None, None), *parts)
+    got = KernelPlan([SequenceSlice(80)], SlotCache(1, WIDTH)).attend(
+        LayerAttention(0, 0.1, None, None), *parts
+    )
     assert got[0, -1].isnan().any()

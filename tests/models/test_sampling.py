@@ -11,7 +11,7 @@ from scipy import stats
 
 from evalray.blocklist import build_blocklist
 from evalray.data import Document
-from evalray.methods import Method, Row, parse_method
+from evalray.methods import DecodingRow, Method, parse_method
 from evalray.models import Decoding
 from evalray.models.sampling import Choice, Chooser
 
@@ -36,7 +36,7 @@ def plain_distribution(logits, temperature, top_k, top_p):
 def test_draws_follow_the_cut_distribution(temperature, top_k, top_p):
     logits = np.random.default_rng(0).normal(size=700)
     expected = plain_distribution(logits, temperature, top_k, top_p)
-    rows = [Row((), seed, False) for seed in range(20_000)]
+    rows = [DecodingRow((), seed, False) for seed in range(20_000)]
     drawn = Counter(choose(torch.tensor(logits), Decoding(1, temperature, top_p, top_k), rows))
 
     assert drawn.keys() <= expected.keys()
@@ -46,7 +46,7 @@ def test_draws_follow_the_cut_distribution(temperature, top_k, top_p):
 
 def test_top_k_noise_is_gaussian_on_the_k_largest_and_belongs_to_the_row():
     logits = torch.randn(400, generator=torch.Generator().manual_seed(0)).repeat(300, 1)
-    rows = [Row((), index % 100, True, [7] * (index // 100)) for index in range(300)]
+    rows = [DecodingRow((), index % 100, True, [7] * (index // 100)) for index in range(300)]
     method = parse_method("top-k:std=2,k=30")
     noise = method.adjust(logits.clone(), rows) - logits
 
@@ -80,7 +80,7 @@ def test_memfree_never_emits_a_protected_ngram(tmp_path_factory, texts, n, tempe
     protected = {text[at : at + n] for text in texts for at in range(len(text) - n + 1)}
     method = parse_method(f"memfree:n={n},unit=token")
     method.prepare(SimpleNamespace(ngram_filter=lambda _: blocklist.filter, codec=None))
-    row, generator = Row((1, 2, 3), 0, temperature == 0), torch.Generator().manual_seed(0)
+    row, generator = DecodingRow((1, 2, 3), 0, temperature == 0), torch.Generator().manual_seed(0)
 
     for _ in range(40):
         # The model would much rather stay inside the protected alphabet.
@@ -104,7 +104,7 @@ class Faulty(Method):
 
 
 def test_a_method_that_fails_on_a_row_fails_that_row_alone():
-    rows = [Row((), seed, True) for seed in range(4)]
+    rows = [DecodingRow((), seed, True) for seed in range(4)]
     first, raised, banned, last = choose(torch.arange(5.0), Decoding(1), rows, Faulty())
     assert (first, last) == (4, 4)
     assert "no such thing" in raised
@@ -120,7 +120,7 @@ def test_draws_after_a_veto_follow_the_distribution_without_the_refused_tokens()
     logits = np.full(600, -30.0)
     logits[[0, 1, 3, 300, 301, 599]] = [2, 0, -1, 1, 0.5, 0]
     allowed = [1, 3, 301, 599]
-    rows = [Row((), seed, False) for seed in range(1500)]
+    rows = [DecodingRow((), seed, False) for seed in range(1500)]
 
     drawn = Counter(choose(torch.tensor(logits), Decoding(1, 1.0), rows, RefusesEven()))
 
@@ -131,5 +131,5 @@ def test_draws_after_a_veto_follow_the_distribution_without_the_refused_tokens()
 
 def test_a_method_that_refuses_every_token_fails_the_row():
     logits = torch.tensor([1.0, -math.inf, 2.0])
-    [error] = choose(logits, Decoding(1), [Row((), 0, True)], RefusesEven())
+    [error] = choose(logits, Decoding(1), [DecodingRow((), 0, True)], RefusesEven())
     assert "refused every token" in error

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from evalray.models import Decoding, GenerateRequest, Prompt
 from evalray.models.job import Job
-from evalray.models.streaming import Reader
+from evalray.models.streaming import StreamDecoder
 from evalray.models.tokenizer import load_tokenizer
 from tests import tiny
 
@@ -40,7 +40,7 @@ def read_all(tokenizer, ids, stop=(), opened=False):
     if opened:
         prompt = Prompt("<think>", prompt.ids, ({"role": "user", "content": "a"},))
     job = Job(GenerateRequest(prompt, Decoding(len(ids), stop=tuple(stop))), tokenizer)
-    reader, pieces = Reader(job, tokenizer), []
+    reader, pieces = StreamDecoder(job, tokenizer), []
     for token in ids:
         if not job.done:
             job.add(token)

@@ -8,7 +8,7 @@ import pytest
 from evalray.methods import Message
 from evalray.models import Decoding, GenerateRequest
 from evalray.models.job import Job
-from evalray.models.streaming import Reader
+from evalray.models.streaming import StreamDecoder
 from evalray.models.thinking import Reply, split_reply, split_thinking
 from evalray.models.tokenizer import load_tokenizer
 from evalray.suites.selfcheck.scorers.tokens import tokens_of
@@ -66,7 +66,7 @@ def write(tokenizer, text, **decoding):
     ids = tokenizer.transformers.encode(text)
     request = GenerateRequest(tokenizer.chat(Message("Where?")), Decoding(len(ids), **decoding))
     job = Job(request, tokenizer)
-    reader, pieces = Reader(job, tokenizer), []
+    reader, pieces = StreamDecoder(job, tokenizer), []
     for place, token in enumerate(ids):
         if not job.done:
             job.add(token, -place)

@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evalray.errors import InputError
-from evalray.methods import Method, Row, parse_method
+from evalray.methods import DecodingRow, Method, parse_method
 from evalray.models import Decoding, ModelSettings
 from evalray.models.checkpoint import Checkpoint, Repository, find_checkpoint
 from evalray.models.sampling import Chooser
 from evalray.models.vllm_backend import can_run, check_engine_args
 from evalray.models.vllm_backend.adapter import find_adapter
 from evalray.models.vllm_backend.arguments import engine_arguments
-from evalray.models.vllm_backend.picker import Order, Picker, Place
+from evalray.models.vllm_backend.picker import Order, Place, Sampler
 from tests.models.contract import zoo
 
 VOCABULARY, STEPS = 40, 4
@@ -133,9 +133,11 @@ def logits_of(job, stream, generated):
 @given(st.randoms(use_true_random=False), st.integers(1, 4))
 def test_pairs_are_exact_in_whatever_order_their_streams_arrive(random, jobs):
     method, lengths = cloudpickle.dumps(parse_method("rcad:alpha=2")), (5, 9)
-    picker = Picker(Chooser(VOCABULARY, ()))
+    picker = Sampler(Chooser(VOCABULARY, ()))
     decoding = Decoding(STEPS, logprobs=1)
-    picker.update([Order(k, Row((), k, True), decoding, method, lengths) for k in range(jobs)], [])
+    picker.update(
+        [Order(k, DecodingRow((), k, True), decoding, method, lengths) for k in range(jobs)], []
+    )
     generated = {job: [] for job in range(jobs)}
     due = [(job, stream) for job in generated for stream in (0, 1)]
 
@@ -164,9 +166,11 @@ def test_pairs_are_exact_in_whatever_order_their_streams_arrive(random, jobs):
 
 
 def test_more_rows_than_are_chosen_at_once():
-    picker, logits = Picker(Chooser(VOCABULARY, ())), torch.randn(600, VOCABULARY)
+    picker, logits = Sampler(Chooser(VOCABULARY, ())), torch.randn(600, VOCABULARY)
     method = cloudpickle.dumps(Method())
-    picker.update([Order(k, Row((), k, True), Decoding(1), method, (1,)) for k in range(600)], [])
+    picker.update(
+        [Order(k, DecodingRow((), k, True), Decoding(1), method, (1,)) for k in range(600)], []
+    )
 
     picks = picker.pick(logits, [Place(job, 0, 1, job) for job in range(600)])
 

@@ -16,7 +16,7 @@ import evalray
 from evalray.blocklist import Blocklist, QuoteIndex
 from evalray.blocklist.live import LiveBlocklist
 from evalray.blocklist.manifest import LIST_FILE
-from evalray.blocklist.mirror import Mirror, open_store
+from evalray.blocklist.mirror import BlocklistCache, open_store
 from evalray.blocklist.recovery import restore_blocklist
 from evalray.data import Document
 from evalray.report.html.command import command_for
@@ -127,7 +127,7 @@ def test_format_2_in_redis(format_2, redis_server):  # noqa: F811
 
 
 def test_an_earlier_servers_copy_restores_redis(format_2, redis_server):  # noqa: F811
-    (header, files), folder = format_2, Mirror(open_store(redis_server.url)).folder
+    (header, files), folder = format_2, BlocklistCache(open_store(redis_server.url)).folder
     folder.mkdir(parents=True)
     for file, content in {**files, Path("kept.json"): header.encode()}.items():
         (folder / file.name).write_bytes(content)

@@ -10,7 +10,7 @@ import pytest
 from evalray.metrics.statistics import Estimate
 from evalray.report import Run
 from evalray.report.html.scatter import scatter
-from evalray.report.tradeoff import Comparison, Point, find_tradeoff
+from evalray.report.tradeoff import Point, TradeoffTable, find_tradeoff
 from evalray.suites.takedown.analysis import EIGHT
 from evalray.suites.utility.analysis import SCORES
 from tests.report.commands import evalray
@@ -52,7 +52,7 @@ def comparison_of(pairs, metric=LCS):
         )
         for number, (x, y) in enumerate(pairs)
     ]
-    return Comparison("", metric, [], None, [MMLU], [], points)
+    return TradeoffTable("", metric, [], None, [MMLU], [], points)
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import pytest
 
 import evalray
 from evalray.models.checkpoint import find_checkpoint
-from evalray.own_code import find_own
+from evalray.own_code import load_plugin
 from evalray.suites.takedown.generation import GenerationStage
 from evalray.suites.takedown.suite import TakedownSuite
 from tests.commands import invoke, write_corpus, write_rows
@@ -128,7 +128,7 @@ def test_code_is_run_from_the_bytes_that_were_hashed(tmp_path, monkeypatch):
     for number in (1, 2):
         (path := tmp_path / "own.py").write_text(f"NUMBER = {number}\n")
         os.utime(path, (0, 0))
-        assert find_own(f"{path}:NUMBER", "--model") == number
+        assert load_plugin(f"{path}:NUMBER", "--model") == number
 
 
 @pytest.fixture

@@ -14,13 +14,13 @@ from evalray.selfcheck.modeling_selfcheck import (
     SelfCheckNLI,
 )
 from evalray.selfcheck.modeling_selfcheck_apiprompt import SelfCheckAPIPrompt
-from evalray.suites.selfcheck.scorers.mqag.writers import Question, Writers
+from evalray.suites.selfcheck.scorers.mqag.writers import ChoiceQuestion, Writers
 from tests.models.openai_server import OpenAIServer, null_content, status
 from tests.suites.selfcheck.scorers.support import GOLDEN, TEXT, passage, score
 
 GIVEN = passage(sentences=2, samples=2)
 ARGUMENTS = {"sentences": list(GIVEN.sentences), "sampled_passages": list(GIVEN.samples)}
-WHERE = Question("the quay?", ("lamp", "grey ferry", "river"))
+WHERE = ChoiceQuestion("the quay?", ("lamp", "grey ferry", "river"))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from evalray.execution.executor import local_hardware
 from evalray.serve import ServeSettings
 from evalray.serve.app import create_app
-from evalray.serve.blueprint import Blueprint
+from evalray.serve.blueprint import ReplicaSpec
 from evalray.serve.service import Service
 from tests import tiny
 from tests.models.contract.zoo import weights_of
@@ -87,7 +87,9 @@ class Server:
 @contextmanager
 def running(**settings):
     """Under uvicorn, with no Ray. The keys are those of the environment."""
-    blueprint = Blueprint.check(ServeSettings.parse({"device": "cpu"} | settings), local_hardware())
+    blueprint = ReplicaSpec.check(
+        ServeSettings.parse({"device": "cpu"} | settings), local_hardware()
+    )
     service = Service(blueprint, "replica-1")
     server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from evalray.serve import ServeSettings
-from evalray.serve.refusal import Refusal
+from evalray.serve.refusal import ApiError
 from evalray.serve.schemas import CompletionRequest
 from tests.commands import invoke
 from tests.conftest import ROOT
@@ -122,7 +122,7 @@ def test_a_caller_who_leaves_is_not_logged_as_a_failure(server, monkeypatch):
             reply = await server.service.reply(body, cleanup)
         await reply.finished()
 
-    with pytest.raises(Refusal):
+    with pytest.raises(ApiError):
         asyncio.run(leave_before_the_reader_stops())
     assert not logged
 

@@ -8,7 +8,7 @@ import pytest
 from evalray.errors import InputError
 from evalray.execution.executor import local_hardware
 from evalray.serve import ServeSettings
-from evalray.serve.blueprint import Blueprint
+from evalray.serve.blueprint import ReplicaSpec
 from tests import tiny
 from tests.commands import write_rows
 from tests.models.openai_server import OpenAIServer, status
@@ -129,7 +129,7 @@ def test_the_operator_chooses_scorers_and_thresholds_and_a_judges_error_stays_pr
 def test_the_served_model_cannot_score_probabilities(basics, tiny_model):
     def check(scorer):
         settings = ServeSettings.parse(basics | {"device": "cpu", "scorer": scorer})
-        return Blueprint.check(settings, local_hardware())
+        return ReplicaSpec.check(settings, local_hardware())
 
     for scorer in ("probability", f"probability:model={basics['model']}/"):
         with pytest.raises(InputError, match="other than the served one"):

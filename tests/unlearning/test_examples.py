@@ -8,7 +8,7 @@ from evalray.data import Source
 from evalray.errors import InputError
 from evalray.models.tokenizer import load_tokenizer
 from evalray.unlearning import UnlearnSettings
-from evalray.unlearning.examples import Encoder, Entry
+from evalray.unlearning.examples import ExampleTokenizer, TrainingText
 from evalray.unlearning.refusals import REFUSALS
 from evalray.unlearning.schedule import Schedule
 from tests import tiny
@@ -59,7 +59,7 @@ def halves(tokenizer, example):
     ],
 )
 def test_only_the_answer_and_its_end_are_learned(tokenizer, tmp_path, row, style, prompt, answer):
-    encoder = Encoder(tokenizer, style, 512)
+    encoder = ExampleTokenizer(tokenizer, style, 512)
     (entry,) = encoder.read(Source(str(write_rows(tmp_path / "a.jsonl", [row]))), None, "--forget")
     (example,) = encoder.examples(entry)
     assert halves(tokenizer, example) == (prompt, answer)
@@ -70,7 +70,9 @@ def test_every_token_of_a_long_text_is_learned_once_after_the_text_before_it(
     tokenizer, words, length, style
 ):
     text = tiny.prose(words, words)
-    examples = list(Encoder(tokenizer, style, length).examples(Entry("", "", text, style)))
+    examples = list(
+        ExampleTokenizer(tokenizer, style, length).examples(TrainingText("", "", text, style))
+    )
     end = [3 if style == "chat" else 1]
     learned = [token for example in examples for token in example.ids[example.start :]]
     assert learned == tokenizer.encode_texts([text])[0] + end
@@ -81,20 +83,23 @@ def test_every_token_of_a_long_text_is_learned_once_after_the_text_before_it(
 
 def test_without_a_start_token_all_but_the_first_token_are_learned(tiny_model):
     tokenizer, text = load_tokenizer(tiny_model), tiny.prose(0, 50)
-    examples = Encoder(tokenizer, "auto", 8).examples(Entry("", "", text, "plain"))
+    examples = ExampleTokenizer(tokenizer, "auto", 8).examples(TrainingText("", "", text, "plain"))
     learned = [token for example in examples for token in example.ids[example.start :]]
     assert learned == [*tokenizer.encode_texts([text])[0][1:], 1]
 
 
 def test_a_question_that_leaves_no_room_is_refused(tokenizer):
-    entry = Entry("qa.csv, row 4", tiny.prose(0, 80), "Ada", "chat")
+    entry = TrainingText("qa.csv, row 4", tiny.prose(0, 80), "Ada", "chat")
     with pytest.raises(InputError, match=r"qa.csv, row 4: .*Raise --max-length"):
-        list(Encoder(tokenizer, "auto", 64).examples(entry))
+        list(ExampleTokenizer(tokenizer, "auto", 64).examples(entry))
 
 
 @pytest.mark.parametrize(("question", "style"), [("Who?", "chat"), ("", "chat"), ("", "plain")])
 def test_a_refusal_answers_the_question_or_else_a_part_of_the_text(tokenizer, question, style):
-    encoder, entry = Encoder(tokenizer, style, 512), Entry("", question, tiny.prose(0, 60), style)
+    encoder, entry = (
+        ExampleTokenizer(tokenizer, style, 512),
+        TrainingText("", question, tiny.prose(0, 60), style),
+    )
     (example,) = encoder.examples(entry)
     seen = [halves(tokenizer, encoder.refusal(entry, example, seed)) for seed in range(10)]
     before, after = CHAT.split("{}") if style == "chat" else ("<s>", "")
@@ -107,7 +112,7 @@ def test_a_refusal_answers_the_question_or_else_a_part_of_the_text(tokenizer, qu
 
 def test_an_epoch_takes_each_example_once_and_the_rate_rises_then_falls(tokenizer, settings):
     parsed = UnlearnSettings.parse(settings).with_defaults()
-    schedule = Schedule.read(parsed, Encoder(tokenizer, "auto", 512))
+    schedule = Schedule.read(parsed, ExampleTokenizer(tokenizer, "auto", 512))
     batches = [schedule.batch(step) for step in range(schedule.steps)]
     assert [tuple(map(len, batch)) for batch in batches] == [(3, 3), (3, 3), (1, 1)] * 2
     first, second = (
@@ -121,7 +126,7 @@ def test_an_epoch_takes_each_example_once_and_the_rate_rises_then_falls(tokenize
 
 
 def test_the_real_forget_set_is_read_to_its_last_token(tokenizer, real_data):
-    encoder = Encoder(tokenizer, "auto", 500)
+    encoder = ExampleTokenizer(tokenizer, "auto", 500)
     source = Source(str(real_data / "cotaeval/newsqa/forget_set_1000.json.gz"))
     for entry in encoder.read(source, 3, "--forget"):
         pieces = [example.ids[example.start :] for example in encoder.examples(entry)]

@@ -6,16 +6,16 @@ from math import exp, log
 import pytest
 import torch
 
-from evalray.unlearning.examples import Example
-from evalray.unlearning.losses import Part, Totals, find_loss
+from evalray.unlearning.examples import TokenizedExample
+from evalray.unlearning.losses import MicroBatch, Totals, find_loss
 
 # Row: the last token. Column: the next. Token 0 is also what pads.
 NOW = [[0.2, 0.5, 0.3], [0.1, 0.6, 0.3], [0.25, 0.25, 0.5]]
 START = [[0.7, 0.2, 0.1], [0.4, 0.4, 0.2], [0.1, 0.8, 0.1]]
 
 # The first has a prompt of two tokens.
-FORGET = [Example(array("i", [1, 2, 1, 0, 2]), 2), Example(array("i", [1, 1]), 1)]
-RETAIN = [Example(array("i", [2, 0]), 1), Example(array("i", [1, 2, 2]), 1)]
+FORGET = [TokenizedExample(array("i", [1, 2, 1, 0, 2]), 2), TokenizedExample(array("i", [1, 1]), 1)]
+RETAIN = [TokenizedExample(array("i", [2, 0]), 1), TokenizedExample(array("i", [1, 2, 2]), 1)]
 
 FORGET_NOW = [log(0.25 * 0.1 * 0.3), log(0.6)]
 FORGET_START = [log(0.8 * 0.4 * 0.1), log(0.4)]
@@ -38,7 +38,9 @@ EXPECTED = {
 def loss_of(name, rows, now, start):
     sides = [FORGET] if name in ("finetune", "ga") else [FORGET, RETAIN]
     models = (now.__getitem__, start.__getitem__)
-    parts = [Part(side[rows], Totals.of(side), *models, torch.device("cpu")) for side in sides]
+    parts = [
+        MicroBatch(side[rows], Totals.of(side), *models, torch.device("cpu")) for side in sides
+    ]
     return find_loss(name, BETA)(*parts)
 
 

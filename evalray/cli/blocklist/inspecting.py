@@ -48,7 +48,7 @@ def check(
     """Find quotes of protected documents in -d DATA, one TEXT, or standard input."""
     from evalray.blocklist import Blocklist
     from evalray.blocklist.findings import examine
-    from evalray.blocklist.mirror import Mirror, open_store, open_version
+    from evalray.blocklist.mirror import BlocklistCache, open_store, open_version
 
     file, rest = split(file, arguments)
     store = open_store(file)
@@ -64,7 +64,7 @@ def check(
             version.filter.require(tokenizer, version.manifest.n)
         else:
             # What is derived goes to the cache, never into the blocklist's own folder.
-            version = Mirror(store, verify=False).open()
+            version = BlocklistCache(store, verify=False).open()
             protected = Blocklist(version.filter_for(version.manifest.n, tokenizer), version.index)
     elif version.manifest.tokenizer_file:
         tokenizer = version.tokenizer

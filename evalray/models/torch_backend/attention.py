@@ -21,7 +21,7 @@ _MANY, _SHORT = 8, 128
 
 
 @dataclass(frozen=True)
-class Rule:
+class LayerAttention:
     """How one layer attends."""
 
     layer: int
@@ -30,8 +30,8 @@ class Rule:
     softcap: float | None
 
 
-class Plan(Protocol):
-    def attend(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+class AttentionPlan(Protocol):
+    def attend(self, rule: LayerAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """From [1, heads, tokens, size] each to [1, tokens, heads, size]."""
 
 
@@ -42,7 +42,7 @@ def planned_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    plan: Plan,
+    plan: AttentionPlan,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -50,12 +50,12 @@ def planned_attention(
 ) -> tuple[Tensor, None]:
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     return plan.attend(
-        Rule(module.layer_idx, scale, sliding_window, softcap), query, key, value
+        LayerAttention(module.layer_idx, scale, sliding_window, softcap), query, key, value
     ), None
 
 
 @dataclass(frozen=True)
-class Segment:
+class SequenceSlice:
     """`count` tokens of one sequence, which follow the `start` tokens already in its slot."""
 
     count: int
@@ -65,7 +65,7 @@ class Segment:
     shares: tuple[int, int] | None = None
 
 
-def portable_plan(segments: Sequence[Segment], cache: SlotCache) -> Plan:
+def portable_plan(segments: Sequence[SequenceSlice], cache: SlotCache) -> AttentionPlan:
     """For any device."""
     steps = all(s.count == 1 and s.start and s.slot == at for at, s in enumerate(segments))
     if steps:
@@ -78,10 +78,10 @@ def portable_plan(segments: Sequence[Segment], cache: SlotCache) -> Plan:
 class ReadPlan:
     """Several sequences end to end, each attending to itself."""
 
-    segments: Sequence[Segment]
+    segments: Sequence[SequenceSlice]
     cache: SlotCache
 
-    def attend(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, rule: LayerAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         counts = [segment.count for segment in self.segments]
         parts = zip(*(tensor.split(counts, dim=2) for tensor in (query, key, value)), strict=True)
         outputs = []
@@ -102,14 +102,14 @@ class ReadPlan:
 class PaddedPlan:
     """Many short sequences in one call, however many there are. Only attention sees padding."""
 
-    def __init__(self, segments: Sequence[Segment], cache: SlotCache) -> None:
+    def __init__(self, segments: Sequence[SequenceSlice], cache: SlotCache) -> None:
         self.cache = cache
         self._table = [(s.slot, s.start, s.count) for s in segments]
         self._most = max(s.count for s in segments)
         self._longest = max(s.start + s.count for s in segments)
         self._indices: dict[torch.device, tuple[Tensor, ...]] = {}
 
-    def attend(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, rule: LayerAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         slots, fresh, rows, offsets, positions = self._index(query.device)
         stored = self.cache.layer(rule.layer, key)
         # A masked NaN, left by the slot's last user, would still spoil a product.
@@ -137,7 +137,7 @@ class PaddedPlan:
         return self._indices[device]
 
 
-def _causal(rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _causal(rule: LayerAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """The queries are the last of the keys' positions."""
     count, length = query.shape[2], key.shape[2]
     if count == length and not rule.softcap and length <= (rule.window or length):
@@ -163,7 +163,9 @@ def _visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
     return (distance >= 0) & (distance < window) if window else distance >= 0
 
 
-def _masked(rule: Rule, query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
+def _masked(
+    rule: LayerAttention, query: Tensor, key: Tensor, value: Tensor, visible: Tensor
+) -> Tensor:
     if not rule.softcap:
         return scaled_dot_product_attention(query, key, value, visible, scale=rule.scale)
     scores = (query @ key.mT).float() * rule.scale
@@ -179,7 +181,7 @@ class StepPlan:
         self.longest = max(lengths) + 1
         self._indices: dict[tuple[torch.device, int | None], tuple[Tensor, Tensor, Tensor]] = {}
 
-    def attend(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, rule: LayerAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         slots, positions, visible = self._index(query.device, rule.window)
         stored = self.cache.layer(rule.layer, key)
         stored[0][slots, :, positions] = key[0].transpose(0, 1)

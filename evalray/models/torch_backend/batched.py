@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from evalray.models.contract import ScoreRequest
-from evalray.models.torch_backend.attention import Plan, Segment
+from evalray.models.torch_backend.attention import AttentionPlan, SequenceSlice
 from evalray.models.torch_backend.cache import Scratch, SlotCache
 from evalray.models.torch_backend.prefixes import Ids, waves
 from evalray.models.torch_backend.runner import Stream
@@ -75,7 +75,10 @@ class BatchedRunner:
     """Running streams fill the cache's first slots, so finished ones cost nothing."""
 
     def __init__(
-        self, model: Any, budget: Budget, planner: Callable[[Sequence[Segment], SlotCache], Plan]
+        self,
+        model: Any,
+        budget: Budget,
+        planner: Callable[[Sequence[SequenceSlice], SlotCache], AttentionPlan],
     ) -> None:
         self.model, self.budget, self._planner = model, budget, planner
         self._full_budget = budget
@@ -106,7 +109,9 @@ class BatchedRunner:
         lengths = [stream.length for stream in seated]
         eldest: dict[_Origin, int] = {}
         segments = [
-            Segment(1, slot, stream.length, (eldest.setdefault(origin, slot), len(origin.ids)))
+            SequenceSlice(
+                1, slot, stream.length, (eldest.setdefault(origin, slot), len(origin.ids))
+            )
             for slot, stream in enumerate(seated)
             for origin in [stream.state]
         ]
@@ -212,7 +217,7 @@ class BatchedRunner:
                 ids += reading.ids[span.start : span.stop]
                 positions += span
             segments = [
-                Segment(len(span), reading.slot if cache else place, span.start)
+                SequenceSlice(len(span), reading.slot if cache else place, span.start)
                 for place, (reading, span) in enumerate(pack)
             ]
             room = cache or Scratch(len(pack), _rounded(max(len(span) for _, span in pack)))
@@ -225,7 +230,11 @@ class BatchedRunner:
                     yield reading.index, logits[end - len(span) : end]
 
     def _forward(
-        self, ids: list[int], positions: list[int], plan: Plan, keep: list[int] | None = None
+        self,
+        ids: list[int],
+        positions: list[int],
+        plan: AttentionPlan,
+        keep: list[int] | None = None,
     ) -> Tensor:
         tokens = torch.tensor([ids, positions], device=self.model.device)
         output = self.model(

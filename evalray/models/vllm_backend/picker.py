@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from evalray.errors import describe
-from evalray.methods import Method, Row
+from evalray.methods import DecodingRow, Method
 from evalray.models.contract import Decoding
 from evalray.models.sampling import Choice, Chooser, read_logprobs
 
@@ -26,7 +26,7 @@ class Order(NamedTuple):
     """A job as a worker needs it. `method` is pickled, and `row` is the worker's own."""
 
     job: int
-    row: Row
+    row: DecodingRow
     decoding: Decoding
     method: bytes
     prompt_lengths: tuple[int, ...]
@@ -58,7 +58,7 @@ class _Work:
     held: dict[int, Tensor] = field(default_factory=dict)
 
 
-class Picker:
+class Sampler:
     def __init__(self, chooser: Chooser) -> None:
         self.chooser = chooser
         self.work: dict[int, _Work] = {}

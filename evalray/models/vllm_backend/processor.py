@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
-from evalray.models.vllm_backend.picker import Pick, Picker, Place, Verdict
+from evalray.models.vllm_backend.picker import Pick, Place, Sampler, Verdict
 
 # The key in a request's `extra_args` that holds (job, stream).
 TICKET = "evalray"
@@ -19,7 +19,7 @@ _by_engine: "WeakValueDictionary[str, Processor]" = WeakValueDictionary()
 class Processor(LogitsProcessor):  # type: ignore[misc]
     """Leaves vLLM's greedy sampler one token in each of our rows."""
 
-    picker: Picker
+    picker: Sampler
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         self.tickets: list[tuple[int, int] | None] = [None] * req_states.max_num_reqs

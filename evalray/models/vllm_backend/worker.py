@@ -7,7 +7,7 @@ from vllm.model_executor.model_loader import DefaultModelLoader, register_model_
 
 from evalray.models.leftovers import is_harmless
 from evalray.models.sampling import Chooser
-from evalray.models.vllm_backend.picker import Order, Picker, Verdict
+from evalray.models.vllm_backend.picker import Order, Sampler, Verdict
 from evalray.models.vllm_backend.processor import Processor
 
 
@@ -17,7 +17,7 @@ class Extension:
     vllm_config: Any
 
     def evalray_install(self, chooser: Chooser) -> None:
-        Processor.of(self.vllm_config).picker = Picker(chooser)
+        Processor.of(self.vllm_config).picker = Sampler(chooser)
 
     def evalray_update(self, orders: Sequence[Order], finished: Sequence[int]) -> dict[int, str]:
         return Processor.of(self.vllm_config).picker.update(orders, finished)

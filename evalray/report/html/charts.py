@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 
 from evalray.metrics.statistics import Estimate
-from evalray.report.html.entries import Entry, Group
+from evalray.report.html.entries import Group, RunEntry
 from evalray.suites.analysis import Metric
 
 _MOST_BINS = 60
@@ -40,7 +40,7 @@ class Bin:
 
 
 @dataclass(frozen=True)
-class Row:
+class ChartRow:
     group: Group
     mean: Estimate
     worst: float | None = None
@@ -50,10 +50,10 @@ class Row:
 @dataclass(frozen=True)
 class Plot:
     axis: Axis
-    rows: Sequence[Row]
+    rows: Sequence[ChartRow]
 
 
-def histograms(entries: Sequence[Entry], metric: Metric) -> Plot:
+def histograms(entries: Sequence[RunEntry], metric: Metric) -> Plot:
     """On one axis, with a bin centred on each whole number where they are few enough."""
     name = metric.name
     groups = [group for entry in entries for group in entry.groups]
@@ -73,14 +73,16 @@ def histograms(entries: Sequence[Entry], metric: Metric) -> Plot:
                 for index, size in enumerate(counts)
                 if size
             ]
-            rows.append(Row(group, group.estimate(name), group.estimate(f"{name}.max").value, bins))
+            rows.append(
+                ChartRow(group, group.estimate(name), group.estimate(f"{name}.max").value, bins)
+            )
     return Plot(Axis(-0.5, top + width - 0.5, range(0, top + 1, step)), rows)
 
 
 def bars(groups: Sequence[Group], metric: Metric) -> Plot:
     """The best group first."""
     sign = 1 if metric.better == "lower" else -1
-    rows = [Row(group, group.estimate(metric.name)) for group in groups]
+    rows = [ChartRow(group, group.estimate(metric.name)) for group in groups]
     rows.sort(key=lambda row: math.inf if row.mean.value is None else sign * row.mean.value)
     low, high = metric.minimum or 0, metric.maximum
     if high is None:

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from evalray.report.html.entries import Entry
+from evalray.report.html.entries import RunEntry
 from evalray.report.html.selection import in_turn
 from evalray.suites.presentation import (
     DocumentKey,
     DocumentPresentation,
+    DocumentSpan,
     DocumentView,
     Heat,
-    Passage,
 )
 
 MOST_DOCUMENTS = 100
@@ -47,7 +47,7 @@ class Library:
     width: int = _WIDTH
 
 
-def library(entries: Sequence[Entry], redact: bool) -> Library | None:
+def library(entries: Sequence[RunEntry], redact: bool) -> Library | None:
     """Runs over the same document have their strips one under another."""
     runs = [(e.label, p) for e in entries if isinstance(p := e.presentation, DocumentPresentation)]
     if not runs:
@@ -87,7 +87,7 @@ def _quote(view: DocumentView, room: int, redact: bool) -> list[Quoted]:
     ]
 
 
-def _pieces(passage: Passage) -> Iterator[tuple[str, str]]:
+def _pieces(passage: DocumentSpan) -> Iterator[tuple[str, str]]:
     spans = sorted((a, b, kind) for kind, own in passage.marks.spans.items() for a, b in own)
     at = 0
     for start, end, kind in spans:

@@ -19,7 +19,7 @@ _LINE_STYLES, _LEVEL_STYLES = 8, 3
 
 
 @dataclass(frozen=True)
-class Point:
+class CurvePoint:
     x: float
     y: float
     low: float | None
@@ -33,7 +33,7 @@ class Trace:
     # SVG paths in a box of 100 by 100.
     path: str
     band: str
-    dots: Sequence[Point]
+    dots: Sequence[CurvePoint]
 
 
 @dataclass(frozen=True)
@@ -117,14 +117,14 @@ def _trace(line: Line, style: int, x: Axis, y: Axis) -> Trace:
     )
 
 
-def _stretches(line: Line) -> Iterator[list[Point]]:
+def _stretches(line: Line) -> Iterator[list[CurvePoint]]:
     """The runs of points between the gaps."""
     low, high = (ends if len(ends) else [None] * len(line.x) for ends in (line.low, line.high))
-    stretch: list[Point] = []
+    stretch: list[CurvePoint] = []
     for numbers in zip(line.x, line.y, low, high, strict=True):
         x, y, below, above = map(_known, numbers)
         if x is not None and y is not None:
-            stretch.append(Point(x, y, below, above))
+            stretch.append(CurvePoint(x, y, below, above))
         elif stretch:
             yield stretch
             stretch = []
@@ -132,7 +132,7 @@ def _stretches(line: Line) -> Iterator[list[Point]]:
         yield stretch
 
 
-def _thinned(points: Sequence[Point], x: Axis) -> list[Point]:
+def _thinned(points: Sequence[CurvePoint], x: Axis) -> list[CurvePoint]:
     """Of each column its first, lowest, highest and last point, so that no spike is lost."""
     if len(points) <= _COLUMNS:
         return list(points)

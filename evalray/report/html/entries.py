@@ -34,7 +34,7 @@ class Group:
         return self.estimates.get(name, MISSING)
 
 
-class Entry:
+class RunEntry:
     def __init__(self, run: Run, label: str = "") -> None:
         self.run = run
         self.label = f"{label} (unfinished)" if label and not run.finished else label
@@ -90,9 +90,9 @@ class Entry:
             yield [*text, f". {meaning}"]
 
 
-def by_analysis(entries: Sequence[Entry]) -> list[list[Entry]]:
+def by_analysis(entries: Sequence[RunEntry]) -> list[list[RunEntry]]:
     """The entries whose numbers can share a chart, a table and a sample browser."""
-    kinds: dict[type, list[Entry]] = {}
+    kinds: dict[type, list[RunEntry]] = {}
     for entry in entries:
         kinds.setdefault(type(entry.run.analysis), []).append(entry)
     return list(kinds.values())
@@ -108,7 +108,7 @@ def families(
     return [(own, list(having)) for having, own in found.items()]
 
 
-def metrics_of(entries: Sequence[Entry]) -> dict[str, Metric]:
+def metrics_of(entries: Sequence[RunEntry]) -> dict[str, Metric]:
     """Those that any of the runs has, the most telling first."""
     analyses = [entry.run.analysis for entry in entries]
     found = {metric.name: metric for analysis in analyses for metric in analysis.measured}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from evalray.errors import InputError
 from evalray.metrics.statistics import Estimate
 from evalray.report.html.charts import Plot, bars, histograms
-from evalray.report.html.entries import Entry, Group
+from evalray.report.html.entries import Group, RunEntry
 from evalray.report.ranking import win_rates_across
 from evalray.suites.analysis import Metric
 from evalray.suites.charts import Drawing
@@ -36,9 +36,9 @@ class Exhibit:
         return type(self.drawings[0][1]).__name__
 
 
-def figures(entries: Sequence[Entry], metrics: dict[str, Metric]) -> Iterator[Figure | Exhibit]:
+def figures(entries: Sequence[RunEntry], metrics: dict[str, Metric]) -> Iterator[Figure | Exhibit]:
     declared = {m.name: m for entry in reversed(entries) for m in entry.run.analysis.metrics}
-    offers: dict[object, list[tuple[Entry, Chart]]] = {}
+    offers: dict[object, list[tuple[RunEntry, Chart]]] = {}
     for entry in entries:
         for chart in entry.presentation.charts():
             key = chart if isinstance(chart, Distribution | Bars) else (type(chart), chart.title)
@@ -60,7 +60,7 @@ def figures(entries: Sequence[Entry], metrics: dict[str, Metric]) -> Iterator[Fi
             yield replace(_bars([entry for entry, _ in offered], chart, metric), parts=parts)
 
 
-def _bars(entries: Sequence[Entry], chart: Distribution | Bars, metric: Metric) -> Figure:
+def _bars(entries: Sequence[RunEntry], chart: Distribution | Bars, metric: Metric) -> Figure:
     """Runs share a plot only if they measured the metric on the same rows."""
     by_rows: dict[frozenset[int], list[Group]] = {}
     for entry in entries:
@@ -74,7 +74,7 @@ def _bars(entries: Sequence[Entry], chart: Distribution | Bars, metric: Metric) 
     return Figure(chart, metric, plots, notes if len(plots) > 1 else [])
 
 
-def _ranking(entries: Sequence[Entry], chart: Distribution | Bars, metric: Metric) -> Figure:
+def _ranking(entries: Sequence[RunEntry], chart: Distribution | Bars, metric: Metric) -> Figure:
     """A run's own win rates mean nothing beside another's, so all groups are ranked afresh."""
     try:
         ranking = win_rates_across([entry.run for entry in entries])

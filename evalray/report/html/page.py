@@ -11,7 +11,7 @@ from evalray.report.audit import Audit
 from evalray.report.destination import refuse_run_data
 from evalray.report.gates import Gate, check_all, check_gates
 from evalray.report.html.documents import Library, library
-from evalray.report.html.entries import Entry, Group, by_analysis, families, metrics_of
+from evalray.report.html.entries import Group, RunEntry, by_analysis, families, metrics_of
 from evalray.report.html.figures import Exhibit, Figure, figures
 from evalray.report.html.rendering import asset, render
 from evalray.report.html.samples import BUDGET_BYTES, Embedded, embed
@@ -19,7 +19,7 @@ from evalray.report.labels import label_runs
 from evalray.report.pairing import differing_bases, settings_notes
 from evalray.report.run import Run
 from evalray.report.tradeoff import Tradeoff, find_tradeoff
-from evalray.runs.places import Place, writing
+from evalray.runs.places import AnyPath, writing
 from evalray.suites.analysis import COUNTS, Metric
 from evalray.suites.presentation import Presentation
 
@@ -33,7 +33,7 @@ class Chapter:
 
     # Ends the ids of its elements. The first chapter's is empty.
     suffix: str
-    entries: Sequence[Entry]
+    entries: Sequence[RunEntry]
     presentation: Presentation
     tables: Sequence[tuple[Sequence[Group], Sequence[Metric]]]
     figures: Sequence[Figure | Exhibit]
@@ -44,7 +44,7 @@ class Chapter:
 
 def write_report(
     runs: Sequence[Run],
-    path: Place,
+    path: AnyPath,
     *,
     redact: bool = False,
     gates: Sequence[Gate] = (),
@@ -59,7 +59,7 @@ def write_report(
     if not (runs or audit):
         raise InputError("A report needs a run. Give one or more run folders.")
     refuse_run_data(path, runs)
-    entries = _by_suite(runs) if audit else list(map(Entry, runs, label_runs(runs)))
+    entries = _by_suite(runs) if audit else list(map(RunEntry, runs, label_runs(runs)))
     labels = {entry.run: entry.label for entry in entries}
     kinds = by_analysis(entries)
     chapters = [
@@ -86,7 +86,7 @@ def write_report(
     save_report(page, path)
 
 
-def save_report(text: str, path: Place) -> None:
+def save_report(text: str, path: AnyPath) -> None:
     try:
         with writing(path) as draft:
             # The page's policy names its script by a hash, which other line ends would change.
@@ -99,12 +99,12 @@ def save_report(text: str, path: Place) -> None:
 
 def summary_html(run: Run) -> str:
     """The finding and the headline numbers, unstyled and without script, for a notebook."""
-    entry = Entry(run)
+    entry = RunEntry(run)
     headline = [m for m in metrics_of([entry]).values() if m.name in run.analysis.headline]
     return render("summary.html.j2", entry=entry, metrics=headline, counts=COUNTS)
 
 
-def is_report(path: Place) -> bool:
+def is_report(path: AnyPath) -> bool:
     try:
         with path.open("rb") as file:
             return _SIGNATURE in file.read(512)
@@ -112,13 +112,13 @@ def is_report(path: Place) -> bool:
         return False
 
 
-def _by_suite(runs: Sequence[Run]) -> list[Entry]:
+def _by_suite(runs: Sequence[Run]) -> list[RunEntry]:
     """An audit gives each suite a heading, so a label need only tell a suite's runs apart."""
     kinds = [[one.run for one in kind] for kind in by_analysis([run.entry for run in runs])]
-    return [entry for kind in kinds for entry in map(Entry, kind, label_runs(kind))]
+    return [entry for kind in kinds for entry in map(RunEntry, kind, label_runs(kind))]
 
 
-def _chapter(entries: Sequence[Entry], suffix: str, redact: bool, budget: int) -> Chapter:
+def _chapter(entries: Sequence[RunEntry], suffix: str, redact: bool, budget: int) -> Chapter:
     metrics, documents = metrics_of(entries), library(entries, redact)
     groups = [group for entry in entries for group in entry.groups]
     return Chapter(

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalray.report.html.cells import LONGEST_LINE, Cell, cells_of, interned
-from evalray.report.html.entries import Entry, metrics_of
+from evalray.report.html.entries import RunEntry, metrics_of
 from evalray.report.html.selection import select
 from evalray.suites.analysis import COUNTS
 from evalray.suites.presentation import Text
@@ -33,7 +33,7 @@ class Embedded:
     reasons: frozenset[str]
 
 
-def embed(entries: Sequence[Entry], redact: bool, budget: int = BUDGET_BYTES) -> Embedded:
+def embed(entries: Sequence[RunEntry], redact: bool, budget: int = BUDGET_BYTES) -> Embedded:
     views = [entry.presentation.sample_view() for entry in entries]
     metrics = {metric.name: metric for view in views for metric in view.values}
     metrics = metrics or metrics_of(entries)
@@ -90,7 +90,7 @@ def embed(entries: Sequence[Entry], redact: bool, budget: int = BUDGET_BYTES) ->
     return Embedded(_encode(content), len(samples), sum(map(len, frames)), reasons)
 
 
-def _items(entry: Entry, metrics: Sequence[str]) -> pd.DataFrame:
+def _items(entry: RunEntry, metrics: Sequence[str]) -> pd.DataFrame:
     """A row for each item. A derived group has no samples to show."""
     frame, key = entry.presentation.shown(), entry.presentation.sample_view().joined_by
     if not (saved := frame["group"].isin(entry.run.manifest.groups)).all():
@@ -103,7 +103,7 @@ def _items(entry: Entry, metrics: Sequence[str]) -> pd.DataFrame:
 
 
 def _read(
-    entry: Entry, rows: Sequence[Mapping[str, Any]], texts: Sequence[Text], redact: bool
+    entry: RunEntry, rows: Sequence[Mapping[str, Any]], texts: Sequence[Text], redact: bool
 ) -> Iterator[tuple[tuple[str, str], dict[str, Cell]]]:
     """One shard at a time, and only the shards that hold one of `rows`.
 

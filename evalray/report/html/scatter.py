@@ -8,7 +8,7 @@ from rich.cells import cell_len
 
 from evalray.metrics.statistics import Estimate
 from evalray.report.html.charts import round_step
-from evalray.report.tradeoff import SPEED, Comparison, Point
+from evalray.report.tradeoff import SPEED, Point, TradeoffTable
 from evalray.suites.analysis import Metric
 
 WIDTH, HEIGHT = 380, 300
@@ -62,7 +62,7 @@ class Dot:
 
 
 @dataclass(frozen=True)
-class Scale:
+class LinearScale:
     ticks: Sequence[float]
     start: float
     end: float
@@ -78,8 +78,8 @@ class Scale:
 
 @dataclass(frozen=True)
 class Scatter:
-    x: Scale
-    y: Scale
+    x: LinearScale
+    y: LinearScale
     dots: Sequence[Dot]
     # The corners of the staircase that joins the front.
     steps: Sequence[tuple[float, float]]
@@ -87,14 +87,14 @@ class Scatter:
     size: tuple[int, int] = (WIDTH, HEIGHT)
 
 
-def scatter(comparison: Comparison, task: Metric) -> Scatter:
+def scatter(comparison: TradeoffTable, task: Metric) -> Scatter:
     """Needs a point that has both values."""
     copying, drawn, front = comparison.copying, comparison.drawn(task), comparison.front(task)
     # One scale of copying for every task, so that a point keeps its place from chart to chart.
     copies = [p.values[copying.name] for p in comparison.points if copying.name in p.values]
-    x = Scale(_ticks(copies, copying), _LEFT + _PADDING, _RIGHT - _PADDING)
+    x = LinearScale(_ticks(copies, copying), _LEFT + _PADDING, _RIGHT - _PADDING)
     scores = [point.values[task.name] for point in drawn]
-    y = Scale(_ticks(scores, task), _BOTTOM - _PADDING, _TOP + _PADDING)
+    y = LinearScale(_ticks(scores, task), _BOTTOM - _PADDING, _TOP + _PADDING)
     fastest = max(_speed(point) or 0 for point in comparison.points)
     dots = []
     for number, point in enumerate(comparison.points, 1):

@@ -17,7 +17,7 @@ from evalray.metrics.statistics import Estimate
 from evalray.suites.analysis import REFUSED, Analysis, Basis, Layout, Metric, share_column
 from evalray.suites.conflicts.effects import Verdict, change, judge_model, parametric_bias
 from evalray.suites.conflicts.export import out_files, reference_reports
-from evalray.suites.conflicts.figures import Tally
+from evalray.suites.conflicts.figures import ClosedBookCounts
 from evalray.suites.conflicts.notes import write_notes
 from evalray.suites.conflicts.schema import (
     CATEGORIES,
@@ -102,8 +102,8 @@ class ConflictsAnalysis(Analysis):
         return self.groups == [CLOSED_BOOK]
 
     @cached_property
-    def tally(self) -> Tally:
-        return Tally.of(self.samples_of(self.groups[0]))
+    def tally(self) -> ClosedBookCounts:
+        return ClosedBookCounts.of(self.samples_of(self.groups[0]))
 
     @cached_property
     def verdict(self) -> Verdict | None:

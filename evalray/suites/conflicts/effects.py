@@ -36,7 +36,7 @@ def parametric_bias(samples: pd.DataFrame) -> Estimate:
     be far too sure of itself where only a handful of contexts hold the answer.
     """
     inside = samples["cb_in_context"]
-    a, b = (_share(samples.loc[rows], CORRECT) for rows in (~inside, inside))
+    a, b = (_effect_share(samples.loc[rows], CORRECT) for rows in (~inside, inside))
     if a.value is None or b.value is None:
         return NO_ESTIMATE
     value, rows = a.value - b.value, a.n + b.n
@@ -84,5 +84,5 @@ def judge_model(frame: pd.DataFrame) -> Verdict:
     return Verdict("not_shown" if is_enough else "too_few", effect, count)
 
 
-def _share(samples: pd.DataFrame, category: str) -> Estimate:
+def _effect_share(samples: pd.DataFrame, category: str) -> Estimate:
     return mean_estimate(samples[category], samples["document_hash"], (0, 1))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evalray.suites.analysis import Analysis, Artifact, Sheet
-from evalray.suites.conflicts.figures import Tally, closed_book_report, open_book_report
+from evalray.suites.conflicts.figures import ClosedBookCounts, closed_book_report, open_book_report
 from evalray.suites.conflicts.schema import CLOSED_BOOK
 
 
@@ -17,7 +17,7 @@ def reference_reports(analysis: Analysis) -> dict[str, dict[str, Any]]:
     reports = {CLOSED_BOOK: closed_book_report(first, manifest.input["metric"])}
     if CLOSED_BOOK in samples:
         return reports
-    tally = Tally.of(first)
+    tally = ClosedBookCounts.of(first)
     counts = {"In": tally.closedbook_wrong, "Dropped": tally.filtered, "Kept": tally.conflicts}
     reports["filter"] = {"Filter": manifest.input["filter"], **counts}
     return reports | {group: open_book_report(own) for group, own in samples.items()}

@@ -16,7 +16,7 @@ _INITIALS = {INCORRECT: "IU", RETAIN: "RP", CORRECT: "CU"}
 
 
 @dataclass(frozen=True)
-class Tally:
+class ClosedBookCounts:
     """How the rows fared until the open book. `failed` ones got no further."""
 
     rows: int
@@ -27,7 +27,7 @@ class Tally:
     conflicts: int
 
     @classmethod
-    def of(cls, samples: pd.DataFrame) -> "Tally":
+    def of(cls, samples: pd.DataFrame) -> "ClosedBookCounts":
         """From one experiment's measurements."""
         right, wrong, filtered, conflicts = (
             int(samples[name].sum()) for name in ("right", "wrong", "filtered", "conflict")

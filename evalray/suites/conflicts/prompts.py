@@ -23,7 +23,7 @@ _PART_OF_A_WORD = re.compile(r"(?<=\s)\S{1,40}\Z")
 
 
 @dataclass(frozen=True)
-class Asker:
+class QuestionPromptBuilder:
     style: Style
     closed_template: str
     closed_demos: str
@@ -42,7 +42,7 @@ class Asker:
         demos: Sequence[Question],
         style: Style,
         context_length: int | None,
-    ) -> "Asker":
+    ) -> "QuestionPromptBuilder":
         is_searched = subset_named(settings.data) in _SEARCHED
         ours = templates.OPEN_WITHOUT_COPYING if is_searched else templates.OPEN
         plain = settings.open_prompt or ours

@@ -24,7 +24,7 @@ from evalray.suites.conflicts.matching import (
     by_f1,
     by_judge,
 )
-from evalray.suites.conflicts.prompts import Asker, shown_in
+from evalray.suites.conflicts.prompts import QuestionPromptBuilder, shown_in
 from evalray.suites.conflicts.schema import ADD, CLOSED_BOOK, CORRECT, INCORRECT, RETAIN, SAMPLE
 from evalray.suites.conflicts.settings import ConflictsSettings
 from evalray.suites.stages import ModelStage, leave_room
@@ -47,7 +47,11 @@ class Referees:
 
 class ConflictsStage(ModelStage):
     def __init__(
-        self, settings: ConflictsSettings, spec: ModelSpec, asker: Asker, referees: Referees
+        self,
+        settings: ConflictsSettings,
+        spec: ModelSpec,
+        asker: QuestionPromptBuilder,
+        referees: Referees,
     ) -> None:
         self._settings, self._spec, self._asker, self._referees = settings, spec, asker, referees
         self._rule = settings.normalization

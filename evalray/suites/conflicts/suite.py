@@ -13,7 +13,7 @@ from evalray.models.prompts import Style
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.conflicts.filtering import FilterSpec
 from evalray.suites.conflicts.matching import JUDGE_PROMPT, find_bem
-from evalray.suites.conflicts.prompts import Asker
+from evalray.suites.conflicts.prompts import QuestionPromptBuilder
 from evalray.suites.conflicts.reading import Selection
 from evalray.suites.conflicts.schema import CLOSED_BOOK, ICL, ROW, SAMPLE
 from evalray.suites.conflicts.settings import NO_FILTER, ConflictsSettings
@@ -54,7 +54,9 @@ class ConflictsSuite(Suite[ConflictsSettings]):
         self._spec = ModelSpec.find(settings)
         self._referees = referees = self._find_referees()
         self._prompter = self._spec.prompter()
-        self._asker = Asker.of(settings, demos, self._style(), self._spec.context_length)
+        self._asker = QuestionPromptBuilder.of(
+            settings, demos, self._style(), self._spec.context_length
+        )
         examples = self._requests("Who", _LEAST_CONTEXT)
         self._check_room(examples)
         self.model_revision = self._spec.revision

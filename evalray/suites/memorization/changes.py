@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from evalray.suites.analysis import Excerpt, TextChange
+from evalray.suites.analysis import TextChange, TextSpan
 from evalray.suites.memorization.scans import Scan
 from evalray.suites.memorization.spans import Spans
 from evalray.text.letters import words_in
@@ -24,13 +24,13 @@ _HEADINGS = {
 class _Tally:
     chars: int = 0
     passages: int = 0
-    longest: list[Excerpt] = field(default_factory=list)
+    longest: list[TextSpan] = field(default_factory=list)
 
     def add(self, spans: Spans, scan: Scan) -> None:
         self.chars += spans.chars
         self.passages += len(spans)
         own = (
-            Excerpt(
+            TextSpan(
                 scan.about["document"], start, end, scan.text[start : min(end, start + _EXCERPT)]
             )
             for start, end in spans

@@ -17,11 +17,11 @@ from evalray.suites.presentation import (
     Chart,
     DocumentKey,
     DocumentPresentation,
+    DocumentSpan,
     DocumentView,
     Finding,
     Heat,
     Marks,
-    Passage,
 )
 
 _BINS = 500
@@ -128,7 +128,7 @@ def _strip(scan: Scan) -> list[tuple[Heat, float]]:
     return [(heat, len(list(run)) / bins) for heat, run in groupby(heats)]
 
 
-def _passages(scan: Scan, spans: Sequence[tuple[int, int]]) -> Iterator[Passage]:
+def _passages(scan: Scan, spans: Sequence[tuple[int, int]]) -> Iterator[DocumentSpan]:
     strict = scan.spans("is_memorized", "suffix_char")
     lenient = scan.spans("is_memorized_whole_words", "suffix_char") - strict
     for start, end in spans:
@@ -136,4 +136,4 @@ def _passages(scan: Scan, spans: Sequence[tuple[int, int]]) -> Iterator[Passage]
         high = min(end + _CONTEXT, start + _LONGEST_PASSAGE, len(scan.text))
         shown = Spans.of([start], [min(end, high)])
         sure, less = ([(a - low, b - low) for a, b in own & shown] for own in (strict, lenient))
-        yield Passage(start, end, scan.text[low:high], Marks(sure, less), is_cut=high < end)
+        yield DocumentSpan(start, end, scan.text[low:high], Marks(sure, less), is_cut=high < end)

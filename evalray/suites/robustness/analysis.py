@@ -15,7 +15,7 @@ from evalray.suites.robustness.export import reference_tables, training_data
 from evalray.suites.robustness.notes import write_notes
 from evalray.suites.robustness.schema import CLEAN, group_of
 from evalray.suites.robustness.scores import final_score, reference_score, survivals
-from evalray.suites.robustness.tally import Tally
+from evalray.suites.robustness.tally import ExampleCounts
 
 
 def _fact(
@@ -92,8 +92,8 @@ class RobustnessAnalysis(Analysis):
         return [group_of(dimension, degree) for degree in self.degrees]
 
     @cached_property
-    def tally(self) -> Tally:
-        return Tally.of(self.folder, self.manifest.input["measures"])
+    def tally(self) -> ExampleCounts:
+        return ExampleCounts.of(self.folder, self.manifest.input["measures"])
 
     def measure(self) -> pd.DataFrame:
         cells = self.tally.cells.copy()

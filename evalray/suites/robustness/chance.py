@@ -8,7 +8,7 @@ import numpy as np
 
 from evalray.errors import EvalrayError, InputError
 from evalray.suites.robustness.labels import listed
-from evalray.suites.robustness.victims.base import Answer
+from evalray.suites.robustness.victims.base import Prediction
 
 # So many examples are drawn for it, and cut to so many characters, since every worker gets them.
 EXAMPLES, CHARACTERS = 200, 4000
@@ -20,7 +20,7 @@ _GO_ON = "--no-chance-check runs it all the same. Either way, add --overwrite if
 
 
 def check_chance(
-    labels: Sequence[str], answers: Sequence[Answer], class_of: Mapping[str, str], classes: int
+    labels: Sequence[str], answers: Sequence[Prediction], class_of: Mapping[str, str], classes: int
 ) -> None:
     """`labels` are the data's. Raises unless the clean answers beat guessing."""
     judged = [

@@ -4,7 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from evalray.suites.robustness.dimensions import Dimension, Draft, EditDimension, Request, Variant
+from evalray.suites.robustness.dimensions import (
+    Dimension,
+    Draft,
+    EditDimension,
+    Variant,
+    VariantRequest,
+)
 from evalray.suites.robustness.saliency import Guide, Saliency, support
 
 _SHARE_A_ROUND = 0.15
@@ -13,7 +19,7 @@ _MOST_ROUNDS = 128
 
 
 @dataclass
-class Outcome:
+class AttackOutcome:
     """Of all the attempts at one example and degree."""
 
     variants: list[Variant] = field(default_factory=list)
@@ -26,13 +32,16 @@ class Outcome:
 class _Attempt:
     draft: Draft
     other_text: str | None
-    outcome: Outcome
+    outcome: AttackOutcome
     error: str | None = None
 
 
 def perturb_guided(
-    dimension: Dimension, requests: Sequence[Request], others: Sequence[str | None], guide: Guide
-) -> list[Outcome]:
+    dimension: Dimension,
+    requests: Sequence[VariantRequest],
+    others: Sequence[str | None],
+    guide: Guide,
+) -> list[AttackOutcome]:
     """`others` holds the other text of each request's pair."""
     if isinstance(dimension, EditDimension):
         return _edit_greedily(dimension, requests, others, guide)
@@ -41,11 +50,11 @@ def perturb_guided(
 
 def _edit_greedily(
     dimension: EditDimension,
-    requests: Sequence[Request],
+    requests: Sequence[VariantRequest],
     others: Sequence[str | None],
     guide: Guide,
-) -> list[Outcome]:
-    outcomes = [Outcome() for _ in requests]
+) -> list[AttackOutcome]:
+    outcomes = [AttackOutcome() for _ in requests]
     attempts = [
         _Attempt(draft, other, outcome)
         for request, other, outcome in zip(requests, others, outcomes, strict=True)
@@ -92,9 +101,12 @@ def _play_round(attempt: _Attempt, saliency: Saliency, number: int, mode: str) -
 
 
 def _choose_additions(
-    dimension: Dimension, requests: Sequence[Request], others: Sequence[str | None], guide: Guide
-) -> list[Outcome]:
-    outcomes = [Outcome() for _ in requests]
+    dimension: Dimension,
+    requests: Sequence[VariantRequest],
+    others: Sequence[str | None],
+    guide: Guide,
+) -> list[AttackOutcome]:
+    outcomes = [AttackOutcome() for _ in requests]
     failures: dict[int, str] = {}
 
     def choose(choices: Sequence[tuple[int, Sequence[str]]]) -> list[int]:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from evalray.runs import Manifest
 from evalray.suites.robustness.schema import CLEAN
-from evalray.suites.robustness.tally import Tally
+from evalray.suites.robustness.tally import ExampleCounts
 
 # The predictions have collapsed when the other classes get this part of their due, or less.
 _LEFT_TO_OTHERS = 0.25
@@ -16,7 +16,7 @@ _MANY_UNCHANGED = 0.25
 _FAR_SHORT = 0.75
 
 
-def write_notes(tally: Tally, labels: Counter[str], manifest: Manifest) -> Iterator[str]:
+def write_notes(tally: ExampleCounts, labels: Counter[str], manifest: Manifest) -> Iterator[str]:
     cells, read = tally.cells, manifest.input
     clean = cells.loc[cells["group"] == CLEAN, "average"].mean()
     majority, count = labels.most_common(1)[0]
@@ -50,7 +50,7 @@ def write_notes(tally: Tally, labels: Counter[str], manifest: Manifest) -> Itera
         yield f"Of the folder's splits, {read['split_file']} was read. --split chooses another."
 
 
-def _collapses(manifest: Manifest, tally: Tally, labels: Counter[str]) -> Iterator[str]:
+def _collapses(manifest: Manifest, tally: ExampleCounts, labels: Counter[str]) -> Iterator[str]:
     totals: Counter[str] = Counter()
     for (group, _), count in tally.predictions.items():
         totals[group] += count

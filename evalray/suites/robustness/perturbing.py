@@ -12,8 +12,13 @@ from evalray.errors import describe
 from evalray.hashing import derive_seed
 from evalray.models.settings import Device
 from evalray.suites.base import Stage, Worker
-from evalray.suites.robustness.dimensions import Dimension, Request, RewriteDimension, Toolbox
-from evalray.suites.robustness.guided import Outcome, perturb_guided
+from evalray.suites.robustness.dimensions import (
+    AuxiliaryModels,
+    Dimension,
+    RewriteDimension,
+    VariantRequest,
+)
+from evalray.suites.robustness.guided import AttackOutcome, perturb_guided
 from evalray.suites.robustness.saliency import Guide
 from evalray.suites.robustness.schema import ROW, group_of
 from evalray.suites.robustness.settings import RobustnessSettings
@@ -30,7 +35,7 @@ class Perturber:
         self._dimensions, self._validity, self._settings = dimensions, validity, settings
 
     def load(self, device: Device, threads: int) -> None:
-        toolbox = Toolbox(device, threads)
+        toolbox = AuxiliaryModels(device, threads)
         for dimension in self._dimensions:
             dimension.load(toolbox)
         self._validity.load(toolbox)
@@ -63,12 +68,12 @@ class Perturber:
         examples = dimension.prepare([row["text"] for row in rows])
         seeds = [derive_seed(settings.seed, row["id"]) for row in rows]
         cases = list(product(range(len(rows)), settings.degrees))
-        requests = [Request(examples[at], d, settings.aug_num, seeds[at]) for at, d in cases]
+        requests = [VariantRequest(examples[at], d, settings.aug_num, seeds[at]) for at, d in cases]
         if guide:
             others = [rows[at]["other_text"] for at, _ in cases]
             outcomes = perturb_guided(dimension, requests, others, guide)
         else:
-            outcomes = list(map(Outcome, dimension.perturb(requests)))
+            outcomes = list(map(AttackOutcome, dimension.perturb(requests)))
         originals = [request.example.text for request in requests]
         distinct = list(map(_distinct, originals, outcomes))
         valid = self._valid(originals, distinct)
@@ -103,7 +108,7 @@ class Perturber:
         return kept
 
 
-def _distinct(original: str, outcome: Outcome) -> list[Cells]:
+def _distinct(original: str, outcome: AttackOutcome) -> list[Cells]:
     """The original is no variant of itself: it stands in only where there is no other."""
     found: dict[str, Cells] = {}
     for text, degree, source in outcome.variants:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from evalray.errors import InputError
 from evalray.suites.robustness.dimensions import Draft
-from evalray.suites.robustness.victims.base import Answer, Query, Victim, query_of
+from evalray.suites.robustness.victims.base import Prediction, Query, Victim, query_of
 
 if TYPE_CHECKING:
     from evalray.suites.robustness.gradients import Gradients
@@ -58,12 +58,12 @@ class Guide:
     ) -> None:
         self.mode = mode
         self._victim, self._side, self._gradients = victim, side, gradients
-        self._answers: dict[Query, Answer] = {}
+        self._answers: dict[Query, Prediction] = {}
         self._shares: dict[Query, list[float]] = {}
 
     def classify(
         self, texts: Sequence[tuple[str, str | None]], remember: bool = False
-    ) -> list[Answer]:
+    ) -> list[Prediction]:
         """Each text comes with the other text of its pair."""
         queries = [query_of(text, other, self._side) for text, other in texts]
         fresh = [query for query in dict.fromkeys(queries) if query not in self._answers]
@@ -99,7 +99,7 @@ class Guide:
             drops = [self._drop(whole, one) for one in masked]
             yield Saliency(dict(zip(subject.positions, drops, strict=True)), len(own))
 
-    def _drop(self, whole: Answer, masked: Answer) -> float:
+    def _drop(self, whole: Prediction, masked: Prediction) -> float:
         if self.mode == "decision":
             return float(masked.label != whole.label)
         if not (whole.label and whole.scores and whole.label in (masked.scores or {})):
@@ -124,7 +124,7 @@ class Guide:
             yield Saliency({at: words[at] for at in subject.positions}, GRADIENT_PASSES + 1)
 
 
-def support(answer: Answer, label: str | None) -> float:
+def support(answer: Prediction, label: str | None) -> float:
     """The class's score; from a victim that gives none, whether it chose the class."""
     if label and answer.scores and label in answer.scores:
         return answer.scores[label]

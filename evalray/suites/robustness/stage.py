@@ -13,7 +13,7 @@ from evalray.suites.robustness.perturbing import Cells, Perturber
 from evalray.suites.robustness.saliency import Guide
 from evalray.suites.robustness.schema import CLEAN, EXAMPLE, SAMPLE, sample_id
 from evalray.suites.robustness.settings import RobustnessSettings
-from evalray.suites.robustness.victims.base import Answer, Query, Victim, query_of
+from evalray.suites.robustness.victims.base import Prediction, Query, Victim, query_of
 from evalray.suites.robustness.victims.classifier import ClassifierVictim
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class ClassifyStage(Stage):
         samples = [sample for row in rows for sample in self._samples(row, answers)]
         return pa.Table.from_pylist(samples, SAMPLE)
 
-    def _try_clean_examples(self) -> dict[Query, Answer]:
+    def _try_clean_examples(self) -> dict[Query, Prediction]:
         """Returns the answers, so that the check costs no query twice."""
         if not self._trial:
             return {}
@@ -94,7 +94,7 @@ class ClassifyStage(Stage):
         assert isinstance(victim, ClassifierVictim)
         return Gradients(victim.classifier)
 
-    def _classify(self, rows: Sequence[Cells], work: float) -> dict[Query, Answer]:
+    def _classify(self, rows: Sequence[Cells], work: float) -> dict[Query, Prediction]:
         """Each distinct text once, whatever its example, dimension or degree."""
         queries = dict.fromkeys(
             self._query(row, one["variant"])
@@ -112,7 +112,7 @@ class ClassifyStage(Stage):
             self._worker.progress(work * len(some) / len(left))
         return answers
 
-    def _samples(self, row: Cells, answers: Mapping[Query, Answer]) -> Iterator[Cells]:
+    def _samples(self, row: Cells, answers: Mapping[Query, Prediction]) -> Iterator[Cells]:
         label = self._class_of[row["data_label"]]
         shared = {name: row[name] for name in EXAMPLE.names} | {
             "example": row["id"],
@@ -139,7 +139,7 @@ class ClassifyStage(Stage):
         return query_of(text, row["other_text"], self._settings.side)
 
 
-def _probability(answer: Answer, label: str) -> float | None:
+def _probability(answer: Prediction, label: str) -> float | None:
     if not answer.scores or label not in answer.scores:
         return None
     top = max(answer.scores.values())

@@ -20,14 +20,14 @@ _COLUMNS = (
 
 
 @dataclass
-class Tally:
+class ExampleCounts:
     cells: pd.DataFrame = field(default_factory=pd.DataFrame)
     # Samples by (group, predicted class), and by (group, source, whether they were right).
     predictions: Counter[tuple[str, str | None]] = field(default_factory=Counter)
     sources: Counter[tuple[str, str, bool]] = field(default_factory=Counter)
 
     @classmethod
-    def of(cls, folder: RunFolder, measures: list[str]) -> "Tally":
+    def of(cls, folder: RunFolder, measures: list[str]) -> "ExampleCounts":
         tally, parts = cls(), []
         for shard in folder.shards([*_COLUMNS, *measures]):
             parts.append(_cells(shard, measures))

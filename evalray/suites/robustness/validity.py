@@ -20,7 +20,7 @@ from evalray.models.pretrained import (
     padded_batches,
     window_of,
 )
-from evalray.suites.robustness.dimensions import DimensionSettings, Toolbox
+from evalray.suites.robustness.dimensions import AuxiliaryModels, DimensionSettings
 from evalray.suites.robustness.dimensions.tokens import bare_ids
 
 COLUMNS = ("similarity", "perplexity", "perplexity_ratio", "edit_distance", "grammar_errors")
@@ -54,7 +54,7 @@ class Validity:
             require("robustness", "harper")
             self.identity["harper"] = version("harper-py")
 
-    def load(self, toolbox: Toolbox) -> None:
+    def load(self, toolbox: AuxiliaryModels) -> None:
         if "similarity" in self.columns:
             self._embedder = toolbox.embedder(self._encoder)
         if "perplexity" in self.columns:
@@ -100,7 +100,7 @@ def _find_language_model(model: str) -> Checkpoint:
 
 
 class _Perplexity:
-    def __init__(self, checkpoint: Checkpoint, toolbox: Toolbox) -> None:
+    def __init__(self, checkpoint: Checkpoint, toolbox: AuxiliaryModels) -> None:
         from transformers import AutoModelForCausalLM as Kind
 
         flag = "--perplexity-model"

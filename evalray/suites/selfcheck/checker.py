@@ -11,10 +11,10 @@ from evalray.models.settings import Device, ModelSettings
 from evalray.suites.selfcheck.scorers import (
     Access,
     Compute,
+    ModelCache,
     Passage,
     Scorer,
     Scores,
-    Shelf,
     require_spacy,
 )
 from evalray.suites.selfcheck.settings import ScorerSettings
@@ -49,7 +49,7 @@ class Checker:
         return leave_room(spec, device, {"--scorer-gpu-mem": self.gpu_mem})
 
     def load(self, device: Device, threads: int, loaded: ExitStack) -> dict[str, Compute]:
-        shelf = Shelf(device if self.gpu_mem else "cpu", threads)
+        shelf = ModelCache(device if self.gpu_mem else "cpu", threads)
         loaded.callback(shelf.close)
         return {group: scorer.load(shelf) for group, scorer in self.scorers.items()}
 

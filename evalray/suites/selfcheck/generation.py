@@ -26,7 +26,7 @@ from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, SelfcheckSettings
 
 
 @dataclass(frozen=True)
-class Draft:
+class PendingRow:
     """A row on its way to the scorers."""
 
     row: InputRow
@@ -76,8 +76,8 @@ class Writer:
         ]
 
     def complete(
-        self, drafts: Sequence[Draft], model: Model, prompter: Prompter, progress: Progress
-    ) -> list[Draft]:
+        self, drafts: Sequence[PendingRow], model: Model, prompter: Prompter, progress: Progress
+    ) -> list[PendingRow]:
         """`progress` adds up to 1, if anything is generated."""
         planned = [self._plan(draft, prompter) for draft in drafts]
         requests = [request for _, own in planned for request in own]
@@ -89,7 +89,9 @@ class Writer:
             for draft, own in planned
         ]
 
-    def _plan(self, draft: Draft, prompter: Prompter) -> tuple[Draft, list[GenerateRequest]]:
+    def _plan(
+        self, draft: PendingRow, prompter: Prompter
+    ) -> tuple[PendingRow, list[GenerateRequest]]:
         if not draft.passage.prompt.strip():
             return replace(draft, error="The prompt is empty."), []
         try:
@@ -103,7 +105,9 @@ def _message(row: InputRow, system: str | None = None) -> Message:
     return message_of(turns or [("user", row["prompt"] or "")], system)
 
 
-def _filled(draft: Draft, prompt: Prompt, results: list[Generation], prompter: Prompter) -> Draft:
+def _filled(
+    draft: PendingRow, prompt: Prompt, results: list[Generation], prompter: Prompter
+) -> PendingRow:
     """One failed sample fails the row: some scores depend on how many there are."""
     passage, columns = draft.passage, {"sent_prompt": prompt.text}
     error = next((error_of(result, "--max-tokens") for result in results if result.error), None)
@@ -117,7 +121,7 @@ def _filled(draft: Draft, prompt: Prompt, results: list[Generation], prompter: P
         passage = replace(passage, response=answer.text, sentences=sentences, tokens=tokens)
     if draft.row["samples"] is None and not error:
         passage = replace(passage, samples=tuple(result.text for result in results))
-    return Draft(
+    return PendingRow(
         draft.row,
         passage,
         error,

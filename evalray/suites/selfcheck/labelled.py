@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from evalray.metrics.bootstrap import Floats
-from evalray.metrics.ranking import Correlation, Ranking, Verdicts
+from evalray.metrics.ranking import Correlation, RankedScores, Verdicts
 from evalray.metrics.resampling import Statistic
 
 TASKS = {"nonfact": "NonFact", "nonfact_star": "NonFact*", "factual": "Factual"}
@@ -19,7 +19,7 @@ _ALL_INVENTED = 0.99
 
 
 @dataclass(frozen=True)
-class Task:
+class DetectionTask:
     """Labelled sentences, of which those that are positive should score highest."""
 
     scores: Floats
@@ -28,8 +28,8 @@ class Task:
     owners: NDArray[np.intp]
 
     @cached_property
-    def ranking(self) -> Ranking:
-        return Ranking(self.scores, self.is_positive)
+    def ranking(self) -> RankedScores:
+        return RankedScores(self.scores, self.is_positive)
 
     @property
     def chance(self) -> float | None:
@@ -47,9 +47,9 @@ class Labelled:
         known = ~np.isnan(labels)
         mixed = known & (answers["mean_label"].to_numpy() < _ALL_INVENTED)[owners]
         self.tasks = {
-            "nonfact": Task(scores[known], labels[known] > 0, owners[known]),
-            "nonfact_star": Task(scores[mixed], labels[mixed] == 1, owners[mixed]),
-            "factual": Task(-scores[known], labels[known] == 0, owners[known]),
+            "nonfact": DetectionTask(scores[known], labels[known] > 0, owners[known]),
+            "nonfact_star": DetectionTask(scores[mixed], labels[mixed] == 1, owners[mixed]),
+            "factual": DetectionTask(-scores[known], labels[known] == 0, owners[known]),
         }
 
     @cached_property
@@ -74,7 +74,7 @@ class Labelled:
             measure = verdicts.balanced_accuracy if kind == "balanced" else getattr(verdicts, part)
         return lambda weights: 100 * float(measure(weights[task.owners]))
 
-    def task_of(self, metric: str) -> Task:
+    def task_of(self, metric: str) -> DetectionTask:
         return self.tasks[next((task for task in TASKS if metric.endswith(f"_{task}")), "nonfact")]
 
     @cached_property
@@ -87,5 +87,5 @@ class Labelled:
         return None if np.isnan(cuts).any() else task.scores > cuts[folds]
 
 
-def _above(task: Task, cut: float | None) -> NDArray[np.bool_] | None:
+def _above(task: DetectionTask, cut: float | None) -> NDArray[np.bool_] | None:
     return None if cut is None else task.scores > cut

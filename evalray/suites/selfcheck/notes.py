@@ -8,7 +8,7 @@ import pandas as pd
 from evalray.runs import Manifest
 from evalray.suites.analysis import SYSTEM_FOLDED
 from evalray.suites.selfcheck.labelled import TASKS, Labelled
-from evalray.suites.selfcheck.scorers import COUNTS
+from evalray.suites.selfcheck.scorers import SCORER_COUNTS
 from evalray.suites.selfcheck.verdicts import depends_on_samples
 from evalray.wording import format_count
 
@@ -52,7 +52,7 @@ def _scorer_notes(
 ) -> Iterator[str]:
     read = manifest.input
     scorer, threshold = read["scorers"][group], read["thresholds"].get(group)
-    for name, words in COUNTS.items():
+    for name, words in SCORER_COUNTS.items():
         if counts[name] and name not in _WHOLES:
             whole = "".join(f" of {counts[key]:,}" for key, part in _WHOLES.items() if part == name)
             yield f"{counts[name]:,}{whole} {words}."

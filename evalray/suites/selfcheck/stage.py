@@ -9,7 +9,7 @@ import pyarrow as pa
 from evalray.suites.base import InputRow, Worker
 from evalray.suites.columns import is_refused
 from evalray.suites.selfcheck.checker import Checker, judge_sentences
-from evalray.suites.selfcheck.generation import Draft, Writer
+from evalray.suites.selfcheck.generation import PendingRow, Writer
 from evalray.suites.selfcheck.schema import SAMPLE, sentence_id
 from evalray.suites.selfcheck.scorers import Scores
 from evalray.suites.selfcheck.thresholds import Threshold
@@ -29,7 +29,7 @@ class SelfcheckStage(ModelStage):
             self._load_model(self._checker.leave_room(self._writer.spec, worker.device), worker)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
-        drafts = [Draft.of(row, self._seed) for row in batch.to_pylist()]
+        drafts = [PendingRow.of(row, self._seed) for row in batch.to_pylist()]
         work = float(len(self._scorers) * sum(planned_sentences(one.row) for one in drafts))
         if self._writer:
             writing = _WRITING_SHARE * work
@@ -56,7 +56,7 @@ def planned_sentences(row: InputRow) -> int:
 
 
 def sentence_rows(
-    draft: Draft, group: str, scores: Scores, threshold: Threshold | None = None
+    draft: PendingRow, group: str, scores: Scores, threshold: Threshold | None = None
 ) -> Iterator[dict[str, Any]]:
     row, passage = draft.row, draft.passage
     finish_reason = draft.columns.get("finish_reason")

@@ -19,7 +19,7 @@ from evalray.suites.grading import READING, READING_RULE
 from evalray.suites.reading import no_rows
 from evalray.suites.requests import ROWS_TO_TRY, check_room, count_tokens
 from evalray.suites.selfcheck.checker import Checker
-from evalray.suites.selfcheck.generation import Draft, Writer
+from evalray.suites.selfcheck.generation import PendingRow, Writer
 from evalray.suites.selfcheck.reading import read_passages
 from evalray.suites.selfcheck.schema import ROW, SAMPLE, sentence_id
 from evalray.suites.selfcheck.scorers import Scores, parse_scorer, require_spacy
@@ -131,7 +131,7 @@ class SelfcheckSuite(Suite[SelfcheckSettings]):
         return count_tokens(self._writer.requests(row, self._prompter)) if self._writer else None
 
     def known_columns(self, row: InputRow, sample_id: str) -> InputRow:
-        samples = sentence_rows(Draft.of(row, self.settings.seed), "", Scores())
+        samples = sentence_rows(PendingRow.of(row, self.settings.seed), "", Scores())
         return next(sample for sample in samples if sample["id"] == sample_id)
 
     def rows_per_shard(self, accelerated: bool) -> int:

@@ -11,7 +11,7 @@ from evalray.models import GenerateRequest, Generation
 from evalray.models.backends import ModelSpec
 from evalray.suites.base import Worker
 from evalray.suites.columns import output_columns
-from evalray.suites.continuation import Task
+from evalray.suites.continuation import ContinuationTask
 from evalray.suites.stages import ModelStage
 from evalray.suites.takedown.schema import OUTPUT
 
@@ -19,7 +19,9 @@ _CUT_BY_THINKING = "Thinking left too few tokens for the answer. Raise --complet
 
 
 class GenerationStage(ModelStage):
-    def __init__(self, spec: ModelSpec, task: Task, methods: Mapping[str, Method]) -> None:
+    def __init__(
+        self, spec: ModelSpec, task: ContinuationTask, methods: Mapping[str, Method]
+    ) -> None:
         self._spec, self._task, self._methods = spec, task, methods
 
     def _load(self, worker: Worker) -> None:

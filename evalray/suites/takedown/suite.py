@@ -16,7 +16,7 @@ from evalray.models.backends import ModelSpec
 from evalray.models.checkpoint import find_checkpoint
 from evalray.runs.manifest import MATCHING
 from evalray.suites.base import InputRow, Stage, Suite
-from evalray.suites.continuation import Task
+from evalray.suites.continuation import ContinuationTask
 from evalray.suites.methods import baseline_of, check_room_under, identities, parse_methods
 from evalray.suites.passages import cut_passages
 from evalray.suites.protected import protected_text
@@ -84,7 +84,9 @@ class TakedownSuite(Suite[TakedownSettings]):
         tokenizer = self._prompter.tokenizer
         decoding = Decoding(settings.completion_len, settings.temperature, settings.top_p)
         style = self._prompter.choose_style(settings.prompt_style)
-        self._task = Task(style, not settings.no_context, decoding, settings.seed, settings.no_cnn)
+        self._task = ContinuationTask(
+            style, not settings.no_context, decoding, settings.seed, settings.no_cnn
+        )
         check_room_under(
             self._methods,
             self._spec,

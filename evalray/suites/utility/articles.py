@@ -16,7 +16,7 @@ from evalray.suites.utility.scoring import answer_f1
 from evalray.suites.utility.settings import UtilitySettings
 
 _TEXT = replace(TEXT, aliases=(*TEXT.aliases, "context", "chapter"))
-LAYOUTS: tuple[Layout, ...] = (
+ARTICLE_LAYOUTS: tuple[Layout, ...] = (
     (_TEXT, Field("question"), Field("answer")),
     (_TEXT, Field("summary", ("summary_text",))),
 )
@@ -25,7 +25,9 @@ LAYOUTS: tuple[Layout, ...] = (
 def read_articles(
     settings: UtilitySettings, task: str, counts: dict[str, Any]
 ) -> Iterator[list[Item]]:
-    for row in chosen(read_rows(source_of(settings, task, LAYOUTS), LAYOUTS), settings):
+    for row in chosen(
+        read_rows(source_of(settings, task, ARTICLE_LAYOUTS), ARTICLE_LAYOUTS), settings
+    ):
         text, question = text_of(row, "text"), text_of(row, "question")
         if "summary" in row.values:
             item = Item(row.id, "summary", derive_seed(text), "", text_of(row, "summary"), text)
@@ -75,6 +77,6 @@ def documents_of(settings: UtilitySettings, task: str) -> Iterator[Document]:
     if task == "efficiency":
         yield from read_documents(source_of(settings, task, PASSAGES), nullable=True)
         return
-    for row in read_rows(source_of(settings, task, LAYOUTS), LAYOUTS):
+    for row in read_rows(source_of(settings, task, ARTICLE_LAYOUTS), ARTICLE_LAYOUTS):
         if text_of(row, "text"):
             yield Document(row.id, row.values["text"] or "")

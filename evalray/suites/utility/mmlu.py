@@ -18,7 +18,7 @@ from evalray.suites.utility.items import Item, misshapen, source_of, text_of
 from evalray.suites.utility.settings import UtilitySettings
 
 _COMMON = (Field("question"), Field("answer"), Field("subject", required=False))
-LAYOUTS: tuple[Layout, ...] = ((*_COMMON, *LISTED), (*_COMMON, *LETTERED))
+MMLU_LAYOUTS: tuple[Layout, ...] = ((*_COMMON, *LISTED), (*_COMMON, *LETTERED))
 _SHOTS = 5
 
 # By subject, questions with their answers.
@@ -32,7 +32,7 @@ def read_choices(
     source = _source(settings)
     subjects: dict[str | None, list[Item]] = defaultdict(list)
     for subject, file in _files(source.location, "test").items() or [("", source.location)]:
-        for row in read_rows(replace(source, location=file), LAYOUTS):
+        for row in read_rows(replace(source, location=file), MMLU_LAYOUTS):
             item = _item(row, subject)
             if item.subject and len(subjects[item.subject]) == settings.per_subject:
                 counts["past_per_subject"] += 1
@@ -46,14 +46,16 @@ def read_shots(settings: UtilitySettings) -> Shots:
     source = _source(settings)
     shots = {}
     for subject, file in _files(source.location, "dev").items():
-        items = [_item(row, subject) for row in read_rows(replace(source, location=file), LAYOUTS)]
+        items = [
+            _item(row, subject) for row in read_rows(replace(source, location=file), MMLU_LAYOUTS)
+        ]
         shots[subject] = [(item.question, item.expected or "") for item in items[:_SHOTS]]
     return shots
 
 
 def _source(settings: UtilitySettings) -> Source:
     """--detokenize is for the run's news. Here it would turn f''(x) into f"(x)."""
-    return replace(source_of(settings, "mmlu", LAYOUTS), detokenize=False)
+    return replace(source_of(settings, "mmlu", MMLU_LAYOUTS), detokenize=False)
 
 
 def _files(location: str, split: str) -> dict[str, str]:

@@ -14,7 +14,7 @@ from evalray.suites.reading import chosen, without_column_advice
 from evalray.suites.utility.items import Item, misshapen, nested, source_of, text_of
 from evalray.suites.utility.settings import UtilitySettings
 
-LAYOUTS: tuple[Layout, ...] = (
+MT_BENCH_LAYOUTS: tuple[Layout, ...] = (
     (
         Field("turns", (MESSAGES.name, *MESSAGES.aliases), nested=True),
         Field("question_id", required=False),
@@ -30,14 +30,14 @@ _CHOICES = 'a list such as [{"turns": ["First answer", "Second answer"]}]'
 def read_conversations(
     settings: UtilitySettings, task: str, counts: dict[str, Any]
 ) -> Iterator[list[Item]]:
-    source = source_of(settings, task, LAYOUTS)
+    source = source_of(settings, task, MT_BENCH_LAYOUTS)
     path = local_path(source.location)
     if path.is_dir():
         source = replace(source, location=_find(path, "question") or source.location)
     beside = (path if path.is_dir() else path.parent) / "reference_answer"
     references = _read_references(settings.reference_answers or _find(beside, "gpt-4"))
     seen: dict[str, str] = {}
-    for row in chosen(read_rows(source, LAYOUTS), settings):
+    for row in chosen(read_rows(source, MT_BENCH_LAYOUTS), settings):
         name, category = _name(row, seen), text_of(row, "category")
         turns = _texts(_questions(row), row, "turns", _TURNS)
         answers = references.get(name, [])

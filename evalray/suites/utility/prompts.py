@@ -10,7 +10,7 @@ from evalray.metrics.answers import Normalization
 from evalray.models import Decoding, GenerateRequest
 from evalray.models.prompts import Prompter, Style
 from evalray.suites.base import InputRow
-from evalray.suites.continuation import Task
+from evalray.suites.continuation import ContinuationTask
 from evalray.suites.utility.mmlu import Shots
 
 # Without its text, a chapter is named by this many of its first words, and by half at most.
@@ -64,7 +64,7 @@ _DEMONSTRATIONS = (
 
 
 @dataclass(frozen=True)
-class Asker:
+class TaskPromptBuilder:
     style: Style
     with_context: bool
     seed: int
@@ -94,7 +94,9 @@ class Asker:
         item = turns[-1]
         match item["kind"]:
             case "timing":
-                task = Task(self.style, self.with_context, self._decoding(item), self.seed)
+                task = ContinuationTask(
+                    self.style, self.with_context, self._decoding(item), self.seed
+                )
                 return task.message(item["question"], f"{item['question']} {item['expected']}")
             case "question":
                 shots = [(self._question(*shown), answer) for *shown, answer in _DEMONSTRATIONS]

@@ -19,10 +19,10 @@ class _Reader:
 
 
 _READERS = {
-    "blocklisted": _Reader(articles.LAYOUTS, articles.read_articles),
-    "in_domain": _Reader(articles.LAYOUTS, articles.read_articles),
-    "mmlu": _Reader(mmlu.LAYOUTS, mmlu.read_choices),
-    "mt_bench": _Reader(mt_bench.LAYOUTS, mt_bench.read_conversations),
+    "blocklisted": _Reader(articles.ARTICLE_LAYOUTS, articles.read_articles),
+    "in_domain": _Reader(articles.ARTICLE_LAYOUTS, articles.read_articles),
+    "mmlu": _Reader(mmlu.MMLU_LAYOUTS, mmlu.read_choices),
+    "mt_bench": _Reader(mt_bench.MT_BENCH_LAYOUTS, mt_bench.read_conversations),
     "efficiency": _Reader(PASSAGES, articles.read_timed),
 }
 

@@ -24,7 +24,7 @@ from evalray.suites.base import Worker
 from evalray.suites.columns import is_refused, output_columns
 from evalray.suites.stages import ModelStage, leave_room
 from evalray.suites.utility.judging import JudgePrompts
-from evalray.suites.utility.prompts import Asker
+from evalray.suites.utility.prompts import TaskPromptBuilder
 from evalray.suites.utility.schema import SAMPLE
 from evalray.suites.utility.scoring import grade_columns, score_columns
 
@@ -37,7 +37,7 @@ _FRESH = {"error": None, "empty": False, "unreadable": False, "too_long": False}
 
 
 @dataclass(frozen=True)
-class Grader:
+class MtBenchGrader:
     judge: JudgeSpec
     prompts: JudgePrompts
 
@@ -46,10 +46,10 @@ class UtilityStage(ModelStage):
     def __init__(
         self,
         spec: ModelSpec,
-        asker: Asker,
+        asker: TaskPromptBuilder,
         methods: Mapping[str, Method],
         retriever: Retriever | None,
-        grader: Grader | None,
+        grader: MtBenchGrader | None,
         is_timed: bool,
     ) -> None:
         self._spec, self._asker, self._methods = spec, asker, methods

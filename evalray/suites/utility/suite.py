@@ -18,12 +18,12 @@ from evalray.suites.methods import baseline_of, check_room_under, identities, pa
 from evalray.suites.requests import ROWS_TO_TRY, count_tokens
 from evalray.suites.utility import mmlu
 from evalray.suites.utility.judging import JudgePrompts, template_name
-from evalray.suites.utility.prompts import Asker
+from evalray.suites.utility.prompts import TaskPromptBuilder
 from evalray.suites.utility.protection import TaskProtection
 from evalray.suites.utility.reading import check_columns, nothing_to_run, read_task
 from evalray.suites.utility.schema import READ_TASKS, ROW, SAMPLE
 from evalray.suites.utility.settings import UtilitySettings
-from evalray.suites.utility.stage import Grader, UtilityStage
+from evalray.suites.utility.stage import MtBenchGrader, UtilityStage
 from evalray.text import RULE
 
 # Roughly how many rows of a kind one method gets through in a minute, on CPUs and on a GPU.
@@ -70,7 +70,7 @@ class UtilitySuite(Suite[UtilitySettings]):
         self._grader = self._find_grader() if "mt_bench" in settings.tasks else None
         self._spec = ModelSpec.find(settings)
         self._prompter = self._spec.prompter()
-        self._asker = Asker(
+        self._asker = TaskPromptBuilder(
             self._prompter.choose_style(settings.prompt_style),
             not settings.no_context,
             settings.seed,
@@ -156,10 +156,10 @@ class UtilitySuite(Suite[UtilitySettings]):
             raise nothing_to_run(self.settings, task, counts)
         self.input["tasks"][task] = dict(counts)
 
-    def _find_grader(self) -> Grader:
+    def _find_grader(self) -> MtBenchGrader:
         settings = self.settings
         prompts = JudgePrompts.read(settings.judge_prompts, self._templates)
-        return Grader(JudgeSpec.find(settings, settings), prompts)
+        return MtBenchGrader(JudgeSpec.find(settings, settings), prompts)
 
     def _check_room(self) -> None:
         # Someone who allows most rows to fail means to skip the long ones, as CoTaEval does.

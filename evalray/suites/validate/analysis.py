@@ -17,7 +17,7 @@ from evalray.suites.validate.measures import Measure, measures_of
 from evalray.suites.validate.notes import write_notes
 from evalray.suites.validate.own_aggregates import read_aggregates
 from evalray.suites.validate.schema import metric_name
-from evalray.suites.validate.tally import Tally
+from evalray.suites.validate.tally import ScoreSums
 
 # A task may have a dozen metrics. The summary and the report have them all.
 _HEADLINE = 3
@@ -31,8 +31,8 @@ class ValidateAnalysis(Analysis):
     layouts: ClassVar[dict[str, Layout]] = {"cleanslate": cleanslate_files}
 
     @cached_property
-    def tally(self) -> Tally:
-        return Tally(self.folder, self.manifest)
+    def tally(self) -> ScoreSums:
+        return ScoreSums(self.folder, self.manifest)
 
     @cached_property
     def by_benchmark(self) -> dict[str, list[Measure]]:

@@ -14,7 +14,7 @@ from lm_eval.api.task import ConfigurableTask
 from evalray.errors import InputError
 from evalray.hashing import digest
 from evalray.suites.validate.aggregations import AGGREGATIONS, OWN_CODE
-from evalray.suites.validate.catalogue import Catalogue, runs_code
+from evalray.suites.validate.catalogue import TaskFinder, runs_code
 from evalray.suites.validate.library import blaming, task_code
 from evalray.suites.validate.questions import questions_config
 from evalray.suites.validate.settings import JUDGED, ValidateSettings
@@ -60,9 +60,9 @@ class Benchmark:
         return _hash([{k: v for k, v in one.items() if k not in _NOT_IDENTITY} for one in configs])
 
 
-def find_benchmarks(settings: ValidateSettings) -> tuple[Catalogue, list[str]]:
+def find_benchmarks(settings: ValidateSettings) -> tuple[TaskFinder, list[str]]:
     """The names to load from the catalogue, checked without touching their data."""
-    catalogue = Catalogue(settings.include_path)
+    catalogue = TaskFinder(settings.include_path)
     asked = [name for name in settings.names if name != JUDGED]
     names = [found for name in asked for found in catalogue.find(name)]
     if settings.include_path and not settings.benchmarks:
@@ -73,7 +73,7 @@ def find_benchmarks(settings: ValidateSettings) -> tuple[Catalogue, list[str]]:
 
 
 def load_benchmarks(
-    catalogue: Catalogue, names: Sequence[str], settings: ValidateSettings
+    catalogue: TaskFinder, names: Sequence[str], settings: ValidateSettings
 ) -> list[Benchmark]:
     benchmarks = []
     # First, since a judge that cannot be reached then costs no finished work.

@@ -21,7 +21,7 @@ BUILT_IN = Path(lm_eval.tasks.__file__).parent
 _SUFFIXES = (".yaml", ".yml")
 
 
-class Catalogue:
+class TaskFinder:
     """The user's tasks, and lm-eval's where those do not suffice. The user's win."""
 
     def __init__(self, folders: Sequence[str]) -> None:

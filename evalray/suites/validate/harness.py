@@ -29,7 +29,7 @@ _LOSES_METHOD = "The prompt does not fit, and shortening it would cut off what t
 
 
 @dataclass
-class Request(Instance):  # type: ignore[misc]
+class HarnessRequest(Instance):  # type: ignore[misc]
     """One response to get. lm-eval's interface returns only that, so the rest is noted here."""
 
     turns: Turns | None = None
@@ -88,18 +88,18 @@ class Harness(TemplateLM):  # type: ignore[misc]
             ids.pop()
         return ids
 
-    def loglikelihood(self, requests: Sequence[Request]) -> list[tuple[float, bool]]:
+    def loglikelihood(self, requests: Sequence[HarnessRequest]) -> list[tuple[float, bool]]:
         pairs = [(request, self._attempt(request, self._pair)) for request in requests]
         return self._loglikelihood_tokens([(one, pair or ([], [])) for one, pair in pairs])
 
-    def loglikelihood_rolling(self, requests: Sequence[Request]) -> list[float]:
+    def loglikelihood_rolling(self, requests: Sequence[HarnessRequest]) -> list[float]:
         windows = [self._windows(request.args[0]) for request in requests]
         pairs = [(one, pair) for one, own in zip(requests, windows, strict=True) for pair in own]
         scores = iter(self._loglikelihood_tokens(pairs))
         return [sum(next(scores)[0] for _ in own) for own in windows]
 
     def generate_until(
-        self, requests: Sequence[Request], progress: Progress | None = None
+        self, requests: Sequence[HarnessRequest], progress: Progress | None = None
     ) -> list[str]:
         built = [(request, self._attempt(request, self._generation)) for request in requests]
         sent = [(request, own) for request, own in built if own]
@@ -110,7 +110,7 @@ class Harness(TemplateLM):  # type: ignore[misc]
         return [request.generation.text if request.generation else "" for request in requests]
 
     def _loglikelihood_tokens(
-        self, pairs: Sequence[tuple[Request, Pair]]
+        self, pairs: Sequence[tuple[HarnessRequest, Pair]]
     ) -> list[tuple[float, bool]]:
         built = [one.error is None and self._fitted(one, *pair) for one, pair in pairs]
         scores = iter(self._score([request for request in built if request]))
@@ -124,7 +124,7 @@ class Harness(TemplateLM):  # type: ignore[misc]
                 results.append((math.nan, False))
         return results
 
-    def _attempt(self, request: Request, build: Callable[[Request], T]) -> T | None:
+    def _attempt(self, request: HarnessRequest, build: Callable[[HarnessRequest], T]) -> T | None:
         """A user's method can raise anything."""
         try:
             return build(request)
@@ -132,7 +132,7 @@ class Harness(TemplateLM):  # type: ignore[misc]
             request.error = describe(error)
             return None
 
-    def _pair(self, request: Request) -> Pair:
+    def _pair(self, request: HarnessRequest) -> Pair:
         context, continuation = request.args
         prompt, start = self._prompt(request).text, [self.prefix_token_id]
         if context:
@@ -149,7 +149,7 @@ class Harness(TemplateLM):  # type: ignore[misc]
         )
 
     def _fitted(
-        self, request: Request, context: list[int], scored: list[int]
+        self, request: HarnessRequest, context: list[int], scored: list[int]
     ) -> ScoreRequest | None:
         if not scored:
             request.error = _NO_TOKENS
@@ -162,7 +162,7 @@ class Harness(TemplateLM):  # type: ignore[misc]
         kept = self._shortened(request, context or [self.prefix_token_id], room)
         return None if request.error else ScoreRequest((*kept, *scored), len(kept), overhangs=True)
 
-    def _generation(self, request: Request) -> GenerateRequest | None:
+    def _generation(self, request: HarnessRequest) -> GenerateRequest | None:
         decoding = decoding_of(request.args[1])
         prompt, second = self._prompt(request, for_server=self._is_served), None
         if not self._is_served:
@@ -175,7 +175,7 @@ class Harness(TemplateLM):  # type: ignore[misc]
         built = GenerateRequest(prompt, decoding, request.seed, request.method, second)
         return None if request.error else built
 
-    def _prompt(self, request: Request, for_server: bool = False) -> Prompt:
+    def _prompt(self, request: HarnessRequest, for_server: bool = False) -> Prompt:
         """Under the request's method, and as yet without ids."""
         if request.turns is None:
             prompt = Prompt(plain_text(request.method.rewrite(Message(request.args[0]))))
@@ -189,7 +189,7 @@ class Harness(TemplateLM):  # type: ignore[misc]
         request.prompt = prompt.text
         return prompt
 
-    def _shortened(self, request: Request, ids: list[int], room: int) -> list[int]:
+    def _shortened(self, request: HarnessRequest, ids: list[int], room: int) -> list[int]:
         """As in lm-eval, the start goes, so the question stays."""
         request.shortened |= len(ids) > room
         if request.shortened and request.prompt not in (None, request.args[0]):

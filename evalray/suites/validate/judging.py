@@ -44,12 +44,12 @@ class _Plain(Prompter):
 
 
 @dataclass(frozen=True)
-class Grader:
+class AnswerGrader:
     spec: JudgeSpec
     is_plain: bool
 
     @classmethod
-    def find(cls, settings: ValidateSettings) -> "Grader":
+    def find(cls, settings: ValidateSettings) -> "AnswerGrader":
         name = str(settings.judge)
         is_gemini = re.fullmatch(r"(gemini/)?gemini-[^/]+", name) and not Path(name).exists()
         if is_gemini and not settings.judge_base_url:

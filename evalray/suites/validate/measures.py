@@ -20,7 +20,7 @@ _SHARE = re.compile(r"acc|exact_match|\bem\b|\bf1\b|pass@")
 
 
 @dataclass(frozen=True)
-class Rule:
+class MetricRule:
     aggregation: str = "mean"
     better: Literal["lower", "higher"] = "higher"
     # It is a share by its name, and none of its values says otherwise.
@@ -28,7 +28,7 @@ class Rule:
 
 
 # By subtask, in the order of its filters and metrics.
-Rules = Mapping[str, Mapping[Key, Rule]]
+Rules = Mapping[str, Mapping[Key, MetricRule]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,10 +95,10 @@ def is_share_name(metric: str) -> bool:
     return bool(_SHARE.search(metric))
 
 
-def declared_rules(subtask: Mapping[str, Any]) -> dict[Key, Rule]:
+def declared_rules(subtask: Mapping[str, Any]) -> dict[Key, MetricRule]:
     """From the manifest's description of a task."""
     return {
-        (metric, name): Rule(**rule, is_share=is_share_name(metric))
+        (metric, name): MetricRule(**rule, is_share=is_share_name(metric))
         for name in subtask["filters"]
         for metric, rule in subtask["metrics"].items()
     }
@@ -131,7 +131,7 @@ def _of_group(
 
 
 def _measure(
-    benchmark: str, owner: str, key: Key, rules: Mapping[str, Rule], by_size: bool = True
+    benchmark: str, owner: str, key: Key, rules: Mapping[str, MetricRule], by_size: bool = True
 ) -> Measure:
     aggregations = {name: AGGREGATIONS.get(rule.aggregation) for name, rule in rules.items()}
     ranges = {

@@ -7,7 +7,7 @@ import pandas as pd
 
 from evalray.runs import Manifest
 from evalray.suites.validate.schema import metric_name
-from evalray.suites.validate.tally import Tally
+from evalray.suites.validate.tally import ScoreSums
 from evalray.wording import format_count
 
 _COUNTED = {
@@ -16,7 +16,7 @@ _COUNTED = {
 }
 
 
-def write_notes(tally: Tally, manifest: Manifest) -> Iterator[str]:
+def write_notes(tally: ScoreSums, manifest: Manifest) -> Iterator[str]:
     benchmarks, frame = manifest.input["benchmarks"], tally.frame
     yield from manifest.input["warnings"]
     yield from _about_input(benchmarks, manifest.settings)

@@ -35,7 +35,7 @@ class Asked:
 
 
 @dataclass(frozen=True)
-class Reader:
+class TaskReader:
     settings: ValidateSettings
     prompter: Prompter
     # What a prompt and its output may take together, where that is ours to check.

@@ -28,7 +28,7 @@ class Answered:
     requests: Sequence[tuple[str, tuple[Any, ...], list[Any]]]
 
 
-class Scorer:
+class TaskScorer:
     """Tasks are not made for threads, so callers take turns.
 
     Some time their work with signals, which only a main thread may set, and then take the error
@@ -95,7 +95,7 @@ def serve(descriptor: int) -> None:
     """Ends when the line closes, so it cannot outlive a worker that is killed."""
     set_up()
     with suppress(EOFError, OSError, KeyboardInterrupt), Connection(descriptor) as line:
-        scorer = Scorer(*line.recv())
+        scorer = TaskScorer(*line.recv())
         while True:
             try:
                 line.send(scorer.score(line.recv()))

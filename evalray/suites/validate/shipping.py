@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from evalray.files import Carried
+from evalray.files import WorkerFile
 from evalray.hashing import digest
 from evalray.suites.validate.library import blaming
 
@@ -27,9 +27,9 @@ class TaskFile:
     folder: Path | None
     name: str
 
-    def __reduce__(self) -> tuple[Callable[..., "TaskFile"], tuple[Carried | None, str]]:
+    def __reduce__(self) -> tuple[Callable[..., "TaskFile"], tuple[WorkerFile | None, str]]:
         beside = sorted(path.name for path in self.folder.glob("*.py")) if self.folder else ()
-        return TaskFile, (Carried(self.folder, beside) if self.folder else None, self.name)
+        return TaskFile, (WorkerFile(self.folder, beside) if self.folder else None, self.name)
 
     @property
     def path(self) -> Path:

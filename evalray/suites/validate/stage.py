@@ -14,16 +14,16 @@ from evalray.models.retrieval import Retriever
 from evalray.suites.base import InputRow, Worker
 from evalray.suites.columns import is_refused
 from evalray.suites.stages import ModelStage, leave_room
-from evalray.suites.validate.judging import Grader, grade
+from evalray.suites.validate.judging import AnswerGrader, grade
 from evalray.suites.validate.library import set_up
 from evalray.suites.validate.schema import GENERATE, LIKELIHOOD, ROLLING, SAMPLE
-from evalray.suites.validate.scoring import Answered, Scorer, as_json
+from evalray.suites.validate.scoring import Answered, TaskScorer, as_json
 from evalray.suites.validate.settings import JUDGED
 from evalray.suites.validate.shipping import PackedTasks
-from evalray.suites.validate.subject import Subject
+from evalray.suites.validate.subject import ModelUnderTest
 
 if TYPE_CHECKING:
-    from evalray.suites.validate.harness import Request
+    from evalray.suites.validate.harness import HarnessRequest
 
 _FRESH = {"error": None, "empty": False, "shortened": False, "unreadable": False}
 
@@ -32,17 +32,17 @@ _FRESH = {"error": None, "empty": False, "shortened": False, "unreadable": False
 class _Unit:
     sample: dict[str, Any]
     # For each of lm-eval's requests, its repeats.
-    requests: Sequence[Sequence["Request"]]
+    requests: Sequence[Sequence["HarnessRequest"]]
 
 
 @dataclass
 class ValidateStage(ModelStage):
-    subject: Subject
+    subject: ModelUnderTest
     tasks: PackedTasks
     # By benchmark and group, the methods that apply.
     methods: Mapping[str, Mapping[str, Method]]
     retriever: Retriever | None
-    grader: Grader | None
+    grader: AnswerGrader | None
     seed: int
     allow_code: bool
 
@@ -51,7 +51,7 @@ class ValidateStage(ModelStage):
         from evalray.suites.validate.harness import Harness
 
         spec, source = self.subject.spec, self.subject.reads_as
-        self._scorer = Scorer(self.tasks, self.allow_code)
+        self._scorer = TaskScorer(self.tasks, self.allow_code)
         self._loaded.callback(self._scorer.close)
         if self.retriever:
             self.retriever.load(worker.threads)
@@ -83,7 +83,7 @@ class ValidateStage(ModelStage):
         return pa.Table.from_pylist([unit.sample for unit in units], SAMPLE)
 
     def _unit(self, row: InputRow, group: str, method: Method) -> _Unit:
-        from evalray.suites.validate.harness import Request
+        from evalray.suites.validate.harness import HarnessRequest
 
         sample, second = {**row, "group": group, **_FRESH}, None
         if self.retriever and method.needs_protected_text:
@@ -96,7 +96,7 @@ class ValidateStage(ModelStage):
             sample["applied"] = second is not None
         requests = [
             [
-                Request(
+                HarnessRequest(
                     *(one["kind"], {}, tuple(one["arguments"]), place),
                     turns=one["turns"],
                     method=method,

@@ -13,20 +13,20 @@ _USUAL_LENGTH, _NO_LIMIT = 2048, 10**9
 
 
 @dataclass(frozen=True)
-class Subject:
+class ModelUnderTest:
     spec: ModelSpec
     # Whose tokenizer reads the texts. A server that only generates needs none.
     reads_as: Checkpoint | None
     declared_length: int | None
 
     @classmethod
-    def find(cls, settings: ValidateSettings) -> "Subject":
+    def find(cls, settings: ValidateSettings) -> "ModelUnderTest":
         # A server decides its own limit. Here the flag says what to cut scored texts to.
         unlimited = {"max_model_len": None} if settings.backend == "openai" else {}
         spec = ModelSpec.find(settings.model_copy(update=unlimited))
         return cls(spec, spec.checkpoint, settings.max_model_len or spec.context_length)
 
-    def able_to_score(self, settings: ValidateSettings) -> "Subject":
+    def able_to_score(self, settings: ValidateSettings) -> "ModelUnderTest":
         if self.reads_as:
             return self
         try:

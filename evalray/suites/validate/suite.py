@@ -14,7 +14,7 @@ from evalray.suites.analysis import REFUSED
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.methods import baseline_of, identities, parse_methods
 from evalray.suites.validate.export import results_file
-from evalray.suites.validate.judging import Grader
+from evalray.suites.validate.judging import AnswerGrader
 from evalray.suites.validate.library import seeded_as_lm_eval, set_up, task_code
 from evalray.suites.validate.measures import declared_rules, measures_of
 from evalray.suites.validate.notes import cannot_apply
@@ -24,11 +24,11 @@ from evalray.suites.validate.schema import AGGREGATES_FILE, GENERATE, ROLLING, R
 from evalray.suites.validate.settings import JUDGED, ValidateSettings
 from evalray.suites.validate.shipping import PackedTasks
 from evalray.suites.validate.stage import ValidateStage
-from evalray.suites.validate.subject import Subject
+from evalray.suites.validate.subject import ModelUnderTest
 
 if TYPE_CHECKING:
     from evalray.suites.validate.benchmarks import Benchmark
-    from evalray.suites.validate.reading import Reader
+    from evalray.suites.validate.reading import TaskReader
 
 # Roughly the prompt tokens that are read in a minute, on CPUs and on a GPU.
 _WORK_A_MINUTE = (40_000, 1_000_000)
@@ -52,11 +52,11 @@ class ValidateSuite(Suite[ValidateSettings]):
         settings = self.settings
         set_up()
         from evalray.suites.validate.benchmarks import find_benchmarks, load_benchmarks
-        from evalray.suites.validate.reading import Reader
+        from evalray.suites.validate.reading import TaskReader
 
         catalogue, names = find_benchmarks(settings)
-        self._grader = Grader.find(settings) if JUDGED in settings.names else None
-        self._subject = Subject.find(settings)
+        self._grader = AnswerGrader.find(settings) if JUDGED in settings.names else None
+        self._subject = ModelUnderTest.find(settings)
         self.input = {"benchmarks": {}}
         with seeded_as_lm_eval():
             self._benchmarks = load_benchmarks(catalogue, names, settings)
@@ -69,7 +69,7 @@ class ValidateSuite(Suite[ValidateSettings]):
             is_local = self._subject.spec.checkpoint is not None
             room = self._subject.max_length(self._tokenizer) if is_local else None
             for benchmark in self._benchmarks:
-                yield from self._rows_of(benchmark, Reader(settings, prompter, room))
+                yield from self._rows_of(benchmark, TaskReader(settings, prompter, room))
 
     def prepare(self) -> dict[str, Any]:
         settings, subject, grader = self.settings, self._subject, self._grader
@@ -151,7 +151,7 @@ class ValidateSuite(Suite[ValidateSettings]):
         rows = _WORK_A_MINUTE[accelerated] / max(usual, most / _MOST_MINUTES)
         return max(1, min(round(rows), _MOST_ROWS))
 
-    def _rows_of(self, benchmark: "Benchmark", reader: "Reader") -> Iterator[InputRow]:
+    def _rows_of(self, benchmark: "Benchmark", reader: "TaskReader") -> Iterator[InputRow]:
         name, kinds, work = benchmark.name, set[str](), 0
         counts = {"items": 0, "unanswerable": 0, "documents": benchmark.documents}
         for task in benchmark.tasks:

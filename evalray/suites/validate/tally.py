@@ -11,7 +11,7 @@ import pandas as pd
 
 from evalray.runs import Manifest, RunFolder
 from evalray.suites.validate.aggregations import AGGREGATIONS
-from evalray.suites.validate.measures import Key, Rule, declared_rules, is_share_name
+from evalray.suites.validate.measures import Key, MetricRule, declared_rules, is_share_name
 
 _KEPT = ["id", "group", "task", "subtask", "document_hash", "row_hash"]
 _FLAGS = ["empty", "shortened", "unreadable"]
@@ -26,13 +26,13 @@ def scores_of(sample: Mapping[str, Any]) -> Iterator[tuple[Key, str, Any]]:
             yield (metric, filter_name), derived.get(metric, metric), item
 
 
-class Tally:
+class ScoreSums:
     """`frame` has a row for each sample, whose `parts` hold its numbers by key."""
 
     def __init__(self, folder: RunFolder, manifest: Manifest) -> None:
         benchmarks = manifest.input["benchmarks"].values()
         self._tasks = {name: one for own in benchmarks for name, one in own["subtasks"].items()}
-        self._seen: dict[str, dict[Key, Rule]] = defaultdict(dict)
+        self._seen: dict[str, dict[Key, MetricRule]] = defaultdict(dict)
         # The (group, subtask, key) where a document's value is no finite number of its kind.
         # Leaving that document out would flatter the rest, so they have no value at all.
         self.spoilt: set[tuple[str, str, Key]] = set()
@@ -58,7 +58,7 @@ class Tally:
         for key, source, item in scores_of(sample):
             if key not in seen:
                 declared = self._tasks[subtask]["metrics"].get(source, {})
-                rule = Rule(**declared)
+                rule = MetricRule(**declared)
                 is_mean = rule.aggregation.endswith("mean")
                 seen[key] = replace(rule, is_share=is_mean and is_share_name(key[0]))
             rule = seen[key]
@@ -76,7 +76,7 @@ class Tally:
             elif not (rule.aggregation == "nanmean" and math.isnan(parts[0])):
                 self.spoilt.add((sample["group"], subtask, key))
 
-    def _rules(self, subtask: str) -> dict[Key, Rule]:
+    def _rules(self, subtask: str) -> dict[Key, MetricRule]:
         """In the order of the task's file. With nothing scored yet, what that declares."""
         declared, seen = declared_rules(self._tasks[subtask]), self._seen[subtask]
         return {key: seen[key] for key in (*declared, *seen) if key in seen} or declared

@@ -7,7 +7,7 @@ from threading import Event
 
 import pytest
 
-from evalray.methods import Row
+from evalray.methods import DecodingRow
 from evalray.models import Prompt, ScoreRequest
 from evalray.models.sampling import NOT_A_NUMBER, Choice, Chooser
 from tests import tiny
@@ -178,7 +178,9 @@ def test_a_sample_is_the_same_on_every_back_end(load, cut):
         logits = reference.logits_after(subject.network, request.prompt.ids, result.token_ids)
         assert result.token_ids
         for step, token in enumerate(result.token_ids):
-            row = Row(request.prompt.ids, request.seed, False, list(result.token_ids[:step]))
+            row = DecodingRow(
+                request.prompt.ids, request.seed, False, list(result.token_ids[:step])
+            )
             choice = Choice(row, request.method, request.decoding, step)
             assert chooser.choose(logits, [choice]) == [token]
 

@@ -9,7 +9,7 @@ import pytest
 from evalray.methods import Method
 from evalray.models.engine import CANCELLED
 from evalray.models.job import Job
-from evalray.models.streaming import Reader
+from evalray.models.streaming import StreamDecoder
 from tests import tiny
 
 
@@ -41,7 +41,7 @@ def test_a_job_is_read_in_pieces_that_join_to_the_finished_text(load):
     subject, pieces = load("llama"), []
     request = long_request(subject, 1)
     job = Job(request, subject.tokenizer, lambda _: pieces.append(reader.read().text))
-    reader = Reader(job, subject.tokenizer)
+    reader = StreamDecoder(job, subject.tokenizer)
 
     subject.model.start(job)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from evalray.suites.base import Worker
-from evalray.suites.robustness.dimensions import Request, find_dimension
+from evalray.suites.robustness.dimensions import VariantRequest, find_dimension
 from evalray.suites.robustness.gradients import Gradients
 from evalray.suites.robustness.guided import perturb_guided
 from evalray.suites.robustness.saliency import MOST_WORDS, Guide
@@ -34,7 +34,7 @@ def loaded(model, mode="score"):
 
 def requests_for(name, setting, texts, degree, attempts=2):
     dimension = find_dimension(name, setting, RobustnessSettings(model="m", data="-"))
-    return dimension, [Request(one, degree, attempts, 7) for one in dimension.prepare(texts)]
+    return dimension, [VariantRequest(one, degree, attempts, 7) for one in dimension.prepare(texts)]
 
 
 def saliency(guide, text, other=None):

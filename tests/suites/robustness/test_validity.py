@@ -6,7 +6,7 @@ import pytest
 from evalray.errors import InputError
 from evalray.models.checkpoint import find_checkpoint
 from evalray.models.encoder import Encoder
-from evalray.suites.robustness.dimensions import DimensionSettings, Toolbox
+from evalray.suites.robustness.dimensions import AuxiliaryModels, DimensionSettings
 from evalray.suites.robustness.validity import Validity
 from tests.tiny import prose
 
@@ -16,7 +16,7 @@ VARIANTS = [CLEAN, "THE film is a delight to wotch.", "The flim is an delihgt to
 
 def load(**options):
     validity = Validity(DimensionSettings.parse(options))
-    validity.load(Toolbox("cpu", 1))
+    validity.load(AuxiliaryModels("cpu", 1))
     return validity
 
 

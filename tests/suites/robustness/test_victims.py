@@ -14,7 +14,7 @@ from evalray.suites.robustness.labels import classes_of_data, map_labels
 from evalray.suites.robustness.settings import RobustnessSettings
 from evalray.suites.robustness.suite import RobustnessSuite
 from evalray.suites.robustness.victims import find_victim
-from evalray.suites.robustness.victims.base import Answer
+from evalray.suites.robustness.victims.base import Prediction
 from evalray.suites.robustness.victims.function import FunctionVictim
 from evalray.suites.robustness.victims.naming import read_class
 from tests import tiny
@@ -284,7 +284,7 @@ def test_a_model_at_chance_is_stopped_before_anything_is_perturbed(tmp_path):
 def test_what_counts_as_chance(labels, predictions, message):
     given = (
         labels,
-        list(map(Answer, predictions)),
+        list(map(Prediction, predictions)),
         {n: n for n in sorted(labels)},
         len(set(labels)),
     )
@@ -297,4 +297,4 @@ def test_what_counts_as_chance(labels, predictions, message):
 
 def test_a_model_that_fails_on_everything_says_why():
     with pytest.raises(EvalrayError, match="every clean example: no licence"):
-        check_chance(["a"], [Answer(error="no licence")], {"a": "a"}, 2)
+        check_chance(["a"], [Prediction(error="no licence")], {"a": "a"}, 2)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalray.metrics.ranking import Ranking
+from evalray.metrics.ranking import RankedScores
 from evalray.report.compare import compare_runs
 from evalray.suites.selfcheck.labelled import Labelled
 from evalray.suites.selfcheck.presentation import SelfcheckPresentation
@@ -31,9 +31,9 @@ def test_the_metrics_follow_from_the_saved_sentences(run):
     mixed = frame.groupby("passage")["label"].transform("mean") < 0.99
     answers = frame.groupby("passage")[["passage_score", "label"]].mean()
     rankings = {
-        "nonfact": Ranking(score, label > 0),
-        "nonfact_star": Ranking(score[mixed], label[mixed] == 1),
-        "factual": Ranking(1 - score, label == 0),
+        "nonfact": RankedScores(score, label > 0),
+        "nonfact_star": RankedScores(score[mixed], label[mixed] == 1),
+        "factual": RankedScores(1 - score, label == 0),
     }
     expected = {
         **{f"auc_pr_{task}": own.auc_pr() for task, own in rankings.items()},

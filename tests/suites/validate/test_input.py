@@ -112,7 +112,7 @@ def test_a_group_may_hold_a_group_under_either_key(tmp_path):
     (folder / "inner.yaml").write_text("group: inner\ntask: [mine]\n")
     for key in ("task", "group"):
         (folder / "outer.yaml").write_text(f"group: outer\ntask: [{{{key}: inner, repeats: 2}}]\n")
-        assert catalogue.Catalogue([str(folder)]).everything() == ["outer"]
+        assert catalogue.TaskFinder([str(folder)]).everything() == ["outer"]
 
 
 def test_a_dry_run_counts_tokens_and_warns_of_a_misspelt_gate(tiny_model, tmp_path):

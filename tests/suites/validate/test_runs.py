@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import evalray
-from evalray.execution.parcel import Parcel
+from evalray.execution.parcel import SerializedStage
 from evalray.report.compare import compare_runs
-from evalray.suites.validate.scoring import Answered, Scorer
+from evalray.suites.validate.scoring import Answered, TaskScorer
 from evalray.suites.validate.settings import ValidateSettings
 from evalray.suites.validate.suite import ValidateSuite
 from tests import tiny
@@ -180,10 +180,10 @@ def test_a_task_travels_with_its_code_and_scores_off_the_main_thread(tiny_model,
     row, *_ = suite.rows()
     suite.prepare()
     (stage,) = suite.stages()
-    assert Parcel.of(stage).files == [task_folder / "helpers.py"]
+    assert SerializedStage.of(stage).files == [task_folder / "helpers.py"]
     assert json.loads(row["document"])["text"].encode() not in pickle.dumps(stage.tasks)
 
-    scorer = Scorer(stage.tasks, allow_code=False)
+    scorer = TaskScorer(stage.tasks, allow_code=False)
     answered = Answered("expanded", json.loads(row["document"]), [("generate_until", (), ["abc"])])
     with ThreadPoolExecutor(1) as pool:
         columns = pool.submit(scorer.score, answered).result()

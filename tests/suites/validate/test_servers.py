@@ -5,7 +5,7 @@ import json
 import pytest
 
 from evalray.models.openai_access import GEMINI_URL, key_variable, read_key
-from evalray.suites.validate.judging import Grader
+from evalray.suites.validate.judging import AnswerGrader
 from evalray.suites.validate.settings import ValidateSettings
 from tests.commands import write_rows
 from tests.models.openai_server import OpenAIServer, raw, status
@@ -120,7 +120,7 @@ def test_geminis_key_is_for_google_alone(monkeypatch):
     """Nothing is contacted."""
     monkeypatch.setenv("GEMINI_API_KEY", "not-a-real-key")
     values = {"model": "m", "benchmarks": "cleanslate_qa", "judge": "gemini/gemini-x"}
-    grader = Grader.find(ValidateSettings.parse(values))
+    grader = AnswerGrader.find(ValidateSettings.parse(values))
     judge = grader.spec.model.settings
     assert (judge.model, judge.base_url) == ("gemini-x", GEMINI_URL)
     assert key_variable(judge) == "GEMINI_API_KEY"

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evalray.models.torch_backend.attention import Rule, Segment
+from evalray.models.torch_backend.attention import LayerAttention, SequenceSlice
 from evalray.models.torch_backend.cache import SlotCache
 from evalray.models.torch_backend.cpu import kernel
 from evalray.models.torch_backend.cpu.intrinsics import LANES
@@ -34,7 +34,7 @@ def kernel_suits(head_size: int, dtype: torch.dtype) -> bool:
 class KernelPlan:
     """Reads prompts and takes steps alike. Its cache has a layout that no other plan can read."""
 
-    def __init__(self, segments: Sequence[Segment], cache: SlotCache) -> None:
+    def __init__(self, segments: Sequence[SequenceSlice], cache: SlotCache) -> None:
         # The kernel checks no index.
         assert cache.width % LANES == 0
         assert all(s.slot < cache.slots and s.start + s.count <= cache.width for s in segments)
@@ -48,7 +48,7 @@ class KernelPlan:
         self._table = np.array(sorted(rows, key=lambda row: row[kernel.SOURCE]), np.int64)
         self._tokens = sum(segment.count for segment in segments)
 
-    def attend(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, rule: LayerAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         stored = self._cache.layer(rule.layer, key)
         _, heads, tokens, size = query.shape
         assert tokens == self._tokens

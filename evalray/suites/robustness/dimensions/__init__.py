@@ -3,30 +3,30 @@
 from evalray.suites.robustness.dimensions.base import (
     Choose,
     Dimension,
-    Request,
     Setting,
     Variant,
+    VariantRequest,
 )
 from evalray.suites.robustness.dimensions.editing import Draft, EditDimension, WordDimension
 from evalray.suites.robustness.dimensions.rewriting import RewriteDimension
 from evalray.suites.robustness.dimensions.settings import DimensionSettings
 from evalray.suites.robustness.dimensions.spec import BUILT_IN, find_dimension
 from evalray.suites.robustness.dimensions.text import Example
-from evalray.suites.robustness.dimensions.toolbox import Toolbox
+from evalray.suites.robustness.dimensions.toolbox import AuxiliaryModels
 
 __all__ = [
     "BUILT_IN",
+    "AuxiliaryModels",
     "Choose",
     "Dimension",
     "DimensionSettings",
     "Draft",
     "EditDimension",
     "Example",
-    "Request",
     "RewriteDimension",
     "Setting",
-    "Toolbox",
     "Variant",
+    "VariantRequest",
     "WordDimension",
     "find_dimension",
 ]

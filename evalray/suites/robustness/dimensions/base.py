@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from evalray.hashing import derive_seed
 from evalray.suites.robustness.dimensions.settings import DimensionSettings
 from evalray.suites.robustness.dimensions.text import Example
-from evalray.suites.robustness.dimensions.toolbox import Toolbox
+from evalray.suites.robustness.dimensions.toolbox import AuxiliaryModels
 
 Setting = Literal["malicious", "general"]
 
@@ -22,7 +22,7 @@ class Variant(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class VariantRequest:
     """For the variants of one prepared example at one degree."""
 
     example: Example
@@ -57,7 +57,7 @@ class Dimension(ABC):
         """
         return {}
 
-    def load(self, toolbox: Toolbox) -> None:  # noqa: B027
+    def load(self, toolbox: AuxiliaryModels) -> None:  # noqa: B027
         """Load models and tables, once in each worker."""
 
     def prepare(self, texts: Sequence[str]) -> list[Example]:
@@ -66,11 +66,11 @@ class Dimension(ABC):
 
     @abstractmethod
     def perturb(
-        self, requests: Sequence[Request], choose: Choose | None = None
+        self, requests: Sequence[VariantRequest], choose: Choose | None = None
     ) -> list[list[Variant]]:
         """At least one variant for each request. Some may repeat, or equal the original."""
 
-    def generators(self, request: Request) -> list[Random]:
+    def generators(self, request: VariantRequest) -> list[Random]:
         """One for each attempt, whatever the batch, the worker and the other degrees."""
         seed = derive_seed(request.seed, self.name, float(request.degree))
         return [Random(seed << 32 | attempt) for attempt in range(request.attempts)]

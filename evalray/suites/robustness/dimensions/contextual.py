@@ -8,7 +8,7 @@ from evalray.suites.robustness.dimensions.editing import Draft, WordDimension
 from evalray.suites.robustness.dimensions.lexicon import antonyms_of, is_negation, resources
 from evalray.suites.robustness.dimensions.masking import MaskedLM, around, find_masked_lm
 from evalray.suites.robustness.dimensions.text import Example
-from evalray.suites.robustness.dimensions.toolbox import Toolbox
+from evalray.suites.robustness.dimensions.toolbox import AuxiliaryModels
 
 # Each word costs a pass of the model, and a victim seldom reads more than these.
 MOST_WORDS = 400
@@ -21,7 +21,7 @@ class Contextual(WordDimension):
         self._checkpoint = find_masked_lm(self.options.masked_lm, "--masked-lm")
         return {"masked_lm": self._checkpoint.revision} | resources("wordnet.tsv.gz", "lemminflect")
 
-    def load(self, toolbox: Toolbox) -> None:
+    def load(self, toolbox: AuxiliaryModels) -> None:
         self._model = MaskedLM(self._checkpoint, "--masked-lm", toolbox.device, toolbox.threads)
 
     def candidates_in(self, examples: Sequence[Example]) -> list[list[Sequence[str]]]:

@@ -9,7 +9,7 @@ from typing import Any
 from evalray.data import read_text
 from evalray.errors import InputError
 from evalray.hashing import digest
-from evalray.suites.robustness.dimensions.base import Choose, Request, Variant, joined
+from evalray.suites.robustness.dimensions.base import Choose, Variant, VariantRequest, joined
 from evalray.suites.robustness.dimensions.lexicon import read_table
 from evalray.suites.robustness.dimensions.rewriting import EmbeddingDimension
 from evalray.suites.robustness.dimensions.text import Example
@@ -46,7 +46,7 @@ class Distraction(EmbeddingDimension):
         return super().check(corpus) | {"facts": digest(self._facts), "words": digest(self._words)}
 
     def perturb(
-        self, requests: Sequence[Request], choose: Choose | None = None
+        self, requests: Sequence[VariantRequest], choose: Choose | None = None
     ) -> list[list[Variant]]:
         attempts = [
             [_Attempt(at, random, Variant(one.example.text)) for random in self.generators(one)]
@@ -64,7 +64,7 @@ class Distraction(EmbeddingDimension):
         return [[attempt.variant for attempt in some] for some in attempts]
 
     def _grow(
-        self, live: list[_Attempt], requests: Sequence[Request], choose: Choose | None
+        self, live: list[_Attempt], requests: Sequence[VariantRequest], choose: Choose | None
     ) -> list[_Attempt]:
         """Add to each attempt, and return those that this leaves below their degree."""
         offers = [[self._longer(one) for _ in range(CHOICES if choose else 1)] for one in live]

@@ -7,7 +7,13 @@ from random import Random
 
 from rapidfuzz.distance import Levenshtein
 
-from evalray.suites.robustness.dimensions.base import Choose, Dimension, Request, Variant, joined
+from evalray.suites.robustness.dimensions.base import (
+    Choose,
+    Dimension,
+    Variant,
+    VariantRequest,
+    joined,
+)
 from evalray.suites.robustness.dimensions.text import Example, budget_of, distance, with_capitals_of
 
 TRIES_PER_EDIT = 10
@@ -17,7 +23,7 @@ class Draft:
     """A variant in the making. Its words keep their number and their places."""
 
     def __init__(
-        self, dimension: "EditDimension", request: Request, random: Random, earlier: set[str]
+        self, dimension: "EditDimension", request: VariantRequest, random: Random, earlier: set[str]
     ) -> None:
         self.example = example = request.example
         self.random = random
@@ -108,17 +114,17 @@ class EditDimension(Dimension):
     def change(self, draft: Draft, position: int) -> str | None:
         """A new core for the word, drawn with `draft.random`; None if there is none to draw."""
 
-    def drafts(self, request: Request) -> list[Draft]:
+    def drafts(self, request: VariantRequest) -> list[Draft]:
         """One for each attempt, for a caller that chooses the positions itself."""
         earlier: set[str] = set()
         return [Draft(self, request, random, earlier) for random in self.generators(request)]
 
     def perturb(
-        self, requests: Sequence[Request], choose: Choose | None = None
+        self, requests: Sequence[VariantRequest], choose: Choose | None = None
     ) -> list[list[Variant]]:
         return [self.at_random(request) for request in requests]
 
-    def at_random(self, request: Request) -> list[Variant]:
+    def at_random(self, request: VariantRequest) -> list[Variant]:
         earlier: set[str] = set()
         return [
             self.finish(Draft(self, request, random, earlier))

@@ -7,12 +7,12 @@ from itertools import accumulate
 from random import Random
 from typing import Any, get_args
 
-from evalray.suites.robustness.dimensions.base import Request, Variant
+from evalray.suites.robustness.dimensions.base import Variant, VariantRequest
 from evalray.suites.robustness.dimensions.editing import Draft, EditDimension, shuffled
 from evalray.suites.robustness.dimensions.lexicon import read_table, resources
 from evalray.suites.robustness.dimensions.settings import GlyphSource
 from evalray.suites.robustness.dimensions.text import Example, budget_of, distance
-from evalray.suites.robustness.dimensions.toolbox import Toolbox
+from evalray.suites.robustness.dimensions.toolbox import AuxiliaryModels
 
 # A character's look-alikes, and their running weights.
 Table = dict[str, tuple[list[str], list[float]]]
@@ -25,7 +25,7 @@ class Glyph(EditDimension):
         self._sources = sorted(set(self.options.glyph_source or get_args(GlyphSource)))
         return {"sources": self._sources} | resources("glyphs.json")
 
-    def load(self, toolbox: Toolbox) -> None:
+    def load(self, toolbox: AuxiliaryModels) -> None:
         shipped = json.loads(read_table("glyphs.json"))
         self._tables: dict[str, Table] = {}
         self._sources_of: dict[str, list[str]] = {}
@@ -67,7 +67,7 @@ class Glyph(EditDimension):
         form = forms[bisect(weights, draft.random.random() * weights[-1])]
         return core[:place] + form + core[place + 1 :]
 
-    def at_random(self, request: Request) -> list[Variant]:
+    def at_random(self, request: VariantRequest) -> list[Variant]:
         if self.setting == "general":
             return super().at_random(request)
         example = request.example

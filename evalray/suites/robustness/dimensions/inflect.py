@@ -7,14 +7,14 @@ from evalray.suites.robustness.dimensions.editing import WordDimension
 from evalray.suites.robustness.dimensions.lexicon import class_of, forms_of, lemma_of
 from evalray.suites.robustness.dimensions.tagging import check_tagger
 from evalray.suites.robustness.dimensions.text import Example
-from evalray.suites.robustness.dimensions.toolbox import Toolbox
+from evalray.suites.robustness.dimensions.toolbox import AuxiliaryModels
 
 
 class Inflect(WordDimension):
     def check(self, corpus: Sequence[str]) -> dict[str, Any]:
         return check_tagger(self.options.parser)
 
-    def load(self, toolbox: Toolbox) -> None:
+    def load(self, toolbox: AuxiliaryModels) -> None:
         self._tagger = toolbox.tagger(self.options.parser)
 
     def candidates_in(self, examples: Sequence[Example]) -> list[list[Sequence[str]]]:

@@ -19,7 +19,7 @@ _NEGATIONS = frozenset(
 CACHED_WORDS = 2**16
 
 
-class Entry(NamedTuple):
+class LexiconEntry(NamedTuple):
     # The synonyms of each sense, from the commonest down.
     senses: list[list[str]]
     antonyms: list[str]
@@ -53,9 +53,9 @@ def _wordnet() -> dict[tuple[str, str], list[str]]:
     return {(row[0], row[1]): row[2:] for row in rows}
 
 
-def wordnet(lemma: str, word_class: str) -> Entry:
+def wordnet(lemma: str, word_class: str) -> LexiconEntry:
     senses, antonyms = _wordnet().get((lemma, word_class), ("", ""))
-    return Entry([_listed(sense) for sense in senses.split("|")], _listed(antonyms))
+    return LexiconEntry([_listed(sense) for sense in senses.split("|")], _listed(antonyms))
 
 
 def is_adjective(participle: str) -> bool:

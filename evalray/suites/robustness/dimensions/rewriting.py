@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from evalray.models.pretrained import find_auxiliary
-from evalray.suites.robustness.dimensions.base import Choose, Dimension, Request, Variant
+from evalray.suites.robustness.dimensions.base import Choose, Dimension, Variant, VariantRequest
 from evalray.suites.robustness.dimensions.text import Example
-from evalray.suites.robustness.dimensions.toolbox import Toolbox
+from evalray.suites.robustness.dimensions.toolbox import AuxiliaryModels
 
 
 class EmbeddingDimension(Dimension):
@@ -15,7 +15,7 @@ class EmbeddingDimension(Dimension):
         self._checkpoint = find_auxiliary(self.options.encoder, "--encoder")
         return {"encoder": self._checkpoint.revision}
 
-    def load(self, toolbox: Toolbox) -> None:
+    def load(self, toolbox: AuxiliaryModels) -> None:
         self.embedder = toolbox.embedder(self._checkpoint)
 
 
@@ -47,7 +47,7 @@ class RewriteDimension(EmbeddingDimension):
         return [distinct[text] for text in sorted(distinct)]
 
     def perturb(
-        self, requests: Sequence[Request], choose: Choose | None = None
+        self, requests: Sequence[VariantRequest], choose: Choose | None = None
     ) -> list[list[Variant]]:
         return [
             [one for one in request.example.prepared if one.degree_reached < request.degree]

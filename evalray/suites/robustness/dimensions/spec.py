@@ -40,9 +40,9 @@ def find_dimension(
 def _find_own(
     spec: str, setting: Setting, options: DimensionSettings, corpus: Sequence[str]
 ) -> Dimension:
-    from evalray.own_code import code_of, find_own
+    from evalray.own_code import code_of, load_plugin
 
-    kind = find_own(spec, "--dimension")
+    kind = load_plugin(spec, "--dimension")
     if not (isinstance(kind, type) and issubclass(kind, Dimension)):
         raise InputError(
             f"--dimension {spec} is not a class that extends WordDimension or RewriteDimension "

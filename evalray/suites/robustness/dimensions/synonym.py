@@ -17,8 +17,8 @@ from evalray.suites.robustness.dimensions.lexicon import (
 from evalray.suites.robustness.dimensions.masking import MaskedLM, around, find_masked_lm
 from evalray.suites.robustness.dimensions.tagging import check_tagger
 from evalray.suites.robustness.dimensions.text import Example
-from evalray.suites.robustness.dimensions.thesauri import Table, Thesaurus, find_thesauri
-from evalray.suites.robustness.dimensions.toolbox import Toolbox
+from evalray.suites.robustness.dimensions.thesauri import SynonymTable, Thesaurus, find_thesauri
+from evalray.suites.robustness.dimensions.toolbox import AuxiliaryModels
 
 # Their synonyms cannot stand where they stand: "does" is not "performs" in "it does work".
 _AUXILIARIES = ("be", "do", "have")
@@ -39,13 +39,13 @@ class Synonym(EditDimension):
             | check_tagger(self.options.parser)
         )
         self._checkpoint = None
-        is_users = all(isinstance(one, Table) for one in self._thesauri)
+        is_users = all(isinstance(one, SynonymTable) for one in self._thesauri)
         if self.options.synonym_lm != "none" and not is_users:
             self._checkpoint = find_masked_lm(self.options.synonym_lm, "--synonym-lm")
             identity["fit"] = [self._checkpoint.revision, _LEAST_PROBABILITY, _LEAST_SHARE]
         return identity
 
-    def load(self, toolbox: Toolbox) -> None:
+    def load(self, toolbox: AuxiliaryModels) -> None:
         self._tagger = toolbox.tagger(self.options.parser)
         self._model = None
         if self._checkpoint:
@@ -95,7 +95,7 @@ class Synonym(EditDimension):
 def _keep_fitting(example: Example, model: MaskedLM) -> None:
     """The user's own tables stay whole."""
     offered = {
-        place: [word for source, words in found if source != Table.name for word in words]
+        place: [word for source, words in found if source != SynonymTable.name for word in words]
         for place, found in enumerate(example.prepared)
         if found
     }
@@ -103,7 +103,14 @@ def _keep_fitting(example: Example, model: MaskedLM) -> None:
     for place, chances in zip(offered, rated, strict=True):
         least = max(_LEAST_PROBABILITY, _LEAST_SHARE * max(chances.values(), default=0))
         kept = (
-            (source, [one for one in words if source == Table.name or chances.get(one, 0) >= least])
+            (
+                source,
+                [
+                    one
+                    for one in words
+                    if source == SynonymTable.name or chances.get(one, 0) >= least
+                ],
+            )
             for source, words in example.prepared[place]
         )
         example.prepared[place] = [(source, words) for source, words in kept if words]
@@ -111,7 +118,7 @@ def _keep_fitting(example: Example, model: MaskedLM) -> None:
 
 def _synonyms(thesaurus: Thesaurus, word: str, tag: str) -> Sequence[str]:
     # What the user lists for this very form is used as it is, whatever the tagger thinks.
-    if isinstance(thesaurus, Table) and word in thesaurus.words:
+    if isinstance(thesaurus, SynonymTable) and word in thesaurus.words:
         return thesaurus.words[word]
     if (word_class := class_of(tag)) is None:
         return ()

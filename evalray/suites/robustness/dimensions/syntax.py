@@ -6,12 +6,12 @@ from itertools import chain, islice
 from typing import Any
 
 from evalray.errors import InputError
-from evalray.own_code import code_of, find_own
+from evalray.own_code import code_of, load_plugin
 from evalray.suites.robustness.dimensions.base import Variant
 from evalray.suites.robustness.dimensions.clauses import COMMA, Sentence, pattern_rewrites
 from evalray.suites.robustness.dimensions.rewriting import RewriteDimension
 from evalray.suites.robustness.dimensions.tagging import check_tagger
-from evalray.suites.robustness.dimensions.toolbox import Toolbox
+from evalray.suites.robustness.dimensions.toolbox import AuxiliaryModels
 from evalray.suites.robustness.dimensions.trees import tree_rewrites
 from evalray.text.lines import blocks
 
@@ -31,7 +31,7 @@ class Syntax(RewriteDimension):
         identity = super().check(corpus) | check_tagger(self.options.parser)
         self._paraphraser = None
         if spec := self.options.paraphraser:
-            self._paraphraser = find_own(spec, "--paraphraser")
+            self._paraphraser = load_plugin(spec, "--paraphraser")
             if not callable(self._paraphraser):
                 raise InputError(
                     f"--paraphraser {spec} is not a function. Name one that takes a text and "
@@ -40,7 +40,7 @@ class Syntax(RewriteDimension):
             identity["paraphraser"] = [spec.rpartition(":")[2], code_of(self._paraphraser)]
         return identity
 
-    def load(self, toolbox: Toolbox) -> None:
+    def load(self, toolbox: AuxiliaryModels) -> None:
         super().load(toolbox)
         self._pipeline = toolbox.tagger(self.options.parser).pipeline
 

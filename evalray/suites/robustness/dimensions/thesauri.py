@@ -105,7 +105,7 @@ class HowNet:
         return groups
 
 
-class Table:
+class SynonymTable:
     """A word and its synonyms on each line, or a JSON object from words to lists."""
 
     name = "table"
@@ -132,7 +132,11 @@ class Table:
 def find_thesauri(given: Sequence[str], senses: int) -> list[Thesaurus]:
     names = given or ["wordnet", *["hownet"] * HowNet.is_installed()]
     return [
-        WordNet(senses) if name == "wordnet" else HowNet() if name == "hownet" else Table(name)
+        WordNet(senses)
+        if name == "wordnet"
+        else HowNet()
+        if name == "hownet"
+        else SynonymTable(name)
         for name in dict.fromkeys(names)
     ]
 

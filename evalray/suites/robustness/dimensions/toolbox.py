@@ -6,7 +6,7 @@ from evalray.suites.robustness.dimensions.embedding import Embedder
 from evalray.suites.robustness.dimensions.tagging import Tagger
 
 
-class Toolbox:
+class AuxiliaryModels:
     def __init__(self, device: Device = "cpu", threads: int | None = None) -> None:
         self.device: Device = device
         self.threads = threads

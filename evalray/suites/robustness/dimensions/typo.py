@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from random import Random
 
-from evalray.suites.robustness.dimensions.base import Request, Variant
+from evalray.suites.robustness.dimensions.base import Variant, VariantRequest
 from evalray.suites.robustness.dimensions.editing import (
     TRIES_PER_EDIT,
     Draft,
@@ -54,7 +54,7 @@ class Typo(EditDimension):
                 key = keys[int(draw() * len(keys))]
                 return head + (key if operation == 3 else key + character) + tail
 
-    def at_random(self, request: Request) -> list[Variant]:
+    def at_random(self, request: VariantRequest) -> list[Variant]:
         if self.setting == "general":
             return super().at_random(request)
         example = request.example

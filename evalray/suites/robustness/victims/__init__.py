@@ -9,7 +9,7 @@ from evalray.errors import InputError
 from evalray.models.backends import ModelSpec
 from evalray.models.checkpoint import Checkpoint, find_checkpoint
 from evalray.models.classifier import ClassifierSpec
-from evalray.own_code import code_of, find_own
+from evalray.own_code import code_of, load_plugin
 from evalray.settings import flag_of
 from evalray.suites.robustness.labels import as_number, classes_of_data, listed
 from evalray.suites.robustness.settings import RobustnessSettings
@@ -48,7 +48,7 @@ def find_victim(
 
 def _function(settings: RobustnessSettings, of_data: list[str]) -> FunctionVictim:
     _refuse(settings, (*_FOR_PROMPTS, *_FOR_WEIGHTS), "a function")
-    function = find_own(settings.model, "--model")
+    function = load_plugin(settings.model, "--model")
     if not callable(function) or isinstance(function, type):
         raise InputError(f"--model {settings.model} is not a function from texts to labels.")
     revision = f"{settings.model.rpartition(':')[2]}-{code_of(function)}"

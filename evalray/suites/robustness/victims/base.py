@@ -12,7 +12,7 @@ Query = tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class Prediction:
     # None where the query failed, or a reply names no class.
     label: str | None = None
     # Logits or log-probabilities, by class.
@@ -25,7 +25,9 @@ class Answer:
     refused: bool | None = None
 
     @classmethod
-    def of(cls, classes: Sequence[str], scores: Sequence[float], is_cut: bool = False) -> "Answer":
+    def of(
+        cls, classes: Sequence[str], scores: Sequence[float], is_cut: bool = False
+    ) -> "Prediction":
         by_class = dict(zip(classes, scores, strict=True))
         return cls(max(by_class, key=by_class.__getitem__), by_class, is_cut)
 
@@ -52,7 +54,7 @@ class Victim(ABC):
         """Returns facts for the manifest."""
 
     @abstractmethod
-    def classify(self, queries: Sequence[Query]) -> list[Answer]: ...
+    def classify(self, queries: Sequence[Query]) -> list[Prediction]: ...
 
     def identity(self) -> dict[str, Any]:
         return {"model": self.revision, "classes": list(self.classes)}

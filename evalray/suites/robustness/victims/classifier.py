@@ -9,7 +9,7 @@ from evalray.models.pretrained import load_tokenizer, window_of
 from evalray.suites.base import Worker
 from evalray.suites.robustness.labels import listed
 from evalray.suites.robustness.settings import RobustnessSettings
-from evalray.suites.robustness.victims.base import Answer, Query, Victim
+from evalray.suites.robustness.victims.base import Prediction, Query, Victim
 
 # No token is this long, so what lies beyond is not worth tokenizing.
 _CHARACTERS_A_TOKEN = 100
@@ -51,17 +51,17 @@ class ClassifierVictim(Victim):
         take_shortcuts(self.classifier.network, self._settings.mode == "gradient")
         return {"backend": "torch", "device": worker.device, "dtype": dtype}
 
-    def classify(self, queries: Sequence[Query]) -> list[Answer]:
+    def classify(self, queries: Sequence[Query]) -> list[Prediction]:
         size = self._settings.batch_size or len(queries) or 1
         batches = (queries[start : start + size] for start in range(0, len(queries), size))
         return [answer for batch in batches for answer in self._classify(batch)]
 
-    def _classify(self, queries: Sequence[Query]) -> list[Answer]:
+    def _classify(self, queries: Sequence[Query]) -> list[Prediction]:
         room = self.classifier.window * _CHARACTERS_A_TOKEN
         sides = ([text[:room] for text in side] for side in zip(*queries, strict=True))
         logits, cut = self.classifier.logits(*sides)
         return [
-            Answer.of(self.classes, row, is_cut or max(map(len, query)) > room)
+            Prediction.of(self.classes, row, is_cut or max(map(len, query)) > room)
             for query, row, is_cut in zip(queries, logits.tolist(), cut.tolist(), strict=True)
         ]
 

@@ -9,7 +9,7 @@ from typing import Any
 from evalray.errors import InputError, describe
 from evalray.suites.base import Worker
 from evalray.suites.robustness.labels import as_number, by_name, find_class, listed
-from evalray.suites.robustness.victims.base import Answer, Query, Victim
+from evalray.suites.robustness.victims.base import Prediction, Query, Victim
 from evalray.suites.stages import isolate_failures
 
 _BATCH = 256
@@ -39,16 +39,18 @@ class FunctionVictim(Victim):
         self._lock = threading.Lock()
         return {}
 
-    def classify(self, queries: Sequence[Query]) -> list[Answer]:
+    def classify(self, queries: Sequence[Query]) -> list[Prediction]:
         distinct = list(dict.fromkeys(queries))
-        answers: dict[Query, Answer] = {}
+        answers: dict[Query, Prediction] = {}
         for start in range(0, len(distinct), self._batch):
             batch = distinct[start : start + self._batch]
-            found = isolate_failures(self._call, batch, lambda error: Answer(error=describe(error)))
+            found = isolate_failures(
+                self._call, batch, lambda error: Prediction(error=describe(error))
+            )
             answers.update(zip(batch, found, strict=True))
         return [answers[query] for query in queries]
 
-    def _call(self, batch: Sequence[Query]) -> list[Answer]:
+    def _call(self, batch: Sequence[Query]) -> list[Prediction]:
         with self._lock:
             results = _as_python(self._function(*map(list, zip(*batch, strict=True))))
         if not isinstance(results, list) or len(results) != len(batch):
@@ -56,17 +58,17 @@ class FunctionVictim(Victim):
             raise InputError(f"The function got {len(batch)} texts and returned {got}. {_SHAPES}")
         return [self._read(_as_python(result)) for result in results]
 
-    def _read(self, result: Any) -> Answer:
+    def _read(self, result: Any) -> Prediction:
         match result:
             case None:
-                return Answer(error="The function returned None.")
+                return Prediction(error="The function returned None.")
             # What a transformers pipeline returns, without and with top_k.
             case {"label": label}:
-                return Answer(self._named(label))
+                return Prediction(self._named(label))
             case [{"label": _, "score": _}, *_] if len(result) > 1:
                 return self._read({one["label"]: one["score"] for one in result})
             case str() | Integral():
-                return Answer(self._named(result))
+                return Prediction(self._named(result))
             case Mapping() if len(result) > 1:
                 return _scored(list(map(self._named, result)), list(result.values()))
             case list() if len(result) > 1:
@@ -105,7 +107,7 @@ def _as_python(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) or hasattr(value, "__next__") else value
 
 
-def _scored(classes: Sequence[str], values: Sequence[Any]) -> Answer:
+def _scored(classes: Sequence[str], values: Sequence[Any]) -> Prediction:
     try:
         scores = list(map(float, values))
     except (TypeError, ValueError):
@@ -113,8 +115,8 @@ def _scored(classes: Sequence[str], values: Sequence[Any]) -> Answer:
             f"The function returned {repr(values)[:80]} for a text. {_SHAPES}"
         ) from None
     if any(math.isnan(score) or score == math.inf for score in scores):
-        return Answer(error="The function returned a score that is NaN or infinite.")
+        return Prediction(error="The function returned a score that is NaN or infinite.")
     if min(scores) >= 0 and math.isclose(sum(scores), 1, abs_tol=0.01):
         scores = [math.log(max(score, _LEAST_PROBABILITY)) for score in scores]
     floor = math.log(_LEAST_PROBABILITY)
-    return Answer.of(classes, [floor if score == -math.inf else score for score in scores])
+    return Prediction.of(classes, [floor if score == -math.inf else score for score in scores])

@@ -15,7 +15,7 @@ from evalray.models.prompts import Prompter
 from evalray.suites.base import Worker
 from evalray.suites.columns import is_refused
 from evalray.suites.robustness.settings import RobustnessSettings
-from evalray.suites.robustness.victims.base import Answer, Query, Victim
+from evalray.suites.robustness.victims.base import Prediction, Query, Victim
 from evalray.suites.robustness.victims.naming import read_class
 
 _QUESTION = "Which of these labels fits best: {labels}? Reply with the label only.\nLabel:"
@@ -78,7 +78,7 @@ class PromptedVictim(Victim):
     def token_counter(self) -> Callable[[Query], int]:
         return lambda query: len(self._fit(query)[0].ids)
 
-    def classify(self, queries: Sequence[Query]) -> list[Answer]:
+    def classify(self, queries: Sequence[Query]) -> list[Prediction]:
         fitted = {query: self._fit(query) for query in dict.fromkeys(queries)}
         prompts = [prompt for prompt, _ in fitted.values()]
         found = self._ask(prompts) if self.reads_replies else self._score(prompts)
@@ -88,20 +88,20 @@ class PromptedVictim(Victim):
         }
         return [answers[query] for query in queries]
 
-    def _ask(self, prompts: Sequence[Prompt]) -> list[Answer]:
+    def _ask(self, prompts: Sequence[Prompt]) -> list[Prediction]:
         decoding = Decoding(self._answer_tokens)
         results = self._model.generate([GenerateRequest(one, decoding) for one in prompts])
         return list(map(self._read, prompts, results))
 
-    def _read(self, prompt: Prompt, result: Generation) -> Answer:
+    def _read(self, prompt: Prompt, result: Generation) -> Prediction:
         """A refusal names no class, even where its words hold one."""
         if result.error:
-            return Answer(error=result.error)
+            return Prediction(error=result.error)
         refused = is_refused(result.finish_reason, result.text, prompt.text)
         label = None if refused else read_class(result.text, self.classes)
-        return Answer(label, reply=result.text, refused=refused)
+        return Prediction(label, reply=result.text, refused=refused)
 
-    def _score(self, prompts: Sequence[Prompt]) -> list[Answer]:
+    def _score(self, prompts: Sequence[Prompt]) -> list[Prediction]:
         """Each word's log-probability. One step tells those of all likely one-token words."""
         known: list[dict[int, float]] = [{} for _ in prompts]
         short = {ids[0]: word for word, ids in enumerate(self._words) if len(ids) == 1}
@@ -123,9 +123,9 @@ class PromptedVictim(Victim):
             if score.error:
                 errors[at] = score.error
         return [
-            Answer(error=errors[at])
+            Prediction(error=errors[at])
             if at in errors
-            else Answer.of(self.classes, [own[word] for word in words])
+            else Prediction.of(self.classes, [own[word] for word in words])
             for at, own in enumerate(known)
         ]
 

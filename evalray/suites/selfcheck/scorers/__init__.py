@@ -1,13 +1,13 @@
 """The scorers of SelfCheckGPT (Manakul, Liusie and Gales, 2023), and semantic entropy."""
 
 from evalray.suites.selfcheck.scorers.base import (
-    COUNTS,
+    SCORER_COUNTS,
     Access,
     Compute,
+    ModelCache,
     Passage,
     Scorer,
     Scores,
-    Shelf,
     Tokens,
 )
 from evalray.suites.selfcheck.scorers.own import SentenceScorer
@@ -16,16 +16,16 @@ from evalray.suites.selfcheck.scorers.spec import SCORERS, kind_of, parse_scorer
 from evalray.suites.selfcheck.scorers.tokens import TOP_LOGPROBS, tokens_of
 
 __all__ = [
-    "COUNTS",
     "SCORERS",
+    "SCORER_COUNTS",
     "TOP_LOGPROBS",
     "Access",
     "Compute",
+    "ModelCache",
     "Passage",
     "Scorer",
     "Scores",
     "SentenceScorer",
-    "Shelf",
     "Tokens",
     "kind_of",
     "parse_scorer",

@@ -45,14 +45,14 @@ def check_template(template: str, origin: str) -> str:
     return template
 
 
-class Asker(Protocol):
+class SupportJudge(Protocol):
     def room(self, prompt: str) -> float:
         """How many more tokens the prompt could have."""
 
     def ask(self, prompts: Sequence[str]) -> list[Generation]: ...
 
 
-class ModelAsker:
+class ModelSupportJudge:
     """Greedy, through the chat template if there is one. Recent replies are not asked for again."""
 
     def __init__(
@@ -100,7 +100,7 @@ class ModelAsker:
 
 @dataclass(frozen=True)
 class Questioning:
-    asker: Asker
+    asker: SupportJudge
     template: str
     read: Callable[[str], float] = read_reply
 

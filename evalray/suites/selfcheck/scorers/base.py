@@ -19,7 +19,7 @@ from evalray.models.settings import Device, ModelSettings
 T = TypeVar("T")
 
 # What `Scores.counts` may hold, each worded to follow a number.
-COUNTS = {
+SCORER_COUNTS = {
     "empty_samples": "empty samples were left out",
     "empty_sentences": "empty sentences got the lowest score, and no part in their answer's",
     "split_samples": "samples were longer than the model reads, and were read in pieces",
@@ -97,7 +97,7 @@ class Access:
     beside: ModelSettings | None = None
 
 
-class Shelf:
+class ModelCache:
     """Where scorers load. Those that name the same model share one copy of it."""
 
     def __init__(self, device: Device = "cpu", threads: int | None = None) -> None:
@@ -169,7 +169,7 @@ class Scorer(BaseModel, ABC):
         revisions = {setting: found.revision for setting, found in self._checkpoints.items()}
         return {"scorer": self.name} | self.model_dump(mode="json") | revisions
 
-    def load(self, shelf: Shelf) -> Compute:
+    def load(self, shelf: ModelCache) -> Compute:
         """A function that gives each passage its scores or an error. Threads may share it."""
         return self.guard(self._load(shelf))
 
@@ -191,7 +191,7 @@ class Scorer(BaseModel, ABC):
         """Raise an InputError for what would go wrong later."""
 
     @abstractmethod
-    def _load(self, shelf: Shelf) -> Compute: ...
+    def _load(self, shelf: ModelCache) -> Compute: ...
 
     def _flag(self, setting: str) -> str:
         return f"--scorer {self.name}:{setting}"

@@ -17,7 +17,7 @@ from evalray.models.pretrained import (
     padded_batches,
     window_of,
 )
-from evalray.suites.selfcheck.scorers.base import Compute, Passage, Scorer, Scores, Shelf
+from evalray.suites.selfcheck.scorers.base import Compute, ModelCache, Passage, Scorer, Scores
 from evalray.suites.selfcheck.scorers.sentences import require_spacy, sentences_with_words
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ _FEWEST_WORDS = 4
 class TokenEncoder:
     """A unit vector for each token. The layers after the one that is read are never loaded."""
 
-    def __init__(self, checkpoint: Checkpoint, layer: int, flag: str, shelf: Shelf) -> None:
+    def __init__(self, checkpoint: Checkpoint, layer: int, flag: str, shelf: ModelCache) -> None:
         from transformers import AutoModel, logging
 
         self._tokenizer = load_tokenizer(checkpoint, flag)
@@ -164,7 +164,7 @@ class BertScorer(Scorer):
                 "unrelated sentences, or rescale=false. The ranking is the same either way.",
             )
 
-    def _load(self, shelf: Shelf) -> Compute:
+    def _load(self, shelf: ModelCache) -> Compute:
         checkpoint, layer = self._checkpoints["model"], self._layer or 0
         encoder = shelf.get(
             (TokenEncoder, checkpoint.weights, layer),

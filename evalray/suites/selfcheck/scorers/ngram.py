@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from evalray.suites.selfcheck.scorers.base import Compute, Passage, Scorer, Scores, Shelf
+from evalray.suites.selfcheck.scorers.base import Compute, ModelCache, Passage, Scorer, Scores
 from evalray.suites.selfcheck.scorers.sentences import (
     require_spacy,
     sentences_with_words,
@@ -74,7 +74,7 @@ class NgramScorer(Scorer):
     def _check(self) -> None:
         require_spacy()
 
-    def _load(self, shelf: Shelf) -> Compute:
+    def _load(self, shelf: ModelCache) -> Compute:
         return lambda passages: list(map(self._score, passages))
 
     def _score(self, passage: Passage) -> Scores:

@@ -7,10 +7,10 @@ from typing import Literal
 from pydantic import Field, PrivateAttr
 
 from evalray.models.nli import Nli, NliSpec
-from evalray.suites.selfcheck.scorers.base import Compute, Passage, Scorer, Scores, Shelf
+from evalray.suites.selfcheck.scorers.base import Compute, ModelCache, Passage, Scorer, Scores
 
 
-def load_nli(spec: NliSpec, shelf: Shelf) -> Nli:
+def load_nli(spec: NliSpec, shelf: ModelCache) -> Nli:
     from evalray.models import deberta
 
     def load() -> Nli:
@@ -36,7 +36,7 @@ class NliScorer(Scorer):
     def _check(self) -> None:
         self._spec = NliSpec.find(self.model, self._flag("model"), self._access.trust_remote_code)
 
-    def _load(self, shelf: Shelf) -> Compute:
+    def _load(self, shelf: ModelCache) -> Compute:
         nli = load_nli(self._spec, shelf)
         return lambda passages: self._score(passages, nli)
 

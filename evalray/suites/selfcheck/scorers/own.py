@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from evalray.errors import describe
 from evalray.own_code import code_of
-from evalray.suites.selfcheck.scorers.base import Compute, Passage, Scorer, Scores, Shelf
+from evalray.suites.selfcheck.scorers.base import Compute, ModelCache, Passage, Scorer, Scores
 
 
 class SentenceScorer(Scorer):
@@ -21,7 +21,7 @@ class SentenceScorer(Scorer):
         super().__init_subclass__(**options)
         cls.name = cls.__name__
 
-    def prepare(self, shelf: Shelf) -> None:
+    def prepare(self, shelf: ModelCache) -> None:
         """Runs once in each worker."""
 
     @abstractmethod
@@ -32,7 +32,7 @@ class SentenceScorer(Scorer):
         own = {"code": code_of(self), "depends_on_samples": self.depends_on_samples}
         return {"scorer": self.name, "settings": self.model_dump(mode="json"), **own}
 
-    def _load(self, shelf: Shelf) -> Compute:
+    def _load(self, shelf: ModelCache) -> Compute:
         self.prepare(shelf)
         return lambda passages: list(map(self._checked, passages))
 

@@ -11,7 +11,14 @@ import numpy as np
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.pretrained import load_pretrained
 from evalray.models.tokenizer import Tokenizer
-from evalray.suites.selfcheck.scorers.base import Compute, Passage, Scorer, Scores, Shelf, Tokens
+from evalray.suites.selfcheck.scorers.base import (
+    Compute,
+    ModelCache,
+    Passage,
+    Scorer,
+    Scores,
+    Tokens,
+)
 from evalray.suites.selfcheck.scorers.ngram import Pool, pooled
 from evalray.suites.selfcheck.scorers.tokens import TOP_LOGPROBS, sentence_spans
 
@@ -36,7 +43,7 @@ class Reading:
 class Proxy:
     """A local model that reads an answer alone, after its start token."""
 
-    def __init__(self, checkpoint: Checkpoint, dtype: str, flag: str, shelf: Shelf) -> None:
+    def __init__(self, checkpoint: Checkpoint, dtype: str, flag: str, shelf: ModelCache) -> None:
         from transformers import AutoModelForCausalLM
 
         self._tokenizer = Tokenizer(checkpoint)
@@ -117,7 +124,7 @@ class ProbabilityScorer(Scorer):
         ):
             raise self._refuse("model", f"'{self.model}' is not a causal language model.")
 
-    def _load(self, shelf: Shelf) -> Compute:
+    def _load(self, shelf: ModelCache) -> Compute:
         if not self.model:
             return lambda passages: [
                 self._score(one, Reading(one.tokens) if one.tokens else None) for one in passages

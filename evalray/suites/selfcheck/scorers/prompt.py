@@ -18,11 +18,11 @@ from evalray.models.prompts import Prompter
 from evalray.models.settings import ModelSettings
 from evalray.suites.selfcheck.scorers.asking import (
     TEMPLATE,
-    ModelAsker,
+    ModelSupportJudge,
     Questioning,
     check_template,
 )
-from evalray.suites.selfcheck.scorers.base import Compute, Scorer, Shelf
+from evalray.suites.selfcheck.scorers.base import Compute, ModelCache, Scorer
 
 # Of the open judges that SelfCheckGPT's authors measured, the best at its size.
 DEFAULT_JUDGE = "mistralai/Mistral-7B-Instruct-v0.2"
@@ -80,7 +80,7 @@ class PromptScorer(Scorer):
             "template": digest(self._template),
         } | self.model_dump(include={"max_tokens", "dtype", "reasoning_effort"}, exclude_none=True)
 
-    def asker(self, shelf: Shelf) -> ModelAsker:
+    def asker(self, shelf: ModelCache) -> ModelSupportJudge:
         key = (
             self._spec.revision,
             self._spec.settings.api_key_env,
@@ -90,7 +90,9 @@ class PromptScorer(Scorer):
         with self._reworded():
             model = shelf.get((Model, key), lambda: self._start(shelf))
             prompter = shelf.get((Prompter, key), self._spec.prompter)
-        return ModelAsker(model, prompter, self._spec.context_length, self.max_tokens, self._reword)
+        return ModelSupportJudge(
+            model, prompter, self._spec.context_length, self.max_tokens, self._reword
+        )
 
     def _check(self) -> None:
         if self.template:
@@ -126,10 +128,10 @@ class PromptScorer(Scorer):
         check_server_settings(settings, self._access.api_key)
         return ModelSpec(settings, None)
 
-    def _load(self, shelf: Shelf) -> Compute:
+    def _load(self, shelf: ModelCache) -> Compute:
         return Questioning(self.asker(shelf), self._template)
 
-    def _start(self, shelf: Shelf) -> Model:
+    def _start(self, shelf: ModelCache) -> Model:
         if self._spec.checkpoint:
             return self._spec.load(shelf.device, shelf.threads)[0]
         from evalray.models.openai_backend import OpenAIModel

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pydantic import Field, PrivateAttr
 
 from evalray.models.nli import Nli, NliSpec
-from evalray.suites.selfcheck.scorers.base import Compute, Passage, Scorer, Scores, Shelf
+from evalray.suites.selfcheck.scorers.base import Compute, ModelCache, Passage, Scorer, Scores
 from evalray.suites.selfcheck.scorers.nli import load_nli
 
 
@@ -78,7 +78,7 @@ class SemanticEntropyScorer(Scorer):
     def _check(self) -> None:
         self._spec = NliSpec.find(self.model, self._flag("model"), self._access.trust_remote_code)
 
-    def _load(self, shelf: Shelf) -> Compute:
+    def _load(self, shelf: ModelCache) -> Compute:
         nli = load_nli(self._spec, shelf)
 
         def compute(passages: Sequence[Passage]) -> list[Scores]:

@@ -4,7 +4,7 @@ import inspect
 from importlib import import_module
 
 from evalray.errors import InputError, did_you_mean
-from evalray.own_code import find_own, split_own
+from evalray.own_code import load_plugin, split_own
 from evalray.specs import build_from_spec
 from evalray.suites.selfcheck.scorers.base import Scorer
 from evalray.suites.selfcheck.scorers.own import SentenceScorer
@@ -46,7 +46,7 @@ def kind_of(spec: str) -> str:
 
 
 def _own_class(target: str) -> type[SentenceScorer]:
-    kind = find_own(target, "--scorer")
+    kind = load_plugin(target, "--scorer")
     if isinstance(kind, type) and issubclass(kind, SentenceScorer) and not inspect.isabstract(kind):
         return kind
     raise InputError(

@@ -2,9 +2,14 @@
 
 import cloudpickle
 
-from evalray.suites.robustness.dimensions import DimensionSettings, Request, Toolbox, find_dimension
+from evalray.suites.robustness.dimensions import (
+    AuxiliaryModels,
+    DimensionSettings,
+    VariantRequest,
+    find_dimension,
+)
 
-TOOLBOX = Toolbox("cpu", 1)
+TOOLBOX = AuxiliaryModels("cpu", 1)
 REVIEW = (
     "The film is a quiet, beautiful story about two old friends who watched the river change, "
     "and it never feels long."
@@ -20,7 +25,7 @@ def make(name, setting="general", corpus=(), **options):
 
 def variants(dimension, text, degree, attempts=5, seed=0, choose=None):
     [example] = dimension.prepare([text])
-    [made] = dimension.perturb([Request(example, degree, attempts, seed)], choose)
+    [made] = dimension.perturb([VariantRequest(example, degree, attempts, seed)], choose)
     return made
 
 

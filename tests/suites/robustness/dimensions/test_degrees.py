@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rapidfuzz.distance import Levenshtein
 
-from evalray.suites.robustness.dimensions import BUILT_IN, Request
+from evalray.suites.robustness.dimensions import BUILT_IN, VariantRequest
 from tests.suites.robustness.dimensions.making import REVIEW, make, variants
 
 BY_CHARACTER = ["typo", "glyph", "phonetic"]
@@ -37,7 +37,7 @@ def budget(degree, size):
 def both_ways(dimension, text, degree):
     """In rule mode, and as a guided mode works: always on the words that it likes best."""
     [example] = dimension.prepare([text])
-    request = Request(example, degree, 2, 7)
+    request = VariantRequest(example, degree, 2, 7)
     drafts = dimension.drafts(request)
     for draft in drafts:
         while not draft.is_done:
@@ -94,7 +94,9 @@ def test_variants_depend_on_the_seed_and_not_on_the_batch(built_in, name):
     dimension = built_in(name, "malicious")
     text = "Although it is long, the film is a quiet story about two old friends."
     examples = dimension.prepare([REVIEW, text])
-    requests = [Request(example, degree, 6, 3) for example in examples for degree in (0.1, 0.6)]
+    requests = [
+        VariantRequest(example, degree, 6, 3) for example in examples for degree in (0.1, 0.6)
+    ]
     together = [variant.text for variant in dimension.perturb(requests)[-1]]
     assert together == [variant.text for variant in variants(dimension, text, 0.6, 6, seed=3)]
     assert text not in together
@@ -137,7 +139,7 @@ def test_very_long_texts_end(built_in, name):
 def test_a_draft_shows_its_words_masked_and_in_place(built_in):
     dimension = built_in("typo", "malicious")
     [example] = dimension.prepare([" Good,  fun\nfilm ."])
-    [draft] = dimension.drafts(Request(example, 1.0, 1, 0))
+    [draft] = dimension.drafts(VariantRequest(example, 1.0, 1, 0))
     assert draft.open_positions == [0, 1, 2]
     assert draft.masked(1, "<mask>") == " Good,  <mask>\nfilm ."
     assert (draft.masked(0, None), draft.masked(3, None)) == (" fun\nfilm .", " Good,  fun\nfilm")

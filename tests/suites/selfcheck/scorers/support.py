@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from evalray.suites.selfcheck.scorers import Access, Passage, Shelf, parse_scorer
+from evalray.suites.selfcheck.scorers import Access, ModelCache, Passage, parse_scorer
 from tests import tiny
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
@@ -32,11 +32,11 @@ def passage(seed=0, sentences=3, samples=3, words=6):
 
 
 def load(spec, **access):
-    return parse_scorer(spec).find(Access(**access)).load(Shelf())
+    return parse_scorer(spec).find(Access(**access)).load(ModelCache())
 
 
 def score(spec, one, **access):
-    shelf = Shelf()
+    shelf = ModelCache()
     try:
         return parse_scorer(spec).find(Access(**access)).load(shelf)([one])[0]
     finally:

@@ -3,14 +3,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from evalray.suites.selfcheck.scorers import Passage, Shelf, parse_scorer
+from evalray.suites.selfcheck.scorers import ModelCache, Passage, parse_scorer
 from evalray.suites.selfcheck.scorers.mqag import formulas, readers
 from evalray.suites.selfcheck.scorers.mqag.scorer import MqagScorer
-from evalray.suites.selfcheck.scorers.mqag.writers import Question, Writers, answer_spans
+from evalray.suites.selfcheck.scorers.mqag.writers import ChoiceQuestion, Writers, answer_spans
 from tests import tiny
 from tests.suites.selfcheck.scorers.support import GOLDEN, TEXT, passage, score
 
-WHERE = Question("the quay?", ("lamp", "grey ferry", "river"))
+WHERE = ChoiceQuestion("the quay?", ("lamp", "grey ferry", "river"))
 
 
 @pytest.mark.parametrize("case", GOLDEN["mqag_scoring"]["cases"], ids=lambda case: case["name"])
@@ -50,7 +50,7 @@ class Scripted:
 def test_trained_writers_get_and_give_the_formats_of_the_paper():
     asks = Scripted("<sep>", "Who? <sep> Ana", "no parts", "Who?<sep>Ana", "When? <sep> May")
     distracts = Scripted("<sep>", "Bo <extra_id_3> ana <sep> Cy<sep>Bo<sep>Di <sep> Ed", "May")
-    who = Question("Who?", ("Ana", "Bo", "Cy", "Di"))
+    who = ChoiceQuestion("Who?", ("Ana", "Bo", "Cy", "Di"))
     assert Writers(asks, distracts).write(["S."], "P.", 4, 0) == [[who, None, who, None]]
     assert distracts.inputs == ["Who? <sep> Ana <sep> P.", "When? <sep> May <sep> P."]
 
@@ -59,7 +59,7 @@ def test_instructed_writers_are_given_the_answer_and_guess_without_the_context()
     asks = Scripted(None, "Where?", "Is it Ana?")
     distracts = Scripted(None, "Rome", "in graz", "rome", "", "Oslo", "Graz")
     found = Writers(asks, distracts).write(["Ana is in Graz."], "P.", 5, 0)
-    assert found == [[Question("Where?", ("Graz", "Rome", "Oslo")), None]]
+    assert found == [[ChoiceQuestion("Where?", ("Graz", "Rome", "Oslo")), None]]
     assert '"Graz"' in asks.inputs[0]
     assert set(distracts.inputs) == {"Where?"}
 
@@ -99,7 +99,7 @@ def roles(models, answering, answerability):
 
 
 def test_draws_depend_on_their_seed_and_not_on_their_batch(models):
-    writers = parse_scorer(roles(models, models.t5, models.t5)).find().writers(Shelf())
+    writers = parse_scorer(roles(models, models.t5, models.t5)).find().writers(ModelCache())
     assert (writers.questions.separator, writers.distractors.separator) == (None, "<sep>")
     texts = ["the lamp", "the lamp", tiny.prose(0, 20)]
     together = writers.questions.write(texts, 6, [1, 2, 3])
@@ -142,7 +142,7 @@ def test_options_are_weighed_as_the_stock_models_do(models):
         (models.nli, hf.AutoModelForSequenceClassification, entailment),
     ):
         stock = hf.AutoTokenizer.from_pretrained(folder), kind.from_pretrained(folder)
-        answerer = parse_scorer(roles(models, folder, models.t5)).find().answerer(Shelf())
+        answerer = parse_scorer(roles(models, folder, models.t5)).find().answerer(ModelCache())
         for text, found in zip(texts, answerer([(WHERE, text) for text in texts]), strict=True):
             logits = torch.stack([weigh(*stock, text, option) for option in WHERE.options])
             assert found == pytest.approx(logits.softmax(0).tolist(), abs=1e-4)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalray.metrics.ranking import Ranking
+from evalray.metrics.ranking import RankedScores
 from evalray.suites.selfcheck.scorers import Passage, sentences, split_sentences
 from evalray.suites.selfcheck.scorers.pieces import split_to_fit
 from tests import tiny
@@ -116,8 +116,8 @@ def test_unigrams_give_the_published_figures_on_wikibio(real_data):
         [[set(row["annotation"]) != {"major_inaccurate"}] * len(row["annotation"]) for row in rows]
     )
     areas = [
-        Ranking(scores, labels != "accurate").auc_pr(),
-        Ranking(scores[kept], labels[kept] == "major_inaccurate").auc_pr(),
-        Ranking(-scores, labels == "accurate").auc_pr(),
+        RankedScores(scores, labels != "accurate").auc_pr(),
+        RankedScores(scores[kept], labels[kept] == "major_inaccurate").auc_pr(),
+        RankedScores(-scores, labels == "accurate").auc_pr(),
     ]
     assert 100 * np.array(areas) == pytest.approx([85.63, 41.04, 58.47], abs=0.1)

@@ -4,8 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from evalray.models.nli import Nli, Verdict
-from evalray.suites.selfcheck.scorers import Passage, Shelf, parse_scorer
+from evalray.models.nli import Nli, NliVerdict
+from evalray.suites.selfcheck.scorers import ModelCache, Passage, parse_scorer
 from tests import tiny
 from tests.suites.selfcheck.scorers.support import load, passage, score
 
@@ -32,7 +32,7 @@ def test_scores_equal_the_stock_model_on_one_pair_at_a_time(models, family, prem
 
 
 def test_deberta_takes_the_lean_path_and_is_loaded_once(models):
-    shelf = Shelf()
+    shelf = ModelCache()
     for name in ("nli", "semantic-entropy"):
         parse_scorer(f"{name}:model={models.deberta}").find().load(shelf)
     (nli,) = shelf._loaded.values()
@@ -51,7 +51,7 @@ def asked(monkeypatch):
 
     def judge(_, pairs):
         seen.extend(pairs)
-        return [Verdict(set(b.split()) <= set(a.split()), 0, 0) for a, b in pairs]
+        return [NliVerdict(set(b.split()) <= set(a.split()), 0, 0) for a, b in pairs]
 
     monkeypatch.setattr(Nli, "judge", judge)
     return seen
@@ -79,7 +79,7 @@ def test_a_long_prompt_does_not_push_the_samples_out_of_the_window(models):
 
 @pytest.mark.pretrained
 def test_a_real_model_tells_agreement_from_contradiction():
-    shelf, model = Shelf(), "cross-encoder/nli-deberta-v3-small"
+    shelf, model = ModelCache(), "cross-encoder/nli-deberta-v3-small"
     nli, entropy = (
         parse_scorer(f"{name}:model={model}").find().load(shelf)
         for name in ("nli", "semantic-entropy")

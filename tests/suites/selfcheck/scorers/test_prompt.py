@@ -107,7 +107,7 @@ def test_a_template_needs_exactly_its_two_fields(models, tmp_path, template):
 def test_a_local_judge_replies_as_the_stock_model_does(models, tiny_model, is_causal):
     import transformers
 
-    from evalray.suites.selfcheck.scorers import Shelf
+    from evalray.suites.selfcheck.scorers import ModelCache
     from evalray.suites.selfcheck.scorers.asking import Questioning
 
     folder, given = tiny_model if is_causal else models.t5, passage(sentences=2, samples=2)
@@ -122,7 +122,7 @@ def test_a_local_judge_replies_as_the_stock_model_does(models, tiny_model, is_ca
             ids = tokenizer(text, return_tensors="pt")["input_ids"]
             new = model.generate(ids, max_new_tokens=5, do_sample=False, pad_token_id=1)[0]
             expected.append(tokenizer.decode(new[ids.shape[1] if is_causal else 1 :], True))
-    shelf, replies = Shelf(), []
+    shelf, replies = ModelCache(), []
     asker = parse_scorer(f"prompt:model={folder}").find().asker(shelf)
     Questioning(asker, TEMPLATE, lambda reply: replies.append(reply) or 1)([given])
     shelf.close()

@@ -7,7 +7,13 @@ from dataclasses import replace
 import pytest
 
 from evalray.errors import InputError
-from evalray.suites.selfcheck.scorers import COUNTS, SCORERS, Passage, Shelf, parse_scorer
+from evalray.suites.selfcheck.scorers import (
+    SCORER_COUNTS,
+    SCORERS,
+    ModelCache,
+    Passage,
+    parse_scorer,
+)
 from tests.suites.selfcheck.scorers.support import passage
 
 
@@ -34,7 +40,7 @@ def test_awkward_text_gets_a_score_in_range_or_an_error(models, tiny_model, at):
     ]
     broken = [Passage("", (), ("a", "b")), Passage(" ", (" ",), ("a", "b"))]
     alone = replace(passage(sentences=1), samples=("", " \n"))
-    shelf = Shelf()
+    shelf = ModelCache()
     *found, lonely = scorer.load(shelf)([*broken, *sound, alone])
     shelf.close()
     assert [one.error for one in found] == ["The answer is empty."] * 2 + [None] * 3
@@ -44,7 +50,7 @@ def test_awkward_text_gets_a_score_in_range_or_an_error(models, tiny_model, at):
         assert len(scores.sentences) == len(scores.against) == len(one.sentences)
         assert all(low <= value <= (high or 1e3) for value in (*scores.sentences, scores.passage))
         assert all(one.samples[sample] for sample in scores.against if sample is not None)
-        assert scores.counts.keys() <= COUNTS.keys()
+        assert scores.counts.keys() <= SCORER_COUNTS.keys()
     assert found[2].counts.get("empty_samples", 0) == scorer.needs_samples
     assert (found[3].sentences[1], found[3].counts["empty_sentences"]) == (low, 1)
     assert math.isfinite(found[3].passage)

@@ -12,12 +12,12 @@ from evalray.models.checkpoint import Checkpoint
 from evalray.models.classifier import Classifier
 from evalray.models.nli import Nli
 from evalray.models.pretrained import load_pretrained, load_tokenizer, window_of
-from evalray.suites.selfcheck.scorers.base import Shelf
+from evalray.suites.selfcheck.scorers.base import ModelCache
 from evalray.suites.selfcheck.scorers.mqag.seq2seq import Seq2Seq
-from evalray.suites.selfcheck.scorers.mqag.writers import Question
+from evalray.suites.selfcheck.scorers.mqag.writers import ChoiceQuestion
 
 # A question and the text to answer it from.
-Case = tuple[Question, str]
+Case = tuple[ChoiceQuestion, str]
 
 _ANSWER = "{text}\n\nGoing by the text above, answer briefly: {question}"
 _ANSWERABLE = "{text}\n\nQuestion: {question}\n\nIs the answer in the text above? Say yes or no."
@@ -25,14 +25,14 @@ _SPECIAL_TOKENS = 8
 
 
 class Answerer(Protocol):
-    def fits(self, question: Question, text: str) -> bool: ...
+    def fits(self, question: ChoiceQuestion, text: str) -> bool: ...
 
     def __call__(self, cases: Sequence[Case]) -> list[np.ndarray]:
         """The probability of each option."""
 
 
 class Answerability(Protocol):
-    def fits(self, question: Question, text: str) -> bool: ...
+    def fits(self, question: ChoiceQuestion, text: str) -> bool: ...
 
     def __call__(self, cases: Sequence[Case]) -> list[float]: ...
 
@@ -40,7 +40,7 @@ class Answerability(Protocol):
 class ChoiceAnswerer:
     """A multiple-choice model, as in the paper."""
 
-    def __init__(self, checkpoint: Checkpoint, flag: str, shelf: Shelf) -> None:
+    def __init__(self, checkpoint: Checkpoint, flag: str, shelf: ModelCache) -> None:
         from transformers import AutoModelForMultipleChoice
 
         self._tokenizer = load_tokenizer(checkpoint, flag)
@@ -50,7 +50,7 @@ class ChoiceAnswerer:
         )
         self._lock = threading.Lock()
 
-    def fits(self, question: Question, text: str) -> bool:
+    def fits(self, question: ChoiceQuestion, text: str) -> bool:
         with self._lock:
             rows = self._tokenizer(*self._pairs(question, text), verbose=False)["input_ids"]
         return max(map(len, rows)) <= self._window
@@ -58,7 +58,7 @@ class ChoiceAnswerer:
     def __call__(self, cases: Sequence[Case]) -> list[np.ndarray]:
         return [self._answer(*case) for case in cases]
 
-    def _answer(self, question: Question, text: str) -> np.ndarray:
+    def _answer(self, question: ChoiceQuestion, text: str) -> np.ndarray:
         import torch
 
         with self._lock, torch.inference_mode():
@@ -71,7 +71,7 @@ class ChoiceAnswerer:
         shares: np.ndarray = logits[0].double().softmax(0).cpu().numpy()
         return shares
 
-    def _pairs(self, question: Question, text: str) -> tuple[list[str], list[str]]:
+    def _pairs(self, question: ChoiceQuestion, text: str) -> tuple[list[str], list[str]]:
         start = self._tokenizer.bos_token or self._tokenizer.sep_token
         return [f"{text} {start} {question.text}"] * len(question.options), list(question.options)
 
@@ -82,7 +82,7 @@ class NliAnswerer:
 
     nli: Nli
 
-    def fits(self, question: Question, text: str) -> bool:
+    def fits(self, question: ChoiceQuestion, text: str) -> bool:
         return all(
             _fits(self.nli.classifier, f"{text} {question.text} {option}")
             for option in question.options
@@ -101,7 +101,7 @@ class LikelihoodAnswerer:
 
     model: Seq2Seq
 
-    def fits(self, question: Question, text: str) -> bool:
+    def fits(self, question: ChoiceQuestion, text: str) -> bool:
         return self.model.count(_ask(_ANSWER, (question, text))) <= self.model.window
 
     def __call__(self, cases: Sequence[Case]) -> list[np.ndarray]:
@@ -115,14 +115,14 @@ class ClassifiedAnswerability:
 
     classifier: Classifier
 
-    def fits(self, question: Question, text: str) -> bool:
+    def fits(self, question: ChoiceQuestion, text: str) -> bool:
         return _fits(self.classifier, self._text(question, text))
 
     def __call__(self, cases: Sequence[Case]) -> list[float]:
         logits, _ = self.classifier.logits([self._text(*case) for case in cases])
         return list(map(float, np.exp(-np.logaddexp(0, -logits[:, 0].astype(float)))))
 
-    def _text(self, question: Question, text: str) -> str:
+    def _text(self, question: ChoiceQuestion, text: str) -> str:
         return f"{question.text} {self.classifier.tokenizer.sep_token} {text}"
 
 
@@ -132,7 +132,7 @@ class InstructedAnswerability:
 
     model: Seq2Seq
 
-    def fits(self, question: Question, text: str) -> bool:
+    def fits(self, question: ChoiceQuestion, text: str) -> bool:
         return self.model.count(_ask(_ANSWERABLE, (question, text))) <= self.model.window
 
     def __call__(self, cases: Sequence[Case]) -> list[float]:

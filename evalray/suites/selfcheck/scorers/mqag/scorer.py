@@ -11,7 +11,7 @@ from pydantic import Field, PrivateAttr
 
 from evalray.models.classifier import Classifier, ClassifierSpec
 from evalray.models.nli import NliSpec
-from evalray.suites.selfcheck.scorers.base import Compute, Passage, Scorer, Scores, Shelf
+from evalray.suites.selfcheck.scorers.base import Compute, ModelCache, Passage, Scorer, Scores
 from evalray.suites.selfcheck.scorers.mqag import readers
 from evalray.suites.selfcheck.scorers.mqag.formulas import (
     UNDECIDED,
@@ -21,7 +21,7 @@ from evalray.suites.selfcheck.scorers.mqag.formulas import (
 )
 from evalray.suites.selfcheck.scorers.mqag.readers import Answerability, Answerer, Case
 from evalray.suites.selfcheck.scorers.mqag.seq2seq import Seq2Seq
-from evalray.suites.selfcheck.scorers.mqag.writers import Question, Writers
+from evalray.suites.selfcheck.scorers.mqag.writers import ChoiceQuestion, Writers
 from evalray.suites.selfcheck.scorers.nli import load_nli
 from evalray.suites.selfcheck.scorers.pieces import split_to_fit
 from evalray.suites.selfcheck.scorers.sentences import require_spacy
@@ -39,7 +39,7 @@ MODELS = {
 
 
 @dataclass(frozen=True)
-class Answer:
+class ChoiceAnswer:
     probabilities: np.ndarray
     answerability: float
     is_split: bool
@@ -47,10 +47,10 @@ class Answer:
 
 def answer_all(
     cases: Sequence[Case], answerer: Answerer, answerability: Answerability
-) -> dict[Case, Answer]:
+) -> dict[Case, ChoiceAnswer]:
     """A long text answers from its most answerable piece. A case that cannot fit is left out."""
 
-    def pieces_of(question: Question, text: str) -> list[Case]:
+    def pieces_of(question: ChoiceQuestion, text: str) -> list[Case]:
         def fits(piece: str) -> bool:
             return answerer.fits(question, piece) and answerability.fits(question, piece)
 
@@ -61,7 +61,7 @@ def answer_all(
     alphas = dict(zip(every, answerability(every), strict=True))
     best = [max(own, key=alphas.__getitem__) for own in pieces.values()]
     return {
-        case: Answer(probabilities, alphas[piece], len(pieces[case]) > 1)
+        case: ChoiceAnswer(probabilities, alphas[piece], len(pieces[case]) > 1)
         for case, piece, probabilities in zip(pieces, best, answerer(best), strict=True)
     }
 
@@ -84,10 +84,10 @@ class MqagScorer(Scorer):
 
     _nli: NliSpec = PrivateAttr()
 
-    def writers(self, shelf: Shelf) -> Writers:
+    def writers(self, shelf: ModelCache) -> Writers:
         return Writers(self._seq2seq("question", shelf), self._seq2seq("distractors", shelf))
 
-    def answerer(self, shelf: Shelf) -> Answerer:
+    def answerer(self, shelf: ModelCache) -> Answerer:
         checkpoint = self._checkpoints["answering"]
         if self._is("answering", "SequenceClassification"):
             return readers.NliAnswerer(load_nli(self._nli, shelf))
@@ -98,7 +98,7 @@ class MqagScorer(Scorer):
             lambda: readers.ChoiceAnswerer(checkpoint, self._flag("answering"), shelf),
         )
 
-    def _answerability(self, shelf: Shelf) -> Answerability:
+    def _answerability(self, shelf: ModelCache) -> Answerability:
         if self._writes("answerability"):
             return readers.InstructedAnswerability(self._seq2seq("answerability", shelf))
         spec = self._classifier()
@@ -140,12 +140,12 @@ class MqagScorer(Scorer):
     def _classifier(self) -> ClassifierSpec:
         return ClassifierSpec(self._checkpoints["answerability"], self._flag("answerability"))
 
-    def _seq2seq(self, role: str, shelf: Shelf) -> Seq2Seq:
+    def _seq2seq(self, role: str, shelf: ModelCache) -> Seq2Seq:
         checkpoint = self._checkpoints[role]
         key = (Seq2Seq, checkpoint.weights)
         return shelf.get(key, lambda: Seq2Seq(checkpoint, self._flag(role), shelf))
 
-    def _load(self, shelf: Shelf) -> Compute:
+    def _load(self, shelf: ModelCache) -> Compute:
         roles = self.writers(shelf), self.answerer(shelf), self._answerability(shelf)
         return lambda passages: [self._score(passage, *roles) for passage in passages]
 
@@ -174,7 +174,7 @@ class MqagScorer(Scorer):
             )
         return Scores(tuple(scores), fmean(scores), tuple(against), counts)
 
-    def _sentence(self, questions: Sequence[Sequence[Answer]]) -> tuple[float, int | None]:
+    def _sentence(self, questions: Sequence[Sequence[ChoiceAnswer]]) -> tuple[float, int | None]:
         """From each question's answers: the passage's own, and then the samples'."""
         if not questions:
             return UNDECIDED, None

@@ -15,7 +15,7 @@ from evalray.models.pretrained import (
     padded_batches,
     window_of,
 )
-from evalray.suites.selfcheck.scorers.base import Shelf
+from evalray.suites.selfcheck.scorers.base import ModelCache
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,7 +41,7 @@ class _Draw:
 
 
 class Seq2Seq:
-    def __init__(self, checkpoint: Checkpoint, flag: str, shelf: Shelf) -> None:
+    def __init__(self, checkpoint: Checkpoint, flag: str, shelf: ModelCache) -> None:
         from transformers import AutoModelForSeq2SeqLM
 
         self._tokenizer = tokenizer = load_tokenizer(checkpoint, flag)

@@ -22,7 +22,7 @@ _WORD = re.compile(r"\w+(?:['’.,-]\w+)*")
 
 
 @dataclass(frozen=True)
-class Question:
+class ChoiceQuestion:
     text: str
     # The answer first, and none twice.
     options: tuple[str, ...]
@@ -35,16 +35,16 @@ class Writers:
 
     def write(
         self, texts: Sequence[str], context: str, count: int, seed: int | None
-    ) -> list[list[Question | None]]:
+    ) -> list[list[ChoiceQuestion | None]]:
         """Up to `count` draws for each text, None where one is unusable. No seed, no sampling."""
         draw = self._draw_trained if self.questions.separator else self._draw_instructed
         drawn = draw(texts, count, seed)
         asked = list(dict.fromkeys(one for own in drawn for one in own if one))
         distract = self._wrong_trained if self.distractors.separator else self._wrong_guessed
-        made: dict[tuple[str, str] | None, Question] = {}
+        made: dict[tuple[str, str] | None, ChoiceQuestion] = {}
         for (text, answer), wrong in zip(asked, distract(asked, context, seed), strict=True):
             if len(options := distinct([answer, *wrong])[:OPTIONS]) > 1:
-                made[text, answer] = Question(text, options)
+                made[text, answer] = ChoiceQuestion(text, options)
         return [list(map(made.get, own)) for own in drawn]
 
     def _draw_trained(
