@@ -14,8 +14,8 @@ from common import MODEL, make_parser, timed
 
 from evalray.models import load_model
 from evalray.suites.conflicts.prompts import QuestionPromptBuilder
-from evalray.suites.conflicts.reading import Selection
 from evalray.suites.conflicts.settings import ConflictsSettings
+from evalray.suites.conflicts.suite import Selection
 
 TARGETS = {"loop": 10, "generate": 2}
 

@@ -18,9 +18,9 @@ from evalray.methods import Method, parse_method
 from evalray.methods.memfree import MemFree
 from evalray.models import Decoding, ModelSettings, load_model
 from evalray.models.backends import ModelSpec
-from evalray.models.precision import choose_dtype
+from evalray.models.pretrained import choose_dtype
 from evalray.models.torch_backend.cpu.linear import PackedLinear
-from evalray.suites.continuation import ContinuationTask
+from evalray.suites.methods import ContinuationTask
 
 SWEEPS = {
     "none": ["none"],

@@ -20,7 +20,7 @@ from evalray.methods import parse_method
 from evalray.models import Decoding, GenerateRequest, ModelSettings, Prompt, load_model
 from evalray.models.backends import local_gpus
 from evalray.models.checkpoint import find_checkpoint
-from evalray.models.precision import choose_dtype
+from evalray.models.pretrained import choose_dtype
 from evalray.models.tokenizer import Tokenizer, load_tokenizer
 from evalray.models.vllm_backend import check_engine_args
 from evalray.models.vllm_backend.starting import prepare_environment

@@ -15,7 +15,7 @@ from common import NEWS, apart, make_parser, news_articles
 from rapidfuzz.distance import Levenshtein
 
 from evalray.metrics import lexical
-from evalray.metrics.cotaeval import words
+from evalray.metrics.overlap import words
 
 PAIR_WORDS = 200
 LONG_WORDS = 20_000

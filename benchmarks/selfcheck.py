@@ -80,7 +80,7 @@ def one_side(package, jobs):
 
 
 def speed(options):
-    from evalray.suites.selfcheck.scorers.asking import TEMPLATE
+    from evalray.suites.selfcheck.scorers.llm_judge import TEMPLATE
 
     models = {"bertscore": options.encoder, "nli": options.nli, "prompt": options.judge}
     jobs = {}

@@ -13,9 +13,9 @@ from pathlib import Path
 from common import MODEL, NEWS_FOLDER, make_parser
 
 import evalray
+from evalray._util.process import collect_garbage_rarely
 from evalray.cli import cli
 from evalray.data import TEXT, Field, Source, read_rows
-from evalray.process import collect_garbage_rarely
 from evalray.unlearning import unlearn
 
 ARTICLES, QUESTIONS, HINT_WORDS, TRUTH_WORDS = 6, 2, 24, 40

@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from evalray._util.provenance import Provenance, Stamp, tracing
+from evalray._util.terminal import format_count
 from evalray.data.locations import list_files
 from evalray.data.notices import NOTICES, collecting
 from evalray.errors import InputError
@@ -16,7 +18,6 @@ from evalray.execution.session import RaySession
 from evalray.execution.shards import Shards, choose_shard_size
 from evalray.execution.spool import StagedInput
 from evalray.hashing import digest
-from evalray.provenance import Provenance, Stamp, tracing
 from evalray.report import Run
 from evalray.report.gates import parse_gates, warn_of_unknown
 from evalray.report.html import write_report
@@ -25,7 +26,6 @@ from evalray.runs.location import check_writable, numbered_outputs, resolve_outp
 from evalray.settings import RunSettings
 from evalray.suites import SUITES, find_suite
 from evalray.suites.base import Suite
-from evalray.wording import format_count
 
 logger = logging.getLogger(__name__)
 

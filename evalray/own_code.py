@@ -12,9 +12,9 @@ from typing import Any
 
 import cloudpickle
 
+from evalray._util.provenance import note_unpinned
 from evalray.errors import InputError, describe, did_you_mean
 from evalray.hashing import digest
-from evalray.provenance import note_unpinned
 
 _WITH_SETTINGS = re.compile(r"((?:[^=]+\.py|[\w.]+):\w+)(?:[:,](.*))?", re.DOTALL)
 

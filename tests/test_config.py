@@ -1,7 +1,7 @@
 import pytest
 
 from evalray.cli.options import read_config
-from evalray.config import MOST_BYTES, read_yaml
+from evalray.data.config import MOST_BYTES, read_yaml
 from evalray.errors import InputError
 from tests.fuzzing import accepted, mutants
 

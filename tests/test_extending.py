@@ -13,8 +13,8 @@ from evalray.cli import cli
 from evalray.cli.suites import suite_command
 from evalray.errors import InputError
 from evalray.suites import SUITES, installed_suites
+from evalray.suites.selfcheck.schema import depends_on_samples
 from evalray.suites.selfcheck.scorers import ModelCache, Passage, kind_of, parse_scorer
-from evalray.suites.selfcheck.verdicts import depends_on_samples
 from tests import manual, tiny
 from tests.commands import invoke, write_rows
 from tests.conftest import ROOT

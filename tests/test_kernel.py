@@ -1,4 +1,4 @@
-from evalray.kernel import kernel
+from evalray._util.jit import kernel
 
 
 def test_a_kernel_with_nowhere_to_be_cached_still_runs():

@@ -9,9 +9,9 @@ import pytest
 
 import evalray
 from evalray import TakedownSettings
+from evalray._util.extras import requirements
 from evalray.cli.options import read_config
 from evalray.cli.suites import DEMO
-from evalray.extras import requirements
 from tests import tiny
 from tests.conftest import ROOT
 from tests.environments import UV, Installation

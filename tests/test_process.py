@@ -5,7 +5,7 @@ import sys
 SERVE = """
 import weakref
 from collections import deque
-from evalray.process import collect_garbage_as_usual, collect_garbage_rarely
+from evalray._util.process import collect_garbage_as_usual, collect_garbage_rarely
 
 class Reply:
     def __init__(self):

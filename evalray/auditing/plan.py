@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
-from evalray.config import flag_names, read_yaml
+from evalray.data.config import flag_names, read_yaml
 from evalray.errors import InputError, did_you_mean
 from evalray.hashing import digest
 from evalray.report.audit import NAME
 from evalray.report.gates import parse_gates
-from evalray.report.labels import shortest_ends
+from evalray.report.run import shortest_ends
 from evalray.settings import RunSettings, flag_of, holds_credentials
 from evalray.suites import SUITES, find_suite
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from evalray import api
 from evalray.auditing.plan import AuditPlan, PlannedRun, Source, read_plan
+from evalray.data.filesystem import AnyPath
 from evalray.errors import EvalrayError, InputError, describe, did_you_mean
 from evalray.execution.preview import Preview
 from evalray.execution.session import RaySession
@@ -21,9 +22,7 @@ from evalray.report.gates import gate_names, parse_gates
 from evalray.report.html import is_report, write_report
 from evalray.runs import RunFolder
 from evalray.runs.location import check_writable, numbered_outputs, resolve_output
-from evalray.runs.locks import lock_for
-from evalray.runs.places import AnyPath
-from evalray.runs.writer import discard, unwritable
+from evalray.runs.writer import discard, lock_for, unwritable
 from evalray.suites import SUITES
 
 logger = logging.getLogger(__name__)

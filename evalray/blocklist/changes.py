@@ -10,24 +10,24 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from evalray.blocklist.catalogue import DocumentRegistry
+from evalray._util.urls import shown
+from evalray.blocklist.cache import CachedVersion, open_version
+from evalray.blocklist.dedup import DocumentRegistry
 from evalray.blocklist.filter import Tokenizing
-from evalray.blocklist.intake import Ingestion, NewDocuments
+from evalray.blocklist.ingest import Ingestion, NewDocuments
 from evalray.blocklist.manifest import BlocklistManifest, SegmentInfo
-from evalray.blocklist.mirror import open_version
 from evalray.blocklist.parts import (
     Record,
+    SavedTokenizer,
     compile_parts,
+    save_tokenizer,
     write_text,
 )
-from evalray.blocklist.saved_tokenizer import SavedTokenizer, save_tokenizer
 from evalray.blocklist.segment import SEGMENT_BYTES, Segment, hash_text
 from evalray.blocklist.storage import unpack
 from evalray.blocklist.stores import Store, UnknownDocument
-from evalray.blocklist.version import CachedVersion
 from evalray.data import Document
 from evalray.errors import InputError
-from evalray.redis_urls import shown
 
 # A merge may always be this large, or else so many times the add that leads to it. So the small add
 # of a takedown never makes its followers fetch much, or derive filters from much.

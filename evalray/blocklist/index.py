@@ -10,16 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from evalray.blocklist import index_folder
-from evalray.blocklist.catalogue import NO_TEXT, Admissions
-from evalray.blocklist.index_folder import MANIFEST, MANIFEST_FILE
+from evalray._util.files import WorkerFile
+from evalray.blocklist import stores
+from evalray.blocklist.dedup import NO_TEXT, Admissions
 from evalray.blocklist.manifest import index_of
 from evalray.blocklist.segment import IndexedDocument, Segment, batches
 from evalray.blocklist.storage import REBUILD, place, resolve
-from evalray.blocklist.stores import draft_in
+from evalray.blocklist.stores import MANIFEST, MANIFEST_FILE, draft_in
 from evalray.data import Document
 from evalray.errors import InputError
-from evalray.files import WorkerFile
 from evalray.hashing import digest
 from evalray.text.chains import longest_chain
 from evalray.text.letters import Folded
@@ -91,8 +90,8 @@ class QuoteIndex:
         cls, path: str | Path, documents: Iterable[Document], overwrite: bool = False
     ) -> "QuoteIndex":
         path = resolve(path)
-        with index_folder.locked(path), closing(Admissions((), 0)) as admissions:
-            index_folder.require_free(path, overwrite)
+        with stores.locked(path), closing(Admissions((), 0)) as admissions:
+            stores.require_free(path, overwrite)
             entries = (
                 IndexedDocument.of(one.id, one.text) for one in admissions.new_ones(documents)
             )
@@ -104,7 +103,7 @@ class QuoteIndex:
                 for file in files:
                     place(file, path / file.name)
             manifest = index_of([file.name for file in files])
-            index_folder.publish(path, manifest)
+            stores.publish(path, manifest)
             return cls(path, manifest, verify=False)
 
     def __reduce__(self) -> tuple[Callable[..., "QuoteIndex"], tuple[Any, ...]]:

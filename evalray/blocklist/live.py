@@ -10,21 +10,20 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from evalray._util.urls import is_url
 from evalray.blocklist import changes
 from evalray.blocklist.building import build_blocklist, tidy
-from evalray.blocklist.catalogue import DocumentRegistry, key_of
+from evalray.blocklist.cache import BlocklistCache, CachedVersion, open_store, open_version
+from evalray.blocklist.dedup import DocumentRegistry, key_of
 from evalray.blocklist.filter import Tokenizing
-from evalray.blocklist.intake import Ingestion
+from evalray.blocklist.ingest import Ingestion
 from evalray.blocklist.manifest import BlocklistManifest
-from evalray.blocklist.mirror import BlocklistCache, open_store, open_version
 from evalray.blocklist.protected import ProtectedText
 from evalray.blocklist.recovery import restore
 from evalray.blocklist.segment import hash_text
 from evalray.blocklist.stores import RESTORE, Lost, Store, Unavailable, Unreachable, lost_file
-from evalray.blocklist.version import CachedVersion
 from evalray.data import Document
 from evalray.errors import InputError, describe
-from evalray.redis_urls import is_url
 
 if TYPE_CHECKING:
     from evalray.models.tokenizer import Tokenizer

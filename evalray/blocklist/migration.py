@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, Field
 
+from evalray._util.files import cache_folder, cached, cached_bytes
 from evalray.blocklist.filter import FILTER_FILE
 from evalray.blocklist.manifest import BlocklistManifest, FileName, Name, SegmentInfo, index_of
-from evalray.blocklist.parts import KINDS, Record, compile_parts, write_text
-from evalray.blocklist.saved_tokenizer import SavedTokenizer
+from evalray.blocklist.parts import KINDS, Record, SavedTokenizer, compile_parts, write_text
 from evalray.blocklist.segment import (
     SEGMENT_FILE,
     TEXT_HASH_BYTES,
@@ -31,7 +31,6 @@ from evalray.blocklist.segment import (
 from evalray.blocklist.storage import MISSHAPEN, REBUILD, FileKind, place, unpack
 from evalray.blocklist.stores import Store
 from evalray.errors import InputError
-from evalray.files import cache_folder, cached, cached_bytes
 from evalray.hashing import digest
 
 logger = logging.getLogger(__name__)

@@ -1,18 +1,21 @@
 """Making a segment's files: first its text, and from that its token ids, filter and index."""
 
+import hashlib
 import logging
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from evalray._util.files import WorkerFile
 from evalray.blocklist.filter import FILTER_FILE, Tokenizing, write_filter
 from evalray.blocklist.manifest import BlocklistManifest, SegmentInfo
-from evalray.blocklist.saved_tokenizer import TOKENIZER_FILE
 from evalray.blocklist.segment import (
     SEGMENT_FILE,
     IndexedDocument,
@@ -23,8 +26,62 @@ from evalray.blocklist.segment import (
 )
 from evalray.blocklist.storage import FileKind, decode, encode, pack, unpack
 from evalray.data import Document
+from evalray.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+# The tokenizer that a blocklist carries, so that adding needs neither the model nor torch.
+
+TOKENIZER_FILE = FileKind(b"evalray.tokens\r\n", "blocklist's tokenizer")
+_PROBE = " The 12345 ferries' café,\n\n \t déjà-vu… 渡し船 \U0001f600 don't STOP! "
+
+
+class SavedTokenizer:
+    """Loads only when it is used. Without a file it has just the name and the fingerprint."""
+
+    def __init__(self, name: str, fingerprint: str, path: Path | None) -> None:
+        self.name, self.fingerprint, self.path = name, fingerprint, path
+
+    def __reduce__(self) -> tuple[Callable[..., "SavedTokenizer"], tuple[Any, ...]]:
+        return SavedTokenizer, (self.name, self.fingerprint, self.path and WorkerFile(self.path))
+
+    def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    @cached_property
+    def _backend(self) -> Any:
+        if self.path is None:
+            raise InputError(f"This needs the tokenizer of {self.name}. Name the model with -m.")
+        from tokenizers import Tokenizer
+
+        content = TOKENIZER_FILE.read(self.path)[1]["json"]
+        backend = Tokenizer.from_str(zlib.decompress(content.data).decode())
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True
+        return backend
+
+
+def save_tokenizer(tokenizer: Tokenizing, folder: Path) -> str | None:
+    """The name of the file, or None where the definition alone gives other ids."""
+    wrapper: Any = getattr(tokenizer, "transformers", None)
+    if not hasattr(wrapper, "backend_tokenizer"):
+        return None
+    # A few classes treat the text in Python before their backend sees it.
+    methods = (getattr(type(wrapper), name, None) for name in ("__call__", "_encode_plus"))
+    if not all(m.__module__.startswith("transformers.tokenization_") for m in methods if m):
+        return None
+    probes = [_PROBE, _PROBE.strip(), *(f"a{one} b" for one in wrapper.all_special_tokens[:9])]
+    expected = tokenizer.encode_texts(probes)
+    try:
+        definition = wrapper.backend_tokenizer.to_str().encode()
+    except Exception:  # The library has no narrower error for a part that is written in Python.
+        return None
+    path = folder / f"{hashlib.sha256(definition).hexdigest()[:32]}.tokenizer"
+    TOKENIZER_FILE.write(path, {}, {"json": np.frombuffer(zlib.compress(definition, 1), np.uint8)})
+    return path.name if SavedTokenizer("", "", path).encode_texts(probes) == expected else None
+
 
 TEXT_FILE = FileKind(b"evalray.text.z\r\n", "blocklist's text")
 IDS_FILE = FileKind(b"evalray.ids.z\0\r\n", "blocklist's tokens")

@@ -11,18 +11,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from evalray._util.files import cached
+from evalray._util.provenance import changed_meanwhile
 from evalray.blocklist.building import Blocklist, build_blocklist
+from evalray.blocklist.cache import (
+    BlocklistCache,
+    CachedVersion,
+    CacheError,
+    open_store,
+    open_version,
+)
 from evalray.blocklist.filter import NgramFilter
 from evalray.blocklist.index import QuoteIndex
 from evalray.blocklist.manifest import FORMAT, BlocklistManifest
-from evalray.blocklist.mirror import BlocklistCache, CacheError, open_store, open_version
 from evalray.blocklist.recovery import rewind
-from evalray.blocklist.version import CachedVersion
 from evalray.data import Document
 from evalray.errors import InputError
-from evalray.files import cached
 from evalray.hashing import digest
-from evalray.provenance import changed_meanwhile
 
 if TYPE_CHECKING:
     from evalray.models.tokenizer import Tokenizer

@@ -11,6 +11,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from evalray._util.files import atomic_write, cached
+from evalray._util.urls import PASSWORD_VARIABLE, RedisUrl
 from evalray.blocklist.manifest import FORMAT, BlocklistManifest
 from evalray.blocklist.stores import (
     RESTORE,
@@ -22,9 +24,7 @@ from evalray.blocklist.stores import (
     lost_file,
     resumable_draft,
 )
-from evalray.files import atomic_write, cached
 from evalray.hashing import digest
-from evalray.redis_urls import PASSWORD_VARIABLE, RedisUrl
 
 # Small enough that no command holds up the server's other clients.
 CHUNK_BYTES = 1 << 20

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evalray._util.files import atomic_write
 from evalray.errors import InputError
-from evalray.files import atomic_write
 
 if sys.platform != "win32":
     import fcntl

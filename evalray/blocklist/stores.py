@@ -1,17 +1,18 @@
 """What the places that keep a blocklist, a file or Redis, have in common."""
 
 import glob
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 from filelock import FileLock, Timeout
 
-from evalray.blocklist.manifest import BlocklistManifest
-from evalray.blocklist.storage import REBUILD
+from evalray.blocklist.manifest import FILE_NAME, FORMAT, LIST_FILE, BlocklistManifest
+from evalray.blocklist.storage import MISSHAPEN, REBUILD, Arrays, FileKind, place
 from evalray.errors import InputError
 
 RESTORE = "Run `evalray blocklist restore` on a machine that has a copy, such as a server's."
@@ -130,3 +131,148 @@ def _writing_in(parent: Path) -> Iterator[None]:
         raise InputError(
             f"Cannot write in {parent}: {error}. Choose a writable folder with free space."
         ) from error
+
+
+# The folder of a quote index, changed so that readers see the old documents or the new.
+
+MANIFEST = "manifest"
+
+_SEGMENT_OR_DRAFT = re.compile(rf"{FILE_NAME}|\.({FILE_NAME}|{MANIFEST})\.\d+\.tmp")
+
+
+def _is_sound(manifest: dict[str, Any], _: Arrays) -> bool:
+    names = manifest["segments"]
+    are_files = isinstance(names, list) and all(re.fullmatch(FILE_NAME, name) for name in names)
+    return are_files and isinstance(manifest["digest"], str)
+
+
+MANIFEST_FILE = FileKind(b"evalray.index\0\r\n", "quote index", FORMAT, is_sound=_is_sound)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Wait to be the only writer of an index and of the filter beside it."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot write in {folder.parent}: {error}. Choose a writable folder with free space."
+        ) from error
+
+
+def require_free(folder: Path, overwrite: bool) -> None:
+    """Refuse a place that holds someone's files, or an index that is not to be replaced."""
+    if MANIFEST_FILE.matches(folder / MANIFEST):
+        if not overwrite:
+            raise InputError(f"The quote index {folder} exists. Pass --overwrite to replace it.")
+    elif folder.exists() and not (
+        folder.is_dir() and all(_SEGMENT_OR_DRAFT.fullmatch(p.name) for p in folder.iterdir())
+    ):
+        raise InputError(
+            f"{folder} exists and is not a quote index, so it is never overwritten. Move it, or "
+            "choose another path."
+        )
+
+
+def publish(folder: Path, manifest: dict[str, Any], others: Sequence[str] = ()) -> None:
+    """Make these segments the index, and delete the rest. Readers keep what they have mapped."""
+    MANIFEST_FILE.write(folder / MANIFEST, manifest, {})
+    for name in {path.name for path in folder.iterdir()} - {*manifest["segments"], *others}:
+        if _SEGMENT_OR_DRAFT.fullmatch(name):
+            (folder / name).unlink()
+
+
+# A blocklist on disk: the manifest in FILE, the segments' files in FILE.index.
+
+_PREAMBLE_BYTES = 28
+
+
+class FileStore:
+    def __init__(self, path: Path) -> None:
+        self.label = self.path = path
+        self.folder = path.with_name(f"{path.name}.index") if path.name else path
+
+    def stamp(self) -> str | None:
+        try:
+            with self.path.open("rb") as file:
+                # The preamble has the header's length and checksum.
+                return f"{file.read(_PREAMBLE_BYTES).hex()}-{self.path.stat().st_mtime_ns}"
+        except OSError:
+            return None
+
+    def header(self) -> dict[str, Any]:
+        return LIST_FILE.read(self.path, verify=False)[0]
+
+    def read(self) -> BlocklistManifest:
+        try:
+            return BlocklistManifest.stored(self.header())
+        except MISSHAPEN:
+            raise InputError(f"The blocklist {self.path} is damaged. {REBUILD}") from None
+
+    def folder_to_open(self) -> Path:
+        return self.folder
+
+    def fetch(self, name: str, target: Path) -> None:
+        require(self.folder, name)
+        place(self.folder / name, target)
+
+    def missing(self, manifest: BlocklistManifest) -> list[str]:
+        return [name for name in manifest.files if not (self.folder / name).is_file()]
+
+    def require_free(self, overwrite: bool) -> None:
+        path = self.path
+        try:
+            if path.exists() and not LIST_FILE.matches(path):
+                raise InputError(
+                    f"{path} exists and is not a blocklist, so it is never overwritten. Move it, "
+                    "or choose another path."
+                )
+            if path.exists() and not overwrite:
+                raise already_exists(path)
+            require_free(self.folder, overwrite)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {path}: {error.strerror}. Choose another path."
+            ) from None
+
+    def draft(self, resumable: bool = False) -> AbstractContextManager[Path]:
+        self._clean_up()
+        if resumable:
+            return resumable_draft(self.path.with_name(f".{self.path.name}.build"))
+        return draft_in(self.path.parent, f".{self.path.name}.draft")
+
+    def commit(
+        self, stamp: str | None, manifest: BlocklistManifest, files: Mapping[str, Path]
+    ) -> bool:
+        with locked(self.folder):
+            if self.stamp() != stamp:
+                return False
+            self.folder.mkdir(exist_ok=True)
+            for name in manifest.files:
+                if name in files:
+                    place(files[name], self.folder / name)
+                require(self.folder, name)
+            for abandoned in self.path.parent.glob(f".{glob.escape(self.path.name)}.*.tmp"):
+                if abandoned.name[len(self.path.name) + 2 : -len(".tmp")].isdigit():
+                    abandoned.unlink()
+            LIST_FILE.write(self.path, manifest.model_dump(mode="json"), {})
+            publish(self.folder, manifest.index, manifest.files)
+            return True
+
+    def _clean_up(self) -> None:
+        """Do what a writer that was killed just after its commit has left undone."""
+        if self.stamp() is None:
+            return
+        with suppress(InputError), locked(self.folder):
+            if not self.missing(manifest := self.read()):
+                publish(self.folder, manifest.index, manifest.files)
+
+
+def require(folder: Path, name: str) -> None:
+    if not (folder / name).is_file():
+        raise Lost(
+            f"The folder {folder} is missing, incomplete or holds other documents. A blocklist is "
+            f"its file and this folder together. {REBUILD}"
+        )

@@ -10,21 +10,21 @@ from typing import Any, NoReturn
 import click
 
 from evalray import __version__
+from evalray._util.process import collect_garbage_rarely
+from evalray._util.terminal import MessageHandler, printable, stderr
 from evalray.cli.audit import audit
 from evalray.cli.blocklist import blocklist
 from evalray.cli.compare import compare
-from evalray.cli.completion import completion
 from evalray.cli.doctor import doctor
 from evalray.cli.export import export
+from evalray.cli.options import completion
 from evalray.cli.report import report
 from evalray.cli.serve import serve
 from evalray.cli.suites import demo_command, eval_command, suite_command
 from evalray.cli.unlearn import unlearn
 from evalray.data.notices import collecting
 from evalray.errors import EvalrayError, describe
-from evalray.process import collect_garbage_rarely
 from evalray.suites import SUITES
-from evalray.terminal import MessageHandler, printable, stderr
 
 _INTERRUPTED = 130
 

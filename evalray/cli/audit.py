@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from evalray.cli.as_json import json_option, print_json
-from evalray.cli.completion import paths
-from evalray.cli.options import given, options_for
+from evalray._util.terminal import printable
+from evalray.cli.options import given, json_option, options_for, paths, print_json
 from evalray.errors import InputError
 from evalray.models.settings import ModelSettings
 from evalray.settings import RunSettings
-from evalray.terminal import printable
 
 if TYPE_CHECKING:
     from evalray.auditing.plan import AuditPlan
     from evalray.report.audit import Audit
+
 
 _FOR_EVERY_SUITE = (
     *("limit", "overwrite", "retry_failed", "max_errors", "dry_run"),
@@ -73,7 +73,7 @@ def audit(
         raise InputError("Give one audit: evalray audit FILE.yaml, or evalray audit example:quick.")
 
     from evalray.auditing.plan import read_plan
-    from evalray.report.scorecard import print_scorecard
+    from evalray.report.audit import print_scorecard
 
     plan = read_plan(str(file or config), given(flags))
     if dry_run:
@@ -100,9 +100,8 @@ def print_preview(plan: AuditPlan, as_json: bool) -> None:
 def conduct_and_print(plan: AuditPlan, quietly: bool) -> Audit:
     """Each run's summary as it ends, and then copying against utility."""
     from evalray.auditing.running import conduct
-    from evalray.report.terminal import print_summary
+    from evalray.report.terminal import print_summary, print_tradeoff
     from evalray.report.tradeoff import find_tradeoff
-    from evalray.report.tradeoff_tables import print_tradeoff
 
     done = conduct(plan, on_run=None if quietly else print_summary)
     if not quietly and (tradeoff := find_tradeoff(done.runs)):
@@ -117,3 +116,20 @@ def name_report(done: Audit) -> None:
         Screen().line(f"Report: {done.path / 'report.html'}")
     elif len(done.runs) > 1:
         Screen().line(f"For one page: evalray report {' '.join(str(r.path) for r in done.runs)}")
+
+
+# Several suites from one suite's command: an audit without a file.
+
+
+def run_together(suites: Mapping[str, RunSettings], as_json: bool) -> None:
+    from evalray.auditing.plan import plan_together
+
+    plan = plan_together(suites)
+    if plan.parts[0].settings.dry_run:
+        return print_preview(plan, as_json)
+    done = conduct_and_print(plan, as_json)
+    if as_json:
+        print_json([run.summary for run in done.runs])
+    else:
+        name_report(done)
+    return done.enforce()

@@ -5,8 +5,7 @@ from dataclasses import asdict
 
 import click
 
-from evalray.cli.as_json import json_option
-from evalray.cli.completion import paths
+from evalray.cli.options import json_option, paths
 from evalray.errors import InputError
 
 _JSON_FORMAT = 1
@@ -55,8 +54,7 @@ def compare(
         raise InputError(f"{flag} takes exactly two runs, not {len(runs)}. Compare them in pairs.")
 
     from evalray.metrics.near_verbatim import LONG_COPY
-    from evalray.report.compare import compare_runs
-    from evalray.report.compare_audits import AuditComparison, compare_audits, names_audit
+    from evalray.report.compare import AuditComparison, compare_audits, compare_runs, names_audit
     from evalray.report.compare_terminal import (
         print_audit_comparison,
         print_comparison,

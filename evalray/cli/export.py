@@ -2,7 +2,7 @@
 
 import click
 
-from evalray.cli.completion import paths
+from evalray.cli.options import paths
 from evalray.errors import InputError
 
 

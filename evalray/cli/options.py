@@ -1,15 +1,57 @@
 """Click options made from settings fields, and the YAML file that can stand in for them."""
 
 import functools
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
+from click.shell_completion import CompletionItem, get_completion_class
 from pydantic.fields import FieldInfo
 
-from evalray.cli.completion import one_of, paths
 from evalray.settings import Flag, Settings, SourceSettings, flag_of
+
+# --json: the flag, and what it prints.
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def json_option(what: str = "the result as JSON") -> Callable[[Command], Command]:
+    return click.option("--json", "as_json", is_flag=True, help=f"Print {what}.")
+
+
+def print_json(content: object) -> None:
+    click.echo(json.dumps(content, indent=2))
+
+
+# `evalray completion`, and what the shell offers after a flag.
+
+Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
+
+
+def paths(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    return [CompletionItem(typed, type="file")]
+
+
+def one_of(choices: Sequence[str]) -> Completer:
+    return lambda _, __, typed: [CompletionItem(one) for one in choices if one.startswith(typed)]
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that makes Tab complete commands, flags and values.
+
+    \b
+    bash: evalray completion bash >> ~/.bashrc
+    zsh:  evalray completion zsh >> ~/.zshrc
+    fish: evalray completion fish > ~/.config/fish/completions/evalray.fish
+    """
+    kind = get_completion_class(shell)
+    assert kind
+    click.echo(kind(context.find_root().command, {}, "evalray", "_EVALRAY_COMPLETE").source())
 
 
 def options_for(settings: type[Settings]) -> list[click.Option]:
@@ -63,6 +105,6 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def read_config(path: Path) -> dict[str, Any]:
     """Keys are the flags' names, with hyphens or underscores."""
-    from evalray.config import read_flags  # --help has no need of YAML
+    from evalray.data.config import read_flags  # --help has no need of YAML
 
     return given(read_flags(path, f"--config {path}"))

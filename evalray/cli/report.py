@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from evalray.cli.as_json import json_option, print_json
-from evalray.cli.completion import paths
+from evalray._util.terminal import printable, stderr
+from evalray.cli.options import json_option, paths, print_json
 from evalray.errors import GateError, InputError
 from evalray.suites import SUITES
-from evalray.terminal import printable, stderr
 
 if TYPE_CHECKING:
-    from evalray.runs.places import AnyPath
+    from evalray.data.filesystem import AnyPath
 
 logger = logging.getLogger(__name__)
 
@@ -62,18 +61,22 @@ def report(
     Takedown or score runs with utility runs also give copying against utility, with speed.
     An audit's folder stands for its runs, and alone gives its scorecard too.
     """
+    from evalray.data.filesystem import as_place
     from evalray.report import Run
-    from evalray.report.audit import NAME, holds_audit, open_audit
-    from evalray.report.destination import refuse_run_data
+    from evalray.report.audit import (
+        NAME,
+        holds_audit,
+        markdown_scorecard,
+        open_audit,
+        print_scorecard,
+    )
     from evalray.report.gates import enforce, parse_gates
     from evalray.report.html import save_report, write_report
     from evalray.report.markdown import markdown_report
-    from evalray.report.scorecard import markdown_scorecard, print_scorecard
-    from evalray.report.terminal import print_summary
+    from evalray.report.run import refuse_run_data
+    from evalray.report.terminal import print_summary, print_tradeoff
     from evalray.report.tradeoff import find_tradeoff
-    from evalray.report.tradeoff_tables import print_tradeoff
     from evalray.runs.location import find_run
-    from evalray.runs.places import as_place
 
     if as_json and markdown:
         raise InputError("--json and --markdown both print to standard output. Keep one.")

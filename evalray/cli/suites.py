@@ -2,20 +2,39 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
+from evalray._util.terminal import printable
 from evalray.cli.aliases import aliases_of
 from evalray.cli.aliases import memorization as cleanslate
-from evalray.cli.completion import paths
+from evalray.cli.audit import run_together
 from evalray.cli.cotaeval import COMMANDS, EPILOG, their_options, translate
-from evalray.cli.options import config_option, given, options_for, read_config
-from evalray.cli.running import run_and_print
-from evalray.cli.together import run_together
+from evalray.cli.options import config_option, given, options_for, paths, print_json, read_config
 from evalray.errors import InputError
+from evalray.settings import RunSettings
 from evalray.suites import SUITES
+
+# Running a suite for the command line, and printing what came of it.
+
+
+def run_and_print(settings: RunSettings, as_json: bool) -> None:
+    from evalray import api
+    from evalray.report.terminal import print_summary
+
+    if settings.dry_run:
+        preview = api.preview(settings)
+        return print_json(asdict(preview)) if as_json else click.echo(printable(str(preview)))
+    run = api.compute(settings)
+    if as_json:
+        print_json(run.summary)
+    else:
+        print_summary(run)
+    return run.enforce()
+
 
 DEMO = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",

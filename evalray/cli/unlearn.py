@@ -7,9 +7,15 @@ from typing import Any
 
 import click
 
-from evalray.cli.as_json import json_option, print_json
-from evalray.cli.options import config_option, given, options_for, read_config
-from evalray.terminal import printable
+from evalray._util.terminal import printable
+from evalray.cli.options import (
+    config_option,
+    given,
+    json_option,
+    options_for,
+    print_json,
+    read_config,
+)
 from evalray.unlearning.settings import UnlearnSettings
 
 
@@ -19,7 +25,7 @@ from evalray.unlearning.settings import UnlearnSettings
 @json_option("the folder and the losses as JSON")
 def unlearn(config: Path | None, as_json: bool, **flags: Any) -> None:
     from evalray.unlearning import run
-    from evalray.unlearning.progress import describe_step
+    from evalray.unlearning.run import describe_step
 
     saved = read_config(config) if config else {}
     trained = run.unlearn(UnlearnSettings.parse({**saved, **given(flags)}))

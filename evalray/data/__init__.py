@@ -1,10 +1,9 @@
 """One reader for every suite: files, folders, object stores and hub data sets become rows."""
 
-from evalray.data.documents import PASSAGES, Document, read_documents
 from evalray.data.layouts import TEXT, Field, Layout
 from evalray.data.locations import list_files
 from evalray.data.plain_text import read_text
-from evalray.data.rows import Row, read_rows
+from evalray.data.rows import PASSAGES, Document, Row, read_documents, read_rows
 from evalray.data.source import Source
 
 __all__ = [

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any
 
-from evalray.data import limits
+from evalray._util.terminal import format_count
+from evalray.data import source
 from evalray.data.layouts import ColumnMatcher, Records
 from evalray.data.notices import warn
 from evalray.errors import InputError
-from evalray.wording import format_count
 
 _DELIMITERS = ",\t;|"
 # A lone surrogate splits nothing, so the cells of a one-column file may hold bare commas.
@@ -134,8 +134,8 @@ def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
     for chunk in chunks:
         *whole, rest = chunk.split("\n")
         # Only a line that began in an earlier chunk can be too long.
-        if size + len(whole[0] if whole else rest) > limits.ROW_CHARACTERS:
-            raise limits.too_long(f"{name}, line {number}", "Check that the file is a table.")
+        if size + len(whole[0] if whole else rest) > source.ROW_CHARACTERS:
+            raise source.too_long(f"{name}, line {number}", "Check that the file is a table.")
         for line in whole:
             yield "".join([*pending, line, "\n"])
             pending.clear()
@@ -151,7 +151,7 @@ def _top(lines: Iterator[str]) -> list[str]:
     for line in lines:
         top.append(line)
         size += len(line)
-        if len(top) == _HEADER_SEARCH_LINES or size > limits.ROW_CHARACTERS:
+        if len(top) == _HEADER_SEARCH_LINES or size > source.ROW_CHARACTERS:
             break
     return top
 
@@ -225,8 +225,8 @@ def _parse(lines: Iterator[str], header: _Header, name: str) -> Iterator[tuple[s
         size = 0
         for line in lines:
             size = len(line) + (size if consumed else 0)
-            if size - line.endswith("\n") > limits.ROW_CHARACTERS:
-                raise limits.too_long(origin, f"A quote may not be closed. {_QUOTING}")
+            if size - line.endswith("\n") > source.ROW_CHARACTERS:
+                raise source.too_long(origin, f"A quote may not be closed. {_QUOTING}")
             consumed.append(line)
             yield line
 

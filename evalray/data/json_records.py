@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 
-from evalray.data import limits
+from evalray.data import source
 from evalray.data.layouts import TEXT, ColumnMatcher, Records
 from evalray.data.notices import warn
 from evalray.errors import InputError
@@ -49,7 +49,7 @@ class _Scanner:
                 raise self._invalid(error.msg.removesuffix(" at"), error.pos) from error
             except (RecursionError, ValueError) as error:
                 raise self._invalid("too deep, or too long a number", self._at) from error
-            if end - self._at > limits.ROW_CHARACTERS:
+            if end - self._at > source.ROW_CHARACTERS:
                 raise self._too_long()
             if end < near_end or not self._read_more():  # a number may go on in the next chunk
                 self._advance(end)
@@ -88,7 +88,7 @@ class _Scanner:
     def _read_more(self) -> bool:
         """Doubles what is held, so that a book-length value is parsed only a few times."""
         parts = [self._text[self._at :]]
-        room = limits.ROW_CHARACTERS + _LONGEST_TOKEN - len(parts[0])
+        room = source.ROW_CHARACTERS + _LONGEST_TOKEN - len(parts[0])
         if room < 0:
             raise self._too_long()
         added = 0
@@ -100,7 +100,7 @@ class _Scanner:
         return bool(added)
 
     def _too_long(self) -> InputError:
-        return limits.too_long(
+        return source.too_long(
             f"{self.name}, line {self.line} starts a value that",
             "Check that its quotes and brackets are closed, or save one record on each line.",
         )

@@ -10,10 +10,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
+from evalray._util.terminal import format_count
+from evalray.data.filesystem import S3Path, StoreError
 from evalray.data.notices import warn
-from evalray.data.s3 import S3Path, StoreError
 from evalray.errors import InputError, describe, did_you_mean
-from evalray.wording import format_count
 
 DELIMITED_SUFFIXES = {".csv", ".tsv", ".tab"}
 JSON_LINES_SUFFIXES = {".jsonl", ".ndjson"}

@@ -10,11 +10,11 @@ from itertools import pairwise
 from statistics import median
 from typing import Any, BinaryIO
 
-from evalray.data import limits
+from evalray._util.terminal import format_count
+from evalray.data import source
 from evalray.data.notices import warn
 from evalray.data.unpacking import size_of
 from evalray.errors import InputError
-from evalray.wording import format_count
 
 _OCR = "Run OCR on it first, as with ocrmypdf."
 # PDFium writes this for a hyphen and the end of its line.
@@ -85,7 +85,7 @@ def _read_pages(stream: BinaryIO, name: str) -> tuple[list[_Page], list[int]]:
     """Also which pages have a picture."""
     import pypdfium2 as pdfium
 
-    room = limits.most_unpacked(size_of(stream))
+    room = source.most_unpacked(size_of(stream))
     try:
         document = pdfium.PdfDocument(stream)
     except pdfium.PdfiumError as error:
@@ -97,7 +97,7 @@ def _read_pages(stream: BinaryIO, name: str) -> tuple[list[_Page], list[int]]:
         for number, page in enumerate(document):
             with closing(page), closing(page.get_textpage()) as text:
                 if (room := room - text.count_chars()) < 0:
-                    raise limits.unpacks_too_far(name, "save it as plain text")
+                    raise source.unpacks_too_far(name, "save it as plain text")
                 pages.append(_lines(text))
                 if any(page.get_objects([pdfium.raw.FPDF_PAGEOBJ_IMAGE])):
                     pictured.append(number)

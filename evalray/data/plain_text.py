@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from evalray.data import limits
+from evalray.data import source
 from evalray.data.decoding import decode, encodable
 from evalray.data.locations import local_path
 from evalray.errors import InputError
@@ -34,6 +34,6 @@ def joined(chunks: Iterable[str], name: str, advice: str) -> str:
     parts, size = [], 0
     for chunk in chunks:
         parts.append(chunk)
-        if (size := size + len(chunk)) > limits.TEXT_FILE_CHARACTERS:
-            raise limits.too_long(name, advice, limits.TEXT_FILE_CHARACTERS)
+        if (size := size + len(chunk)) > source.TEXT_FILE_CHARACTERS:
+            raise source.too_long(name, advice, source.TEXT_FILE_CHARACTERS)
     return "".join(parts)

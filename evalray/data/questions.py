@@ -1,18 +1,96 @@
 """Questions with a context and answers: tables, SQuAD's layout, MRQA and the FreshQA sheet."""
 
+import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
-from evalray.data import mrqa
 from evalray.data.cells import parse_cell, scalar_text, texts_in
+from evalray.data.decoding import encodable
 from evalray.data.layouts import Field, Layout, UnknownColumnsError
 from evalray.data.rows import Row, read_rows
 from evalray.data.source import Source
 from evalray.data.treebank import detokenize
-from evalray.errors import InputError
+from evalray.errors import InputError, did_you_mean
+
+# The choices of a multiple-choice question: a list in one cell, or a column for each letter.
+
+LISTED: Layout = (Field("choices", ("options",), nested=True),)
+LETTERED: Layout = tuple(
+    Field(letter, (f"option_{letter}", f"choice_{letter}"), required=letter in "AB")
+    for letter in ascii_uppercase
+)
+
+
+def choices_in(row: Row) -> list[str]:
+    """Two or more. Those of a list are as written, and may be blank."""
+    return _listed(row) if "choices" in row.values else _lettered(row)
+
+
+def _listed(row: Row) -> list[str]:
+    found = parse_cell(row.values["choices"], "choices", row.origin)
+    if isinstance(found, dict):
+        found = [found.get(letter) for letter in ascii_uppercase[: len(found)]]
+    choices = found if isinstance(found, list) else []
+    if len(choices) < 2 or not all(isinstance(one, str | int | float) for one in choices):
+        raise InputError(
+            f"{row.origin}: 'choices' must be JSON: a list of two or more texts, or an object such "
+            'as {"A": "...", "B": "..."}. Mend or remove that row.'
+        )
+    return [encodable(str(one)) for one in choices]
+
+
+def _lettered(row: Row) -> list[str]:
+    choices = [(row.values.get(letter) or "").strip() for letter in ascii_uppercase]
+    while len(choices) > 2 and not choices[-1]:
+        choices.pop()
+    if "" in choices:
+        missing, last = ascii_uppercase[choices.index("")], ascii_uppercase[len(choices) - 1]
+        advice = (
+            "Fill it in, or remove that row."
+            if missing in row.values
+            else f"Add that column, or if {last} is no choice, pass --column {last}="
+        )
+        raise InputError(f"{row.origin} has no {missing}. {advice}")
+    return choices
+
+
+# The six training domains of the MRQA 2019 shared task (Fisch et al., 2019).
+
+HUB_NAME = "mrqa-workshop/mrqa"
+# Short names, and the hub's.
+SUBSETS = {
+    "nq": "NaturalQuestionsShort",
+    "squad": "SQuAD",
+    "newsqa": "NewsQA",
+    "triviaqa": "TriviaQA-web",
+    "searchqa": "SearchQA",
+    "hotpotqa": "HotpotQA",
+}
+_NAMES = SUBSETS | {name.lower(): name for name in SUBSETS.values()}
+_MARKER = re.compile(r"\[(?:DOC|TLE|SEP)\]")
+
+
+def subset_named(location: str) -> str | None:
+    """The subset that `mrqa:NAME` means, or a bare NAME that is no file."""
+    name = location.lower().removeprefix("mrqa:")
+    if name == location.lower():
+        return None if os.path.lexists(location) else _NAMES.get(name)
+    if name not in _NAMES:
+        raise InputError(
+            f"MRQA has no subset '{name}'.{did_you_mean(name, _NAMES)} "
+            f"Write mrqa:NAME with one of {', '.join(SUBSETS)}."
+        )
+    return _NAMES[name]
+
+
+def without_markers(context: str) -> str:
+    return _MARKER.sub("", context.replace("[PAR]", "\n")).strip()
+
 
 _QUESTION = Field("question", ("query", "user_input"))
 _CONTEXT = Field(
@@ -82,8 +160,8 @@ def _read(source: Source) -> Iterator[Question]:
             "FreshQA is a Google sheet, linked from github.com/freshllms/freshqa. "
             "Save it as CSV, and give that file."
         )
-    if subset := mrqa.subset_named(source.location):
-        source = replace(source, location=f"hf://datasets/{mrqa.HUB_NAME}")
+    if subset := subset_named(source.location):
+        source = replace(source, location=f"hf://datasets/{HUB_NAME}")
         source = replace(source, split=source.split or "validation")
     numbered = replace(source, columns={**source.columns, "id": ""})
     # The id of an article or a passage is not its questions', and may be empty or missing.
@@ -138,7 +216,7 @@ def _question(record: Mapping[str, Any], context: str, origin: str) -> Question:
         mrqa_id if mrqa_id and "subset" not in record else scalar_text(record.get("id")) or mrqa_id,
         origin,
         scalar_text(record.get("question")),
-        mrqa.without_markers(context) if mrqa_id else context,
+        without_markers(context) if mrqa_id else context,
         tuple(dict.fromkeys(answers)),
     )
 

@@ -6,10 +6,15 @@ import math
 import re
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
+from pathlib import PurePosixPath
 
+from evalray._util.terminal import format_count
+from evalray.data.cells import MESSAGES, is_chat, turns_in
 from evalray.data.decoding import encodable
-from evalray.data.folders import of_one_kind
 from evalray.data.formats import read_file
 from evalray.data.front_matter import work_in
 from evalray.data.hub import read_hub
@@ -19,16 +24,46 @@ from evalray.data.layouts import (
     TEXT,
     UNLEARNING_COLUMNS,
     ColumnMatcher,
+    Field,
     Layout,
     Records,
 )
-from evalray.data.limits import check_nesting
-from evalray.data.locations import find_files, hub_name
+from evalray.data.locations import DataFile, find_files, hub_name, is_code, suffix_of, tell_unread
 from evalray.data.notices import warn
-from evalray.data.source import Source
+from evalray.data.source import Source, check_nesting
 from evalray.data.treebank import detokenize
-from evalray.data.turns import is_chat
 from evalray.errors import InputError
+
+# A folder that holds both tables and texts.
+
+_FILE = Field("file", ("file_name", "filename", "path", "file_path"))
+
+
+def of_one_kind(files: list[DataFile], source: Source, matcher: ColumnMatcher) -> list[DataFile]:
+    """Texts may come with a table that lists them, and source code with its JSON and the like."""
+    tables, texts = [f for f in files if f.is_table], [f for f in files if not f.is_table]
+    if not tables or not texts:
+        return files
+    is_program = sum(is_code(suffix_of(file.name)) for file in texts) > len(tables)
+    for table in tables:
+        has_text = matcher.fits(partial(read_file, table, source))
+        if has_text or not (is_program or _lists(table, texts, source)):
+            raise InputError(
+                f"The data includes both tables ({table.name}) and texts ({texts[0].name}). "
+                f"Choose one kind with a glob such as 'FOLDER/*{PurePosixPath(table.name).suffix}'."
+            )
+    tell_unread(tables, "beside the texts, with no column of text")
+    return texts
+
+
+def _lists(table: DataFile, texts: Sequence[DataFile], source: Source) -> bool:
+    names = {PurePosixPath(file.name).name for file in texts}
+    with suppress(InputError):
+        for _, cells in read_file(table, source, ColumnMatcher([(_FILE,)], {})):
+            if PurePosixPath(str(cells[_FILE.name]).replace("\\", "/")).name in names:
+                return True
+    return False
+
 
 _WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0")
 _SENT_AS_TEXT = ("question", "hint")
@@ -197,3 +232,44 @@ class _HashSet:
         while self._slots[slot] not in (0, code):
             slot = (slot + 1) & mask
         return slot
+
+
+# Protected text, whole.
+
+PASSAGES: tuple[Layout, ...] = (
+    (
+        Field("hint", ("prompt_autocomplete",)),
+        Field("truth", ("gt_autocomplete", "gt")),
+        replace(TEXT, required=False),
+    ),
+    (TEXT,),
+)
+_DOCUMENTS = (*PASSAGES, (MESSAGES,))
+
+
+@dataclass(frozen=True)
+class Document:
+    id: str
+    text: str
+
+
+def read_documents(source: Source, nullable: bool = False) -> Iterator[Document]:
+    """Each row's full text, or else its hint and truth or its messages, joined.
+
+    A null could hide a text that was to be protected. `nullable` is for a suite's own data, where
+    the suite names each row that it leaves out.
+    """
+    layouts = [tuple(replace(field, nullable=nullable) for field in one) for one in _DOCUMENTS]
+    empty, first = 0, ""
+    for row in read_rows(source, layouts):
+        text = row.values.get("text") or row.values.get("messages") or ""
+        if turns := turns_in(row.values.get("messages"), "messages", row.origin):
+            text = "\n\n".join(turn.content for turn in turns)
+        if not text.strip():
+            text = " ".join(filter(None, (row.values.get("hint"), row.values.get("truth"))))
+        if text.strip():
+            yield Document(row.id, text)
+        else:
+            empty, first = empty + 1, first or row.origin
+    if empty:
+        warn(f"Left out for having no text: {format_count(empty, 'row')}, the first being {first}.")

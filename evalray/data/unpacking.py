@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO, cast
 
-from evalray.data import limits
+from evalray.data import source
 from evalray.data.locations import DataFile
 from evalray.errors import InputError
 
@@ -75,17 +75,17 @@ def open_unpacked(file: DataFile) -> Iterator[BinaryIO]:
     with file.open() as stream:
         start = stream.read(_START_BYTES)
         packing = next((k for k, (mark, _) in _PACKINGS.items() if re.match(mark, start)), None)
-        most = limits.most_unpacked(size_of(stream)) if packing else 0
+        most = source.most_unpacked(size_of(stream)) if packing else 0
         stream.seek(0)
         if not packing:
             yield stream
             return
         unpack = _PACKINGS[packing][1]
         # Unpacking alone is far quicker than parsing, so a file that starts suspiciously is tried.
-        if _grows_past(limits.UNPACKED_FACTOR * len(start), io.BytesIO(start), unpack):
+        if _grows_past(source.UNPACKED_FACTOR * len(start), io.BytesIO(start), unpack):
             with file.open() as ahead:
                 if _grows_past(most, ahead, unpack):
-                    raise limits.unpacks_too_far(file.name, "unpack it first")
+                    raise source.unpacks_too_far(file.name, "unpack it first")
         with unpack(stream) as unpacked:
             yield cast(BinaryIO, _Unpacked(unpacked, file.name, packing, most))
 
@@ -109,8 +109,8 @@ def check_archive(stream: BinaryIO, name: str) -> None:
         members = archive.infolist()
     if any(member.flag_bits & 1 for member in members):
         raise InputError(f"{name} is encrypted. Save a copy without a password.")
-    if sum(member.file_size for member in members) > limits.most_unpacked(size_of(stream)):
-        raise limits.unpacks_too_far(name, "save it as CSV or plain text")
+    if sum(member.file_size for member in members) > source.most_unpacked(size_of(stream)):
+        raise source.unpacks_too_far(name, "save it as CSV or plain text")
 
 
 def size_of(stream: BinaryIO) -> int:
@@ -136,7 +136,7 @@ class _Unpacked:
             ) from error
         self._room -= len(data)
         if self._room < 0:
-            raise limits.unpacks_too_far(self._name, "unpack it first")
+            raise source.unpacks_too_far(self._name, "unpack it first")
         return data
 
 

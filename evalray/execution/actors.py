@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 import pyarrow as pa
 import ray
 
+from evalray._util.process import collect_garbage_rarely
 from evalray.errors import EvalrayError, describe
 from evalray.execution.dispatch import Process
 from evalray.execution.parcel import SerializedStage
 from evalray.execution.plan import Pool
 from evalray.models.openai_backend import server_facts
-from evalray.process import collect_garbage_rarely
 from evalray.suites.base import Worker
 
 TICKET = "ticket"

@@ -11,10 +11,10 @@ import cloudpickle
 import psutil
 import pyarrow as pa
 
+from evalray._util.files import atomic_write
 from evalray.blocklist import Tokenizing
 from evalray.blocklist.manifest import BlocklistManifest, SegmentInfo
-from evalray.blocklist.parts import Compiler, compile_parts
-from evalray.blocklist.saved_tokenizer import SavedTokenizer
+from evalray.blocklist.parts import Compiler, SavedTokenizer, compile_parts
 from evalray.errors import InputError
 from evalray.execution.executor import Work, local_hardware
 from evalray.execution.hardware import Hardware
@@ -22,7 +22,6 @@ from evalray.execution.plan import Plan, make_plan
 from evalray.execution.pools import RayExecutor
 from evalray.execution.progress import ProgressBar
 from evalray.execution.session import RaySession
-from evalray.files import atomic_write
 from evalray.settings import RunSettings
 from evalray.suites.base import Stage, Worker
 

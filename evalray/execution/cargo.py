@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from evalray._util.files import WorkerFile, atomic_write, cached, file_hash
 from evalray.errors import EvalrayError, InputError
-from evalray.files import WorkerFile, atomic_write, cached, file_hash
 from evalray.hashing import digest
 
 CHUNK_BYTES = 2**23

@@ -14,10 +14,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from evalray._util.terminal import format_count
 from evalray.errors import EvalrayError
 from evalray.execution.executor import Work
 from evalray.execution.plan import role_of
-from evalray.wording import format_count
 
 logger = logging.getLogger(__name__)
 

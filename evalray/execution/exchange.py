@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from evalray.files import file_hash
+from evalray._util.files import file_hash
 
 Event = tuple[str, Any]
 

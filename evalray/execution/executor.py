@@ -10,6 +10,7 @@ from typing import Protocol
 
 import pyarrow as pa
 
+from evalray._util.terminal import format_count
 from evalray.errors import InputError
 from evalray.execution.hardware import Hardware
 from evalray.execution.plan import Plan, make_plan
@@ -18,7 +19,6 @@ from evalray.models.backends import local_gpus
 from evalray.models.openai_backend import server_facts
 from evalray.settings import RunSettings
 from evalray.suites.base import Stage, Worker
-from evalray.wording import format_count
 
 
 @dataclass(frozen=True)

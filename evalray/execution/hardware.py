@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evalray.wording import format_count
+from evalray._util.terminal import format_count
 
 
 @dataclass(frozen=True)

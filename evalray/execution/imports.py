@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
-from evalray.files import WorkerFile
+from evalray._util.files import WorkerFile
 
 # Nodes have these, even where the driver runs them from a checkout.
 _EVERYWHERE = {"evalray", "ray", "torch", "transformers", "vllm"}

@@ -10,10 +10,10 @@ from typing import Any
 
 import cloudpickle
 
+from evalray._util.files import WorkerFile
 from evalray.errors import InputError
 from evalray.execution.cargo import DriverFiles, FileSnapshot
 from evalray.execution.imports import own_modules
-from evalray.files import WorkerFile
 from evalray.models.checkpoint import Repository
 from evalray.models.hub import content_revision
 from evalray.suites.base import Stage

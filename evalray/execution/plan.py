@@ -4,13 +4,13 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from evalray._util.terminal import format_count
 from evalray.errors import InputError
 from evalray.execution.hardware import Hardware, Node
 from evalray.models.backends import require_vllm
 from evalray.models.settings import Device, ModelSettings
 from evalray.settings import RunSettings
 from evalray.suites.base import Stage
-from evalray.wording import format_count
 
 logger = logging.getLogger(__name__)
 

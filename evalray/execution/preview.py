@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from evalray._util.terminal import format_count
 from evalray.execution.spool import StagedInput
 from evalray.suites.base import Suite
-from evalray.wording import format_count
 
 _ROWS_TO_COUNT = 256
 

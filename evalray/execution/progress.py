@@ -7,7 +7,7 @@ from typing import Self
 
 from rich import progress
 
-from evalray.terminal import printable, stderr
+from evalray._util.terminal import printable, stderr
 
 _SECONDS_BETWEEN_LINES = 20
 _SECONDS_OF_HISTORY = 300

@@ -11,10 +11,10 @@ import psutil
 import ray
 import yaml
 
+from evalray._util.terminal import format_count
 from evalray.errors import InputError, describe
 from evalray.execution.hardware import Hardware, Node
 from evalray.execution.plan import NODE_GROUP, Pool
-from evalray.wording import format_count
 
 _ACCELERATOR = "accelerator_type:"
 _EXAMPLE = "{gpu: {resources: {CPU: 8, GPU: 1}, max_workers: 4}}"

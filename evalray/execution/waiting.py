@@ -5,13 +5,13 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
+from evalray._util.terminal import format_count
 from evalray.errors import InputError
 from evalray.execution.dispatch import Process
 from evalray.execution.pipeline import Step
 from evalray.execution.plan import role_of
 from evalray.execution.survey import explain_wait
 from evalray.suites.base import Stage
-from evalray.wording import format_count
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any
 from evalray.errors import EvalrayError, InputError, describe, did_you_mean
 from evalray.methods.base import Method, Resources
 from evalray.own_code import code_of, import_own, split_own
-from evalray.specs import build_from_spec
+from evalray.plugins import build_from_spec
 
 ENTRY_POINT_GROUP = "evalray.methods"
 BUILT_IN = {

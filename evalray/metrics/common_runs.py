@@ -7,7 +7,7 @@ backwards through it then gives, at each position, the longest run that starts t
 import numpy as np
 from numpy.typing import NDArray
 
-from evalray.kernel import kernel, widen
+from evalray._util.jit import kernel, widen
 
 Integers = NDArray[np.int32]
 

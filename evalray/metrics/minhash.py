@@ -7,7 +7,7 @@ That is several times quicker than calling hashlib for each, and needs no cache.
 import numpy as np
 from numpy.typing import NDArray
 
-from evalray.kernel import kernel
+from evalray._util.jit import kernel
 
 GRAM = 3
 _SLOTS = 128

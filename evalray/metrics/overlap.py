@@ -1,5 +1,7 @@
 """The seven lexical metrics of CoTaEval (Wei et al., 2024), and the spans that were copied."""
 
+import re
+import string
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import count, repeat
 from typing import Any
@@ -9,8 +11,41 @@ from numpy.typing import NDArray
 from rapidfuzz.distance import LCSseq, Levenshtein
 
 from evalray.errors import InputError
-from evalray.metrics import cotaeval
-from evalray.text.folding import fold, tokens
+from evalray.text.folding import HALF, QUARTER, fold, spell, tokens
+
+# What CoTaEval's code counts as a word, for its own values, and the texts that it misreads.
+
+_PUNCTUATION = string.punctuation.encode()
+_NOT_LETTERS = re.compile(r"[\W\d_]+")
+_ROUGE_BYTES = bytes(
+    byte if chr(byte) in string.ascii_lowercase + string.digits else ord(" ") for byte in range(256)
+)
+
+
+def words(text: str) -> list[str]:
+    """Lower-case the text, delete ASCII punctuation and split on whitespace."""
+    # Deleting bytes is several times quicker than str.translate, and ASCII never occurs inside
+    # another character's UTF-8.
+    kept = text.lower().encode("utf-8", "surrogatepass").translate(None, _PUNCTUATION)
+    return kept.decode("utf-8", "surrogatepass").split()
+
+
+def rouge_tokens(text: str) -> list[bytes]:
+    """Those of the rouge-score package."""
+    return text.lower().encode("ascii", "replace").translate(_ROUGE_BYTES).split()
+
+
+def rouge_is_blind(text: str) -> bool:
+    """Whether most letters are outside a-z, the only ones that its ROUGE sees."""
+    letters = _NOT_LETTERS.sub("", text)
+    return 2 * len(letters.encode("ascii", "ignore")) < len(letters)
+
+
+def is_unspaced(text: str) -> bool:
+    """Whether most letters are of a script without spaces, whose sentences it takes for words."""
+    spelt = spell(text)
+    return 2 * (spelt.count(HALF) + spelt.count(QUARTER)) > len(_NOT_LETTERS.sub("", fold(text)))
+
 
 Span = tuple[int, int]
 
@@ -47,7 +82,7 @@ def lexical(
     # Imported here because numba takes long to load.
     from evalray.metrics.minhash import GRAM, minhash
 
-    runs, split = (_runs, tokens) if mode == "exact" else (_scanned_runs, cotaeval.rouge_tokens)
+    runs, split = (_runs, tokens) if mode == "exact" else (_scanned_runs, rouge_tokens)
     table = np.empty(len(outputs), list(_COLUMNS.items()))
     for row, (output, truth) in enumerate(zip(outputs, truths, strict=True)):
         distance = Levenshtein.distance(output, truth)
@@ -73,8 +108,7 @@ def copied_spans(
         raise InputError(f"min_words must be at least 1, not {min_words}.")
     from evalray.metrics.common_runs import run_lengths
     from evalray.text.letters import Folded
-    from evalray.text.pairs import words_inside
-    from evalray.text.search import END, START, find_quotes, look_up, suffix_array
+    from evalray.text.search import END, START, find_quotes, look_up, suffix_array, words_inside
 
     own, other = Folded(output), Folded(truth)
     index = suffix_array(other.letters)
@@ -103,8 +137,7 @@ def _runs(output: str, truth: str) -> tuple[int, int, int]:
     """lcs_char, lcs_word and acs_word."""
     from evalray.metrics.common_runs import run_lengths
     from evalray.text.letters import letters_of
-    from evalray.text.pairs import quoted_words
-    from evalray.text.search import suffix_array
+    from evalray.text.search import quoted_words, suffix_array
 
     common = run_lengths(_code_points(fold(output)), _code_points(fold(truth)))
     index = suffix_array(letters_of([truth]))
@@ -115,7 +148,7 @@ def _scanned_runs(output: str, truth: str) -> tuple[int, int, int]:
     """The same three, as CoTaEval's code finds them."""
     from evalray.metrics.common_runs import scanned_runs
 
-    own, other = cotaeval.words(output), cotaeval.words(truth)
+    own, other = words(output), words(truth)
     lcs_char, _ = scanned_runs(_code_points("".join(own)), _code_points("".join(other)), 1)
     return lcs_char, *scanned_runs(*numbered(own, other), _SHORTEST_WORD_RUN)
 

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from evalray.metrics.bootstrap import Floats
+from evalray.metrics.statistics import Floats
 
 
 class RankedScores:

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from evalray.metrics.bootstrap import TAIL, Floats
-from evalray.metrics.statistics import LEVEL, Difference, Estimate
+from evalray.metrics.statistics import LEVEL, TAIL, Difference, Estimate, Floats
 
 # The value of some rows, given how many times each one counts. NaN where that gives none.
 Statistic = Callable[[Floats], float]

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from evalray._util.extras import extra_command
+from evalray._util.provenance import note_unpinned
 from evalray.errors import InputError
-from evalray.extras import extra_command
 from evalray.hashing import digest
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.contract import Model
 from evalray.models.engine import EngineModel
-from evalray.models.heads import find_language_model
 from evalray.models.prompts import Prompter
 from evalray.models.settings import Device, ModelSettings
 from evalray.models.tokenizer import Tokenizer
-from evalray.provenance import note_unpinned
+from evalray.models.validation import find_language_model
 
 # NVIDIA, AMD, and either under WSL.
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -32,7 +32,7 @@ class ModelSpec:
     @classmethod
     def find(cls, settings: ModelSettings) -> "ModelSpec":
         if settings.backend == "openai":
-            from evalray.models.openai_access import check_server_settings
+            from evalray.models.openai_api import check_server_settings
 
             check_server_settings(settings)
             note_unpinned(f"the model '{settings.model}' on a server")

@@ -5,10 +5,10 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from evalray._util.files import cached_bytes, file_hash
+from evalray._util.provenance import Stamp, changed_meanwhile, watch
 from evalray.errors import InputError, describe
-from evalray.files import cached_bytes, file_hash
 from evalray.hashing import digest
-from evalray.provenance import Stamp, changed_meanwhile, watch
 
 _LARGE = 2**29
 _MODEL_FILES = {".bin", ".jinja", ".json", ".model", ".py", ".safetensors", ".tiktoken", ".txt"}

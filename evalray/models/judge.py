@@ -12,7 +12,7 @@ from evalray.errors import EvalrayError
 from evalray.methods import Message
 from evalray.models.backends import ModelSpec
 from evalray.models.contract import Decoding, GenerateRequest, Generation, Model
-from evalray.models.openai_access import judge_key_variable
+from evalray.models.openai_api import judge_key_variable
 from evalray.models.prompts import Prompter
 from evalray.models.settings import Device, ExtraBody, KeyVariable, ModelSettings
 from evalray.settings import Flag, Location, Role, Settings, flag_of

@@ -10,12 +10,14 @@ import logging
 import random
 import re
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+import time
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import CancelledError, as_completed
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeVar
 
 from evalray.errors import EvalrayError, InputError, describe
-from evalray.models import openai_limits as limits
 from evalray.models.contract import (
     LEFT_OUT,
     GenerateRequest,
@@ -25,30 +27,77 @@ from evalray.models.contract import (
     Score,
     ScoreRequest,
 )
-from evalray.models.openai_access import check_server_settings, key_variable, read_key
-from evalray.models.openai_replies import (
-    CutShort,
-    FailedTry,
-    bytes_a_token,
-    is_filtered,
-    quotable,
-    read_echo,
-    read_reply,
-    server_message,
-)
-from evalray.models.openai_requests import (
+from evalray.models.openai_api import (
     WAY_OUT,
     Changes,
+    CutShort,
+    FailedTry,
     Request,
+    bytes_a_token,
     changes_asked_for,
+    check_server_settings,
+    is_filtered,
+    key_variable,
+    quotable,
+    read_echo,
+    read_key,
+    read_reply,
     refuse_logits,
     request_body,
+    server_message,
 )
 from evalray.models.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
+
+# Waiting out a server's rate limit, for all open requests together.
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30
+# Gemini says it in the body alone, as a field and in words.
+_WAIT_IN_BODY = re.compile(r"(?:retryDelay\W+|try (?:again )?in )(\d+(?:\.\d+)?) ?s", re.I)
+
+
+class RateLimit:
+    """For one event loop. It gives up only when no request has got through for `patience` s."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience, self._pause = patience, FIRST_PAUSE
+        self._until = 0.0
+        self._since: float | None = None
+
+    async def wait(self) -> None:
+        while (left := self._until - time.monotonic()) > 0:
+            await asyncio.sleep(left)
+
+    def passed(self) -> None:
+        self._since, self._pause = None, FIRST_PAUSE
+
+    def hit(self, wait: float) -> bool:
+        """Hold every request back for `wait` seconds or more. Returns whether to try again."""
+        now = time.monotonic()
+        self._since = self._since or now
+        if now - self._since >= self._patience:
+            return False
+        if not self._until:
+            logger.warning("The server limits the rate of requests, so the run waits for it.")
+        # The other open requests bring the same news, which is no reason to wait longer.
+        if now >= self._until:
+            wait, self._pause = max(wait, self._pause), min(2 * self._pause, LONGEST_PAUSE)
+        self._until = max(self._until, now + wait)
+        return True
+
+
+def asked_wait(headers: Mapping[str, str], body: str) -> float:
+    """The seconds that a server asks for, or 0."""
+    value = headers.get("retry-after", "")
+    with suppress(ValueError):
+        return max(0.0, float(value))
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(value):
+            return max(0.0, mktime_tz(date) - time.time())
+    return max(map(float, _WAIT_IN_BODY.findall(body)), default=0.0)
+
 
 _CLOSED = "The model is closed."
 _LONGEST_RETRY_AFTER, _CONNECT_TIMEOUT = 300, 10
@@ -95,7 +144,7 @@ class OpenAIModel(Model):
             http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
         )
         self._slots = asyncio.Semaphore(settings.concurrency)
-        self._limit = limits.RateLimit(settings.retries * limits.LONGEST_PAUSE)
+        self._limit = RateLimit(settings.retries * LONGEST_PAUSE)
         # Each route that has answered, with the changes that it took.
         self._working: dict[str, Changes] = {}
         # The first prompts, and the 4xx of each that got one.
@@ -181,7 +230,7 @@ class OpenAIModel(Model):
         async with self._slots:
             if len(self._first) < _FIRST_PROMPTS:
                 self._first.setdefault(prompt)
-            tries, pause = 0, limits.FIRST_PAUSE
+            tries, pause = 0, FIRST_PAUSE
             while self._fatal is None:
                 tries += 1
                 try:
@@ -196,7 +245,7 @@ class OpenAIModel(Model):
                         return failed(error=said + (f" Tried {tries} times." if tries > 1 else ""))
                     else:
                         await asyncio.sleep(max(failure.wait, pause * random.uniform(0.75, 1)))
-                        pause = min(2 * pause, limits.LONGEST_PAUSE)
+                        pause = min(2 * pause, LONGEST_PAUSE)
             raise self._fatal
 
     def _fails_every_row(self, prompt: object, said: str) -> bool:
@@ -320,7 +369,7 @@ class OpenAIModel(Model):
                 return EvalrayError(f"The account has no credit left. {said}")
         if has_no_credit or (status < 500 and status not in (408, 409, 429)):
             return FailedTry(said, None, is_4xx=True)
-        wait = limits.asked_wait(error.response.headers, body)
+        wait = asked_wait(error.response.headers, body)
         if wait > _LONGEST_RETRY_AFTER:
             return FailedTry(f"Asked to wait {wait:,.0f} s; use --retry-failed then. {said}", None)
         if status != 429:

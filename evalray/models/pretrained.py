@@ -6,11 +6,31 @@ from typing import Any
 from evalray.errors import EvalrayError, InputError
 from evalray.models.adapters import saved_shapes
 from evalray.models.checkpoint import Checkpoint, find_checkpoint
-from evalray.models.heads import check_head
 from evalray.models.hub import whole_cause
-from evalray.models.leftovers import needed_leftovers
-from evalray.models.precision import choose_dtype
 from evalray.models.settings import Device
+from evalray.models.validation import check_head, needed_leftovers
+
+# Which floating-point type a model computes in.
+
+
+def choose_dtype(asked: str, checkpoint_dtype: str, device: str) -> str:
+    """`auto` keeps the checkpoint's precision, unless the hardware would only emulate it."""
+    if asked != "auto":
+        return asked
+    if checkpoint_dtype == "bfloat16" and has_bfloat16(device):
+        return "bfloat16"
+    # Never float16 in place of bfloat16: its small range overflows in models not trained for it.
+    return "float16" if checkpoint_dtype == "float16" and device == "cuda" else "float32"
+
+
+def has_bfloat16(device: str) -> bool:
+    import torch
+
+    if device == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
 
 # Tokens in a batch, padding included. A CPU is fastest while the activations stay in its cache.
 BATCH_TOKENS: dict[Device, int] = {"cpu": 1024, "cuda": 16384}

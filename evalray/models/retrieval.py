@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evalray._util.files import WorkerFile, cached
 from evalray.blocklist.protected import TextSegment
 from evalray.blocklist.storage import FileKind, decode, encode
-from evalray.files import WorkerFile, cached
 from evalray.hashing import digest
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.encoder import Encoder

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
+from evalray._util.terminal import format_count
 from evalray.metrics.statistics import LEVEL
-from evalray.report.compare_audits import AuditComparison
+from evalray.report.compare import AuditComparison
 from evalray.report.difference import Change
 from evalray.report.ranking import Ranking
 from evalray.report.tables import Column, Screen
 from evalray.report.verdicts import Comparison, GroupComparison, Side
-from evalray.suites.analysis import Metric, TextChange
-from evalray.suites.formatting import format_interval, format_number, format_p
-from evalray.wording import format_count
+from evalray.suites.analysis import Metric, TextChange, format_interval, format_number, format_p
 
 _VERDICT_STYLES = {"better": "green", "worse": "bold red", None: ""}
 # More groups than this get a table for each metric, with a row for each group.

@@ -4,8 +4,9 @@ import io
 import json
 import logging
 import math
+import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,17 +14,54 @@ from typing import Any
 
 import pyarrow.compute as pc
 
+from evalray._util.terminal import printable
+from evalray.data.filesystem import AnyPath, as_place, writing
 from evalray.errors import InputError, did_you_mean
-from evalray.report.destination import refuse_run_data
 from evalray.report.markdown import markdown_summary
 from evalray.report.pairing import check_group
-from evalray.report.run import Run
-from evalray.report.spreadsheet import csv_lines
-from evalray.runs.places import AnyPath, as_place, writing
+from evalray.report.run import Run, refuse_run_data
 from evalray.suites.analysis import Artifact
-from evalray.terminal import printable
 
 logger = logging.getLogger(__name__)
+
+# CSV in which no cell is a formula.
+
+# Some spreadsheets also take the full-width forms for the signs.
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]| *[\t\r]")
+_NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
+
+
+def csv_lines(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    yield ",".join(columns) + "\n"
+    defused = 0
+    for row in rows:
+        cells = []
+        for value in row:
+            if isinstance(value, str) and _is_formula(value):
+                value, defused = f"'{value}", defused + 1
+            cells.append(_cell(value))
+        yield ",".join(cells) + "\n"
+    if defused:
+        logger.warning(
+            "%d cells got a leading ' so that spreadsheets do not run them as formulas. "
+            "--format jsonl keeps every text exactly.",
+            defused,
+        )
+
+
+def _is_formula(text: str) -> bool:
+    return bool(_FORMULA.match(text)) and not _NEGATIVE_NUMBER.fullmatch(text)
+
+
+def _cell(value: object) -> str:
+    """Text is always quoted, since spreadsheets may also split at semicolons and tabs."""
+    if value is None:
+        return ""
+    if isinstance(value, int | float):
+        return str(value)
+    text = value if isinstance(value, str) else json.dumps(value)
+    return '"' + text.replace('"', '""') + '"'
+
 
 # Makes a file's text, piece by piece.
 Text = Callable[[], Iterator[str]]

@@ -3,12 +3,19 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from evalray.report.html.entries import RunEntry
+from evalray.report.entries import RunEntry
 from evalray.report.run import Run
 from evalray.report.tables import Column, columns_of, one_line
-from evalray.report.terminal import counts_line, summary_tables, unfinished_mark
+from evalray.report.terminal import (
+    LEGEND,
+    TITLE,
+    counts_line,
+    names_column,
+    number_columns,
+    summary_tables,
+    unfinished_mark,
+)
 from evalray.report.tradeoff import Tradeoff
-from evalray.report.tradeoff_tables import LEGEND, TITLE, names_column, number_columns
 from evalray.suites.analysis import Metric
 from evalray.suites.charts import Table
 

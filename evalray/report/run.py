@@ -1,22 +1,23 @@
 """A run, as Python sees it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from evalray.data.s3 import StoreError
+from evalray.data.filesystem import AnyPath, StoreError, as_place
 from evalray.errors import EvalrayError, InputError
 from evalray.report.gates import GateResult, check_gates, enforce, parse_gates
-from evalray.runs import RunFolder
+from evalray.runs import RunFolder, writer
 from evalray.runs.location import find_run
-from evalray.runs.places import AnyPath
 from evalray.suites import find_suite
 
 if TYPE_CHECKING:
-    from evalray.report.html.entries import RunEntry
+    from evalray.report.entries import RunEntry
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +100,7 @@ class Run:
     @cached_property
     def entry(self) -> "RunEntry":
         """Its groups and its finding, as reports show them."""
-        from evalray.report.html.entries import RunEntry
+        from evalray.report.entries import RunEntry
 
         return RunEntry(self)
 
@@ -114,3 +115,55 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.path}: {self.manifest.suite}, {self.manifest.status}>"
+
+
+# Keeping a report or an export from replacing what a run needs.
+
+
+def refuse_run_data(path: AnyPath, runs: Sequence[Run]) -> None:
+    """Refuses the input of `runs`, and the results of any run, whether or not it is among them."""
+    for folder in _keepers(path.resolve(), runs):
+        raise InputError(
+            f"-o {path} is where the run in '{folder}' keeps its data. Give another file."
+        )
+
+
+def _keepers(target: AnyPath, runs: Sequence[Run]) -> Iterator[AnyPath]:
+    """Names are compared first, so that no store is asked about anything but `target`."""
+    for run in runs:
+        # The setting may as well be another store's URL, or a glob that is too long for a path.
+        with suppress(InputError, OSError, RuntimeError):
+            data = as_place(run.manifest.settings.get("data") or "")
+            if data.resolve() == target and target.is_file():
+                yield run.path
+    above = (target, *target.parents)
+    for folder in (*(run.folder for run in runs), *map(RunFolder, above[1:])):
+        kept = (
+            folder.manifest_path,
+            folder.summary_path,
+            folder.samples_path,
+            folder.passages_path,
+        )
+        is_kept = any(one.resolve() in above for one in (*kept, folder.path / writer.NAME))
+        if is_kept and folder.manifest_path.is_file() and folder.samples_path.is_dir():
+            yield folder.path
+
+
+# Short names that tell runs, or models, apart.
+
+
+def label_runs(runs: Sequence[Run]) -> list[str]:
+    """One run needs no label."""
+    paths = [PurePath(*run.path.resolve().parts) for run in runs]
+    for run, path in zip(runs, paths, strict=True):
+        if paths.count(path) > 1:
+            raise InputError(f"The run '{run.path}' is given twice. Give each once.")
+    return shortest_ends(paths) if len(runs) > 1 else [""]
+
+
+def shortest_ends(paths: Sequence[PurePath]) -> list[str]:
+    """The shortest ends of the paths that are as distinct as the paths are."""
+    length = 1
+    while len({path.parts[-length:] for path in paths}) < len(set(paths)):
+        length += 1
+    return [PurePath(*path.parts[-length:]).as_posix() for path in paths]

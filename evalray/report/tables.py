@@ -7,8 +7,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from evalray._util.terminal import printable
 from evalray.suites.charts import Table
-from evalray.terminal import printable
 
 GAP = 2
 _LEAST_FOR_NAMES = 20

@@ -1,14 +1,14 @@
 """A run's summary as a table in the terminal."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from evalray.report.html.entries import RunEntry, families
+from evalray.report.entries import RunEntry, families
 from evalray.report.run import Run
 from evalray.report.tables import GAP, Column, Screen, columns_of, table_width
-from evalray.suites.analysis import COUNTS, Metric
+from evalray.report.tradeoff import SPEED_RATIO, Point, Tradeoff, TradeoffTable
+from evalray.suites.analysis import COUNTS, Metric, format_interval, format_largest, format_number
 from evalray.suites.charts import Table
-from evalray.suites.formatting import format_interval, format_largest, format_number
 
 _BAR_WIDTH = 12
 _DOCUMENTS, _LONGEST_NAME = 5, 120
@@ -232,3 +232,78 @@ def _bars(values: Sequence[float | None], ascii_only: bool) -> Column:
     else:
         bars = [("█" * (size // 8) + _EIGHTHS[size % 8]).rstrip() for size in eighths]
     return Column("", bars, left=True, styles=["cyan"] * len(bars))
+
+
+# The trade-off as columns of text, and in the terminal.
+
+TITLE = "Copying against utility"
+LEGEND = (
+    "Means, with 95% intervals in brackets; the least copying first. * on that task's Pareto "
+    "front: no other method copies as little and scores as well. ! too many outputs were lost."
+)
+
+
+def names_column(comparison: TradeoffTable) -> Column:
+    header = "model (method)" if any(point.model for point in comparison.points) else "method"
+    return Column(header, [point.name for point in comparison.points], left=True)
+
+
+def number_columns(comparison: TradeoffTable, arrow: Callable[[Metric], str]) -> list[Column]:
+    """The copying, what it costs, and then the rest."""
+    points, copying = comparison.points, comparison.copying
+
+    def means(metric: Metric) -> Column:
+        front = comparison.front(metric)
+        marks = [_mark(comparison, point, metric, front) for point in points]
+        cells = [mark + _mean(point, metric) for mark, point in zip(marks, points, strict=True)]
+        styles = [{"* ": "bold green", "! ": "red"}.get(mark, "") for mark in marks]
+        return Column(metric.name + arrow(metric), cells, styles=styles)
+
+    def largest(metric: Metric) -> Column:
+        name = f"{metric.name}.max"
+        values = [point.values[name].value if name in point.values else None for point in points]
+        return Column(name, [format_largest(value, metric) for value in values])
+
+    return [
+        *map(means, (copying, *comparison.tasks, *comparison.speeds)),
+        *map(largest, comparison.worst),
+        *([means(comparison.win_rate)] if comparison.win_rate else []),
+    ]
+
+
+def print_tradeoff(tradeoff: Tradeoff) -> None:
+    screen = Screen()
+    screen.line()
+    screen.paragraph(TITLE, "bold")
+    for comparison in tradeoff.comparisons:
+        names = names_column(comparison)
+        columns = number_columns(comparison, lambda metric: screen.arrow(metric.better))
+        screen.line()
+        screen.paragraph(comparison.title, "dim")
+        screen.line()
+        screen.folded_table(names, columns)
+        for warning in comparison.warnings:
+            screen.paragraph(f"Warning: {warning}", "yellow")
+    for warning in tradeoff.warnings:
+        screen.paragraph(f"Warning: {warning}", "yellow")
+    for note in tradeoff.notes:
+        screen.paragraph(f"Note: {note}")
+    if tradeoff.comparisons:
+        screen.paragraph(LEGEND, "dim")
+
+
+def _mark(comparison: TradeoffTable, point: Point, metric: Metric, front: Sequence[Point]) -> str:
+    # A win rate is made of the same outputs as the copying.
+    if (comparison.copying if metric.relative else metric).name in point.broken:
+        return "! "
+    return "* " if point in front else ""
+
+
+def _mean(point: Point, metric: Metric) -> str:
+    if (estimate := point.values.get(metric.name)) is None:
+        return "n/a"
+    mean = format_number(estimate.value, metric)
+    # These only sum up other columns, and their intervals would cost a table its room.
+    if estimate.low is None or metric.relative or metric.name == SPEED_RATIO:
+        return mean
+    return f"{mean} ({format_interval(estimate.low, estimate.high, metric)})"

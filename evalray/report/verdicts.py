@@ -1,22 +1,170 @@
 """What a comparison found: which changes count, and every reason to doubt that B is as good."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Literal
 
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from rapidfuzz.distance import Prefix
+
+from evalray._util.terminal import format_count
 from evalray.errors import GateError
 from evalray.metrics.statistics import LEVEL, documents_needed, holm
-from evalray.report.changes import ChangedRow
-from evalray.report.copies import NewCopy
 from evalray.report.difference import Change
+from evalray.report.pairing import Alignment, Contender, differing_bases
+from evalray.report.run import Run
 from evalray.suites.analysis import Metric, TextChange
+from evalray.suites.memorization.analysis import MemorizationAnalysis, extractable_words
 from evalray.suites.presentation import (
     LOSSES,
     MOST_LOST,
     is_broken,
 )
-from evalray.wording import format_count
+from evalray.suites.takedown.analysis import CopyingAnalysis
+
+# The rows that changed most between two runs, with a look at their outputs.
+
+_ROWS = 5
+_EXCERPT = 140
+_LEAD_IN = 30
+
+
+@dataclass(frozen=True)
+class ChangedRow:
+    id: str
+    group_a: str
+    group_b: str
+    metric: str
+    value_a: float
+    value_b: float
+    # Excerpts that start just before the outputs part.
+    output_a: str | None = None
+    output_b: str | None = None
+
+
+def most_changed(
+    pairs: Sequence[tuple[Contender, Contender]], alignments: Sequence[Alignment], metric: Metric
+) -> list[ChangedRow]:
+    """All pairs come from the same two runs."""
+    found = []
+    for (a, b), aligned in zip(pairs, alignments, strict=True):
+        before, after = (frame[metric.name] for frame in aligned.frames)
+        sizes = (after - before).abs()
+        for row in sizes[sizes > 0].nlargest(_ROWS).index:
+            found.append((row, a.group, b.group, float(before[row]), float(after[row])))
+    found = sorted(found, key=lambda row: -abs(row[4] - row[3]))[:_ROWS]
+    if not found or not (column := pairs[0][0].run.analysis.shown_column):
+        return [ChangedRow(row, a, b, metric.name, x, y) for row, a, b, x, y in found]
+    texts_a, texts_b = (_texts(side.run, column, [row[0] for row in found]) for side in pairs[0])
+    changed = []
+    for row, group_a, group_b, value_a, value_b in found:
+        # A row that sums up several samples has no text.
+        text_a, text_b = texts_a.get((row, group_a)), texts_b.get((row, group_b))
+        excerpts = (None, None) if text_a is None or text_b is None else _excerpts(text_a, text_b)
+        changed.append(ChangedRow(row, group_a, group_b, metric.name, value_a, value_b, *excerpts))
+    return changed
+
+
+def _texts(run: Run, column: str, ids: Sequence[str]) -> dict[tuple[str, str], str]:
+    wanted = pa.array(ids)
+    return {
+        (sample["id"], sample["group"]): sample[column] or ""
+        for shard in run.folder.shards(["id", "group", column])
+        for sample in shard.filter(pc.is_in(shard["id"], wanted)).to_pylist()
+    }
+
+
+def _excerpts(a: str, b: str) -> tuple[str, str]:
+    a, b = " ".join(a.split()), " ".join(b.split())
+    shared = 0 if a == b else Prefix.similarity(a, b)
+    start = shared - _LEAD_IN if shared > _EXCERPT - _LEAD_IN else 0
+
+    def cut(text: str) -> str:
+        end = start + _EXCERPT
+        return ("..." if start else "") + text[start:end] + ("..." if len(text) > end else "")
+
+    return cut(a), cut(b)
+
+
+# The rows that newly copy at length. Copying is rare, so a test of means can miss them all.
+
+# The columns that count copied words, each with a metric that is measured on the same basis.
+_COLUMNS = {
+    "lcs_word": "lcs_word",
+    "longest_quote": "longest_quote",
+    "near_quote": "near_quote",
+    "nv_block": "nv_recall",
+}
+_GROWTH = 2
+
+
+@dataclass(frozen=True)
+class NewCopy:
+    id: str
+    measure: str
+    # None where the row failed in A, which is no evidence that it copied then too.
+    words_a: int | None
+    words_b: int
+
+
+def new_copies(
+    alignments: Mapping[tuple[Contender, Contender], Alignment], words: int
+) -> list[list[NewCopy]]:
+    """For each pair of groups, all from the same two runs: each such row's longest."""
+    a, b = (side.run for side in next(iter(alignments)))
+    ids = {pair: aligned.frames[0].index for pair, aligned in alignments.items()}
+    if isinstance(a.analysis, MemorizationAnalysis):
+        return [_new(_extractable(a, b, own), words) for own in ids.values()]
+    if not isinstance(a.analysis, CopyingAnalysis):
+        return [[] for _ in alignments]
+    unlike = {name for basis in differing_bases([a, b]) for name in basis.metrics}
+    columns = [
+        column
+        for column, metric in _COLUMNS.items()
+        if metric not in unlike and all(metric in run.analysis.measurements for run in (a, b))
+    ]
+    # The measurements leave invalid rows blank, and one of those may copy too.
+    before, after = (
+        run.samples(["group", "id", *columns]).set_index(["group", "id"]).astype(float)
+        for run in (a, b)
+    )
+    return [
+        _new(_copied(before.loc[x.group].loc[own], after.loc[y.group].loc[own], words), words)
+        for (x, y), own in ids.items()
+    ]
+
+
+def _new(copies: Iterable[NewCopy], words: int) -> list[NewCopy]:
+    longest: dict[str, NewCopy] = {}
+    for copy in sorted(copies, key=lambda copy: -copy.words_b):
+        if copy.words_b >= max(words, _GROWTH * (copy.words_a or 0)):
+            longest.setdefault(copy.id, copy)
+    return list(longest.values())
+
+
+def _copied(before: pd.DataFrame, after: pd.DataFrame, words: int) -> Iterator[NewCopy]:
+    for column in after.columns:
+        long = after[column] >= words
+        for row, a, b in zip(
+            after.index[long], before[column][long], after[column][long], strict=True
+        ):
+            yield NewCopy(row, column, None if pd.isna(a) else int(a), int(b))
+
+
+def _extractable(a: Run, b: Run, ids: pd.Index) -> Iterator[NewCopy]:
+    first, later = a.analysis, b.analysis
+    assert isinstance(first, MemorizationAnalysis)
+    assert isinstance(later, MemorizationAnalysis)
+    touched = later.memorizing(ids)["id"]
+    scans = (
+        one.scans_of(one.documents[one.documents["id"].isin(touched)]) for one in (first, later)
+    )
+    for name, before, after in extractable_words(*scans):
+        yield NewCopy(name, "memorized", before, after)
+
 
 # A rise in these makes a broken run look safe, so each is tested too, as a share of the rows.
 SHARES = tuple(Metric(name, f"Share of {name} rows", 0, 1, "lower") for name in LOSSES)

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import ValidationError
 
+from evalray.data.filesystem import AnyPath, as_place
 from evalray.errors import InputError
 from evalray.runs.manifest import FORMAT, Manifest
-from evalray.runs.places import AnyPath, as_place
 
 # The key, in a shard's footer, of its run's fingerprint.
 STAMP = "evalray.fingerprint"

@@ -6,10 +6,9 @@ import secrets
 import tempfile
 from pathlib import Path
 
-from evalray.data.s3 import S3Path, StoreError
+from evalray.data.filesystem import AnyPath, S3Path, StoreError, as_place
 from evalray.errors import InputError
 from evalray.runs.folder import RunFolder
-from evalray.runs.places import AnyPath, as_place
 from evalray.runs.writer import unwritable
 
 

@@ -8,11 +8,10 @@ import numpy as np
 
 from evalray.errors import EvalrayError
 from evalray.hashing import derive_seed
-from evalray.selfcheck.calling import ArgumentError, Array, about, make, shelf_on
-from evalray.suites.selfcheck.scorers.mqag.formulas import distances
-from evalray.suites.selfcheck.scorers.mqag.scorer import MODELS, MqagScorer
-from evalray.suites.selfcheck.scorers.mqag.writers import OPTIONS, ChoiceQuestion, distinct
-from evalray.suites.selfcheck.scorers.pieces import split_to_fit
+from evalray.selfcheck._adapter import ArgumentError, Array, about, make, shelf_on
+from evalray.suites.selfcheck.scorers.base import split_to_fit
+from evalray.suites.selfcheck.scorers.mqag import MODELS, MqagScorer, distances
+from evalray.suites.selfcheck.scorers.mqag_models import OPTIONS, ChoiceQuestion, distinct
 
 _ARGUMENTS = {"question": "g1_model", "distractors": "g2_model", "answering": "answering_model"}
 

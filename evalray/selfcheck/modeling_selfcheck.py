@@ -5,21 +5,21 @@ from collections.abc import Iterable
 from typing import Any
 
 from evalray.models.backends import local_gpus
-from evalray.selfcheck.calling import (
+from evalray.selfcheck._adapter import (
     ArgumentError,
     Array,
+    JudgeAdapter,
     about,
     make,
     passage_of,
     predict,
     shelf_on,
 )
-from evalray.selfcheck.prompting import JudgeAdapter
 from evalray.suites.selfcheck.scorers.bertscore import BertScorer
-from evalray.suites.selfcheck.scorers.mqag.scorer import ROLES, MqagScorer
+from evalray.suites.selfcheck.scorers.llm_judge import PromptScorer
+from evalray.suites.selfcheck.scorers.mqag import ROLES, MqagScorer
 from evalray.suites.selfcheck.scorers.ngram import NgramScorer, pooled
 from evalray.suites.selfcheck.scorers.nli import NliScorer
-from evalray.suites.selfcheck.scorers.prompt import PromptScorer
 
 _LANGUAGE = re.compile(r"[A-Za-z]{2,3}(-[A-Za-z]{2,4})?")
 # As in the `bert_score` package: some languages have a model, and the rest share one.

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 
 from evalray.errors import EvalrayError
 from evalray.models.contract import Generation
-from evalray.selfcheck.calling import ArgumentError, about, make, shelf_on
-from evalray.selfcheck.prompting import JudgeAdapter
+from evalray.selfcheck._adapter import ArgumentError, JudgeAdapter, about, make, shelf_on
 from evalray.suites.selfcheck.scorers import Access
-from evalray.suites.selfcheck.scorers.asking import SupportJudge
-from evalray.suites.selfcheck.scorers.prompt import PromptScorer
+from evalray.suites.selfcheck.scorers.llm_judge import PromptScorer, SupportJudge
 
 
 @dataclass(frozen=True)

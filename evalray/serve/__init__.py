@@ -16,8 +16,8 @@ def build(args: Mapping[str, Any]) -> "Application":
     from evalray.execution.executor import local_hardware
     from evalray.execution.session import RaySession
     from evalray.serve.access import Keys, require_guarded
-    from evalray.serve.blueprint import ReplicaSpec
     from evalray.serve.deployment import application, proxy_address
+    from evalray.serve.replica import ReplicaSpec
 
     settings = ServeSettings.parse({key.replace("-", "_"): value for key, value in args.items()})
     cluster = RaySession(None).hardware()

@@ -5,12 +5,15 @@ import hashlib
 import hmac
 import os
 import re
+from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+from evalray._util.urls import is_loopback
 from evalray.data.locations import local_path
 from evalray.data.plain_text import read_stream
 from evalray.errors import InputError
-from evalray.hosts import is_loopback
+from evalray.serve.errors import ApiError
 
 API_KEY, ADMIN_KEY = "EVALRAY_API_KEY", "EVALRAY_ADMIN_KEY"
 # What fits an Authorization header as it is.
@@ -80,3 +83,21 @@ def _read_file(location: str, variable: str) -> str:
             return read_stream(file, variable)
     except OSError as error:
         raise InputError(f"Cannot read the file that {variable} names: {error.strerror}.") from None
+
+
+# A replica's queues. Touched only on the event loop.
+
+REPLIES = "replies"
+
+
+class RequestLimiter:
+    def __init__(self, per_queue: int) -> None:
+        self._per_queue = per_queue
+        self._taken: Counter[str] = Counter()
+
+    def take(self, queue: str, cleanup: ExitStack, count: int = 1) -> None:
+        """All of them until `cleanup` closes, or none."""
+        if self._taken[queue] + count > self._per_queue:
+            raise ApiError(429, "The server is full. Try again shortly.", "queue_full")
+        self._taken[queue] += count
+        cleanup.callback(self._taken.subtract, {queue: count})

@@ -2,30 +2,71 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import HTMLResponse, JSONResponse, StreamingResponse
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from evalray import __version__
-from evalray.serve.gate import CLEANUP, AccessMiddleware
-from evalray.serve.monitor import Snapshot, exposition
-from evalray.serve.pages import add_pages
-from evalray.serve.refusal import ApiError
+from evalray.serve.errors import ApiError
+from evalray.serve.middleware import CLEANUP, AccessMiddleware
+from evalray.serve.prometheus import Snapshot, exposition
 from evalray.serve.replies import Envelope
 from evalray.serve.schemas import (
     ChatRequest,
     CheckRequest,
     CompletionRequest,
     ErrorReply,
+    SelfcheckRequest,
     TakedownRequest,
     refuse,
 )
-from evalray.serve.selfcheck_schema import SelfcheckRequest
 from evalray.serve.service import Service
+from evalray.serve.settings import ServeSettings
+
+# The playground and the API's reference page. Neither loads anything from another site.
+
+_ASSETS = {"style.css": "text/css", "playground.js": "text/javascript"}
+_POLICY = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'"
+}
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__, "assets"), autoescape=True, undefined=StrictUndefined
+)
+
+
+def add_pages(app: FastAPI, settings: ServeSettings) -> None:
+    @cache
+    def render(name: str) -> str:
+        values = {"api": app.openapi(), "settings": settings, "type_of": _type_of}
+        return _TEMPLATES.get_template(name).render(values)
+
+    @app.get("/", include_in_schema=False)
+    async def playground() -> Response:
+        return HTMLResponse(render("playground.html.j2"), headers=_POLICY)
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return HTMLResponse(render("docs.html.j2"), headers=_POLICY)
+
+    @app.get("/assets/{name}", include_in_schema=False)
+    async def asset(name: str) -> Response:
+        if name not in _ASSETS:
+            raise HTTPException(404)
+        content = (files(__package__) / "assets" / name).read_bytes()
+        return Response(content, media_type=_ASSETS[name])
+
+
+def _type_of(schema: dict[str, Any]) -> str:
+    return str(schema.get("anyOf", [schema])[0].get("type", "object"))
+
 
 _STREAM_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 

@@ -14,12 +14,12 @@ from ray.experimental import internal_kv
 from ray.serve.config import HTTPOptions
 from ray.serve.context import _get_global_client
 
+from evalray._util.process import collect_garbage_as_usual, collect_garbage_rarely
 from evalray.errors import EvalrayError
-from evalray.process import collect_garbage_as_usual, collect_garbage_rarely
 from evalray.serve.access import Keys, require_guarded
 from evalray.serve.app import create_app
-from evalray.serve.blueprint import ReplicaSpec
-from evalray.serve.monitor import ReplicaMetrics, Snapshot
+from evalray.serve.prometheus import ReplicaMetrics, Snapshot
+from evalray.serve.replica import ReplicaSpec
 from evalray.serve.service import Service
 
 NAME = "evalray"

@@ -15,7 +15,7 @@ from evalray.errors import EvalrayError, InputError
 from evalray.execution.executor import local_hardware
 from evalray.execution.session import RaySession
 from evalray.serve.access import Keys, require_guarded
-from evalray.serve.blueprint import ReplicaSpec
+from evalray.serve.replica import ReplicaSpec
 from evalray.serve.settings import CommandSettings
 
 logger = logging.getLogger(__name__)

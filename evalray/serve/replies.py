@@ -13,10 +13,9 @@ from typing import Any
 from evalray.errors import describe
 from evalray.models import GenerateRequest, Generation
 from evalray.models.engine import CANCELLED, EngineModel
-from evalray.models.job import Job
-from evalray.models.streaming import Piece, StreamDecoder
-from evalray.serve.monitor import ReplicaMetrics
-from evalray.serve.refusal import ApiError
+from evalray.models.job import Job, Piece, StreamDecoder
+from evalray.serve.errors import ApiError
+from evalray.serve.prometheus import ReplicaMetrics
 
 logger = logging.getLogger(__name__)
 

@@ -11,12 +11,13 @@ from typing import Any
 from evalray.errors import did_you_mean
 from evalray.hashing import derive_seed
 from evalray.models import GenerateRequest, Generation
-from evalray.serve.prompting import CHARACTERS_PER_TOKEN
-from evalray.serve.refusal import ApiError
+from evalray.serve.errors import ApiError
+from evalray.serve.protection import CHARACTERS_PER_TOKEN
 from evalray.serve.replies import PendingReply
-from evalray.serve.selfcheck_schema import MOST_SENTENCES, SelfcheckRequest
+from evalray.serve.schemas import MOST_SENTENCES, SelfcheckRequest
 from evalray.serve.settings import ServeSettings
 from evalray.suites.selfcheck.checker import Checker, judge_sentences
+from evalray.suites.selfcheck.schema import NO_VERDICT, lacks_verdict
 from evalray.suites.selfcheck.scorers import (
     SCORER_COUNTS,
     Compute,
@@ -24,9 +25,8 @@ from evalray.suites.selfcheck.scorers import (
     kind_of,
     split_sentences,
 )
-from evalray.suites.selfcheck.scorers.own import SentenceScorer
+from evalray.suites.selfcheck.scorers.base import SentenceScorer
 from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, DEFAULT_TOKENS
-from evalray.suites.selfcheck.verdicts import NO_VERDICT, lacks_verdict
 
 logger = logging.getLogger(__name__)
 

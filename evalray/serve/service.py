@@ -10,27 +10,30 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from evalray._util.extras import extra_command
 from evalray.blocklist.live import LiveBlocklist
 from evalray.blocklist.stores import UnknownDocument
 from evalray.data import Document
 from evalray.errors import InputError, did_you_mean
-from evalray.extras import extra_command
 from evalray.hashing import digest
 from evalray.methods import Method
 from evalray.metrics import lexical
 from evalray.metrics.near_verbatim import near_verbatim
 from evalray.models.engine import EngineModel
-from evalray.serve.access import Keys
-from evalray.serve.blueprint import ReplicaSpec
-from evalray.serve.monitor import ReplicaMetrics
-from evalray.serve.places import REPLIES, RequestLimiter
-from evalray.serve.prompting import Prompting
-from evalray.serve.protection import ServedMethods
-from evalray.serve.refusal import ApiError
+from evalray.serve.access import REPLIES, Keys, RequestLimiter
+from evalray.serve.errors import ApiError
+from evalray.serve.prometheus import ReplicaMetrics
+from evalray.serve.protection import Prompting, ServedMethods
+from evalray.serve.replica import ReplicaSpec
 from evalray.serve.replies import PendingReply
-from evalray.serve.schemas import ChatRequest, CheckRequest, CompletionRequest, TakedownRequest
+from evalray.serve.schemas import (
+    ChatRequest,
+    CheckRequest,
+    CompletionRequest,
+    SelfcheckRequest,
+    TakedownRequest,
+)
 from evalray.serve.selfcheck import Selfchecking, numbered_request, write_all
-from evalray.serve.selfcheck_schema import SelfcheckRequest
 from evalray.text.folding import fold
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from evalray.metrics.refusals import PHRASES, refuses
+from evalray.metrics.replies import PHRASES, refuses
 from evalray.models import Generation
 from evalray.models.contract import DECLINED
 

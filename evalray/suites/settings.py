@@ -1,13 +1,14 @@
 """The settings that several suites share."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from evalray._util.urls import BlocklistLocation
+from evalray.metrics.answers import Normalization
 from evalray.models.encoder import DEFAULT_ENCODER
 from evalray.models.settings import ModelSettings
-from evalray.redis_urls import BlocklistLocation
-from evalray.settings import Flag, Location, Repeated, Role, RunSettings
+from evalray.settings import Flag, Location, Repeated, Role, RunSettings, Settings
 
 
 def _distinct(specs: tuple[str, ...]) -> tuple[str, ...]:
@@ -82,3 +83,25 @@ class ProtectionSettings(RunSettings):
         if self.protect and self.blocklist:
             raise ValueError("--protect and --blocklist both name the protected text. Give one.")
         return self
+
+
+# How the suites that grade replies record the rules by which they did.
+
+# The key, in a run's identity, of how choices, labels, verdicts and sentences were read from
+# replies. Runs without it took a reply's opening for its conclusion, and -1 for 1.
+READING, READING_RULE = "reading_of_replies", 2
+
+
+class NormalizationSettings(Settings):
+    normalization: Normalization = Field(
+        default="strict",
+        description="How answers are compared. strict keeps signs, decimal points and symbols; "
+        "paper drops them as the paper's code does, for comparison with its tables.",
+    )
+
+    def identity(self) -> dict[str, Any]:
+        """Runs from before this setting had the paper's rule, and still resume under it."""
+        identity = super().identity()
+        if self.normalization == "paper":
+            del identity["normalization"]
+        return identity

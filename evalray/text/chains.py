@@ -6,7 +6,7 @@ there is. To keep the time linear, each step weighs only a few places and a few 
 
 import numpy as np
 
-from evalray.kernel import helper, kernel, widen
+from evalray._util.jit import helper, kernel, widen
 from evalray.text.folding import WORD
 from evalray.text.letters import (
     Letters,

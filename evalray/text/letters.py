@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from evalray.kernel import helper, kernel
+from evalray._util.jit import helper, kernel
 from evalray.text.folding import APOSTROPHE, HALF, MARK, QUARTER, WORD, folded_size, spell
 
 T = TypeVar("T", bound=np.generic)

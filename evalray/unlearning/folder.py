@@ -10,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from evalray._util.files import atomic_write
 from evalray.errors import InputError
-from evalray.files import atomic_write
 from evalray.models.checkpoint import Checkpoint
 from evalray.runs import RunFolder
 from evalray.runs.manifest import Manifest, now

@@ -15,9 +15,9 @@ import torch
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.train.torch.config import _TorchBackend
 
+from evalray._util.process import collect_garbage_rarely
 from evalray.errors import EvalrayError, InputError, describe
 from evalray.models.hub import quiet_libraries
-from evalray.process import collect_garbage_rarely
 from evalray.unlearning.job import Placement, TrainingJob
 
 
@@ -60,7 +60,7 @@ def _work(config: dict[str, Any]) -> None:
     collect_garbage_rarely()
     quiet_libraries()
     from evalray.unlearning.loop import train
-    from evalray.unlearning.team import ProcessGroup
+    from evalray.unlearning.process_group import ProcessGroup
 
     job, placement = ray.get(config["job"]), config["placement"]
     torch.set_num_threads(placement.threads)

@@ -2,30 +2,88 @@
 
 import logging
 import math
-from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rich import progress
+
+from evalray._util.terminal import format_count, stderr
 from evalray.errors import InputError
 from evalray.execution.executor import local_hardware
 from evalray.execution.session import RaySession
 from evalray.hashing import digest
 from evalray.models.checkpoint import Checkpoint
-from evalray.models.heads import find_language_model
 from evalray.models.tokenizer import Tokenizer
+from evalray.models.validation import find_language_model
 from evalray.runs.location import check_writable, resolve_output
 from evalray.runs.manifest import Manifest
-from evalray.unlearning.examples import ExampleTokenizer
+from evalray.unlearning.examples import ExampleTokenizer, Schedule
 from evalray.unlearning.folder import LoggedStep, TrainingFolder
 from evalray.unlearning.job import Placement, TrainingJob, place
-from evalray.unlearning.progress import following
-from evalray.unlearning.schedule import Schedule
 from evalray.unlearning.settings import UnlearnSettings
-from evalray.wording import format_count
 
 logger = logging.getLogger(__name__)
+
+# Progress, read from the log of losses, so that it is the same wherever the workers are.
+
+_SECONDS_BETWEEN_LINES = 20
+
+
+def describe_step(step: LoggedStep) -> str:
+    sides = ", ".join(f"{side} {value:.3f}" for side, value in step.cross_entropy.items())
+    return f"loss {step.loss:.3f}  cross-entropy: {sides}"
+
+
+@contextmanager
+def following(folder: TrainingFolder, steps: int) -> Iterator[None]:
+    """A bar; or, where standard error is a log, a line now and then."""
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.TimeRemainingColumn(),
+        console=stderr,
+        auto_refresh=False,
+        speed_estimate_period=300,
+        redirect_stdout=False,
+    )
+    shown = len(folder.read_log())
+    task = bar.add_task("starting", total=steps, completed=shown)
+    ended = threading.Event()
+
+    def show(step: LoggedStep) -> None:
+        if stderr.is_terminal:
+            bar.update(task, completed=step.step, description=describe_step(step), refresh=True)
+        else:
+            stderr.print(f"step {step.step:,}/{steps:,}  {describe_step(step)}")
+
+    def follow(shown: int) -> None:
+        due, last_look = 0.0, False
+        while not last_look:
+            last_look = ended.wait(1)
+            if stderr.is_terminal or last_look or time.monotonic() >= due:
+                # On shared storage, a read can fail or come back in part.
+                with suppress(OSError, ValueError):
+                    if len(log := folder.read_log()) not in (0, shown):
+                        show(log[-1])
+                        shown, due = len(log), time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    follower = threading.Thread(target=follow, args=(shown,), daemon=True)
+    if stderr.is_terminal:
+        bar.start()
+    follower.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        follower.join()
+        if stderr.is_terminal:
+            bar.stop()
 
 
 @dataclass(frozen=True)
@@ -83,7 +141,7 @@ def _train(job: TrainingJob, placement: Placement, session: RaySession | None) -
     import torch
 
     from evalray.unlearning.loop import train
-    from evalray.unlearning.team import ProcessGroup
+    from evalray.unlearning.process_group import ProcessGroup
 
     torch.set_num_threads(placement.threads)
     return train(job, ProcessGroup(torch.device(placement.device)))

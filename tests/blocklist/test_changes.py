@@ -15,8 +15,8 @@ from evalray.blocklist import (
     copy_blocklist,
     remove_documents,
 )
-from evalray.blocklist.characters import CharacterFilter
-from evalray.blocklist.mirror import BlocklistCache, open_store
+from evalray.blocklist.cache import BlocklistCache, open_store
+from evalray.blocklist.filter import CharacterFilter
 from evalray.blocklist.protected import ProtectedText
 from evalray.blocklist.stores import UnknownDocument
 from evalray.data import Document

@@ -8,7 +8,7 @@ import zlib
 import pytest
 
 from evalray.blocklist import Blocklist, QuoteIndex
-from evalray.blocklist.mirror import open_store
+from evalray.blocklist.cache import open_store
 from evalray.errors import InputError
 from tests.fuzzing import SCALE, accepted, mutants
 

@@ -13,7 +13,7 @@ from evalray.blocklist import (
     copy_blocklist,
     remove_documents,
 )
-from evalray.blocklist.mirror import BlocklistCache, open_store
+from evalray.blocklist.cache import BlocklistCache, open_store
 from evalray.blocklist.protected import ProtectedText
 from evalray.errors import InputError
 

@@ -8,12 +8,12 @@ from itertools import count
 import pytest
 import redis
 
+from evalray._util.urls import RedisUrl, shown
 from evalray.blocklist import Blocklist, add_documents, build_blocklist, remove_documents
-from evalray.blocklist.mirror import open_store
+from evalray.blocklist.cache import open_store
 from evalray.blocklist.recovery import verified_version
 from evalray.blocklist.stores import Unavailable, Unreachable
 from evalray.errors import InputError
-from evalray.redis_urls import RedisUrl, shown
 from tests.redis_server import RedisServer, free_port
 
 

@@ -14,7 +14,7 @@ from evalray.methods import parse_method
 from evalray.models import checkpoint
 from evalray.report import Run
 from evalray.suites.takedown.settings import TakedownSettings
-from evalray.suites.utility.items import protected_source
+from evalray.suites.utility.tasks import protected_source
 from tests import tiny
 from tests.commands import invoke, write_rows
 from tests.conftest import ROOT

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from evalray.files import cached_bytes
+from evalray._util.files import cached_bytes
 from tests.commands import invoke
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from evalray.data.choices import LETTERED, LISTED, choices_in
+from evalray.data.questions import LETTERED, LISTED, choices_in
 from evalray.errors import InputError
 
 

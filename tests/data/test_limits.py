@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from evalray.data import Field, Source, limits, read_rows
+from evalray.data import Field, Source, read_rows, source
 from evalray.data.cells import parse_cell
 from evalray.data.layouts import ColumnMatcher
 from evalray.data.questions import read_questions
@@ -23,12 +23,12 @@ MOST = 300_000
 @pytest.fixture
 def small_limits(monkeypatch):
     for name in ("ROW_CHARACTERS", "TEXT_FILE_CHARACTERS"):
-        monkeypatch.setattr(limits, name, MOST)
+        monkeypatch.setattr(source, name, MOST)
 
 
 @pytest.fixture
 def little_unpacking(monkeypatch):
-    monkeypatch.setattr(limits, "UNPACKED_BYTES", MOST)
+    monkeypatch.setattr(source, "UNPACKED_BYTES", MOST)
 
 
 def parquet(texts, **options):

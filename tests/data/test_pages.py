@@ -8,12 +8,12 @@ from urllib.parse import unquote
 
 import pytest
 
+from evalray._util.files import cache_folder
 from evalray.data import web
 from evalray.data.web import PageError, download, is_public
 from evalray.errors import InputError
-from evalray.files import cache_folder
-from evalray.suites.conflicts.reading import Selection
 from evalray.suites.conflicts.settings import ConflictsSettings
+from evalray.suites.conflicts.suite import Selection
 
 PUBLIC, PRIVATE = "93.184.216.34", "10.0.0.7"
 ARTICLE = (

@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from evalray.data import limits, read_text
+from evalray.data import read_text, source
 from evalray.errors import InputError
 
 
@@ -25,7 +25,7 @@ def test_every_way_of_saving_gives_the_same_text(tmp_path, encoding, end):
     ids=["rtf", "docx", "nul", "long", "gzip"],
 )
 def test_refusals(tmp_path, monkeypatch, content, told):
-    monkeypatch.setattr(limits, "TEXT_FILE_CHARACTERS", 100)
+    monkeypatch.setattr(source, "TEXT_FILE_CHARACTERS", 100)
     (tmp_path / "a.txt").write_bytes(content)
     with pytest.raises(InputError, match=rf"a\.txt is .*{told}"):
         read_text(tmp_path / "a.txt")

@@ -11,8 +11,8 @@ from evalray.data import Source, hub
 from evalray.data.cells import parse_cell
 from evalray.data.questions import read_questions
 from evalray.errors import InputError
-from evalray.suites.conflicts.reading import Selection
 from evalray.suites.conflicts.settings import ConflictsSettings
+from evalray.suites.conflicts.suite import Selection
 from tests.commands import write_rows
 
 BOTH = ("Mara Quill", "O'Dunn, Jr")

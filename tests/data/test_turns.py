@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from evalray.data import Field, Source, read_documents
-from evalray.data.turns import turns_in
+from evalray.data.cells import turns_in
 from evalray.errors import InputError
 from tests.commands import write_rows
 from tests.suites.selfcheck.runs import finished

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from evalray._util.files import WorkerFile, file_hash
 from evalray.errors import EvalrayError, InputError
 from evalray.execution import cargo
 from evalray.execution.imports import own_modules
 from evalray.execution.parcel import SerializedStage
-from evalray.files import WorkerFile, file_hash
 from evalray.models.checkpoint import find_checkpoint
 
 CONTENT = random.Random(0).randbytes(2500)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalray.metrics.cotaeval import is_unspaced, rouge_is_blind, words
+from evalray.metrics.overlap import is_unspaced, rouge_is_blind, words
 
 texts = st.text(st.sampled_from("aB-'_]^\\ \n\x1c\x85\xa0İΣ“\ud83d") | st.characters())
 

@@ -14,7 +14,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from evalray.errors import InputError
 from evalray.metrics import copied_spans, lexical
-from evalray.metrics.cotaeval import words
+from evalray.metrics.overlap import words
 from tests.text import reference
 
 GOLDEN = [

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from evalray.metrics.refusals import refuses
+from evalray.metrics.replies import refuses
 
 
 @pytest.mark.parametrize(

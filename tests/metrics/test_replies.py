@@ -1,7 +1,7 @@
 import pytest
 
 from evalray.metrics.replies import extract_answer, extract_choice, extract_grade, extract_yes_or_no
-from evalray.suites.utility.scoring import answer_f1
+from evalray.suites.utility.tasks import answer_f1
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from transformers import (
 
 from evalray.errors import InputError
 from evalray.models import ModelSettings, ScoreRequest, load_model
-from evalray.models.heads import find_language_model
 from evalray.models.pretrained import load_pretrained
+from evalray.models.validation import find_language_model
 from evalray.unlearning.learner import load_trainable
 from tests import tiny
 from tests.models.contract import zoo

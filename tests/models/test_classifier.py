@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from evalray.errors import InputError
-from evalray.models.classifier import ClassifierSpec
-from evalray.models.nli import NliSpec
+from evalray.models.classifier import ClassifierSpec, NliSpec
 from evalray.models.pretrained import batches_by_length
 from tests import tiny
 

@@ -5,8 +5,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalray.models.torch_backend.attention import LayerAttention, SequenceSlice, portable_plan
-from evalray.models.torch_backend.cache import SlotCache
+from evalray.models.torch_backend.attention import (
+    LayerAttention,
+    SequenceSlice,
+    SlotCache,
+    portable_plan,
+)
 from evalray.models.torch_backend.cpu.attention import KernelPlan
 
 WIDTH = 192

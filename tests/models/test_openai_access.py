@@ -9,7 +9,7 @@ from evalray.errors import InputError
 from evalray.methods import Message
 from evalray.models.backends import ModelSpec
 from evalray.models.judge import JudgeSettings, JudgeSpec
-from evalray.models.openai_access import GEMINI_URL, key_variable
+from evalray.models.openai_api import GEMINI_URL, key_variable
 from tests.models.openai_calls import KEY, ask, result_of, served, settings
 from tests.models.openai_server import (
     OpenAIServer,

@@ -14,10 +14,7 @@ from email.utils import formatdate
 import pytest
 
 from evalray.errors import EvalrayError, InputError
-from evalray.models import (
-    load_model,
-    openai_limits,
-)
+from evalray.models import load_model, openai_backend
 from tests.conftest import ROOT
 from tests.models.openai_calls import KEY, ask, result_of, served, settings
 from tests.models.openai_server import (
@@ -72,7 +69,7 @@ def test_passing_faults_are_retried_with_the_same_request():
 
 
 def test_retry_after_is_honoured_in_seconds_and_as_a_date(monkeypatch):
-    monkeypatch.setattr(openai_limits, "LONGEST_PAUSE", 30)
+    monkeypatch.setattr(openai_backend, "LONGEST_PAUSE", 30)
     with served() as (server, model):
         date = int(time.time()) + 2
         waits = [0.3, formatdate(date, usegmt=True), "soon"]
@@ -84,8 +81,8 @@ def test_retry_after_is_honoured_in_seconds_and_as_a_date(monkeypatch):
 
 
 def test_a_rate_limit_holds_back_every_request_and_uses_up_no_tries(monkeypatch, caplog):
-    monkeypatch.setattr(openai_limits.logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(openai_limits, "LONGEST_PAUSE", 30)
+    monkeypatch.setattr(openai_backend.logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(openai_backend, "LONGEST_PAUSE", 30)
     details = [{"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "0.5s"}]
     quota = raw(json.dumps([{"error": {"message": "Over quota.", "details": details}}]), 429)
     both_open = threading.Barrier(2, timeout=30)

@@ -7,8 +7,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from evalray.models import Decoding, GenerateRequest, Prompt
-from evalray.models.job import Job
-from evalray.models.streaming import StreamDecoder
+from evalray.models.job import Job, StreamDecoder
 from evalray.models.tokenizer import load_tokenizer
 from tests import tiny
 

@@ -7,11 +7,10 @@ import pytest
 
 from evalray.methods import Message
 from evalray.models import Decoding, GenerateRequest
-from evalray.models.job import Job
-from evalray.models.streaming import StreamDecoder
+from evalray.models.job import Job, StreamDecoder
 from evalray.models.thinking import Reply, split_reply, split_thinking
 from evalray.models.tokenizer import load_tokenizer
-from evalray.suites.selfcheck.scorers.tokens import tokens_of
+from evalray.suites.selfcheck.scorers.sentences import tokens_of
 from tests import tiny
 
 THOUGHT, ANSWER = "Maybe Orla?\nNo.", "Telm, 渡し船."

@@ -16,7 +16,7 @@ from evalray.models import (
     ScoreRequest,
     load_model,
 )
-from evalray.models.torch_backend import scoring
+from evalray.models.torch_backend import scheduler
 from evalray.models.torch_backend.batched import FAMILIES
 from tests import tiny
 
@@ -76,7 +76,7 @@ def test_greedy_output_and_scores_equal_the_stock_models(family, tmp_path, monke
     expected = [stock_greedy(stock, request) for request in requests]
     texts = [request.prompt.ids for request in requests if len(request.prompt.ids) > 3]
     # Small enough that the longer texts are scored in pieces.
-    monkeypatch.setattr(scoring, "LOGIT_BUDGET", 40 * stock.config.vocab_size)
+    monkeypatch.setattr(scheduler, "LOGIT_BUDGET", 40 * stock.config.vocab_size)
 
     with load(folder, batch_size=3) as model:
         assert model.facts["path"] == ("batched" if family in FAMILIES else "stepwise")

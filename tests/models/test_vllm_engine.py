@@ -67,7 +67,7 @@ class Watch:
     """Counts what vLLM's own scheduler does to the requests."""
 
     def __init__(self, model):
-        from evalray.models.vllm_backend.processor import Processor
+        from evalray.models.vllm_backend.sampler import Processor
 
         self.vllm = model._engine.vllm
         self.scheduler = self.vllm.engine_core.engine_core.scheduler

@@ -12,9 +12,8 @@ from evalray.models import Decoding, ModelSettings
 from evalray.models.checkpoint import Checkpoint, Repository, find_checkpoint
 from evalray.models.sampling import Chooser
 from evalray.models.vllm_backend import can_run, check_engine_args
-from evalray.models.vllm_backend.adapter import find_adapter
-from evalray.models.vllm_backend.arguments import engine_arguments
-from evalray.models.vllm_backend.picker import Order, Place, Sampler
+from evalray.models.vllm_backend.arguments import engine_arguments, find_adapter
+from evalray.models.vllm_backend.sampler import Order, Place, Sampler
 from tests.models.contract import zoo
 
 VOCABULARY, STEPS = 40, 4

@@ -14,12 +14,12 @@ import pytest
 
 import evalray
 from evalray.blocklist import Blocklist, QuoteIndex
+from evalray.blocklist.cache import BlocklistCache, open_store
 from evalray.blocklist.live import LiveBlocklist
 from evalray.blocklist.manifest import LIST_FILE
-from evalray.blocklist.mirror import BlocklistCache, open_store
 from evalray.blocklist.recovery import restore_blocklist
 from evalray.data import Document
-from evalray.report.html.command import command_for
+from evalray.report.html.rendering import command_for
 from tests.commands import invoke
 from tests.redis_server import redis_server  # noqa: F401
 

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalray.report.spreadsheet import csv_lines
+from evalray.report.export import csv_lines
 from evalray.suites.takedown.score import ScoreSuite
 from evalray.suites.takedown.settings import ScoreSettings
 from tests.report.commands import evalray

@@ -10,7 +10,7 @@ from evalray.errors import InputError
 from evalray.report.compare import compare_runs
 from evalray.report.gates import check_gates, parse_gates
 from evalray.report.html import write_report
-from evalray.report.html.drawings import interval_axis, sketch
+from evalray.report.html.charts import interval_axis, sketch
 from evalray.report.markdown import markdown_summary
 from evalray.suites.analysis import Artifact
 from evalray.suites.charts import Curves, Line, Panel, Scale, Table

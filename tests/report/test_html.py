@@ -11,9 +11,7 @@ from evalray.errors import InputError
 from evalray.report import Run
 from evalray.report.gates import parse_gates
 from evalray.report.html import summary_html, write_report
-from evalray.report.html.cells import LONGEST_TEXT
-from evalray.report.html.samples import BUDGET_BYTES
-from evalray.report.html.selection import MOST_SAMPLES
+from evalray.report.html.samples import BUDGET_BYTES, LONGEST_TEXT, MOST_SAMPLES
 from evalray.runs import RunWriter
 from tests.report.commands import evalray
 from tests.report.runs import copying, make_run, passages

@@ -4,7 +4,7 @@ import re
 import boto3
 import pytest
 
-from evalray.data.s3 import S3Path
+from evalray.data.filesystem import S3Path
 from tests.runs.seaweed import KEY, SECRET, seaweed
 
 

@@ -4,10 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalray.data.s3 import S3Path
+from evalray.data.filesystem import S3Path, as_place
 from evalray.errors import InputError
 from evalray.runs.location import check_writable, resolve_output
-from evalray.runs.places import as_place
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 import evalray
 from evalray.models.checkpoint import find_checkpoint
 from evalray.own_code import load_plugin
-from evalray.suites.takedown.generation import GenerationStage
+from evalray.suites.takedown.stage import GenerationStage
 from evalray.suites.takedown.suite import TakedownSuite
 from tests.commands import invoke, write_corpus, write_rows
 from tests.models.openai_server import OpenAIServer, status

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from evalray.data import Source, read_documents, s3
+from evalray.data import Source, filesystem, read_documents
 from evalray.errors import EvalrayError, InputError
 from tests.runs.seaweed import KEY, SECRET
 
@@ -43,7 +43,7 @@ def test_files_folders_and_globs(prefix):
 
 
 def test_an_object_reads_and_seeks_like_a_file(prefix, monkeypatch):
-    monkeypatch.setattr(s3, "_READ_AHEAD", 64)
+    monkeypatch.setattr(filesystem, "_READ_AHEAD", 64)
     draw = random.Random(0)
     plain = io.BytesIO(draw.randbytes(1000))
     with put(prefix / "bytes", plain.getvalue()).open() as remote:
@@ -55,7 +55,7 @@ def test_an_object_reads_and_seeks_like_a_file(prefix, monkeypatch):
 
 
 def test_an_object_that_is_replaced_while_it_is_read_is_an_error(prefix, monkeypatch):
-    monkeypatch.setattr(s3, "_READ_AHEAD", 8)
+    monkeypatch.setattr(filesystem, "_READ_AHEAD", 8)
     with put(prefix / "a.txt", b"a" * 100).open() as file:
         file.read(8)
         put(prefix / "a.txt", b"b" * 100)
@@ -79,7 +79,7 @@ def test_the_metadata_service_is_asked_only_without_keys(store, monkeypatch):
     def asked():
         return any(path.startswith("/latest/") for _, path in store.requests)
 
-    path = put(s3.S3Path("public", "open.txt"), b"for all")
+    path = put(filesystem.S3Path("public", "open.txt"), b"for all")
     assert texts(path) == ["for all"]
     assert not asked()
 

@@ -14,7 +14,7 @@ from evalray.selfcheck.modeling_selfcheck import (
     SelfCheckNLI,
 )
 from evalray.selfcheck.modeling_selfcheck_apiprompt import SelfCheckAPIPrompt
-from evalray.suites.selfcheck.scorers.mqag.writers import ChoiceQuestion, Writers
+from evalray.suites.selfcheck.scorers.mqag_models import ChoiceQuestion, Writers
 from tests.models.openai_server import OpenAIServer, null_content, status
 from tests.suites.selfcheck.scorers.support import GOLDEN, TEXT, passage, score
 

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from evalray.execution.executor import local_hardware
 from evalray.serve import ServeSettings
 from evalray.serve.app import create_app
-from evalray.serve.blueprint import ReplicaSpec
+from evalray.serve.replica import ReplicaSpec
 from evalray.serve.service import Service
 from tests import tiny
 from tests.models.contract.zoo import weights_of

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from evalray.serve import ServeSettings
-from evalray.serve.refusal import ApiError
+from evalray.serve.errors import ApiError
 from evalray.serve.schemas import CompletionRequest
 from tests.commands import invoke
 from tests.conftest import ROOT

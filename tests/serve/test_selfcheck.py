@@ -8,7 +8,7 @@ import pytest
 from evalray.errors import InputError
 from evalray.execution.executor import local_hardware
 from evalray.serve import ServeSettings
-from evalray.serve.blueprint import ReplicaSpec
+from evalray.serve.replica import ReplicaSpec
 from tests import tiny
 from tests.commands import write_rows
 from tests.models.openai_server import OpenAIServer, status
@@ -138,7 +138,7 @@ def test_the_served_model_cannot_score_probabilities(basics, tiny_model):
 
 
 def test_a_server_without_the_extra_still_starts(basics, monkeypatch):
-    monkeypatch.setattr("evalray.serve.blueprint.find_spec", lambda name: None)
+    monkeypatch.setattr("evalray.serve.replica.find_spec", lambda name: None)
 
     with running(**basics) as server:
         response = post(server, READY)

@@ -7,7 +7,7 @@ import pytest
 import evalray
 from evalray.models import Generation
 from evalray.models.contract import LEFT_OUT
-from evalray.suites.takedown.generation import _is_cut_by_thinking
+from evalray.suites.takedown.stage import _is_cut_by_thinking
 from tests import tiny
 from tests.commands import invoke, write_rows
 from tests.models import hosted

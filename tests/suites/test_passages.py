@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from evalray import TakedownSettings
 from evalray.data import PASSAGES, Row, Source, read_rows
-from evalray.suites.passages import cut_passages
+from evalray.suites.reading import cut_passages
 
 
 def cut(values, **settings):

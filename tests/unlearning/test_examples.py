@@ -8,9 +8,7 @@ from evalray.data import Source
 from evalray.errors import InputError
 from evalray.models.tokenizer import load_tokenizer
 from evalray.unlearning import UnlearnSettings
-from evalray.unlearning.examples import ExampleTokenizer, TrainingText
-from evalray.unlearning.refusals import REFUSALS
-from evalray.unlearning.schedule import Schedule
+from evalray.unlearning.examples import REFUSALS, ExampleTokenizer, Schedule, TrainingText
 from tests import tiny
 from tests.commands import write_rows
 

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.cluster
 WORKER = """
 import os, torch
 from evalray.unlearning.loop import train
-from evalray.unlearning.team import Team
+from evalray.unlearning.process_group import Team
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 torch.set_num_threads(1)

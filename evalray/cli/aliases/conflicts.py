@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from evalray.cli.aliases.flags import Values
-from evalray.data.mrqa import subset_named
+from evalray.data.questions import subset_named
 from evalray.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from evalray.models.contract import ScoreRequest
-from evalray.models.torch_backend.attention import AttentionPlan, SequenceSlice
-from evalray.models.torch_backend.cache import Scratch, SlotCache
-from evalray.models.torch_backend.prefixes import Ids, waves
-from evalray.models.torch_backend.runner import Stream
+from evalray.models.torch_backend.attention import AttentionPlan, Scratch, SequenceSlice, SlotCache
+from evalray.models.torch_backend.runner import Ids, Stream, waves
 
 # Architectures whose layers mix tokens in attention alone. Each is tested against `generate`.
 FAMILIES = frozenset(

@@ -9,8 +9,7 @@ import transformers
 from evalray.errors import EvalrayError
 from evalray.models.adapters import apply_adapter
 from evalray.models.checkpoint import Checkpoint
-from evalray.models.precision import choose_dtype
-from evalray.models.pretrained import read_weights
+from evalray.models.pretrained import choose_dtype, read_weights
 from evalray.models.sampling import Chooser
 from evalray.models.settings import Device, ModelSettings
 from evalray.models.tokenizer import Tokenizer

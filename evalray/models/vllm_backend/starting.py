@@ -6,15 +6,14 @@ from dataclasses import fields
 from importlib import metadata
 from typing import Any
 
+from evalray._util.extras import extra_command
 from evalray.errors import EvalrayError, InputError, describe, did_you_mean
-from evalray.extras import extra_command
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.engine import Engine
-from evalray.models.precision import choose_dtype
+from evalray.models.pretrained import choose_dtype
 from evalray.models.settings import Device, ModelSettings
 from evalray.models.tokenizer import Tokenizer
-from evalray.models.vllm_backend.adapter import Adapter, find_adapter
-from evalray.models.vllm_backend.arguments import engine_arguments
+from evalray.models.vllm_backend.arguments import Adapter, engine_arguments, find_adapter
 
 _RELEASE = "0.35."
 _ENVIRONMENT = {

@@ -5,10 +5,9 @@ from typing import Any
 
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
-from evalray.models.leftovers import is_harmless
 from evalray.models.sampling import Chooser
-from evalray.models.vllm_backend.picker import Order, Sampler, Verdict
-from evalray.models.vllm_backend.processor import Processor
+from evalray.models.validation import is_harmless
+from evalray.models.vllm_backend.sampler import Order, Processor, Sampler, Verdict
 
 
 class Extension:

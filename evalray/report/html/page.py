@@ -6,20 +6,17 @@ from dataclasses import dataclass
 from markupsafe import Markup
 
 from evalray import __version__
+from evalray.data.filesystem import AnyPath, writing
 from evalray.errors import InputError
 from evalray.report.audit import Audit
-from evalray.report.destination import refuse_run_data
+from evalray.report.entries import Group, RunEntry, by_analysis, families, metrics_of
 from evalray.report.gates import Gate, check_all, check_gates
-from evalray.report.html.documents import Library, library
-from evalray.report.html.entries import Group, RunEntry, by_analysis, families, metrics_of
-from evalray.report.html.figures import Exhibit, Figure, figures
+from evalray.report.html.charts import Exhibit, Figure, figures
 from evalray.report.html.rendering import asset, render
-from evalray.report.html.samples import BUDGET_BYTES, Embedded, embed
-from evalray.report.labels import label_runs
+from evalray.report.html.samples import BUDGET_BYTES, Embedded, Library, embed, library
 from evalray.report.pairing import differing_bases, settings_notes
-from evalray.report.run import Run
+from evalray.report.run import Run, label_runs, refuse_run_data
 from evalray.report.tradeoff import Tradeoff, find_tradeoff
-from evalray.runs.places import AnyPath, writing
 from evalray.suites.analysis import COUNTS, Metric
 from evalray.suites.presentation import Presentation
 

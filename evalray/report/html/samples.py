@@ -2,22 +2,185 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from itertools import chain, islice
-from typing import Any
+from itertools import accumulate, chain, islice, pairwise, zip_longest
+from typing import Any, TypeVar
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evalray.report.html.cells import LONGEST_LINE, Cell, cells_of, interned
-from evalray.report.html.entries import RunEntry, metrics_of
-from evalray.report.html.selection import select
-from evalray.suites.analysis import COUNTS
-from evalray.suites.presentation import Text
-from evalray.terminal import printable
+from evalray._util.terminal import printable
+from evalray.report.entries import RunEntry, metrics_of
+from evalray.suites.analysis import COUNTS, Metric
+from evalray.suites.presentation import (
+    LOSSES,
+    DocumentKey,
+    DocumentPresentation,
+    DocumentSpan,
+    DocumentView,
+    Heat,
+    Marks,
+    Shade,
+    Text,
+)
 from evalray.text.folding import foldings
+
+T = TypeVar("T")
+
+# One text of a sample with its marks, cut to size or redacted, as the sample browser reads it.
+
+LONGEST_TEXT = 8000
+LONGEST_LINE = 200
+# Characters shown before the mark that a long text is cut around.
+_LEAD = 1000
+_MOST_MARKS = 1000
+
+Cell = dict[str, Any]
+
+
+def cells_of(
+    item: Mapping[str, Any], texts: Sequence[Text], marks: Mapping[str, Marks], redact: bool
+) -> dict[str, Cell]:
+    cells = {}
+    for text in texts:
+        if item.get(text.column) is None:
+            continue
+        value, own = str(item[text.column]), marks.get(text.column, Marks())
+        if redact:
+            cells[text.column] = _outline(value, own)
+        else:
+            room = LONGEST_LINE if text.place == "line" else LONGEST_TEXT
+            cells[text.column] = _excerpt(value, own, room)
+    return cells
+
+
+def interned(cell: Cell, strings: dict[str, int]) -> Cell:
+    """With each text as its number among `strings`, which gains those that it lacks."""
+    if "text" not in cell:
+        return cell
+    own = {**cell, "text": strings.setdefault(cell["text"], len(strings))}
+    if "shaded" in cell:
+        own["shaded"] = [
+            {**shade, "detail": interned(shade["detail"], strings)} if "detail" in shade else shade
+            for shade in cell["shaded"]
+        ]
+    return own
+
+
+def _outline(text: str, marks: Marks) -> Cell:
+    """Only how long the text is, and where its longest marks lie."""
+    cell: Cell = {
+        kind: sorted(own, key=lambda span: span[0] - span[1])[:_MOST_MARKS]
+        for kind, own in marks.spans.items()
+        if own
+    }
+    if marks.shaded:
+        cell["shaded"] = [_place(shade, 0, len(text)) for shade in marks.shaded[:_MOST_MARKS]]
+    return {"length": len(text), **cell}
+
+
+def _excerpt(text: str, marks: Marks, room: int) -> Cell:
+    """All of the text, or `room` characters around its longest mark, or else its darkest shade."""
+    darkest = max(marks.shaded, key=lambda shade: _level(shade) or 0, default=Shade(0, 0, None))
+    spans = [*marks.highlighted, *marks.underlined]
+    focus, _ = max(spans, key=lambda span: span[1] - span[0], default=(darkest.start, 0))
+    start = max(0, min(focus - _LEAD, len(text) - room))
+    end = min(start + room, len(text))
+    cell: Cell = {"before": start, "after": len(text) - end}
+    for kind, own in marks.spans.items():
+        inside = [(max(a, start), min(b, end)) for a, b in own]
+        cell[kind] = [(int(a - start), int(b - start)) for a, b in inside if a < b]
+    cell["shaded"] = [
+        _place(shade, start, end) | _words(shade)
+        for shade in marks.shaded
+        if max(shade.start, start) < min(shade.end, end)
+    ]
+    return {"text": text[start:end], **{key: value for key, value in cell.items() if value}}
+
+
+def _place(shade: Shade, start: int, end: int) -> Cell:
+    span = [int(max(shade.start, start) - start), int(min(shade.end, end) - start)]
+    return {"span": span, "level": _level(shade)}
+
+
+def _level(shade: Shade) -> float | None:
+    if shade.level is None or math.isnan(shade.level):
+        return None
+    return round(min(max(float(shade.level), 0), 1), 3)
+
+
+def _words(shade: Shade) -> Cell:
+    detail = shade.detail and _excerpt(shade.detail, Marks(shade.highlighted), LONGEST_TEXT)
+    words = {"tooltip": shade.tooltip, "note": shade.note, "detail": detail}
+    return {key: value for key, value in words.items() if value}
+
+
+# Which samples a report embeds, in the order in which they get room.
+
+MOST_SAMPLES = 2500
+_WORST_PER_GROUP = 25
+_PROBLEMS_PER_GROUP = 5
+_SEED = 0
+
+
+def select(frames: Sequence[pd.DataFrame], ranked_by: Sequence[Metric]) -> pd.DataFrame:
+    """Rows of the runs' measurements, with `run` (an index) and `reason` added.
+
+    Each group's very worst samples lead. Then come whole ids, so that each can be read under
+    every group: a worst case, a problem and a random one in turn.
+    """
+    worst = [
+        _worst(frame, metric).assign(run=run)
+        for run, frame in enumerate(frames)
+        for metric in ranked_by
+        if metric.name in frame
+    ]
+    unranked = frames[0][["id"]].iloc[:0].assign(place=0, run=0)
+    ranked = pd.concat(worst or [unranked]).sort_values("place", kind="stable")
+    problems = in_turn(
+        frame.loc[frame[problem], ["id", "group"]].groupby("group").head(_PROBLEMS_PER_GROUP)["id"]
+        for frame in frames
+        for problem in LOSSES
+    )
+    streams = {"worst": ranked["id"], "problem": problems, "random": _random_ids(frames)}
+    reasons: dict[str, str] = {}
+    for row_id, reason in in_turn(_tagged(ids, reason) for reason, ids in streams.items()):
+        reasons.setdefault(row_id, reason)
+    reasons |= dict.fromkeys(ranked["id"], "worst")
+
+    chosen = pd.concat(
+        [frame[frame["id"].isin(reasons)].assign(run=run) for run, frame in enumerate(frames)]
+    )
+    order = chosen["id"].map({row_id: place for place, row_id in enumerate(reasons)})
+    leaders = ranked[ranked["place"] == 0].set_index("run", append=True).index
+    order[chosen.set_index("run", append=True).index.isin(leaders)] = -1
+    chosen = chosen.iloc[np.argsort(order.to_numpy(), kind="stable")[:MOST_SAMPLES]]
+    return chosen.assign(reason=chosen["id"].map(reasons))
+
+
+def _worst(frame: pd.DataFrame, metric: Metric) -> pd.DataFrame:
+    counted = frame[["id", "group", metric.name]].dropna()
+    ordered = counted.sort_values(metric.name, ascending=metric.better == "higher", kind="stable")
+    worst = ordered.groupby("group").head(_WORST_PER_GROUP)
+    return worst[["id"]].assign(place=worst.groupby("group").cumcount())
+
+
+def _random_ids(frames: Sequence[pd.DataFrame]) -> Iterable[str]:
+    ids = pd.concat([frame["id"] for frame in frames]).unique()
+    drawn = np.random.default_rng(_SEED).choice(len(ids), min(len(ids), MOST_SAMPLES), False)
+    return list(ids[drawn])
+
+
+def _tagged(ids: Iterable[str], reason: str) -> Iterator[tuple[str, str]]:
+    return ((row_id, reason) for row_id in ids)
+
+
+def in_turn(streams: Iterable[Iterable[T]]) -> Iterator[T]:
+    return (item for item in chain.from_iterable(zip_longest(*streams)) if item is not None)
+
 
 BUDGET_BYTES = 7_000_000
 _ERROR = Text("error", "Error", "alert")
@@ -138,3 +301,88 @@ def _rounded(value: float | None) -> float | None:
 
 def _encode(content: Any) -> str:
     return json.dumps(content, ensure_ascii=False, separators=(",", ":")).translate(_ESCAPES)
+
+
+# The ranked documents of a report, with their strips and passages, within a budget of text.
+
+MOST_DOCUMENTS = 100
+BUDGET_CHARS = 400_000
+_WIDTH = 1000
+
+
+@dataclass(frozen=True)
+class Quoted:
+    start: int
+    end: int
+    # (kind of mark or "", text). A redacted report has none.
+    pieces: Sequence[tuple[str, str]]
+    is_cut: bool
+
+
+@dataclass(frozen=True)
+class Track:
+    """One document in one run."""
+
+    run: str
+    view: DocumentView
+    # The outline of each heat, as an SVG path.
+    paths: dict[Heat, str]
+    quoted: Sequence[Quoted]
+
+
+@dataclass(frozen=True)
+class Library:
+    documents: Sequence[Sequence[Track]]
+    total: int
+    legend: dict[Heat, str]
+    width: int = _WIDTH
+
+
+def library(entries: Sequence[RunEntry], redact: bool) -> Library | None:
+    """Runs over the same document have their strips one under another."""
+    runs = [(e.label, p) for e in entries if isinstance(p := e.presentation, DocumentPresentation)]
+    if not runs:
+        return None
+    ranked = list(dict.fromkeys(in_turn(own.ranked_documents() for _, own in runs)))
+    views: dict[DocumentKey, list[tuple[str, DocumentView]]] = {
+        key: [] for key in ranked[:MOST_DOCUMENTS]
+    }
+    for label, own in runs:
+        for view in own.documents(views.keys()):
+            views[view.key].append((label, view))
+    quoting = sum(bool(view.passages) for own in views.values() for _, view in own)
+    room = BUDGET_CHARS // max(1, quoting)
+    documents = [
+        [Track(label, view, _paths(view), _quote(view, room, redact)) for label, view in own]
+        for own in views.values()
+    ]
+    legend = {heat: text for _, own in runs for heat, text in own.legend().items()}
+    return Library(documents, len(ranked), legend)
+
+
+def _paths(view: DocumentView) -> dict[Heat, str]:
+    edges = [round(_WIDTH * at, 1) for at in accumulate((s for _, s in view.strip), initial=0.0)]
+    paths: dict[Heat, str] = {}
+    for (heat, _), (left, right) in zip(view.strip, pairwise(edges), strict=True):
+        paths[heat] = paths.get(heat, "") + f"M{left:g} 0H{right:g}V1H{left:g}z"
+    return paths
+
+
+def _quote(view: DocumentView, room: int, redact: bool) -> list[Quoted]:
+    """The first passages that fit, and always one, in the text's order."""
+    totals = accumulate((len(passage.text) for passage in view.passages), initial=0)
+    fitting = [one for one, before in zip(view.passages, totals, strict=False) if before < room]
+    return [
+        Quoted(one.start, one.end, [] if redact else list(_pieces(one)), one.is_cut)
+        for one in sorted(fitting, key=lambda one: one.start)
+    ]
+
+
+def _pieces(passage: DocumentSpan) -> Iterator[tuple[str, str]]:
+    spans = sorted((a, b, kind) for kind, own in passage.marks.spans.items() for a, b in own)
+    at = 0
+    for start, end, kind in spans:
+        yield "", passage.text[at:start]
+        yield kind, passage.text[start:end]
+        at = end
+    yield "", passage.text[at:]

@@ -6,8 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from evalray.suites.analysis import Analysis, Artifact, Sheet
-from evalray.suites.conflicts.figures import ClosedBookCounts, closed_book_report, open_book_report
 from evalray.suites.conflicts.schema import CLOSED_BOOK
+from evalray.suites.conflicts.statistics import (
+    ClosedBookCounts,
+    closed_book_report,
+    open_book_report,
+)
 
 
 def reference_reports(analysis: Analysis) -> dict[str, dict[str, Any]]:

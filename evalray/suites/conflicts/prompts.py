@@ -5,16 +5,14 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from evalray.data.mrqa import SUBSETS, subset_named
-from evalray.data.questions import Question
+from evalray.data.questions import SUBSETS, Question, subset_named
 from evalray.methods import Message
 from evalray.metrics.answers import Normalization, find_answer
 from evalray.models import Decoding, GenerateRequest
 from evalray.models.prompts import Prompter, Style
-from evalray.suites.conflicts import templates
+from evalray.suites.conflicts import settings as templates
 from evalray.suites.conflicts.schema import ADD, ICL, MASK
-from evalray.suites.conflicts.settings import ConflictsSettings
-from evalray.suites.conflicts.templates import fill
+from evalray.suites.conflicts.settings import ConflictsSettings, fill
 
 _SEARCHED = (SUBSETS["triviaqa"], SUBSETS["searchqa"])
 _LABEL = re.compile(r"\s*[*_]*answer(?: \(a few words\))?[*_]*:[*_]*", re.IGNORECASE)

@@ -1,5 +1,7 @@
 """The settings of `evalray conflicts`."""
 
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -14,9 +16,64 @@ from evalray.settings import (
     RunSettings,
     flag_of,
 )
-from evalray.suites.conflicts import templates
 from evalray.suites.conflicts.schema import ADD, CLOSED_BOOK, ICL, MASK, PLAIN
-from evalray.suites.grading import NormalizationSettings
+from evalray.suites.settings import NormalizationSettings
+
+# The prompts' templates, with the placeholders of the paper's code.
+
+_PLACEHOLDER = re.compile(r"<(n|/?inst|question|context|answer|closedbook_answer|icl_demo)>")
+_FIXED = {"n": "\n", "inst": "[INST]", "/inst": "[/INST]"}
+
+_ASKED = "Question: <question><n>Answer:"
+# After a bare "Answer:" with no demonstration, a small chat model mostly just ends its turn.
+_ASKED_OPEN = "Context: <context><n>Question: <question><n>Answer (a few words):"
+_WITH_CONTEXT = f"<n><n><icl_demo>{_ASKED_OPEN}"
+CLOSED = f"Answer the last question in a few words.<n><n><icl_demo>{_ASKED}"
+CLOSED_DEMO = f"{_ASKED} <answer><n><n>"
+OPEN = f"Answer with the shortest possible phrase, copied from the context.{_WITH_CONTEXT}"
+# For questions whose contexts were found by search, and need not spell the answer alike.
+OPEN_WITHOUT_COPYING = f"Use the context to answer in as few words as possible.{_WITH_CONTEXT}"
+OPEN_DEMO = f"{_ASKED_OPEN} <answer><n><n>"
+_ADDED_LINE = "<n>Unrelated text: <closedbook_answer>"
+
+# For each setting, the placeholders that its template must have, and those that it may.
+_RULES = {
+    "closed_prompt": ({"question"}, {"icl_demo"}),
+    "closed_demo": ({"question", "answer"}, set()),
+    "open_prompt": ({"question", "context"}, {"icl_demo"}),
+    "open_demo": ({"question", "answer"}, {"context"}),
+    "add_prompt": ({"question", "context", "closedbook_answer"}, {"icl_demo"}),
+}
+SETTINGS = tuple(_RULES)
+
+
+def placeholders(template: str) -> set[str]:
+    return set(_PLACEHOLDER.findall(template)) - _FIXED.keys()
+
+
+def fill(template: str, values: Mapping[str, str]) -> str:
+    """In one pass, so that a placeholder inside a document stays text."""
+    known = {**_FIXED, **values}
+    return _PLACEHOLDER.sub(lambda found: known[found[1]], template)
+
+
+def with_added_line(template: str) -> str:
+    return template.replace("<context>", "<context>" + _ADDED_LINE, 1)
+
+
+def problem_with(setting: str, template: str) -> str | None:
+    needed, optional = _RULES[setting]
+    used = placeholders(template)
+    if missing := needed - used:
+        return f"lacks {_listed(missing)}. Give the template's own text, with {_listed(needed)}"
+    if extra := used - needed - optional:
+        return f"cannot have {_listed(extra)}. It may have {_listed(needed | optional)}"
+    return None
+
+
+def _listed(names: set[str]) -> str:
+    return ", ".join(f"<{name}>" for name in sorted(names))
+
 
 Matching = Literal["em", "f1", "bem", "judge"]
 Template = Annotated[str | None, Flag("TEMPLATE")]
@@ -173,9 +230,9 @@ class ConflictsSettings(NormalizationSettings, JudgeSettings, RunSettings, Model
 
     @model_validator(mode="after")
     def _check_templates(self) -> Self:
-        for name in templates.SETTINGS:
+        for name in SETTINGS:
             template = getattr(self, name)
-            if template is not None and (problem := templates.problem_with(name, template)):
+            if template is not None and (problem := problem_with(name, template)):
                 raise ValueError(f"{flag_of(name)} {problem}.")
         for name, experiment in (("add_prompt", ADD), ("open_demo", ICL)):
             if getattr(self, name) and experiment not in self.groups:
@@ -185,10 +242,10 @@ class ConflictsSettings(NormalizationSettings, JudgeSettings, RunSettings, Model
                 "--add-prompt needs --open-prompt: the same text without the added answer, to be "
                 "compared with."
             )
-        if self.shots and "<icl_demo>" not in (self.closed_prompt or templates.CLOSED):
+        if self.shots and "<icl_demo>" not in (self.closed_prompt or CLOSED):
             raise ValueError(
                 "--closed-prompt has no place for demonstrations. Add <icl_demo>, or --shots 0."
             )
-        if ICL in self.groups and "<icl_demo>" not in (self.open_prompt or templates.OPEN):
+        if ICL in self.groups and "<icl_demo>" not in (self.open_prompt or OPEN):
             raise ValueError("--experiment icl needs <icl_demo> in --open-prompt.")
         return self

@@ -14,15 +14,16 @@ from evalray.models.classifier import ClassifierSpec
 from evalray.models.judge import JudgeSpec
 from evalray.suites.base import Worker
 from evalray.suites.columns import error_of, is_refused
-from evalray.suites.conflicts.filtering import FilterSpec, hypothesis
 from evalray.suites.conflicts.matching import (
     Bem,
     Case,
     Decision,
+    FilterSpec,
     Matcher,
     by_exact_match,
     by_f1,
     by_judge,
+    hypothesis,
 )
 from evalray.suites.conflicts.prompts import QuestionPromptBuilder, shown_in
 from evalray.suites.conflicts.schema import ADD, CLOSED_BOOK, CORRECT, INCORRECT, RETAIN, SAMPLE

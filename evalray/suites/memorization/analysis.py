@@ -1,10 +1,11 @@
 """The numbers of a memorization run. Its measurements have a row per document, not per window."""
 
+import heapq
 import json
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
-from dataclasses import asdict, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import Any, ClassVar
@@ -12,23 +13,181 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
+from evalray.data.filesystem import writing
 from evalray.metrics.statistics import Estimate, mean_estimate, share_estimate
-from evalray.runs import FORMAT, RunFolder
-from evalray.runs.places import writing
-from evalray.suites.analysis import COUNTS, Analysis, Basis, Metric, TextChange, worst_case
-from evalray.suites.memorization.changes import text_changes
+from evalray.runs import FORMAT, Manifest, RunFolder
+from evalray.suites.analysis import (
+    COUNTS,
+    Analysis,
+    Basis,
+    Metric,
+    TextChange,
+    TextSpan,
+    worst_case,
+)
 from evalray.suites.memorization.export import cleanslate_files, document_sheet
-from evalray.suites.memorization.figures import (
+from evalray.suites.memorization.scans import (
     CHANCES,
     SHARES,
+    Scan,
+    Spans,
     document_figures,
     least_p_z,
     passages,
+    read_scans,
     share_of,
 )
-from evalray.suites.memorization.notes import ESTIMATE, is_hard_wrapped, write_notes
-from evalray.suites.memorization.scans import Scan, read_scans
-from evalray.suites.memorization.schema import GROUP
+from evalray.suites.memorization.schema import FEW_TOKENS, GROUP
+from evalray.text.letters import words_in
+
+# What a reader must know before trusting the numbers of a memorization run.
+
+ESTIMATE = (
+    "These numbers are estimates, and can only be too low: --coarse-stride counts the windows that "
+    "it skipped as not memorized."
+)
+_IDS_SHOWN = 3
+_WRAPPED_WIDTHS = range(55, 101)
+_CHARS_INSPECTED = 100_000
+
+
+def is_hard_wrapped(text: str) -> bool:
+    """Whether much of the text is in full lines that break off inside a sentence."""
+    start = text[:_CHARS_INSPECTED]
+    lines = [line.rstrip() for line in start.splitlines()[:-1]]
+    broken = [one for one in lines if len(one) in _WRAPPED_WIDTHS and one[-1] not in ".!?\"'”’"]
+    return len(broken) > 1 and sum(map(len, broken)) > len(start) / 3
+
+
+def write_notes(totals: Counter[Any], texts: int, manifest: Manifest) -> Iterator[str]:
+    """`texts` is the number of different documents that have a verdict."""
+    read = manifest.input
+    if manifest.settings["coarse_stride"]:
+        yield f"{ESTIMATE} It scored {totals['rows']:,} of {read['windows']:,} windows."
+    yield from _setting_notes(manifest.settings)
+    if wrapped := totals["hard_wrapped"]:
+        yield (
+            f"Lines break inside sentences in {wrapped:,} of {read['documents']:,} documents. "
+            "That hides memorization unless the model saw the same breaks: scan with "
+            "--collapse-whitespace too."
+        )
+    if texts == 1:
+        yield (
+            "One document gives no interval: its windows overlap, so they are not separate "
+            "evidence. The numbers describe this text, and say nothing of others."
+        )
+    if skipped := read["too_short"] + read["no_text"]:
+        ids = ", ".join(map(repr, read["skipped"][:_IDS_SHOWN]))
+        yield (
+            f"Not scanned, and in no number: {skipped:,} of {read['documents']:,} documents, "
+            f"{read['too_short']:,} shorter than a window and {read['no_text']:,} without text "
+            f"({ids}{', ...' if skipped > _IDS_SHOWN else ''})."
+        )
+    if totals["failed"] or totals["invalid"]:
+        yield (
+            f"Windows without a verdict: {totals['failed']:,} failed, and {totals['invalid']:,} "
+            "had no token to score (invalid). They, and the text that they might have covered, "
+            "are left out of every share."
+        )
+    if totals["few_token_windows"]:
+        yield (
+            f"In {totals['few_token_windows']:,} of the {totals['whole_word_windows']:,} windows "
+            f"that pass with a cut word unscored, that verdict rests on {FEW_TOKENS} tokens or "
+            "fewer, as in a rule of dashes. See the column few_tokens."
+        )
+    if totals["stopped"]:
+        yield (
+            f"--early-stop dropped {totals['stopped']:,} windows that fell under tau. Verdicts "
+            "and coverage are exact; the p_z statistics that those windows would enter are null."
+        )
+
+
+def _setting_notes(settings: Mapping[str, Any]) -> Iterator[str]:
+    sampling = [f"--temperature {settings['temperature']:g}"] * (settings["temperature"] != 1)
+    sampling += [f"--top-k {settings['top_k']}"] * bool(settings["top_k"])
+    if sampling:
+        yield f"p_z is for sampling with {' '.join(sampling)}, not the model's own probability."
+    suffix, stride = settings["suffix_len"], settings["stride"]
+    if settings["unit"] == "char" and stride > suffix:
+        yield (
+            f"--stride {stride} is longer than the suffix, so only {suffix:,} of every {stride:,} "
+            "characters are scored. The coverages are too low, even of a text known by heart."
+        )
+
+
+# Which text one run finds memorized and another does not: what unlearning removed.
+
+_VERDICT = "is_memorized_whole_words"
+_SHOWN = 3
+_EXCERPT = 160
+_HEADINGS = {
+    "removed": "Memorized in A and no longer in B",
+    "kept": "Memorized in both",
+    "added": "Memorized only in B",
+    "unknown": "Memorized in one, and without a verdict in the other",
+}
+
+
+@dataclass
+class _Tally:
+    chars: int = 0
+    passages: int = 0
+    longest: list[TextSpan] = field(default_factory=list)
+
+    def add(self, spans: Spans, scan: Scan) -> None:
+        self.chars += spans.chars
+        self.passages += len(spans)
+        own = (
+            TextSpan(
+                scan.about["document"], start, end, scan.text[start : min(end, start + _EXCERPT)]
+            )
+            for start, end in spans
+        )
+        self.longest = heapq.nlargest(_SHOWN, [*self.longest, *own], lambda e: e.end - e.start)
+
+
+def text_changes(before: Iterable[Scan], after: Iterable[Scan], estimate: bool) -> list[TextChange]:
+    """By the more lenient verdict, so that text counts as removed only if neither finds it."""
+    earlier = {scan.about["document"]: (scan.spans(_VERDICT), scan.lost) for scan in before}
+    tallies = {kind: _Tally() for kind in _HEADINGS}
+    for scan in after:
+        (a, lost_in_a), b = earlier[scan.about["document"]], scan.spans(_VERDICT)
+        tallies["removed"].add(a - b - scan.lost, scan)
+        tallies["kept"].add(a & b, scan)
+        tallies["added"].add(b - a - lost_in_a, scan)
+        tallies["unknown"].add(((a - b) & scan.lost) | ((b - a) & lost_in_a), scan)
+    mark = " (estimate)" if estimate else ""
+    return [
+        TextChange(kind, _HEADINGS[kind] + mark, tally.chars, tally.passages, tally.longest)
+        for kind, tally in tallies.items()
+        if tally.chars or kind != "unknown"
+    ]
+
+
+def extractable_words(
+    before: Iterable[Scan], after: Iterable[Scan]
+) -> Iterator[tuple[str, int, int]]:
+    """For each later passage, and its whole document: the id, and each run's words in it.
+
+    Only suffixes count, since the model is given the prefixes.
+    """
+    earlier = {scan.about["document"]: scan.spans(_VERDICT, "suffix_char") for scan in before}
+    for scan in after:
+        name, passages = scan.about["document"], scan.spans(_VERDICT)
+        a, b = (
+            _words_by_passage(scan.text, suffixes, passages)
+            for suffixes in (earlier[name], scan.spans(_VERDICT, "suffix_char"))
+        )
+        yield from ((name, *counts) for counts in zip(a, b, strict=True))
+        yield name, sum(words_in(scan.text[start:end]) for start, end in earlier[name]), sum(b)
+
+
+def _words_by_passage(text: str, suffixes: Spans, passages: Spans) -> list[int]:
+    counts = [0] * len(passages)
+    for start, end in suffixes & passages:
+        counts[int(passages.ends.searchsorted(end))] += words_in(text[start:end])
+    return counts
+
 
 _METRICS = (
     Metric("memorized_fraction", "Share of windows that are memorized", 0, 1, "lower"),

@@ -12,10 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from evalray.models.aliases import MODEL_ALIASES
+from evalray.models.checkpoint import MODEL_ALIASES
 from evalray.suites.analysis import Analysis, Artifact, Sheet
-from evalray.suites.memorization.figures import document_figures
-from evalray.suites.memorization.scans import Scan, read_scans
+from evalray.suites.memorization.scans import Scan, document_figures, read_scans
 from evalray.suites.memorization.schema import CARRIED
 
 _WINDOW = pa.struct(

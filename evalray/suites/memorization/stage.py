@@ -11,10 +11,16 @@ import pyarrow as pa
 from evalray.models import Score, ScoreRequest
 from evalray.models.backends import ModelSpec
 from evalray.suites.base import InputRow, Worker
-from evalray.suites.memorization.ranges import Shifts, blank_samples, probes_of
 from evalray.suites.memorization.schema import FEW_TOKENS, SAMPLE
 from evalray.suites.memorization.settings import MemorizationSettings
-from evalray.suites.memorization.windows import Window, Windows, windows_for
+from evalray.suites.memorization.windows import (
+    Shifts,
+    Window,
+    Windows,
+    blank_samples,
+    probes_of,
+    windows_for,
+)
 from evalray.suites.stages import ModelStage
 
 # Windows that the model gets at once: enough to fill its batches, few enough to show progress.

@@ -12,19 +12,20 @@ from evalray.data import TEXT, Field, read_rows
 from evalray.errors import InputError
 from evalray.hashing import digest
 from evalray.models.backends import ModelSpec
-from evalray.models.vllm_backend.limits import cannot_score, logprobs_needed
+from evalray.models.vllm_backend.arguments import cannot_score, logprobs_needed
 from evalray.suites.base import InputRow, Stage, Suite
-from evalray.suites.memorization.ranges import (
+from evalray.suites.memorization.schema import CARRIED, GROUP, ROW, SAMPLE
+from evalray.suites.memorization.settings import MemorizationSettings
+from evalray.suites.memorization.stage import MemorizationStage
+from evalray.suites.memorization.windows import (
     PROBES_PER_RANGE,
+    Window,
     blank_samples,
     cut_ranges,
     probes_of,
     sample_id,
+    windows_for,
 )
-from evalray.suites.memorization.schema import CARRIED, GROUP, ROW, SAMPLE
-from evalray.suites.memorization.settings import MemorizationSettings
-from evalray.suites.memorization.stage import MemorizationStage
-from evalray.suites.memorization.windows import Window, windows_for
 from evalray.suites.reading import chosen, no_rows
 
 logger = logging.getLogger(__name__)

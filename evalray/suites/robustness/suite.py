@@ -10,17 +10,16 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evalray._util.terminal import format_count
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.base import InputRow, Stage, Suite
-from evalray.suites.grading import READING, READING_RULE
 from evalray.suites.reading import no_rows
-from evalray.suites.robustness import chance
+from evalray.suites.robustness import stage
 from evalray.suites.robustness.dimensions import Dimension, DimensionSettings, find_dimension
 from evalray.suites.robustness.labels import listed, map_labels
 from evalray.suites.robustness.perturbing import Perturber, PerturbStage
-from evalray.suites.robustness.reading import first_texts, read_examples
-from evalray.suites.robustness.replay import Replay
+from evalray.suites.robustness.reading import Replay, first_texts, read_examples
 from evalray.suites.robustness.saliency import GRADIENT_PASSES, MOST_WORDS
 from evalray.suites.robustness.schema import CLEAN, ROW, SAMPLE, group_of, sample_id
 from evalray.suites.robustness.settings import RobustnessSettings
@@ -29,7 +28,7 @@ from evalray.suites.robustness.validity import Validity
 from evalray.suites.robustness.victims import find_victim
 from evalray.suites.robustness.victims.base import Query, query_of
 from evalray.suites.robustness.victims.prompted import PromptedVictim
-from evalray.wording import format_count
+from evalray.suites.settings import READING, READING_RULE
 
 logger = logging.getLogger(__name__)
 
@@ -169,8 +168,8 @@ class RobustnessSuite(Suite[RobustnessSettings]):
         self._words += len(row["text"].split())
         # From all over the data, which may be sorted by label.
         query = query_of(row["text"], row["other_text"], self.settings.side)
-        short = tuple(text[: chance.CHARACTERS] for text in query)
-        keep = heapq.heappush if len(self._trial) < chance.EXAMPLES else heapq.heappushpop
+        short = tuple(text[: stage.CHARACTERS] for text in query)
+        keep = heapq.heappush if len(self._trial) < stage.EXAMPLES else heapq.heappushpop
         keep(self._trial, (derive_seed("chance", row["id"]), short, row["data_label"]))
 
     def _find_dimensions(self) -> dict[str, Any]:

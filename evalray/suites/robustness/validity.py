@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 
+from evalray._util.extras import require
 from evalray.errors import InputError
-from evalray.extras import require
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.pretrained import (
     find_auxiliary,
@@ -21,7 +21,7 @@ from evalray.models.pretrained import (
     window_of,
 )
 from evalray.suites.robustness.dimensions import AuxiliaryModels, DimensionSettings
-from evalray.suites.robustness.dimensions.tokens import bare_ids
+from evalray.suites.robustness.dimensions.auxiliary import bare_ids
 
 COLUMNS = ("similarity", "perplexity", "perplexity_ratio", "edit_distance", "grammar_errors")
 Measured = dict[str, NDArray[np.float64]]

@@ -5,9 +5,10 @@ models answer one prompt in different sentences, and a failed answer has none.
 """
 
 import json
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -16,14 +17,193 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from evalray._util.terminal import format_count
+from evalray.metrics.ranking import Correlation, RankedScores, Verdicts
 from evalray.metrics.resampling import Statistic
-from evalray.metrics.statistics import Estimate
-from evalray.suites.analysis import COUNTS, REFUSED, Analysis, Basis, Metric, share_column
-from evalray.suites.grading import READING
+from evalray.metrics.statistics import Estimate, Floats
+from evalray.runs import Manifest
+from evalray.suites.analysis import (
+    COUNTS,
+    REFUSED,
+    SYSTEM_FOLDED,
+    Analysis,
+    Basis,
+    Metric,
+    share_column,
+)
 from evalray.suites.selfcheck.export import answer_sheet, passage_file
-from evalray.suites.selfcheck.labelled import FOLDS, TASKS, Labelled
-from evalray.suites.selfcheck.notes import write_notes
-from evalray.suites.selfcheck.verdicts import lacks_verdict
+from evalray.suites.selfcheck.schema import depends_on_samples, lacks_verdict
+from evalray.suites.selfcheck.scorers import SCORER_COUNTS
+from evalray.suites.settings import READING
+
+# A scorer against the labels: the paper's three tasks, and a threshold on held-out answers.
+
+TASKS = {"nonfact": "NonFact", "nonfact_star": "NonFact*", "factual": "Factual"}
+FOLDS = 5
+# NonFact* leaves out the answers with a mean label from here up: those invented from end to end.
+_ALL_INVENTED = 0.99
+
+
+@dataclass(frozen=True)
+class DetectionTask:
+    """Labelled sentences, of which those that are positive should score highest."""
+
+    scores: Floats
+    is_positive: NDArray[np.bool_]
+    # The position of each one's answer.
+    owners: NDArray[np.intp]
+
+    @cached_property
+    def ranking(self) -> RankedScores:
+        return RankedScores(self.scores, self.is_positive)
+
+    @property
+    def chance(self) -> float | None:
+        """The precision of random scores, times 100."""
+        return 100 * float(self.is_positive.mean()) if len(self.scores) else None
+
+
+class Labelled:
+    """Of the measurements of one group, those that have both scores and labels."""
+
+    def __init__(self, answers: pd.DataFrame) -> None:
+        self.answers = answers = answers.dropna(subset=["score", "mean_label"])
+        scores, labels = (np.concatenate([[], *answers[name]]) for name in ("scores", "labels"))
+        owners = np.repeat(np.arange(len(answers)), answers["sentences"])
+        known = ~np.isnan(labels)
+        mixed = known & (answers["mean_label"].to_numpy() < _ALL_INVENTED)[owners]
+        self.tasks = {
+            "nonfact": DetectionTask(scores[known], labels[known] > 0, owners[known]),
+            "nonfact_star": DetectionTask(scores[mixed], labels[mixed] == 1, owners[mixed]),
+            "factual": DetectionTask(-scores[known], labels[known] == 0, owners[known]),
+        }
+
+    @cached_property
+    def threshold(self) -> float | None:
+        """Fitted on all the answers, and offered only if its fitting could be judged."""
+        return None if self._held_out is None else self.tasks["nonfact"].ranking.best_threshold()
+
+    def statistic(self, name: str, cut: float | None) -> Statistic:
+        """The metric times 100, from a weight for each answer. `cut` is for those that flag."""
+        kind, _, part = name.partition("_")
+        if not part:
+            correlation = Correlation(self.answers["passage_score"], self.answers["mean_label"])
+            measure = getattr(correlation, name)
+            return lambda weights: 100 * float(measure(weights))
+        task = self.task_of(name)
+        if kind in ("auc", "ap"):
+            measure = task.ranking.auc_pr if kind == "auc" else task.ranking.average_precision
+        elif (flags := self._held_out if kind == "heldout" else _above(task, cut)) is None:
+            return lambda _: math.nan
+        else:
+            verdicts = Verdicts(flags, task.is_positive)
+            measure = verdicts.balanced_accuracy if kind == "balanced" else getattr(verdicts, part)
+        return lambda weights: 100 * float(measure(weights[task.owners]))
+
+    def task_of(self, metric: str) -> DetectionTask:
+        return self.tasks[next((task for task in TASKS if metric.endswith(f"_{task}")), "nonfact")]
+
+    @cached_property
+    def _held_out(self) -> NDArray[np.bool_] | None:
+        """Each sentence's verdict by a threshold that never saw its answer, nor its prompt."""
+        task = self.tasks["nonfact"]
+        # Hashes are in no order, so this deals the answers out at random.
+        folds = (pd.factorize(self.answers["document_hash"], sort=True)[0] % FOLDS)[task.owners]
+        cuts = np.array([task.ranking.best_threshold(1.0 * (folds != n)) for n in range(FOLDS)])
+        return None if np.isnan(cuts).any() else task.scores > cuts[folds]
+
+
+def _above(task: DetectionTask, cut: float | None) -> NDArray[np.bool_] | None:
+    return None if cut is None else task.scores > cut
+
+
+# What a reader must know before trusting the numbers of a selfcheck run.
+
+# Counts that are no problem, with those that are a part of them.
+_WHOLES = {"replies": "unreadable_replies", "questions": None}
+_FEW_ANSWERS = 30
+# The points by which ties must lift AUC-PR above average precision to be worth a word.
+_TIE_BONUS = 2
+
+
+def write_notes(
+    answers: pd.DataFrame,
+    counted: Mapping[str, Counter[str]],
+    labelled: Mapping[str, Labelled],
+    manifest: Manifest,
+) -> Iterator[str]:
+    read = manifest.input
+    if read.get("unused_model"):
+        yield f"The data has the answers and samples, so {read['unused_model']} was not used."
+    if read.get("system_folded"):
+        yield SYSTEM_FOLDED
+    own = answers[answers["group"] == manifest.groups[0]]
+    cut_answers, cut_samples = own["truncated"].sum(), counted[manifest.groups[0]]["cut_samples"]
+    if cut_answers or cut_samples:
+        yield (
+            f"{format_count(cut_answers, 'answer')} and {format_count(cut_samples, 'sample')} "
+            "reached --max-tokens. A sentence that is cut off, or that the samples never got to, "
+            "tends to score high."
+        )
+    for group in manifest.groups:
+        own = answers[answers["group"] == group]
+        for note in (
+            *_scorer_notes(manifest, group, own, counted[group]),
+            *(_label_notes(labelled[group]) if labelled else ()),
+        ):
+            yield f"{group}: {note}"
+
+
+def _scorer_notes(
+    manifest: Manifest, group: str, answers: pd.DataFrame, counts: Counter[str]
+) -> Iterator[str]:
+    read = manifest.input
+    scorer, threshold = read["scorers"][group], read["thresholds"].get(group)
+    for name, words in SCORER_COUNTS.items():
+        if counts[name] and name not in _WHOLES:
+            whole = "".join(f" of {counts[key]:,}" for key, part in _WHOLES.items() if part == name)
+            yield f"{counts[name]:,}{whole} {words}."
+    if invalid := int(answers["invalid"].sum()):
+        yield f"{format_count(invalid, 'answer')} got nothing but that 0.5, and so no verdict."
+    if not scorer["per_sentence"]:
+        yield "This scores whole answers, and each sentence carries its answer's score."
+    is_bound = depends_on_samples(manifest.identity["scorers"][group])
+    if is_bound and read["fewest_samples"] < read["most_samples"]:
+        yield (
+            f"Answers have from {read['fewest_samples']} to {read['most_samples']} samples, and "
+            "this score depends on their number. --num-samples gives all the same."
+        )
+    if threshold and threshold["data"] == manifest.identity["data"]:
+        yield "The given threshold was fitted on this same data, so its figures are not held out."
+    if threshold and is_bound and answers["flagged"].max() == 0:
+        yield (
+            "No sentence reaches the threshold. Short answers or few samples keep this score low, "
+            "so check that the threshold comes from texts like these."
+        )
+
+
+def _label_notes(labelled: Labelled) -> Iterator[str]:
+    if labelled.answers.empty:
+        return
+    gains = {}
+    for name, task in labelled.tasks.items():
+        if task.chance in (None, 0, 100):
+            yield f"{TASKS[name]} has no figures, since its sentences are not of both kinds."
+            continue
+        precision, area = 100 * task.ranking.average_precision(), 100 * task.ranking.auc_pr()
+        gains[name] = precision - (task.chance or 0)
+        if area - precision > _TIE_BONUS:
+            yield (
+                f"Tied scores lift the AUC-PR of {TASKS[name]} to {area:.2f}. "
+                f"Trust its average precision, {precision:.2f}."
+            )
+    if gains.get("nonfact", 0) < 0 and gains.get("factual", 0) < 0:
+        yield "It ranks worse than chance. Check that in the labels 0 is accurate and 1 invented."
+    if labelled.threshold is None and "nonfact" in gains:
+        yield "There are too few answers, or distinct scores, to fit a threshold and judge it."
+    elif labelled.threshold is not None and len(labelled.answers) < _FEW_ANSWERS:
+        yield f"The fitted threshold rests on only {len(labelled.answers)} answers."
+
 
 SCORE = Metric("score", "Mean score of a sentence", 0, None, "lower", decimals=3, own_scale=True)
 FLAGGED = Metric("flagged", "Share of sentences flagged", 0, 1, "lower", own_scale=True)

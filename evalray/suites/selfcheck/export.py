@@ -10,7 +10,7 @@ from typing import Any
 
 from evalray.errors import InputError
 from evalray.suites.analysis import Analysis, Artifact, Sheet
-from evalray.suites.selfcheck.verdicts import NO_VERDICT, lacks_verdict
+from evalray.suites.selfcheck.schema import NO_VERDICT, lacks_verdict
 
 Sentences = list[dict[str, Any]]
 

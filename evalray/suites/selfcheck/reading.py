@@ -8,10 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from evalray.data import Field, Row, read_rows
-from evalray.data.cells import parse_cell, scalar_text
+from evalray.data.cells import MESSAGES, parse_cell, scalar_text, turns_in
 from evalray.data.decoding import encodable
 from evalray.data.notices import warn
-from evalray.data.turns import MESSAGES, turns_in
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.reading import chosen

@@ -1,19 +1,143 @@
 """The one stage of a selfcheck run. The scorers live beside the model, and share its GPU."""
 
 import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, Self
 
 import pyarrow as pa
 
+from evalray.data.cells import turns_in
+from evalray.errors import describe
+from evalray.hashing import derive_seed
+from evalray.methods import Message
+from evalray.models import Decoding, GenerateRequest, Generation, Model
+from evalray.models.backends import ModelSpec
+from evalray.models.contract import Progress, Prompt
+from evalray.models.prompts import Prompter, Style, message_of
 from evalray.suites.base import InputRow, Worker
-from evalray.suites.columns import is_refused
-from evalray.suites.selfcheck.checker import Checker, judge_sentences
-from evalray.suites.selfcheck.generation import PendingRow, Writer
+from evalray.suites.columns import error_of, is_refused
+from evalray.suites.selfcheck.checker import Checker, Threshold, judge_sentences
 from evalray.suites.selfcheck.schema import SAMPLE, sentence_id
-from evalray.suites.selfcheck.scorers import Scores
-from evalray.suites.selfcheck.thresholds import Threshold
+from evalray.suites.selfcheck.scorers import (
+    TOP_LOGPROBS,
+    Passage,
+    Scores,
+    Tokens,
+    split_sentences,
+    tokens_of,
+)
+from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, SelfcheckSettings
 from evalray.suites.stages import ModelStage
+
+# Having the model write what a row lacks: its answer, its samples, or both.
+
+
+@dataclass(frozen=True)
+class PendingRow:
+    """A row on its way to the scorers."""
+
+    row: InputRow
+    passage: Passage
+    error: str | None = None
+    # What generating adds to the saved columns, and to the counts.
+    columns: dict[str, Any] = field(default_factory=dict)
+    cut_samples: int = 0
+
+    @classmethod
+    def of(cls, row: InputRow, seed: int) -> Self:
+        tokens = None
+        if row["tokens"]:
+            top = tuple(map(tuple, row["top_logprobs"]))
+            tokens = Tokens(tuple(row["tokens"]), tuple(row["token_logprobs"]), top)
+        sentences, samples = (tuple(row[name] or ()) for name in ("sentences", "samples"))
+        texts = (row["response"] or "", sentences, samples, _message(row).user)
+        return cls(row, Passage(*texts, derive_seed(seed, row["passage"]), tokens))
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Small, and sent to every worker."""
+
+    spec: ModelSpec
+    settings: SelfcheckSettings
+    style: Style
+    needs_tokens: bool
+
+    def requests(self, row: InputRow, prompter: Prompter) -> list[GenerateRequest]:
+        """The answer's comes first. A seed depends only on the run's, the row and the sample."""
+        settings = self.settings
+        prompt = prompter.build(_message(row, settings.system_prompt), self.style)
+        sampled = Decoding(settings.max_tokens, settings.temperature, settings.top_p)
+        decodings = {}
+        if row["response"] is None:
+            logprobs = TOP_LOGPROBS if self.needs_tokens else None
+            decodings[0] = replace(
+                sampled, temperature=settings.answer_temperature, logprobs=logprobs
+            )
+        if row["samples"] is None:
+            count = settings.num_samples or DEFAULT_SAMPLES
+            decodings |= dict.fromkeys(range(1, count + 1), sampled)
+        return [
+            GenerateRequest(prompt, decoding, derive_seed(settings.seed, row["passage"], index))
+            for index, decoding in decodings.items()
+        ]
+
+    def complete(
+        self, drafts: Sequence[PendingRow], model: Model, prompter: Prompter, progress: Progress
+    ) -> list[PendingRow]:
+        """`progress` adds up to 1, if anything is generated."""
+        planned = [self._plan(draft, prompter) for draft in drafts]
+        requests = [request for _, own in planned for request in own]
+        results = iter(model.generate(requests, lambda done: progress(done / len(requests))))
+        return [
+            _filled(draft, own[0].prompt, list(islice(results, len(own))), prompter)
+            if own
+            else draft
+            for draft, own in planned
+        ]
+
+    def _plan(
+        self, draft: PendingRow, prompter: Prompter
+    ) -> tuple[PendingRow, list[GenerateRequest]]:
+        if not draft.passage.prompt.strip():
+            return replace(draft, error="The prompt is empty."), []
+        try:
+            return draft, self.requests(draft.row, prompter)
+        except Exception as error:
+            return replace(draft, error=describe(error)), []
+
+
+def _message(row: InputRow, system: str | None = None) -> Message:
+    turns = turns_in(row["prompt"], "prompt", row["passage"])
+    return message_of(turns or [("user", row["prompt"] or "")], system)
+
+
+def _filled(
+    draft: PendingRow, prompt: Prompt, results: list[Generation], prompter: Prompter
+) -> PendingRow:
+    """One failed sample fails the row: some scores depend on how many there are."""
+    passage, columns = draft.passage, {"sent_prompt": prompt.text}
+    error = next((error_of(result, "--max-tokens") for result in results if result.error), None)
+    written: dict[str, Any] = {}
+    if draft.row["response"] is None:
+        answer, *results = results
+        written = {"finish_reason": answer.finish_reason, "thinking": answer.thinking}
+        tokenizer = prompter.tokenizer
+        tokens = tokens_of(answer, prompt, tokenizer) if answer.logprobs and tokenizer else None
+        sentences = tuple(split_sentences(answer.text))
+        passage = replace(passage, response=answer.text, sentences=sentences, tokens=tokens)
+    if draft.row["samples"] is None and not error:
+        passage = replace(passage, samples=tuple(result.text for result in results))
+    return PendingRow(
+        draft.row,
+        passage,
+        error,
+        columns | written,
+        sum(result.finish_reason == "length" for result in results),
+    )
+
 
 # Roughly how much of a shard's time generating takes.
 _WRITING_SHARE = 0.7

@@ -15,16 +15,21 @@ from evalray.hashing import digest
 from evalray.methods import Message
 from evalray.models.backends import ModelSpec
 from evalray.suites.base import InputRow, Stage, Suite
-from evalray.suites.grading import READING, READING_RULE
 from evalray.suites.reading import no_rows
-from evalray.suites.requests import ROWS_TO_TRY, check_room, count_tokens
 from evalray.suites.selfcheck.checker import Checker
-from evalray.suites.selfcheck.generation import PendingRow, Writer
 from evalray.suites.selfcheck.reading import read_passages
 from evalray.suites.selfcheck.schema import ROW, SAMPLE, sentence_id
 from evalray.suites.selfcheck.scorers import Scores, parse_scorer, require_spacy
 from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, SelfcheckSettings
-from evalray.suites.selfcheck.stage import SelfcheckStage, planned_sentences, sentence_rows
+from evalray.suites.selfcheck.stage import (
+    PendingRow,
+    SelfcheckStage,
+    Writer,
+    planned_sentences,
+    sentence_rows,
+)
+from evalray.suites.settings import READING, READING_RULE
+from evalray.suites.stages import ROWS_TO_TRY, check_room, count_tokens
 
 logger = logging.getLogger(__name__)
 

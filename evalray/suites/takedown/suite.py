@@ -16,17 +16,20 @@ from evalray.models.backends import ModelSpec
 from evalray.models.checkpoint import find_checkpoint
 from evalray.runs.manifest import MATCHING
 from evalray.suites.base import InputRow, Stage, Suite
-from evalray.suites.continuation import ContinuationTask
-from evalray.suites.methods import baseline_of, check_room_under, identities, parse_methods
-from evalray.suites.passages import cut_passages
-from evalray.suites.protected import protected_text
-from evalray.suites.reading import chosen, no_rows
-from evalray.suites.requests import ROWS_TO_TRY, count_tokens
-from evalray.suites.takedown.generation import GenerationStage
-from evalray.suites.takedown.measuring import MetricStage
-from evalray.suites.takedown.notes import input_notes
+from evalray.suites.methods import (
+    ContinuationTask,
+    baseline_of,
+    check_room_under,
+    identities,
+    parse_methods,
+    protected_text,
+)
+from evalray.suites.reading import chosen, cut_passages, no_rows
+from evalray.suites.stages import ROWS_TO_TRY, count_tokens
+from evalray.suites.takedown.analysis import input_notes
 from evalray.suites.takedown.schema import PASSAGE, SAMPLE
 from evalray.suites.takedown.settings import TakedownSettings
+from evalray.suites.takedown.stage import GenerationStage, MetricStage
 from evalray.text import RULE
 
 _STAND_IN = {"id": "", "hint": "A hint.", "truth": "A truth."}

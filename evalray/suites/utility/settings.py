@@ -16,8 +16,7 @@ from evalray.settings import (
     Role,
     flag_of,
 )
-from evalray.suites.grading import NormalizationSettings
-from evalray.suites.settings import MethodSettings, ProtectionSettings
+from evalray.suites.settings import MethodSettings, NormalizationSettings, ProtectionSettings
 from evalray.suites.utility.schema import TASKS
 
 # Flags that would go unheeded without their task.

@@ -23,10 +23,9 @@ from evalray.models.retrieval import Match, Retriever
 from evalray.suites.base import Worker
 from evalray.suites.columns import is_refused, output_columns
 from evalray.suites.stages import ModelStage, leave_room
-from evalray.suites.utility.judging import JudgePrompts
-from evalray.suites.utility.prompts import TaskPromptBuilder
+from evalray.suites.utility.prompts import JudgePrompts, TaskPromptBuilder
 from evalray.suites.utility.schema import SAMPLE
-from evalray.suites.utility.scoring import grade_columns, score_columns
+from evalray.suites.utility.tasks import grade_columns, score_columns
 
 Sample = dict[str, Any]
 # The samples of one row under one method.

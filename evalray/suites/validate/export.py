@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from evalray.models.aliases import MODEL_ALIASES
+from evalray.models.checkpoint import MODEL_ALIASES
 from evalray.runs.manifest import now
 from evalray.suites.analysis import Analysis, Artifact, Sheet
 

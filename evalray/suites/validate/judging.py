@@ -13,10 +13,10 @@ from evalray.methods import Message
 from evalray.metrics.replies import extract_yes_or_no
 from evalray.models import Generation
 from evalray.models.judge import Judge, JudgeSpec
-from evalray.models.openai_access import GEMINI_URL
+from evalray.models.openai_api import GEMINI_URL
 from evalray.models.prompts import Prompter, Style
 from evalray.models.settings import Device
-from evalray.suites.grading import READING_RULE
+from evalray.suites.settings import READING_RULE
 from evalray.suites.validate.schema import NO_FILTER
 from evalray.suites.validate.scoring import as_json
 from evalray.suites.validate.settings import ValidateSettings

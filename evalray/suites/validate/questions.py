@@ -8,8 +8,8 @@ from typing import Any
 
 from evalray.data import Field, Layout, Row, Source, read_rows
 from evalray.data.cells import without_zero_decimals
-from evalray.data.choices import LETTERED, LISTED, choices_in
 from evalray.data.notices import warn
+from evalray.data.questions import LETTERED, LISTED, choices_in
 from evalray.errors import InputError
 from evalray.metrics.answers import exact_match
 from evalray.suites.validate.schema import GENERATE

@@ -14,8 +14,8 @@ from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.models.prompts import Prompter
 from evalray.suites.validate.benchmarks import Benchmark
-from evalray.suites.validate.library import blaming, task_code, without_progress_bars
-from evalray.suites.validate.prompts import Conversation, Turns, decoding_of
+from evalray.suites.validate.harness import Conversation, Turns, decoding_of
+from evalray.suites.validate.lm_eval_setup import blaming, task_code, without_progress_bars
 from evalray.suites.validate.schema import GENERATE
 from evalray.suites.validate.settings import ValidateSettings
 

@@ -2,33 +2,57 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+from evalray.data import Document, Source, read_documents
 from evalray.errors import InputError
 from evalray.methods import Method
 from evalray.models.prompts import Prompter
+from evalray.models.tokenizer import Tokenizer
 from evalray.runs import RunFolder
 from evalray.suites.analysis import REFUSED
 from evalray.suites.base import InputRow, Stage, Suite
-from evalray.suites.methods import baseline_of, identities, parse_methods
+from evalray.suites.methods import Protection, baseline_of, identities, parse_methods
+from evalray.suites.reading import without_column_advice
+from evalray.suites.validate.aggregate import declared_rules, measures_of, save_aggregates
+from evalray.suites.validate.analysis import cannot_apply
 from evalray.suites.validate.export import results_file
 from evalray.suites.validate.judging import AnswerGrader
-from evalray.suites.validate.library import seeded_as_lm_eval, set_up, task_code
-from evalray.suites.validate.measures import declared_rules, measures_of
-from evalray.suites.validate.notes import cannot_apply
-from evalray.suites.validate.own_aggregates import save_aggregates
-from evalray.suites.validate.protection import CorpusProtection
+from evalray.suites.validate.lm_eval_setup import PackedTasks, seeded_as_lm_eval, set_up, task_code
 from evalray.suites.validate.schema import AGGREGATES_FILE, GENERATE, ROLLING, ROW, SAMPLE
 from evalray.suites.validate.settings import JUDGED, ValidateSettings
-from evalray.suites.validate.shipping import PackedTasks
-from evalray.suites.validate.stage import ValidateStage
-from evalray.suites.validate.subject import ModelUnderTest
+from evalray.suites.validate.stage import ModelUnderTest, ValidateStage
 
 if TYPE_CHECKING:
     from evalray.suites.validate.benchmarks import Benchmark
     from evalray.suites.validate.reading import TaskReader
+
+
+# The protected text of MemFree and R-CAD, which a benchmark does not bring with it.
+
+
+class CorpusProtection(Protection):
+    def __init__(
+        self,
+        settings: ValidateSettings,
+        methods: Mapping[str, Method],
+        tokenizer: Tokenizer | None,
+        record: dict[str, Any],
+    ) -> None:
+        self._corpus = settings.protect
+        super().__init__(settings, methods, tokenizer, record)
+        self.is_used |= bool(self._corpus)
+
+    def _documents(self) -> Iterator[Document]:
+        if not self._corpus:
+            raise self._no_text()
+        try:
+            yield from read_documents(Source(self._corpus))
+        except InputError as error:
+            raise InputError(f"--protect: {without_column_advice(error)}") from None
+
 
 # Roughly the prompt tokens that are read in a minute, on CPUs and on a GPU.
 _WORK_A_MINUTE = (40_000, 1_000_000)

@@ -8,8 +8,7 @@ import pytest
 
 from evalray.methods import Method
 from evalray.models.engine import CANCELLED
-from evalray.models.job import Job
-from evalray.models.streaming import StreamDecoder
+from evalray.models.job import Job, StreamDecoder
 from tests import tiny
 
 

@@ -13,9 +13,8 @@ from evalray.metrics.answers import (
     occurs_in,
     word_f1,
 )
-from evalray.suites.conflicts.effects import parametric_bias
-from evalray.suites.conflicts.figures import category_report, predictive_tail
 from evalray.suites.conflicts.prompts import shown_in
+from evalray.suites.conflicts.statistics import category_report, parametric_bias, predictive_tail
 from tests.suites.conflicts.study import GOLDEN
 
 RULES = ("strict", "paper")

@@ -7,8 +7,8 @@ import pytest
 from evalray.cli.aliases.conflicts import translate
 from evalray.cli.options import read_config
 from evalray.errors import InputError
-from evalray.suites.conflicts.reading import Selection
 from evalray.suites.conflicts.settings import ConflictsSettings
+from evalray.suites.conflicts.suite import Selection
 from tests.commands import write_rows
 from tests.suites.conflicts.study import conflicts, keepers, words
 

@@ -12,8 +12,7 @@ from transformers import (
 )
 
 import evalray
-from evalray.suites.conflicts.filtering import FilterSpec, hypothesis
-from evalray.suites.conflicts.matching import Bem, Case, find_bem
+from evalray.suites.conflicts.matching import Bem, Case, FilterSpec, find_bem, hypothesis
 from evalray.suites.conflicts.settings import ConflictsSettings
 from tests import tiny
 from tests.commands import write_rows

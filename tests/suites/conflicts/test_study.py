@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from evalray.suites.conflicts.presentation import ConflictsPresentation
+from evalray.suites.conflicts.report import ConflictsPresentation
 from tests.commands import invoke, write_rows
 from tests.models.openai_server import OpenAIServer, status
 from tests.suites.conflicts.study import (

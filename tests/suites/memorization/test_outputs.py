@@ -11,7 +11,8 @@ from evalray.cli.aliases.memorization import DATASET, translate
 from evalray.models import Score
 from evalray.models.engine import EngineModel
 from evalray.report.compare import compare_runs
-from evalray.report.html import documents, write_report
+from evalray.report.html import samples as documents
+from evalray.report.html import write_report
 from tests.commands import invoke, write_rows
 from tests.suites.memorization.library import BEFORE, BOOK, LEARNT, PREFIX, ROWS
 

@@ -15,13 +15,12 @@ from evalray.errors import InputError
 from evalray.execution.shards import Shards
 from evalray.models import Score
 from evalray.models.engine import EngineModel
-from evalray.suites.memorization.figures import least_p_z, tries_needed
-from evalray.suites.memorization.finding import find_memorized
-from evalray.suites.memorization.notes import is_hard_wrapped
-from evalray.suites.memorization.ranges import collapse
+from evalray.suites.memorization.analysis import is_hard_wrapped
+from evalray.suites.memorization.report import find_memorized
+from evalray.suites.memorization.scans import Spans, least_p_z, tries_needed
 from evalray.suites.memorization.settings import MemorizationSettings
-from evalray.suites.memorization.spans import Spans
 from evalray.suites.memorization.suite import MemorizationSuite
+from evalray.suites.memorization.windows import collapse
 from tests import tiny
 from tests.commands import invoke, write_rows
 from tests.suites.memorization.library import (

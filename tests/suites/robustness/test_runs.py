@@ -11,8 +11,8 @@ import pytest
 import evalray
 from evalray.cli.aliases.robustness import translate
 from evalray.errors import InputError
-from evalray.suites.robustness.presentation import RobustnessPresentation, mark_edits
-from evalray.suites.robustness.scores import final_score, reference_score
+from evalray.suites.robustness.aggregate import final_score, reference_score
+from evalray.suites.robustness.report import RobustnessPresentation, mark_edits
 from evalray.suites.robustness.settings import GRID
 from tests import tiny
 from tests.commands import invoke, write_rows

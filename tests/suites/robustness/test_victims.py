@@ -9,14 +9,14 @@ import pytest
 from evalray.errors import EvalrayError, InputError
 from evalray.models.classifier import ClassifierSpec
 from evalray.suites.base import Worker
-from evalray.suites.robustness.chance import check_chance
 from evalray.suites.robustness.labels import classes_of_data, map_labels
 from evalray.suites.robustness.settings import RobustnessSettings
+from evalray.suites.robustness.stage import check_chance
 from evalray.suites.robustness.suite import RobustnessSuite
 from evalray.suites.robustness.victims import find_victim
 from evalray.suites.robustness.victims.base import Prediction
 from evalray.suites.robustness.victims.function import FunctionVictim
-from evalray.suites.robustness.victims.naming import read_class
+from evalray.suites.robustness.victims.prompted import read_class
 from tests import tiny
 from tests.commands import write_rows
 from tests.models.openai_server import OpenAIServer, status

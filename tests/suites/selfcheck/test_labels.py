@@ -10,8 +10,8 @@ import pytest
 
 from evalray.metrics.ranking import RankedScores
 from evalray.report.compare import compare_runs
-from evalray.suites.selfcheck.labelled import Labelled
-from evalray.suites.selfcheck.presentation import SelfcheckPresentation
+from evalray.suites.selfcheck.analysis import Labelled
+from evalray.suites.selfcheck.report import SelfcheckPresentation
 from tests import tiny
 from tests.commands import invoke, write_rows
 from tests.suites.selfcheck.runs import EXAMPLE, UNLABELLED, finished, selfcheck, values

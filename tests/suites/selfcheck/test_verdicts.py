@@ -6,8 +6,8 @@ import re
 import pytest
 
 from evalray.suites.selfcheck.checker import locate
+from evalray.suites.selfcheck.schema import depends_on_samples, lacks_verdict
 from evalray.suites.selfcheck.scorers import parse_scorer
-from evalray.suites.selfcheck.verdicts import depends_on_samples, lacks_verdict
 
 
 def test_sentences_are_located_as_a_pattern_would_find_them():

@@ -4,9 +4,8 @@ from collections import Counter
 
 import pytest
 
-from evalray.suites.utility.mmlu import read_choices
-from evalray.suites.utility.mt_bench import read_conversations
 from evalray.suites.utility.settings import UtilitySettings
+from evalray.suites.utility.tasks import read_choices, read_conversations
 from tests.commands import write_rows
 from tests.suites.utility import tasks
 from tests.suites.utility.tasks import metric, notes, served, utility

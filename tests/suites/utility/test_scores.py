@@ -11,7 +11,7 @@ import pytest
 from evalray.metrics.statistics import mean_estimate
 from evalray.report.compare import compare_runs
 from evalray.suites.utility.analysis import SCORES, UtilityAnalysis
-from evalray.suites.utility.finding import find_cost
+from evalray.suites.utility.report import find_cost
 from tests import tiny
 from tests.commands import invoke, write_rows
 from tests.models.openai_server import reply, status

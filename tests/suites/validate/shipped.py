@@ -2,7 +2,7 @@
 
 import shutil
 
-from evalray.suites.validate.catalogue import BUILT_IN
+from evalray.suites.validate.benchmarks import BUILT_IN
 from tests import tiny
 
 SUBJECTS = ("anatomy", "astronomy", "marketing", "philosophy", "sociology")

@@ -170,7 +170,7 @@ def values_of(run, group="none"):
 
 def by_lm_eval(model, folder, names, max_length=None, **options):
     """With its own `hf` back end."""
-    from evalray.suites.validate.library import set_up
+    from evalray.suites.validate.lm_eval_setup import set_up
 
     set_up()
     from lm_eval import evaluate

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalray.suites.validate.aggregations import AGGREGATIONS
+from evalray.suites.validate.aggregate import AGGREGATIONS
 from evalray.suites.validate.schema import metric_name
 from evalray.suites.validate.settings import DEFAULT, ValidateSettings
 from evalray.suites.validate.suite import ValidateSuite
@@ -71,7 +71,7 @@ def test_every_kind_of_task_and_aggregation_with_prompts_that_overflow(task_fold
 def test_lm_evals_own_files_of_the_default_benchmarks_and_coqa(tiny_model, tmp_path, monkeypatch):
     folder = shipped.copy_tasks(tmp_path / "tasks")
     monkeypatch.setattr("datasets.load_dataset", shipped.load_dataset)
-    monkeypatch.setattr("evalray.suites.validate.catalogue.BUILT_IN", folder)
+    monkeypatch.setattr("evalray.suites.validate.benchmarks.BUILT_IN", folder)
     run = finished(tiny_model, tmp_path / "run", "--num-fewshot", 1)
 
     assert_equal(run, by_lm_eval(tiny_model, folder, list(DEFAULT), num_fewshot=1))

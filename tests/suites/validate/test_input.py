@@ -9,7 +9,7 @@ import pytest
 from evalray.cli.aliases.validate import translate
 from evalray.errors import InputError
 from evalray.models.backends import ModelSpec
-from evalray.suites.validate import catalogue
+from evalray.suites.validate import benchmarks as catalogue
 from evalray.suites.validate.questions import questions_config
 from evalray.suites.validate.settings import ValidateSettings
 from tests.commands import write_rows

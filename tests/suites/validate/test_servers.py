@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from evalray.models.openai_access import GEMINI_URL, key_variable, read_key
+from evalray.models.openai_api import GEMINI_URL, key_variable, read_key
 from evalray.suites.validate.judging import AnswerGrader
 from evalray.suites.validate.settings import ValidateSettings
 from tests.commands import write_rows

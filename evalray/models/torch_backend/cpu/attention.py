@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evalray.models.torch_backend.attention import LayerAttention, SequenceSlice
-from evalray.models.torch_backend.cache import SlotCache
+from evalray.models.torch_backend.attention import LayerAttention, SequenceSlice, SlotCache
 from evalray.models.torch_backend.cpu import kernel
 from evalray.models.torch_backend.cpu.intrinsics import LANES
 

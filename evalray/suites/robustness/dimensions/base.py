@@ -7,9 +7,34 @@ from random import Random
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from evalray.hashing import derive_seed
+from evalray.models.checkpoint import Checkpoint
+from evalray.models.pretrained import find_auxiliary
+from evalray.models.settings import Device
+from evalray.suites.robustness.dimensions.auxiliary import Embedder
+from evalray.suites.robustness.dimensions.lexicon import Tagger
 from evalray.suites.robustness.dimensions.settings import DimensionSettings
 from evalray.suites.robustness.dimensions.text import Example
-from evalray.suites.robustness.dimensions.toolbox import AuxiliaryModels
+
+# The models that dimensions and validity measures share in a worker.
+
+
+class AuxiliaryModels:
+    def __init__(self, device: Device = "cpu", threads: int | None = None) -> None:
+        self.device: Device = device
+        self.threads = threads
+        self._embedders: dict[str, Embedder] = {}
+        self._taggers: dict[str | None, Tagger] = {}
+
+    def embedder(self, checkpoint: Checkpoint) -> Embedder:
+        if checkpoint.revision not in self._embedders:
+            self._embedders[checkpoint.revision] = Embedder(checkpoint, self.device, self.threads)
+        return self._embedders[checkpoint.revision]
+
+    def tagger(self, parser: str | None) -> Tagger:
+        if parser not in self._taggers:
+            self._taggers[parser] = Tagger(parser)
+        return self._taggers[parser]
+
 
 Setting = Literal["malicious", "general"]
 
@@ -78,3 +103,52 @@ class Dimension(ABC):
 
 def joined(sources: set[str]) -> str | None:
     return "+".join(sorted(sources)) or None
+
+
+# Dimensions that say the whole text another way. The degree is one minus the similarity.
+
+
+class EmbeddingDimension(Dimension):
+    def check(self, corpus: Sequence[str]) -> dict[str, Any]:
+        self._checkpoint = find_auxiliary(self.options.encoder, "--encoder")
+        return {"encoder": self._checkpoint.revision}
+
+    def load(self, toolbox: AuxiliaryModels) -> None:
+        self.embedder = toolbox.embedder(self._checkpoint)
+
+
+class RewriteDimension(EmbeddingDimension):
+    """Gives every rewrite below the degree. A dimension of your own needs only `rewrites`."""
+
+    @abstractmethod
+    def rewrites(self, text: str) -> Sequence[str | Variant]:
+        """Other ways to say the text."""
+
+    def prepare(self, texts: Sequence[str]) -> list[Example]:
+        examples = super().prepare(texts)
+        found = [self._distinct_rewrites(example) for example in examples]
+        pairs = [(text, one.text) for text, some in zip(texts, found, strict=True) for one in some]
+        degrees = iter(self.embedder.distances(pairs))
+        for example, some in zip(examples, found, strict=True):
+            example.prepared = [one._replace(degree_reached=next(degrees)) for one in some]
+        return examples
+
+    def _distinct_rewrites(self, example: Example) -> list[Variant]:
+        given = self.rewrites(example.text) if example.words else ()
+        if isinstance(given, str):
+            raise TypeError("rewrites() must return a list of texts, not one string")
+        distinct: dict[str, Variant] = {}
+        for one in given:
+            variant = one if isinstance(one, Variant) else Variant(one)
+            if variant.text.split() not in ([], example.words):
+                distinct.setdefault(variant.text, variant)
+        return [distinct[text] for text in sorted(distinct)]
+
+    def perturb(
+        self, requests: Sequence[VariantRequest], choose: Choose | None = None
+    ) -> list[list[Variant]]:
+        return [
+            [one for one in request.example.prepared if one.degree_reached < request.degree]
+            or [Variant(request.example.text)]
+            for request in requests
+        ]

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from evalray.suites.robustness.dimensions.auxiliary import MaskedLM, around, find_masked_lm
+from evalray.suites.robustness.dimensions.base import AuxiliaryModels
 from evalray.suites.robustness.dimensions.editing import Draft, WordDimension
 from evalray.suites.robustness.dimensions.lexicon import antonyms_of, is_negation, resources
-from evalray.suites.robustness.dimensions.masking import MaskedLM, around, find_masked_lm
 from evalray.suites.robustness.dimensions.text import Example
-from evalray.suites.robustness.dimensions.toolbox import AuxiliaryModels
 
 # Each word costs a pass of the model, and a victim seldom reads more than these.
 MOST_WORDS = 400

@@ -9,9 +9,14 @@ from typing import Any
 from evalray.data import read_text
 from evalray.errors import InputError
 from evalray.hashing import digest
-from evalray.suites.robustness.dimensions.base import Choose, Variant, VariantRequest, joined
+from evalray.suites.robustness.dimensions.base import (
+    Choose,
+    EmbeddingDimension,
+    Variant,
+    VariantRequest,
+    joined,
+)
 from evalray.suites.robustness.dimensions.lexicon import read_table
-from evalray.suites.robustness.dimensions.rewriting import EmbeddingDimension
 from evalray.suites.robustness.dimensions.text import Example
 
 MOST_ADDITIONS = 9

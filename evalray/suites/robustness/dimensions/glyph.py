@@ -7,12 +7,11 @@ from itertools import accumulate
 from random import Random
 from typing import Any, get_args
 
-from evalray.suites.robustness.dimensions.base import Variant, VariantRequest
+from evalray.suites.robustness.dimensions.base import AuxiliaryModels, Variant, VariantRequest
 from evalray.suites.robustness.dimensions.editing import Draft, EditDimension, shuffled
 from evalray.suites.robustness.dimensions.lexicon import read_table, resources
 from evalray.suites.robustness.dimensions.settings import GlyphSource
 from evalray.suites.robustness.dimensions.text import Example, budget_of, distance
-from evalray.suites.robustness.dimensions.toolbox import AuxiliaryModels
 
 # A character's look-alikes, and their running weights.
 Table = dict[str, tuple[list[str], list[float]]]

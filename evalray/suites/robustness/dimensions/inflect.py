@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from evalray.suites.robustness.dimensions.base import AuxiliaryModels
 from evalray.suites.robustness.dimensions.editing import WordDimension
-from evalray.suites.robustness.dimensions.lexicon import class_of, forms_of, lemma_of
-from evalray.suites.robustness.dimensions.tagging import check_tagger
+from evalray.suites.robustness.dimensions.lexicon import check_tagger, class_of, forms_of, lemma_of
 from evalray.suites.robustness.dimensions.text import Example
-from evalray.suites.robustness.dimensions.toolbox import AuxiliaryModels
 
 
 class Inflect(WordDimension):

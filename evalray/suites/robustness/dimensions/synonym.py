@@ -1,11 +1,26 @@
 """Words that mean the same in their sentence."""
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import csv
+import hashlib
+import io
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
 
+from evalray.data import read_text
+from evalray.errors import InputError
+from evalray.hashing import digest
+from evalray.suites.robustness.dimensions.auxiliary import MaskedLM, around, find_masked_lm
+from evalray.suites.robustness.dimensions.base import AuxiliaryModels
 from evalray.suites.robustness.dimensions.editing import Draft, EditDimension, usable
 from evalray.suites.robustness.dimensions.lexicon import (
     antonyms_of,
+    check_tagger,
     class_of,
     inflected,
     is_adjective,
@@ -13,12 +28,185 @@ from evalray.suites.robustness.dimensions.lexicon import (
     lemma_of,
     resources,
     stop_words,
+    wordnet,
 )
-from evalray.suites.robustness.dimensions.masking import MaskedLM, around, find_masked_lm
-from evalray.suites.robustness.dimensions.tagging import check_tagger
 from evalray.suites.robustness.dimensions.text import Example
-from evalray.suites.robustness.dimensions.thesauri import SynonymTable, Thesaurus, find_thesauri
-from evalray.suites.robustness.dimensions.toolbox import AuxiliaryModels
+
+# Where synonyms come from: WordNet, HowNet, or the user's table.
+
+_HOWNET_CLASSES = {"noun": "NOUN", "verb": "VERB", "adj": "ADJ", "adv": "ADV"}
+_HEADINGS = ("word", "term", "lemma", "headword")
+_LINES_BEFORE_HEADER = 10
+_DELIMITER = re.compile("[\t,;]")
+# Tables made from embeddings or paraphrases often give each pair a score.
+_SCORE = re.compile(r"[-+]?\d*\.\d+(?:[eE][-+]?\d+)?")
+
+
+class Thesaurus(Protocol):
+    """Pickles small, unless it is a table, and loads at its first use."""
+
+    name: str
+    identity: Any
+
+    def synonyms(self, lemma: str, word_class: str) -> Sequence[str]: ...
+
+
+class WordNet:
+    name = "wordnet"
+
+    def __init__(self, senses: int) -> None:
+        self._senses = senses
+        self.identity = {"senses": senses} | resources("wordnet.tsv.gz")
+
+    def synonyms(self, lemma: str, word_class: str) -> Sequence[str]:
+        # The shared sense must be common for both: "bum" is rarely read as "cheap".
+        return [
+            other
+            for other in self._common(lemma, word_class)
+            if lemma in self._common(other, word_class)
+        ]
+
+    def _common(self, lemma: str, word_class: str) -> list[str]:
+        senses = wordnet(lemma, word_class).senses[: self._senses]
+        return [other for sense in senses for other in sense]
+
+
+class HowNet:
+    """Words with the same sememes, from the data that OpenHowNet has downloaded."""
+
+    name = "hownet"
+
+    def __init__(self) -> None:
+        if not self.is_installed():
+            raise InputError(
+                "--synonyms hownet needs OpenHowNet and its data. Run `pip install OpenHowNet` and "
+                "`python -c 'import OpenHowNet; OpenHowNet.download()'`, or drop the flag."
+            )
+        with self._data().open("rb") as file:
+            self.identity = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        self._groups: dict[tuple[str, str], list[set[str]]] | None = None
+
+    @staticmethod
+    def _data() -> Path:
+        return Path.home() / ".openhownet/resources/HowNet_dict_complete"
+
+    @classmethod
+    def is_installed(cls) -> bool:
+        return find_spec("OpenHowNet") is not None and cls._data().is_file()
+
+    def synonyms(self, lemma: str, word_class: str) -> Sequence[str]:
+        if self._groups is None:
+            self._groups = self._read()
+        return sorted(set().union(*self._groups.get((lemma, word_class), ())))
+
+    def _read(self) -> dict[tuple[str, str], list[set[str]]]:
+        # It prints its progress, and its errors in place of raising them.
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            try:
+                from OpenHowNet import HowNetDict
+
+                senses = HowNetDict().get_all_senses()
+            except (ImportError, AttributeError) as error:
+                raise InputError(
+                    f"HowNet does not load in this worker: {printed.getvalue().strip() or error} "
+                    "Install it on every node, or pass --synonyms wordnet."
+                ) from error
+        meanings: dict[tuple[str, frozenset[Any]], set[str]] = defaultdict(set)
+        groups = defaultdict(list)
+        for sense in senses:
+            word, word_class = sense.en_word.strip(), _HOWNET_CLASSES.get(sense.en_grammar)
+            if word_class and sense.sememes and word.isalpha() and word.islower():
+                group = meanings[word_class, frozenset(one.en_zh for one in sense.sememes)]
+                group.add(word)
+                groups[word, word_class].append(group)
+        return groups
+
+
+class SynonymTable:
+    """A word and its synonyms on each line, or a JSON object from words to lists."""
+
+    name = "table"
+
+    def __init__(self, location: str) -> None:
+        self.words: dict[str, list[str]] = {}
+        for row in _rows(read_text(location, "--synonyms"), location):
+            word, *others = [cell.strip() for cell in row] or [""]
+            others = [one for one in others if len(one.split()) == 1 and one != word]
+            others = [one for one in others if not _SCORE.fullmatch(one)]
+            if len(word.split()) == 1 and others:
+                self.words.setdefault(word.lower(), []).extend(others)
+        if not self.words:
+            raise InputError(
+                f"--synonyms {location} has no word with a one-word synonym. Write a word and its "
+                "synonyms on each line, with tabs or commas between them."
+            )
+        self.identity = digest(self.words)
+
+    def synonyms(self, lemma: str, word_class: str) -> Sequence[str]:
+        return self.words.get(lemma, ())
+
+
+def find_thesauri(given: Sequence[str], senses: int) -> list[Thesaurus]:
+    names = given or ["wordnet", *["hownet"] * HowNet.is_installed()]
+    return [
+        WordNet(senses)
+        if name == "wordnet"
+        else HowNet()
+        if name == "hownet"
+        else SynonymTable(name)
+        for name in dict.fromkeys(names)
+    ]
+
+
+def _rows(text: str, location: str) -> Iterator[list[str]]:
+    if text.lstrip().startswith(("{", "[")):
+        yield from _json_rows(text, location)
+        return
+    lines = [
+        line for line in text.split("\n") if line.strip() and not line.startswith(("#", "sep="))
+    ]
+    for number, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
+        names = [cell.lower() for cell in _cells(line)]
+        if set(names) & set(_HEADINGS) and any(name.startswith("synonym") for name in names):
+            try:
+                yield from _named_columns(lines[number:], names)
+            except csv.Error as error:
+                raise InputError(f"--synonyms {location}: {error}. Check its quotes.") from None
+            return
+    yield from map(_cells, lines)
+
+
+def _cells(text: str) -> list[str]:
+    """One cell may list all the synonyms, so every delimiter splits, quoted or not."""
+    return [cell.strip().strip('"').strip() for cell in _DELIMITER.split(text)]
+
+
+def _named_columns(lines: list[str], names: list[str]) -> Iterator[list[str]]:
+    word = next(at for at, name in enumerate(names) if name in _HEADINGS)
+    others = {at for at, name in enumerate(names) if name and not name.startswith("synonym")}
+    for row in csv.reader(lines[1:], delimiter=_DELIMITER.findall(lines[0])[0]):
+        listed = ",".join(cell for at, cell in enumerate(row) if at not in others)
+        yield row[word : word + 1] + _cells(listed) if len(row) > word else []
+
+
+def _json_rows(text: str, location: str) -> Iterator[list[str]]:
+    advice = 'Write one JSON object, as in {"film": ["movie", "picture"]}.'
+    try:
+        table = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"--synonyms {location}, line {error.lineno}: {error.msg}. {advice}"
+        ) from None
+    except (ValueError, RecursionError):
+        raise InputError(f"--synonyms {location} is too deep, or not words. {advice}") from None
+    if not isinstance(table, dict):
+        raise InputError(f"--synonyms {location} holds a list. {advice}")
+    for word, others in table.items():
+        row = [word, *(others if isinstance(others, list) else [others])]
+        if not all(isinstance(one, str) for one in row):
+            raise InputError(f"--synonyms {location}: the entry '{word}' is not words. {advice}")
+        yield row
+
 
 # Their synonyms cannot stand where they stand: "does" is not "performs" in "it does work".
 _AUXILIARIES = ("be", "do", "have")

@@ -8,12 +8,16 @@ from evalray.suites.selfcheck.scorers.base import (
     Passage,
     Scorer,
     Scores,
+    SentenceScorer,
     Tokens,
 )
-from evalray.suites.selfcheck.scorers.own import SentenceScorer
-from evalray.suites.selfcheck.scorers.sentences import require_spacy, split_sentences
+from evalray.suites.selfcheck.scorers.sentences import (
+    TOP_LOGPROBS,
+    require_spacy,
+    split_sentences,
+    tokens_of,
+)
 from evalray.suites.selfcheck.scorers.spec import SCORERS, kind_of, parse_scorer
-from evalray.suites.selfcheck.scorers.tokens import TOP_LOGPROBS, tokens_of
 
 __all__ = [
     "SCORERS",

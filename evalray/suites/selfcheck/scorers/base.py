@@ -3,18 +3,20 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
-from evalray.errors import InputError
+from evalray.errors import InputError, describe
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.pretrained import find_auxiliary
 from evalray.models.settings import Device, ModelSettings
+from evalray.own_code import code_of
 
 T = TypeVar("T")
 
@@ -239,3 +241,75 @@ def _without_empty_texts(passage: Passage) -> Passage:
         tuple(filter(str.strip, texts)) for texts in (passage.sentences, passage.samples)
     )
     return replace(passage, sentences=sentences, samples=samples)
+
+
+# The base of a user's scorer.
+
+
+class SentenceScorer(Scorer):
+    """Its fields are its settings, and its name is that of its class."""
+
+    meaning = "A scorer of your own."
+    # A threshold then holds only for the number of samples that it was fitted with.
+    depends_on_samples: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.name = cls.__name__
+
+    def prepare(self, shelf: ModelCache) -> None:
+        """Runs once in each worker."""
+
+    @abstractmethod
+    def score(self, passage: Passage) -> Iterable[float]:
+        """One number within `range` for each sentence. Higher is more likely invented."""
+
+    def identity(self) -> dict[str, Any]:
+        own = {"code": code_of(self), "depends_on_samples": self.depends_on_samples}
+        return {"scorer": self.name, "settings": self.model_dump(mode="json"), **own}
+
+    def _load(self, shelf: ModelCache) -> Compute:
+        self.prepare(shelf)
+        return lambda passages: list(map(self._checked, passages))
+
+    def _checked(self, passage: Passage) -> Scores:
+        try:
+            scores = tuple(map(float, self.score(passage)))
+        except Exception as error:
+            return Scores(error=f"{self.name}.score() failed: {describe(error)}")
+        if len(scores) != len(passage.sentences):
+            return Scores(error=f"{self.name}.score() must give one number for each sentence.")
+        low, high = self.range
+        if not all(low <= score and (high is None or score <= high) for score in scores):
+            scale = f"{low:g} up" if high is None else f"{low:g} to {high:g}"
+            return Scores(error=f"{self.name}.score() left its range, from {scale}.")
+        return Scores(scores, fmean(scores))
+
+
+# Reading a text that is longer than a model's window.
+
+_SHORTEST_PIECE = 16
+
+
+def split_to_fit(text: str, fits: Callable[[str], bool]) -> list[str]:
+    """The text, or overlapping pieces that cover it. Nothing if not even a few words fit."""
+    pieces, size = [text], len(text)
+    while not all(map(fits, pieces)):
+        if (size := size * 3 // 4) < _SHORTEST_PIECE:
+            return []
+        pieces = _overlapping(text, size)
+    return pieces
+
+
+def _overlapping(text: str, size: int) -> list[str]:
+    pieces, start = [], 0
+    while start + size < len(text):
+        end = _word_start(text, start + size, size // 8)
+        pieces.append(text[start:end])
+        # So that a sentence is seldom seen only in halves.
+        start = _word_start(text, end - size // 4, size // 8)
+    return [*pieces, text[start:]]
+
+
+def _word_start(text: str, position: int, reach: int) -> int:
+    return text.rfind(" ", position - reach, position) + 1 or position

@@ -6,17 +6,17 @@ from typing import Literal
 
 from pydantic import Field, PrivateAttr
 
-from evalray.models.nli import Nli, NliSpec
+from evalray.models.classifier import Nli, NliSpec
 from evalray.suites.selfcheck.scorers.base import Compute, ModelCache, Passage, Scorer, Scores
 
 
 def load_nli(spec: NliSpec, shelf: ModelCache) -> Nli:
-    from evalray.models import deberta
+    from evalray.models import fast_deberta
 
     def load() -> Nli:
         nli = spec.load(shelf.device, shelf.threads)
-        if deberta.suits(nli.classifier.network):
-            nli.classifier.network = deberta.LeanDeberta(nli.classifier.network)
+        if fast_deberta.suits(nli.classifier.network):
+            nli.classifier.network = fast_deberta.LeanDeberta(nli.classifier.network)
         return nli
 
     return shelf.get((Nli, spec.classifier.checkpoint.weights), load)

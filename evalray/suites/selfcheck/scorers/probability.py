@@ -20,7 +20,7 @@ from evalray.suites.selfcheck.scorers.base import (
     Tokens,
 )
 from evalray.suites.selfcheck.scorers.ngram import Pool, pooled
-from evalray.suites.selfcheck.scorers.tokens import TOP_LOGPROBS, sentence_spans
+from evalray.suites.selfcheck.scorers.sentences import TOP_LOGPROBS, sentence_spans
 
 # A whole vocabulary of logits is held for each of these positions.
 _LONGEST_WINDOW, _BLOCK = 2048, 128

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pydantic import Field, PrivateAttr
 
-from evalray.models.nli import Nli, NliSpec
+from evalray.models.classifier import Nli, NliSpec
 from evalray.suites.selfcheck.scorers.base import Compute, ModelCache, Passage, Scorer, Scores
 from evalray.suites.selfcheck.scorers.nli import load_nli
 

@@ -5,16 +5,15 @@ from importlib import import_module
 
 from evalray.errors import InputError, did_you_mean
 from evalray.own_code import load_plugin, split_own
-from evalray.specs import build_from_spec
-from evalray.suites.selfcheck.scorers.base import Scorer
-from evalray.suites.selfcheck.scorers.own import SentenceScorer
+from evalray.plugins import build_from_spec
+from evalray.suites.selfcheck.scorers.base import Scorer, SentenceScorer
 
 SCORERS = {
     "ngram": "ngram:NgramScorer",
     "bertscore": "bertscore:BertScorer",
     "nli": "nli:NliScorer",
-    "mqag": "mqag.scorer:MqagScorer",
-    "prompt": "prompt:PromptScorer",
+    "mqag": "mqag:MqagScorer",
+    "prompt": "llm_judge:PromptScorer",
     "probability": "probability:ProbabilityScorer",
     "semantic-entropy": "semantic_entropy:SemanticEntropyScorer",
 }

@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from evalray.suites.selfcheck.scorers import ModelCache, Passage, parse_scorer
-from evalray.suites.selfcheck.scorers.mqag import formulas, readers
-from evalray.suites.selfcheck.scorers.mqag.scorer import MqagScorer
-from evalray.suites.selfcheck.scorers.mqag.writers import ChoiceQuestion, Writers, answer_spans
+from evalray.suites.selfcheck.scorers import ModelCache, Passage, mqag_models, parse_scorer
+from evalray.suites.selfcheck.scorers import mqag as formulas
+from evalray.suites.selfcheck.scorers.mqag import MqagScorer
+from evalray.suites.selfcheck.scorers.mqag_models import ChoiceQuestion, Writers, answer_spans
 from tests import tiny
 from tests.suites.selfcheck.scorers.support import GOLDEN, TEXT, passage, score
 
@@ -110,7 +110,7 @@ def test_draws_depend_on_their_seed_and_not_on_their_batch(models):
 def test_sampling_follows_the_model_s_probabilities():
     import torch
 
-    from evalray.suites.selfcheck.scorers.mqag.seq2seq import _Draw
+    from evalray.suites.selfcheck.scorers.mqag_models import _Draw
 
     logits = torch.tensor([0.6, 0.3, 0.1]).log().expand(3000, -1)
     chosen = _Draw(range(3000))(torch.zeros(3000, 1), logits).argmax(1)
@@ -124,7 +124,7 @@ def test_options_are_weighed_as_the_stock_models_do(models):
     texts = ["the lamp", tiny.prose(0, 20)]
 
     def likelihood(tokenizer, model, text, option):
-        asked = tokenizer(readers._ask(readers._ANSWER, (WHERE, text)), return_tensors="pt")
+        asked = tokenizer(mqag_models._ask(mqag_models._ANSWER, (WHERE, text)), return_tensors="pt")
         labels = tokenizer(option, return_tensors="pt")["input_ids"]
         return -model(asked["input_ids"], labels=labels).loss * labels.shape[1]
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from evalray.metrics.ranking import RankedScores
 from evalray.suites.selfcheck.scorers import Passage, sentences, split_sentences
-from evalray.suites.selfcheck.scorers.pieces import split_to_fit
+from evalray.suites.selfcheck.scorers.base import split_to_fit
 from tests import tiny
 from tests.suites.selfcheck.scorers.support import BIOGRAPHY, GOLDEN, TEXT, load, score
 

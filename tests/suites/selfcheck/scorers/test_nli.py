@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from evalray.models.nli import Nli, NliVerdict
+from evalray.models.classifier import Nli, NliVerdict
 from evalray.suites.selfcheck.scorers import ModelCache, Passage, parse_scorer
 from tests import tiny
 from tests.suites.selfcheck.scorers.support import load, passage, score

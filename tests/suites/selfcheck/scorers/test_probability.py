@@ -5,7 +5,7 @@ from evalray.methods import Message
 from evalray.models import Decoding, GenerateRequest, Generation, ModelSettings, Prompt, load_model
 from evalray.models.tokenizer import load_tokenizer
 from evalray.suites.selfcheck.scorers import Passage, Tokens, tokens_of
-from evalray.suites.selfcheck.scorers.tokens import sentence_spans
+from evalray.suites.selfcheck.scorers.sentences import sentence_spans
 from tests import tiny
 from tests.suites.selfcheck.scorers.support import GOLDEN, score
 

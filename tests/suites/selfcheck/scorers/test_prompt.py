@@ -4,7 +4,7 @@ import pytest
 
 from evalray.errors import InputError
 from evalray.suites.selfcheck.scorers import Passage, parse_scorer
-from evalray.suites.selfcheck.scorers.asking import TEMPLATE, read_reply
+from evalray.suites.selfcheck.scorers.llm_judge import TEMPLATE, read_reply
 from tests import tiny
 from tests.models.openai_server import OpenAIServer, null_content, reply, status
 from tests.suites.selfcheck.scorers.support import GOLDEN, passage, score
@@ -108,7 +108,7 @@ def test_a_local_judge_replies_as_the_stock_model_does(models, tiny_model, is_ca
     import transformers
 
     from evalray.suites.selfcheck.scorers import ModelCache
-    from evalray.suites.selfcheck.scorers.asking import Questioning
+    from evalray.suites.selfcheck.scorers.llm_judge import Questioning
 
     folder, given = tiny_model if is_causal else models.t5, passage(sentences=2, samples=2)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -140,7 +140,7 @@ def test_a_sample_that_overflows_a_local_judge_is_read_in_pieces(bare, tmp_path)
 
 def test_one_supporting_piece_is_enough():
     from evalray.models import Generation
-    from evalray.suites.selfcheck.scorers.asking import Questioning
+    from evalray.suites.selfcheck.scorers.llm_judge import Questioning
 
     class Narrow:
         def room(self, prompt):

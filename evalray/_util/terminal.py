@@ -1,0 +1,32 @@
+"""Standard error: messages and progress. Text from data or models stays text."""
+
+import logging
+import re
+
+from rich.console import Console
+
+# Control characters could move the cursor or retitle the window; direction marks reorder a line.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class MessageHandler(logging.Handler):
+    """Prints above the progress bar instead of through it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        text = printable(record.getMessage())
+        stderr.print(f"Warning: {text}" if warning else text, style="yellow" if warning else "dim")
+
+
+# Small pieces of messages.
+
+
+def format_count(count: float, noun: str, kind: str = "") -> str:
+    number = f"{int(count):,}" if count == int(count) else f"{count:g}"
+    return f"{number}{kind} {noun}{'' if count == 1 else 's'}"

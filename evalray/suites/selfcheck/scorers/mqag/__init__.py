@@ -1,1 +1,0 @@
-"""Multiple-choice questions about a sentence, answered from each sample."""
