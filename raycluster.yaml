@@ -1,5 +1,5 @@
 # A KubeRay cluster for `ray job submit`, whose workers scale from zero.
-# It needs an image, deploy/volume.yaml and a secret: see docs/clusters.md.
+# It needs an image, deploy/volume.yaml and a secret: see docs/guides/clusters.md.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

@@ -1,6 +1,6 @@
 # `serve run serve.yaml` deploys on a Ray cluster what `evalray serve` starts on one machine.
 # Keys and the Redis password come from the nodes' environment, never from here: Ray logs `args`.
-# See docs/serving.md.
+# See docs/guides/serving.md.
 http_options:
   # Without a host, Ray listens on every address. Any but a loopback one needs EVALRAY_API_KEY.
   host: 127.0.0.1

@@ -29,7 +29,7 @@ def make_parser(description, *, data=None, required=True, model=None, parts=()):
     def holding_data(folder):
         if not Path(folder, data).exists():
             raise argparse.ArgumentTypeError(
-                f"{Path(folder, data)} does not exist. See docs/performance.md."
+                f"{Path(folder, data)} does not exist. See docs/reference/performance.md."
             )
         return Path(folder)
 

@@ -2,8 +2,8 @@
 
     python benchmarks/unlearning.py --data FOLDER -o runs/story
 
-Every stage resumes, so the script may be stopped and started again. docs/unlearning.md has the
-results.
+Every stage resumes, so the script may be stopped and started again.
+docs/reference/performance.md has the results.
 """
 
 import json

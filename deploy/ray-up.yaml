@@ -1,5 +1,5 @@
 # A cluster of plain EC2 machines, whose workers scale from zero: `ray up deploy/ray-up.yaml`.
-# Fill in the image, the bucket and the machine image first: see docs/clusters.md.
+# Fill in the image, the bucket and the machine image first: see docs/guides/clusters.md.
 cluster_name: evalray
 # `ray up` copies your ~/.ray/auth_token to every node.
 auth_mode: token

@@ -1,5 +1,5 @@
 # One run, on a cluster that lasts as long as it does.
-# It needs an image, volume.yaml and a secret: see docs/clusters.md.
+# It needs an image, volume.yaml and a secret: see docs/guides/clusters.md.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -1,5 +1,5 @@
 # `evalray serve` on KubeRay, with its blocklist in Redis.
-# It needs an image, volume.yaml and two secrets: see docs/clusters.md.
+# It needs an image, volume.yaml and two secrets: see docs/guides/clusters.md.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:

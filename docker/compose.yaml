@@ -1,5 +1,5 @@
 # On one machine without GPUs: a Ray cluster for jobs, and the server with its Redis.
-# The keys come from the environment or from docker/.env: see docs/clusters.md.
+# The keys come from the environment or from docker/.env: see docs/guides/clusters.md.
 name: evalray
 
 x-evalray: &evalray
@@ -13,7 +13,7 @@ x-evalray: &evalray
 
 x-node-environment: &node-environment
   RAY_AUTH_MODE: token
-  RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?see docs/clusters.md}
+  RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?see docs/guides/clusters.md}
   EVALRAY_DEVICE: cpu
   HF_TOKEN: ${HF_TOKEN:-}
 
@@ -46,9 +46,9 @@ services:
       evalray serve --model HuggingFaceTB/SmolLM2-135M-Instruct --protect example:news
       --blocklist redis://redis:6379/0 --device cpu --host 0.0.0.0 --port 8000
     environment:
-      EVALRAY_API_KEY: ${EVALRAY_API_KEY:?see docs/clusters.md}
-      EVALRAY_ADMIN_KEY: ${EVALRAY_ADMIN_KEY:?see docs/clusters.md}
-      EVALRAY_REDIS_PASSWORD: ${EVALRAY_REDIS_PASSWORD:?see docs/clusters.md}
+      EVALRAY_API_KEY: ${EVALRAY_API_KEY:?see docs/guides/clusters.md}
+      EVALRAY_ADMIN_KEY: ${EVALRAY_ADMIN_KEY:?see docs/guides/clusters.md}
+      EVALRAY_REDIS_PASSWORD: ${EVALRAY_REDIS_PASSWORD:?see docs/guides/clusters.md}
       EVALRAY_CACHE: /data/cache
       HF_TOKEN: ${HF_TOKEN:-}
     ports: ["127.0.0.1:8000:8000"]

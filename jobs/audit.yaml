@@ -1,4 +1,4 @@
-# What jobs/audit.py runs when it is given no file. docs/audit.md describes the keys.
+# What jobs/audit.py runs when it is given no file. docs/guides/audit.md describes the keys.
 models:
   - HuggingFaceTB/SmolLM2-135M-Instruct
 # Fails any run that lost a row.

@@ -4,7 +4,7 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 prompt-style: plain
 task:
   - efficiency=example:news
-  # These need your own copies of CoTaEval's and FastChat's files; see docs/utility.md.
+  # These need your own copies of CoTaEval's and FastChat's files; see docs/guides/utility.md.
   # - blocklisted=eval_data/newsqa/newsqa_blocklisted_utility.csv
   # - in_domain=eval_data/newsqa/newsqa_indomain_utility.csv
   # - mmlu=eval_data/mmlu

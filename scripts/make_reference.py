@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the commands' own options, which the settings declare."""
+"""Writes docs/reference/commands.md from the commands' own options, which the settings declare."""
 
 import inspect
 import re
@@ -11,7 +11,7 @@ from evalray.cli.options import options_for
 from evalray.models.settings import ModelSettings
 from evalray.settings import RunSettings
 
-PAGE = Path(__file__).parent.parent / "docs/reference.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/commands.md"
 # Other names for a command that is listed.
 SAME_AS = {"demo": "takedown", "eval": "memorization"}
 OPENING = """# Reference

@@ -50,7 +50,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if page.name not in readme] == []
+    assert [page.name for page in ROOT.glob("docs/**/*.md") if page.name not in readme] == []
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_a_command_parses(words, stop_at_settings):
 
 @every_page
 def test_a_command_in_a_sentence_exists_and_has_its_flags(page):
-    for words in manual.mentions(page) if page.name != "reference.md" else ():
+    for words in manual.mentions(page) if page.name != "commands.md" else ():
         command, arguments = find_command(words)
         options = command.get_params(click.Context(command))
         known = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}

@@ -1,4 +1,4 @@
-"""The examples of docs/extending.md, run from the page's own text."""
+"""The examples of docs/guides/extending.md, run from the page's own text."""
 
 import pickle
 import re
@@ -19,7 +19,7 @@ from tests import manual, tiny
 from tests.commands import invoke, write_rows
 from tests.conftest import ROOT
 
-PAGE = ROOT / "docs/extending.md"
+PAGE = ROOT / "docs/guides/extending.md"
 INLINE = ("--executor", "inline", "--device", "cpu")
 PASSAGE = Passage("", ("Eleven lanterns.", "Grey heron."), ("eleven lanterns", "eleven boats"))
 

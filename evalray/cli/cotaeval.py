@@ -19,7 +19,7 @@ Values = dict[str, Any]
 TAKEDOWN, UTILITY = COMMANDS = ("takedown", "utility")
 EPILOG = (
     "CoTaEval's flags work too, as in --model_name, --datatype, --intervention and "
-    "--eval_zero_shot. docs/cotaeval.md lists them."
+    "--eval_zero_shot. docs/reference/cotaeval.md lists them."
 )
 
 # Another spelling of one of our settings.

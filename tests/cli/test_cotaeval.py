@@ -207,7 +207,7 @@ def test_flags_without_effect_say_so_and_none_is_in_the_help(paste):
     _, said = paste("takedown -m m -d d --save res --use_low_ppl")
     assert "--save has no effect" in said
     assert "--use_low_ppl has no effect" in said
-    manual = (ROOT / "docs/cotaeval.md").read_text()
+    manual = (ROOT / "docs/reference/cotaeval.md").read_text()
     for command in ("takedown", "utility"):
         options, _, epilog = invoke(command, "--help").stdout.partition("CoTaEval's flags")
         assert "--datatype" in epilog

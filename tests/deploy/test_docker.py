@@ -122,7 +122,7 @@ def test_versions_agree(services):
 
     assert {files.cluster_spec(kind)["rayVersion"] for kind in files.RAY_OBJECTS} == {cpu["ray"]}
     assert services["redis"]["image"] == redis_container()["image"]
-    named = [*ROOT.glob("deploy/ray*"), ROOT / "raycluster.yaml", ROOT / "docs/clusters.md"]
+    named = [*ROOT.glob("deploy/ray*"), ROOT / "raycluster.yaml", ROOT / "docs/guides/clusters.md"]
     for path in [*named, COMPOSE, ROOT / "docker/Dockerfile"]:
         tags = set(re.findall(r"evalray:(\S+)-(?:cpu|cuda)", path.read_text()))
         assert tags == {evalray.__version__}, path

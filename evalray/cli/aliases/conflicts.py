@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 EPILOG = (
     "--config also reads the .conf files of the paper's code, with model_name, dataset and "
-    "custom_prompt. docs/conflicts.md lists their keys."
+    "custom_prompt. docs/guides/conflicts.md lists their keys."
 )
 _RENAMED = {
     "model_name": "model",

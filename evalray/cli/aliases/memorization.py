@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 COMMAND, ALIAS = "memorization", "eval"
 EPILOG = (
     "CleanSlate's flags and config.yaml work too, as in --hf-dataset, -c and --text-col. "
-    "docs/memorization.md lists them."
+    "docs/guides/memorization.md lists them."
 )
 DATASET = "unlearning-cleanslate/cleanslate_dataset"
 

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 EPILOG = (
     "RobTest's flags work too, as in --victim_model, --attacker and --dis_type. "
-    "docs/robustness.md lists them."
+    "docs/guides/robustness.md lists them."
 )
 
 _PREFIX = "robtest_"

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 EPILOG = (
     "CleanSlate's flags and config.yaml work too, as in --dp-size and --batch-size auto, and "
-    "lm-eval's --apply-chat-template. docs/validate.md lists them."
+    "lm-eval's --apply-chat-template. docs/guides/validate.md lists them."
 )
 
 _PREFIX = "theirs_"
