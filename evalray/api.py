@@ -15,8 +15,7 @@ from evalray.execution.executor import Executor, Work, open_executor
 from evalray.execution.preview import Preview, count_tokens
 from evalray.execution.progress import ProgressBar
 from evalray.execution.session import RaySession
-from evalray.execution.shards import Shards, choose_shard_size
-from evalray.execution.spool import StagedInput
+from evalray.execution.shards import Shards, StagedInput, choose_shard_size
 from evalray.hashing import digest
 from evalray.report import Run
 from evalray.report.gates import parse_gates, warn_of_unknown

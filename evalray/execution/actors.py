@@ -15,8 +15,8 @@ import ray
 from evalray._util.process import collect_garbage_rarely
 from evalray.errors import EvalrayError, describe
 from evalray.execution.dispatch import Process
-from evalray.execution.parcel import SerializedStage
 from evalray.execution.plan import Pool
+from evalray.execution.shipping import SerializedStage
 from evalray.models.openai_backend import server_facts
 from evalray.suites.base import Worker
 

@@ -15,8 +15,8 @@ import ray.data
 from evalray.errors import EvalrayError, describe
 from evalray.execution.actors import TICKET, PoolActor, unpack
 from evalray.execution.exchange import Event, Exchange
-from evalray.execution.parcel import SerializedStage
 from evalray.execution.plan import Pool
+from evalray.execution.shipping import SerializedStage
 
 
 @dataclass(frozen=True)

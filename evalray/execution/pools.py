@@ -8,9 +8,9 @@ from evalray.errors import EvalrayError
 from evalray.execution.dispatch import Dispatcher
 from evalray.execution.executor import Work
 from evalray.execution.hardware import per_gpu
-from evalray.execution.parcel import SerializedStage
 from evalray.execution.plan import Plan
 from evalray.execution.session import RaySession
+from evalray.execution.shipping import SerializedStage
 from evalray.suites.base import Stage
 
 _MOST_FRUITLESS_ROUNDS = 3

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalray._util.terminal import format_count
-from evalray.execution.spool import StagedInput
+from evalray.execution.shards import StagedInput
 from evalray.suites.base import Suite
 
 _ROWS_TO_COUNT = 256

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from evalray.execution.dispatch import Dispatcher, Process
 from evalray.execution.exchange import Event
 from evalray.execution.executor import Work
-from evalray.execution.parcel import SerializedStage
 from evalray.execution.pipeline import Pipeline, Step
 from evalray.execution.plan import Plan
+from evalray.execution.shipping import SerializedStage
 from evalray.execution.survey import is_running, live_nodes
 from evalray.execution.waiting import Vigil
 

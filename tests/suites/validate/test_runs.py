@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import evalray
-from evalray.execution.parcel import SerializedStage
+from evalray.execution.shipping import SerializedStage
 from evalray.report.compare import compare_runs
 from evalray.suites.validate.scoring import Answered, TaskScorer
 from evalray.suites.validate.settings import ValidateSettings

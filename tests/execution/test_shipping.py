@@ -12,9 +12,8 @@ import pytest
 
 from evalray._util.files import WorkerFile, file_hash
 from evalray.errors import EvalrayError, InputError
-from evalray.execution import cargo
-from evalray.execution.imports import own_modules
-from evalray.execution.parcel import SerializedStage
+from evalray.execution import shipping
+from evalray.execution.shipping import SerializedStage, own_modules
 from evalray.models.checkpoint import find_checkpoint
 
 CONTENT = random.Random(0).randbytes(2500)
@@ -38,7 +37,7 @@ class Driver:
 @pytest.fixture
 def driver(tmp_path, monkeypatch):
     monkeypatch.setenv("EVALRAY_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(cargo, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(shipping, "CHUNK_BYTES", 1000)
     (tmp_path / "head/parts").mkdir(parents=True)
     for name, content in {"filter": CONTENT, "parts/one": b"1", "parts/empty": b""}.items():
         (tmp_path / "head" / name).write_bytes(content)
