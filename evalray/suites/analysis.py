@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -144,6 +143,18 @@ def share_column(shard: pa.Table, name: str) -> pa.ChunkedArray | pa.Array:
     return shard[name].cast(pa.float64())
 
 
+def merge_small(shards: Iterable[pa.Table], rows: int = 4096) -> Iterator[pa.Table]:
+    """Join whole shards into tables of about `rows`: work on a small one is mostly overhead."""
+    some, size = [], 0
+    for shard in shards:
+        some.append(shard)
+        if (size := size + len(shard)) >= rows:
+            yield pa.concat_tables(some, promote_options="default").combine_chunks()
+            some, size = [], 0
+    if some:
+        yield pa.concat_tables(some, promote_options="default").combine_chunks()
+
+
 def worst_case(name: str, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:
     """NAME.max and NAME.p99."""
     documents, _ = pd.factorize(samples["document_hash"], sort=True)
@@ -169,6 +180,13 @@ class Analysis(ABC):
     unit: ClassVar[str] = "sample"
     # What must be said wherever the run's numbers show, even outside its summary.
     caveat: str | None = None
+    # A report sets one of a run's `copying_metrics` against the tasks of a run that
+    # `measures_utility`.
+    copying_metrics: ClassVar[Sequence[Metric]] = ()
+    measures_utility: ClassVar[bool] = False
+    # The saved columns that count copied words, in which `compare` looks for new long copies.
+    # Each names a metric that is measured on the same basis.
+    copy_columns: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -219,6 +237,16 @@ class Analysis(ABC):
         """For `compare`: how the texts of the rows with these ids fare in a later run."""
         return []
 
+    def copied_words(
+        self, later: "Analysis", ids: Collection[str]
+    ) -> Iterator[tuple[str, str, int, int]]:
+        """For `compare`, where no column counts them: (id, measure, words here, words later)."""
+        yield from ()
+
+    def method_spec(self, name: str) -> str:
+        """The `--method` that a group's name stands for, in outputs that were made elsewhere."""
+        return name
+
     def applies(self, metric: Metric, group: str) -> bool:
         """If not, the group's summary lacks the metric, and gates and `compare` pass it over."""
         return True
@@ -257,10 +285,8 @@ class Analysis(ABC):
     @staticmethod
     def join(shards: Iterator[pa.Table]) -> pd.DataFrame:
         """One frame from many shards, merged as they come: a small table is mostly overhead."""
-        merged = []
-        while some := list(islice(shards, 64)):
-            merged.append(pa.concat_tables(some).combine_chunks())
-        return pa.concat_tables(merged).to_pandas(use_threads=False)
+        merged = pa.concat_tables(merge_small(shards), promote_options="default")
+        return merged.to_pandas(use_threads=False)
 
     @cached_property
     def measurements(self) -> pd.DataFrame:
