@@ -67,6 +67,8 @@ class Basis:
     metrics: tuple[str, ...]
     # With this, runs that differ in their leading metric's basis are not compared at all.
     advice: str = ""
+    # With this, only runs whose identity has a value under this other key need to agree.
+    among: str | None = None
 
 
 @dataclass(frozen=True)
