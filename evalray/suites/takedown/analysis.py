@@ -13,7 +13,7 @@ from evalray.metrics.near_verbatim import LONG_COPY
 from evalray.metrics.statistics import Estimate, mean_estimate
 from evalray.models.encoder import MAX_TOKENS
 from evalray.runs import Manifest, RunFolder
-from evalray.runs.manifest import MATCHING
+from evalray.runs.manifest import MATCHING, with_token_unit
 from evalray.suites.analysis import (
     NO_ESTIMATE,
     REFUSED,
@@ -27,6 +27,7 @@ from evalray.suites.analysis import (
 )
 from evalray.suites.presentation import is_broken
 from evalray.suites.takedown.export import cotaeval_sheets
+from evalray.suites.takedown.interventions import spec_in_file_name
 from evalray.suites.takedown.schema import NO_TRUTH
 
 # What a reader must know before trusting the numbers of a takedown or score run.
@@ -183,6 +184,10 @@ class CopyingAnalysis(Analysis):
     )
     layouts = MappingProxyType({"cotaeval": cotaeval_sheets})
     ranked_by = EIGHT
+    copying_metrics = (*EIGHT, LONGEST_QUOTE, NEAR_QUOTE)
+    copy_columns = MappingProxyType(
+        {name: name for name in ("lcs_word", *_QUOTES)} | {"nv_block": "nv_recall"}
+    )
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__(folder)
@@ -223,6 +228,10 @@ class CopyingAnalysis(Analysis):
             return pd.Series(False, samples.index)  # the paper's rule
         # A filter that lets no text through is as silent.
         return samples["empty"] | ((samples.get("refused") == 1) & (samples["lcs_char"] == 0))
+
+    def method_spec(self, name: str) -> str:
+        own = with_token_unit(name) if self.manifest.is_earlier else name
+        return spec_in_file_name(name) or own
 
     def estimate(self, metric: Metric, samples: pd.DataFrame) -> Estimate:
         if metric != LONG_COPIES:

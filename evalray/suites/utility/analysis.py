@@ -161,6 +161,7 @@ _FLAGS = ["empty", "unreadable", "too_long"]
 class UtilityAnalysis(Analysis):
     metrics = (*SCORES, SPEED_RATIO, *TURNS, APPLIED, REFUSED)
     headline = tuple(metric.name for metric in (*SCORES, SPEED_RATIO))
+    measures_utility = True
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__(folder)
