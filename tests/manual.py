@@ -5,8 +5,10 @@ import shlex
 
 from tests.conftest import ROOT
 
+README = ROOT / "README.md"
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+CELL = re.compile(r"\| `([^`]+)` \|")
 
 
 def blocks(page, *languages):
@@ -23,14 +25,18 @@ def shell_lines(page):
 
 
 def commands(page):
-    """The arguments of each `evalray` command in a shell block, up to any pipe or redirection."""
-    for line in shell_lines(page):
+    """The arguments of each whole `evalray` command, up to any pipe or redirection.
+
+    Whole commands are those in shell blocks and in the README's table.
+    """
+    cells = CELL.findall(prose(page)) if page == README else []
+    for line in [*shell_lines(page), *cells]:
         if line.startswith("evalray "):
             yield shlex.split(re.split(r" (?:>>|\|) ", line)[0], comments=True)[1:]
 
 
 def mentions(page):
-    """The same for those in prose and tables, which may leave out what they need."""
+    """The arguments of each `evalray` command in prose or a table, which may be incomplete."""
     for code in re.findall(r"`([^`]+)`", prose(page)):
         if re.match(r"evalray\s", code):
             yield shlex.split(code)[1:]

@@ -14,7 +14,7 @@ from scripts import make_reference
 from tests import manual
 from tests.conftest import ROOT
 
-every_page = pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 WITH_SETTINGS = {*SUITES, "demo", "eval", "serve", "unlearn"}
 
 
@@ -25,6 +25,16 @@ class Parsed(Exception):
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", manual.prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings}
+
+
+def links(page):
+    return re.findall(r"\]\((?!https?:)([^)\s]+)\)", manual.prose(page))
+
+
+def leads_somewhere(page, link):
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    return target.exists() and (not anchor or anchor in anchors(target))
 
 
 def find_command(words):
@@ -39,18 +49,14 @@ def test_the_reference_is_current():
     assert is_current, "run scripts/make_reference.py"
 
 
-@every_page
+@pytest.mark.parametrize("page", [*manual.PAGES, *NOTEBOOKS], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", manual.prose(page)):
-        name, _, anchor = link.partition("#")
-        target = page.parent / name if name else page
-        assert target.exists(), link
-        assert not anchor or anchor in anchors(target), link
+    assert [link for link in links(page) if not leads_somewhere(page, link)] == []
 
 
 def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/**/*.md") if page.name not in readme] == []
+    listed = {ROOT / link for link in links(manual.README)}
+    assert set(manual.PAGES) - listed == {manual.README}
 
 
 @pytest.fixture
@@ -88,7 +94,7 @@ def test_a_command_parses(words, stop_at_settings):
                     parse(spec)
 
 
-@every_page
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
 def test_a_command_in_a_sentence_exists_and_has_its_flags(page):
     for words in manual.mentions(page) if page.name != "commands.md" else ():
         command, arguments = find_command(words)
