@@ -81,7 +81,7 @@ def _quote(text: str) -> str:
     return "$'" + "".join(chr(byte) if byte in plain else f"\\x{byte:02x}" for byte in raw) + "'"
 
 
-_PACKAGE = "evalray.report.html"
+_PACKAGE = "evalray.report"
 
 
 def render(template: str, **values: Any) -> str:

@@ -17,11 +17,10 @@ from evalray.suites.robustness.perturbing import Cells, Perturber
 from evalray.suites.robustness.saliency import Guide
 from evalray.suites.robustness.schema import CLEAN, EXAMPLE, SAMPLE, sample_id
 from evalray.suites.robustness.settings import RobustnessSettings
-from evalray.suites.robustness.victims.base import Prediction, Query, Victim, query_of
-from evalray.suites.robustness.victims.classifier import ClassifierVictim
+from evalray.suites.robustness.victims import ClassifierVictim, Prediction, Query, Victim, query_of
 
 if TYPE_CHECKING:
-    from evalray.suites.robustness.gradients import Gradients
+    from evalray.suites.robustness.saliency import Gradients
 
 
 # The check, before anything is perturbed, that the model can do the task at all.
@@ -165,7 +164,7 @@ class ClassifyStage(Stage):
         self._perturber.load(worker.device if is_classifier else "cpu", worker.threads)
         if self._settings.mode != "gradient":
             return None
-        from evalray.suites.robustness.gradients import Gradients
+        from evalray.suites.robustness.saliency import Gradients
 
         assert isinstance(victim, ClassifierVictim)
         return Gradients(victim.classifier)

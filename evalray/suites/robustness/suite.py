@@ -25,9 +25,7 @@ from evalray.suites.robustness.schema import CLEAN, ROW, SAMPLE, group_of, sampl
 from evalray.suites.robustness.settings import RobustnessSettings
 from evalray.suites.robustness.stage import ClassifyStage
 from evalray.suites.robustness.validity import Validity
-from evalray.suites.robustness.victims import find_victim
-from evalray.suites.robustness.victims.base import Query, query_of
-from evalray.suites.robustness.victims.prompted import PromptedVictim
+from evalray.suites.robustness.victims import PromptedVictim, Query, find_victim, query_of
 from evalray.suites.settings import READING, READING_RULE
 
 logger = logging.getLogger(__name__)

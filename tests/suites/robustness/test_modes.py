@@ -7,9 +7,8 @@ import pytest
 
 from evalray.suites.base import Worker
 from evalray.suites.robustness.dimensions import VariantRequest, find_dimension
-from evalray.suites.robustness.gradients import Gradients
 from evalray.suites.robustness.perturbing import perturb_guided
-from evalray.suites.robustness.saliency import MOST_WORDS, Guide
+from evalray.suites.robustness.saliency import MOST_WORDS, Gradients, Guide
 from evalray.suites.robustness.settings import RobustnessSettings
 from evalray.suites.robustness.victims import find_victim
 from tests import tiny

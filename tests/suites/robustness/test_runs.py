@@ -11,7 +11,7 @@ import pytest
 import evalray
 from evalray.cli.aliases.robustness import translate
 from evalray.errors import InputError
-from evalray.suites.robustness.aggregate import final_score, reference_score
+from evalray.suites.robustness.analysis import final_score, reference_score
 from evalray.suites.robustness.report import RobustnessPresentation, mark_edits
 from evalray.suites.robustness.settings import GRID
 from tests import tiny

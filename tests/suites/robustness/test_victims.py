@@ -13,10 +13,7 @@ from evalray.suites.robustness.labels import classes_of_data, map_labels
 from evalray.suites.robustness.settings import RobustnessSettings
 from evalray.suites.robustness.stage import check_chance
 from evalray.suites.robustness.suite import RobustnessSuite
-from evalray.suites.robustness.victims import find_victim
-from evalray.suites.robustness.victims.base import Prediction
-from evalray.suites.robustness.victims.function import FunctionVictim
-from evalray.suites.robustness.victims.prompted import read_class
+from evalray.suites.robustness.victims import FunctionVictim, Prediction, find_victim, read_class
 from tests import tiny
 from tests.commands import write_rows
 from tests.models.openai_server import OpenAIServer, status

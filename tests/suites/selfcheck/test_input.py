@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evalray.suites.selfcheck.reading import read_passages
 from evalray.suites.selfcheck.settings import SelfcheckSettings
+from evalray.suites.selfcheck.suite import read_passages
 from tests.commands import write_rows
 from tests.suites.selfcheck.runs import EXAMPLE, finished, selfcheck, values
 
