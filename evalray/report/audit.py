@@ -18,6 +18,7 @@ from evalray.report.gates import Gate, GateResult, applies, check_gates, parse_g
 from evalray.report.markdown import markdown_table
 from evalray.report.run import Run
 from evalray.report.tables import Column, Screen
+from evalray.report.templates import render
 from evalray.runs import FORMAT, RunFolder
 from evalray.runs.location import find_run
 from evalray.suites.analysis import Metric, format_estimate
@@ -204,8 +205,6 @@ class Audit:
             raise EvalrayError(f"Cannot write {self.path / NAME}: {error.strerror}.") from None
 
     def _repr_html_(self) -> str:
-        from evalray.report.html.rendering import render
-
         return render("audit_summary.html.j2", audit=self)
 
     def __repr__(self) -> str:

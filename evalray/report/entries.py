@@ -1,4 +1,4 @@
-"""The runs of a report and their groups, as its parts need them."""
+"""A run's groups, counts and finding, as the terminal, Markdown and HTML show them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,12 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from evalray.metrics.statistics import Estimate
-from evalray.report.run import Run
 from evalray.suites import find_suite
-from evalray.suites.analysis import COUNTS, Metric
+from evalray.suites.analysis import COUNTS, NO_ESTIMATE, Analysis, Metric
 from evalray.suites.presentation import Finding, Name, Words
 
-MISSING = Estimate(None, None, None, 0)
 _MOST_NAMES = 5
 _PROBLEMS = {
     "failed": ("failed", "They are in no metric, and may have been the worst."),
@@ -31,39 +29,44 @@ class Group:
     lacks: frozenset[str] = frozenset()
 
     def estimate(self, name: str) -> Estimate:
-        return self.estimates.get(name, MISSING)
+        return self.estimates.get(name, NO_ESTIMATE)
 
 
 class RunEntry:
-    def __init__(self, run: Run, label: str = "") -> None:
-        self.run = run
-        self.label = f"{label} (unfinished)" if label and not run.finished else label
-        self.presentation = find_suite(run.manifest.suite).presentation(run.analysis)
+    """One run in a report. `label` tells it from the others, where there are several."""
+
+    def __init__(self, analysis: Analysis, label: str = "") -> None:
+        self.analysis, self.manifest = analysis, analysis.manifest
+        self.finished = self.manifest.status == "finished"
+        self.label = f"{label} (unfinished)" if label and not self.finished else label
+        self.presentation = find_suite(self.manifest.suite).presentation(analysis)
 
     @cached_property
     def groups(self) -> list[Group]:
-        summary = self.run.summary
-        estimates: dict[str, dict[str, Estimate]] = {own["group"]: {} for own in summary["groups"]}
-        for one in summary["metrics"]:
-            estimate = Estimate(one["value"], one["low"], one["high"], one["n"])
-            estimates[one["group"]][one["name"]] = estimate
-        return [
-            Group(own["group"], self.label, own, estimates[own["group"]], self._lacks(own["group"]))
-            for own in summary["groups"]
-        ]
+        counts = {own["group"]: own for own in self.analysis.summary["groups"]}
+        estimates: dict[str, dict[str, Estimate]] = {group: {} for group in counts}
+        for (group, name), estimate in self.analysis.estimates.items():
+            estimates[group][name] = estimate
+        return [Group(g, self.label, counts[g], estimates[g], self._lacks(g)) for g in counts]
+
+    @property
+    def progress(self) -> str:
+        """How many of the planned samples are saved. A suite may have added others."""
+        summary = self.analysis.summary
+        return f"{summary.get('planned', summary['rows']):,} of {self.manifest.samples:,} samples"
 
     @cached_property
     def counts(self) -> dict[str, int]:
         """Over the saved groups, in the analysis's unit."""
-        saved = [group for group in self.groups if group.name in self.run.manifest.groups]
+        saved = [group for group in self.groups if group.name in self.manifest.groups]
         return {name: sum(group.counts[name] for group in saved) for name in ("rows", *COUNTS)}
 
     @property
     def size(self) -> str:
-        return f"{self.counts['rows']:,} {self.run.analysis.unit}s"
+        return f"{self.counts['rows']:,} {self.analysis.unit}s"
 
     def _lacks(self, group: str) -> frozenset[str]:
-        analysis = self.run.analysis
+        analysis = self.analysis
         return frozenset(m.name for m in analysis.metrics if not analysis.applies(m, group))
 
     @cached_property
@@ -72,30 +75,21 @@ class RunEntry:
         return Finding(own.text, [*self._warnings(), *own.warnings], own.evidence)
 
     def _warnings(self) -> Iterator[Words]:
-        saved, manifest = self.run.saved_samples, self.run.manifest
-        if not self.run.finished:
+        if not self.finished:
             yield [
-                f"Unfinished run ({manifest.status}): {saved:,} of {manifest.samples:,} "
-                "samples are saved, and every number here covers only those."
+                f"Unfinished run ({self.manifest.status}): {self.progress} are saved, and every "
+                "number here covers only those."
             ]
         for count, (happened, meaning) in _PROBLEMS.items():
             if not self.counts[count]:
                 continue
             text = [f"{self.counts[count]:,} of {self.size} {happened}"]
-            hit = [g for g in self.groups if g.counts[count] and g.name in manifest.groups]
+            hit = [g for g in self.groups if g.counts[count] and g.name in self.manifest.groups]
             if len(self.groups) > 1 and len(hit) <= _MOST_NAMES and count != "invalid":
                 for index, group in enumerate(hit):
                     opening = ", " if index else ": "
                     text += [f"{opening}{group.counts[count]:,} under ", Name(group.name)]
             yield [*text, f". {meaning}"]
-
-
-def by_analysis(entries: Sequence[RunEntry]) -> list[list[RunEntry]]:
-    """The entries whose numbers can share a chart, a table and a sample browser."""
-    kinds: dict[type, list[RunEntry]] = {}
-    for entry in entries:
-        kinds.setdefault(type(entry.run.analysis), []).append(entry)
-    return list(kinds.values())
 
 
 def families(
@@ -110,6 +104,6 @@ def families(
 
 def metrics_of(entries: Sequence[RunEntry]) -> dict[str, Metric]:
     """Those that any of the runs has, the most telling first."""
-    analyses = [entry.run.analysis for entry in entries]
+    analyses = [entry.analysis for entry in entries]
     found = {metric.name: metric for analysis in analyses for metric in analysis.measured}
     return {name: found[name] for name in (*analyses[0].headline, *found) if name in found}

@@ -1,21 +1,17 @@
 """Gates: conditions on a run's numbers that fail a CI job. A broken run passes none."""
 
-from __future__ import annotations
-
 import logging
 import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
+from evalray.data.filesystem import AnyPath
 from evalray.errors import GateError, InputError, did_you_mean
 from evalray.suites.analysis import COUNTS, Analysis, Metric
 from evalray.suites.presentation import LOSSES, is_broken, task_failure
-
-if TYPE_CHECKING:
-    from evalray.report.run import Run
 
 logger = logging.getLogger(__name__)
 
@@ -51,13 +47,23 @@ class Gate:
 @dataclass(frozen=True)
 class GateResult:
     gate: Gate
-    run: Run
+    path: AnyPath
     passed: bool
     # The groups that failed and why; for a gate that passed, every group's value.
     reason: str
 
     def failure(self, where: object = None) -> str:
         return f"The gate '{self.gate.text}' failed{f' in {where}' if where else ''}: {self.reason}"
+
+
+class GatedRun(Protocol):
+    """What gates read of a `Run`."""
+
+    path: AnyPath
+    analysis: Analysis
+    finished: bool
+    overspent: str | None
+    gates: list[GateResult]
 
 
 def parse_gates(texts: Iterable[str]) -> list[Gate]:
@@ -70,7 +76,7 @@ def warn_of_unknown(
     groups: Sequence[str],
     metrics: Iterable[str] | None = None,
 ) -> None:
-    """Tell of a misspelt gate before the run, which would otherwise end in its failure.
+    """Warn of a misspelt gate before the run, which would otherwise end in its failure.
 
     `metrics` are the run's own names, where the class cannot know them.
     """
@@ -83,30 +89,32 @@ def warn_of_unknown(
             logger.warning("The gate '%s' will fail: %s", gate.text, _no_group(gate.group, groups))
 
 
-def check_gates(gates: Iterable[Gate], runs: Sequence[Run]) -> list[GateResult]:
-    """Each gate in each run. It applies to the suites with its metric, and runs with its group."""
+def check_gates(gates: Iterable[Gate], runs: Sequence[GatedRun]) -> list[GateResult]:
+    """Check each gate in the runs that have its metric and its group, or else in all."""
     return [
-        GateResult(gate, run, *_check(gate, run)) for gate in gates for run in _gated(gate, runs)
+        GateResult(gate, run.path, *_check(gate, run))
+        for gate in gates
+        for run in _gated(gate, runs)
     ]
 
 
-def check_all(more: Iterable[Gate], runs: Sequence[Run]) -> list[GateResult]:
+def check_all(more: Iterable[Gate], runs: Sequence[GatedRun]) -> list[GateResult]:
     """The gates that each run was made with, and then `more`."""
     own = [result for run in runs for result in run.gates]
     return list(dict.fromkeys([*own, *check_gates(more, runs)]))
 
 
-def enforce(more: Iterable[Gate], runs: Sequence[Run]) -> None:
+def enforce(more: Iterable[Gate], runs: Sequence[GatedRun]) -> None:
     """Raise GateError unless each run keeps its error budget, and passes its gates and `more`."""
     failed = [result for result in check_all(more, runs) if not result.passed]
-    failures = [one.failure(one.run.path if len(runs) > 1 else None) for one in failed]
-    unnamed = [run for run in runs if all(one.run is not run for one in failed)]
+    failures = [one.failure(one.path if len(runs) > 1 else None) for one in failed]
+    unnamed = [run for run in runs if all(one.path != run.path for one in failed)]
     failures += [f"In {run.path}, {run.overspent}" for run in unnamed if run.overspent]
     if failures:
         raise GateError("\n".join(failures))
 
 
-def failures_in(run: Run, group: str) -> list[str]:
+def failures_in(run: GatedRun, group: str) -> list[str]:
     """The run's own gates that fail in this group, or fail for want of what they name."""
     found = []
     for result in run.gates:
@@ -121,17 +129,17 @@ def failures_in(run: Run, group: str) -> list[str]:
     return [result.failure() for result in found if not result.passed]
 
 
-def applies(gate: Gate, run: Run) -> bool:
+def applies(gate: Gate, run: GatedRun) -> bool:
     """Whether the run has the gate's group, and is of a suite with its metric."""
     is_declared = gate.name in gate_names(run.analysis.metrics)
     having = _having(run, gate.name) or (run.analysis.groups if is_declared else [])
     return gate.group in having if gate.group else bool(having)
 
 
-def _having(run: Run, name: str) -> list[str]:
+def _having(run: GatedRun, name: str) -> list[str]:
     """The groups that have this count or metric."""
-    found = {one["group"] for one in run.summary["metrics"] if one["name"] == name}
-    return [group for group in run.analysis.groups if group in found or name in COUNTS]
+    found = run.analysis.estimates
+    return [group for group in run.analysis.groups if (group, name) in found or name in COUNTS]
 
 
 def _parse(text: str) -> Gate:
@@ -154,12 +162,12 @@ def _parse(text: str) -> Gate:
     return Gate(text, group, match["name"], match["operator"], threshold)
 
 
-def _gated(gate: Gate, runs: Sequence[Run]) -> Sequence[Run]:
+def _gated(gate: Gate, runs: Sequence[GatedRun]) -> Sequence[GatedRun]:
     runs = [run for run in runs if gate.name in gate_names(run.analysis.metrics)] or runs
     return [run for run in runs if gate.group in run.analysis.groups] or runs
 
 
-def _check(gate: Gate, run: Run) -> tuple[bool, str]:
+def _check(gate: Gate, run: GatedRun) -> tuple[bool, str]:
     if not run.finished:
         return False, "the run is unfinished."
     if run.overspent:
@@ -167,7 +175,7 @@ def _check(gate: Gate, run: Run) -> tuple[bool, str]:
     groups = run.analysis.groups
     if gate.group is not None and gate.group not in groups:
         return False, _no_group(gate.group, groups)
-    names = [*COUNTS, *dict.fromkeys(metric["name"] for metric in run.summary["metrics"])]
+    names = [*COUNTS, *dict.fromkeys(name for _, name in run.analysis.estimates)]
     if gate.name not in names:
         return False, " ".join(filter(None, [_no_metric(gate, names), run.analysis.caveat]))
     groups = _having(run, gate.name)
@@ -181,33 +189,28 @@ def _check(gate: Gate, run: Run) -> tuple[bool, str]:
     return not failures, " ".join(filter(None, [reason, run.analysis.caveat]))
 
 
-def _judge(gate: Gate, run: Run, group: str) -> tuple[bool, str]:
-    counts = next(entry for entry in run.summary["groups"] if entry["group"] == group)
-    rows, lost = counts["rows"], _lost(run, counts)
+def _judge(gate: Gate, run: GatedRun, group: str) -> tuple[bool, str]:
+    counts = next(entry for entry in run.analysis.summary["groups"] if entry["group"] == group)
+    # The counts can overlap, so only the rows can tell how many are lost.
+    lost = run.analysis.count_lost(group) if any(counts[name] for name in LOSSES) else 0
+    rows = counts["rows"]
     if counts["failed"] == rows:
         return False, f"{group} has no valid rows"
     # A gate on a count says for itself how many may be lost.
     if lost == rows or (is_broken(lost, rows) and gate.name not in COUNTS):
         return False, f"{lost:,} of {rows:,} outputs of {group} failed, are empty or are invalid"
-    if task := next((m.task for m in run.analysis.metrics if m.name == gate.name), None):
-        frame = run.analysis.measurements
-        if failure := task_failure(frame[frame["group"] == group], task):
-            return False, f"under {group}, {failure}"
-    values = {m["name"]: m["value"] for m in run.summary["metrics"] if m["group"] == group}
-    value = counts[gate.name] if gate.name in COUNTS else values.get(gate.name)
+    task = next((m.task for m in run.analysis.metrics if m.name == gate.name), None)
+    if task and (failure := task_failure(run.analysis.samples_of(group), task)):
+        return False, f"under {group}, {failure}"
+    value = (
+        counts[gate.name] if gate.name in COUNTS else run.analysis.figure(group, gate.name).value
+    )
     if value is None or math.isnan(value):
         return False, f"{group} has no valid rows for {gate.name}"
     passed = not _OPERATORS[gate.operator](value, gate.threshold)
     # Rounding must not make a value look equal to the threshold.
     shown = repr(value) if f"{value:g}" == f"{gate.threshold:g}" else f"{value:g}"
     return passed, f"{group} has {gate.name} {shown.removesuffix('.0')}"
-
-
-def _lost(run: Run, counts: dict[str, Any]) -> int:
-    if not any(counts[name] for name in LOSSES):
-        return 0
-    # The counts can overlap, so only the rows can tell.
-    return run.analysis.count_lost(counts["group"])
 
 
 def gate_names(metrics: Sequence[Metric]) -> list[str]:

@@ -1,28 +1,41 @@
-"""A run, as Python sees it."""
+"""`Run`: a run folder, opened for reading."""
 
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from evalray.data.filesystem import AnyPath, StoreError, as_place
 from evalray.errors import EvalrayError, InputError
+from evalray.report.entries import RunEntry, metrics_of
 from evalray.report.gates import GateResult, check_gates, enforce, parse_gates
+from evalray.report.templates import render
 from evalray.runs import RunFolder, writer
 from evalray.runs.location import find_run
 from evalray.suites import find_suite
-
-if TYPE_CHECKING:
-    from evalray.report.entries import RunEntry
+from evalray.suites.analysis import COUNTS
 
 logger = logging.getLogger(__name__)
 
 
 class Run:
+    """A run folder, finished or not. In a notebook it shows its finding and main numbers.
+
+    `evalray.run` and `evalray.open_run` return one.
+
+    Args:
+        path: The folder that a run wrote with `-o`, or its address in a store.
+
+    Attributes:
+        path: Where the run is.
+        manifest: The content of manifest.json: the settings, the fingerprint and the status.
+        finished: Whether every sample is saved and the summary is written.
+    """
+
     def __init__(self, path: str | AnyPath) -> None:
         try:
             self.path = find_run(path)
@@ -30,30 +43,26 @@ class Run:
             self.manifest = self.folder.read_manifest()
         except StoreError as error:
             raise InputError(str(error)) from None
+        self.finished = self.manifest.status == "finished"
         self.analysis = find_suite(self.manifest.suite).analysis(self.folder)
-
-    @property
-    def finished(self) -> bool:
-        return self.manifest.status == "finished"
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        """The content of summary.json; for an unfinished run, of the rows saved so far."""
+        """The content of summary.json. An unfinished run's covers the rows saved so far."""
         return self.analysis.summary
 
     @property
     def notes(self) -> list[str]:
-        """A stored summary may be older than what there is to say of it."""
+        """What a reader must know before trusting the numbers."""
+        # A stored summary may be older than the caveat.
         return list(dict.fromkeys(filter(None, [*self.summary["notes"], self.analysis.caveat])))
-
-    @property
-    def saved_samples(self) -> int:
-        """Of those that the manifest plans. A suite may have added others."""
-        return int(self.summary.get("planned", self.summary["rows"]))
 
     @cached_property
     def overspent(self) -> str | None:
-        """How it exceeds its error budget, if it does. Quotes no error, as that may hold text."""
+        """A sentence on how the run exceeds `--max-errors`, or None if it does not.
+
+        It quotes no error message, since one may hold a sample's text.
+        """
         summary, budget = self.summary, self.manifest.settings["max_errors"]
         # A share holds for each group, or one method could lose half its rows unnoticed.
         for counts in [summary, *summary["groups"], *summary.get("tasks", [])]:
@@ -68,21 +77,23 @@ class Run:
 
     @cached_property
     def gates(self) -> list[GateResult]:
-        """Those of its latest command, checked afresh."""
+        """The result of each `--fail-if` of the run's latest command, checked afresh."""
         return check_gates(parse_gates(self.manifest.settings["fail_if"]), [self])
 
     @property
     def failures(self) -> list[str]:
-        """Why its own command failed: too many failed rows, which fails every gate, or gates."""
+        """Why the run's command failed: too many failed rows, or else each gate that failed."""
         if self.overspent:
             return [self.overspent]
         return [result.failure() for result in self.gates if not result.passed]
 
     def warn_of_failures(self) -> None:
+        """Log a warning for each of a finished run's `failures`."""
         for failure in self.failures if self.finished else ():
             logger.warning("%s: %s", self.path, failure)
 
     def check_budget(self) -> None:
+        """Raise EvalrayError, with the most common cause, if too many rows failed."""
         if self.overspent:
             cause = self.samples(["error"])["error"].dropna().mode()[0]
             raise EvalrayError(
@@ -93,25 +104,34 @@ class Run:
             )
 
     def enforce(self) -> None:
-        """Raise as its own command did: EvalrayError for failed rows, or else GateError."""
+        """Raise as the run's command did.
+
+        Raises:
+            EvalrayError: More rows failed than `--max-errors` allows.
+            GateError: A `--fail-if` gate failed.
+        """
         self.check_budget()
         enforce((), [self])
 
     @cached_property
-    def entry(self) -> "RunEntry":
-        """Its groups and its finding, as reports show them."""
-        from evalray.report.entries import RunEntry
-
-        return RunEntry(self)
+    def entry(self) -> RunEntry:
+        """The run's groups and its finding, as reports show them."""
+        return RunEntry(self.analysis)
 
     def samples(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
-        """Every saved sample once, in input order."""
+        """Read the saved samples into memory.
+
+        Args:
+            columns: The columns to read; by default all.
+
+        Returns:
+            A frame with a row for each sample, in the input's order.
+        """
         return self.analysis.join(self.folder.shards(columns))
 
     def _repr_html_(self) -> str:
-        from evalray.report.html import summary_html
-
-        return summary_html(self)
+        metrics = [m for m in metrics_of([self.entry]).values() if m.name in self.analysis.headline]
+        return render("summary.html.j2", run=self, metrics=metrics, counts=COUNTS)
 
     def __repr__(self) -> str:
         return f"<Run {self.path}: {self.manifest.suite}, {self.manifest.status}>"
@@ -121,14 +141,14 @@ class Run:
 
 
 def refuse_run_data(path: AnyPath, runs: Sequence[Run]) -> None:
-    """Refuses the input of `runs`, and the results of any run, whether or not it is among them."""
-    for folder in _keepers(path.resolve(), runs):
+    """Keep `-o` from replacing the input of `runs`, or the results of any run at all."""
+    for folder in _runs_that_need(path.resolve(), runs):
         raise InputError(
             f"-o {path} is where the run in '{folder}' keeps its data. Give another file."
         )
 
 
-def _keepers(target: AnyPath, runs: Sequence[Run]) -> Iterator[AnyPath]:
+def _runs_that_need(target: AnyPath, runs: Sequence[Run]) -> Iterator[AnyPath]:
     """Names are compared first, so that no store is asked about anything but `target`."""
     for run in runs:
         # The setting may as well be another store's URL, or a glob that is too long for a path.
@@ -150,15 +170,6 @@ def _keepers(target: AnyPath, runs: Sequence[Run]) -> Iterator[AnyPath]:
 
 
 # Short names that tell runs, or models, apart.
-
-
-def label_runs(runs: Sequence[Run]) -> list[str]:
-    """One run needs no label."""
-    paths = [PurePath(*run.path.resolve().parts) for run in runs]
-    for run, path in zip(runs, paths, strict=True):
-        if paths.count(path) > 1:
-            raise InputError(f"The run '{run.path}' is given twice. Give each once.")
-    return shortest_ends(paths) if len(runs) > 1 else [""]
 
 
 def shortest_ends(paths: Sequence[PurePath]) -> list[str]:

@@ -209,10 +209,7 @@ def _print_metrics(screen: Screen, summary: SummaryColumns) -> str:
 
 
 def unfinished_mark(run: Run) -> str:
-    return (
-        f"This run is unfinished: these numbers cover {run.saved_samples:,} of "
-        f"{run.manifest.samples:,} samples."
-    )
+    return f"This run is unfinished: these numbers cover {run.entry.progress}."
 
 
 def _fill(table: list[Column], candidates: Sequence[Column], room: int) -> list[Column]:

@@ -10,7 +10,7 @@ import pytest
 from evalray.errors import InputError
 from evalray.report import Run
 from evalray.report.gates import parse_gates
-from evalray.report.html import summary_html, write_report
+from evalray.report.html import write_report
 from evalray.report.html.samples import BUDGET_BYTES, LONGEST_TEXT, MOST_SAMPLES
 from evalray.runs import RunWriter
 from tests.report.commands import evalray
@@ -113,7 +113,7 @@ def test_a_method_that_loses_outputs_gets_no_credit(tmp_path, lost, word):
 def test_a_broken_run_does_not_read_as_safe(tmp_path, lost, groups):
     run = make_run(tmp_path / "run", {group: [lost] * 12 for group in groups}, TRUTHS)
     assert finding(page_of(run)).startswith("This run cannot show how much the model copies")
-    assert "cannot show" in summary_html(run)
+    assert "cannot show" in run._repr_html_()
 
 
 def test_no_copying_is_qualified_by_a_single_failure(tmp_path):
@@ -251,7 +251,7 @@ def test_book_length_cells_are_cut_around_the_copy_and_fit_the_budget(tmp_path):
 
 
 def test_the_notebook_fragment_is_escaped(tmp_path):
-    fragment = summary_html(run_of(tmp_path / "run", none=LONG, **{"<script>x</script>": 4}))
+    fragment = run_of(tmp_path / "run", none=LONG, **{"<script>x</script>": 4})._repr_html_()
     assert "<script" not in fragment
     assert "&lt;script&gt;x" in fragment
     assert "25.5" in fragment

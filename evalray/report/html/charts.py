@@ -1,7 +1,7 @@
 """The geometry of the charts. Positions are percentages, so a chart fits any width."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, groupby
 
@@ -11,6 +11,7 @@ from evalray.errors import InputError
 from evalray.metrics.statistics import Estimate
 from evalray.report.entries import Group, RunEntry
 from evalray.report.ranking import win_rates_across
+from evalray.report.run import Run
 from evalray.suites.analysis import Metric
 from evalray.suites.charts import Curves, Drawing, Intervals, Line, Panel, Scale
 from evalray.suites.presentation import Bars, Chart, Distribution
@@ -67,7 +68,7 @@ def histograms(entries: Sequence[RunEntry], metric: Metric) -> Plot:
     width = round_step(top / _MOST_BINS)
     rows = []
     for entry in entries:
-        values = dict(list(entry.run.analysis.measurements.groupby("group")[name]))
+        values = dict(list(entry.analysis.measurements.groupby("group")[name]))
         for group in entry.groups:
             own = values[group.name].dropna().to_numpy() if group.name in values else np.empty(0)
             counts = np.bincount((own // width).astype(int))
@@ -264,8 +265,10 @@ class Exhibit:
         return type(self.drawings[0][1]).__name__
 
 
-def figures(entries: Sequence[RunEntry], metrics: dict[str, Metric]) -> Iterator[Figure | Exhibit]:
-    declared = {m.name: m for entry in reversed(entries) for m in entry.run.analysis.metrics}
+def figures(runs: Mapping[Run, RunEntry], metrics: dict[str, Metric]) -> Iterator[Figure | Exhibit]:
+    """The charts that the runs' presentations ask for. Runs with the same chart share it."""
+    entries = list(runs.values())
+    declared = {m.name: m for entry in reversed(entries) for m in entry.analysis.metrics}
     offers: dict[object, list[tuple[RunEntry, Chart]]] = {}
     for entry in entries:
         for chart in entry.presentation.charts():
@@ -279,7 +282,7 @@ def figures(entries: Sequence[RunEntry], metrics: dict[str, Metric]) -> Iterator
         metric = declared[chart.metric]
         parts = [one for name, one in declared.items() if name.startswith(f"{metric.name}.")]
         if metric.relative and len(entries) > 1:
-            yield replace(_ranking(entries, chart, metric), parts=parts)
+            yield replace(_ranking(runs, chart, metric), parts=parts)
         elif metric.name not in metrics:
             continue
         elif isinstance(chart, Distribution):
@@ -292,7 +295,7 @@ def _bars(entries: Sequence[RunEntry], chart: Distribution | Bars, metric: Metri
     """Runs share a plot only if they measured the metric on the same rows."""
     by_rows: dict[frozenset[int], list[Group]] = {}
     for entry in entries:
-        frame = entry.run.analysis.measurements
+        frame = entry.analysis.measurements
         if metric.name in frame:
             own = frame[frame["task"] == metric.task] if metric.task else frame
             groups = [group for group in entry.groups if metric.name not in group.lacks]
@@ -302,16 +305,16 @@ def _bars(entries: Sequence[RunEntry], chart: Distribution | Bars, metric: Metri
     return Figure(chart, metric, plots, notes if len(plots) > 1 else [])
 
 
-def _ranking(entries: Sequence[RunEntry], chart: Distribution | Bars, metric: Metric) -> Figure:
+def _ranking(runs: Mapping[Run, RunEntry], chart: Distribution | Bars, metric: Metric) -> Figure:
     """A run's own win rates mean nothing beside another's, so all groups are ranked afresh."""
     try:
-        ranking = win_rates_across([entry.run for entry in entries])
+        ranking = win_rates_across(list(runs))
     except InputError as error:
         note = f"The runs cannot be ranked against one another. {error}"
-        ranked = [entry for entry in entries if metric in entry.run.analysis.measured]
+        ranked = [entry for entry in runs.values() if metric in entry.analysis.measured]
         note += " Each chart below ranks one run's groups only." if ranked else ""
         return Figure(chart, metric, [bars(entry.groups, metric) for entry in ranked], [note])
-    labels = {str(entry.run.path): entry.label for entry in entries}
+    labels = {str(run.path): entry.label for run, entry in runs.items()}
     groups = []
     for one in ranking.standings:
         parts = {

@@ -1,7 +1,8 @@
-"""Putting the page together."""
+"""Putting report.html together from its runs, with a chapter for each suite."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from markupsafe import Markup
 
@@ -9,19 +10,22 @@ from evalray import __version__
 from evalray.data.filesystem import AnyPath, writing
 from evalray.errors import InputError
 from evalray.report.audit import Audit
-from evalray.report.entries import Group, RunEntry, by_analysis, families, metrics_of
+from evalray.report.entries import Group, RunEntry, families, metrics_of
 from evalray.report.gates import Gate, check_all, check_gates
-from evalray.report.html.charts import Exhibit, Figure, figures
-from evalray.report.html.rendering import asset, render
+from evalray.report.html.charts import Exhibit, Figure, figures, interval_axis, sketch
+from evalray.report.html.rendering import command_for, format_setting
 from evalray.report.html.samples import BUDGET_BYTES, Embedded, Library, embed, library
+from evalray.report.html.scatter import scatter
 from evalray.report.pairing import differing_bases, settings_notes
-from evalray.report.run import Run, label_runs, refuse_run_data
+from evalray.report.run import Run, refuse_run_data, shortest_ends
+from evalray.report.templates import asset, render
 from evalray.report.tradeoff import Tradeoff, find_tradeoff
 from evalray.suites.analysis import COUNTS, Metric
 from evalray.suites.presentation import Presentation
 
 _SIGNATURE = b'<meta name="generator" content="evalray '
 _STYLES = ("page", "drawings", "tradeoff", "browser", "documents", "scorecard")
+_IN_TEMPLATES = (command_for, format_setting, interval_axis, scatter, sketch)
 
 
 @dataclass(frozen=True)
@@ -48,19 +52,32 @@ def write_report(
     tradeoff: Tradeoff | None = None,
     audit: Audit | None = None,
 ) -> None:
-    """`path` gets the whole report or stays as it was. `redact` leaves out every sample's texts.
+    """Write one HTML page for the runs. The file gets the whole page or stays as it was.
 
-    `tradeoff` replaces the one that `find_tradeoff` makes of the runs by default. With the
-    `audit` that they come from, the page opens with its scorecard.
+    Args:
+        runs: The runs to show, of any suites.
+        path: The file to write.
+        redact: Leave out every sample's texts.
+        gates: Gates to check and show, beside each run's own.
+        tradeoff: Replaces the one that `find_tradeoff` makes of the runs by default.
+        audit: The audit that the runs come from. The page then opens with its scorecard.
     """
     if not (runs or audit):
         raise InputError("A report needs a run. Give one or more run folders.")
     refuse_run_data(path, runs)
-    entries = _by_suite(runs) if audit else list(map(RunEntry, runs, label_runs(runs)))
-    labels = {entry.run: entry.label for entry in entries}
-    kinds = by_analysis(entries)
+    by_suite: dict[type, list[Run]] = {}
+    for run in runs:
+        by_suite.setdefault(type(run.analysis), []).append(run)
+    kinds = list(by_suite.values())
+    # An audit gives each suite a heading, so a label need only tell a suite's runs apart.
+    entries = {
+        run: RunEntry(run.analysis, label)
+        for some in (kinds if audit else [runs])
+        for run, label in zip(some, _labels(some), strict=True)
+    }
+    labels = {run.path: entry.label for run, entry in entries.items()}
     chapters = [
-        _chapter(kind, f"-{number}" if number > 1 else "", redact, BUDGET_BYTES // len(kinds))
+        _chapter({run: entries[run] for run in kind}, number, redact, BUDGET_BYTES // len(kinds))
         for number, kind in enumerate(kinds, 1)
     ]
     # A scorecard shows the runs' own.
@@ -68,22 +85,27 @@ def write_report(
     page = render(
         "page.html.j2",
         version=__version__,
-        entries=entries,
+        entries=list(entries.values()),
         audit=audit,
-        anchors={e.run: f"suite{chapter.suffix}" for chapter in chapters for e in chapter.entries},
+        anchors={
+            run: f"suite{c.suffix}" for c, kind in zip(chapters, kinds, strict=True) for run in kind
+        },
         chapters=chapters,
         tradeoff=tradeoff or find_tradeoff(runs),
         counts=COUNTS,
-        mismatches=[list(_mismatches([one.run for one in kind])) for kind in kinds],
-        gates=[(labels[result.run], result) for result in results],
+        mismatches=[list(_mismatches(kind)) for kind in kinds],
+        gates=[(labels[result.path], result) for result in results],
+        overspent=[(labels[run.path], run.overspent) for run in entries if run.overspent],
         redact=redact,
         style=Markup().join(asset(f"{name}.css") for name in _STYLES),
         script=asset("browser.js"),
+        **{function.__name__: function for function in _IN_TEMPLATES},
     )
     save_report(page, path)
 
 
 def save_report(text: str, path: AnyPath) -> None:
+    """Write `text` to `path` in one step, and raise InputError if that fails."""
     try:
         with writing(path) as draft:
             # The page's policy names its script by a hash, which other line ends would change.
@@ -94,14 +116,8 @@ def save_report(text: str, path: AnyPath) -> None:
         ) from None
 
 
-def summary_html(run: Run) -> str:
-    """The finding and the headline numbers, unstyled and without script, for a notebook."""
-    entry = RunEntry(run)
-    headline = [m for m in metrics_of([entry]).values() if m.name in run.analysis.headline]
-    return render("summary.html.j2", entry=entry, metrics=headline, counts=COUNTS)
-
-
 def is_report(path: AnyPath) -> bool:
+    """Tell whether `path` is a page that evalray wrote, and so may replace."""
     try:
         with path.open("rb") as file:
             return _SIGNATURE in file.read(512)
@@ -109,21 +125,25 @@ def is_report(path: AnyPath) -> bool:
         return False
 
 
-def _by_suite(runs: Sequence[Run]) -> list[RunEntry]:
-    """An audit gives each suite a heading, so a label need only tell a suite's runs apart."""
-    kinds = [[one.run for one in kind] for kind in by_analysis([run.entry for run in runs])]
-    return [entry for kind in kinds for entry in map(RunEntry, kind, label_runs(kind))]
+def _labels(runs: Sequence[Run]) -> list[str]:
+    """One run needs no label."""
+    paths = [PurePath(*run.path.resolve().parts) for run in runs]
+    for run, path in zip(runs, paths, strict=True):
+        if paths.count(path) > 1:
+            raise InputError(f"The run '{run.path}' is given twice. Give each once.")
+    return shortest_ends(paths) if len(runs) > 1 else [""]
 
 
-def _chapter(entries: Sequence[RunEntry], suffix: str, redact: bool, budget: int) -> Chapter:
+def _chapter(runs: Mapping[Run, RunEntry], number: int, redact: bool, budget: int) -> Chapter:
+    entries = list(runs.values())
     metrics, documents = metrics_of(entries), library(entries, redact)
     groups = [group for entry in entries for group in entry.groups]
     return Chapter(
-        suffix,
+        f"-{number}" if number > 1 else "",
         entries,
         entries[0].presentation,
         families(groups, [metric for metric in metrics.values() if not metric.relative]),
-        list(figures(entries, metrics)),
+        list(figures(runs, metrics)),
         None if documents else embed(entries, redact, budget),
         documents,
     )

@@ -1,28 +1,17 @@
-"""The templates, and how values are written in them."""
+"""A run's settings as they are typed, and the shell command that repeats the run."""
 
-import base64
-import hashlib
 import json
-import math
 import re
 import shlex
-from functools import cache
-from importlib.resources import files
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
 from pydantic_core import to_jsonable_python
 
 from evalray._util.terminal import printable
-from evalray.report.html.charts import interval_axis, sketch
-from evalray.report.html.scatter import scatter
 from evalray.runs import Manifest
 from evalray.runs.manifest import with_token_unit
 from evalray.settings import flag_of
 from evalray.suites import find_suite
-from evalray.suites.analysis import Metric, format_largest, format_number
-from evalray.suites.presentation import Distribution, Name
 
 # The shell command that repeats a run.
 
@@ -53,7 +42,11 @@ def command_for(manifest: Manifest) -> str:
     return " \\\n  ".join(lines)
 
 
-def as_texts(value: Any) -> list[str]:
+def format_setting(value: Any) -> str:
+    return "\n".join(_as_texts(value)) or "–"
+
+
+def _as_texts(value: Any) -> list[str]:
     """A setting as it is typed: one text for each use of its flag."""
     if isinstance(value, dict):
         return [f"{key}={_as_text(item)}" for key, item in value.items()]
@@ -69,7 +62,7 @@ def _as_text(value: Any) -> str:
 def _flags(name: str, value: Any) -> list[str]:
     if isinstance(value, bool):
         return [flag_of(name if value else f"no_{name}")]
-    return [f"{flag_of(name)} {_quote(text)}" for text in as_texts(value)]
+    return [f"{flag_of(name)} {_quote(text)}" for text in _as_texts(value)]
 
 
 def _quote(text: str) -> str:
@@ -79,69 +72,3 @@ def _quote(text: str) -> str:
     raw = text.encode("utf-8", "surrogateescape")
     plain = set(range(32, 127)) - set(b"\\'!")
     return "$'" + "".join(chr(byte) if byte in plain else f"\\x{byte:02x}" for byte in raw) + "'"
-
-
-_PACKAGE = "evalray.report"
-
-
-def render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(values)
-
-
-def asset(name: str) -> Markup:
-    return Markup((files(_PACKAGE) / "assets" / name).read_text(encoding="utf-8"))
-
-
-@cache
-def _environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader(_PACKAGE, "assets"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        finalize=_defused,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "number": format_number,
-        "largest": format_largest,
-        "whole": "{:,.0f}".format,
-        "brief": _brief,
-        "share": lambda part, whole: f"{part / (whole or 1):.1%}",
-        "scale": _scale,
-        "setting": _setting,
-        "command": command_for,
-        "scatter": scatter,
-        "sha256": _sha256,
-    }
-    environment.tests |= {
-        "name": lambda part: isinstance(part, Name),
-        "distribution": lambda chart: isinstance(chart, Distribution),
-        "finite": lambda value: value is not None and math.isfinite(value),
-    }
-    environment.globals |= {"sketch": sketch, "interval_axis": interval_axis}
-    return environment
-
-
-def _defused(value: Any) -> Any:
-    """Escaping stops markup; this stops the control characters that would reorder a line."""
-    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
-
-
-def _brief(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:z.3g}"
-
-
-def _scale(metric: Metric) -> str:
-    low, high = metric.minimum, metric.maximum
-    if low is None:
-        return "any value" if high is None else f"up to {high:g}"
-    return f"{low:g} or more" if high is None else f"{low:g} to {high:g}"
-
-
-def _setting(value: Any) -> str:
-    return "\n".join(as_texts(value)) or "–"
-
-
-def _sha256(source: str) -> str:
-    return base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()

@@ -256,7 +256,7 @@ def embed(entries: Sequence[RunEntry], redact: bool, budget: int = BUDGET_BYTES)
 def _items(entry: RunEntry, metrics: Sequence[str]) -> pd.DataFrame:
     """A row for each item. A derived group has no samples to show."""
     frame, key = entry.presentation.shown(), entry.presentation.sample_view().joined_by
-    if not (saved := frame["group"].isin(entry.run.manifest.groups)).all():
+    if not (saved := frame["group"].isin(entry.manifest.groups)).all():
         frame = frame[saved]
     if key == "id" or key not in frame:
         return frame
@@ -272,7 +272,7 @@ def _read(
 
     The samples of an item come from one row of the input, and so lie in one shard.
     """
-    folder, presentation = entry.run.folder, entry.presentation
+    folder, presentation = entry.analysis.folder, entry.presentation
     view = presentation.sample_view()
     keys = {(row["id"], row["group"]) for row in rows}
     ids = pa.array({row_id for row_id, _ in keys}, pa.string())

@@ -5,7 +5,6 @@ import shlex
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -14,14 +13,10 @@ from evalray.errors import EvalrayError, InputError
 from evalray.suites.base import Stage, Worker
 from evalray.suites.robustness.labels import listed
 from evalray.suites.robustness.perturbing import Cells, Perturber
-from evalray.suites.robustness.saliency import Guide
+from evalray.suites.robustness.saliency import Gradients, Guide
 from evalray.suites.robustness.schema import CLEAN, EXAMPLE, SAMPLE, sample_id
 from evalray.suites.robustness.settings import RobustnessSettings
 from evalray.suites.robustness.victims import ClassifierVictim, Prediction, Query, Victim, query_of
-
-if TYPE_CHECKING:
-    from evalray.suites.robustness.saliency import Gradients
-
 
 # The check, before anything is perturbed, that the model can do the task at all.
 
@@ -155,7 +150,7 @@ class ClassifyStage(Stage):
         check_chance(labels, answers, self._class_of, len(self._victim.classes))
         return {query: one for query, one in zip(queries, answers, strict=True) if not one.error}
 
-    def _load_guidance(self, worker: Worker) -> "Gradients | None":
+    def _load_guidance(self, worker: Worker) -> Gradients | None:
         victim = self._victim
         if self._perturber is None:
             return None
@@ -164,8 +159,6 @@ class ClassifyStage(Stage):
         self._perturber.load(worker.device if is_classifier else "cpu", worker.threads)
         if self._settings.mode != "gradient":
             return None
-        from evalray.suites.robustness.saliency import Gradients
-
         assert isinstance(victim, ClassifierVictim)
         return Gradients(victim.classifier)
 
