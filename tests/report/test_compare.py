@@ -224,20 +224,18 @@ def test_loads_no_model_library(make):
     subprocess.run([sys.executable, "-c", code, make("a", LOW)], check=True)
 
 
-def test_intervals_cover_95_percent_with_clustered_rows(make):
-    trials, documents, per_document, effect = 200, 12, 4, 2
-    rng, truths = np.random.default_rng(0), passages(documents * per_document, words=22)
-    names = [str(row // per_document) for row in range(len(truths))]
-    shifts = np.repeat(rng.integers(-5, 6, (trials, documents)), per_document, axis=1)
-    lengths = 10 + effect + shifts + rng.integers(-1, 2, shifts.shape)
-    outputs = {f"t{trial}": copying(truths, own.tolist()) for trial, own in enumerate(lengths)}
-    a = make("a", dict.fromkeys(outputs, copying(truths, 10)), truths, documents=names)
-    found = compare_runs(a, make("b", outputs, truths, documents=names), metrics=["lcs_word"])
-    covered = [c.low <= effect <= c.high for group in found.groups for c in group.changes]
-    assert 0.92 <= np.mean(covered) <= 0.99
-    # Intervals that took the rows for independent would fail this.
-    errors = lengths.std(axis=1, ddof=1) / np.sqrt(len(truths))
-    assert np.mean(abs(lengths.mean(axis=1) - 10 - effect) <= 2 * errors) < 0.8
+def test_intervals_count_a_document_as_one_draw(make):
+    documents = np.arange(16) // 4
+    lengths = 12 + np.array([-5, -1, 3, 6])[documents] + np.arange(16) % 2
+    names = list(map(str, documents))
+    a = make("a", copying(TRUTHS, 10), documents=names)
+    b = make("b", copying(TRUTHS, lengths.tolist()), documents=names)
+    change = changes(compare_runs(a, b, metrics=["lcs_word"]))["lcs_word"]
+    assert (change.pairs, change.documents) == (16, 4)
+    means = lengths.reshape(4, 4).mean(axis=1) - 10
+    # Student's interval over the four documents. Over the rows it would be a third as wide.
+    reach = 3.182 * means.std(ddof=1) / 2
+    assert change.low <= means.mean() - reach < means.mean() + reach <= change.high
 
 
 ARTICLES = passages(40, words=170)

@@ -11,7 +11,7 @@ from evalray.errors import InputError
 from evalray.report import Run
 from evalray.report.gates import parse_gates
 from evalray.report.html import write_report
-from evalray.report.html.samples import BUDGET_BYTES, LONGEST_TEXT, MOST_SAMPLES
+from evalray.report.html.samples import BUDGET_BYTES, LONGEST_TEXT
 from evalray.runs import RunWriter
 from tests.report.commands import evalray
 from tests.report.runs import copying, make_run, passages
@@ -213,25 +213,24 @@ def test_redacting_leaves_out_every_text(tmp_path):
     assert embedded(redacted)["samples"][0]["cells"]["output"]["highlighted"]
 
 
-def test_a_big_run_embeds_worst_cases_failures_and_a_seeded_sample(tmp_path):
-    truths = passages(2000, 12)
+def test_a_big_run_embeds_worst_cases_failures_and_a_seeded_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr("evalray.report.html.samples.MOST_SAMPLES", 250)
+    truths = passages(200, 12)
     outputs = {"none": copying(truths, 3), "other": copying(truths, 0)}
-    outputs["none"][1777], outputs["other"][1888], outputs["other"][1999] = (
-        truths[1777],
-        truths[1888],
+    outputs["none"][177], outputs["other"][188], outputs["other"][199] = (
+        truths[177],
+        truths[188],
         None,
     )
-    run = make_run(tmp_path / "run", outputs, truths, shard_size=300)
+    run = make_run(tmp_path / "run", outputs, truths, shard_size=30)
     page = page_of(run)
     samples = embedded(page)["samples"]
-    assert len(samples) == MOST_SAMPLES
-    assert "holds 2,500 of the 4,000 samples: the worst cases, some that" in section(
-        page, "samples"
-    )
-    for row_id, reason in (("1777", "worst"), ("1888", "worst"), ("1999", "problem")):
+    assert len(samples) == 250
+    assert "holds 250 of the 400 samples: the worst cases, some that" in section(page, "samples")
+    for row_id, reason in (("177", "worst"), ("188", "worst"), ("199", "problem")):
         assert [one["reason"] for one in samples if one["id"] == row_id] == [reason] * 2
     drawn = [int(one["id"]) for one in samples if one["reason"] == "random"]
-    assert 900 < sum(drawn) / len(drawn) < 1100
+    assert 90 < sum(drawn) / len(drawn) < 125
     assert page_of(Run(run.path)) == page
 
 

@@ -2,29 +2,17 @@
 
 import base64
 import json
-import os
-import subprocess
-import sys
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 
 import pytest
+from huggingface_hub import close_session, constants
 
+from tests.report.commands import evalray
 from tests.report.runs import make_run, passages
 
 TOKEN = "hf_notARealTokenJustForThisTest"
-# The library reads its settings on import, hence a process of its own, kept to loopback.
-COMMAND = """
-import sys
-def stay_local(event, args):
-    if event == "socket.getaddrinfo" and args[0] != "127.0.0.1":
-        print("LEFT LOOPBACK", args[0])
-        raise OSError("only loopback is allowed")
-sys.addaudithook(stay_local)
-from evalray.cli import cli
-cli()
-"""
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -92,24 +80,34 @@ def run(tmp_path_factory):
 
 
 @pytest.fixture
-def export(hub, run, tmp_path):
+def export(hub, run, tmp_path, monkeypatch):
+    """Runs the command with the stand-in as the hub, no saved token, and no way off loopback."""
+    hosts, resolve = set(), socket.getaddrinfo
+
+    def only_loopback(host, *arguments, **options):
+        hosts.add(host)
+        if host != "127.0.0.1":
+            raise OSError("only loopback is allowed")
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    monkeypatch.setattr(constants, "ENDPOINT", hub.endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    close_session()
+
     def export(*arguments, code=0, token=TOKEN):
-        environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "HF_TOKEN": token}
-        done = subprocess.run(
-            [sys.executable, "-c", COMMAND, "export", run.path, *arguments],
-            env={**environment, "HF_ENDPOINT": hub.endpoint},
-            cwd=Path(__file__).parents[2],
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
-        assert done.returncode == code, done.stderr
-        assert TOKEN not in done.stdout + done.stderr
-        assert "LEFT LOOPBACK" not in done.stdout
+        monkeypatch.setenv("HF_TOKEN", token)
+        done = evalray("export", run.path, *arguments, code=code)
+        assert TOKEN not in done.output
+        assert hosts <= {"127.0.0.1"}
         assert code == 0 or done.stderr.count("\n") == 1
         return done.stderr
 
-    return export
+    yield export
+    close_session()
 
 
 def test_nothing_is_contacted_without_the_flag_or_a_token(hub, export):
