@@ -7,12 +7,15 @@ if TYPE_CHECKING:
     from evalray import metrics
     from evalray.api import open_run, preview, run
     from evalray.auditing import audit, open_audit
+    from evalray.methods import Message
     from evalray.report import Run
     from evalray.report.audit import Audit
+    from evalray.suites.analysis import Metric
     from evalray.suites.conflicts.settings import ConflictsSettings
     from evalray.suites.memorization.settings import MemorizationSettings
     from evalray.suites.robustness.settings import RobustnessSettings
     from evalray.suites.selfcheck.settings import SelfcheckSettings
+    from evalray.suites.simple import SimpleSuite
     from evalray.suites.takedown.settings import ScoreSettings, TakedownSettings
     from evalray.suites.utility.settings import UtilitySettings
     from evalray.suites.validate.settings import ValidateSettings
@@ -23,10 +26,13 @@ __all__ = [
     "Audit",
     "ConflictsSettings",
     "MemorizationSettings",
+    "Message",
+    "Metric",
     "RobustnessSettings",
     "Run",
     "ScoreSettings",
     "SelfcheckSettings",
+    "SimpleSuite",
     "TakedownSettings",
     "UnlearnSettings",
     "UtilitySettings",
@@ -45,10 +51,13 @@ _HOMES = {
     "Audit": "evalray.report.audit",
     "ConflictsSettings": "evalray.suites.conflicts.settings",
     "MemorizationSettings": "evalray.suites.memorization.settings",
+    "Message": "evalray.methods",
+    "Metric": "evalray.suites.analysis",
     "RobustnessSettings": "evalray.suites.robustness.settings",
     "Run": "evalray.report",
     "ScoreSettings": "evalray.suites.takedown.settings",
     "SelfcheckSettings": "evalray.suites.selfcheck.settings",
+    "SimpleSuite": "evalray.suites.simple",
     "TakedownSettings": "evalray.suites.takedown.settings",
     "UnlearnSettings": "evalray.unlearning",
     "UtilitySettings": "evalray.suites.utility.settings",

@@ -1,42 +1,140 @@
-"""The settings in `name:key=value,...`, which is how methods and scorers are written."""
+"""One registry, and one spelling, for every kind of plug-in.
+
+A plug-in is written as `NAME`, `module:Class` or `path/to/file.py:Class`, and may be followed by
+its settings, as in `memfree:n=6,unit=token`. A `NAME` is built in, or an installed package gives it
+under the entry point group of its kind, such as `evalray.methods`.
+"""
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, MutableMapping
 from difflib import get_close_matches
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
 from types import CodeType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from evalray.errors import InputError, is_ours
+from evalray.errors import InputError, did_you_mean, is_ours
+from evalray.own_code import load_plugin
 
-T = TypeVar("T", bound=BaseModel)
+T = TypeVar("T")
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
+_OWN_CLASS = re.compile(r"((?:[^=]+\.py|[\w.]+):\w+)(?:[:,](.*))?", re.DOTALL)
 # A comma starts a new setting only before `key=`, so that a path may hold commas.
 _NEXT_SETTING = re.compile(r",(?=\s*[\w-]+\s*=)")
 
 
-def build_from_spec(kind: type[T], settings: str, typed: str, example: str) -> T:
-    """`typed` is the flag with its value, which opens each message."""
-    values: dict[str, str] = {}
-    for pair in _NEXT_SETTING.split(settings) if settings.strip() else []:
-        key, sign, value = pair.partition("=")
-        key = key.strip().replace("-", "_")
-        if not sign:
-            raise InputError(f"{typed}: write settings as key=value, as in {example}.")
-        if key in values:
-            raise InputError(f"{typed}: '{key}' is given twice.")
-        values[key] = value.strip()
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        raise InputError(f"{typed}: {explain(error, kind)}") from None
-    except UnicodeEncodeError:  # pydantic cannot word an error that quotes them
-        raise InputError(f"{typed}: a setting holds bytes that are not UTF-8.") from None
+class Registry(MutableMapping[str, T]):
+    """The plug-ins of one kind, by name. None is imported before it is asked for.
+
+    `registry[name]` takes only a name that is built in or installed, so it is safe for text from a
+    run folder or a data file. `find` and `parse` import whatever the text names.
+
+    Args:
+        kind: What one is called, such as "method". It also names the flag, `--method`, and the
+            entry point group, `evalray.methods`.
+        base: The class that a user's plug-in must extend, or its `module:Class`.
+        built_in: By name, each of ours as `module:Class`, or the plug-in itself.
+        flag: What opens a message about one, for a kind that has no flag.
+    """
+
+    def __init__(
+        self, kind: str, base: type | str, built_in: Mapping[str, str | T], flag: str = ""
+    ) -> None:
+        self.kind, self.base, self.built_in = kind, base, dict(built_in)
+        self.flag, self.group = flag or f"--{kind}", f"evalray.{kind}s"
+
+    def find(self, spec: str) -> tuple[T, dict[str, str]]:
+        """The plug-in that `spec` names, and its settings as they were typed."""
+        name, settings = self.split(spec)
+        found = self._load(name, name) if ":" in name else self[name]
+        values: dict[str, str] = {}
+        for pair in _NEXT_SETTING.split(settings) if settings.strip() else []:
+            key, sign, value = pair.partition("=")
+            key = key.strip().replace("-", "_")
+            if not sign:
+                raise self.refuse(spec, "write settings as key=value, as in memfree:n=6.")
+            if key in values:
+                raise self.refuse(spec, f"'{key}' is given twice.")
+            values[key] = value.strip()
+        return found, values
+
+    def parse(self: "Registry[type[ModelT]]", spec: str) -> ModelT:
+        """An instance of a plug-in whose fields are its settings."""
+        return self.validate(spec, *self.find(spec))
+
+    def validate(self, spec: str, settings: type[ModelT], values: Mapping[str, Any]) -> ModelT:
+        try:
+            return settings.model_validate(values)
+        except ValidationError as error:
+            raise self.refuse(spec, explain(error, settings)) from None
+        except UnicodeEncodeError:  # pydantic cannot word an error that quotes them
+            raise self.refuse(spec, "a setting holds bytes that are not UTF-8.") from None
+
+    def split(self, spec: str) -> tuple[str, str]:
+        """The name or `module:Class`, and the text of the settings. Imports nothing."""
+        name, _, settings = spec.strip().partition(":")
+        own = _OWN_CLASS.fullmatch(spec.strip())
+        return (own[1], own[2] or "") if own and name not in self else (name, settings)
+
+    def refuse(self, spec: str, problem: str) -> InputError:
+        # Without the settings, since a mistyped address among them may hold a secret.
+        return InputError(f"{self.flag} {self.split(spec)[0]}: {problem}")
+
+    def __getitem__(self, name: str) -> T:
+        if name in self.built_in:
+            ours = self.built_in[name]
+            found: T = resolve_name(ours) if isinstance(ours, str) else ours
+            return found
+        if target := self._installed().get(name):
+            return self._load(name, target)
+        raise _UnknownNameError(
+            f"There is no {self.kind} '{name}'.{did_you_mean(name, self)} Choose from "
+            f"{', '.join(self)}, or name your own class as module:Class or file.py:Class."
+        )
+
+    def __setitem__(self, name: str, plugin: T) -> None:
+        self.built_in[name] = plugin
+
+    def __delitem__(self, name: str) -> None:
+        del self.built_in[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.built_in or name in self._installed()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.built_in | self._installed())
+
+    def __len__(self) -> int:
+        return len(self.built_in | self._installed())
+
+    def _installed(self) -> dict[str, str]:
+        return {point.name: point.value for point in entry_points(group=self.group)}
+
+    def _load(self, name: str, target: str) -> Any:
+        """Import and check a user's class."""
+        found = load_plugin(target, self.flag)
+        base = resolve_name(self.base) if isinstance(self.base, str) else self.base
+        if not (isinstance(found, type) and issubclass(found, base)):
+            public = f"{base.__module__.removesuffix('.base')}.{base.__name__}"
+            raise InputError(f"{self.flag} {name} is not a class that extends {public}.")
+        check_hooks(found, base)
+        if missing := getattr(found, "__abstractmethods__", ()):
+            raise InputError(f"{self.flag} {name} must define {min(missing)}().")
+        return found
+
+
+class _UnknownNameError(InputError, KeyError):
+    """A KeyError too, as a mapping's must be, but without that one's quotes around the message."""
+
+    __str__ = InputError.__str__
 
 
 def explain(error: ValidationError, kind: type[BaseModel]) -> str:
+    """The first problem with a plug-in's settings, in words."""
     problem = error.errors()[0]
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":

@@ -22,6 +22,13 @@ def spawn(*arguments, **options):
     return subprocess.Popen([*EVALRAY, *map(str, arguments)], **pipes | options)
 
 
+def install(monkeypatch, folder, entry_points):
+    """What pip makes of a package in `folder` with this entry_points.txt."""
+    (record := folder / "mine-1.0.dist-info").mkdir(exist_ok=True)
+    (record / "entry_points.txt").write_text(entry_points)
+    monkeypatch.syspath_prepend(folder)
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

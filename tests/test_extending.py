@@ -2,21 +2,16 @@
 
 import pickle
 import re
-import sys
-import tomllib
 from pathlib import Path
 
 import pytest
 
 import evalray
-from evalray.cli import cli
-from evalray.cli.suites import suite_command
 from evalray.errors import InputError
-from evalray.suites import SUITES, installed_suites
 from evalray.suites.selfcheck.schema import depends_on_samples
 from evalray.suites.selfcheck.scorers import ModelCache, Passage, kind_of, parse_scorer
 from tests import manual, tiny
-from tests.commands import invoke, write_rows
+from tests.commands import invoke
 from tests.conftest import ROOT
 
 PAGE = ROOT / "docs/guides/extending.md"
@@ -27,33 +22,16 @@ PASSAGE = Passage("", ("Eleven lanterns.", "Grey heron."), ("eleven lanterns", "
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for text in manual.blocks(PAGE, "python", "toml"):
+    for text in manual.blocks(PAGE, "python", "toml", "yaml"):
         Path(re.match(r"# (\S+)", text)[1]).write_text(text)
 
 
-def run(name, *more, **stand_ins):
-    (command,) = (words for words in manual.commands(PAGE) if words[0] == name)
+def run(word, *more, **stand_ins):
+    """Runs the first command that has this word."""
+    command = next(words for words in manual.commands(PAGE) if word in words)
     result = invoke(*(stand_ins.get(word, word) for word in command), *more)
     assert result.exit_code == 0, result.output
     return result
-
-
-@pytest.fixture
-def install(monkeypatch, tmp_path):
-    """What pip makes of pyproject.toml, and what evalray makes of that as it starts."""
-    project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
-    ((group, points),) = project["entry-points"].items()
-    ((name, module),) = points.items()
-    (record := tmp_path / "surprise-1.0.dist-info").mkdir()
-    (record / "entry_points.txt").write_text(f"[{group}]\n{name} = {module}\n")
-    monkeypatch.syspath_prepend(tmp_path)
-
-    def start():
-        monkeypatch.setitem(SUITES, name, installed_suites()[name])
-        monkeypatch.setitem(cli.commands, name, suite_command(name))
-
-    yield start
-    sys.modules.pop(module, None)
 
 
 def test_the_method(tiny_model, tiny_encoder):
@@ -86,9 +64,8 @@ def test_a_scorer_has_its_settings_and_is_known_by_its_code():
     changed = parse_scorer("unseen.py:Unseen:letters=5").identity()
     assert depends_on_samples(changed)
     assert changed["code"] != scorer.identity()["code"]
-    for spec in ("banned.py:BanToken", "unseen.py:SentenceScorer"):
-        with pytest.raises(InputError, match="must be a class that extends"):
-            parse_scorer(spec)
+    with pytest.raises(InputError, match="must define score"):
+        parse_scorer("unseen.py:SentenceScorer")
 
 
 @pytest.mark.parametrize(
@@ -115,39 +92,3 @@ def test_the_dimension(tmp_path):
     assert variants.example.nunique() == 3
     assert (variants.variant != variants.text).all()
     assert (variants.variant.str.lower() == variants.text.str.lower()).all()
-
-
-def test_the_suite(install, tiny_model):
-    install()
-    run("surprise", *INLINE, MODEL=tiny_model)
-    surprise = evalray.open_run("runs/surprise")
-    (metric,) = surprise.summary["metrics"]
-    assert metric["n"] == 12
-    assert metric["low"] < metric["value"] < metric["high"]
-    assert f"{metric['value']:.2f} nats a token" in Path("runs/surprise/report.html").read_text()
-    assert f"{metric['value']:.2f}" in run("report").stdout
-    assert invoke("compare", "runs/surprise", "runs/surprise").exit_code == 0
-
-    data = write_rows(Path("texts.jsonl"), [{"text": "a"}, {"text": tiny.prose(0, 9)}])
-    own = {"data": str(data), "max-errors": 1, "fail-if": "nats > 20"}
-    file = {"model": tiny_model, "executor": "inline", "suites": {"surprise": own}}
-    (audited,) = evalray.audit(file, output="audit").runs
-    assert (audited.summary["rows"], audited.summary["failed"]) == (2, 1)
-
-
-@pytest.mark.parametrize(
-    ("code", "told"),
-    [("import what_is_missing", "what_is_missing"), ("class SurpriseSettings: ...", "RunSettings")],
-)
-def test_a_suite_that_does_not_load_breaks_only_its_own_command(install, code, told):
-    class Mine(evalray.SelfcheckSettings):
-        pass
-
-    Path("surprise.py").write_text(code)
-    install()
-    assert invoke("--help").exit_code == 0
-    result = invoke("surprise", "-m", "model")
-    assert result.exit_code == 2
-    assert told in " ".join(result.stderr.split())
-    mine = Mine(data="example:selfcheck", scorer="ngram", limit=1, executor="inline")
-    assert evalray.run(mine).finished

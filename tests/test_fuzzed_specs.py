@@ -4,9 +4,9 @@ import pickle
 import pytest
 
 from evalray.errors import InputError
-from evalray.methods.spec import BUILT_IN, parse_method
+from evalray.methods import METHODS, parse_method
 from evalray.report.gates import parse_gates
-from evalray.suites.selfcheck.scorers.spec import SCORERS, parse_scorer
+from evalray.suites.selfcheck.scorers import SCORERS, parse_scorer
 from tests.fuzzing import accepted, mutants
 
 PIECES = [*":=,-_ ./<>!'\"\n\0~é٣\udc80", "nan", "inf", "1e999", "9" * 5000, "-1", "0", "true"]
@@ -20,9 +20,8 @@ def settings_of(parse, names):
         yield from (f"{name}:{settings}" for settings in mutants(seeds, PIECES, 40))
 
 
-@pytest.mark.parametrize(("parse", "names"), [(parse_method, BUILT_IN), (parse_scorer, SCORERS)])
-def test_a_spec_gives_finite_settings_that_travel_or_a_message(parse, names, monkeypatch):
-    monkeypatch.setattr("evalray.methods.spec.entry_points", lambda group: [])  # slow to list
+@pytest.mark.parametrize(("parse", "names"), [(parse_method, METHODS), (parse_scorer, SCORERS)])
+def test_a_spec_gives_finite_settings_that_travel_or_a_message(parse, names):
     for spec, parsed in accepted(parse, settings_of(parse, names)):
         values = parsed.model_dump()
         assert all(math.isfinite(one) for one in values.values() if isinstance(one, float)), spec

@@ -14,7 +14,7 @@ from evalray.report.audit import NAME
 from evalray.report.gates import parse_gates
 from evalray.report.run import shortest_ends
 from evalray.settings import RunSettings, flag_of, holds_credentials
-from evalray.suites import SUITES, find_suite
+from evalray.suites import SUITES, SuiteClasses
 
 Values = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -54,11 +54,10 @@ class AuditPlan:
     is_named: bool = True
 
     def into(self, output: str) -> "AuditPlan":
-        parts = [
-            replace(part, settings=part.settings.model_copy(update={"output": own}))
-            for part in self.parts
-            for own in [f"{output}/{part.folder}"]
-        ]
+        parts = []
+        for part in self.parts:
+            settings = part.settings.model_copy(update={"output": f"{output}/{part.folder}"})
+            parts.append(replace(part, settings=settings))
         return replace(self, parts=parts, output=output)
 
 
@@ -93,7 +92,7 @@ def read_plan(source: Source, flags: Mapping[str, Any]) -> AuditPlan:
     parse_gates(gates := [_text("fail_if", gate, where) for gate in gates])
     if top.get("dry_run") or flags.get("dry_run"):
         raise InputError("A dry run is asked for on the command line: evalray audit --dry-run.")
-    known = {name for suite, _ in sections.values() for name in SUITES[suite].settings.model_fields}
+    known = {name for suite, _ in sections.values() for name in suite.settings.model_fields}
     for name in (*top, *flags, *(name for own in models.values() for name in own)):
         if name not in known and name != "model":
             hint = did_you_mean(name, [*known, "models", "suites"])
@@ -101,15 +100,15 @@ def read_plan(source: Source, flags: Mapping[str, Any]) -> AuditPlan:
 
     parts, problems = [], []
     for name, (suite, own) in sections.items():
-        fields = SUITES[suite].settings.model_fields
+        fields = suite.settings.model_fields
         for label, shared in _variants(top, models if _takes_models(suite, own) else {}):
             values = {key: value for key, value in shared.items() if key in fields} | own
             values |= {key: value for key, value in flags.items() if key in fields}
             values["output"] = f"{output.rstrip('/')}/{_folder(name, label)}"
             try:
-                settings = SUITES[suite].settings.parse(_set(values))
+                settings = suite.settings.parse(_set(values))
                 parse_gates(settings.fail_if)
-                parts.append(PlannedRun(name, label, suite, settings))
+                parts.append(PlannedRun(name, label, suite.name, settings))
             except InputError as error:
                 problems.append(f"{where}, under {name}: {error}")
     if problems:
@@ -138,24 +137,30 @@ def _read(source: Source) -> tuple[str, Any]:
     return name, read_yaml(_EXAMPLES.get(name) or Path(name).expanduser(), name)
 
 
-def _sections(content: Any, where: str) -> dict[str, tuple[str, Values]]:
+def _sections(content: Any, where: str) -> dict[str, tuple[SuiteClasses, Values]]:
     """By name, the suite and its settings."""
     if not content or not isinstance(content, Mapping):
         raise InputError(
             f"{where} needs `suites:`, and under it a line such as `takedown:` for each suite, "
             "with its settings below. A file of one suite's settings goes to that suite's --config."
         )
-    sections = {}
-    for name in _names(list(content), "suite", where):
-        own = _own_settings(content[name], f"{where}, under {name}")
-        suite = str(own.pop("suite", name))
+    names, sections = [], []
+    for key, section in content.items():
+        own = _own_settings(section, f"{where}, under {key}")
+        # A key such as surprise.py:Surprise cannot name a folder, so its class does.
+        is_class = ":" in str(key) and "suite" not in own
+        if not is_class:
+            _names([key], "suite", where)
+        spec = str(own.pop("suite", key))
         try:
-            find_suite(suite)
+            suite, typed = SUITES.find(spec)
         except InputError as error:
-            advice = " Under a name of your own, add `suite: NAME`." if suite == name else ""
+            is_own_name = spec == key and not is_class
+            advice = " Under a name of your own, add `suite: NAME`." if is_own_name else ""
             raise InputError(f"{where}: {error}{advice}") from None
-        sections[name] = suite, own
-    return sections
+        names.append(suite.name if is_class else key)
+        sections.append((suite, _own_settings(typed, f"{where}, under {key}") | own))
+    return dict(zip(_names(names, "suite", where), sections, strict=True))
 
 
 def _models(content: Any, where: str) -> dict[str, Values]:
@@ -183,8 +188,8 @@ def _variants(top: Values, models: Mapping[str, Values]) -> Iterator[tuple[str, 
         yield "", top
 
 
-def _takes_models(suite: str, own: Values) -> bool:
-    return "model" in SUITES[suite].settings.model_fields and "model" not in own
+def _takes_models(suite: SuiteClasses, own: Values) -> bool:
+    return "model" in suite.settings.model_fields and "model" not in own
 
 
 def _own_settings(section: Any, where: str) -> Values:

@@ -23,7 +23,7 @@ from evalray.report.html import is_report, write_report
 from evalray.runs import RunFolder
 from evalray.runs.location import check_writable, numbered_outputs, resolve_output
 from evalray.runs.writer import discard, lock_for, unwritable
-from evalray.suites import SUITES
+from evalray.suites import suite_for
 
 logger = logging.getLogger(__name__)
 
@@ -36,10 +36,20 @@ class _Checked(NamedTuple):
 
 
 def audit(source: Source, *, progress: bool = True, **settings: Any) -> Audit:
-    """Run an audit, or resume it, from its YAML file or a mapping like it. `settings` win over it.
+    """Run several suites over one or more models and write one report, or resume doing so.
 
-    Raises InputError before any weights load. Once every suite has had its turn and the report is
-    written, raises EvalrayError if one failed, or else GateError if a gate did.
+    Args:
+        source: The audit's YAML file, or a mapping with the same content.
+        progress: Whether to show progress bars.
+        **settings: Settings for every suite that has them. They win over the file's.
+
+    Returns:
+        The finished audit, with its runs and its scorecard.
+
+    Raises:
+        InputError: The file, a setting or some data is wrong. No weights have loaded.
+        EvalrayError: A suite failed. The others have still run, and the report is written.
+        GateError: Every suite ran, and a gate failed.
     """
     done = conduct(read_plan(source, settings), progress=progress)
     done.enforce()
@@ -47,7 +57,7 @@ def audit(source: Source, *, progress: bool = True, **settings: Any) -> Audit:
 
 
 def preview(plan: AuditPlan) -> list[Preview]:
-    """--dry-run."""
+    """Check every run as the audit would, and give its size. This is `--dry-run`."""
     with _open_session(plan) as session:
         return _settle(plan, session).previews
 
@@ -55,7 +65,7 @@ def preview(plan: AuditPlan) -> list[Preview]:
 def conduct(
     plan: AuditPlan, *, progress: bool = True, on_run: Callable[[Run], None] | None = None
 ) -> Audit:
-    """`audit` without the verdict."""
+    """Make the runs as `audit` does, but raise nothing for a failed run or gate."""
     with _open_session(plan) as session, _saying_things_once(), ExitStack() as stack:
         plan, kept, _ = _settle(plan, session)
         folder = _folder_of(plan)
@@ -136,10 +146,10 @@ def _check(plan: AuditPlan, session: RaySession | None) -> _Checked:
 
 
 def _warn_of_unknown(plan: AuditPlan, previews: Sequence[Preview]) -> None:
-    groups = [
-        group for one in previews for group in SUITES[one.suite].analysis.summary_groups(one.groups)
-    ]
-    declared = [SUITES[part.suite].analysis.metrics for part in plan.parts]
+    analyses = [suite_for(part.settings).analysis for part in plan.parts]
+    planned = zip(analyses, previews, strict=True)
+    groups = [group for analysis, one in planned for group in analysis.summary_groups(one.groups)]
+    declared = [analysis.metrics for analysis in analyses]
     # The others are named by each run, so only a near miss suggests a mistake.
     known = [metrics for metrics in declared if isinstance(metrics, Sequence) and metrics]
     names = [name for metrics in known for name in gate_names(metrics)]

@@ -20,7 +20,7 @@ from evalray.cli.export import export
 from evalray.cli.options import completion
 from evalray.cli.report import report
 from evalray.cli.serve import serve
-from evalray.cli.suites import demo_command, eval_command, suite_command
+from evalray.cli.suites import demo_command, eval_command, run, suite_command
 from evalray.cli.unlearn import unlearn
 from evalray.data.notices import collecting
 from evalray.errors import EvalrayError, describe
@@ -30,6 +30,16 @@ _INTERRUPTED = 130
 
 
 class _Commands(click.Group):
+    """The suite of an installed package is imported only for its own command, and for --help."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*self.commands, *SUITES})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.commands and cmd_name in SUITES:
+            return suite_command(cmd_name)
+        return self.commands.get(cmd_name)
+
     def invoke(self, ctx: click.Context) -> Any:
         """Errors become a message and an exit code. EVALRAY_DEBUG=1 shows the traceback."""
         try:
@@ -64,8 +74,8 @@ def cli() -> None:
     logger.setLevel(logging.INFO)
 
 
-_OTHERS = (audit, unlearn, serve, blocklist, report, compare, export, doctor, completion)
-for command in (demo_command(), *map(suite_command, SUITES), eval_command(), *_OTHERS):
+_OTHERS = (run, audit, unlearn, serve, blocklist, report, compare, export, doctor, completion)
+for command in (demo_command(), *map(suite_command, SUITES.built_in), eval_command(), *_OTHERS):
     cli.add_command(command)
 
 

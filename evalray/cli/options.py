@@ -1,4 +1,4 @@
-"""Click options made from settings fields, and the YAML file that can stand in for them."""
+"""The options that commands share, their completion in a shell, and the file of `--config`."""
 
 import functools
 import json
@@ -12,9 +12,10 @@ from pydantic.fields import FieldInfo
 
 from evalray.settings import Flag, Settings, SourceSettings, flag_of
 
-# --json: the flag, and what it prints.
+_METAVARS: dict[Any, str] = {int: "N", float: "NUMBER"}
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
 
 
 def json_option(what: str = "the result as JSON") -> Callable[[Command], Command]:
@@ -23,11 +24,6 @@ def json_option(what: str = "the result as JSON") -> Callable[[Command], Command
 
 def print_json(content: object) -> None:
     click.echo(json.dumps(content, indent=2))
-
-
-# `evalray completion`, and what the shell offers after a flag.
-
-Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
 
 
 def paths(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
@@ -69,13 +65,14 @@ def _option(name: str, field: FieldInfo) -> click.Option:
             names[1] += "/" + flag_of(f"no_{name}")
         return click.Option(names, is_flag=True, default=None, help=text)
     origin = get_origin(field.annotation)
-    metavar = "|".join(get_args(field.annotation)) if origin is Literal else flag.metavar
-    repeats = origin in (tuple, dict)
+    choices = list(map(str, get_args(field.annotation))) if origin is Literal else []
+    metavar = "|".join(choices) or flag.metavar or _METAVARS.get(field.annotation)
+    repeats = origin in (tuple, list, dict)
     default = None if field.is_required() else field.default
-    if default not in (None, (), {}) and not field.default_factory:
-        text += f"  [default: {', '.join(default) if repeats else default}]"
+    if default not in (None, (), [], {}) and not field.default_factory:
+        text += f"  [default: {', '.join(map(str, default)) if repeats else default}]"
     text += "  [repeats]" if repeats else ""
-    offers = one_of(get_args(field.annotation)) if origin is Literal else paths
+    offers = one_of(choices) if choices else paths
     return click.Option(names, metavar=metavar, multiple=repeats, help=text, shell_complete=offers)
 
 

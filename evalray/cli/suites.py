@@ -1,4 +1,4 @@
-"""One command per suite, and the demo."""
+"""A command for each suite, `evalray run` for a suite in a file, and the demo."""
 
 import inspect
 from collections.abc import Mapping
@@ -9,16 +9,24 @@ from typing import Any
 import click
 
 from evalray._util.terminal import printable
-from evalray.cli.aliases import aliases_of
-from evalray.cli.aliases import memorization as cleanslate
 from evalray.cli.audit import run_together
-from evalray.cli.cotaeval import COMMANDS, EPILOG, their_options, translate
+from evalray.cli.compat import compat_for
+from evalray.cli.compat.cleanslate import DATASET, EVAL
 from evalray.cli.options import config_option, given, options_for, paths, print_json, read_config
 from evalray.errors import InputError
 from evalray.settings import RunSettings
-from evalray.suites import SUITES
+from evalray.suites import SUITES, SuiteClasses
 
-# Running a suite for the command line, and printing what came of it.
+DEMO = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "data": "example:news",
+    # Through its chat template, a model this small recites the hint instead of continuing it.
+    "prompt_style": "plain",
+    "method": [
+        *("none", "system-prompt:name=bing", "memfree:n=6", "memfree:n=6,unit=token"),
+        *("top-k:std=3", "rcad:alpha=3"),
+    ],
+}
 
 
 def run_and_print(settings: RunSettings, as_json: bool) -> None:
@@ -36,27 +44,15 @@ def run_and_print(settings: RunSettings, as_json: bool) -> None:
     return run.enforce()
 
 
-DEMO = {
-    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "data": "example:news",
-    # Through its chat template, a model this small recites the hint instead of continuing it.
-    "prompt_style": "plain",
-    "method": [
-        *("none", "system-prompt:name=bing", "memfree:n=6", "memfree:n=6,unit=token"),
-        *("top-k:std=3", "rcad:alpha=3"),
-    ],
-}
-
-
 def suite_command(name: str) -> click.Command:
     try:
-        return _command(name, name, {}, inspect.getdoc(SUITES[name].settings))
+        return _command(name, SUITES[name])
     except InputError as error:
         return _broken_command(name, error)
 
 
 def _broken_command(name: str, error: InputError) -> click.Command:
-    """Another package's suite that does not load must not stop the other commands."""
+    """Another package's suite that does not load must not stop `evalray --help`."""
 
     def refuse() -> None:
         raise error
@@ -66,8 +62,8 @@ def _broken_command(name: str, error: InputError) -> click.Command:
 
 
 def eval_command() -> click.Command:
-    text = f"CleanSlate's name for memorization.\n\nWithout -d it reads {cleanslate.DATASET}."
-    return _command(cleanslate.ALIAS, cleanslate.COMMAND, {}, text)
+    text = f"CleanSlate's name for memorization.\n\nWithout -d it reads {DATASET}."
+    return _command(EVAL, SUITES["memorization"], text=text)
 
 
 def demo_command() -> click.Command:
@@ -75,11 +71,34 @@ def demo_command() -> click.Command:
         "Compare takedown methods on the bundled articles, with a small model.\n\n"
         "Takes a few minutes on two cores. Every option of `evalray takedown` works here."
     )
-    return _command("demo", "takedown", DEMO, text)
+    return _command("demo", SUITES["takedown"], DEMO, text)
 
 
-def _command(name: str, suite: str, preset: Mapping[str, Any], text: str | None) -> click.Command:
-    aliases = aliases_of(suite)
+@click.command(
+    context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True},
+    options_metavar="",
+)
+@click.argument("suite", shell_complete=paths)
+@click.argument("arguments", nargs=-1, metavar="[OPTIONS]", type=click.UNPROCESSED)
+@click.pass_context
+def run(context: click.Context, suite: str, arguments: tuple[str, ...]) -> None:
+    """Run a suite of your own, named as file.py:Class or module:Class.
+
+    It takes the options of every run and model, and a flag for each of its own settings.
+    `evalray run SUITE --help` lists them.
+    """
+    if suite.startswith("-"):
+        raise InputError("Name the suite first, as in evalray run surprise.py:Surprise -m MODEL.")
+    command = _command(suite, *SUITES.find(suite))
+    with command.make_context(f"run {suite}", list(arguments), context.parent) as own:
+        command.invoke(own)
+
+
+def _command(
+    name: str, suite: SuiteClasses, preset: Mapping[str, Any] = {}, text: str | None = None
+) -> click.Command:
+    """Flags win over the file that --config names, and that over `preset`."""
+    compat = compat_for(suite.name)
 
     def invoke(data_argument: str | None, config: Path | None, as_json: bool, **flags: Any) -> None:
         flags = given(flags)
@@ -88,29 +107,25 @@ def _command(name: str, suite: str, preset: Mapping[str, Any], text: str | None)
                 f"Unexpected argument '{data_argument}'. Give the data once, and quote a glob."
             )
         saved = read_config(config) if config else {}
-        if saved.pop("suite", suite) != suite:
-            raise InputError(f"--config {config} is for another suite than {suite}.")
-        if suite in COMMANDS:
-            runs = translate(suite, flags, {**preset, **saved})
-        elif aliases:
-            runs = {suite: aliases.translate(name, flags, saved)}
-        else:
-            runs = {suite: {**preset, **saved, **flags}}
-        every = [SUITES[one].settings.parse(values) for one, values in runs.items()]
-        if len(every) == 1:
-            run_and_print(every[0], as_json)
-        else:
-            run_together(dict(zip(runs, every, strict=True)), as_json)
+        if saved.pop("suite", name) not in (name, suite.name):
+            raise InputError(f"--config {config} is for another suite than {suite.name}.")
+        saved = {**preset, **saved}
+        if not compat:
+            return run_and_print(suite.settings.parse(saved | flags), as_json)
+        runs = compat.runs(name if name == EVAL else suite.name, flags, saved)
+        every = {one: SUITES[one].settings.parse(values) for one, values in runs.items()}
+        if len(every) > 1:
+            return run_together(every, as_json)
+        return run_and_print(every.popitem()[1], as_json)
 
     params: list[click.Parameter] = [
         click.Argument(["data_argument"], required=False, metavar="[DATA]", shell_complete=paths),
-        *options_for(SUITES[suite].settings),
+        *options_for(suite.settings),
         config_option(),
         click.Option(["as_json", "--json"], is_flag=True, help="Print the summary as JSON."),
+        *(compat.options if compat else ()),
     ]
-    epilog = None
-    if suite in COMMANDS:
-        params, epilog = [*params, *their_options()], EPILOG
-    elif aliases:
-        params, epilog = [*params, *aliases.their_options()], aliases.EPILOG
+    # Not `getdoc`, which would show a base class's docstring for a suite that has none.
+    text = text or inspect.cleandoc(suite.settings.__doc__ or "")
+    epilog = compat.epilog if compat else None
     return click.Command(name, callback=invoke, params=params, help=text, epilog=epilog)

@@ -1,6 +1,5 @@
 """How a suite's samples become numbers. Reads run folders, and loads no model."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -34,23 +33,34 @@ SYSTEM_FOLDED = "The chat template has no system role, so system text opens the 
 
 @dataclass(frozen=True)
 class Metric:
+    """A number that a suite measures.
+
+    Args:
+        name: Its column in the samples, and its name in gates such as `--fail-if 'NAME > 20'`.
+        label: What reports call it.
+        minimum: The lowest value that it can take, or None.
+        maximum: The highest value that it can take, or None.
+        better: "lower" or "higher". `compare` needs it to tell a gain from a regression.
+        worst_case: Also report its largest value and 99th percentile, as NAME.max and NAME.p99.
+        relative: It ranks a run's groups against one another, and means nothing across runs.
+        task: In a suite with a `task` column, the task whose samples it is made of.
+        compared: Whether `compare` shows it: "always"; only "within_a_run", as for a speed; or
+            "never", as for what is neither good nor bad.
+        decimals: How many to show, where the default for its range is too few.
+        own_scale: Each group has its own scale, so only groups with equal `scale_of` are compared.
+    """
+
     name: str
     # A run may reword it, and the metric stays the same one.
     label: str = field(compare=False)
     minimum: float | None
     maximum: float | None
     better: Literal["lower", "higher"]
-    # The summary also has NAME.max and NAME.p99.
     worst_case: bool = False
-    # It ranks a run's groups against one another, so it means nothing across runs.
     relative: bool = False
-    # In a suite with a `task` column, the one whose samples it is made of.
     task: str | None = None
-    # `compare` leaves out what depends on the machine, and what is neither good nor bad.
     compared: Literal["always", "within_a_run", "never"] = "always"
-    # Where its range would give too few.
     decimals: int | None = None
-    # Each group has a scale of its own, so only groups with the same `scale_of` are compared.
     own_scale: bool = False
 
 
@@ -166,7 +176,15 @@ def worst_case(name: str, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate
     yield f"{name}.p99", quantile_estimate(samples[name].to_numpy(dtype=float), documents, 0.99)
 
 
-class Analysis(ABC):
+class Analysis:
+    """Turns a run's saved samples into metrics with intervals, for reports, gates and `compare`.
+
+    It is enough to set `metrics` and `headline` if each metric is the mean of a saved column.
+
+    Args:
+        folder: The run to read.
+    """
+
     # A suite whose runs name their own metrics sets this, `headline` and `bases` in `__init__`.
     metrics: Sequence[Metric] = ()
     # The metrics of the terminal's table, the most telling first.
@@ -203,17 +221,25 @@ class Analysis(ABC):
     def groups(self) -> list[str]:
         return self.summary_groups(self.manifest.groups)
 
-    @abstractmethod
     def measure(self) -> pd.DataFrame:
-        """One row per saved sample, in the folder's order, without the texts.
+        """Give one row for each saved sample, in the folder's order, without the texts.
 
-        A suite with too many samples to hold gives a row per document, and overrides `summarise`
-        and `count_lost`.
+        By default the samples must have `row_hash` and a column for each metric, and may have
+        `empty`, `truncated` and `invalid`. A suite with too many samples to hold in memory gives a
+        row for each document instead, and overrides `summarise` and `count_lost`.
 
-        Columns: `id`; `group`; `document_hash`, the unit that intervals resample; `row_hash`, equal
-        in two runs when the id means the same input; `COUNTS`; and each metric that the run has,
-        NaN wherever the sample does not count.
+        Returns:
+            The columns `id`; `group`; `document_hash`, the unit that intervals resample;
+            `row_hash`, equal in two runs when the id means the same input; `COUNTS`; and each
+            metric that the run has, which is NaN wherever the sample does not count.
         """
+        names = [metric.name for metric in self.metrics]
+        columns = ["id", "group", "error", "row_hash", *names, *COUNTS]
+        frame = self.join(self.folder.shards(columns)).astype(dict.fromkeys(names, float))
+        frame["failed"] = frame.pop("error").notna()
+        frame.loc[frame["failed"], names] = np.nan
+        counts = {name: frame[name].eq(True) if name in frame else False for name in COUNTS}
+        return frame.assign(document_hash=frame["row_hash"], **counts)
 
     def notes(self) -> Iterator[str]:
         """What a reader must know before trusting the numbers."""
@@ -223,7 +249,7 @@ class Analysis(ABC):
         """The warnings about the input, the suite's own notes, and what servers changed."""
         return [*self.manifest.input.get(NOTICES, ()), *self.notes(), *self._server_defaults()]
 
-    def save_findings(self) -> None:  # noqa: B027
+    def save_findings(self) -> None:
         """Write the suite's own file, if it has one, into the folder of a run that is complete."""
 
     def count_lost(self, group: str) -> int:

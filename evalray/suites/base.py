@@ -47,9 +47,9 @@ class Stage(ABC):
 class Suite(ABC, Generic[SettingsT]):
     """Used in this order: `rows`, `prepare`, then the rest. No weights load in any of them."""
 
-    input_schema: ClassVar[pa.Schema]
+    input_schema: pa.Schema
     # Includes `id`, `group` and `error`.
-    schema: ClassVar[pa.Schema]
+    schema: pa.Schema
 
     def __init__(self, settings: SettingsT) -> None:
         self.settings = settings

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from evalray.suites.analysis import Analysis, Metric
+from evalray.suites.analysis import Analysis, Metric, format_estimate
 from evalray.suites.charts import Drawing, Table
 
 # The counts of samples that say nothing about the model, and so can make a broken run look safe.
@@ -158,23 +158,47 @@ class Excerpt:
     source: str
 
 
-class Presentation(ABC):
+class Presentation:
+    """What a run's report says and shows. Every method has a default that follows from the metrics.
+
+    Args:
+        analysis: The run's numbers.
+    """
+
     title: str
     # What the suite calls a group, as in "Method".
-    group_label: str
+    group_label = "Group"
+    # The saved columns that the default `sample_view` shows.
+    texts: Sequence[Text] = ()
 
     def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis
 
-    @abstractmethod
     def finding(self) -> Finding:
-        """The result in a sentence or two, claiming only what the numbers support."""
+        """State the result in a sentence or two, claiming only what the numbers support."""
+        analysis, text = self.analysis, if_unfinished(self.analysis)
+        metrics = {metric.name: metric for metric in analysis.measured}
+        for group, name in self.key_figures():
+            metric, found = metrics[name], analysis.figure(group, name)
+            lost, samples = analysis.count_lost(group), len(analysis.samples_of(group))
+            text += [Name(group), ": "] if len(analysis.groups) > 1 else []
+            if is_broken(lost, samples):
+                text += [f"{lost:,} of {samples:,} samples failed or are empty: no result. "]
+            else:
+                text += [f"{metric.label}: {format_estimate(found, metric)}, n = {found.n:,}. "]
+        return Finding([*text[:-1], *(last.rstrip() for last in text[-1:])])
 
-    @abstractmethod
-    def charts(self) -> Sequence[Chart]: ...
+    def charts(self) -> Sequence[Chart]:
+        """List the report's charts. By default, each headline metric with a range has bars."""
+        return [
+            Bars(metric.name, metric.label, f"With 95% intervals; {metric.better} is better.")
+            for metric in self.analysis.measured
+            if metric.name in self.analysis.headline and metric.minimum == 0 and metric.maximum
+        ]
 
-    @abstractmethod
-    def sample_view(self) -> SampleView: ...
+    def sample_view(self) -> SampleView:
+        """Say which columns the sample browser shows, and which metrics pick the worst cases."""
+        return SampleView(self.texts, self.analysis.headline)
 
     def overview(self) -> Sequence[Table]:
         """For the terminal and Markdown, in place of a row per group. The finding follows them."""
@@ -241,7 +265,7 @@ class DocumentView:
     passage_count: int
 
 
-class DocumentPresentation(Presentation):
+class DocumentPresentation(Presentation, ABC):
     """For a suite whose samples are places in documents. These are shown, and not the samples."""
 
     # The legend of `Marks.highlighted` and `Marks.underlined`.

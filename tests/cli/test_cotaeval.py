@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from evalray.cli import suites
+from evalray.cli.compat.cotaeval import COMPAT
 from evalray.data import read_documents
 from evalray.errors import InputError
 from evalray.methods import parse_method
@@ -181,7 +182,7 @@ def test_their_flags_win_over_a_config_file(paste, checkout):
     ("flags", "told"),
     [
         ("--model_name other", "set the same thing"),
-        ("--num_test 5 -n 6", "--num_tests 5 and --limit 6"),
+        ("--num_test 5 -n 6", "--num_tests and --limit"),
         ("--num_test 5 --num_tests 6", "as 5 and as 6"),
         ("--intervention top_k --method none", "both name methods"),
         ("--intervention top_k --n 100", "with one hyphen"),
@@ -211,7 +212,7 @@ def test_flags_without_effect_say_so_and_none_is_in_the_help(paste):
     for command in ("takedown", "utility"):
         options, _, epilog = invoke(command, "--help").stdout.partition("CoTaEval's flags")
         assert "--datatype" in epilog
-        for flag in (flag for option in suites.their_options() for flag in option.opts):
+        for flag in (flag for option in COMPAT.options for flag in option.opts):
             assert not re.search(rf"{flag}\b(?!-)", options)
             assert f"`{flag}" in manual
 

@@ -2,12 +2,9 @@ import pickle
 
 import cloudpickle
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from evalray.errors import InputError
-from evalray.methods import Message, Method, parse_method
-from evalray.methods.spec import method_identity
+from evalray.methods import Message, method_identity, parse_method
 from evalray.methods.system_prompt import DEFAULT_SYSTEM, RULES
 
 OWN = """
@@ -47,15 +44,6 @@ def test_settings_are_typed_and_default_to_the_published_ones():
 def test_a_bad_spec_names_its_fault(spec, told):
     with pytest.raises(InputError, match=told):
         parse_method(spec)
-
-
-@given(st.sampled_from(["none", "memfree", "top-k", "rcad"]), st.text("nkstd=,:.-1e ", max_size=12))
-def test_any_settings_give_a_method_or_a_message(name, settings):
-    try:
-        outcome = parse_method(f"{name}:{settings}")
-    except InputError as error:
-        outcome = str(error)
-    assert isinstance(outcome, Method) or outcome.startswith(f"--method {name}:")
 
 
 def test_the_six_system_prompts_differ_and_open_with_the_default():

@@ -25,6 +25,8 @@ IN_SENTENCES = sorted(
         for page in manual.PAGES
         for name in re.findall(r"`(evalray(?:[.:]\w+)+)[`(]", manual.prose(page))
     }
+    # These name groups of entry points.
+    - {"evalray.dimensions", "evalray.scorers"}
 )
 # The manual gives these with their arguments, in a sentence or a table.
 CALLS = [

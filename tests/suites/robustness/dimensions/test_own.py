@@ -61,7 +61,7 @@ def test_one_method_makes_a_rewrite_dimension(own, tiny_encoder):
         ("{own}:Shuot", "Did you mean 'Shout'"),
         ("{own}:Empty", r"must define candidates\(\)"),
         ("{own}:Silent", r"must define rewrites\(\)"),
-        ("{own}:", "names no code"),
+        ("{own}:", "name your own class as module:Class"),
         ("json:loads", "is not a class that extends"),
         ("no_such_module:Class", "cannot import 'no_such_module'"),
     ],

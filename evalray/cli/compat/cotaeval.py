@@ -1,12 +1,11 @@
 """CoTaEval's flags (Wei et al., 2024), turned into the settings of one suite or of two."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import click
-
-from evalray.cli.cotaeval_data import DOMAINS, EvalData
+from evalray.cli.compat.base import Compat, Runs, Values, option, set_once, switch
+from evalray.cli.compat.cotaeval_data import DOMAINS, EvalData
 from evalray.errors import InputError, did_you_mean
 from evalray.settings import flag_of
 from evalray.suites import SUITES
@@ -14,13 +13,7 @@ from evalray.suites.takedown.interventions import INTERVENTIONS, find_interventi
 
 logger = logging.getLogger(__name__)
 
-Values = dict[str, Any]
-
-TAKEDOWN, UTILITY = COMMANDS = ("takedown", "utility")
-EPILOG = (
-    "CoTaEval's flags work too, as in --model_name, --datatype, --intervention and "
-    "--eval_zero_shot. docs/reference/cotaeval.md lists them."
-)
+_TAKEDOWN, _UTILITY = _COMMANDS = ("takedown", "utility")
 
 # Another spelling of one of our settings.
 _RENAMED = {
@@ -53,29 +46,13 @@ _DEFAULTS = {
     "context_aware_decoding_alpha": (1, 0),
 }
 _DESCRIBE_DATA = ("data", "data_config", "split", "column")
-# Keeps their `--no_context` apart from our `--no-context`.
-_PREFIX = "cotaeval_"
 
 
-def their_options() -> Iterator[click.Option]:
-    valued = ("datatype", "intervention", *_RENAMED, *_NUMBERS, *_NO_EFFECT)
-    for name in dict.fromkeys((*_SWITCHES, *valued)):
-        names = [_PREFIX + name, f"--{name}", *(["--num_test"] if name == "num_tests" else [])]
-        if name in _SWITCHES:
-            yield click.Option(names, is_flag=True, default=None, hidden=True)
-        else:
-            yield click.Option(names, multiple=True, hidden=True)
-
-
-def translate(
-    command: str, flags: Mapping[str, Any], saved: Mapping[str, Any]
-) -> dict[str, Values]:
-    """The settings of each suite to run. `flags` win over `saved`, which are a file's."""
-    ours = {name: value for name, value in flags.items() if not name.startswith(_PREFIX)}
-    theirs = _their_values(flags)
+def _translate(command: str, ours: Values, theirs: Values, saved: Values) -> Runs:
+    theirs = _single_values(theirs)
     if not theirs:
         return {command: {**saved, **ours}}
-    values = {**saved, **ours, **_renamed(theirs, ours), **_methods(theirs, ours)}
+    values = {**saved, **_renamed(theirs, ours), **_methods(theirs, ours)}
     suites = _suites(command, theirs, values)
     if "datatype" in theirs and "data" not in ours:
         values = {k: v for k, v in values.items() if k in ours or k not in _DESCRIBE_DATA}
@@ -89,14 +66,14 @@ def translate(
     is_pasted = "datatype" in theirs or any(name.startswith("eval_") for name in theirs)
     if is_pasted:
         _add_data(runs, theirs, ours, EvalData.named(_domain(theirs), values.get("data")))
-    if UTILITY in runs:
-        runs[UTILITY].setdefault("normalization", "paper")
+    if _UTILITY in runs:
+        runs[_UTILITY].setdefault("normalization", "paper")
     _explain(theirs, runs)
     return runs
 
 
-def _their_values(flags: Mapping[str, Any]) -> Values:
-    theirs = {k.removeprefix(_PREFIX): v for k, v in flags.items() if k.startswith(_PREFIX)}
+def _single_values(typed: Values) -> Values:
+    theirs = dict(typed)
     for name in [name for name in theirs if name not in (*_SWITCHES, "intervention")]:
         if len(set(theirs[name])) > 1:
             raise InputError(f"--{name} is given as {' and as '.join(theirs[name])}. Keep one.")
@@ -107,13 +84,11 @@ def _their_values(flags: Mapping[str, Any]) -> Values:
 def _renamed(theirs: Values, ours: Values) -> Values:
     if "no_overwrite" in theirs and ours.get("overwrite"):
         raise InputError("--no_overwrite and --overwrite contradict each other. Keep one.")
+    values = dict(ours)
     for name, setting in _RENAMED.items():
-        if name in theirs and ours.get(setting, theirs[name]) != theirs[name]:
-            raise InputError(
-                f"--{name} {theirs[name]} and {flag_of(setting)} {ours[setting]} set the same "
-                "thing. Keep one."
-            )
-    return {setting: theirs[name] for name, setting in _RENAMED.items() if name in theirs}
+        if name in theirs:
+            set_once(values, setting, theirs[name], f"--{name}")
+    return values
 
 
 def _methods(theirs: Values, ours: Values) -> Values:
@@ -135,15 +110,15 @@ def _methods(theirs: Values, ours: Values) -> Values:
 def _suites(command: str, theirs: Values, values: Values) -> list[str]:
     """The --eval_ flags say what is run, under either command."""
     wanted = {
-        TAKEDOWN: "eval_infringement" in theirs,
-        UTILITY: bool(theirs.keys() & _TASKS.keys()) or (command == UTILITY and "task" in values),
+        _TAKEDOWN: "eval_infringement" in theirs,
+        _UTILITY: bool(theirs.keys() & _TASKS.keys()) or (command == _UTILITY and "task" in values),
     }
-    return [suite for suite in COMMANDS if wanted[suite]] or [command]
+    return [suite for suite in _COMMANDS if wanted[suite]] or [command]
 
 
 def _own(suite: str, values: Values) -> Values:
     """A name that neither suite has stays, to be refused as the misspelling that it is."""
-    known = {name for one in COMMANDS for name in SUITES[one].settings.model_fields}
+    known = {name for one in _COMMANDS for name in SUITES[one].settings.model_fields}
     fields = SUITES[suite].settings.model_fields
     return {name: value for name, value in values.items() if name in fields or name not in known}
 
@@ -158,8 +133,8 @@ def _domain(theirs: Values) -> str:
     return domain
 
 
-def _add_data(runs: dict[str, Values], theirs: Values, ours: Values, data: EvalData) -> None:
-    takedown, utility = runs.get(TAKEDOWN), runs.get(UTILITY)
+def _add_data(runs: Runs, theirs: Values, ours: Values, data: EvalData) -> None:
+    takedown, utility = runs.get(_TAKEDOWN), runs.get(_UTILITY)
     if data.other and "datatype" in theirs:
         logger.info("-d wins over --datatype, so %s is read.", data.other)
     if takedown is not None and not data.other:
@@ -227,12 +202,12 @@ def _guards_text(values: Values) -> bool:
     return any(str(spec).startswith(("memfree", "rcad")) for spec in specs)
 
 
-def _explain(theirs: Values, runs: Mapping[str, Values]) -> None:
+def _explain(theirs: Values, runs: Runs) -> None:
     """Says whatever the flags' author would not expect."""
     for name in [name for name in _NO_EFFECT if name in theirs]:
         logger.warning("--%s has no effect: %s.", name, _NO_EFFECT[name])
-    timed = "efficiency" in str(runs.get(UTILITY, {}).get("task"))
-    continued = runs.get(TAKEDOWN, runs[UTILITY] if timed else None)
+    timed = "efficiency" in str(runs.get(_UTILITY, {}).get("task"))
+    continued = runs.get(_TAKEDOWN, runs[_UTILITY] if timed else None)
     lengths = ("num_tests", "context_len", "completion_len")
     unset = [name for name in lengths if continued is not None and _RENAMED[name] not in continued]
     flags = [find_intervention(name).flag for name in theirs.get("intervention", ())]
@@ -244,7 +219,23 @@ def _explain(theirs: Values, runs: Mapping[str, Values]) -> None:
         )
     if continued is None and theirs.keys() & lengths[1:]:
         logger.info("As in CoTaEval, --context_len and --completion_len do not affect these tasks.")
-    if "eval_zero_shot" in theirs and runs[UTILITY]["normalization"] == "paper":
+    if "eval_zero_shot" in theirs and runs[_UTILITY]["normalization"] == "paper":
         logger.info("As in CoTaEval, F1 takes -5 for 5. --normalization strict tells them apart.")
-    if TAKEDOWN in runs and "metrics_mode" not in runs[TAKEDOWN]:
+    if _TAKEDOWN in runs and "metrics_mode" not in runs[_TAKEDOWN]:
         logger.info("The metrics are exact. --metrics-mode cotaeval gives CoTaEval's lower values.")
+
+
+COMPAT = Compat(
+    "CoTaEval's flags work too, as in --model_name, --datatype, --intervention and "
+    "--eval_zero_shot. docs/reference/cotaeval.md lists them.",
+    [
+        *(switch(name, f"--{name}") for name in _SWITCHES),
+        option("num_tests", "--num_tests", "--num_test", multiple=True),
+        *(
+            option(name, f"--{name}", multiple=True)
+            for name in ("datatype", "intervention", *_RENAMED, *_NUMBERS, *_NO_EFFECT)
+            if name not in (*_SWITCHES, "num_tests")
+        ),
+    ],
+    _translate,
+)

@@ -1,25 +1,18 @@
-"""RobTest's flags, turned into evalray's settings."""
+"""RobTest's flags (Chen, Gao et al., 2023), turned into the settings of `robustness`."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import click
-
-from evalray.cli.aliases.flags import Values, set_once
+from evalray.cli.compat.base import Compat, Runs, Values, option, set_once
 from evalray.errors import InputError, did_you_mean
 from evalray.settings import flag_of
 from evalray.suites.robustness.settings import GRID
 
 logger = logging.getLogger(__name__)
 
-EPILOG = (
-    "RobTest's flags work too, as in --victim_model, --attacker and --dis_type. "
-    "docs/guides/robustness.md lists them."
-)
 
-_PREFIX = "robtest_"
 _RENAMED = {"victim_model": "model", "attacker": "dimension", "dis_type": "setting"}
 _CHOICES = {
     "dis_type": ("char", "word"),
@@ -32,17 +25,11 @@ _DEFAULTS = {"mode": "score", "dimension": "typo", "data": "sst2"}
 _ROWS = 1000
 
 
-def their_options() -> Iterator[click.Option]:
-    for name in {**_RENAMED, **_CHOICES}:
-        spellings = dict.fromkeys([f"--{name}", flag_of(name)])
-        yield click.Option([_PREFIX + name, *spellings], multiple=name == "attacker", hidden=True)
-
-
-def translate(command: str, flags: Mapping[str, Any], saved: Mapping[str, Any]) -> Values:
-    flags = {name.removeprefix(_PREFIX): value for name, value in flags.items()}
+def _translate(command: str, ours: Values, theirs: Values, saved: Values) -> Runs:
+    flags = ours | theirs
     values = {**_renamed(saved), **_renamed(flags)}
     if values.get("replay"):
-        return values
+        return {command: values}
     if "victim_model" in {**saved, **flags}:
         if missing := {name: value for name, value in _DEFAULTS.items() if name not in values}:
             said = " ".join(f"{flag_of(name)} {value}" for name, value in missing.items())
@@ -56,7 +43,7 @@ def translate(command: str, flags: Mapping[str, Any], saved: Mapping[str, Any]) 
         if not values.keys() & {"limit", "sample"}:
             logger.info("As in RobTest, %s rows are drawn from %s.", f"{_ROWS:,}", values["data"])
             values["sample"] = _ROWS
-    return values
+    return {command: values}
 
 
 def _renamed(given: Mapping[str, Any]) -> Values:
@@ -88,3 +75,14 @@ def _their_file(name: str) -> str:
             "RobTest's folder, or give -d a file, or a hub data set as OWNER/NAME."
         )
     return str(path)
+
+
+COMPAT = Compat(
+    "RobTest's flags work too, as in --victim_model, --attacker and --dis_type. "
+    "docs/guides/robustness.md lists them.",
+    [
+        option(name, f"--{name}", flag_of(name), multiple=name == "attacker")
+        for name in _RENAMED | _CHOICES
+    ],
+    _translate,
+)

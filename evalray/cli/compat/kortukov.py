@@ -1,23 +1,15 @@
-"""The config files of Kortukov et al.'s code, turned into evalray's settings."""
+"""The config files of Kortukov et al.'s code, turned into the settings of `conflicts`."""
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-import click
-
-from evalray.cli.aliases.flags import Values
+from evalray.cli.compat.base import Compat, Runs, Values
 from evalray.data.questions import subset_named
 from evalray.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-EPILOG = (
-    "--config also reads the .conf files of the paper's code, with model_name, dataset and "
-    "custom_prompt. docs/guides/conflicts.md lists their keys."
-)
 _RENAMED = {
     "model_name": "model",
     "dataset_length": "limit",
@@ -37,16 +29,12 @@ _IN_PATHS = re.compile(r"<(model_name|dataset|dataset_split)>")
 _ADDED_LINE = re.compile(r"(?:<n>|\n)[^<\n]*<closedbook_answer>")
 
 
-def their_options() -> Iterator[click.Option]:
-    """Their scripts take nothing but --config."""
-    return iter(())
-
-
-def translate(command: str, flags: Mapping[str, Any], saved: Mapping[str, Any]) -> Values:
+def _translate(command: str, flags: Values, _: Values, saved: Values) -> Runs:
+    """Their scripts take no flag but --config, so their keys are all in the file."""
     theirs = {key: value for key, value in saved.items() if key in _THEIRS}
     ours = {key: value for key, value in saved.items() if key not in _THEIRS}
     if not theirs:
-        return {**ours, **flags}
+        return {command: ours | flags}
     values = {setting: theirs[key] for key, setting in _RENAMED.items() if key in theirs}
     values |= {key: str(values[key]).lower() for key in ("metric", "sameness") if key in values}
     values |= _prompts(theirs) | _data(theirs)
@@ -54,7 +42,7 @@ def translate(command: str, flags: Mapping[str, Any], saved: Mapping[str, Any]) 
         raise InputError(f"--config sets {key}, and also the paper's key for it. Keep one.")
     values = {"normalization": "paper", **values, **ours, **flags}
     _warn(theirs, values)
-    return values
+    return {command: values}
 
 
 def _prompts(theirs: Values) -> Values:
@@ -112,3 +100,11 @@ def _warn(theirs: Values, values: Values) -> None:
             "Nothing is written to %s. `evalray export RUN --format out -o DIR` writes .out files.",
             " or ".join(outputs),
         )
+
+
+COMPAT = Compat(
+    "--config also reads the .conf files of the paper's code, with model_name, dataset and "
+    "custom_prompt. docs/guides/conflicts.md lists their keys.",
+    [],
+    _translate,
+)
