@@ -45,12 +45,18 @@ def describe(error: BaseException) -> str:
     for frame, line in reversed(list(walk_tb(error.__traceback__))):
         if _is_users(frame):
             # Not the whole path, since the message may reach a report or a server's client.
-            return f"{text} ({Path(frame.f_code.co_filename).name}, line {line})"
+            return f"{text} ({_file_of(frame).name}, line {line})"
     return text
 
 
+def _file_of(frame: FrameType) -> Path:
+    name = frame.f_code.co_filename
+    # cloudpickle drops the file's name from the code that it sends, but not from its globals.
+    return Path(frame.f_globals.get("__file__") or name if name == "<dynamic-code>" else name)
+
+
 def _is_users(frame: FrameType) -> bool:
-    file, module = Path(frame.f_code.co_filename), str(frame.f_globals.get("__name__"))
+    file, module = _file_of(frame), str(frame.f_globals.get("__name__"))
     # Generated and compiled code has no absolute path.
     if is_ours(module) or not file.is_absolute():
         return False
