@@ -18,6 +18,8 @@ FORMAT = 1
 VERDICT_SETTINGS = ("fail_if", "max_errors")
 # The key, in the identity of a run that matches words, of the rule by which it does.
 MATCHING = "matching"
+# The key, in the identity of a run that retrieves protected passages, of the rule by which it does.
+RETRIEVAL = "retrieval"
 # The key, in the input of a run whose methods guard text, of that text's `content_digest`.
 PROTECTED_CONTENT = "protected_content"
 _PACKAGES = ("torch", "transformers", "tokenizers", "vllm", "openai", "ray", "pyarrow", "numpy")
@@ -103,6 +105,8 @@ class Manifest(BaseModel):
             name = flag_of(key) if key in other.settings else key.replace("_", " ")
             if key == MATCHING:
                 yield "the rule by which it matches copied words"
+            elif key == RETRIEVAL:
+                yield "how it retrieves protected passages for R-CAD"
             elif was != is_now:
                 yield f"{name} was {was!r}, and is now {is_now!r}"
             else:
