@@ -21,7 +21,7 @@ import pyarrow as pa
 from common import apart, make_parser, peak_mib
 
 from evalray import api
-from evalray.execution.shards import Shards
+from evalray.execution.shards import SHARDS_A_MINUTE, Shards
 from evalray.suites.base import Stage
 from evalray.suites.takedown.schema import SAMPLE
 from evalray.suites.takedown.suite import TakedownSuite
@@ -29,8 +29,8 @@ from tests import tiny
 from tests.commands import invoke, write_corpus
 
 METHODS = ["none", *(f"top-k:std={std}" for std in range(1, 5))]
-# What a run on GPUs takes as a minute's work.
-SAMPLES_PER_SHARD = 1024
+# As in a takedown run on GPUs.
+SAMPLES_PER_SHARD = 128
 
 
 @dataclass
@@ -122,11 +122,13 @@ def scaling(base, options):
 
 
 def commits(base, options):
-    shards, size = 100, SAMPLES_PER_SHARD // len(METHODS)
+    shards, size = 400, SAMPLES_PER_SHARD // len(METHODS)
     _, saved = run(base, shards=shards, size=size, words=200, methods=METHODS, workers=2)
     rate = shards / saved[-1]
     print(f"The driver commits {rate:.1f} shards a second, each {size * len(METHODS):,} samples.")
-    print(f"At a minute a shard, that feeds {60 * rate:,.0f} GPUs.")
+    print(
+        f"At {SHARDS_A_MINUTE} a minute from each, that feeds {60 * rate / SHARDS_A_MINUTE:,.0f} GPUs."
+    )
 
 
 def peaks(base, rows):
@@ -135,7 +137,8 @@ def peaks(base, rows):
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     found = []
     with patch.object(Shards, "check_complete", lambda _: found.append(peak_mib())):
-        run(base, shards=rows // 1000, size=1000, words=8, methods=METHODS[:1])
+        shape = {"shards": -(-rows // SAMPLES_PER_SHARD), "size": SAMPLES_PER_SHARD, "words": 8}
+        run(base, methods=METHODS[:1], **shape)
     return *found, peak_mib()
 
 

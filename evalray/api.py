@@ -1,6 +1,7 @@
 """`run(settings)`: joins a suite, an executor, a run folder and its report."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -11,12 +12,14 @@ from evalray._util.terminal import format_count
 from evalray.data.locations import list_files
 from evalray.data.notices import NOTICES, collecting
 from evalray.errors import InputError
-from evalray.execution.executor import Executor, Work, open_executor
+from evalray.execution.executor import Executor, open_executor
 from evalray.execution.preview import Preview, count_tokens
 from evalray.execution.progress import ProgressBar
 from evalray.execution.session import RaySession
 from evalray.execution.shards import Shards, StagedInput, choose_shard_size
+from evalray.execution.work import Work
 from evalray.hashing import digest
+from evalray.models.settings import ModelSettings
 from evalray.report import Run
 from evalray.report.gates import parse_gates, warn_of_unknown
 from evalray.report.html import write_report
@@ -28,6 +31,8 @@ from evalray.suites.base import Suite
 
 logger = logging.getLogger(__name__)
 
+_MOST_OPEN_SHARDS = 256
+
 
 class StaleRunError(InputError):
     """The folder holds a finished run whose model cannot be shown to be today's."""
@@ -36,7 +41,7 @@ class StaleRunError(InputError):
 class _Prepared(NamedTuple):
     suite: Suite[Any]
     executor: Executor
-    spool: StagedInput
+    staged: StagedInput
     manifest: Manifest
     folder: RunFolder
     provenance: Provenance
@@ -70,17 +75,17 @@ def preview(
     """--dry-run: check all that a run would, and tell its size and plan. No weights load."""
     settings = _parsed(settings).model_copy(update={"dry_run": True})
     with _prepare(settings, session, keep_finished) as prepared:
-        suite, executor, spool, manifest, folder, _ = prepared
+        suite, executor, staged, manifest, folder, _ = prepared
         writer = RunWriter(folder, manifest, settings.overwrite)
         writer.check()
         manifest, saved = writer.manifest, [] if settings.overwrite else folder.saved_shards()
         return Preview(
             suite=manifest.suite,
-            rows=spool.rows,
+            rows=staged.rows,
             samples=manifest.samples,
             groups=manifest.groups,
             shards=manifest.shards,
-            tokens=count_tokens(suite, spool),
+            tokens=count_tokens(suite, staged),
             plan=executor.describe(suite.stages(), max(1, manifest.shards - len(saved))),
             output=str(folder.path),
             saved_shards=len(saved),
@@ -120,9 +125,9 @@ def compute(
 def _compute(
     prepared: _Prepared, settings: RunSettings, progress: bool, was_finished: bool = False
 ) -> Run:
-    suite, executor, spool, manifest, folder, provenance = prepared
+    suite, executor, staged, manifest, folder, provenance = prepared
     with RunWriter(folder, manifest, settings.overwrite) as writer:
-        shards = Shards(suite, spool, writer, settings.retry_failed)
+        shards = Shards(suite, staged, writer, settings.retry_failed)
         bar = ProgressBar(manifest.suite, manifest.samples, shards.saved_samples, progress)
         if shards.saved_samples and provenance.unpinned:
             logger.warning(
@@ -183,14 +188,14 @@ def _prepare(
             suite = SUITES[name].suite(settings)
             executor = stack.enter_context(open_executor(settings, session))
             with _unchanged(_data_files(settings)):
-                spool = stack.enter_context(StagedInput(suite.rows(), suite.input_schema))
-                manifest = _describe(name, suite, spool, executor.plan.accelerated)
+                staged = stack.enter_context(StagedInput(suite.rows(), suite.input_schema))
+                manifest = _describe(name, suite, staged, executor.plan.accelerated)
         if notes := notices.notes():
             # A run that scores another's outputs has that one's already.
             manifest.input[NOTICES] = [*manifest.input.get(NOTICES, ()), *notes]
         warn_of_unknown(gates, SUITES[name].analysis, manifest.groups, suite.metric_names())
         folder = _choose_folder(settings, manifest, () if keep_finished else provenance.unpinned)
-        yield _Prepared(suite, executor, spool, manifest, folder, provenance)
+        yield _Prepared(suite, executor, staged, manifest, folder, provenance)
 
 
 def _data_files(settings: RunSettings) -> list[Path]:
@@ -233,7 +238,7 @@ def _choose_folder(settings: RunSettings, manifest: Manifest, unpinned: Sequence
 def _work(
     suite: Suite[Any], shards: Shards, writer: RunWriter, bar: ProgressBar, provenance: Provenance
 ) -> Work:
-    def on_loaded(facts: Mapping[str, str]) -> None:
+    def on_facts(facts: Mapping[str, str]) -> None:
         # A trainer may have saved other weights since the folder was hashed.
         provenance.check_files()
         writer.record_runtime(facts)
@@ -243,10 +248,19 @@ def _work(
         shards=shards.pending,
         fetch=shards.fetch,
         commit=lambda shard, samples: bar.advance(saved=shards.commit(shard, samples)),
-        on_loaded=on_loaded,
+        on_facts=on_facts,
         on_progress=bar.advance,
         failed_samples=shards.failed_samples,
+        min_open_shards=_min_open_shards(suite.settings, writer.manifest),
     )
+
+
+def _min_open_shards(settings: RunSettings, manifest: Manifest) -> int:
+    """Enough to fill the batch that the user asks for, and one more to take the next free place."""
+    wanted = 1
+    if isinstance(settings, ModelSettings):
+        wanted = settings.concurrency if settings.backend == "openai" else settings.batch_size or 1
+    return min(1 + math.ceil(wanted * manifest.shards / manifest.samples), _MOST_OPEN_SHARDS)
 
 
 def _suite_name(settings: RunSettings) -> str:
@@ -260,10 +274,10 @@ def _suite_name(settings: RunSettings) -> str:
     raise InputError(f"{type(settings).__name__} is not a suite's settings. Use TakedownSettings.")
 
 
-def _describe(name: str, suite: Suite[Any], spool: StagedInput, accelerated: bool) -> Manifest:
+def _describe(name: str, suite: Suite[Any], staged: StagedInput, accelerated: bool) -> Manifest:
     settings: RunSettings = suite.settings
-    identity = {**settings.identity(), "data": spool.digest, **suite.prepare()}
-    size = settings.shard_size or choose_shard_size(spool.rows, suite.rows_per_shard(accelerated))
+    identity = {**settings.identity(), "data": staged.digest, **suite.prepare()}
+    size = settings.shard_size or choose_shard_size(staged.rows, suite.rows_per_shard(accelerated))
     return Manifest(
         suite=name,
         settings=suite.inherited_settings | settings.model_dump(mode="json"),
@@ -273,6 +287,6 @@ def _describe(name: str, suite: Suite[Any], spool: StagedInput, accelerated: boo
         groups=suite.groups,
         input=suite.input,
         shard_size=size,
-        shards=-(-spool.rows // size),
-        samples=suite.count_samples(spool.rows),
+        shards=-(-staged.rows // size),
+        samples=suite.count_samples(staged.rows),
     )

@@ -1,1 +1,1 @@
-"""Where stages run: Ray Data actor pools, or a plain loop. The only code that uses Ray."""
+"""Where a suite's stages run: on Ray Data actor pools, or inline in this process."""

@@ -16,12 +16,12 @@ from evalray.blocklist import Tokenizing
 from evalray.blocklist.manifest import BlocklistManifest, SegmentInfo
 from evalray.blocklist.parts import Compiler, SavedTokenizer, compile_parts
 from evalray.errors import InputError
-from evalray.execution.executor import Work, local_hardware
+from evalray.execution.executor import RayExecutor, local_hardware
 from evalray.execution.hardware import Hardware
 from evalray.execution.plan import Plan, make_plan
-from evalray.execution.pools import RayExecutor
 from evalray.execution.progress import ProgressBar
 from evalray.execution.session import RaySession
+from evalray.execution.work import Work
 from evalray.settings import RunSettings
 from evalray.suites.base import Stage, Worker
 
@@ -93,7 +93,6 @@ def _compile(
             shards=range(len(parts)),
             fetch=lambda number: _read(folder, [parts[number].text_file]),
             commit=commit,
-            on_loaded=lambda facts: None,
             on_progress=bar.advance,
         )
         RayExecutor(session, _plan(hardware, workers, parts)).run(work)

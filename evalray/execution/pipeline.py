@@ -1,176 +1,219 @@
-"""One Ray Data pipeline, an actor pool for each stage, seen as a stream of events."""
+"""The Ray Data pipeline: the blocks that are missing, and an actor pool for each stage."""
 
 import logging
+import os
+import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from queue import Empty, Full, Queue
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import ray
 import ray.data
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from evalray._util.terminal import format_count
 from evalray.errors import EvalrayError, describe
-from evalray.execution.actors import TICKET, PoolActor, unpack
-from evalray.execution.exchange import Event, Exchange
-from evalray.execution.plan import Pool
+from evalray.execution.monitor import Monitor
+from evalray.execution.no_spare_nodes import no_spare_nodes
+from evalray.execution.plan import Plan, role_of
+from evalray.execution.recovery import Pass
+from evalray.execution.shards import SHARDS_A_MINUTE, write_tables
 from evalray.execution.shipping import SerializedStage
+from evalray.execution.work import Work
+from evalray.execution.worker import BLOCK, StageSpec, StageWorker
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BEFORE_WAITING_IS_TOLD, _SECONDS_BETWEEN_REPEATS = 10, 90
 
 
-@dataclass(frozen=True)
-class Step:
-    parcel: SerializedStage
-    pool: Pool
-    # The pieces that one actor computes at a time.
-    at_once: int
+def run_pipeline(work: Work, plan: Plan, todo: Pass) -> dict[int, int]:
+    """Deliver each block's samples. Returns the blocks that a worker died on, with its stage."""
+    plan = plan.for_shards(todo.count)
+    specs = _stage_specs(work, plan, todo)
+    with _monitoring(work, plan, todo, specs) as watcher:
+        dataset = build_dataset(todo.count, specs, watcher.monitor)
+        for samples in dataset.iter_batches(
+            batch_size=None, batch_format="pyarrow", prefetch_batches=0
+        ):
+            with watcher.up_to_date():
+                todo.deliver(samples[BLOCK][0].as_py(), samples.drop_columns(BLOCK))
+        with watcher.up_to_date():
+            if os.environ.get("EVALRAY_DEBUG"):
+                logger.info("%s", dataset.stats())
+            return dict(ray.get(watcher.monitor.suspects.remote()))
 
-    @property
-    def in_flight(self) -> int:
-        """Ray Data takes 0.2 s to give an actor its next block, so some wait at the actor."""
-        return self.at_once + 7
+
+def build_dataset(blocks: int, specs: Sequence[StageSpec], monitor: Any) -> ray.data.Dataset:
+    items = [{BLOCK: block} for block in range(blocks)]
+    dataset: ray.data.Dataset = ray.data.from_items(items, override_num_blocks=blocks)
+    _configure(dataset.context, specs)
+    for spec in specs:
+        pool, at_once = spec.pool, spec.open_blocks[1]
+        dataset = dataset.map_batches(
+            # Ray's dashboard and statistics show the name of the class.
+            type(spec.name, (StageWorker,), {}),
+            fn_constructor_args=(spec, monitor, ray.get_runtime_context().get_node_id()),
+            batch_size=1 if pool.gpus else None,
+            batch_format="pyarrow",
+            # All the work is known, so all the actors are asked for at once. Those that wait for
+            # room make the autoscaler add nodes, and work begins with the first that starts.
+            compute=ray.data.ActorPoolStrategy(
+                size=pool.most,
+                # That first actor must leave the others their share.
+                max_tasks_in_flight_per_actor=min(
+                    max(at_once, SHARDS_A_MINUTE), -(-blocks // pool.most)
+                ),
+                max_concurrent_calls_per_actor=at_once,
+                enable_true_multi_threading=True,
+            ),
+            num_cpus=pool.cpus,
+            num_gpus=pool.gpus or None,
+            memory=pool.memory or None,
+            accelerator_type=pool.accelerator,
+            label_selector=dict(pool.labels) or None,
+        )
+    return dataset
 
 
-class Pipeline:
-    """Two threads block on Ray and pass on what they get, so the main one can hear Ctrl-C.
+def _configure(context: ray.data.DataContext, specs: Sequence[StageSpec]) -> None:
+    for name in ("ray", "ray.data"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    context.enable_progress_bars = context.print_on_execution_start = False
+    # A task that is tried again can lose or repeat rows if its output is split into blocks.
+    context.target_max_block_size = None
+    # Waiting for a node, or one shard of a large model on CPUs, may take longer than Ray's limit.
+    context.execution_no_progress_timeout_s = -1
+    # A node may go while its workers load.
+    context.max_consecutive_actor_init_deaths = 2 * max(spec.pool.most for spec in specs)
 
-    The input is tickets, each good for whichever piece is next. Ray tries a task again only on its
-    own actor, so a block that named its shard would wait for ever for a node that never returns.
-    """
 
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self._steps = steps
-        self._events: Queue[Event] = Queue(maxsize=16)
-        self._stopped = threading.Event()
-        self._node = ray.get_runtime_context().get_node_id()
-        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(self._node, soft=False)
-        files = [path for step in steps for path in step.parcel.files]
-        # Every waiting worker holds one of its calls open.
-        calls = 1000 + sum(step.pool.most * step.at_once for step in steps)
-        options = {"num_cpus": 0, "scheduling_strategy": here, "max_concurrency": calls}
-        self._exchange: Any = ray.remote(Exchange).options(**options).remote(files)
-        self._dataset: Any = None
-        self._executor: Any = None
-        self._is_frugal = False
-        self._threads: list[threading.Thread] = []
+def _stage_specs(work: Work, plan: Plan, todo: Pass) -> list[StageSpec]:
+    pools = [plan.pool_for(stage) for stage in work.stages]
+    return [
+        StageSpec(
+            index=index,
+            name=type(stage).__name__,
+            stage=SerializedStage.of(stage),
+            pool=pools[index],
+            open_blocks=(1, 1) if todo.one_at_a_time else work.open_shards(stage),
+            feeds_gpus=any(pool.gpus for pool in pools[index + 1 : index + 2]),
+        )
+        for index, stage in enumerate(work.stages)
+    ]
 
-    def start(self, tickets: int) -> None:
-        self._dataset = self._build(tickets)
-        # The data set would hand over its executor only with the first result.
-        self._executor = executor = self._dataset._create_executor()
-        self._dataset._create_executor = lambda: executor
-        self._in_background(self._listen)
-        self._in_background(self._collect)
 
-    def next_event(self, seconds: float) -> Event | None:
-        if not self._is_frugal:
-            self._ask_for_no_spare_nodes()
-        with suppress(Empty):
-            return self._events.get(timeout=seconds)
-        return None
+@contextmanager
+def _monitoring(
+    work: Work, plan: Plan, todo: Pass, specs: Sequence[StageSpec]
+) -> Iterator["_Watcher"]:
+    """Starts the monitor, ends it with all the workers, and turns Ray's errors into ours."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    # Every worker that waits holds one of the monitor's calls open.
+    calls = 1000 + sum(spec.pool.most * spec.open_blocks[1] for spec in specs)
+    actor: Any = ray.remote(num_cpus=0, scheduling_strategy=here, max_concurrency=calls)(Monitor)
+    with ExitStack() as stack:
+        try:
+            # The file loses its name once the monitor has opened it, so `kill -9` leaves no text.
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                staged = Path(folder, "input.arrow")
+                write_tables(str(staged), todo.rows(0).schema, map(todo.rows, range(todo.count)))
+                monitor = actor.remote(
+                    staged_input=str(staged),
+                    files=[path for spec in specs for path in spec.stage.files],
+                    roles=[role_of(stage) for stage in work.stages],
+                    is_proven=todo.is_proven,
+                    unchecked_stages={s.index for s in specs if s.stage.models and plan.on_cluster},
+                    max_backlog=SHARDS_A_MINUTE * (plan.model or plan.metrics).most,
+                )
+                stack.callback(_stop, monitor)
+                ray.get(monitor.suspects.remote())
+            if plan.on_cluster:
+                stack.enter_context(no_spare_nodes())
+            watcher = _Watcher(monitor, work, specs if plan.on_cluster else ())
+            stack.callback(watcher.stop)
+            try:
+                yield watcher
+            except ray.exceptions.RayError:
+                # A worker's own account of the failure is the better one.
+                with watcher.up_to_date():
+                    raise
+        except ray.exceptions.RayError as error:
+            raise _explained(error) from error
 
-    def answer(self, request: int, content: Any) -> None:
-        self._exchange.answer.remote(request, content)
+
+class _Watcher:
+    """Passes the monitor's news to the driver, each second and before each commit."""
+
+    def __init__(self, monitor: Any, work: Work, awaited: Sequence[StageSpec]) -> None:
+        self.monitor, self._work, self._awaited = monitor, work, awaited
+        self._failure: Exception | None = None
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._next_notice = time.monotonic() + _SECONDS_BEFORE_WAITING_IS_TOLD
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def up_to_date(self) -> Iterator[None]:
+        """Raises if the run has failed, so that no rows are saved before their facts are known."""
+        with self._lock:
+            if self._failure:
+                raise self._failure
+            news, failure = ray.get(self.monitor.news.remote())
+            try:
+                for warning in news.warnings:
+                    logger.warning("%s", warning)
+                if failure:
+                    raise failure
+                for facts in news.facts:
+                    self._work.on_facts(facts)
+                if news.progress:
+                    self._work.on_progress(news.progress)
+            except Exception as error:
+                self._failure = error
+                raise
+            yield
 
     def stop(self) -> None:
         self._stopped.set()
-        # Ray Data has no public way to cancel, and on a shared cluster its actors would work on.
-        if self._executor is not None:
-            with suppress(Exception):
-                self._executor.shutdown(force=True)
-        ray.kill(self._exchange)
-        for thread in self._threads:
-            thread.join(timeout=10)
+        self._thread.join(timeout=10)
 
-    def _ask_for_no_spare_nodes(self) -> None:
-        """Ray Data asks for more than its actors hold, which would start a GPU node to sit idle.
+    def _watch(self) -> None:
+        try:
+            while not self._stopped.wait(1):
+                with self.up_to_date():
+                    self._tell_of_missing_workers()
+        except Exception:
+            # The workers refuse their next block, which wakes the main thread.
+            self.monitor.fail.remote(EvalrayError("The run has stopped."))
 
-        No setting stops that. Its first request comes ten seconds after it starts.
-        """
-        scaler: Any = getattr(self._executor, "_cluster_autoscaler", None)
-        if send := getattr(scaler, "_send_resource_request", None):
-            # What the actors hold comes first in the list.
-            actors = sum(step.pool.most for step in self._steps)
-            scaler._send_resource_request = lambda bundles: send(bundles[:actors])
-            self._is_frugal = True
+    def _tell_of_missing_workers(self) -> None:
+        live = ray.get(self.monitor.live_workers.remote()) if self._awaited else {}
+        if time.monotonic() < self._next_notice:
+            return
+        for spec in self._awaited:
+            if (missing := spec.pool.least - live[spec.index]) > 0:
+                workers = format_count(missing, f"{role_of(self._work.stages[spec.index])} worker")
+                logger.info(
+                    "Waiting for %s with %s. `ray status` shows whether a node is on its way.",
+                    *(workers, spec.pool.needs),
+                )
+                self._next_notice = time.monotonic() + _SECONDS_BETWEEN_REPEATS
 
-    def _build(self, tickets: int) -> Any:
-        for name in ("ray", "ray.data"):
-            logging.getLogger(name).setLevel(logging.CRITICAL)
-        dataset = ray.data.from_blocks([pa.table({TICKET: [at]}) for at in range(tickets)])
-        context = dataset.context
-        context.enable_progress_bars = False
-        context.print_on_execution_start = False
-        # The least busy actor, not the nearest: a block is small beside its work.
-        context.execution_options._actor_locality_enabled = False
-        # A large model on CPUs may take longer over one shard than Ray's limit.
-        context.execution_no_progress_timeout_s = -1
-        # A node may go while its workers load.
-        context.max_consecutive_actor_init_deaths = 2 * max(step.pool.most for step in self._steps)
-        for index, step in enumerate(self._steps):
-            pool = step.pool
-            dataset = dataset.map_batches(
-                PoolActor,
-                fn_constructor_args=(step.parcel, pool, self._exchange, index, self._node),
-                batch_size=1,
-                batch_format="pyarrow",
-                # All the work is known, so all the actors are asked for at once. Those that wait
-                # for room make the autoscaler add nodes, and work begins with the first.
-                compute=ray.data.ActorPoolStrategy(
-                    size=step.pool.most,
-                    max_tasks_in_flight_per_actor=step.in_flight,
-                    max_concurrent_calls_per_actor=step.at_once,
-                    enable_true_multi_threading=True,
-                ),
-                num_cpus=pool.cpus,
-                num_gpus=pool.gpus or None,
-                memory=pool.memory or None,
-                accelerator_type=pool.accelerator,
-                label_selector=dict(pool.labels) or None,
-            )
-        return dataset
 
-    def _listen(self) -> None:
-        while True:
-            for kind, content in ray.get(self._exchange.listen.remote()):
-                self._pass_on(kind, content)
-
-    def _collect(self) -> None:
-        options = {"batch_size": None, "batch_format": "pyarrow", "prefetch_batches": 0}
-        for block in self._dataset.iter_batches(**options):
-            self._pass_on("arrived", unpack(block))
-        self._pass_on("stuck", None)
-
-    def _pass_on(self, kind: str, content: Any) -> None:
-        while not self._stopped.is_set():
-            with suppress(Full):
-                return self._events.put((kind, content), timeout=0.2)
-        return None
-
-    def _in_background(self, task: Callable[[], None]) -> None:
-        def guarded() -> None:
-            try:
-                task()
-            except Exception as error:
-                # A worker's own account of the failure is on its way, and is the better one.
-                self._stopped.wait(1)
-                if isinstance(error, ray.exceptions.ObjectLostError):
-                    self._pass_on("stuck", None)
-                else:
-                    self._pass_on("failed", _explained(error))
-
-        self._threads.append(threading.Thread(target=guarded, daemon=True))
-        self._threads[-1].start()
+def _stop(monitor: Any) -> None:
+    with suppress(ray.exceptions.RayError):
+        ray.get(monitor.end_workers.remote(), timeout=10)
+    ray.kill(monitor)
 
 
 def _explained(error: Exception) -> EvalrayError:
     if "No module named" in (last := str(error).strip().rpartition("\n")[2]):
-        failure = EvalrayError(
+        return EvalrayError(
             f"A worker cannot start: {last}. Install evalray's dependencies on every node, and "
             "evalray too unless the job's working directory holds it."
         )
-    else:
-        failure = EvalrayError(f"Ray stopped the run: {describe(error)}")
-    failure.__cause__ = error
-    return failure
+    return EvalrayError(f"Ray stopped the run: {describe(error)}")

@@ -53,13 +53,13 @@ class Preview:
         return f"Dry run of {self.suite}: no weights were loaded, and no run was written.{table}"
 
 
-def count_tokens(suite: Suite[Any], spool: StagedInput) -> TokenCounts | None:
-    some = min(spool.rows, _ROWS_TO_COUNT)
-    rows = (spool.shard(at * spool.rows // some, 1).to_pylist()[0] for at in range(some))
+def count_tokens(suite: Suite[Any], staged: StagedInput) -> TokenCounts | None:
+    some = min(staged.rows, _ROWS_TO_COUNT)
+    rows = (staged.shard(at * staged.rows // some, 1).to_pylist()[0] for at in range(some))
     counts = list(filter(None, map(suite.count_tokens, rows)))
     if not counts:
         return None
     prompt, output = (
-        round(sum(column) * spool.rows / some) for column in zip(*counts, strict=True)
+        round(sum(column) * staged.rows / some) for column in zip(*counts, strict=True)
     )
-    return TokenCounts(prompt, output, estimated=some < spool.rows)
+    return TokenCounts(prompt, output, estimated=some < staged.rows)

@@ -65,9 +65,9 @@ class RaySession:
         """None where the run is for this machine alone."""
         if self._is_private or not _is_connected():
             return None
-        from evalray.execution.survey import survey
+        from evalray.execution.cluster import describe_cluster
 
-        return survey()
+        return describe_cluster()
 
     def start(self, cpus: int, gpus: int) -> None:
         if _is_connected():

@@ -1,13 +1,12 @@
-"""The driver's book-keeping: which shards are left, and that each comes back with the right ids."""
+"""Cutting the input into shards, and the driver's record of which ones are saved."""
 
 import hashlib
 import json
 import logging
 import tempfile
-import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import pyarrow as pa
 
@@ -17,45 +16,63 @@ from evalray.suites.base import Suite
 
 logger = logging.getLogger(__name__)
 
-# The input, read once into a temporary file, so that any shard can be fetched in flat memory.
-
+# A suite estimates a minute's work, which is cut into so many shards. On a slower machine fewer of
+# them share the model's batch, so that little is ever unsaved: see `ShardWindow`.
+SHARDS_A_MINUTE = 8
+# A small run is still cut up, so that several workers can share it.
+_FEWEST_ROWS, _ENOUGH_SHARDS = 32, 8
 _CHUNK = 64
+Key = tuple[str, str]
+
+
+def choose_shard_size(rows: int, rows_a_minute: int) -> int:
+    most = max(1, rows_a_minute // SHARDS_A_MINUTE)
+    size = min(most, max(_FEWEST_ROWS, -(-rows // _ENOUGH_SHARDS)))
+    # Shards of even size.
+    return -(-rows // -(-rows // size))
+
+
+def write_tables(file: str | IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    """Write a temporary Arrow file with a record batch for each table."""
+    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    try:
+        with pa.ipc.new_file(file, schema, options=options) as writer:
+            for table in tables:
+                writer.write_table(table.combine_chunks())
+    except OSError as error:
+        raise EvalrayError(
+            f"Cannot copy the input to {tempfile.gettempdir()}: {error.strerror or error}. "
+            "Point TMPDIR at a folder with room."
+        ) from None
 
 
 class StagedInput:
+    """The input, read once into a temporary file, so that any shard can be fetched from disk."""
+
     def __init__(self, rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> None:
-        self.rows = 0
+        self.rows, content, remaining = 0, hashlib.sha256(), iter(rows)
+
+        def chunks() -> Iterator[pa.Table]:
+            while chunk := list(islice(remaining, _CHUNK)):
+                content.update(json.dumps(chunk, sort_keys=True).encode())
+                self.rows += len(chunk)
+                yield pa.Table.from_pylist(chunk, schema)
+
         # It has no name, so not even `kill -9` leaves it behind.
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._lock = threading.Lock()
-        content, remaining = hashlib.sha256(), iter(rows)
-        options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         try:
-            with pa.ipc.new_file(self._file, schema, options=options) as writer:
-                while chunk := list(islice(remaining, _CHUNK)):
-                    content.update(json.dumps(chunk, sort_keys=True).encode())
-                    writer.write_batch(pa.RecordBatch.from_pylist(chunk, schema))
-                    self.rows += len(chunk)
-        except BaseException as error:
+            write_tables(self._file, schema, chunks())
+        except BaseException:
             self._file.close()
-            if isinstance(error, OSError):
-                raise EvalrayError(
-                    f"Cannot copy the input to {tempfile.gettempdir()}: {error.strerror or error}. "
-                    "Point TMPDIR at a folder with room."
-                ) from None
             raise
         self.digest = content.hexdigest()[:16]
-        self._reader = pa.ipc.open_file(
-            self._file, options=pa.ipc.IpcReadOptions(use_threads=False)
-        )
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        self._reader = pa.ipc.open_file(self._file, options=options)
 
     def shard(self, index: int, size: int) -> pa.Table:
         start, end = index * size, min((index + 1) * size, self.rows)
-        with self._lock:
-            chunks = [
-                self._reader.get_batch(at) for at in range(start // _CHUNK, -(-end // _CHUNK))
-            ]
-        # `take` copies; a slice would carry its whole chunk to the worker.
+        chunks = map(self._reader.get_batch, range(start // _CHUNK, -(-end // _CHUNK)))
+        # `take` copies; a slice would carry its whole chunk along.
         first = start % _CHUNK
         return pa.Table.from_batches(chunks).take(pa.array(range(first, first + end - start)))
 
@@ -66,23 +83,13 @@ class StagedInput:
         self._file.close()
 
 
-Key = tuple[str, str]
-# Fewer rows than this make a poor batch; more shards than this are not needed to resume or share.
-_FEWEST_ROWS = 32
-_ENOUGH_SHARDS = 8
-
-
-def choose_shard_size(rows: int, most: int) -> int:
-    size = min(most, max(_FEWEST_ROWS, -(-rows // _ENOUGH_SHARDS)))
-    # Even shards, so that no small last one runs as a batch of its own.
-    return -(-rows // -(-rows // size))
-
-
 class Shards:
+    """Which shards are left to compute. Each is saved only if it has the right ids."""
+
     def __init__(
-        self, suite: Suite[Any], spool: StagedInput, writer: RunWriter, retry_failed: bool
+        self, suite: Suite[Any], staged: StagedInput, writer: RunWriter, retry_failed: bool
     ) -> None:
-        self._suite, self._spool, self._writer = suite, spool, writer
+        self._suite, self._staged, self._writer = suite, staged, writer
         self.saved_samples = 0
         # For a shard that is computed again in part, the input rows that are.
         self._retried: dict[int, list[int]] = {}
@@ -155,7 +162,7 @@ class Shards:
         return False
 
     def _rows(self, shard: int) -> pa.Table:
-        return self._spool.shard(shard, self._writer.manifest.shard_size)
+        return self._staged.shard(shard, self._writer.manifest.shard_size)
 
     def _expected(self, rows: pa.Table) -> list[Key]:
         return [key for row in rows.to_pylist() for key in self._suite.sample_keys(row)]

@@ -25,9 +25,14 @@ from evalray.models.checkpoint import Repository
 from evalray.models.hub import content_revision
 from evalray.suites.base import Stage
 
-# Files of the driver's that a worker needs, and the one copy of them on a node that lacks them.
-
 CHUNK_BYTES = 2**23
+# Nodes have these, even where the driver runs them from a checkout.
+_EVERYWHERE = {"evalray", "ray", "torch", "transformers", "vllm"}
+_INSTALLED = {"site-packages", "dist-packages"}
+_ADVICE = (
+    "Put it on storage that every node sees at that path, copy it to each node, or name a model "
+    "on the Hugging Face hub."
+)
 
 
 class DriverFiles(Protocol):
@@ -76,9 +81,9 @@ class FileSnapshot:
     files: tuple[_File, ...]
 
     @classmethod
-    def of(cls, carried: WorkerFile) -> "FileSnapshot":
-        path = Path(carried.path).absolute()
-        paths = [path / name for name in carried.names] or [path]
+    def of(cls, wanted: WorkerFile) -> "FileSnapshot":
+        path = Path(wanted.path).absolute()
+        paths = [path / name for name in wanted.names] or [path]
         if paths == [path] and path.is_dir():
             paths = sorted(filter(Path.is_file, path.rglob("*")))
         try:
@@ -105,15 +110,8 @@ class FileSnapshot:
             return folder / self.path.name
 
 
-# The user's own modules: those that are neither Python's nor installed, which nodes may lack.
-
-# Nodes have these, even where the driver runs them from a checkout.
-_EVERYWHERE = {"evalray", "ray", "torch", "transformers", "vllm"}
-_INSTALLED = {"site-packages", "dist-packages"}
-
-
 def own_modules(used: Iterable[str]) -> list[WorkerFile]:
-    """These modules and all that they import, inside functions too, by their `sys.path` folder."""
+    """The files of these modules and of all that they import, unless they are installed."""
     folders: dict[Path, set[str]] = defaultdict(set)
     waiting, seen = list(used), set()
     while waiting:
@@ -167,23 +165,17 @@ def _imported(file: Path, package: str) -> Iterator[str]:
                 yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-_ADVICE = (
-    "Put it on storage that every node sees at that path, copy it to each node, or name a model "
-    "on the Hugging Face hub."
-)
-
-
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.cargo: list[FileSnapshot] = []
+        self.snapshots: list[FileSnapshot] = []
         self.models: set[Repository] = set()
         self.modules: set[str] = set()
 
     def persistent_id(self, item: Any) -> int | None:
         if isinstance(item, WorkerFile):
-            self.cargo.append(FileSnapshot.of(item))
-            return len(self.cargo) - 1
+            self.snapshots.append(FileSnapshot.of(item))
+            return len(self.snapshots) - 1
         if isinstance(item, Repository) and item.pin is None:
             self.models.add(item)
         elif isinstance(item, ModuleType):
@@ -193,7 +185,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return None
 
 
-class _Unpacker(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
     def __init__(self, content: bytes, paths: list[Path]) -> None:
         super().__init__(io.BytesIO(content))
         self._paths = paths
@@ -205,7 +197,7 @@ class _Unpacker(pickle.Unpickler):
 @dataclass(frozen=True)
 class SerializedStage:
     content: bytes
-    cargo: tuple[FileSnapshot, ...]
+    snapshots: tuple[FileSnapshot, ...]
     modules: tuple[FileSnapshot, ...]
     # Local folders of weights. They are too large to send through the driver.
     models: frozenset[Repository]
@@ -213,14 +205,14 @@ class SerializedStage:
     @classmethod
     def of(cls, stage: Stage) -> "SerializedStage":
         content = io.BytesIO()
-        packer = _Packer(content)
-        packer.dump(stage)
-        modules = tuple(map(FileSnapshot.of, own_modules(packer.modules)))
-        return cls(content.getvalue(), tuple(packer.cargo), modules, frozenset(packer.models))
+        pickler = _Pickler(content)
+        pickler.dump(stage)
+        modules = tuple(map(FileSnapshot.of, own_modules(pickler.modules)))
+        return cls(content.getvalue(), tuple(pickler.snapshots), modules, frozenset(pickler.models))
 
     @property
     def files(self) -> list[Path]:
-        return [file.path for cargo in (*self.cargo, *self.modules) for file in cargo.files]
+        return [file.path for one in (*self.snapshots, *self.modules) for file in one.files]
 
     def check_models(self, host: str) -> None:
         for model in self.models:
@@ -241,5 +233,6 @@ class SerializedStage:
                 sys.path.insert(0, str(folder))
             elif str(folder) not in sys.path:
                 sys.path.append(str(folder))
-        stage: Stage = _Unpacker(self.content, [one.obtain(driver) for one in self.cargo]).load()
+        paths = [one.obtain(driver) for one in self.snapshots]
+        stage: Stage = _Unpickler(self.content, paths).load()
         return stage

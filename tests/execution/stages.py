@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from evalray.execution.executor import Work
+from evalray.execution.work import Work
 from evalray.suites.base import Stage
 
 
@@ -19,6 +19,8 @@ class Metrics(Stage):
     seconds: float = 0
     deadly: frozenset = frozenset()
     dies_loading: bool = False
+    # A folder that gets a file for each row that it has computed.
+    record: str = ""
 
     def load(self, worker):
         if self.dies_loading:
@@ -29,6 +31,8 @@ class Metrics(Stage):
         time.sleep(self.seconds)
         if self.deadly & set(batch["id"].to_pylist()):
             os.kill(os.getpid(), signal.SIGKILL)
+        for row in batch["id"].to_pylist() if self.record else ():
+            Path(self.record, str(row)).touch()
         place = os.environ.get("RAY_NODE_TYPE_NAME") or os.environ.get("NODE_NAME", "")
         return batch.append_column(type(self).__name__, pa.repeat(place, batch.num_rows))
 
@@ -64,13 +68,11 @@ class Ledger:
     shards: int
     size: int = 1
     saved: dict = field(default_factory=dict)
-    fetched: int = 0
-    most_unsaved: int = 0
     loads: int = 0
 
     def work(self, *stages):
         return Work(
-            stages, range(self.shards), self._fetch, self._commit, self._loaded, float, _failed
+            stages, range(self.shards), self._fetch, self._commit, float, self._loaded, _failed
         )
 
     @property
@@ -85,8 +87,6 @@ class Ledger:
         assert [row["id"] for row in self.rows] == list(range(self.shards * self.size))
 
     def _fetch(self, shard):
-        self.fetched += 1
-        self.most_unsaved = max(self.most_unsaved, self.fetched - len(self.saved))
         return pa.table({"id": range(shard * self.size, (shard + 1) * self.size)})
 
     def _commit(self, shard, samples):

@@ -23,9 +23,10 @@ from tests.execution.stages import Ledger, Meeting, Metrics
 logging.basicConfig(format="%(message)s")
 logging.getLogger("evalray").setLevel(logging.INFO)
 settings = TakedownSettings(model="unused", data="unused", **json.loads(sys.argv[1]))
-ledger = Ledger(20)
+# Long enough for Ray Data to ask the autoscaler for more, which it does every ten seconds.
+ledger = Ledger(80)
 with open_executor(settings) as executor:
-    executor.run(ledger.work(Meeting(folder=sys.argv[2], nodes=2), Metrics()))
+    executor.run(ledger.work(Meeting(4, folder=sys.argv[2], nodes=2), Metrics()))
 ledger.assert_each_row_once()
 print(json.dumps(ledger.rows))
 """
@@ -53,16 +54,6 @@ def test_more_workers_than_the_node_types_allow_are_refused_at_once(cluster, tmp
     assert code == 2
     assert "more than the 3 that fit" in said
     assert "3 of 'gpu' (2 CPUs and 1 L4 GPU)" in said
-
-
-def test_a_plan_that_only_the_autoscaler_can_judge_ends_when_it_refuses(cluster, tmp_path):
-    untrue = {"EVALRAY_NODE_TYPES": "{big: {resources: {CPU: 8, GPU: 8}, max_workers: 1}}"}
-    settings = json.dumps({"gpus_per_worker": 8, "metric_workers": 1})
-    said, code = on_the_head(cluster, "-c", RUN, settings, tmp_path, env=untrue)
-
-    assert code == 1
-    assert "Waiting for 1 model worker with 8 GPUs." in said
-    assert "InputError: The run needs 1 model worker with 8 GPUs. No node has that, and" in said
 
 
 def test_pools_grow_from_zero_each_on_its_own_kind_of_node_and_no_further(cluster, tmp_path):

@@ -42,7 +42,7 @@ def test_a_pickled_stage_makes_the_same_files(build, monkeypatch):
         stages = pickle.loads(pickle.dumps(work.stages))
         InlineExecutor(executor.plan, 1).run(replace(work, stages=stages))
 
-    monkeypatch.setattr("evalray.execution.pools.RayExecutor.run", run)
+    monkeypatch.setattr("evalray.execution.executor.RayExecutor.run", run)
     with ray_compiler() as compiler:
         assert content(build("staged", compiler=compiler)) == content(build("plain"))
 

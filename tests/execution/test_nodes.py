@@ -49,7 +49,7 @@ from tests.execution.stages import Ledger, Metrics, Model
 def run(ledger, *stages):
     say = lambda facts: print("A stage has loaded.", flush=True)
     with open_executor(TakedownSettings(model="m", data="d", metric_workers=1)) as executor:
-        executor.run(replace(ledger.work(*stages), on_loaded=say))
+        executor.run(replace(ledger.work(*stages), on_facts=say))
 """
 UNSEEN_FOLDER = """
 metrics = Metrics()
@@ -57,8 +57,8 @@ metrics.encoder = find_checkpoint(sys.argv[1])
 run(Ledger(2), Model(), metrics)
 """
 WITHOUT_A_NODE = """
-ledger = Ledger(24)
-run(ledger, Model(1), Metrics())
+ledger = Ledger(32)
+run(ledger, Model(3, record=sys.argv[1]), Metrics(1))
 ledger.assert_each_row_once()
 assert not ledger.failed
 """
@@ -92,6 +92,8 @@ def project(cluster, signals, tiny_model, tiny_encoder):
     settings = {"model": tiny_model, "encoder": tiny_encoder, "data": str(data), "method": methods}
     settings |= {"hint-words": 20, "truth-words": 20, "completion-len": 12, "temperature": 0.8}
     settings |= {"device": "cpu", "gpus-per-worker": 1, "shard-size": 4, "dtype": "float32"}
+    # All six shards are open at once, so that those which are held do not stop the others.
+    settings["batch-size"] = 96
     (project / "jobs/takedown.yaml").write_text(json.dumps(settings))
     return project
 
@@ -102,7 +104,7 @@ def on_the_head(cluster, script, *arguments):
 
 
 def workers(node):
-    return node.processes("PoolActor")
+    return node.processes("MapWorker")
 
 
 def test_a_model_folder_that_only_the_head_has_is_reported_before_any_stage_loads(cluster):
@@ -123,39 +125,41 @@ def test_a_job_loses_an_actor_a_node_and_its_driver_but_no_row(cluster, project,
         paths = cluster.home.glob("evalray/runs/takedown-*/samples/*.parquet")
         return {path: path.stat().st_mtime_ns for path in paths}
 
-    def reach(name):
-        wait_for(lambda: (signals / name).exists() or job.poll() is not None)
+    def held_on(node):
+        return [row for row in (5, 13, 21) if (signals / f"at-{row}-on-{node}").exists()]
+
+    def reach(condition):
+        wait_for(lambda: condition() or job.poll() is not None)
         assert job.poll() is None, job.stdout.read()
 
-    for name in ("hold-5", "hold-13", "hold-17", "hold-21"):
-        (signals / name).touch()
+    for row in (5, 13, 21):
+        (signals / f"hold-{row}").touch()
     job = cluster.submit(project, "jobs/takedown.py")
 
-    reach("at-5-on-gpu")
-    reach("at-13-on-gpu")
-    (signals / "at-13-on-gpu").rename(signals / "before")
+    reach(lambda: len(held_on("gpu")) == 3 and len(saved()) == 3)
+    for path in signals.glob("at-*"):
+        path.unlink()
     workers(cluster.gpu)[0].kill()
-    (signals / "hold-5").unlink()
 
-    reach("at-13-on-gpu")
+    reach(lambda: held_on("gpu"))
     cluster.gpu.kill()
-    (signals / "hold-13").unlink()
     cluster.gpu = cluster.add_worker("new", cpus=1, gpus=1)
 
-    reach("at-21-on-new")
-    wait_for(lambda: len(saved()) == 4)
+    reach(lambda: held_on("new"))
+    (signals / f"hold-{held_on('new')[0]}").unlink()
+    reach(lambda: len(saved()) == 4)
     assert [len(workers(node)) for node in (cluster.head, cluster.gpu, cluster.cpu)] == [0, 1, 1]
     for driver in cluster.head.processes("python3 jobs/takedown.py"):
         driver.kill()
     first_log, before = job.communicate(timeout=400)[0], saved()
-    for name in ("hold-17", "hold-21"):
-        (signals / name).unlink()
+    for path in signals.glob("hold-*"):
+        path.unlink()
     job = cluster.submit(project, "jobs/takedown.py", "--workers", 2, "--gpus-per-worker", 0.5)
     log, _ = job.communicate(timeout=400)
 
     assert job.returncode == 0, first_log + log
     assert "plan: 1 model worker with 1 GPU, computing on the CPU; 1 metrics worker" in first_log
-    assert "A model worker on 10.77.0.3 died while computing 8 rows." in first_log
+    assert "A model worker on 10.77.0.3 died. Its 3 shards will be computed last." in first_log
     assert "A model worker was lost with the node 10.77.0.3." in first_log
     assert "(raylet)" not in first_log
     assert "plan: 2 model workers, each with 0.5 GPUs" in log
@@ -173,10 +177,12 @@ def test_a_job_loses_an_actor_a_node_and_its_driver_but_no_row(cluster, project,
     pd.testing.assert_frame_equal(rows, expected, atol=1e-5)
 
 
-def test_the_other_workers_finish_for_a_node_that_never_returns(cluster):
+def test_the_other_workers_finish_for_a_node_that_never_returns(cluster, tmp_path):
     doomed = cluster.add_worker("doomed", cpus=1, gpus=1)
-    run = on_the_head(cluster, WITHOUT_A_NODE)
+    run = on_the_head(cluster, WITHOUT_A_NODE, tmp_path)
     assert len(list(islice(filter("A stage has loaded.\n".__eq__, run.stdout), 3))) == 3
+    # By then it holds results that the metrics have not read, and blocks that it has not begun.
+    wait_for(lambda: len(list(tmp_path.iterdir())) >= 14)
     doomed.kill()
     said, _ = run.communicate(timeout=400)
 

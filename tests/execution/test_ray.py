@@ -13,6 +13,8 @@ import pytest
 from tests.commands import invoke, spawn, write_corpus
 from tests.execution.cluster import wait_for
 
+pytestmark = pytest.mark.cluster
+
 # Holds one shard back while a file exists, so that a test can strike in mid-run.
 OWN = """
 import os, sys, time
@@ -52,7 +54,7 @@ def alive(processes):
 
 
 def stage_workers(family):
-    return [process for process in alive(family) if "PoolActor" in " ".join(process.cmdline())]
+    return [process for process in alive(family) if "MapWorker" in " ".join(process.cmdline())]
 
 
 @pytest.fixture
@@ -105,7 +107,7 @@ def test_a_run_resumes_after_kill_9_with_other_workers_and_is_quiet(command, hel
 
 @pytest.mark.parametrize(
     ("send", "stop"),
-    [(os.killpg, signal.SIGINT), pytest.param(os.kill, signal.SIGTERM, marks=pytest.mark.cluster)],
+    [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)],
 )
 def test_ctrl_c_keeps_what_is_finished_and_leaves_no_process(held, tmp_path, send, stop):
     driver, family = held
@@ -123,7 +125,6 @@ def test_ctrl_c_keeps_what_is_finished_and_leaves_no_process(held, tmp_path, sen
     assert json.loads((tmp_path / "run/manifest.json").read_text())["status"] == "interrupted"
 
 
-@pytest.mark.cluster
 def test_a_worker_that_cannot_load_ends_the_run_with_one_line(small_run, tiny_model, tmp_path):
     # A missing layer shows only when the weights load.
     config = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"

@@ -45,20 +45,20 @@ def driver(tmp_path, monkeypatch):
 
 
 def test_a_file_that_the_node_sees_is_not_copied(driver):
-    parcel = SerializedStage.of(WorkerFile(driver.folder / "filter"))
+    sent = SerializedStage.of(WorkerFile(driver.folder / "filter"))
     os.utime(driver.folder / "filter", (0, 0))
-    assert parcel.open(driver) == driver.folder / "filter"
+    assert sent.open(driver) == driver.folder / "filter"
     assert not driver.sent
 
 
 def test_the_workers_of_a_node_share_one_copy_that_came_in_chunks(driver):
     names = ["parts/one", "parts/empty"]
-    parcel = SerializedStage.of(
+    sent = SerializedStage.of(
         [WorkerFile(driver.folder / "filter"), WorkerFile(driver.folder, names)]
     )
     driver.hide()
     with ThreadPoolExecutor(4) as threads:
-        ((file, folder),) = set(threads.map(lambda _: tuple(parcel.open(driver)), range(4)))
+        ((file, folder),) = set(threads.map(lambda _: tuple(sent.open(driver)), range(4)))
 
     assert file.read_bytes() == CONTENT
     assert [(folder / name).read_bytes() for name in names] == [b"1", b""]
@@ -67,24 +67,24 @@ def test_the_workers_of_a_node_share_one_copy_that_came_in_chunks(driver):
 
 
 def test_another_file_at_the_same_path_is_not_used(driver):
-    parcel = SerializedStage.of(WorkerFile(driver.folder / "filter"))
+    sent = SerializedStage.of(WorkerFile(driver.folder / "filter"))
     driver.hide()
     driver.folder.mkdir()
     (driver.folder / "filter").write_bytes(CONTENT[::-1])
     os.utime(driver.folder / "filter", (0, 0))
-    assert parcel.open(driver).read_bytes() == CONTENT
+    assert sent.open(driver).read_bytes() == CONTENT
 
 
 def test_a_copy_that_arrives_damaged_is_not_kept(driver, tmp_path):
-    parcel = SerializedStage.of(WorkerFile(driver.folder / "filter"))
+    sent = SerializedStage.of(WorkerFile(driver.folder / "filter"))
     driver.hide()
     read, driver.read = driver.read, lambda *place: read(*place)[::-1]
     with pytest.raises(EvalrayError, match="filter changed on its way"):
-        parcel.open(driver)
+        sent.open(driver)
     assert not list(tmp_path.glob("cache/carried/*/*"))
 
     driver.read = read
-    assert parcel.open(driver).read_bytes() == CONTENT
+    assert sent.open(driver).read_bytes() == CONTENT
 
 
 def test_own_modules_are_followed_through_lazy_and_relative_imports(tmp_path, monkeypatch):
@@ -108,27 +108,27 @@ def test_own_modules_are_followed_through_lazy_and_relative_imports(tmp_path, mo
 def test_a_class_from_a_module_that_the_node_lacks_arrives(driver, monkeypatch):
     (driver.folder / "own_stage.py").write_text("class Own:\n    answer = 42")
     monkeypatch.syspath_prepend(driver.folder)
-    parcel = SerializedStage.of(importlib.import_module("own_stage").Own())
+    sent = SerializedStage.of(importlib.import_module("own_stage").Own())
     del sys.modules["own_stage"]
     driver.hide()
-    assert parcel.open(driver).answer == 42
+    assert sent.open(driver).answer == 42
     assert "carried" in Path(sys.modules.pop("own_stage").__file__).parts
 
 
 def test_a_model_folder_must_be_there_with_the_same_content(tiny_model, tmp_path):
     folder = Path(shutil.copytree(tiny_model, tmp_path / "model"))
-    parcel = SerializedStage.of({"model": find_checkpoint(str(folder))})
-    parcel.check_models("node-7")
+    sent = SerializedStage.of({"model": find_checkpoint(str(folder))})
+    sent.check_models("node-7")
     (folder / "config.json").write_text("{}")
     with pytest.raises(InputError, match="node-7 sees other files in the model folder"):
-        parcel.check_models("node-7")
+        sent.check_models("node-7")
     shutil.rmtree(folder)
     with pytest.raises(InputError, match="node-7 cannot see the model folder"):
-        parcel.check_models("node-7")
+        sent.check_models("node-7")
 
 
 def test_a_damaged_copy_is_fetched_again(driver):
-    parcel = SerializedStage.of(WorkerFile(driver.folder / "filter"))
+    sent = SerializedStage.of(WorkerFile(driver.folder / "filter"))
     driver.hide()
-    parcel.open(driver).write_bytes(CONTENT[::-1])
-    assert parcel.open(driver).read_bytes() == CONTENT
+    sent.open(driver).write_bytes(CONTENT[::-1])
+    assert sent.open(driver).read_bytes() == CONTENT
