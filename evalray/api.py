@@ -26,7 +26,7 @@ from evalray.report.html import write_report
 from evalray.runs import Manifest, RunFolder, RunWriter
 from evalray.runs.location import check_writable, numbered_outputs, resolve_output
 from evalray.settings import RunSettings
-from evalray.suites import SUITES, find_suite
+from evalray.suites import SUITES, suite_for, suite_of
 from evalray.suites.base import Suite
 
 logger = logging.getLogger(__name__)
@@ -160,7 +160,7 @@ def _compute(
 def _finish(suite: Suite[Any], writer: RunWriter) -> Run:
     folder = writer.folder
     suite.conclude(folder)
-    analysis = SUITES[writer.manifest.suite].analysis(folder)
+    analysis = suite_of(writer.manifest).analysis(folder)
     analysis.save_findings()
     writer.finish(analysis.summarise())
     finished = Run(folder.path)
@@ -172,7 +172,8 @@ def _parsed(settings: RunSettings | Mapping[str, Any]) -> RunSettings:
     if not isinstance(settings, Mapping):
         return settings
     values = dict(settings)
-    return find_suite(values.pop("suite", "takedown")).settings.parse(values)
+    suite, typed = SUITES.find(str(values.pop("suite", "takedown")))
+    return suite.settings.parse(typed | values)
 
 
 @contextmanager
@@ -180,20 +181,20 @@ def _prepare(
     settings: RunSettings, session: RaySession | None, keep_finished: bool
 ) -> Iterator[_Prepared]:
     """Every check that needs neither weights nor the lock on the run folder."""
-    name = _suite_name(settings)
+    classes = suite_for(settings)
     gates = parse_gates(settings.fail_if)
     check_writable(resolve_output(settings.output or "runs"))
     with ExitStack() as stack:
         with tracing() as provenance, collecting() as notices:
-            suite = SUITES[name].suite(settings)
+            suite = classes.suite(settings)
             executor = stack.enter_context(open_executor(settings, session))
             with _unchanged(_data_files(settings)):
                 staged = stack.enter_context(StagedInput(suite.rows(), suite.input_schema))
-                manifest = _describe(name, suite, staged, executor.plan.accelerated)
+                manifest = _describe(classes.name, suite, staged, executor.plan.accelerated)
         if notes := notices.notes():
             # A run that scores another's outputs has that one's already.
             manifest.input[NOTICES] = [*manifest.input.get(NOTICES, ()), *notes]
-        warn_of_unknown(gates, SUITES[name].analysis, manifest.groups, suite.metric_names())
+        warn_of_unknown(gates, classes.analysis, manifest.groups, suite.metric_names())
         folder = _choose_folder(settings, manifest, () if keep_finished else provenance.unpinned)
         yield _Prepared(suite, executor, staged, manifest, folder, provenance)
 
@@ -261,17 +262,6 @@ def _min_open_shards(settings: RunSettings, manifest: Manifest) -> int:
     if isinstance(settings, ModelSettings):
         wanted = settings.concurrency if settings.backend == "openai" else settings.batch_size or 1
     return min(1 + math.ceil(wanted * manifest.shards / manifest.samples), _MOST_OPEN_SHARDS)
-
-
-def _suite_name(settings: RunSettings) -> str:
-    # The nearest class decides, since one suite's settings may extend another's.
-    for kind in type(settings).__mro__:
-        for name, registration in SUITES.items():
-            # Another package's suite that does not load cannot be the one.
-            with suppress(InputError):
-                if kind is registration.settings:
-                    return name
-    raise InputError(f"{type(settings).__name__} is not a suite's settings. Use TakedownSettings.")
 
 
 def _describe(name: str, suite: Suite[Any], staged: StagedInput, accelerated: bool) -> Manifest:

@@ -66,7 +66,7 @@ def test_a_row_that_is_set_aside_counts_as_failed_until_it_is_tried_again(
         run(executor, replace(work, commit=commit))
 
     command, run = (
-        [*small_run, "--method", "none", "--method", "top-k", "--json"],
+        [*small_run, "--method", "none", "--method", "top-k", "--json", "--shard-size", 10],
         InlineExecutor.run,
     )
     with monkeypatch.context() as patched:
