@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,9 +22,9 @@ _PRIVATE = 0o700
 
 @dataclass(frozen=True)
 class WorkerFile:
-    """In a `__reduce__`: an unchanging file, or these files of a folder, that a worker needs.
+    """Marks, in a `__reduce__`, a file or some files of a folder that a worker needs unchanged.
 
-    It unpickles as a path. The Ray executor makes that a copy where the original is out of sight.
+    It unpickles as a path. The Ray executor sends a copy to a worker that cannot see the original.
     """
 
     path: Path
@@ -44,7 +45,7 @@ def cache_folder() -> Path:
 
 
 def cache_contents() -> list[Path]:
-    """All that evalray keeps there: the whole folder, unless other things lie in it."""
+    """List what evalray keeps in the cache: the whole folder, unless other things lie in it."""
     root = cache_folder()
     found = sorted(root.iterdir()) if root.is_dir() else []
     own = [path for path in found if path.name in _KINDS]
@@ -78,7 +79,7 @@ def cached(kind: str, name: str) -> Iterator[Path]:
 
 
 def cached_bytes(kind: str, name: str, make: Callable[[], bytes], afresh: bool = False) -> bytes:
-    """What `make` gave before. It is kept behind its checksum, and made again if that fails."""
+    """Return the cached result of `make`, and call it if there is none or that is damaged."""
     with cached(kind, name) as path:
         if not afresh and path.is_file():
             checksum, _, content = path.read_bytes().partition(b"\n")
@@ -97,8 +98,9 @@ def _checksum(content: bytes) -> bytes:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which takes the place of `path` once it is safely on disk."""
-    # Parquet readers pass over names that start with a dot.
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    # Parquet readers pass over names that start with a dot. The number is random because
+    # containers that share a disk often have the same process id.
+    draft = path.with_name(f".{path.name}.{secrets.randbits(48)}.tmp")
     try:
         yield draft
         with draft.open("rb+") as written:
