@@ -1,4 +1,7 @@
-"""Downloading a page whose address came from a data file, and so may point anywhere."""
+"""Fetching the source pages of FreshQA's questions.
+
+Their addresses come from a data file and may point anywhere, so only public hosts are contacted.
+"""
 
 import json
 import socket
@@ -16,13 +19,14 @@ from itertools import islice
 from urllib.parse import quote, urljoin, urlsplit
 
 from evalray._util.extras import require
-from evalray._util.files import atomic_write, cached
+from evalray._util.files import cached_bytes
 from evalray.data.questions import Question
 from evalray.hashing import digest
 
 SECONDS = 10.0
 MOST_BYTES = 5 * 2**20
 _MOST_REDIRECTS = 5
+_TOGETHER = 8
 _PORTS = {"http": 80, "https": 443}
 _TEXT_TYPES = ("text/html", "application/xhtml+xml", "text/plain")
 _UNICAST, _NAT64 = ip_network("2000::/3"), ip_network("64:ff9b::/96")
@@ -134,12 +138,9 @@ def _hang_up(line: socket.socket) -> None:
         line.shutdown(socket.SHUT_RDWR)
 
 
-# The main text of FreshQA's source pages. It is cached, as a run resumes only on equal data.
-
-_TOGETHER = 8
-
-
 class Pages:
+    """The main text of source pages. It is cached, since a run resumes only on equal data."""
+
     def __init__(self, is_fresh: bool) -> None:
         """`is_fresh` passes over what earlier runs have cached."""
         require("conflicts", "justext")
@@ -161,15 +162,12 @@ class Pages:
                 yield replace(question, context=question.context or "\n\n".join(texts))
 
     def _read(self, url: str) -> tuple[str, str]:
-        with cached("pages", f"{digest(url)}.json") as path:
-            if not self._is_fresh:
-                with suppress(FileNotFoundError, TypeError, ValueError):
-                    outcome, text = json.loads(path.read_text(encoding="utf-8"))
-                    return outcome, text
-            found = _fetch(url)
-            with atomic_write(path) as draft:
-                draft.write_text(json.dumps(found), encoding="utf-8")
-        return found
+        def make() -> bytes:
+            return json.dumps(_fetch(url)).encode()
+
+        name = f"{digest(url)}.json"
+        outcome, text = json.loads(cached_bytes("pages", name, make, afresh=self._is_fresh))
+        return outcome, text
 
 
 def _urls(question: Question) -> list[str]:
