@@ -49,7 +49,7 @@ def test_any_yaml_gives_plain_values_or_a_message(read):
         (chain("{a: 1}", "{<<: [@, @, @, @, @, @, @, @, @]}", 12), "aliases make this longer"),
         (chain("x", "[@]", 120), "nested too deeply"),
         ("a: " + "[" * 101 + "]" * 101, "nested too deeply"),
-        ("a: &a [*a]", r"\*a lies inside"),
+        ("a: &a [*a]", "nested too deeply"),
         ("#" * (MOST_BYTES + 1), "over 1 MiB"),
         ("a: 1\nb: !!bool maybe", "line 2: the value is not a valid bool"),
         ("a: !!int [1]", "not valid YAML"),

@@ -1,12 +1,19 @@
-"""Settings in a YAML file."""
+"""Settings in a YAML file.
+
+PyYAML parses the file into nodes, and builds the values from them. In between, the nodes are held
+to the limits, and numbers and dates are marked as text, so that they arrive as a flag's value does.
+"""
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from io import BytesIO
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.constructor import SafeConstructor
 
 from evalray.data.plain_text import read_stream
 from evalray.errors import InputError, describe
@@ -17,7 +24,9 @@ MOST_EXPANDED = 1 << 22
 MOST_NESTING = 100
 _MOST_DIGITS = 1000
 _TAG = "tag:yaml.org,2002:"
-# Their values may have any type, which enters the fingerprints of runs.
+_NUMBERS = (f"{_TAG}int", f"{_TAG}float")
+_TOO_DEEP = f"this is nested too deeply: the limit is {MOST_NESTING} levels."
+# These settings keep YAML's types, since they are passed on to an engine or a server.
 _TYPED_SETTING = re.compile("engine[-_]arg|(?:judge[-_])?extra[-_]body")
 # What editors and pasting leave in a file, and PyYAML reports only as a bad token.
 _STRAYS = {
@@ -28,98 +37,34 @@ _STRAYS = {
 }
 
 
-class _Bounded(yaml.SafeLoader):
-    """Measures each node as it is composed: aliases let a few lines stand for billions."""
-
-    def __init__(self, content: str) -> None:
-        super().__init__(content)
-        self._depth = 0
-        self._measures: dict[yaml.Node, tuple[int, int]] = {}  # size and height
-
-    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
-        self._depth += 1
-        self._check(event, 0, self._depth)
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        if not isinstance(event, yaml.AliasEvent):
-            self._measures[node] = self._measure(node)
-            self._check(event, *self._measures[node])
-        elif node not in self._measures:
-            raise _at(event, f"the alias *{event.anchor} lies inside what it stands for.")
-        return node
-
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        # Reading a long number takes quadratic time, and Python refuses to print it.
-        if node.tag in (f"{_TAG}int", f"{_TAG}float") and len(node.value) > _MOST_DIGITS:
-            raise _at(node, f"a number has over {_MOST_DIGITS:,} digits. Put text in quotes.")
-        try:
-            return super().construct_object(node, deep)
-        # PyYAML lets these through, as for the date 2024-13-01.
-        except (ValueError, LookupError, AttributeError, OverflowError, TypeError):
-            kind = node.tag.removeprefix(_TAG)
-            raise _at(node, f"the value is not a valid {kind}. Put text in quotes.") from None
-
-    def _measure(self, node: yaml.Node) -> tuple[int, int]:
-        if isinstance(node, yaml.ScalarNode):
-            return 1 + len(node.value), 1
-        is_mapping = isinstance(node, yaml.MappingNode)
-        children = [one for pair in node.value for one in pair] if is_mapping else node.value
-        sizes, heights = zip((0, 0), *(self._measures[child] for child in children), strict=True)
-        return 1 + sum(sizes), 1 + max(heights)
-
-    def _check(self, event: yaml.Event, size: int, depth: int) -> None:
-        if depth > MOST_NESTING:
-            raise _at(event, f"this is nested too deeply: the limit is {MOST_NESTING} levels.")
-        if size > MOST_EXPANDED:
-            raise _at(event, f"aliases make this longer than {MOST_EXPANDED:,} characters.")
-
-
-class _AsTyped(_Bounded):
-    def construct_text(self, node: Any) -> Any:
-        return self.construct_scalar(node)
-
-    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
-        is_alias = self.check_event(yaml.AliasEvent)
-        node = super().compose_node(parent, index)
-        # Only a key's value is ever a switch: in `label: [no, yes]` these are words.
-        if node.tag == f"{_TAG}bool" and not isinstance(index, yaml.Node) and not is_alias:
-            node.tag = f"{_TAG}str"
-        return node
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
-                if key.value in seen:
-                    advice = "Keep one; several values go in a list."
-                    raise _at(key, f"'{key.value}' is set twice. {advice}")
-                seen.add(key.value)
-        return node
-
-
-# These pass as typed, like flags: YAML would read `workers: 1:4` in base 60.
-for _kind in ("int", "float", "timestamp"):
-    _AsTyped.add_constructor(f"{_TAG}{_kind}", _AsTyped.construct_text)
-
-
 def read_yaml(path: Path, what: str) -> Any:
-    """Numbers and dates stay text, but in what is passed on. `what` names the file in errors."""
+    """Return the file's content, with numbers and dates as text. `what` names it in errors."""
     content = _read(path, what)
-    values = _load(content, _AsTyped, path, what)
-    if _TYPED_SETTING.search(content):
-        _restore_types(values, _load(content, _Bounded, path, what))
-    return values
+    try:
+        if (root := yaml.compose(content, yaml.SafeLoader)) is None:
+            return None
+        _check_limits(root, 1, {})
+        return _Constructor().construct_document(_as_written(root))  # type: ignore[no-untyped-call]
+    except InputError as error:
+        raise InputError(f"{path}, {error}") from None
+    except RecursionError:
+        raise InputError(f"{path}: {_TOO_DEEP}") from None
+    except yaml.YAMLError as error:
+        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        advice = "".join(f" {fix}" for stray, fix in _STRAYS.items() if stray in content)
+        raise InputError(f"{what} is not valid YAML: {problem}{advice}") from None
+    # From an escape beyond Unicode, as in "C:\Uffffffff".
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"{what} is not valid YAML ({describe(error)}).") from None
 
 
 def read_flags(path: Path, what: str) -> dict[str, Any]:
-    """One command's settings, by the flags' names."""
+    """Return one command's settings from a YAML file, by the flags' names."""
     return flag_names(read_yaml(path, what), what)
 
 
 def flag_names(section: Any, where: str) -> dict[str, Any]:
-    """Keys are the flags' names, with hyphens or underscores."""
+    """Return a section's settings, with `top-k` and `--top-k` both spelt `top_k`."""
     if section is not None and not isinstance(section, Mapping):
         raise InputError(f"{where} must hold settings as lines of `key: value`.")
     values: dict[str, Any] = {}
@@ -128,16 +73,6 @@ def flag_names(section: Any, where: str) -> dict[str, Any]:
             raise InputError(f"{where}: '{key}' is set twice. Keep one.")
         values[name] = value
     return values
-
-
-def _restore_types(values: Any, typed: Any) -> None:
-    if isinstance(values, dict) and isinstance(typed, dict) and len(values) == len(typed):
-        # By place, since a key such as 2024 is text in only one of them.
-        for key, own in zip(list(values), typed.values(), strict=True):
-            if _TYPED_SETTING.fullmatch(str(key).lstrip("-")):
-                values[key] = own
-            else:
-                _restore_types(values[key], own)
 
 
 def _read(path: Path, what: str) -> str:
@@ -153,19 +88,65 @@ def _read(path: Path, what: str) -> str:
     return read_stream(BytesIO(content), what)
 
 
-def _load(content: str, loader: type[_Bounded], path: Path, what: str) -> Any:
-    try:
-        return yaml.load(content, loader)
-    except InputError as error:
-        raise InputError(f"{path}, {error}") from None
-    except yaml.YAMLError as error:
-        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        advice = "".join(f" {fix}" for stray, fix in _STRAYS.items() if stray in content)
-        raise InputError(f"{what} is not valid YAML: {problem}{advice}") from None
-    # From an escape beyond Unicode, as in "C:\Uffffffff".
-    except (ValueError, OverflowError) as error:
-        raise InputError(f"{what} is not valid YAML ({describe(error)}).") from None
+def _check_limits(node: yaml.Node, depth: int, sizes: dict[tuple[yaml.Node, int], int]) -> int:
+    """Return the node's size with its aliases written out. A few lines can stand for billions."""
+    if depth > MOST_NESTING:
+        raise _at(node, _TOO_DEEP)
+    if isinstance(node, yaml.ScalarNode):
+        # Reading a long number takes quadratic time, and Python refuses to print it.
+        if node.tag in _NUMBERS and len(node.value) > _MOST_DIGITS:
+            raise _at(node, f"a number has over {_MOST_DIGITS:,} digits. Put text in quotes.")
+        return 1 + len(node.value)
+    if (node, depth) not in sizes:
+        is_mapping = isinstance(node, yaml.MappingNode)
+        if is_mapping:
+            _check_keys(node)
+        children = chain.from_iterable(node.value) if is_mapping else node.value
+        sizes[node, depth] = 1 + sum(_check_limits(one, depth + 1, sizes) for one in children)
+    if sizes[node, depth] > MOST_EXPANDED:
+        raise _at(node, f"aliases make this longer than {MOST_EXPANDED:,} characters.")
+    return sizes[node, depth]
 
 
-def _at(place: Any, problem: str) -> InputError:
-    return InputError(f"line {place.start_mark.line + 1}: {problem}")
+def _check_keys(mapping: yaml.Node) -> None:
+    seen = set()
+    for key, _ in mapping.value:
+        if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
+            if key.value in seen:
+                advice = "Keep one; several values go in a list."
+                raise _at(key, f"'{key.value}' is set twice. {advice}")
+            seen.add(key.value)
+
+
+def _as_written(root: yaml.Node) -> yaml.Node:
+    """Copy the nodes with numbers and dates as text: YAML would read `workers: 1:4` in base 60."""
+
+    @cache
+    def copy(node: yaml.Node, key: yaml.Node | None = None) -> yaml.Node:
+        if isinstance(key, yaml.ScalarNode) and _TYPED_SETTING.fullmatch(key.value.lstrip("-")):
+            return node
+        tag, value = node.tag, node.value
+        if isinstance(node, yaml.MappingNode):
+            value = [(copy(name), copy(one, name)) for name, one in value]
+        elif isinstance(node, yaml.SequenceNode):
+            value = list(map(copy, value))
+        # Only a key's value is ever a switch: in `label: [no, yes]` these are words.
+        elif tag in (*_NUMBERS, f"{_TAG}timestamp") or (tag == f"{_TAG}bool" and key is None):
+            tag = f"{_TAG}str"
+        return type(node)(tag, value, node.start_mark, node.end_mark)
+
+    return copy(root)
+
+
+class _Constructor(SafeConstructor):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        # PyYAML lets these through, as for the date 2024-13-01.
+        except (ValueError, LookupError, AttributeError, OverflowError, TypeError):
+            kind = node.tag.removeprefix(_TAG)
+            raise _at(node, f"the value is not a valid {kind}. Put text in quotes.") from None
+
+
+def _at(node: yaml.Node, problem: str) -> InputError:
+    return InputError(f"line {node.start_mark.line + 1}: {problem}")
