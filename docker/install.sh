@@ -8,9 +8,9 @@ set -eu
 step=$1 variant=$2
 shift 2
 case $variant in
-    cpu) pins=constraints.txt extras="--extra all" compiler= ;;
+    cpu) pins=constraints.txt extras= compiler= ;;
     # Triton and vLLM compile kernels when a model starts.
-    cuda) pins=docker/constraints-cuda.txt extras="--extra all --extra vllm" compiler=g++ ;;
+    cuda) pins=docker/constraints-cuda.txt extras="--extra vllm" compiler=g++ ;;
     *) echo "The variant is cpu or cuda, not '$variant'." >&2; exit 2 ;;
 esac
 
@@ -35,7 +35,7 @@ case $step in
             install --torch-backend cpu torch "$@"
         fi
         # shellcheck disable=SC2086 # several words
-        install --requirement pyproject.toml $extras "$@"
+        install --requirement pyproject.toml --extra all --extra aws $extras "$@"
         ;;
     evalray)
         install --no-deps .

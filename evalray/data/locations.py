@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
-from urllib.parse import unquote, urlsplit
+from typing import BinaryIO
+from urllib.parse import unquote
 
 from evalray._util.terminal import format_count
-from evalray.data.filesystem import S3Path, StoreError
+from evalray.data.filesystem import WILDCARD, S3Path, StoreError, is_s3, open_store
 from evalray.data.notices import warn
 from evalray.errors import InputError, describe, did_you_mean
 
@@ -35,12 +35,8 @@ UNREADABLE_SUFFIXES = {
 }
 
 _EXAMPLES = Path(__file__).parent / "examples"
-_ARROW_SCHEMES = {"s3", "gs", "gcs", "abfs", "abfss", "hdfs"}
 _URL = re.compile(r"[A-Za-z][\w+]+://")
-# With keys or options in the URL, it is for Arrow to read.
-_PLAIN_S3 = re.compile(r"s3://[^:@?/]+(/[^?]*)?", re.IGNORECASE)
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
-_WILDCARD = re.compile(r"[*?\[]")
 _LITTER = re.compile(
     r"\..*|~\$.*|.*~|__MACOSX|\$RECYCLE\.BIN|Thumbs\.db|desktop\.ini|Icon\r|_SUCCESS"
     r"|__pycache__|_(common_)?metadata|.*:Zone\.Identifier",
@@ -66,7 +62,7 @@ class DataFile:
 
 
 def suffix_of(name: str) -> str:
-    """That of the format, beneath any of compression."""
+    """Return the suffix that tells the format: `.csv` for both `a.csv` and `a.csv.gz`."""
     path = PurePosixPath(name.lower())
     return PurePosixPath(path.stem).suffix if path.suffix in _PACKED_SUFFIXES else path.suffix
 
@@ -104,14 +100,21 @@ def hub_name(location: str) -> str | None:
 
 
 def list_files(location: str) -> list[str]:
-    """The local files that a location stands for, in reading order; none if it is remote."""
+    """List the local files that a location stands for.
+
+    Args:
+        location: A file, folder, glob or `example:NAME`, as `--data` takes it.
+
+    Returns:
+        The paths in reading order. A hub data set or an object store has no local files.
+    """
     if hub_name(location) or _URL.match(location.removeprefix("file://")):
         return []
     return [file.path for file in find_files(location)]
 
 
 def find_files(location: str) -> list[DataFile]:
-    """At least one file."""
+    """Return the files of a location in reading order. There is always at least one."""
     location = location.removeprefix("file://")
     if not location.strip():
         raise InputError("The data location is empty. Name a file, a folder or example:news.")
@@ -143,7 +146,7 @@ def _local_files(path: Path) -> list[DataFile]:
         return _select(str(path), str(path), _walk(path, ()), opener, by_glob=False)
     if path.exists():
         raise InputError(f"{path} is a pipe or device, which reads only once. Save it as a file.")
-    if _WILDCARD.search(str(path)):
+    if WILDCARD.search(str(path)):
         matches = glob.iglob(str(path), recursive=True)  # noqa: PTH207 (the pattern may be absolute)
         files = (match for match in matches if Path(match).is_file())
         return _select(str(path), _glob_root(str(path)), files, opener, by_glob=True)
@@ -176,10 +179,10 @@ def _remote_files(url: str) -> list[DataFile]:
             "OWNER/NAME."
         )
     try:
-        if _PLAIN_S3.fullmatch(url):
+        if is_s3(url):
             return _s3_files(url)
-        store, path = _connect(url)
-        if _WILDCARD.search(path):
+        store, path = open_store(url)
+        if WILDCARD.search(path):
             entries = store.glob(path, detail=True)
             files = [name for name, entry in entries.items() if entry["type"] == "file"]
             return _select(shown, _glob_root(path), files, store.open, by_glob=True)
@@ -198,43 +201,21 @@ def _remote_files(url: str) -> list[DataFile]:
 
 
 def _s3_files(url: str) -> list[DataFile]:
-    from fsspec.utils import glob_translate
-
     path = S3Path.parse(url)
-
-    def opener(key: str) -> BinaryIO:
-        return S3Path(path.bucket, key).open()
-
     if path.is_file():
         return [DataFile(path.key, path.name, path.open, alone=True)]
-    if keys := [file.key for file in path.walk()]:
-        return _select(url, path.key, keys, opener, by_glob=False)
-    if _WILDCARD.search(path.key):
-        pattern = re.compile(glob_translate(path.key))
-        files = S3Path(path.bucket).walk(_WILDCARD.split(path.key)[0])
-        keys = [file.key for file in files if pattern.match(file.key)]
-        return _select(url, _glob_root(path.key), keys, opener, by_glob=True)
-    if unquote(url) != url:
+    by_glob = not (found := path.walk()) and bool(WILDCARD.search(path.key))
+    if not found and not by_glob:
+        if unquote(url) == url:
+            raise FileNotFoundError(url)
         return _s3_files(unquote(url))
-    raise FileNotFoundError(url)
-
-
-def _connect(url: str) -> tuple[Any, str]:
-    import fsspec
-
-    if urlsplit(url).scheme not in _ARROW_SCHEMES:
-        store, path = fsspec.url_to_fs(url)
-        return store, path
-    # Arrow has these stores built in, where fsspec needs a further package for each.
-    from fsspec.implementations.arrow import ArrowFSWrapper
-    from pyarrow.fs import FileSystem
-
-    store, path = FileSystem.from_uri(url)
-    return ArrowFSWrapper(store), path
+    keys = (one.key for one in found or S3Path(path.bucket).glob(path.key))
+    root = _glob_root(path.key) if by_glob else path.key
+    return _select(url, root, keys, lambda key: S3Path(path.bucket, key).open(), by_glob=by_glob)
 
 
 def _glob_root(pattern: str) -> str:
-    return str(PurePosixPath(_WILDCARD.split(pattern)[0] + "*").parent)
+    return str(PurePosixPath(WILDCARD.split(pattern)[0] + "*").parent)
 
 
 def _select(

@@ -1,7 +1,6 @@
-"""Reading a run folder."""
+"""Reading a run folder: its manifest, its shards of samples and its summary."""
 
 import json
-import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,13 +17,19 @@ from evalray.runs.manifest import FORMAT, Manifest
 
 # The key, in a shard's footer, of its run's fingerprint.
 STAMP = "evalray.fingerprint"
-_DOWNLOADS = 8
-_JSON_FILE = re.compile(r"[\w-]+\.json")
+# A request to a store is mostly waiting.
+REQUESTS_AT_ONCE = 8
 _SUMMARY_KEYS = {"suite", "rows", "failed", "input", "groups", "metrics", "definitions", "notes"}
 _REPAIR = "Run its command again to compute what is missing."
 
 
 class RunFolder:
+    """Reads the files of a run. A file that is missing or damaged raises InputError.
+
+    Args:
+        path: A folder, or `s3://BUCKET/PATH`. It need not exist yet.
+    """
+
     def __init__(self, path: str | AnyPath) -> None:
         self.path = as_place(path)
         self.manifest_path = self.path / "manifest.json"
@@ -34,19 +39,18 @@ class RunFolder:
         self.passages_path = self.path / "memorized.jsonl"
         self._fingerprint: str | None = None
 
-    def derived_paths(self, suite: str, named: Sequence[str] = ()) -> list[AnyPath]:
-        """The files that a run of `suite` makes from its samples, with those that it has named."""
-        own = [self.passages_path] if suite == "memorization" else []
-        # These are deleted too, so a manifest must not lead out of its folder.
-        own += [self.path / name for name in named if _JSON_FILE.fullmatch(name)]
+    def derived_paths(self, manifest: Manifest) -> list[AnyPath]:
+        """List the files that the run makes from its samples."""
+        own = (self.path / name for name in manifest.derived_files)
         return [self.summary_path, self.report_path, *own]
 
     def shard_path(self, shard: int) -> AnyPath:
         return self.samples_path / f"shard-{shard:07d}.parquet"
 
     def saved_shards(self) -> list[int]:
-        names = (path.stem.removeprefix("shard-") for path in self.shard_paths())
-        return sorted(map(int, names))
+        """List the numbers of the shards that are saved, in order."""
+        names = (path.name.removesuffix(".parquet") for path in self.shard_paths())
+        return sorted(int(name.removeprefix("shard-")) for name in names)
 
     def shard_paths(self) -> Iterator[AnyPath]:
         return self.samples_path.glob("shard-" + "[0-9]" * 7 + ".parquet")
@@ -70,7 +74,7 @@ class RunFolder:
         return summary
 
     def read_shard(self, shard: int, columns: Sequence[str] | None = None) -> pa.Table:
-        """InputError means that the shard is of no use; a store that fails raises another."""
+        """Read one shard. InputError means that it is of no use, StoreError that S3 failed."""
         path = self.shard_path(shard)
         try:
             source = path if isinstance(path, Path) else pa.BufferReader(path.read_bytes())
@@ -84,7 +88,7 @@ class RunFolder:
             raise InputError(f"{path} is damaged. {_REPAIR}") from None
 
     def shards(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """The saved shards in input order. A finished run must have all of them."""
+        """Read the saved shards in input order. A finished run must have all of them."""
         manifest, saved = self.read_manifest(), self.saved_shards()
         if manifest.status == "finished" and saved != list(range(manifest.shards)):
             raise InputError(
@@ -108,12 +112,11 @@ class RunFolder:
             return False
 
     def _download(self, shards: list[int], columns: Sequence[str] | None) -> Iterator[pa.Table]:
-        """A few at a time, since each request is mostly waiting."""
-        with ThreadPoolExecutor(_DOWNLOADS) as pool:
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
             started: deque[Future[pa.Table]] = deque()
             for shard in shards:
                 started.append(pool.submit(self.read_shard, shard, columns))
-                if len(started) == _DOWNLOADS:
+                if len(started) == REQUESTS_AT_ONCE:
                     yield started.popleft().result()
             yield from (download.result() for download in started)
 

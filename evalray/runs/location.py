@@ -9,11 +9,11 @@ from pathlib import Path
 from evalray.data.filesystem import AnyPath, S3Path, StoreError, as_place
 from evalray.errors import InputError
 from evalray.runs.folder import RunFolder
-from evalray.runs.writer import unwritable
+from evalray.runs.lock import unwritable
 
 
 def resolve_output(output: str) -> AnyPath:
-    """A relative folder lies under EVALRAY_OUTPUT_ROOT, if that is set."""
+    """Return where -o puts a run: a relative folder lies under EVALRAY_OUTPUT_ROOT, if set."""
     path = as_place(output)
     if isinstance(path, S3Path) or path.is_absolute():
         return path
@@ -23,7 +23,7 @@ def resolve_output(output: str) -> AnyPath:
 
 
 def numbered_outputs(default: str) -> tuple[str, str]:
-    """Of NAME, NAME.2, NAME.3 and so on: the latest that is in use, or else NAME; and the next."""
+    """Among NAME, NAME.2, NAME.3..., return the last in use (or NAME) and the next free one."""
     latest, number = default, 2
     while resolve_output(following := f"{default}.{number}").exists():
         latest, number = following, number + 1
@@ -31,7 +31,7 @@ def numbered_outputs(default: str) -> tuple[str, str]:
 
 
 def find_run(location: str | AnyPath) -> AnyPath:
-    """Where it says, or else where a run with that -o would have gone."""
+    """Return the location if it exists, or else where a run with that -o would have gone."""
     path = as_place(location)
     if isinstance(path, S3Path) or path.exists():
         return path
@@ -46,7 +46,7 @@ def holds_run(location: str) -> bool:
 
 
 def check_writable(path: AnyPath) -> None:
-    """Leaves nothing behind, since the run may yet be refused."""
+    """Raise InputError unless a run can be written there. Nothing is left behind."""
     if isinstance(path, S3Path):
         return _check_store(path)
     try:
@@ -72,7 +72,7 @@ def _check_store(path: S3Path) -> None:
     probe = path / f".probe-{secrets.token_hex(4)}"
     try:
         # First, since some stores make a mistyped bucket when it is written to.
-        next(path.walk(), None)
+        probe.exists()
         if path.is_file():
             raise unwritable(path, "it is a file")
         probe.upload(io.BytesIO())

@@ -1,6 +1,7 @@
 """What a run is, and whether another command is the same run."""
 
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -14,14 +15,17 @@ from evalray.settings import flag_of
 from evalray.text import RULE
 
 FORMAT = 1
-# The settings that judge a run. Its latest command's hold wherever it is read.
+# The settings that decide whether a run passes. Those of its latest command are the ones saved.
 VERDICT_SETTINGS = ("fail_if", "max_errors")
-# The key, in the identity of a run that matches words, of the rule by which it does.
+# The key in `identity` that names the rule by which the run matches copied words.
 MATCHING = "matching"
-# The key, in the identity of a run that retrieves protected passages, of the rule by which it does.
+# The key in `identity` that names the rule by which the run retrieves protected passages.
 RETRIEVAL = "retrieval"
-# The key, in the input of a run whose methods guard text, of that text's `content_digest`.
+# The key in `input` that holds the `content_digest` of the text that the run's methods protect.
 PROTECTED_CONTENT = "protected_content"
+# Earlier runs of these suites wrote files that their manifests do not list.
+_UNLISTED_FILES = {"memorization": ["memorized.jsonl"]}
+_DERIVED_FILE = re.compile(r"[\w-]+\.jsonl?")
 _PACKAGES = ("torch", "transformers", "tokenizers", "vllm", "openai", "ray", "pyarrow", "numpy")
 
 
@@ -42,7 +46,7 @@ def is_memfree(spec: str) -> bool:
 
 
 def with_token_unit(spec: str) -> str:
-    """A method as it must be typed today to mean what it did in an earlier run."""
+    """Spell an earlier run's MemFree with its unit, which was `token` unless stated."""
     if not is_memfree(spec) or "unit" in spec:
         return spec
     return f"{spec},unit=token" if "=" in spec else "memfree:unit=token"
@@ -56,6 +60,8 @@ class Timings(BaseModel):
 
 
 class Manifest(BaseModel):
+    """The content of `manifest.json`: what a run measures, and how far it has come."""
+
     format: int = FORMAT
     suite: str
     # A run that was killed still says "running".
@@ -83,6 +89,13 @@ class Manifest(BaseModel):
             if is_memfree(spec):
                 settings.setdefault("unit", "token")
         return self
+
+    @property
+    def derived_files(self) -> list[str]:
+        """The names of the suite's own files, which it lists under `derived_files` in `input`."""
+        names = self.input.get("derived_files", _UNLISTED_FILES.get(self.suite, ()))
+        # --overwrite deletes them, so a manifest must not lead out of its folder.
+        return list(filter(_DERIVED_FILE.fullmatch, names))
 
     @property
     def is_earlier(self) -> bool:

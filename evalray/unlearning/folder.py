@@ -2,25 +2,21 @@
 
 import json
 import shutil
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-
-from filelock import FileLock, Timeout
+from typing import Self
 
 from evalray._util.files import atomic_write
 from evalray.errors import InputError
 from evalray.models.checkpoint import Checkpoint
-from evalray.runs import RunFolder
-from evalray.runs.manifest import Manifest, now
-from evalray.runs.writer import holds_another, unwritable
+from evalray.runs import Manifest, RunFolder
+from evalray.runs.writer import FolderWriter
 
 # Without these, nothing takes the folder for a model. They go first and arrive last.
 CONFIGS = ("config.json", "adapter_config.json")
-_WEIGHTS = ("*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin*", "adapter_model.bin")
-_COMPANIONS = (
+_MODEL_FILES = (
+    *CONFIGS,
+    *("*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin*", "adapter_model.bin"),
     *("generation_config.json", "chat_template.*", "additional_chat_templates/*.jinja"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
@@ -88,100 +84,76 @@ class TrainingFolder:
                     f"'{self.path}' holds the model that the training starts from. Give another -o."
                 )
 
-    @contextmanager
-    def claim(self, manifest: Manifest, overwrite: bool) -> Iterator[Manifest]:
-        """Take the folder, and yield its manifest: the saved one, if it holds this training."""
+
+class TrainingWriter(FolderWriter):
+    """Takes a folder for a training, and resumes the training if the folder holds it."""
+
+    def __init__(self, folder: TrainingFolder, manifest: Manifest, overwrite: bool) -> None:
+        super().__init__(folder.manifest_path, manifest, overwrite)
+        self.folder = folder
+
+    def __enter__(self) -> Self:
+        # Before the lock, which would leave a file in a stranger's folder.
         if self._read_manifest() is None:
-            self._refuse_strangers(overwrite)
-        lock = FileLock(self.training / ".lock", blocking=False)
-        try:
-            self.training.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise InputError(
-                f"Another training is writing to '{self.path}'. Wait for it, or give another -o."
-            ) from None
-        except OSError as error:
-            raise unwritable(self.path, error.strerror) from None
-        try:
-            if overwrite:
-                self.remove_checkpoints()
-            elif saved := self._read_manifest():
-                manifest = self._resume(saved, manifest)
-            if manifest.status == "finished":
-                yield manifest
-            else:
-                with self._running(manifest):
-                    yield manifest
-        finally:
-            lock.release()
+            self._refuse_strangers()
+        return super().__enter__()
+
+    def finish(self) -> None:
+        self._mark_finished()
+        self.folder.remove_checkpoints()
+        shutil.rmtree(self.folder.scratch, ignore_errors=True)
+
+    def _take_over(self) -> None:
+        folder = self.folder
+        if self._overwrite:
+            folder.remove_checkpoints()
+        elif saved := self._read_manifest():
+            has_model = bool(self._files(*CONFIGS))
+            # A start that failed before its first step left nothing worth keeping.
+            if has_model or folder.saved_steps() or folder.last_good.exists():
+                self._refuse_another("training", folder.path, saved)
+            if not any(saved.differences(self.manifest)):
+                self.manifest = saved
+            if saved.status == "finished" and has_model:
+                return
+            # The scratch folder is gone only if no model of ours was on its way in.
+            if not (folder.scratch / "model").exists():
+                self._refuse_model()
+        # An old model would pass for the new one until that is saved.
+        for path in self._files(*_MODEL_FILES):
+            path.unlink()
+        for path in (folder.scratch, folder.last_good):
+            shutil.rmtree(path, ignore_errors=True)
+        folder.scratch.mkdir()
+        folder.rewind_log()
+        self._mark_running()
 
     def _read_manifest(self) -> Manifest | None:
-        if not self.manifest_path.exists():
+        if not (path := self.folder.manifest_path).exists():
             return None
         try:
-            return Manifest.model_validate_json(self.manifest_path.read_bytes())
+            return Manifest.model_validate_json(path.read_bytes())
         except ValueError:
             raise InputError(
-                f"{self.manifest_path} is damaged, or not evalray's. "
-                f"Move {self.training} away, or give another -o."
+                f"{path} is damaged, or not evalray's. Move {path.parent} away, or give another -o."
             ) from None
 
-    def _resume(self, saved: Manifest, manifest: Manifest) -> Manifest:
-        has_model = any((self.path / name).exists() for name in CONFIGS)
-        differences = list(saved.differences(manifest))
-        # A start that failed before its first step left nothing worth keeping.
-        if differences and (has_model or self.saved_steps() or self.last_good.exists()):
-            raise holds_another("training", self.path, differences)
-        if saved.status == "finished" and has_model:
-            return saved
-        # The scratch folder is gone only if no model of ours was on its way in.
-        if not (self.scratch / "model").exists():
-            self._refuse_model()
-        return manifest if differences else saved.model_copy(update={"status": "running"})
-
-    @contextmanager
-    def _running(self, manifest: Manifest) -> Iterator[None]:
-        started = time.monotonic()
-        # An old model would pass for the new one until that is saved.
-        for path in self._files(*CONFIGS, *_WEIGHTS, *_COMPANIONS):
-            path.unlink()
-        for folder in (self.scratch, self.last_good):
-            shutil.rmtree(folder, ignore_errors=True)
-        self.scratch.mkdir()
-        self.rewind_log()
-        self._save(manifest)
-        try:
-            yield
-            manifest.status, manifest.timings.finished = "finished", now()
-        except BaseException as error:
-            manifest.status = "failed" if isinstance(error, Exception) else "interrupted"
-            raise
-        finally:
-            manifest.timings.seconds += round(time.monotonic() - started, 2)
-            self._save(manifest)
-        self.remove_checkpoints()
-        shutil.rmtree(self.scratch, ignore_errors=True)
-
-    def _refuse_strangers(self, overwrite: bool) -> None:
-        if self.training.is_file() or any(self.training.glob("[!.]*")):
-            raise InputError(f"{self.training} is not from evalray. Move it, or give another -o.")
+    def _refuse_strangers(self) -> None:
+        path, training = self.folder.path, self.folder.training
+        if training.is_file() or any(training.glob("[!.]*")):
+            raise InputError(f"{training} is not from evalray. Move it, or give another -o.")
         # Its files would count among the model's, and change them with every report.
-        if RunFolder(self.path).saved_shards():
-            raise InputError(f"'{self.path}' holds a run of a suite. Give another -o.")
-        if not overwrite:
+        if RunFolder(path).saved_shards():
+            raise InputError(f"'{path}' holds a run of a suite. Give another -o.")
+        if not self._overwrite:
             self._refuse_model()
 
     def _refuse_model(self) -> None:
-        if found := self._files(*CONFIGS, *_WEIGHTS, *_COMPANIONS):
+        if found := self._files(*_MODEL_FILES):
             raise InputError(
-                f"'{self.path}' holds another model, or a part of one ({found[0].name}). "
+                f"'{self.folder.path}' holds another model, or a part of one ({found[0].name}). "
                 "Give another -o, or pass --overwrite to replace it."
             )
 
     def _files(self, *patterns: str) -> list[Path]:
-        return list(dict.fromkeys(p for pattern in patterns for p in self.path.glob(pattern)))
-
-    def _save(self, manifest: Manifest) -> None:
-        with atomic_write(self.manifest_path) as draft:
-            draft.write_text(manifest.model_dump_json(indent=2) + "\n", "utf-8")
+        return list(dict.fromkeys(p for one in patterns for p in self.folder.path.glob(one)))

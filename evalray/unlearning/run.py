@@ -23,7 +23,7 @@ from evalray.models.validation import find_language_model
 from evalray.runs.location import check_writable, resolve_output
 from evalray.runs.manifest import Manifest
 from evalray.unlearning.examples import ExampleTokenizer, Schedule
-from evalray.unlearning.folder import LoggedStep, TrainingFolder
+from evalray.unlearning.folder import LoggedStep, TrainingFolder, TrainingWriter
 from evalray.unlearning.job import Placement, TrainingJob, place
 from evalray.unlearning.settings import UnlearnSettings
 
@@ -121,13 +121,14 @@ def unlearn(settings: UnlearnSettings | Mapping[str, Any], *, progress: bool = T
         placement = place(settings, hardware)
         if settings.executor == "auto" and placement.workers == 1 and not hardware.is_cluster:
             session = None
-        manifest = stack.enter_context(folder.claim(manifest, settings.overwrite))
-        if manifest.status == "finished":
+        writer = stack.enter_context(TrainingWriter(folder, manifest, settings.overwrite))
+        if writer.manifest.status == "finished":
             logger.info("This training has finished already.")
         else:
             _announce(job, placement)
             with following(folder, schedule.steps) if progress else nullcontext():
                 _train(job, placement, session)
+            writer.finish()
     return Trained(folder.path, folder.read_log())
 
 

@@ -6,16 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from evalray.errors import EvalrayError, InputError
-from evalray.runs import writer
-from evalray.runs.writer import Lease
+from evalray.runs import lock
+from evalray.runs.lock import Lease
 
 pytestmark = pytest.mark.storage
 
 
 @pytest.fixture(autouse=True)
 def short_lease(monkeypatch):
-    monkeypatch.setattr(writer, "RENEWAL_SECONDS", 0.2)
-    monkeypatch.setattr(writer, "EXPIRY_SECONDS", 3)
+    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.2)
+    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 3)
 
 
 def attempt(folder):
@@ -30,7 +30,7 @@ def attempt(folder):
 def test_one_of_many_that_start_at_once_gets_it_and_keeps_it(prefix):
     with ThreadPoolExecutor(6) as pool:
         (winner,) = filter(None, pool.map(attempt, [prefix] * 6))
-    time.sleep(writer.EXPIRY_SECONDS + 1)
+    time.sleep(lock.EXPIRY_SECONDS + 1)
     assert attempt(prefix) is None
     winner.release()
     assert not prefix.exists()
@@ -51,7 +51,7 @@ def test_a_holder_that_was_cut_off_and_replaced_writes_no_more(store, prefix):
 def test_an_outage_that_nobody_used_costs_nothing(store, prefix):
     lease = attempt(prefix)
     store.fault = lambda _: 403
-    time.sleep(writer.EXPIRY_SECONDS)
+    time.sleep(lock.EXPIRY_SECONDS)
     with pytest.raises(EvalrayError, match="Cannot read"):
         lease.confirm()
     store.fault = lambda _: None

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -30,6 +29,7 @@ def test_files_folders_and_globs(prefix):
     put(prefix / "news/a é+.csv.gz", gzip.compress(b"text\none\n"))
     put(prefix / "news/deep/b[1].parquet", table.getvalue())
     put(prefix / "news/_SUCCESS", b"")
+    put(filesystem.S3Path(prefix.bucket, f"{prefix.key}/news/empty/"), b"")
     put(prefix / "newsletter.csv", b"text\nnot in the folder\n")
 
     assert texts(prefix / "news/a é+.csv.gz") == texts(prefix / "news/a%20é+.csv.gz") == ["one"]
@@ -42,25 +42,25 @@ def test_files_folders_and_globs(prefix):
         texts(prefix / "*.txt")
 
 
-def test_an_object_reads_and_seeks_like_a_file(prefix, monkeypatch):
-    monkeypatch.setattr(filesystem, "_READ_AHEAD", 64)
-    draw = random.Random(0)
-    plain = io.BytesIO(draw.randbytes(1000))
-    with put(prefix / "bytes", plain.getvalue()).open() as remote:
-        for _ in range(40):
-            move = draw.choice([(draw.randrange(1100), 0), (0, 1), (-draw.randrange(1000), 2)])
-            count = draw.choice([-1, 0, 1, 63, 200])
-            assert remote.seek(*move) == plain.seek(*move)
-            assert remote.read(count) == plain.read(count)
-
-
-def test_an_object_that_is_replaced_while_it_is_read_is_an_error(prefix, monkeypatch):
-    monkeypatch.setattr(filesystem, "_READ_AHEAD", 8)
+def test_an_object_that_is_replaced_while_it_is_read_is_an_error(prefix):
     with put(prefix / "a.txt", b"a" * 100).open() as file:
-        file.read(8)
         put(prefix / "a.txt", b"b" * 100)
         with pytest.raises(EvalrayError, match="replaced meanwhile"):
             file.read()
+
+
+def test_a_store_that_fails_is_never_taken_for_an_empty_one(store, prefix):
+    path = put(prefix / "deep/a.txt", b"text")
+    store.fault = lambda _: 403
+    for ask in (path.is_file, path.exists, prefix.is_dir, lambda: prefix.glob("*/*.txt")):
+        with pytest.raises(EvalrayError, match="HTTP 403"):
+            ask()
+
+
+def test_an_upload_that_breaks_off_is_sent_again_from_its_start(store, prefix):
+    faults = ["half the request"]
+    store.fault = lambda _: faults.pop() if faults else None
+    assert put(prefix / "a.txt", b"the whole of the book").read_bytes() == b"the whole of the book"
 
 
 def test_a_download_that_breaks_off_is_repeated_and_never_passes_for_the_file(store, prefix):

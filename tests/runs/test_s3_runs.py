@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import evalray
-from evalray.runs import RunFolder, writer
+from evalray.runs import RunFolder, lock
 from tests.commands import invoke, spawn
 from tests.runs.seaweed import KEY, SECRET
 
@@ -200,8 +200,8 @@ def test_a_live_run_is_not_shared_and_a_killed_one_resumes_on_another_machine(
 
     for name in ("EVALRAY_CACHE", "HOME"):
         monkeypatch.setenv(name, str(tmp_path / "new machine"))
-    monkeypatch.setattr(writer, "EXPIRY_SECONDS", 4)
-    assert (folder.path / writer.NAME).is_file()
+    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 4)
+    assert (folder.path / lock.NAME).is_file()
     uploads(store)
     succeeds(*command)
     assert shards(uploads(store)) == [2, 3]

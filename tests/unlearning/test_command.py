@@ -155,7 +155,7 @@ def test_another_training_is_refused_with_what_differs(settings, tmp_path):
 
 def test_two_trainings_cannot_share_a_folder(settings):
     with FileLock(settings["output"] / "training/.lock"):
-        assert "Another training is writing" in refused(settings)
+        assert "Another run is writing" in refused(settings)
 
 
 @pytest.mark.parametrize(
