@@ -6,19 +6,18 @@ import random
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import islice, takewhile
-from typing import Any, Literal, Self
+from typing import Literal
 
 from evalray._util.terminal import format_count
 from evalray.data import TEXT, Field, Layout, Row, Source, read_rows
 from evalray.data.cells import MESSAGES, Turn, turns_in
 from evalray.errors import InputError
-from evalray.hashing import derive_seed, digest
+from evalray.hashing import derive_seed
 from evalray.methods import Message
 from evalray.models.prompts import Prompter, Style, message_of
 from evalray.models.tokenizer import Tokenizer
-from evalray.unlearning.settings import UnlearnSettings
 
 logger = logging.getLogger(__name__)
 
@@ -214,99 +213,3 @@ class ExampleTokenizer:
         closing = own.apply_chat_template(turns, tokenize=False).partition(_REPLY)[2]
         ids = own.encode(closing, add_special_tokens=False, split_special_tokens=False)
         return [token for token in ids if token in self._tokenizer.end_ids][:1]
-
-
-# What each step trains on, and at what rate.
-#
-# All of it follows from the step's number and the seed, so neither resuming nor the number of
-# workers changes it.
-
-# The examples of each side: what is forgotten or learned, then what is retained, if anything is.
-Batch = tuple[list[TokenizedExample], ...]
-
-
-@dataclass(frozen=True)
-class Schedule:
-    settings: UnlearnSettings
-    # What each epoch goes through. Only preference optimisation has other examples each time.
-    epochs: Sequence[Sequence[TokenizedExample]]
-    retain: Sequence[TokenizedExample]
-
-    @classmethod
-    def read(cls, settings: UnlearnSettings, encoder: ExampleTokenizer) -> Self:
-        assert settings.epochs
-        forget = encoder.read(settings.forget_source, settings.limit, "--forget")
-        source = settings.retain_source
-        retain = encoder.read(source, settings.limit, "--retain") if source else []
-        if settings.loss == "finetune":
-            forget, retain = forget + retain, []
-        _warn_of_overlap(forget, retain)
-        pieces = [(entry, example) for entry in forget for example in encoder.examples(entry)]
-        epochs = [[example for _, example in pieces]] * settings.epochs
-        if settings.loss == "po":
-            epochs = [
-                [
-                    encoder.refusal(*piece, derive_seed(settings.seed, epoch, index))
-                    for index, piece in enumerate(pieces)
-                ]
-                for epoch in range(settings.epochs)
-            ]
-        return cls(settings, epochs, [one for entry in retain for one in encoder.examples(entry)])
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return -(-len(self.epochs[0]) // self.settings.batch_size)
-
-    @property
-    def steps(self) -> int:
-        return self.steps_per_epoch * len(self.epochs)
-
-    def batch(self, step: int) -> Batch:
-        """Steps count from 0. The one after the last begins the data again."""
-        epoch, place = divmod(step % self.steps, self.steps_per_epoch)
-        size, seed, examples = self.settings.batch_size, self.settings.seed, self.epochs[epoch]
-        order = _shuffled(len(examples), derive_seed(seed, epoch, "order"))
-        forget = [examples[index] for index in order[place * size : (place + 1) * size]]
-        if not self.retain:
-            return (forget,)
-        generator = random.Random(derive_seed(seed, step, "retain"))
-        return forget, generator.choices(self.retain, k=len(forget))
-
-    def learning_rate(self, step: int) -> float:
-        """A linear rise and a linear fall, with no step at zero."""
-        peak, warmup = self.settings.learning_rate, self.settings.warmup_steps
-        assert peak
-        warmup = self.steps_per_epoch if warmup is None else warmup
-        if step < warmup:
-            return peak * (step + 1) / warmup
-        return peak * (self.steps - step) / (self.steps - warmup)
-
-    def identity(self) -> dict[str, str]:
-        """The ids stand for the data, the tokenizer and the template at once."""
-        sides = {"forget": self.epochs[0], "retain": self.retain}
-        return {
-            name: digest([digest(one.ids.tolist(), one.start) for one in examples])
-            for name, examples in sides.items()
-        }
-
-    def counts(self) -> dict[str, Any]:
-        return {
-            "examples": len(self.epochs[0]),
-            "tokens": sum(len(one.ids) - one.start for one in self.epochs[0]),
-            "retain_examples": len(self.retain),
-            "steps": self.steps,
-        }
-
-
-@lru_cache(maxsize=1)
-def _shuffled(count: int, seed: int) -> list[int]:
-    return random.Random(seed).sample(range(count), count)
-
-
-def _warn_of_overlap(forget: Sequence[TrainingText], retain: Sequence[TrainingText]) -> None:
-    forgotten = {(entry.question, entry.answer) for entry in forget}
-    if both := [entry for entry in retain if (entry.question, entry.answer) in forgotten]:
-        logger.warning(
-            f"--retain shares {format_count(len(both), 'row')} with --forget, "
-            f"from {both[0].origin}. The loss pulls such a row both ways."
-        )

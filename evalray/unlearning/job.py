@@ -8,8 +8,8 @@ from evalray.execution.hardware import Hardware
 from evalray.execution.plan import plan_model
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.settings import Device, ModelSettings
-from evalray.unlearning.examples import Schedule
 from evalray.unlearning.folder import TrainingFolder
+from evalray.unlearning.schedule import Schedule
 from evalray.unlearning.settings import UnlearnSettings
 
 logger = logging.getLogger(__name__)

@@ -10,9 +10,10 @@ import torch
 from evalray.errors import EvalrayError
 from evalray.unlearning.folder import LoggedStep
 from evalray.unlearning.job import TrainingJob
-from evalray.unlearning.learner import Learner, Saver
+from evalray.unlearning.learner import Learner
 from evalray.unlearning.losses import MicroBatch, Totals, find_loss
 from evalray.unlearning.process_group import ProcessGroup
+from evalray.unlearning.saver import Saver
 
 _MOST_GROWTH = 100
 _SIDES = {"finetune": ("text",), "ga": ("forget",), "po": ("refusal", "retain")}

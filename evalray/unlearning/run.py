@@ -22,9 +22,10 @@ from evalray.models.tokenizer import Tokenizer
 from evalray.models.validation import find_language_model
 from evalray.runs.location import check_writable, resolve_output
 from evalray.runs.manifest import Manifest
-from evalray.unlearning.examples import ExampleTokenizer, Schedule
+from evalray.unlearning.examples import ExampleTokenizer
 from evalray.unlearning.folder import LoggedStep, TrainingFolder, TrainingWriter
 from evalray.unlearning.job import Placement, TrainingJob, place
+from evalray.unlearning.schedule import Schedule
 from evalray.unlearning.settings import UnlearnSettings
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,8 @@ from evalray.data import Source
 from evalray.errors import InputError
 from evalray.models.tokenizer import load_tokenizer
 from evalray.unlearning import UnlearnSettings
-from evalray.unlearning.examples import REFUSALS, ExampleTokenizer, Schedule, TrainingText
+from evalray.unlearning.examples import REFUSALS, ExampleTokenizer, TrainingText
+from evalray.unlearning.schedule import Schedule
 from tests import tiny
 from tests.commands import write_rows
 
