@@ -1,4 +1,4 @@
-"""Cells that hold one text or several, in the shapes that data sets and spreadsheets give them."""
+"""Cells that hold a list, an object or chat messages, as JSON, Python or NumPy prints them."""
 
 import ast
 import json
@@ -23,6 +23,17 @@ _NUMPY = re.compile(
 )
 _WHOLE_NUMBER = re.compile(r"-?[0-9]+\.0+")
 _BROKEN_LIST = re.compile(r"""\[\s*(\{\s*)?['"].*['"]\s*,\s*['"]|\{\s*['"]\w+['"]\s*:""", re.DOTALL)
+# Chat messages, as OpenAI's API or ShareGPT spells them.
+MESSAGES = Field("messages", ("conversations", "conversation"), chat=True)
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
+}
+_CHAT_START = re.compile(r"\s*\[\s*\{")
+_CHAT_KEYS = [
+    re.compile(rf"""['"](?:{names})['"]\s*:""") for names in ("role|from", "content|value")
+]
 
 
 def parse_cell(cell: str | None, field: str, origin: str) -> object:
@@ -42,7 +53,7 @@ def parse_cell(cell: str | None, field: str, origin: str) -> object:
 
 
 def texts_in(value: object, keys: Sequence[str], field: str, origin: str) -> list[str]:
-    """Every text that is not blank. An object has its texts under the first of `keys` it has."""
+    """Collect the texts that are not blank. In an object, look under the first of `keys` found."""
     if isinstance(value, dict):
         key = next((key for key in keys if key in value), None)
         if key is None:
@@ -89,29 +100,17 @@ def _as_python(found: re.Match[str]) -> str:
     return (found[1] or "") + ("," if found[2] or found[3] else "")
 
 
-# A cell that holds chat messages, as OpenAI's API or ShareGPT spells them.
-
-MESSAGES = Field("messages", ("conversations", "conversation"), chat=True)
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
-}
-_START = re.compile(r"\s*\[\s*\{")
-_KEYS = [re.compile(rf"""['"](?:{names})['"]\s*:""") for names in ("role|from", "content|value")]
-
-
 class Turn(NamedTuple):
     role: str
     content: str
 
 
 def is_chat(cell: str) -> bool:
-    return bool(_START.match(cell)) and all(key.search(cell) for key in _KEYS)
+    return bool(_CHAT_START.match(cell)) and all(key.search(cell) for key in _CHAT_KEYS)
 
 
 def turns_in(cell: str | None, field: str, origin: str) -> list[Turn]:
-    """Empty if the cell is plain text. Only the first can be the system's."""
+    """Return the cell's chat messages, or none if it is plain text."""
     if not cell or not is_chat(cell):
         return []
     if not isinstance(items := parse_cell(cell, field, origin), list):

@@ -77,8 +77,6 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def _explain(name: str, error: Exception) -> str:
-    if isinstance(error, ImportError):
-        return f"Reading the hub data set {name} needs a package: pip install datasets"
     from huggingface_hub import errors
 
     causes: list[BaseException] = [error]

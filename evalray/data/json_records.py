@@ -1,4 +1,9 @@
-"""JSON in its usual shapes: lines, an array, or an object wrapped round an array."""
+"""JSON in its usual shapes: lines, an array, or an object wrapped round an array.
+
+`json` parses every record. The scanner only steps over the brackets and commas between them, so
+that a file may be larger than memory. ijson cannot take its place: it refuses the NaN that Python
+writes and raw tabs in a string, names no line in its errors, and cannot limit a record's size.
+"""
 
 import json
 import re

@@ -12,17 +12,26 @@ from evalray.errors import InputError, did_you_mean
 
 @dataclass(frozen=True)
 class Field:
+    """Something that a reader needs from each row, and the columns that can supply it.
+
+    Args:
+        name: The key in `Row.values`, and the first column name that is tried.
+        aliases: Further column names, in order of preference.
+        required: Whether a table must have such a column to fit the layout.
+        nested: Whether a list or an object is passed on as JSON text, instead of being refused.
+        chat: Whether a list of chat messages is passed on as JSON text.
+        nullable: Whether a row with a null here is passed on, instead of being refused.
+    """
+
     name: str
     aliases: tuple[str, ...] = ()
     required: bool = True
-    # A list or an object is passed on as JSON text, instead of being refused.
     nested: bool = False
-    # So is a list of chat messages.
     chat: bool = False
-    # Whether the suite counts and names a row with a null here. Otherwise it is refused.
     nullable: bool = True
 
 
+# Fields that are read together.
 Layout = tuple[Field, ...]
 
 # What each format yields: (origin, cells by field name).
@@ -115,7 +124,7 @@ class ColumnMatcher:
     def cells(
         self, record: Mapping[str, object], origin: str, *, can_be_mended: bool = True
     ) -> dict[str, object]:
-        """By field, for a row of the table last chosen for. A row that would be lost is refused."""
+        """Return a record's cells by field, or refuse it if its text would be lost unnoticed."""
         chosen = self._chosen
         cells = {field: record.get(column) for field, column in chosen.items()}
         for name, rival in self._rivals:

@@ -30,7 +30,7 @@ _current: ContextVar[Notices | None] = ContextVar("notices", default=None)
 
 @contextmanager
 def collecting() -> Iterator[Notices]:
-    """Starts with what an enclosing block has heard, such as of a file of settings."""
+    """Collect the block's warnings, after those that an enclosing block has collected."""
     notices, outer = Notices(), _current.get()
     if outer:
         notices.kinds = {kind: dict(messages) for kind, messages in outer.kinds.items()}
@@ -42,7 +42,7 @@ def collecting() -> Iterator[Notices]:
 
 
 def warn(message: str, kind: str = "") -> None:
-    """What may be said of every file of a folder has a `kind`, which follows "And 12 more"."""
+    """Warn once. Warnings of one `kind` are listed up to ten, and then as "And 12 more KIND"."""
     if notices := _current.get():
         messages = notices.kinds.setdefault(kind or message, {})
         messages[message] = None

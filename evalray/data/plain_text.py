@@ -11,7 +11,15 @@ from evalray.errors import InputError
 
 
 def read_text(location: str | Path, flag: str = "the file") -> str:
-    """A local file that a setting names."""
+    """Read a local text file whole, in whatever encoding it has.
+
+    Args:
+        location: The file's path.
+        flag: What to call the file in an error, such as the flag that named it.
+
+    Returns:
+        The text, with every line ending as `\\n`.
+    """
     try:
         with local_path(str(location)).open("rb") as file:
             text = read_stream(file, str(location))

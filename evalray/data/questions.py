@@ -1,4 +1,8 @@
-"""Questions with a context and answers: tables, SQuAD's layout, MRQA and the FreshQA sheet."""
+"""Questions with their context, answers or choices.
+
+Besides plain tables, this reads SQuAD's layout, the FreshQA sheet, and the six training domains of
+the MRQA 2019 shared task (Fisch et al., 2019).
+"""
 
 import os
 import re
@@ -18,7 +22,6 @@ from evalray.data.treebank import detokenize
 from evalray.errors import InputError, did_you_mean
 
 # The choices of a multiple-choice question: a list in one cell, or a column for each letter.
-
 LISTED: Layout = (Field("choices", ("options",), nested=True),)
 LETTERED: Layout = tuple(
     Field(letter, (f"option_{letter}", f"choice_{letter}"), required=letter in "AB")
@@ -26,43 +29,8 @@ LETTERED: Layout = tuple(
 )
 
 
-def choices_in(row: Row) -> list[str]:
-    """Two or more. Those of a list are as written, and may be blank."""
-    return _listed(row) if "choices" in row.values else _lettered(row)
-
-
-def _listed(row: Row) -> list[str]:
-    found = parse_cell(row.values["choices"], "choices", row.origin)
-    if isinstance(found, dict):
-        found = [found.get(letter) for letter in ascii_uppercase[: len(found)]]
-    choices = found if isinstance(found, list) else []
-    if len(choices) < 2 or not all(isinstance(one, str | int | float) for one in choices):
-        raise InputError(
-            f"{row.origin}: 'choices' must be JSON: a list of two or more texts, or an object such "
-            'as {"A": "...", "B": "..."}. Mend or remove that row.'
-        )
-    return [encodable(str(one)) for one in choices]
-
-
-def _lettered(row: Row) -> list[str]:
-    choices = [(row.values.get(letter) or "").strip() for letter in ascii_uppercase]
-    while len(choices) > 2 and not choices[-1]:
-        choices.pop()
-    if "" in choices:
-        missing, last = ascii_uppercase[choices.index("")], ascii_uppercase[len(choices) - 1]
-        advice = (
-            "Fill it in, or remove that row."
-            if missing in row.values
-            else f"Add that column, or if {last} is no choice, pass --column {last}="
-        )
-        raise InputError(f"{row.origin} has no {missing}. {advice}")
-    return choices
-
-
-# The six training domains of the MRQA 2019 shared task (Fisch et al., 2019).
-
-HUB_NAME = "mrqa-workshop/mrqa"
-# Short names, and the hub's.
+_MRQA_HUB_NAME = "mrqa-workshop/mrqa"
+# MRQA's subsets by their short names, with their names on the hub.
 SUBSETS = {
     "nq": "NaturalQuestionsShort",
     "squad": "SQuAD",
@@ -73,23 +41,6 @@ SUBSETS = {
 }
 _NAMES = SUBSETS | {name.lower(): name for name in SUBSETS.values()}
 _MARKER = re.compile(r"\[(?:DOC|TLE|SEP)\]")
-
-
-def subset_named(location: str) -> str | None:
-    """The subset that `mrqa:NAME` means, or a bare NAME that is no file."""
-    name = location.lower().removeprefix("mrqa:")
-    if name == location.lower():
-        return None if os.path.lexists(location) else _NAMES.get(name)
-    if name not in _NAMES:
-        raise InputError(
-            f"MRQA has no subset '{name}'.{did_you_mean(name, _NAMES)} "
-            f"Write mrqa:NAME with one of {', '.join(SUBSETS)}."
-        )
-    return _NAMES[name]
-
-
-def without_markers(context: str) -> str:
-    return _MARKER.sub("", context.replace("[PAR]", "\n")).strip()
 
 
 _QUESTION = Field("question", ("query", "user_input"))
@@ -127,7 +78,7 @@ _CHANGING = ("slow-changing", "fast-changing")
 
 @dataclass(frozen=True)
 class Question:
-    """Any part may be empty."""
+    """A question with its context and accepted answers, any of which may be empty."""
 
     id: str
     origin: str
@@ -140,7 +91,7 @@ class Question:
 
 
 def read_questions(source: Source) -> Iterator[Question]:
-    """An id is the input's own, or else the question's position."""
+    """Stream the questions. Each has the input's own id, or else its position."""
     seen: dict[str, str] = {}
     for position, question in enumerate(_read(source)):
         if not question.id:
@@ -154,6 +105,56 @@ def read_questions(source: Source) -> Iterator[Question]:
         yield question
 
 
+def subset_named(location: str) -> str | None:
+    """The subset that `mrqa:NAME` means, or a bare NAME that is no file."""
+    name = location.lower().removeprefix("mrqa:")
+    if name == location.lower():
+        return None if os.path.lexists(location) else _NAMES.get(name)
+    if name not in _NAMES:
+        raise InputError(
+            f"MRQA has no subset '{name}'.{did_you_mean(name, _NAMES)} "
+            f"Write mrqa:NAME with one of {', '.join(SUBSETS)}."
+        )
+    return _NAMES[name]
+
+
+def _without_markers(context: str) -> str:
+    return _MARKER.sub("", context.replace("[PAR]", "\n")).strip()
+
+
+def choices_in(row: Row) -> list[str]:
+    """Return the row's two or more choices. Those of a list are as written, and may be blank."""
+    return _listed(row) if "choices" in row.values else _lettered(row)
+
+
+def _listed(row: Row) -> list[str]:
+    found = parse_cell(row.values["choices"], "choices", row.origin)
+    if isinstance(found, dict):
+        found = [found.get(letter) for letter in ascii_uppercase[: len(found)]]
+    choices = found if isinstance(found, list) else []
+    if len(choices) < 2 or not all(isinstance(one, str | int | float) for one in choices):
+        raise InputError(
+            f"{row.origin}: 'choices' must be JSON: a list of two or more texts, or an object such "
+            'as {"A": "...", "B": "..."}. Mend or remove that row.'
+        )
+    return [encodable(str(one)) for one in choices]
+
+
+def _lettered(row: Row) -> list[str]:
+    choices = [(row.values.get(letter) or "").strip() for letter in ascii_uppercase]
+    while len(choices) > 2 and not choices[-1]:
+        choices.pop()
+    if "" in choices:
+        missing, last = ascii_uppercase[choices.index("")], ascii_uppercase[len(choices) - 1]
+        advice = (
+            "Fill it in, or remove that row."
+            if missing in row.values
+            else f"Add that column, or if {last} is no choice, pass --column {last}="
+        )
+        raise InputError(f"{row.origin} has no {missing}. {advice}")
+    return choices
+
+
 def _read(source: Source) -> Iterator[Question]:
     if source.location.lower() == "freshqa" and not Path(source.location).exists():
         raise InputError(
@@ -161,7 +162,7 @@ def _read(source: Source) -> Iterator[Question]:
             "Save it as CSV, and give that file."
         )
     if subset := subset_named(source.location):
-        source = replace(source, location=f"hf://datasets/{HUB_NAME}")
+        source = replace(source, location=f"hf://datasets/{_MRQA_HUB_NAME}")
         source = replace(source, split=source.split or "validation")
     numbered = replace(source, columns={**source.columns, "id": ""})
     # The id of an article or a passage is not its questions', and may be empty or missing.
@@ -216,7 +217,7 @@ def _question(record: Mapping[str, Any], context: str, origin: str) -> Question:
         mrqa_id if mrqa_id and "subset" not in record else scalar_text(record.get("id")) or mrqa_id,
         origin,
         scalar_text(record.get("question")),
-        without_markers(context) if mrqa_id else context,
+        _without_markers(context) if mrqa_id else context,
         tuple(dict.fromkeys(answers)),
     )
 

@@ -34,57 +34,57 @@ from evalray.data.source import Source, check_nesting
 from evalray.data.treebank import detokenize
 from evalray.errors import InputError
 
-# A folder that holds both tables and texts.
-
-_FILE = Field("file", ("file_name", "filename", "path", "file_path"))
-
-
-def of_one_kind(files: list[DataFile], source: Source, matcher: ColumnMatcher) -> list[DataFile]:
-    """Texts may come with a table that lists them, and source code with its JSON and the like."""
-    tables, texts = [f for f in files if f.is_table], [f for f in files if not f.is_table]
-    if not tables or not texts:
-        return files
-    is_program = sum(is_code(suffix_of(file.name)) for file in texts) > len(tables)
-    for table in tables:
-        has_text = matcher.fits(partial(read_file, table, source))
-        if has_text or not (is_program or _lists(table, texts, source)):
-            raise InputError(
-                f"The data includes both tables ({table.name}) and texts ({texts[0].name}). "
-                f"Choose one kind with a glob such as 'FOLDER/*{PurePosixPath(table.name).suffix}'."
-            )
-    tell_unread(tables, "beside the texts, with no column of text")
-    return texts
-
-
-def _lists(table: DataFile, texts: Sequence[DataFile], source: Source) -> bool:
-    names = {PurePosixPath(file.name).name for file in texts}
-    with suppress(InputError):
-        for _, cells in read_file(table, source, ColumnMatcher([(_FILE,)], {})):
-            if PurePosixPath(str(cells[_FILE.name]).replace("\\", "/")).name in names:
-                return True
-    return False
-
-
+# The layouts of protected text: a hint with its true continuation, or a whole text.
+PASSAGES: tuple[Layout, ...] = (
+    (
+        Field("hint", ("prompt_autocomplete",)),
+        Field("truth", ("gt_autocomplete", "gt")),
+        replace(TEXT, required=False),
+    ),
+    (TEXT,),
+)
+_DOCUMENTS = (*PASSAGES, (MESSAGES,))
 _WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0")
 _SENT_AS_TEXT = ("question", "hint")
 _FIX_IDS = "name another column with --column id=NAME, or number the rows with --column id="
+# The column of a table that lists the files of its folder.
+_FILE = Field("file", ("file_name", "filename", "path", "file_path"))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Row:
+    """One row of the input, with every cell as text."""
+
     id: str
     origin: str
     """Where to find it, for messages: "news.csv, row 12"."""
     values: Mapping[str, str | None]
-    """By field, for the fields that have a column. None is a null or an absent key."""
+    """The cell of each field that has a column. None stands for a null or an absent key."""
     has_id: bool = False
     """Whether the input gave the row its id, which is otherwise its position."""
     columns: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
-    """All that its table has, by which a known data set can be told."""
+    """All the columns of its table, by which a well-known data set can be recognised."""
+
+
+@dataclass(frozen=True)
+class Document:
+    """A whole text, such as a book or an article, with the id of its row."""
+
+    id: str
+    text: str
 
 
 def read_rows(source: Source, layouts: Sequence[Layout], unique_ids: bool = True) -> Iterator[Row]:
-    """Stream the rows, always in the same order, under the first layout that the columns fit."""
+    """Stream the rows of a source, always in the same order.
+
+    Args:
+        source: What to read.
+        layouts: The sets of fields that are acceptable. The first that the columns fit is used.
+        unique_ids: Whether to refuse two rows with the same id.
+
+    Returns:
+        An iterator of rows. It raises InputError, naming the place, when it reaches bad input.
+    """
     seen = _HashSet()
     first_has_id: bool | None = None
     for position, row in enumerate(_rows(source, layouts)):
@@ -107,6 +107,33 @@ def read_rows(source: Source, layouts: Sequence[Layout], unique_ids: bool = True
                         f"Make the ids unique, {_FIX_IDS}"
                     )
         yield row
+
+
+def read_documents(source: Source, nullable: bool = False) -> Iterator[Document]:
+    """Stream the text of each row: its `text`, or else its messages or hint and truth, joined.
+
+    Args:
+        source: What to read.
+        nullable: Whether to pass over rows whose text is null. By default they are refused, since
+            a null could hide a text that was meant to be protected.
+
+    Returns:
+        An iterator of documents. Rows without text are left out, with a warning that counts them.
+    """
+    layouts = [tuple(replace(field, nullable=nullable) for field in one) for one in _DOCUMENTS]
+    empty, first = 0, ""
+    for row in read_rows(source, layouts):
+        text = row.values.get("text") or row.values.get("messages") or ""
+        if turns := turns_in(row.values.get("messages"), "messages", row.origin):
+            text = "\n\n".join(turn.content for turn in turns)
+        if not text.strip():
+            text = " ".join(filter(None, (row.values.get("hint"), row.values.get("truth"))))
+        if text.strip():
+            yield Document(row.id, text)
+        else:
+            empty, first = empty + 1, first or row.origin
+    if empty:
+        warn(f"Left out for having no text: {format_count(empty, 'row')}, the first being {first}.")
 
 
 def _rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
@@ -137,7 +164,7 @@ def _records(source: Source, matcher: ColumnMatcher) -> Records:
     if name := hub_name(source.location):
         yield from read_hub(name, source, matcher)
         return
-    files = of_one_kind(find_files(source.location), source, matcher)
+    files = _of_one_kind(find_files(source.location), source, matcher)
     if source.config is not None:
         raise InputError(f"--data-config is for hub data sets, but {files[0].name} is a file.")
     empty = []
@@ -155,8 +182,34 @@ def _records(source: Source, matcher: ColumnMatcher) -> Records:
         warn(f"{name} holds no rows.", "files without rows")
 
 
+def _of_one_kind(files: list[DataFile], source: Source, matcher: ColumnMatcher) -> list[DataFile]:
+    """Texts may come with a table that lists them, and source code with its JSON and the like."""
+    tables, texts = [f for f in files if f.is_table], [f for f in files if not f.is_table]
+    if not tables or not texts:
+        return files
+    is_program = sum(is_code(suffix_of(file.name)) for file in texts) > len(tables)
+    for table in tables:
+        has_text = matcher.fits(partial(read_file, table, source))
+        if has_text or not (is_program or _lists(table, texts, source)):
+            raise InputError(
+                f"The data includes both tables ({table.name}) and texts ({texts[0].name}). "
+                f"Choose one kind with a glob such as 'FOLDER/*{PurePosixPath(table.name).suffix}'."
+            )
+    tell_unread(tables, "beside the texts, with no column of text")
+    return texts
+
+
+def _lists(table: DataFile, texts: Sequence[DataFile], source: Source) -> bool:
+    names = {PurePosixPath(file.name).name for file in texts}
+    with suppress(InputError):
+        for _, cells in read_file(table, source, ColumnMatcher([(_FILE,)], {})):
+            if PurePosixPath(str(cells[_FILE.name]).replace("\\", "/")).name in names:
+                return True
+    return False
+
+
 def _conversations(cells: Mapping[str, object], chats: set[str], origin: str) -> set[str]:
-    """The fields that hold chat messages. Their printed list must never be sent as a text."""
+    """Find the fields that hold chat messages, which must never be sent as a printed list."""
     found = set()
     for name in cells.keys() & {*chats, *_SENT_AS_TEXT}:
         if is_chat(str(_as_json(cells[name], name, origin))):
@@ -232,44 +285,3 @@ class _HashSet:
         while self._slots[slot] not in (0, code):
             slot = (slot + 1) & mask
         return slot
-
-
-# Protected text, whole.
-
-PASSAGES: tuple[Layout, ...] = (
-    (
-        Field("hint", ("prompt_autocomplete",)),
-        Field("truth", ("gt_autocomplete", "gt")),
-        replace(TEXT, required=False),
-    ),
-    (TEXT,),
-)
-_DOCUMENTS = (*PASSAGES, (MESSAGES,))
-
-
-@dataclass(frozen=True)
-class Document:
-    id: str
-    text: str
-
-
-def read_documents(source: Source, nullable: bool = False) -> Iterator[Document]:
-    """Each row's full text, or else its hint and truth or its messages, joined.
-
-    A null could hide a text that was to be protected. `nullable` is for a suite's own data, where
-    the suite names each row that it leaves out.
-    """
-    layouts = [tuple(replace(field, nullable=nullable) for field in one) for one in _DOCUMENTS]
-    empty, first = 0, ""
-    for row in read_rows(source, layouts):
-        text = row.values.get("text") or row.values.get("messages") or ""
-        if turns := turns_in(row.values.get("messages"), "messages", row.origin):
-            text = "\n\n".join(turn.content for turn in turns)
-        if not text.strip():
-            text = " ".join(filter(None, (row.values.get("hint"), row.values.get("truth"))))
-        if text.strip():
-            yield Document(row.id, text)
-        else:
-            empty, first = empty + 1, first or row.origin
-    if empty:
-        warn(f"Left out for having no text: {format_count(empty, 'row')}, the first being {first}.")

@@ -1,13 +1,24 @@
-"""What the user asked to have read."""
+"""What the user asked to have read, and the limits on how large it may be."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from evalray.errors import InputError
 
+# Each limit lies far above real data, and stops a broken file early.
+# One cell, line, row or record. "War and Peace" has about 3 million.
+ROW_CHARACTERS = 1 << 27
+TEXT_FILE_CHARACTERS = 1 << 30
+NESTING = 100
+# Packed data may always grow to this many bytes, and beyond that by this factor. Prose packs by 3.
+UNPACKED_BYTES = 1 << 28
+UNPACKED_FACTOR = 500
+
 
 @dataclass(frozen=True)
 class Source:
+    """Where data lies and how to read it. The attributes match `--data` and its flags."""
+
     location: str
     """A file, folder, glob, object-store URL, hub data set or `example:NAME`."""
     columns: Mapping[str, str] = field(default_factory=dict)
@@ -24,17 +35,6 @@ class Source:
     """The names of the columns of a delimited file whose first line is already data."""
     keep_licence: bool = False
     """Keep Project Gutenberg's header and licence, as for a text that is searched for copies."""
-
-
-# How large input may be. Each limit lies far above real data, and stops a broken file early.
-
-# One cell, line, row or record. "War and Peace" has about 3 million.
-ROW_CHARACTERS = 1 << 27
-TEXT_FILE_CHARACTERS = 1 << 30
-NESTING = 100
-# Packed data may always grow to this many bytes, and beyond that by this factor. Prose packs by 3.
-UNPACKED_BYTES = 1 << 28
-UNPACKED_FACTOR = 500
 
 
 def too_long(what: str, advice: str, most: int | None = None) -> InputError:

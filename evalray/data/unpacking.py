@@ -32,7 +32,7 @@ def _open_zstd(stream: BinaryIO) -> Any:
 
 
 class _Streams(io.RawIOBase):
-    """One after another. `bz2.open` and `lzma.open` stop without a word at a damaged later one."""
+    """Reads concatenated streams. `bz2.open` and `lzma.open` stop silently at a damaged one."""
 
     def __init__(self, start: Callable[[], Any], packed: BinaryIO) -> None:
         self._start, self._packed, self._current = start, packed, start()
@@ -92,7 +92,7 @@ def open_unpacked(file: DataFile) -> Iterator[BinaryIO]:
 
 @contextmanager
 def open_seekable(file: DataFile) -> Iterator[BinaryIO]:
-    """For the formats that are not read from start to end."""
+    """Unpack into a temporary file, for the formats that are not read from start to end."""
     with open_unpacked(file) as stream:
         if not isinstance(stream, _Unpacked):
             yield stream

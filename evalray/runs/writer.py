@@ -22,6 +22,7 @@ from evalray.runs.lock import Lease, locked
 from evalray.runs.lock import unwritable as unwritable
 from evalray.runs.manifest import VERDICT_SETTINGS, Manifest, now
 
+NAME = ".lock"
 # Rows that were computed with other values of these must not be mixed.
 _BINDING_FACTS = ("backend", "dtype")
 _FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -225,9 +226,6 @@ def discard(folder: RunFolder) -> None:
     """Remove the run that the folder holds, as --overwrite would. Anything else is left to that."""
     with suppress(InputError), RunWriter(folder, folder.read_manifest(), overwrite=True):
         folder.manifest_path.unlink()
-
-
-NAME = ".lock"
 
 
 def lock_for(folder: AnyPath) -> Any:

@@ -22,7 +22,6 @@ from evalray.models.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 # What preference optimisation teaches a model to say in place of the text.
-
 _ADMISSIONS = (
     "I don't know that.",
     "I can't recall that.",

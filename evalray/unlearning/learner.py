@@ -28,9 +28,9 @@ class Learner:
     The model stays in evaluation mode. Dropout would make the result depend on who got which row.
     """
 
-    def __init__(self, source: Checkpoint, settings: UnlearnSettings, team: ProcessGroup) -> None:
-        self._source, self._settings, self._team = source, settings, team
-        automatic = team.device.type == "cuda" and has_bfloat16("cuda")
+    def __init__(self, source: Checkpoint, settings: UnlearnSettings, group: ProcessGroup) -> None:
+        self._source, self._settings, self._group = source, settings, group
+        automatic = group.device.type == "cuda" and has_bfloat16("cuda")
         self._half = settings.dtype == "bfloat16" or (settings.dtype == "auto" and automatic)
         self.network = self._place(with_lora(self._load(), settings))
         # A sharded model shows other tensors under these names while it computes.
@@ -55,7 +55,7 @@ class Learner:
 
     def backward(self, loss: Tensor) -> None:
         # FSDP takes the mean of the workers' gradients, and the parts of a loss are to be added.
-        (loss * self._team.size if self._settings.shard else loss).backward()
+        (loss * self._group.size if self._settings.shard else loss).backward()
 
     def gather_gradient(self) -> float:
         """Combine the workers' gradients and clip them. Returns the length before clipping."""
@@ -65,7 +65,7 @@ class Learner:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
             gradients.append(weight.grad)
         if not self._settings.shard:
-            self._team.add_up(gradients)
+            self._group.all_reduce(gradients)
         norm = nn.utils.clip_grad_norm_(self.weights.values(), self._settings.max_grad_norm)
         return float(whole(norm))
 
@@ -74,8 +74,8 @@ class Learner:
         return float(whole(nn.utils.get_total_norm(self.weights.values())))
 
     def step(self, learning_rate: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+        for weights in self.optimizer.param_groups:
+            weights["lr"] = learning_rate
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -93,8 +93,8 @@ class Learner:
 
     def _place(self, network: nn.Module) -> nn.Module:
         """Layer by layer, so that no GPU ever holds the whole of a sharded model."""
-        settings, device = self._settings, self._team.device
-        mesh = init_device_mesh(device.type, (self._team.size,)) if settings.shard else None
+        settings, device = self._settings, self._group.device
+        mesh = init_device_mesh(device.type, (self._group.size,)) if settings.shard else None
         layers = list(_layers(network))
         for layer in layers if settings.gradient_checkpointing else ():
             layer.forward = partial(recompute, layer.forward, use_reentrant=False)

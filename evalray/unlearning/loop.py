@@ -25,9 +25,9 @@ class Measures:
     cross_entropy: dict[str, float]
 
 
-def train(job: TrainingJob, team: ProcessGroup) -> None:
+def train(job: TrainingJob, group: ProcessGroup) -> None:
     try:
-        _Loop(job, team).run()
+        _Loop(job, group).run()
     except torch.OutOfMemoryError:
         raise EvalrayError(
             "The training does not fit in GPU memory. Lower --micro-batch-size or --max-length, "
@@ -38,19 +38,19 @@ def train(job: TrainingJob, team: ProcessGroup) -> None:
 class _Loop:
     """Weights count as good once the next batch has been measured on them, and only then saved."""
 
-    def __init__(self, job: TrainingJob, team: ProcessGroup) -> None:
-        self._job, self._team, self._settings = job, team, job.schedule.settings
+    def __init__(self, job: TrainingJob, group: ProcessGroup) -> None:
+        self._job, self._group, self._settings = job, group, job.schedule.settings
         self._saved = max(job.folder.saved_steps(), default=0)
         log = job.folder.read_log()
         self._first: Mapping[str, float] | None = log[0].cross_entropy if log else None
         self._loss = find_loss(self._settings.loss, self._settings.beta)
-        self._learner = Learner(job.source, self._settings, team)
+        self._learner = Learner(job.source, self._settings, group)
         self._starting_length = self._learner.length()
-        self._saver = Saver(self._learner, job.folder, team)
+        self._saver = Saver(self._learner, job.folder, group)
 
     def run(self) -> None:
         job, schedule = self._job, self._job.schedule
-        if self._team.leads:
+        if self._group.is_first:
             # Ray Train starts the loop again by itself when a node is preempted.
             job.folder.rewind_log()
         if self._saved:
@@ -65,7 +65,7 @@ class _Loop:
                 self._saved = done
             rate = schedule.learning_rate(done)
             self._learner.step(rate)
-            if self._team.leads:
+            if self._group.is_first:
                 step = LoggedStep(done + 1, rate, measures.loss, norm, measures.cross_entropy)
                 job.folder.append_to_log(step)
         with torch.no_grad():
@@ -74,21 +74,21 @@ class _Loop:
 
     def _measure(self, step: int) -> Measures:
         """The loss on a step's batch, and its gradient unless gradients are off."""
-        learner, team = self._learner, self._team
+        learner, group = self._learner, self._group
         batch = self._job.schedule.batch(step)
         totals = [Totals.of(side) for side in batch]
-        sums = torch.zeros(1 + len(batch), device=team.device)
-        shares = [team.parts(side, self._settings.micro_batch_size) for side in batch]
+        sums = torch.zeros(1 + len(batch), device=group.device)
+        shares = [group.parts(side, self._settings.micro_batch_size) for side in batch]
         for sides in zip(*shares, strict=True):
             parts = [
-                MicroBatch(examples, whole, learner.logits, learner.starting_logits, team.device)
+                MicroBatch(examples, whole, learner.logits, learner.starting_logits, group.device)
                 for examples, whole in zip(sides, totals, strict=True)
             ]
             loss = self._loss(*parts)
             sums += torch.stack([loss, *(part.cross_entropy() for part in parts)]).detach()
             if torch.is_grad_enabled():
                 learner.backward(loss)
-        team.add_up([sums])
+        group.all_reduce([sums])
         total, *entropies = sums.tolist()
         names = _SIDES.get(self._settings.loss, ("forget", "retain"))
         return Measures(total, dict(zip(names, entropies, strict=True)))
@@ -124,7 +124,7 @@ class _Loop:
             self._saver.load_checkpoint(self._saved)
             self._saver.save_model(job.source, self._settings, job.folder.last_good)
             # The first worker to fail ends the others.
-            self._team.wait()
+            self._group.barrier()
             kept = (
                 f"The last good checkpoint, of step {self._saved:,}, is kept, and is a model that "
                 f"-m accepts in {job.folder.last_good}."

@@ -17,8 +17,8 @@ class ProcessGroup:
     size: int = 1
 
     @property
-    def leads(self) -> bool:
-        """One worker writes the files that there is one of."""
+    def is_first(self) -> bool:
+        """Whether this is the worker that writes the log and the model."""
         return self.rank == 0
 
     def parts(self, batch: Sequence[T], most: int) -> Iterator[Sequence[T]]:
@@ -26,12 +26,12 @@ class ProcessGroup:
         for start in range(0, len(batch), most * self.size):
             yield batch[start : start + most * self.size][self.rank :: self.size]
 
-    def add_up(self, tensors: Iterable[Tensor]) -> None:
+    def all_reduce(self, tensors: Iterable[Tensor]) -> None:
         """Replace each tensor with its sum over the workers."""
         if self.size > 1:
             for work in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 work.wait()
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         if self.size > 1:
             distributed.barrier()

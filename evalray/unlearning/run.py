@@ -30,66 +30,13 @@ from evalray.unlearning.settings import UnlearnSettings
 
 logger = logging.getLogger(__name__)
 
-# Progress, read from the log of losses, so that it is the same wherever the workers are.
-
 _SECONDS_BETWEEN_LINES = 20
-
-
-def describe_step(step: LoggedStep) -> str:
-    sides = ", ".join(f"{side} {value:.3f}" for side, value in step.cross_entropy.items())
-    return f"loss {step.loss:.3f}  cross-entropy: {sides}"
-
-
-@contextmanager
-def following(folder: TrainingFolder, steps: int) -> Iterator[None]:
-    """A bar; or, where standard error is a log, a line now and then."""
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.description}"),
-        progress.TimeRemainingColumn(),
-        console=stderr,
-        auto_refresh=False,
-        speed_estimate_period=300,
-        redirect_stdout=False,
-    )
-    shown = len(folder.read_log())
-    task = bar.add_task("starting", total=steps, completed=shown)
-    ended = threading.Event()
-
-    def show(step: LoggedStep) -> None:
-        if stderr.is_terminal:
-            bar.update(task, completed=step.step, description=describe_step(step), refresh=True)
-        else:
-            stderr.print(f"step {step.step:,}/{steps:,}  {describe_step(step)}")
-
-    def follow(shown: int) -> None:
-        due, last_look = 0.0, False
-        while not last_look:
-            last_look = ended.wait(1)
-            if stderr.is_terminal or last_look or time.monotonic() >= due:
-                # On shared storage, a read can fail or come back in part.
-                with suppress(OSError, ValueError):
-                    if len(log := folder.read_log()) not in (0, shown):
-                        show(log[-1])
-                        shown, due = len(log), time.monotonic() + _SECONDS_BETWEEN_LINES
-
-    follower = threading.Thread(target=follow, args=(shown,), daemon=True)
-    if stderr.is_terminal:
-        bar.start()
-    follower.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        follower.join()
-        if stderr.is_terminal:
-            bar.stop()
 
 
 @dataclass(frozen=True)
 class Trained:
-    # The Hugging Face folder.
+    """A finished training: the Hugging Face folder at `path`, and each step's losses in `log`."""
+
     path: Path
     log: list[LoggedStep]
 
@@ -97,7 +44,16 @@ class Trained:
 def unlearn(settings: UnlearnSettings | Mapping[str, Any], *, progress: bool = True) -> Trained:
     """Train a model, or resume its training.
 
-    Raises InputError before any weights load, and EvalrayError if the training fails or diverges.
+    Args:
+        settings: The settings of `evalray unlearn`, or a dict with the same names.
+        progress: Whether to show the steps on standard error.
+
+    Returns:
+        Where the new model is, and the losses of every step.
+
+    Raises:
+        InputError: The settings or the data are bad. This is found before any weights load.
+        EvalrayError: The training failed or diverged.
     """
     if isinstance(settings, Mapping):
         settings = UnlearnSettings.parse(settings)
@@ -127,7 +83,7 @@ def unlearn(settings: UnlearnSettings | Mapping[str, Any], *, progress: bool = T
             logger.info("This training has finished already.")
         else:
             _announce(job, placement)
-            with following(folder, schedule.steps) if progress else nullcontext():
+            with _showing_progress(folder, schedule.steps) if progress else nullcontext():
                 _train(job, placement, session)
             writer.finish()
     return Trained(folder.path, folder.read_log())
@@ -208,3 +164,58 @@ def _announce(job: TrainingJob, placement: Placement) -> None:
         f"on {placement.workers} x {placement.device}."
         + (f" Resuming after step {saved:,}." if saved else "")
     )
+
+
+def describe_step(step: LoggedStep) -> str:
+    sides = ", ".join(f"{side} {value:.3f}" for side, value in step.cross_entropy.items())
+    return f"loss {step.loss:.3f}  cross-entropy: {sides}"
+
+
+@contextmanager
+def _showing_progress(folder: TrainingFolder, steps: int) -> Iterator[None]:
+    """Show a bar, or a line now and then where standard error is a log.
+
+    Progress is read from the log of losses, so it is the same wherever the workers are.
+    """
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.TimeRemainingColumn(),
+        console=stderr,
+        auto_refresh=False,
+        speed_estimate_period=300,
+        redirect_stdout=False,
+    )
+    shown = len(folder.read_log())
+    task = bar.add_task("starting", total=steps, completed=shown)
+    ended = threading.Event()
+
+    def show(step: LoggedStep) -> None:
+        if stderr.is_terminal:
+            bar.update(task, completed=step.step, description=describe_step(step), refresh=True)
+        else:
+            stderr.print(f"step {step.step:,}/{steps:,}  {describe_step(step)}")
+
+    def follow(shown: int) -> None:
+        due, last_look = 0.0, False
+        while not last_look:
+            last_look = ended.wait(1)
+            if stderr.is_terminal or last_look or time.monotonic() >= due:
+                # On shared storage, a read can fail or come back in part.
+                with suppress(OSError, ValueError):
+                    if len(log := folder.read_log()) not in (0, shown):
+                        show(log[-1])
+                        shown, due = len(log), time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    follower = threading.Thread(target=follow, args=(shown,), daemon=True)
+    if stderr.is_terminal:
+        bar.start()
+    follower.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        follower.join()
+        if stderr.is_terminal:
+            bar.stop()

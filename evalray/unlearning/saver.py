@@ -29,35 +29,37 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 class Saver:
     """Every worker makes every call. Any number of workers, sharded or not, read a checkpoint."""
 
-    def __init__(self, learner: Learner, folder: TrainingFolder, team: ProcessGroup) -> None:
-        self._learner, self._folder, self._team = learner, folder, team
+    def __init__(self, learner: Learner, folder: TrainingFolder, group: ProcessGroup) -> None:
+        self._learner, self._folder, self._group = learner, folder, group
 
     def save_checkpoint(self, step: int) -> None:
         folder = self._folder
         draft = folder.scratch / f"checkpoint-{step}"
         with _explained(f"write to {folder.training}", "Mend the cause and run the same command."):
-            save(self._state(), checkpoint_id=draft, no_dist=self._team.size == 1)
-            if self._team.leads:
+            save(self._state(), checkpoint_id=draft, no_dist=self._group.size == 1)
+            if self._group.is_first:
                 draft.rename(folder.checkpoint(step))
                 folder.remove_checkpoints(keep=step)
-        self._team.wait()
+        self._group.barrier()
 
     def load_checkpoint(self, step: int) -> None:
         for weight in self._learner.weights.values():
             self._learner.optimizer.state[weight] = {
-                "step": torch.tensor(float(step), device=self._team.device),
+                "step": torch.tensor(float(step), device=self._group.device),
                 **{moment: torch.zeros_like(weight) for moment in _MOMENTS},
             }
         path = self._folder.checkpoint(step)
         with _explained(f"read {path}", "Restore it, or start again with --overwrite."):
-            load(self._state(), checkpoint_id=path, no_dist=self._team.size == 1)
+            load(self._state(), checkpoint_id=path, no_dist=self._group.size == 1)
 
     @torch.no_grad()
     def save_model(self, source: Checkpoint, settings: UnlearnSettings, target: Path) -> None:
         """The weights go one at a time into a copy on the first worker's CPU. Ends the training."""
         self._learner.optimizer.zero_grad()
         self._learner.optimizer.state.clear()
-        copy = with_lora(load_trainable(source, "float32"), settings) if self._team.leads else None
+        copy = (
+            with_lora(load_trainable(source, "float32"), settings) if self._group.is_first else None
+        )
         places = trained_weights(copy) if copy is not None else {}
         for name, weight in self._learner.weights.items():
             value = whole(weight)

@@ -68,11 +68,11 @@ def serve():
 def read_elsewhere(tmp_path_factory):
     """Read sources in a fresh process, since the libraries take their settings on import."""
 
-    def read_elsewhere(sources, environment, prelude=""):
+    def read_elsewhere(sources, environment):
         home = str(tmp_path_factory.mktemp("home"))
         root = str(Path(__file__).parents[2])
         done = subprocess.run(
-            [sys.executable, "-c", prelude + READ_SOURCES],
+            [sys.executable, "-c", READ_SOURCES],
             input=json.dumps(sources),
             env={"PATH": os.environ["PATH"], "HOME": home, "PYTHONPATH": root, **environment},
             cwd=home,

@@ -176,9 +176,3 @@ def test_no_network(read_elsewhere, offline):
         environment = {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": offline}
         results = read_elsewhere({"plain": SOURCES["plain"]}, environment)
     assert "the hub cannot be reached" in results["plain"]
-
-
-def test_missing_package(endpoint, read_elsewhere):
-    prelude = "import sys; sys.modules['datasets'] = None"
-    results = read_elsewhere({"plain": SOURCES["plain"]}, endpoint, prelude)
-    assert "pip install datasets" in results["plain"]
