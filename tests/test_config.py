@@ -92,6 +92,11 @@ def test_engine_arguments_keep_the_types_that_stored_runs_have_in_their_fingerpr
     assert read_config(path) == {"engine_arg": {"n": 2, "p": [0.5, True]}}
 
 
+def test_an_alias_takes_the_type_of_each_place_where_it_stands(path):
+    path.write_text("seed: &n 5\nengine-arg: {seed: *n}")
+    assert read_config(path) == {"seed": "5", "engine_arg": {"seed": 5}}
+
+
 def test_a_merge_key_gives_settings_and_those_beside_it_win(read):
     assert read("seed: 1\n<<: [{limit: 2, seed: 5}, {limit: 3}]") == {"seed": "1", "limit": "2"}
 

@@ -6,10 +6,11 @@ from tests.data.making import PACKERS
 
 @pytest.mark.parametrize("suffix", PACKERS)
 def test_every_stream_is_read_and_a_damaged_later_one_is_refused(texts, suffix):
-    words = [f"w{n}" for n in range(40_000)]
+    # Each stream is longer than one chunk of text.
+    words = [f"w{n}" * 3000 for n in range(80)]
     first, second = (
         PACKERS[suffix]("".join(f'{{"text": "{word}"}}\n' for word in half).encode())
-        for half in (words[:20_000], words[20_000:])
+        for half in (words[:40], words[40:])
     )
     padding = bytes(20_000 * (suffix == ".xz"))
     assert texts(f"a.jsonl{suffix}", first + padding + second + padding) == words

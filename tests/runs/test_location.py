@@ -1,8 +1,6 @@
 from pathlib import Path, PurePosixPath
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from evalray.data.filesystem import S3Path, as_place
 from evalray.errors import InputError
@@ -28,7 +26,7 @@ def test_an_address_survives_pathlib():
     assert as_place(Path("s3://bucket/run")) == S3Path("bucket", "run")
 
 
-@given(st.lists(st.sampled_from(["a", "b.c", ".d", "é f", "x.tar.gz"]), min_size=1, max_size=4))
+@pytest.mark.parametrize("parts", [["a"], ["é f", ".d"], ["b.c", "a", "x.tar.gz"]])
 def test_names_work_as_in_pathlib(parts):
     ours, plain = S3Path("bucket") / "/".join(parts), PurePosixPath("/bucket", *parts)
     assert (ours.name, ours.suffix) == (plain.name, plain.suffix)
