@@ -8,7 +8,7 @@ set -eu
 step=$1 variant=$2
 shift 2
 case $variant in
-    cpu) pins=constraints.txt extras= compiler= ;;
+    cpu) pins=constraints.txt extras="" compiler="" ;;
     # Triton and vLLM compile kernels when a model starts.
     cuda) pins=docker/constraints-cuda.txt extras="--extra vllm" compiler=g++ ;;
     *) echo "The variant is cpu or cuda, not '$variant'." >&2; exit 2 ;;
