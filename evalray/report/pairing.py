@@ -145,7 +145,13 @@ def comparable_metrics(runs: Sequence[Run]) -> tuple[list[Metric], list[str]]:
 
 
 def differing_bases(runs: Sequence[Run]) -> list[Basis]:
-    return [basis for basis in runs[0].analysis.bases if len(_values(runs, basis.key)) > 1]
+    def differs(basis: Basis) -> bool:
+        concerned = [
+            run for run in runs if not basis.among or run.manifest.identity.get(basis.among)
+        ]
+        return len(_values(concerned, basis.key)) > 1
+
+    return list(filter(differs, runs[0].analysis.bases))
 
 
 def refusal_notes(contenders: Sequence[Contender]) -> list[str]:

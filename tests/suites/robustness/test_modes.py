@@ -151,7 +151,8 @@ def test_a_failed_saliency_query_fails_its_attempt_only():
     dimension, requests = requests_for("typo", "general", ["a zzz lamp", "a good lamp"], 0.3)
     guide = Guide(loaded(OWN + "chokes"), "score", "first")
     failed, fine = perturb_guided(dimension, requests, [None, None], guide)
-    assert (failed.variants, failed.errors) == ([], ["ValueError: cannot read zzz"] * 2)
+    assert failed.variants == []
+    assert [error.split(" (")[0] for error in failed.errors] == ["ValueError: cannot read zzz"] * 2
     assert (len(fine.variants), fine.errors) == (2, [])
 
 

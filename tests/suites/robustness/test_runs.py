@@ -145,7 +145,8 @@ def test_texts_that_cannot_change_are_counted_and_failures_stay_apart(tmp_path, 
     finished = run(tmp_path / "run", "logits", *options, "--max-errors", 1, "--retry-failed")
     samples = finished.samples().query("group != 'clean'")
     assert samples["variant"].fillna("?").tolist() == [*texts[:3], "?", "bads", "很不好s"]
-    assert samples["error"].dropna().tolist() == ["Brittle failed: KeyError: 'boom'"]
+    (error,) = samples["error"].dropna()
+    assert error.startswith("Brittle failed: KeyError: 'boom' (")
     assert values(finished)["Brittle@0.5", "unchanged"] == pytest.approx(3 / 5)
     assert [one["n"] for one in finished.summary["metrics"] if one["name"] == "worst"] == [6, 5, 5]
 

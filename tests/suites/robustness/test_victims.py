@@ -65,7 +65,7 @@ def test_a_function_fails_only_on_the_texts_that_it_cannot_take():
     victim.load(WORKER)
     answers = victim.classify([("good",), ("zzz",), ("bad",), ("good",)])
     assert [one.label for one in answers] == ["positive", None, "negative", "positive"]
-    assert answers[1].error == "ValueError: cannot read zzz"
+    assert answers[1].error.startswith("ValueError: cannot read zzz (victims.py, line ")
 
 
 @pytest.mark.parametrize(
