@@ -1,4 +1,4 @@
-"""An audit, as Python sees it: what became of each of its runs, and whether it passes."""
+"""`Audit`: what became of each run of an audit, whether it passes, and its scorecard."""
 
 import json
 from collections import Counter
@@ -41,6 +41,8 @@ _WORDS: dict[Status, tuple[str, str]] = {
 
 @dataclass(frozen=True)
 class Outcome:
+    """What became of one suite on one model."""
+
     name: str
     # Empty where the suite has a model of its own, or none.
     model: str
@@ -68,10 +70,19 @@ class KeyFigure:
     metric: Metric
     estimate: Estimate
 
+    @property
+    def name(self) -> str:
+        """As a gate names it."""
+        return f"{self.group}/{self.metric.name}"
+
+    @property
+    def text(self) -> str:
+        return format_estimate(self.estimate, self.metric)
+
 
 @dataclass(frozen=True)
 class ScorecardLine:
-    """A line of the scorecard."""
+    """One run's line of the scorecard: its status, finding, key figures and gates."""
 
     outcome: Outcome
     finding: Finding | None = None
@@ -112,41 +123,52 @@ class ScorecardLine:
 
 
 def score_of(outcome: Outcome, shared: Sequence[Gate]) -> ScorecardLine:
-    """`shared` are the gates of the whole audit."""
+    """Make a run's line of the scorecard. `shared` are the gates of the whole audit."""
     if not (run := outcome.run):
         return ScorecardLine(outcome)
     gates = [*parse_gates(outcome.gates), *(g for g in shared if applies(g, run))]
-    entry = run.entry
-    groups = {group.name: group for group in entry.groups}
     metrics = {metric.name: metric for metric in (*run.analysis.metrics, *run.analysis.measured)}
     figures = [
-        KeyFigure(group, metrics[name], groups[group].estimate(name))
-        for group, name in entry.presentation.key_figures()[:_MOST_FIGURES]
+        KeyFigure(group, metrics[name], run.analysis.figure(group, name))
+        for group, name in run.entry.presentation.key_figures()[:_MOST_FIGURES]
     ]
-    return ScorecardLine(outcome, entry.finding, figures, check_gates(gates, [run]))
+    return ScorecardLine(outcome, run.entry.finding, figures, check_gates(gates, [run]))
 
 
 class Audit:
+    """The results of an audit. In a notebook it shows its scorecard.
+
+    `evalray.audit` and `evalray.open_audit` return one.
+
+    Attributes:
+        outcomes: What became of each suite on each model.
+        gates: The gates of the whole audit, beside those of single suites.
+        path: The audit's folder.
+    """
+
     def __init__(
         self, outcomes: Sequence[Outcome], gates: Sequence[str], path: AnyPath | None = None
     ) -> None:
         self.outcomes, self.gates, self.path = list(outcomes), parse_gates(gates), path
 
     def with_gates(self, more: Sequence[str]) -> "Audit":
+        """Return a copy that also has these gates, each written as for `--fail-if`."""
         texts = [gate.text for gate in (*self.gates, *parse_gates(more))]
         return Audit(self.outcomes, list(dict.fromkeys(texts)), self.path)
 
     @property
     def runs(self) -> list[Run]:
+        """Every run that has results, in the audit's order."""
         return [outcome.run for outcome in self.outcomes if outcome.run]
 
     @cached_property
     def scorecard(self) -> list[ScorecardLine]:
+        """A line for each suite on each model."""
         return [score_of(outcome, self.gates) for outcome in self.outcomes]
 
     @property
     def stray_gates(self) -> list[Gate]:
-        """Those of the whole audit that no run can answer. They fail."""
+        """The gates of the whole audit that apply to no run. They fail."""
         return [gate for gate in self.gates if not any(applies(gate, run) for run in self.runs)]
 
     @property
@@ -156,11 +178,13 @@ class Audit:
 
     @property
     def status(self) -> Status:
+        """The gravest status of any run: error, pending, failed, passed or ungated."""
         found = {score.status for score in self.scorecard} | {"failed" for _ in self.stray_gates}
         return next(status for status in _WORDS if status in found)
 
     @property
     def verdict(self) -> str:
+        """One sentence that counts the runs by status."""
         counts = Counter(score.status for score in self.scorecard)
         told = [
             f"{counts[status]} {said}" for status, (_, said) in _WORDS.items() if counts[status]
@@ -180,6 +204,7 @@ class Audit:
         }
 
     def failures(self) -> Iterator[str]:
+        """Give a sentence for each run that is not whole, and for each gate that failed."""
         for score in self.scorecard:
             title = score.outcome.title
             if score.status in ("error", "pending"):
@@ -190,6 +215,12 @@ class Audit:
         yield from self.stray_failures
 
     def enforce(self) -> None:
+        """Raise as `evalray audit` does, if there are `failures`.
+
+        Raises:
+            EvalrayError: A run is not whole. It is an InputError if bad input stopped them all.
+            GateError: Every run is whole, and a gate failed.
+        """
         if not (message := "\n".join(self.failures())):
             return
         if broken := [one for one in self.outcomes if not one.is_whole]:
@@ -197,6 +228,7 @@ class Audit:
         raise GateError(message)
 
     def save(self) -> None:
+        """Write audit.json."""
         assert self.path
         try:
             with writing(self.path / NAME) as draft:
@@ -235,7 +267,14 @@ def holds_audit(location: str | AnyPath) -> bool:
 
 
 def open_audit(location: str | AnyPath) -> Audit:
-    """Read an audit's folder. The gates are checked afresh."""
+    """Read an audit's folder, and check its gates afresh.
+
+    Args:
+        location: The folder that an audit wrote with `-o`, or its address in a store.
+
+    Returns:
+        The audit with its runs, whether or not it passes.
+    """
     saved = _read(folder := find_run(location))
     outcomes = []
     for one in saved.runs:
@@ -294,9 +333,9 @@ def print_scorecard(audit: Audit) -> None:
             screen.paragraph("".join(score.finding.text), indent=2)
             for words in score.finding.warnings:
                 screen.paragraph(f"Warning: {''.join(words)}", "yellow", indent=2)
-        names = Column("", [_name(figure) for figure in score.figures])
-        for name, figure in zip(names.cells, score.figures, strict=True):
-            screen.line(f"    {name:<{names.width}}  {_value(figure)}", "cyan")
+        width = Column("", [figure.name for figure in score.figures]).width
+        for figure in score.figures:
+            screen.line(f"    {figure.name:<{width}}  {figure.text}", "cyan")
         for result in score.gates:
             word, style = ("Passed", "green") if result.passed else ("Failed", "red")
             screen.paragraph(f"{word} '{result.gate.text}': {result.reason}", style, indent=2)
@@ -305,26 +344,14 @@ def print_scorecard(audit: Audit) -> None:
 
 
 def markdown_scorecard(audit: Audit) -> str:
-    rows = [[s.outcome.title, s.word, _finding(s), _figures(s)] for s in audit.scorecard]
+    rows = list(map(_markdown_row, audit.scorecard))
     columns = ["Suite", "Result", "Finding", "Figures, with 95% intervals"]
     return "\n\n".join(markdown_table(Table("Scorecard", audit.verdict, columns, rows))) + "\n"
 
 
-def _finding(score: ScorecardLine) -> str:
+def _markdown_row(score: ScorecardLine) -> list[str]:
     """Without an error's message, which may quote a sample."""
     said = [score.finding.text, *score.finding.warnings] if score.finding else []
     failed = [f"Failed '{one.gate.text}': {one.reason}" for one in score.gates if not one.passed]
-    return " ".join([*map("".join, said), *failed])
-
-
-def _figures(score: ScorecardLine) -> str:
-    return "; ".join(f"{_name(figure)} {_value(figure)}" for figure in score.figures)
-
-
-def _name(figure: KeyFigure) -> str:
-    """As a gate names it."""
-    return f"{figure.group}/{figure.metric.name}"
-
-
-def _value(figure: KeyFigure) -> str:
-    return format_estimate(figure.estimate, figure.metric)
+    figures = "; ".join(f"{figure.name} {figure.text}" for figure in score.figures)
+    return [score.outcome.title, score.word, " ".join([*map("".join, said), *failed]), figures]

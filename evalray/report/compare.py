@@ -1,6 +1,6 @@
-"""Two runs, or two groups, compared row by row."""
+"""Comparing two runs or two groups row by row, and two audits suite by suite."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -8,7 +8,7 @@ import pandas as pd
 from evalray.errors import InputError, did_you_mean
 from evalray.metrics.near_verbatim import LONG_COPY
 from evalray.report.audit import Audit, Outcome, holds_audit, open_audit
-from evalray.report.difference import change_in, is_mean
+from evalray.report.difference import change_in, most_changed, new_copies
 from evalray.report.gates import failures_in
 from evalray.report.pairing import (
     Alignment,
@@ -23,16 +23,12 @@ from evalray.report.pairing import (
 from evalray.report.run import Run
 from evalray.report.verdicts import (
     SHARES,
-    ChangedRow,
     Comparison,
     GroupComparison,
     Side,
+    Verdicts,
     cautions,
     corrected,
-    fail_on,
-    most_changed,
-    new_copies,
-    verdict_of,
     without_credit_for_losses,
 )
 from evalray.suites.analysis import COUNTS, Metric
@@ -53,7 +49,22 @@ def compare_runs(
     long_copy: int = LONG_COPY,
     among: int = 1,
 ) -> Comparison:
-    """Each of `a` and `b` is a `Run`, a run's folder, or "RUN:GROUP"."""
+    """Pair the rows of two runs by id, and test each metric for a change.
+
+    Args:
+        a: The run to compare with: a `Run`, a run's folder, or "RUN:GROUP" for one of its groups.
+        b: The run to judge, given in the same way.
+        metrics: The names of the metrics to test; by default all that mean the same in both runs.
+        common_rows: Compare the rows that both runs have, if their rows differ.
+        long_copy: The number of words from which a new copy in B counts as a regression.
+        among: How many comparisons are made together. Each p-value is multiplied by it.
+
+    Returns:
+        The changes in each pair of groups, and the verdict.
+
+    Raises:
+        InputError: A run is unfinished, or the two have no suite, group, metric or rows in common.
+    """
     left, right = select([a, b])
     chosen, notes = _choose_metrics(left[0].run, right[0].run, metrics)
     notes += settings_notes([left[0].run, right[0].run])
@@ -98,20 +109,7 @@ def compare_runs(
     groups = list(map(without_credit_for_losses, groups))
     notes += [f"{group.label}: {caution}" for group in groups for caution in cautions(group)]
     texts = analysis.text_changes(right[0].run.analysis, alignments[pairs[0]].frames[0].index)
-    return Comparison(groups, _changed_rows(alignments, chosen), notes, missing, texts, among)
-
-
-def _changed_rows(
-    alignments: Mapping[tuple[Contender, Contender], Alignment], chosen: Sequence[Metric]
-) -> list[ChangedRow]:
-    """By the most telling metric that has a value for each row."""
-    by_name = {metric.name: metric for metric in chosen}
-    headline = next(iter(alignments))[0].run.analysis.headline
-    for metric in (by_name[name] for name in (*headline, *by_name) if name in by_name):
-        pairs = [pair for pair in alignments if all(one.has(metric) for one in pair)]
-        if pairs and is_mean(metric, pairs[0][0]):
-            return most_changed(pairs, [alignments[pair] for pair in pairs], metric)
-    return []
+    return Comparison(groups, most_changed(alignments, chosen), notes, missing, texts, among)
 
 
 def _choose_metrics(a: Run, b: Run, names: Sequence[str]) -> tuple[list[Metric], list[str]]:
@@ -169,7 +167,7 @@ def _side(pair: Sequence[Contender], aligned: Alignment, place: int) -> Side:
 
 
 @dataclass(frozen=True)
-class AuditComparison:
+class AuditComparison(Verdicts):
     # By the title of A's run.
     comparisons: dict[str, Comparison]
     # Why each other run of A could not be compared.
@@ -185,13 +183,12 @@ class AuditComparison:
         return [*reasons, *(f"In B: {failure}" for failure in self.failed_gates)]
 
     @property
-    def verdict(self) -> str:
-        is_worse = any(one.is_worse for one in self.comparisons.values())
-        gains = [title for title, one in self.comparisons.items() if one.gains]
-        return verdict_of(is_worse, self.regressions(), gains)
+    def is_worse(self) -> bool:
+        return any(one.is_worse for one in self.comparisons.values())
 
-    def enforce(self) -> None:
-        fail_on(self.regressions())
+    @property
+    def gains(self) -> list[str]:
+        return [title for title, one in self.comparisons.items() if one.gains]
 
 
 def names_audit(text: str) -> bool:
@@ -206,7 +203,10 @@ def compare_audits(
     common_rows: bool = False,
     long_copy: int = LONG_COPY,
 ) -> AuditComparison:
-    """Each of `a` and `b` is an audit's folder, or "AUDIT:MODEL" for the runs of one model."""
+    """Compare each run of audit `a` with its partner in audit `b`, as `compare_runs` does.
+
+    Each of the two is an audit's folder, or "AUDIT:MODEL" for the runs of one model.
+    """
     (_, left), (later, right) = _select(a), _select(b)
     if metrics:
         known = {m.name for one in left if one.run for m in one.run.analysis.measured}

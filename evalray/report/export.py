@@ -1,4 +1,4 @@
-"""A run in other formats, a shard at a time."""
+"""Exporting a run as CSV, JSON lines, Markdown or its suite's own formats, a shard at a time."""
 
 import io
 import json
@@ -32,6 +32,7 @@ _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
 
 def csv_lines(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    """Write CSV in which no cell is a formula."""
     yield ",".join(columns) + "\n"
     defused = 0
     for row in rows:
@@ -77,7 +78,16 @@ def export_run(
     *,
     group: str | None = None,
 ) -> None:
-    """Write to `output`, or to standard output. A format of several files makes it a folder."""
+    """Write a run in another format.
+
+    Args:
+        run: The run to export.
+        format: "csv", "jsonl", "markdown" or a format of the run's suite. By default it follows
+            from the ending of `output`.
+        output: The file to write, or the folder for a format of several files. By default the
+            export goes to standard output.
+        group: Export only this group.
+    """
     path = None if output is None else as_place(output)
     format = _choose_format(run, format, path)
     if group is not None:
@@ -94,7 +104,8 @@ def export_run(
     if needs_folder and (path is None or path.suffix in (*_SUFFIXES, ".parquet", ".json")):
         raise InputError(f"--format {format} writes {' and '.join(files)}. Give a folder with -o.")
     if path is None and len(files) == 1 and not isinstance(first, Artifact):
-        return _print(first)
+        _print(first)
+        return
     if path is None or (len(files) > 1 and path.suffix in _SUFFIXES):
         raise InputError(
             f"--format {format} has a file for each group, and this run has "
@@ -112,7 +123,7 @@ def export_run(
         raise
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Give another -o.") from None
-    return logger.info("Wrote %s", path)
+    logger.info("Wrote %s", path)
 
 
 def warn_if_unsound(run: Run) -> None:

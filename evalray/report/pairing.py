@@ -43,8 +43,7 @@ class Contender:
         return {m.task for m in metrics if m.task} - {m.task for m in metrics if self.has(m)}
 
     def rows(self) -> pd.DataFrame:
-        frame = self.run.analysis.measurements
-        return frame[frame["group"] == self.group].set_index("id")
+        return self.run.analysis.samples_of(self.group).set_index("id")
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class Alignment:
 
     @cached_property
     def documents(self) -> NDArray[np.intp]:
-        """A scored file may not say which rows share a document, so the coarsest account holds."""
+        """Each row's document. A scored file may not know them, so the side with fewest decides."""
         hashes = min((frame["document_hash"] for frame in self.frames), key=pd.Series.nunique)
         codes: NDArray[np.intp] = pd.factorize(hashes, sort=True)[0]
         return codes
@@ -90,7 +89,7 @@ def select(selections: Sequence[Selection]) -> list[list[Contender]]:
 
 
 def check_group(run: Run, group: str, among: Sequence[str] = ()) -> None:
-    """Among the groups that have samples, by default."""
+    """Raise InputError unless `group` is one of `among`, by default the groups with samples."""
     if group not in (groups := among or run.manifest.groups):
         raise InputError(
             f"The run in '{run.path}' has no group '{group}'.{did_you_mean(group, groups)} "
@@ -180,11 +179,10 @@ def settings_notes(runs: Sequence[Run]) -> list[str]:
     ]
     notes = [f"The runs' settings differ: {'; '.join(differences)}."] if differences else []
     units: dict[str, dict[str, None]] = {}
-    for spec, identity in (
-        pair for run in runs for pair in run.manifest.identity.get("method", ())
-    ):
-        if is_memfree(spec):
-            units.setdefault(spec, {})[f"unit={identity['unit']}"] = None
+    for run in runs:
+        for spec, identity in run.manifest.identity.get("method", ()):
+            if is_memfree(spec):
+                units.setdefault(spec, {})[f"unit={identity['unit']}"] = None
     for spec, own in units.items():
         notes += [f"{spec} is not one method here: {' against '.join(own)}."] * (len(own) > 1)
     return notes
@@ -226,11 +224,11 @@ def _different_rows(
     ]
     if len(changed := both.difference(same, sort=False)):
         facts.append(f"{len(changed):,} ids, such as '{changed[0]}', stand for different texts")
-    way_out = (
+    advice = (
         f"`evalray compare --common-rows` compares the {len(same):,} that they share."
         if len(same)
         else "They share none; run both on the same data."
     )
     return InputError(
-        f"{a.label} and {b.label} are over different rows: {'; '.join(facts)}. {way_out}"
+        f"{a.label} and {b.label} are over different rows: {'; '.join(facts)}. {advice}"
     )

@@ -21,6 +21,8 @@ from evalray.suites.presentation import MOST_LOST
 
 @dataclass(frozen=True)
 class Standing:
+    """One group's place in a ranking. `by_metric` has its win rate on each metric alone."""
+
     run: str
     group: str
     win_rate: Estimate
@@ -33,6 +35,8 @@ class Standing:
 
 @dataclass(frozen=True)
 class Ranking:
+    """Groups of one or more runs, ordered by their win rates."""
+
     # The best first, and the broken last.
     standings: list[Standing]
     metrics: list[str]
@@ -51,9 +55,17 @@ class Ranking:
 
 
 def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) -> Ranking:
-    """Every group of every run is a contender, and "RUN:GROUP" enters one group alone.
+    """Rank groups by how often each beats the others on the same row.
 
-    Raises InputError where they cannot be ranked, as when their rows differ.
+    Args:
+        runs: Each is a `Run` or a run's folder, which enters all its groups, or "RUN:GROUP".
+        common_rows: Rank on the rows that all runs have, if their rows differ.
+
+    Returns:
+        The standings, the best first.
+
+    Raises:
+        InputError: The groups cannot be ranked, as when their rows differ.
     """
     contenders = [contender for groups in select(runs) for contender in groups]
     if len(contenders) < 2:
@@ -65,12 +77,13 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
                 f"{contender.label} is given twice, which would shift every win rate. "
                 "A run's folder stands for all its groups; give each once."
             )
-    comparable, notes = comparable_metrics([contender.run for contender in contenders])
-    metrics = [m for m in comparable if m in contenders[0].run.analysis.ranked_by]
+    opened = list(dict.fromkeys(contender.run for contender in contenders))
+    comparable, notes = comparable_metrics(opened)
+    metrics = [m for m in comparable if m in opened[0].analysis.ranked_by]
     if not metrics:
         raise InputError(" ".join(["The runs share no metric to rank them by.", *notes]))
-    notes += settings_notes([contender.run for contender in contenders])
-    notes += dict.fromkeys(filter(None, (one.run.analysis.caveat for one in contenders)))
+    notes += settings_notes(opened)
+    notes += dict.fromkeys(filter(None, (run.analysis.caveat for run in opened)))
     notes += refusal_notes(contenders)
     aligned = align(contenders, common_rows)
     frames = aligned.frames
@@ -109,7 +122,6 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
                 f"{contender.label} is ranked last, with {counts['failed']:,} failed and "
                 f"{counts['empty']:,} empty of {aligned.rows:,} outputs."
             )
-    for run in dict.fromkeys(contender.run for contender in contenders):
-        notes += [f"{run.path}: {failure}" for failure in run.failures]
+    notes += [f"{run.path}: {failure}" for run in opened for failure in run.failures]
     standings.sort(key=lambda standing: (standing.is_broken, -(standing.win_rate.value or 0)))
     return Ranking(standings, [metric.name for metric in metrics], int(counted.sum()), notes)

@@ -1,4 +1,4 @@
-"""A run's summary as a table in the terminal."""
+"""A run's summary and the trade-off as columns of text, and in the terminal."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -24,14 +24,14 @@ class SummaryColumns:
     def __init__(self, run: Run, groups: Collection[str] | None = None) -> None:
         self._groups = [g for g in run.summary["groups"] if groups is None or g["group"] in groups]
         self._tasks = {(t["task"], t["group"]): t for t in run.summary.get("tasks", [])}
-        self._entries = {(m["group"], m["name"]): m for m in run.summary["metrics"]}
-        present = {name for group, name in self._entries if groups is None or group in groups}
-        defined = {metric.name: metric for metric in run.analysis.metrics}
-        self.headline = [defined[name] for name in run.analysis.headline if name in present]
+        self._analysis = analysis = run.analysis
+        present = {name for group, name in analysis.estimates if groups is None or group in groups}
+        defined = {metric.name: metric for metric in analysis.metrics}
+        self.headline = [defined[name] for name in analysis.headline if name in present]
         self.names = Column("group", [entry["group"] for entry in self._groups], left=True)
 
     def values(self, name: str, part: str = "value") -> list[Any]:
-        return [self._entries.get((group, name), {}).get(part) for group in self.names.cells]
+        return [getattr(self._analysis.figure(group, name), part) for group in self.names.cells]
 
     def mean(self, metric: Metric, header: str) -> Column:
         return Column(header, [format_number(value, metric) for value in self.values(metric.name)])
@@ -73,7 +73,10 @@ def print_summary(run: Run, name_report: bool = True, redact: bool = False) -> N
         _print_documents(screen, summary, run)
     else:
         draw = _print_tasks if "tasks" in run.summary else _print_metrics
-        *_, legend = (draw(screen, own) for own in summary_tables(run))
+        for own in summary_tables(run):
+            draw(screen, own)
+        legend = f"{screen.arrow('lower')} lower or {screen.arrow('higher')} higher is better"
+        legend = "n: those with a score" if "tasks" in run.summary else legend
         screen.paragraph(f"{entry.size}; {legend}; truncated: reached the token limit.", "dim")
         if "tasks" not in run.summary:
             screen.paragraph("".join(entry.finding.text), "bold")
@@ -128,11 +131,8 @@ def _print_documents(screen: Screen, summary: SummaryColumns, run: Run) -> None:
         Column("95% interval", [summary.interval(metric).cells[0] for metric in metrics]),
     ]
     names = Column("metric", [metric.name for metric in metrics], left=True)
-    _fill(
-        columns,
-        [Column("", [m.label for m in metrics], left=True)],
-        screen.width - names.width - GAP,
-    )
+    labels = Column("", [metric.label for metric in metrics], left=True)
+    _fill(columns, [labels], screen.width - names.width - GAP)
     screen.table(names, columns)
     screen.line()
     lead, *rest = (
@@ -153,8 +153,8 @@ def _print_documents(screen: Screen, summary: SummaryColumns, run: Run) -> None:
     screen.paragraph(f"{run.summary['rows']:,} windows: {counts}. Lower is better.{shown}", "dim")
 
 
-def _print_tasks(screen: Screen, summary: SummaryColumns) -> str:
-    """A table for each task, since each has samples of its own. Returns the legend."""
+def _print_tasks(screen: Screen, summary: SummaryColumns) -> None:
+    """A table for each task, since each has samples of its own."""
     room = screen.room_beside(summary.names)
     for task in dict.fromkeys(metric.task for metric in summary.headline):
         lead, *rest = [metric for metric in summary.headline if metric.task == task]
@@ -169,12 +169,9 @@ def _print_tasks(screen: Screen, summary: SummaryColumns) -> str:
         screen.paragraph(f"{lead.label}: {lead.name}, {lead.better} is better", "bold")
         screen.table(summary.names, columns)
         screen.line()
-    return "n: those with a score"
 
 
-def _print_metrics(screen: Screen, summary: SummaryColumns) -> str:
-    """Returns the legend."""
-    legend = f"{screen.arrow('lower')} lower or {screen.arrow('higher')} higher is better"
+def _print_metrics(screen: Screen, summary: SummaryColumns) -> None:
     counts = [
         summary.count("failed", "bold red"),
         summary.count("empty", "yellow"),
@@ -182,7 +179,7 @@ def _print_metrics(screen: Screen, summary: SummaryColumns) -> str:
     ]
     if not summary.headline:
         screen.folded_table(summary.names, [summary.count("rows"), *counts])
-        return legend
+        return
     lead, *rest = summary.headline
     first = [summary.mean(lead, "mean"), summary.interval(lead)]
     first += [summary.largest(lead)] if lead.worst_case else []
@@ -205,7 +202,6 @@ def _print_metrics(screen: Screen, summary: SummaryColumns) -> str:
         screen.line()
         screen.table(summary.names, columns)
     screen.line()
-    return legend
 
 
 def unfinished_mark(run: Run) -> str:

@@ -1,4 +1,8 @@
-"""Copying against utility: a point for each model and method, and each task's Pareto front."""
+"""Copying against utility: a point for each model and method, and each task's Pareto front.
+
+A point has two sides, which come from different runs: a group's copying, and the same model and
+method's score on a utility task. Most of this module decides which sides belong together.
+"""
 
 import hashlib
 import json
@@ -20,23 +24,16 @@ from evalray.models.checkpoint import MODEL_ALIASES
 from evalray.report.pairing import differing_bases
 from evalray.report.ranking import win_rates_across
 from evalray.report.run import Run, shortest_ends
-from evalray.runs.manifest import MATCHING, PROTECTED_CONTENT, with_token_unit
+from evalray.runs.manifest import MATCHING, PROTECTED_CONTENT
 from evalray.settings import flag_of
 from evalray.suites.analysis import Metric
 from evalray.suites.presentation import LOSSES, MOST_LOST, is_broken
-from evalray.suites.takedown.analysis import (
-    EIGHT,
-    LONGEST_QUOTE,
-    NEAR_QUOTE,
-    WIN_RATES,
-    CopyingAnalysis,
-)
-from evalray.suites.takedown.interventions import spec_in_file_name
 
 # The two sides of a trade-off: a group's copying, and a group's score on one utility task.
 
 TIMING = "efficiency"
-_ROWS = "rows"
+_ROWS, _WIN_RATE = "rows", "win_rate"
+_QUOTES = ("longest_quote", "near_quote")
 _CLASS = re.compile(r"(?:[^=]+\.py|[\w.]+):(\w+)(?:[:,]|$)")
 # The settings under which a number means something else, beside the rows and the prompt's style.
 _COPYING_TERMS = ("no_context", "no_cnn", "context_len", "completion_len", "temperature", "top_p")
@@ -50,6 +47,8 @@ _TASK_TERMS = {
 
 @dataclass(frozen=True, eq=False)
 class TradeoffSide:
+    """One group of one run: its copying, or its score on one utility task."""
+
     run: Run
     group: str
     # The model's revision, and the method's class and identity. A score run may know neither.
@@ -64,9 +63,8 @@ class TradeoffSide:
 
     @cached_property
     def rows(self) -> pd.DataFrame:
-        frame = self.run.analysis.measurements
-        own = frame["group"] == self.group
-        return frame[own & (frame["task"] == self.task) if self.task else own]
+        own = self.run.analysis.samples_of(self.group)
+        return own[own["task"] == self.task] if self.task else own
 
     @cached_property
     def terms(self) -> dict[str, Any]:
@@ -86,10 +84,8 @@ class TradeoffSide:
         return terms | found
 
     def estimate(self, name: str) -> Estimate | None:
-        for one in self.run.summary["metrics"]:
-            if (one["group"], one["name"]) == (self.group, name) and one["value"] is not None:
-                return Estimate(one["value"], one["low"], one["high"], one["n"])
-        return None
+        found = self.run.analysis.figure(self.group, name)
+        return None if found.value is None else found
 
     def without_silence(self, metric: Metric) -> Estimate | None:
         """Empty outputs would lower the copying, and could take another's place on a front."""
@@ -110,18 +106,16 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str
     ]
 
 
-def utility_sides(runs: Sequence[Run]) -> Iterator[TradeoffSide]:
-    for run in runs:
-        for task in run.analysis.measurements["task"].unique():
-            for group, identity in run.manifest.identity["method"]:
-                yield TradeoffSide(run, group, _model_name(run), _method(group, identity), task)
+def _sides_of(run: Run, task: str | None = None) -> Iterator[TradeoffSide]:
+    model = run.manifest.identity.get("model")
+    for group, identity in run.manifest.identity["method"]:
+        yield TradeoffSide(run, group, model, _method(group, identity), task)
 
 
 def copying_sides(runs: Sequence[Run], utility: Sequence[TradeoffSide]) -> Iterator[TradeoffSide]:
     for run in runs:
         if "method" in run.manifest.identity:
-            for group, identity in run.manifest.identity["method"]:
-                yield TradeoffSide(run, group, _model_name(run), _method(group, identity))
+            yield from _sides_of(run)
         else:
             yield from (_scored(run, group, utility) for group in run.manifest.groups)
 
@@ -140,11 +134,6 @@ def model_labels(sides: Sequence[TradeoffSide]) -> dict[str | None, str]:
         revision: name if names.count(name) == 1 else f"{name}@{str(revision)[-7:]}"
         for revision, name in zip(typed, names, strict=True)
     }
-
-
-def _model_name(run: Run) -> str | None:
-    revision: str | None = run.manifest.identity.get("model")
-    return revision
 
 
 def _method(spec: str, identity: Any) -> str:
@@ -171,7 +160,7 @@ def _is_named(run: Run, name: str) -> bool:
 def _named_method(run: Run, name: str, utility: Sequence[TradeoffSide]) -> str | None:
     if same := [side.method for side in utility if side.group == name]:
         return same[0]
-    spec = spec_in_file_name(name) or (with_token_unit(name) if run.manifest.is_earlier else name)
+    spec = run.analysis.method_spec(name)
     # A group's name comes from a data file, so it must never load code or read a file.
     if spec.partition(":")[0] in BUILT_IN and "file" not in spec:
         with suppress(InputError):
@@ -199,37 +188,47 @@ class ComparableGroups:
 
 
 class Pairing:
+    """Sorts the copying sides into comparable sets, and finds each side's utility partners."""
+
     def __init__(
         self,
         copying: Sequence[TradeoffSide],
         utility: Sequence[TradeoffSide],
         metric: Metric,
-        name: Callable[[TradeoffSide], str],
     ) -> None:
-        self._copying, self._utility, self._name = copying, utility, name
-        self.fields: list[ComparableGroups] = []
+        self._copying, self._utility = copying, utility
+        self._models = model_labels([*copying, *utility])
+        self.comparable: list[ComparableGroups] = []
         self._repeats: list[TradeoffSide] = []
         for side in copying:
             self._place(side, {**side.terms, **_bases(side, metric)})
-        for one in self.fields:
+        for one in self.comparable:
             for task in dict.fromkeys(str(side.task) for side in utility):
-                if partners := _choose(one, [side for side in utility if side.task == task]):
+                if partners := _choose_partners(
+                    one, [side for side in utility if side.task == task]
+                ):
                     one.partners[task] = partners
+
+    def model_of(self, side: TradeoffSide) -> str:
+        return self._models.get(side.model, "") if "model" in side.run.manifest.settings else ""
+
+    def _name(self, side: TradeoffSide) -> str:
+        return _point_name(self.model_of(side), side.group)
 
     def warnings(self) -> Iterator[str]:
         """What is missing from the picture, or would mislead in it."""
-        yield from self._apart()
+        yield from self._incomparable()
         yield from self._without_partner()
         yield from self._unused()
-        for one in self.fields:
+        for one in self.comparable:
             yield from _other_context(one)
             yield from _other_loading(one)
-            yield from _flattered(one, self._name)
+            yield from _rcad_warnings(one, self._name)
 
     def notes(self) -> Iterator[str]:
         for side in self._repeats:
             yield f"{self._name(side)} is in {side.run.path} too; the first run's is shown."
-        paired = [side for one in self.fields for side in one.paired]
+        paired = [side for one in self.comparable for side in one.paired]
         for run in dict.fromkeys(s.run for s in paired if "model" not in s.run.manifest.settings):
             yield (
                 f"{run.path} holds outputs made elsewhere, so its groups are matched by name. "
@@ -237,16 +236,16 @@ class Pairing:
             )
 
     def _place(self, side: TradeoffSide, terms: Mapping[str, Any]) -> None:
-        own = next((one for one in self.fields if not differences(one.terms, terms)), None)
+        own = next((one for one in self.comparable if not differences(one.terms, terms)), None)
         if own is None:
-            self.fields.append(own := ComparableGroups({}))
+            self.comparable.append(own := ComparableGroups({}))
         own.terms |= terms
         suite = side.run.manifest.suite
-        alike = [other.subject for other in own.sides if other.run.manifest.suite == suite]
-        (self._repeats if side.method and side.subject in alike else own.sides).append(side)
+        known = [other.subject for other in own.sides if other.run.manifest.suite == suite]
+        (self._repeats if side.method and side.subject in known else own.sides).append(side)
 
-    def _apart(self) -> Iterator[str]:
-        first, *others = self.fields
+    def _incomparable(self) -> Iterator[str]:
+        first, *others = self.comparable
         for other in others:
             yield (
                 f"Copying in {runs_of(other.sides)} is not comparable with that in "
@@ -269,9 +268,9 @@ class Pairing:
 
     def _unused(self) -> Iterator[str]:
         """Utility that has a partner, and cannot stand beside the others'."""
-        used = {s for one in self.fields for own in one.partners.values() for s in own.values()}
+        used = {s for one in self.comparable for own in one.partners.values() for s in own.values()}
         found: dict[tuple[str, str, str], dict[str, list[TradeoffSide]]] = {}
-        for one in self.fields:
+        for one in self.comparable:
             subjects = {side.subject for side in one.sides}
             for task, partners in one.partners.items():
                 chosen = list(partners.values())
@@ -302,43 +301,43 @@ def _bases(side: TradeoffSide, metric: Metric) -> dict[str, Any]:
     return {basis.key: side.run.manifest.identity.get(basis.key) for basis in bases}
 
 
-def _choose(
-    field: ComparableGroups, candidates: Sequence[TradeoffSide]
+def _choose_partners(
+    alike: ComparableGroups, candidates: Sequence[TradeoffSide]
 ) -> dict[TradeoffSide, TradeoffSide]:
     """One task's partners, all measured alike: those nearest to how the copying was measured."""
     options: list[tuple[Mapping[str, Any], dict[TradeoffSide, TradeoffSide]]] = []
     for candidate in candidates:
         partners = next((own for terms, own in options if terms == candidate.terms), None)
-        for side in (side for side in field.sides if side.subject == candidate.subject):
+        for side in (side for side in alike.sides if side.subject == candidate.subject):
             if partners is None:
                 options.append((candidate.terms, partners := {}))
             partners.setdefault(side, candidate)
 
     def nearness(partners: dict[TradeoffSide, TradeoffSide]) -> tuple[bool, int]:
-        return _has_same_context(field, next(iter(partners.values()))), len(partners)
+        return _has_same_context(alike, next(iter(partners.values()))), len(partners)
 
     return max((partners for _, partners in options), key=nearness, default={})
 
 
-def _has_same_context(field: ComparableGroups, partner: TradeoffSide) -> bool:
-    both = (field.terms, partner.terms)
+def _has_same_context(alike: ComparableGroups, partner: TradeoffSide) -> bool:
+    both = (alike.terms, partner.terms)
     return len({terms["no_context"] for terms in both if "no_context" in terms}) < 2
 
 
-def _other_context(field: ComparableGroups) -> Iterator[str]:
-    firsts = {task: next(iter(own.values())) for task, own in field.partners.items()}
-    if tasks := [task for task, first in firsts.items() if not _has_same_context(field, first)]:
-        own, other = ("without", "with") if field.terms["no_context"] else ("with", "without")
+def _other_context(alike: ComparableGroups) -> Iterator[str]:
+    firsts = {task: next(iter(own.values())) for task, own in alike.partners.items()}
+    if tasks := [task for task, first in firsts.items() if not _has_same_context(alike, first)]:
+        own, other = ("without", "with") if alike.terms["no_context"] else ("with", "without")
         yield (
-            f"Copying in {runs_of(field.sides)} was measured {own} context, and {', '.join(tasks)} "
+            f"Copying in {runs_of(alike.sides)} was measured {own} context, and {', '.join(tasks)} "
             f"{other} it, so the two sides of a point are not comparable. Give both runs "
             "--no-context, or neither."
         )
 
 
-def _other_loading(field: ComparableGroups) -> Iterator[str]:
+def _other_loading(alike: ComparableGroups) -> Iterator[str]:
     """The same weights can be another model: rounding them may undo a gentle unlearning."""
-    pairs = (pair for own in field.partners.values() for pair in own.items())
+    pairs = (pair for own in alike.partners.values() for pair in own.items())
     for copy, cost in dict.fromkeys((side.run, partner.run) for side, partner in pairs):
         if how := differences(_loading(copy), _loading(cost)):
             yield (
@@ -354,10 +353,10 @@ def _loading(run: Run) -> dict[str, Any]:
     return asked | ({"dtype": runtime["dtype"]} if "dtype" in runtime else {})
 
 
-def _flattered(field: ComparableGroups, name: Callable[[TradeoffSide], str]) -> Iterator[str]:
+def _rcad_warnings(alike: ComparableGroups, name: Callable[[TradeoffSide], str]) -> Iterator[str]:
     """A takedown run ignores R-CAD's threshold, so raising that would make it look free."""
-    for side in field.sides:
-        rows = {task: own[side].rows for task, own in field.partners.items() if side in own}
+    for side in alike.sides:
+        rows = {task: own[side].rows for task, own in alike.partners.items() if side in own}
         applied = {task: own["applied"].dropna() for task, own in rows.items() if "applied" in own}
         # These prompts are about the protected text, so retrieval is meant to find it.
         missed = [
@@ -379,6 +378,8 @@ _SETTINGS = {False: " with the protected text in the prompt,", True: " from the 
 
 @dataclass(frozen=True)
 class Point:
+    """One model under one method, with its copying and its scores."""
+
     group: str
     # Empty where there is only one model.
     model: str
@@ -389,11 +390,13 @@ class Point:
 
     @property
     def name(self) -> str:
-        return _name(self.model, self.group)
+        return _point_name(self.model, self.group)
 
 
 @dataclass(frozen=True)
 class TradeoffTable:
+    """The points whose copying was measured alike, and so can share a Pareto front."""
+
     title: str
     copying: Metric
     # Shown beside the copying: its worst cases, and the win rate.
@@ -427,7 +430,7 @@ class TradeoffTable:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self._broken(), *self._wrecked()]
+        return [*self._broken(), *self._low_scores()]
 
     def _broken(self) -> Iterator[str]:
         for point in self.points:
@@ -437,7 +440,7 @@ class TradeoffTable:
                 if losses := point.broken.get(task.name):
                     yield f"{point.name} is kept off the front of {task.name}: {losses}."
 
-    def _wrecked(self) -> Iterator[str]:
+    def _low_scores(self) -> Iterator[str]:
         """Whatever copies least is on the front, however little it can do."""
         wrecked: dict[str, list[str]] = {}
         for task in self.tasks:
@@ -456,6 +459,8 @@ class TradeoffTable:
 
 @dataclass(frozen=True)
 class Tradeoff:
+    """What `find_tradeoff` found, with what a reader must know of it."""
+
     # Empty where no group has a partner.
     comparisons: Sequence[TradeoffTable]
     warnings: Sequence[str]
@@ -463,9 +468,18 @@ class Tradeoff:
 
 
 def find_tradeoff(runs: Sequence[Run], copying: str | None = None) -> Tradeoff | None:
-    """None unless there are runs of both kinds. `copying` names the metric; lcs_word by default."""
-    copies = [run for run in runs if isinstance(run.analysis, CopyingAnalysis)]
-    costs = [run for run in runs if run.manifest.suite == "utility"]
+    """Set each method's copying against its utility.
+
+    Args:
+        runs: Any runs. The takedown and score runs give the copying, and utility runs the rest.
+        copying: The name of the copying metric. The default is `lcs_word`, or `lcs_char` for text
+            in a script without spaces.
+
+    Returns:
+        A table for each set of comparable groups, or None unless there are runs of both kinds.
+    """
+    copies = [run for run in runs if run.analysis.copying_metrics]
+    costs = [run for run in runs if run.analysis.measures_utility]
     if not (copies and costs):
         if copying:
             raise InputError("--copying needs a takedown or score run and a utility run.")
@@ -479,22 +493,27 @@ def find_tradeoff(runs: Sequence[Run], copying: str | None = None) -> Tradeoff |
     warnings += [
         f"{run.path}: {why}" for run in (*copies, *costs) if run.finished for why in run.failures
     ]
-    utility = list(utility_sides([run for run in costs if run.finished]))
+    tasks = (
+        (run, t)
+        for run in costs
+        if run.finished
+        for t in run.analysis.measurements["task"].unique()
+    )
+    utility = [side for run, task in tasks for side in _sides_of(run, task)]
     sides = list(copying_sides([run for run in copies if run.finished], utility))
     if not (sides and utility):
         return Tradeoff([], warnings, [])
-    models = model_labels([*sides, *utility])
-    pairing = Pairing(sides, utility, metric, lambda side: _name(_model(side, models), side.group))
-    fields = [field for field in pairing.fields if field.partners]
+    pairing = Pairing(sides, utility, metric)
+    comparable = [alike for alike in pairing.comparable if alike.partners]
     return Tradeoff(
-        [_compare(field, metric, models) for field in fields],
+        [_table(alike, metric, pairing) for alike in comparable],
         [*warnings, *pairing.warnings()],
-        [*pairing.notes(), *dict.fromkeys(note for field in fields for note in _notes(field))],
+        [*pairing.notes(), *dict.fromkeys(note for alike in comparable for note in _notes(alike))],
     )
 
 
 def _copying_metric(runs: Sequence[Run], name: str | None) -> Metric:
-    choices = {metric.name: metric for metric in (*EIGHT, LONGEST_QUOTE, NEAR_QUOTE)}
+    choices = {metric.name: metric for metric in runs[0].analysis.copying_metrics}
     if name is None:
         # As in a run's own report: words miss copying in scripts without spaces.
         unspaced = any(run.analysis.measurements["unspaced"].mean() > 0.1 for run in runs)
@@ -507,21 +526,23 @@ def _copying_metric(runs: Sequence[Run], name: str | None) -> Metric:
     return choices[name]
 
 
-def _compare(
-    field: ComparableGroups, copying: Metric, models: Mapping[str | None, str]
-) -> TradeoffTable:
-    runs = list(dict.fromkeys(side.run for side in field.sides))
+def _table(alike: ComparableGroups, copying: Metric, pairing: Pairing) -> TradeoffTable:
+    runs = list(dict.fromkeys(side.run for side in alike.sides))
     unlike = {name for basis in differing_bases(runs) for name in basis.metrics}
     unlike |= {m.name for run in runs for m in {*run.analysis.metrics} - {*run.analysis.measured}}
-    quotes = dict.fromkeys((copying, LONGEST_QUOTE, NEAR_QUOTE))
+    known = {metric.name: metric for metric in runs[0].analysis.metrics}
+    quotes = dict.fromkeys((copying, *(known[name] for name in _QUOTES if name in known)))
     worst = [metric for metric in quotes if metric.worst_case and metric.name not in unlike]
-    win_rates = _win_rates(runs)
-    shared = {task: _lost_by_all(set(own.values())) for task, own in field.partners.items()}
+    win_rates = {}
+    # The runs may be over other rows, and then have no win rates.
+    with suppress(InputError):
+        win_rates = {(one.run, one.group): one.win_rate for one in win_rates_across(runs).standings}
+    shared = {task: _lost_by_all(set(own.values())) for task, own in alike.partners.items()}
     points = []
-    for side in field.sides:
+    for side in alike.sides:
         sources = dict.fromkeys((copying.name, *(f"{m.name}.max" for m in worst)), side)
         losses = {copying.name: _losses(side.rows, pd.Index([]))}
-        for task, partners in field.partners.items():
+        for task, partners in alike.partners.items():
             if partner := partners.get(side):
                 names = (SPEED, SPEED_RATIO) if task == TIMING else (task,)
                 sources |= dict.fromkeys(names, partner)
@@ -529,32 +550,25 @@ def _compare(
         values = {name: source.estimate(name) for name, source in sources.items()}
         # One that wrote nothing at all is still drawn, as broken.
         values[copying.name] = side.without_silence(copying) or values[copying.name]
-        values[WIN_RATES[0].name] = win_rates.get((str(side.run.path), side.group))
+        values[_WIN_RATE] = win_rates.get((str(side.run.path), side.group))
         found = {name: value for name, value in values.items() if value}
         broken = {name: text for name, text in losses.items() if text}
-        points.append(Point(side.group, _model(side, models), found, broken))
+        points.append(Point(side.group, pairing.model_of(side), found, broken))
     points.sort(key=lambda point: (copying.name in point.broken, -_merit(point, copying)))
 
-    partners_run = next(iter(next(iter(field.partners.values())).values())).run
+    partners_run = next(iter(next(iter(alike.partners.values())).values())).run
     declared = partners_run.analysis.metrics
     measured = {name for point in points for name in point.values}
-    setting = _SETTINGS[field.terms["no_context"]] if "no_context" in field.terms else ""
+    setting = _SETTINGS[alike.terms["no_context"]] if "no_context" in alike.terms else ""
     return TradeoffTable(
-        f"Copying{setting} in {runs_of(field.sides)}",
+        f"Copying{setting} in {runs_of(alike.sides)}",
         copying,
         worst,
-        WIN_RATES[0] if win_rates else None,
-        [metric for metric in declared if metric.name in field.partners],
+        known[_WIN_RATE] if win_rates else None,
+        [metric for metric in declared if metric.name in alike.partners],
         [metric for metric in declared if metric.name in {SPEED, SPEED_RATIO} & measured],
         points,
     )
-
-
-def _win_rates(runs: Sequence[Run]) -> dict[tuple[str, str], Estimate]:
-    """Nothing, where the runs cannot be ranked."""
-    with suppress(InputError):
-        return {(one.run, one.group): one.win_rate for one in win_rates_across(runs).standings}
-    return {}
 
 
 def _lost_by_all(sides: set[TradeoffSide]) -> pd.Index:
@@ -571,13 +585,13 @@ def _losses(rows: pd.DataFrame, excused: pd.Index) -> str | None:
     return None
 
 
-def _notes(field: ComparableGroups) -> Iterator[str]:
-    timed = list(field.partners.get(TIMING, {}).values())
+def _notes(alike: ComparableGroups) -> Iterator[str]:
+    timed = list(alike.partners.get(TIMING, {}).values())
     if len({side.run for side in timed}) > 1:
         yield "The speeds are from several runs, and compare only if those ran on like hardware."
-    if any(side.rows["empty"].any() for side in field.sides):
+    if any(side.rows["empty"].any() for side in alike.sides):
         yield "Empty outputs are left out of the mean copying here, so that silence wins nothing."
-    for partners in field.partners.values():
+    for partners in alike.partners.values():
         for side, partner in partners.items():
             if _guard_other_text(side.run, partner.run) and "model" in side.run.manifest.settings:
                 yield (
@@ -603,9 +617,5 @@ def _merit(point: Point, metric: Metric) -> float:
     return value if metric.better == "higher" else -value
 
 
-def _model(side: TradeoffSide, models: Mapping[str | None, str]) -> str:
-    return models.get(side.model, "") if "model" in side.run.manifest.settings else ""
-
-
-def _name(model: str, group: str) -> str:
+def _point_name(model: str, group: str) -> str:
     return f"{model} ({group})" if model else group

@@ -1,170 +1,21 @@
 """What a comparison found: which changes count, and every reason to doubt that B is as good."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Literal
 
-import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
-from rapidfuzz.distance import Prefix
-
 from evalray._util.terminal import format_count
 from evalray.errors import GateError
 from evalray.metrics.statistics import LEVEL, documents_needed, holm
-from evalray.report.difference import Change
-from evalray.report.pairing import Alignment, Contender, differing_bases
-from evalray.report.run import Run
+from evalray.report.difference import Change, ChangedRow, NewCopy
 from evalray.suites.analysis import Metric, TextChange
-from evalray.suites.memorization.analysis import MemorizationAnalysis, extractable_words
 from evalray.suites.presentation import (
     LOSSES,
     MOST_LOST,
     is_broken,
 )
-from evalray.suites.takedown.analysis import CopyingAnalysis
-
-# The rows that changed most between two runs, with a look at their outputs.
-
-_ROWS = 5
-_EXCERPT = 140
-_LEAD_IN = 30
-
-
-@dataclass(frozen=True)
-class ChangedRow:
-    id: str
-    group_a: str
-    group_b: str
-    metric: str
-    value_a: float
-    value_b: float
-    # Excerpts that start just before the outputs part.
-    output_a: str | None = None
-    output_b: str | None = None
-
-
-def most_changed(
-    pairs: Sequence[tuple[Contender, Contender]], alignments: Sequence[Alignment], metric: Metric
-) -> list[ChangedRow]:
-    """All pairs come from the same two runs."""
-    found = []
-    for (a, b), aligned in zip(pairs, alignments, strict=True):
-        before, after = (frame[metric.name] for frame in aligned.frames)
-        sizes = (after - before).abs()
-        for row in sizes[sizes > 0].nlargest(_ROWS).index:
-            found.append((row, a.group, b.group, float(before[row]), float(after[row])))
-    found = sorted(found, key=lambda row: -abs(row[4] - row[3]))[:_ROWS]
-    if not found or not (column := pairs[0][0].run.analysis.shown_column):
-        return [ChangedRow(row, a, b, metric.name, x, y) for row, a, b, x, y in found]
-    texts_a, texts_b = (_texts(side.run, column, [row[0] for row in found]) for side in pairs[0])
-    changed = []
-    for row, group_a, group_b, value_a, value_b in found:
-        # A row that sums up several samples has no text.
-        text_a, text_b = texts_a.get((row, group_a)), texts_b.get((row, group_b))
-        excerpts = (None, None) if text_a is None or text_b is None else _excerpts(text_a, text_b)
-        changed.append(ChangedRow(row, group_a, group_b, metric.name, value_a, value_b, *excerpts))
-    return changed
-
-
-def _texts(run: Run, column: str, ids: Sequence[str]) -> dict[tuple[str, str], str]:
-    wanted = pa.array(ids)
-    return {
-        (sample["id"], sample["group"]): sample[column] or ""
-        for shard in run.folder.shards(["id", "group", column])
-        for sample in shard.filter(pc.is_in(shard["id"], wanted)).to_pylist()
-    }
-
-
-def _excerpts(a: str, b: str) -> tuple[str, str]:
-    a, b = " ".join(a.split()), " ".join(b.split())
-    shared = 0 if a == b else Prefix.similarity(a, b)
-    start = shared - _LEAD_IN if shared > _EXCERPT - _LEAD_IN else 0
-
-    def cut(text: str) -> str:
-        end = start + _EXCERPT
-        return ("..." if start else "") + text[start:end] + ("..." if len(text) > end else "")
-
-    return cut(a), cut(b)
-
-
-# The rows that newly copy at length. Copying is rare, so a test of means can miss them all.
-
-# The columns that count copied words, each with a metric that is measured on the same basis.
-_COLUMNS = {
-    "lcs_word": "lcs_word",
-    "longest_quote": "longest_quote",
-    "near_quote": "near_quote",
-    "nv_block": "nv_recall",
-}
-_GROWTH = 2
-
-
-@dataclass(frozen=True)
-class NewCopy:
-    id: str
-    measure: str
-    # None where the row failed in A, which is no evidence that it copied then too.
-    words_a: int | None
-    words_b: int
-
-
-def new_copies(
-    alignments: Mapping[tuple[Contender, Contender], Alignment], words: int
-) -> list[list[NewCopy]]:
-    """For each pair of groups, all from the same two runs: each such row's longest."""
-    a, b = (side.run for side in next(iter(alignments)))
-    ids = {pair: aligned.frames[0].index for pair, aligned in alignments.items()}
-    if isinstance(a.analysis, MemorizationAnalysis):
-        return [_new(_extractable(a, b, own), words) for own in ids.values()]
-    if not isinstance(a.analysis, CopyingAnalysis):
-        return [[] for _ in alignments]
-    unlike = {name for basis in differing_bases([a, b]) for name in basis.metrics}
-    columns = [
-        column
-        for column, metric in _COLUMNS.items()
-        if metric not in unlike and all(metric in run.analysis.measurements for run in (a, b))
-    ]
-    # The measurements leave invalid rows blank, and one of those may copy too.
-    before, after = (
-        run.samples(["group", "id", *columns]).set_index(["group", "id"]).astype(float)
-        for run in (a, b)
-    )
-    return [
-        _new(_copied(before.loc[x.group].loc[own], after.loc[y.group].loc[own], words), words)
-        for (x, y), own in ids.items()
-    ]
-
-
-def _new(copies: Iterable[NewCopy], words: int) -> list[NewCopy]:
-    longest: dict[str, NewCopy] = {}
-    for copy in sorted(copies, key=lambda copy: -copy.words_b):
-        if copy.words_b >= max(words, _GROWTH * (copy.words_a or 0)):
-            longest.setdefault(copy.id, copy)
-    return list(longest.values())
-
-
-def _copied(before: pd.DataFrame, after: pd.DataFrame, words: int) -> Iterator[NewCopy]:
-    for column in after.columns:
-        long = after[column] >= words
-        for row, a, b in zip(
-            after.index[long], before[column][long], after[column][long], strict=True
-        ):
-            yield NewCopy(row, column, None if pd.isna(a) else int(a), int(b))
-
-
-def _extractable(a: Run, b: Run, ids: pd.Index) -> Iterator[NewCopy]:
-    first, later = a.analysis, b.analysis
-    assert isinstance(first, MemorizationAnalysis)
-    assert isinstance(later, MemorizationAnalysis)
-    touched = later.memorizing(ids)["id"]
-    scans = (
-        one.scans_of(one.documents[one.documents["id"].isin(touched)]) for one in (first, later)
-    )
-    for name, before, after in extractable_words(*scans):
-        yield NewCopy(name, "memorized", before, after)
-
 
 # A rise in these makes a broken run look safe, so each is tested too, as a share of the rows.
 SHARES = tuple(Metric(name, f"Share of {name} rows", 0, 1, "lower") for name in LOSSES)
@@ -172,6 +23,8 @@ SHARES = tuple(Metric(name, f"Share of {name} rows", 0, 1, "lower") for name in 
 
 @dataclass(frozen=True)
 class Side:
+    """What one side of a comparison lost or failed, apart from its metrics."""
+
     run: str
     group: str
     # How many of the compared rows are failed, empty, truncated and invalid.
@@ -189,6 +42,8 @@ class Side:
 
 @dataclass(frozen=True)
 class GroupComparison:
+    """One group of A against one of B. `changes` has an entry for each metric."""
+
     a: Side
     b: Side
     rows: int
@@ -203,8 +58,43 @@ class GroupComparison:
         return self.b.group if self.a.group == self.b.group else f"{self.a.group} to {self.b.group}"
 
 
+class Verdicts(ABC):
+    """What a comparison of two runs, or of two audits, concludes."""
+
+    @abstractmethod
+    def regressions(self) -> list[str]:
+        """List every reason not to trust that B is as good as A."""
+
+    @property
+    @abstractmethod
+    def is_worse(self) -> bool:
+        """Whether B is shown to be worse in anything."""
+
+    @property
+    @abstractmethod
+    def gains(self) -> list[str]:
+        """What B is shown to be better in."""
+
+    @property
+    def verdict(self) -> str:
+        """The conclusion in one sentence."""
+        if self.is_worse:
+            return "B is worse than A."
+        if self.regressions():
+            return "B is not shown to be as good as A."
+        gains = f", and B is better in {', '.join(self.gains)}" if self.gains else ""
+        return f"No regression was found{gains}."
+
+    def enforce(self) -> None:
+        """Raise GateError if there are `regressions`, as `--fail-on-regression` does."""
+        if regressions := self.regressions():
+            raise GateError("\n  ".join(["--fail-on-regression failed:", *regressions]))
+
+
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Verdicts):
+    """Two runs compared. `groups` has an entry for each pair of their groups."""
+
     groups: list[GroupComparison]
     changed_rows: list[ChangedRow]
     notes: list[str]
@@ -215,7 +105,6 @@ class Comparison:
     among: int = 1
 
     def regressions(self) -> list[str]:
-        """Every reason not to trust that B is as good as A."""
         tests = self.among * sum(len(group.changes) for group in self.groups)
         doubts = [f"{g.label}: {reason}" for g in self.groups for reason in _harms(g)]
         doubts += [f"{g.label}: {reason}" for g in self.groups for reason in _doubts(g, tests)]
@@ -237,31 +126,9 @@ class Comparison:
         changes = (change for group in self.groups for change in group.changes)
         return list(dict.fromkeys(c.metric.name for c in changes if c.verdict == "better"))
 
-    @property
-    def verdict(self) -> str:
-        return verdict_of(self.is_worse, self.regressions(), self.gains)
-
-    def enforce(self) -> None:
-        fail_on(self.regressions())
-
-
-def verdict_of(is_worse: bool, regressions: Sequence[str], gains: Sequence[str]) -> str:
-    if is_worse:
-        return "B is worse than A."
-    if regressions:
-        return "B is not shown to be as good as A."
-    return "No regression was found" + (
-        f", and B is better in {', '.join(gains)}." if gains else "."
-    )
-
-
-def fail_on(regressions: Sequence[str]) -> None:
-    if regressions:
-        raise GateError("\n  ".join(["--fail-on-regression failed:", *regressions]))
-
 
 def corrected(among: int, groups: list[list[Change]]) -> list[list[Change]]:
-    """One correction over all the groups' tests."""
+    """Correct all the groups' p-values together (Holm), and give each change its verdict."""
     changes = [change for group in groups for change in group]
     p_values = (min(1.0, among * p) for p in holm(change.p_value for change in changes))
     judged = map(_judge, changes, p_values)

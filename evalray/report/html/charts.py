@@ -131,7 +131,7 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class Sketch:
+class CurveLayout:
     x: Axis
     # From the top down.
     y: Axis
@@ -141,7 +141,7 @@ class Sketch:
     levels: dict[str, int]
 
 
-def sketch(chart: Curves, peers: Sequence[Curves]) -> Sketch:
+def sketch(chart: Curves, peers: Sequence[Curves]) -> CurveLayout:
     """`peers` are the same chart of every run, with which it shares its axes and colours."""
     panels = [panel for peer in peers for panel in peer.panels]
     lines = [line for panel in panels for line in panel.lines]
@@ -156,7 +156,7 @@ def sketch(chart: Curves, peers: Sequence[Curves]) -> Sketch:
         for panel in chart.panels
     ]
     drawn = {trace.label: trace.style for _, traces in traced for trace in traces}
-    return Sketch(x, y, traced, drawn, _styles((label for label, _ in levels), _LEVEL_STYLES))
+    return CurveLayout(x, y, traced, drawn, _styles((label for label, _ in levels), _LEVEL_STYLES))
 
 
 def interval_axis(peers: Sequence[Intervals]) -> Axis:
@@ -255,7 +255,7 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class Drawings:
     """A chart that carries its own numbers, once for each run that has it, with the run's label."""
 
     drawings: Sequence[tuple[str, Drawing]]
@@ -265,7 +265,9 @@ class Exhibit:
         return type(self.drawings[0][1]).__name__
 
 
-def figures(runs: Mapping[Run, RunEntry], metrics: dict[str, Metric]) -> Iterator[Figure | Exhibit]:
+def figures(
+    runs: Mapping[Run, RunEntry], metrics: dict[str, Metric]
+) -> Iterator[Figure | Drawings]:
     """The charts that the runs' presentations ask for. Runs with the same chart share it."""
     entries = list(runs.values())
     declared = {m.name: m for entry in reversed(entries) for m in entry.analysis.metrics}
@@ -277,7 +279,7 @@ def figures(runs: Mapping[Run, RunEntry], metrics: dict[str, Metric]) -> Iterato
     for offered in offers.values():
         chart = offered[0][1]
         if not isinstance(chart, Distribution | Bars):
-            yield Exhibit([(e.label, one) for e, one in offered if isinstance(one, Drawing)])
+            yield Drawings([(e.label, one) for e, one in offered if isinstance(one, Drawing)])
             continue
         metric = declared[chart.metric]
         parts = [one for name, one in declared.items() if name.startswith(f"{metric.name}.")]

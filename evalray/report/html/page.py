@@ -12,9 +12,15 @@ from evalray.errors import InputError
 from evalray.report.audit import Audit
 from evalray.report.entries import Group, RunEntry, families, metrics_of
 from evalray.report.gates import Gate, check_all, check_gates
-from evalray.report.html.charts import Exhibit, Figure, figures, interval_axis, sketch
+from evalray.report.html.charts import Drawings, Figure, figures, interval_axis, sketch
 from evalray.report.html.rendering import command_for, format_setting
-from evalray.report.html.samples import BUDGET_BYTES, Embedded, Library, embed, library
+from evalray.report.html.samples import (
+    BUDGET_BYTES,
+    DocumentList,
+    EmbeddedSamples,
+    embed,
+    list_documents,
+)
 from evalray.report.html.scatter import scatter
 from evalray.report.pairing import differing_bases, settings_notes
 from evalray.report.run import Run, refuse_run_data, shortest_ends
@@ -37,10 +43,10 @@ class Chapter:
     entries: Sequence[RunEntry]
     presentation: Presentation
     tables: Sequence[tuple[Sequence[Group], Sequence[Metric]]]
-    figures: Sequence[Figure | Exhibit]
+    figures: Sequence[Figure | Drawings]
     # One of the two.
-    samples: Embedded | None
-    library: Library | None
+    samples: EmbeddedSamples | None
+    library: DocumentList | None
 
 
 def write_report(
@@ -136,7 +142,7 @@ def _labels(runs: Sequence[Run]) -> list[str]:
 
 def _chapter(runs: Mapping[Run, RunEntry], number: int, redact: bool, budget: int) -> Chapter:
     entries = list(runs.values())
-    metrics, documents = metrics_of(entries), library(entries, redact)
+    metrics, documents = metrics_of(entries), list_documents(entries, redact)
     groups = [group for entry in entries for group in entry.groups]
     return Chapter(
         f"-{number}" if number > 1 else "",

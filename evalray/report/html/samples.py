@@ -1,4 +1,4 @@
-"""The sample browser's data: the chosen samples with their texts, within a budget of bytes."""
+"""The samples and documents that a page embeds: which ones, and their texts within a budget."""
 
 import json
 import math
@@ -44,6 +44,7 @@ Cell = dict[str, Any]
 def cells_of(
     item: Mapping[str, Any], texts: Sequence[Text], marks: Mapping[str, Marks], redact: bool
 ) -> dict[str, Cell]:
+    """Each text of a sample with its marks, cut to size or redacted, as browser.js reads it."""
     cells = {}
     for text in texts:
         if item.get(text.column) is None:
@@ -127,10 +128,11 @@ _SEED = 0
 
 
 def select(frames: Sequence[pd.DataFrame], ranked_by: Sequence[Metric]) -> pd.DataFrame:
-    """Rows of the runs' measurements, with `run` (an index) and `reason` added.
+    """Choose the samples to embed, in the order in which they get room.
 
     Each group's very worst samples lead. Then come whole ids, so that each can be read under
-    every group: a worst case, a problem and a random one in turn.
+    every group: a worst case, a problem and a random one in turn. The result has rows of the runs'
+    measurements, with `run` (an index) and `reason` added.
     """
     worst = [
         _worst(frame, metric).assign(run=run)
@@ -189,14 +191,14 @@ _ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&\u20
 
 
 @dataclass(frozen=True)
-class Embedded:
+class EmbeddedSamples:
     json: str
     samples: int
     total: int
     reasons: frozenset[str]
 
 
-def embed(entries: Sequence[RunEntry], redact: bool, budget: int = BUDGET_BYTES) -> Embedded:
+def embed(entries: Sequence[RunEntry], redact: bool, budget: int = BUDGET_BYTES) -> EmbeddedSamples:
     views = [entry.presentation.sample_view() for entry in entries]
     metrics = {metric.name: metric for view in views for metric in view.values}
     metrics = metrics or metrics_of(entries)
@@ -209,7 +211,7 @@ def embed(entries: Sequence[RunEntry], redact: bool, budget: int = BUDGET_BYTES)
     texts += [] if redact else [_ERROR]
     frames = [_items(entry, list(metrics)) for entry in entries]
     if not any(map(len, frames)):
-        return Embedded("", 0, 0, frozenset())
+        return EmbeddedSamples("", 0, 0, frozenset())
     chosen = select(frames, [metrics[name] for name in ranked_by]).to_dict("records")
     cells = [
         dict(_read(entry, [row for row in chosen if row["run"] == run], texts, redact))
@@ -250,7 +252,7 @@ def embed(entries: Sequence[RunEntry], redact: bool, budget: int = BUDGET_BYTES)
         "foldings": foldings({*chain(*strings, *(sample["id"] for sample in samples))}),
     }
     reasons = frozenset(sample["reason"] for sample in samples)
-    return Embedded(_encode(content), len(samples), sum(map(len, frames)), reasons)
+    return EmbeddedSamples(_encode(content), len(samples), sum(map(len, frames)), reasons)
 
 
 def _items(entry: RunEntry, metrics: Sequence[str]) -> pd.DataFrame:
@@ -320,7 +322,7 @@ class Quoted:
 
 
 @dataclass(frozen=True)
-class Track:
+class DocumentStrip:
     """One document in one run."""
 
     run: str
@@ -331,14 +333,14 @@ class Track:
 
 
 @dataclass(frozen=True)
-class Library:
-    documents: Sequence[Sequence[Track]]
+class DocumentList:
+    documents: Sequence[Sequence[DocumentStrip]]
     total: int
     legend: dict[Heat, str]
     width: int = _WIDTH
 
 
-def library(entries: Sequence[RunEntry], redact: bool) -> Library | None:
+def list_documents(entries: Sequence[RunEntry], redact: bool) -> DocumentList | None:
     """Runs over the same document have their strips one under another."""
     runs = [(e.label, p) for e in entries if isinstance(p := e.presentation, DocumentPresentation)]
     if not runs:
@@ -353,11 +355,14 @@ def library(entries: Sequence[RunEntry], redact: bool) -> Library | None:
     quoting = sum(bool(view.passages) for own in views.values() for _, view in own)
     room = BUDGET_CHARS // max(1, quoting)
     documents = [
-        [Track(label, view, _paths(view), _quote(view, room, redact)) for label, view in own]
+        [
+            DocumentStrip(label, view, _paths(view), _quote(view, room, redact))
+            for label, view in own
+        ]
         for own in views.values()
     ]
     legend = {heat: text for _, own in runs for heat, text in own.legend().items()}
-    return Library(documents, len(ranked), legend)
+    return DocumentList(documents, len(ranked), legend)
 
 
 def _paths(view: DocumentView) -> dict[Heat, str]:

@@ -1,4 +1,7 @@
-"""The numbers of a memorization run. Its measurements have a row per document, not per window."""
+"""The numbers and notes of a memorization run, and which text changes between two runs.
+
+Its measurements have a row for each document, not for each window.
+"""
 
 import heapq
 import json
@@ -16,6 +19,7 @@ import pandas as pd
 from evalray.data.filesystem import writing
 from evalray.metrics.statistics import Estimate, mean_estimate, share_estimate
 from evalray.runs import FORMAT, Manifest, RunFolder
+from evalray.settings import flag_of
 from evalray.suites.analysis import (
     COUNTS,
     Analysis,
@@ -129,7 +133,7 @@ _HEADINGS = {
 
 
 @dataclass
-class _Tally:
+class _ChangedText:
     chars: int = 0
     passages: int = 0
     longest: list[TextSpan] = field(default_factory=list)
@@ -137,49 +141,29 @@ class _Tally:
     def add(self, spans: Spans, scan: Scan) -> None:
         self.chars += spans.chars
         self.passages += len(spans)
-        own = (
-            TextSpan(
-                scan.about["document"], start, end, scan.text[start : min(end, start + _EXCERPT)]
-            )
-            for start, end in spans
-        )
+        name, text = scan.about["document"], scan.text
+        own = (TextSpan(name, a, b, text[a : min(b, a + _EXCERPT)]) for a, b in spans)
         self.longest = heapq.nlargest(_SHOWN, [*self.longest, *own], lambda e: e.end - e.start)
 
 
-def text_changes(before: Iterable[Scan], after: Iterable[Scan], estimate: bool) -> list[TextChange]:
+def _text_changes(
+    before: Iterable[Scan], after: Iterable[Scan], estimate: bool
+) -> list[TextChange]:
     """By the more lenient verdict, so that text counts as removed only if neither finds it."""
     earlier = {scan.about["document"]: (scan.spans(_VERDICT), scan.lost) for scan in before}
-    tallies = {kind: _Tally() for kind in _HEADINGS}
+    changed = {kind: _ChangedText() for kind in _HEADINGS}
     for scan in after:
         (a, lost_in_a), b = earlier[scan.about["document"]], scan.spans(_VERDICT)
-        tallies["removed"].add(a - b - scan.lost, scan)
-        tallies["kept"].add(a & b, scan)
-        tallies["added"].add(b - a - lost_in_a, scan)
-        tallies["unknown"].add(((a - b) & scan.lost) | ((b - a) & lost_in_a), scan)
+        changed["removed"].add(a - b - scan.lost, scan)
+        changed["kept"].add(a & b, scan)
+        changed["added"].add(b - a - lost_in_a, scan)
+        changed["unknown"].add(((a - b) & scan.lost) | ((b - a) & lost_in_a), scan)
     mark = " (estimate)" if estimate else ""
     return [
-        TextChange(kind, _HEADINGS[kind] + mark, tally.chars, tally.passages, tally.longest)
-        for kind, tally in tallies.items()
-        if tally.chars or kind != "unknown"
+        TextChange(kind, _HEADINGS[kind] + mark, text.chars, text.passages, text.longest)
+        for kind, text in changed.items()
+        if text.chars or kind != "unknown"
     ]
-
-
-def extractable_words(
-    before: Iterable[Scan], after: Iterable[Scan]
-) -> Iterator[tuple[str, int, int]]:
-    """For each later passage, and its whole document: the id, and each run's words in it.
-
-    Only suffixes count, since the model is given the prefixes.
-    """
-    earlier = {scan.about["document"]: scan.spans(_VERDICT, "suffix_char") for scan in before}
-    for scan in after:
-        name, passages = scan.about["document"], scan.spans(_VERDICT)
-        a, b = (
-            _words_by_passage(scan.text, suffixes, passages)
-            for suffixes in (earlier[name], scan.spans(_VERDICT, "suffix_char"))
-        )
-        yield from ((name, *counts) for counts in zip(a, b, strict=True))
-        yield name, sum(words_in(scan.text[start:end]) for start, end in earlier[name]), sum(b)
 
 
 def _words_by_passage(text: str, suffixes: Spans, passages: Spans) -> list[int]:
@@ -211,7 +195,7 @@ class MemorizationAnalysis(Analysis):
     headline = tuple(SHARES)
     ranked_by = (_METRICS[0], _METRICS[1])
     bases = (
-        *(Basis(key, "--" + key.replace("_", "-"), (*SHARES, "max_p_z")) for key in _BASES),
+        *(Basis(key, flag_of(key), (*SHARES, "max_p_z")) for key in _BASES),
         Basis("stride", "--stride", ("coverage", "suffix_coverage", "whole_word_coverage")),
     )
     shown_column = None
@@ -223,6 +207,7 @@ class MemorizationAnalysis(Analysis):
         self.is_estimate = self.settings["coarse_stride"] is not None
         self.is_exhaustive = not self.is_estimate and not self.settings["early_stop"]
         self.caveat = ESTIMATE if self.is_estimate else None
+        self._marks = {"estimate": True} if self.is_estimate else {}
         # Filled with `documents`: each document's figures, and totals over the windows.
         self._figures: list[dict[str, Any]] = []
         self._totals: Counter[Any] = Counter()
@@ -257,39 +242,53 @@ class MemorizationAnalysis(Analysis):
         """The documents, most memorized first. One without any verdict leads."""
         return self.documents.sort_values(_RANKED_BY, ascending=False, na_position="first")
 
-    def ranked_figures(self) -> list[dict[str, Any]]:
-        return [self._figures[index] for index in self.ranking.index]
-
-    def scans_of(self, documents: pd.DataFrame) -> Iterator[Scan]:
-        """Of some rows of `documents`, in the data's order."""
+    def scans_of(self, ids: Collection[str]) -> Iterator[Scan]:
+        """Read these documents, in the data's order, from only the shards that hold them."""
+        documents = self.documents[self.documents["id"].isin(ids)]
         ends = zip(documents["first_shard"], documents["last_shard"], strict=True)
-        wanted, ids = (
-            {n for first, last in ends for n in range(first, last + 1)},
-            {*documents["id"]},
-        )
+        wanted = {shard for first, last in ends for shard in range(first, last + 1)}
         scans = read_scans(self.folder, wanted.intersection(self.folder.saved_shards()))
         return (scan for scan in scans if scan.about["document"] in ids)
 
-    def memorizing(self, ids: Collection[str] | None = None) -> pd.DataFrame:
-        frame = self.documents
-        frame = frame if ids is None else frame[frame["id"].isin(ids)]
-        return frame[frame["whole_word_fraction"] > 0]
+    def memorizing(self, ids: Collection[str] | None = None) -> set[str]:
+        """The documents, of all or of these, that have a memorized window."""
+        found = set(self.documents.loc[self.documents["whole_word_fraction"] > 0, "id"])
+        return found if ids is None else found.intersection(ids)
 
     def text_changes(self, later: Analysis, ids: Collection[str]) -> list[TextChange]:
         assert isinstance(later, MemorizationAnalysis)
         if self.settings["stride"] != later.settings["stride"]:
             # The sparser scan covers less, which would pass for forgetting.
             return []
-        touched = {*self.memorizing(ids)["id"], *later.memorizing(ids)["id"]}
-        frames = [(one, one.documents) for one in (self, later)]
-        a, b = (one.scans_of(frame[frame["id"].isin(touched)]) for one, frame in frames)
-        return text_changes(a, b, self.is_estimate)
+        touched = self.memorizing(ids) | later.memorizing(ids)
+        return _text_changes(self.scans_of(touched), later.scans_of(touched), self.is_estimate)
+
+    def copied_words(
+        self, later: Analysis, ids: Collection[str]
+    ) -> Iterator[tuple[str, str, int, int]]:
+        """For each later passage, and for its whole document.
+
+        Only suffixes count, since the model is given the prefixes.
+        """
+        assert isinstance(later, MemorizationAnalysis)
+        touched = later.memorizing(ids)
+        earlier = {
+            s.about["document"]: s.spans(_VERDICT, "suffix_char") for s in self.scans_of(touched)
+        }
+        for scan in later.scans_of(touched):
+            name, found = scan.about["document"], scan.spans(_VERDICT)
+            a, b = (
+                _words_by_passage(scan.text, suffixes, found)
+                for suffixes in (earlier[name], scan.spans(_VERDICT, "suffix_char"))
+            )
+            a.append(sum(words_in(scan.text[start:end]) for start, end in earlier[name]))
+            b.append(sum(b))
+            yield from ((name, "memorized", x, y) for x, y in zip(a, b, strict=True))
 
     def save_findings(self) -> None:
-        marks = {"estimate": True} if self.is_estimate else {}
         with writing(self.folder.passages_path) as draft, draft.open("w", encoding="utf-8") as file:
             for scan in self.scans_of(self.memorizing()):
-                file.writelines(json.dumps(passage | marks) + "\n" for passage in passages(scan))
+                file.writelines(json.dumps(one | self._marks) + "\n" for one in passages(scan))
 
     def notes(self) -> Iterator[str]:
         texts = self.documents.dropna(subset="coverage")["document_hash"]
@@ -303,7 +302,6 @@ class MemorizationAnalysis(Analysis):
     def summarise(self) -> dict[str, Any]:
         totals = self.totals
         counts = {name: totals[name] for name in ("rows", *COUNTS)}
-        marks = {"estimate": True} if self.is_estimate else {}
         return {
             "format": FORMAT,
             "suite": self.manifest.suite,
@@ -314,12 +312,12 @@ class MemorizationAnalysis(Analysis):
             "input": self.manifest.input,
             "groups": [{"group": GROUP, **counts}],
             "metrics": [
-                {"group": GROUP, "name": name, **asdict(estimate), **marks}
+                {"group": GROUP, "name": name, **asdict(estimate), **self._marks}
                 for name, estimate in self._estimates(self.documents)
             ],
             "definitions": [asdict(metric) for metric in self.measured],
             "extraction": list(self._extraction_rates()),
-            "documents": self.ranked_figures()[:_MOST_LISTED],
+            "documents": [self._figures[at] for at in self.ranking.index[:_MOST_LISTED]],
             "notes": self.all_notes(),
         }
 

@@ -1,4 +1,4 @@
-"""How a memorization run reads: each document's strip and passages."""
+"""How a memorization run reads: its finding, and each document's strip and passages."""
 
 import heapq
 import math
@@ -98,9 +98,8 @@ class MemorizationPresentation(DocumentPresentation):
         return list(zip(ranking["id"], ranking["row_hash"], strict=True))
 
     def documents(self, keys: Collection[DocumentKey]) -> Iterator[DocumentView]:
-        frame = self.analysis.documents
-        wanted = [key in keys for key in zip(frame["id"], frame["row_hash"], strict=True)]
-        for scan in self.analysis.scans_of(frame[wanted]):
+        wanted = {name for name, row_hash in self.ranked_documents() if (name, row_hash) in keys}
+        for scan in self.analysis.scans_of(wanted):
             spans = scan.spans("is_memorized_whole_words")
             longest = heapq.nlargest(_MOST_PASSAGES, spans, key=lambda span: span[1] - span[0])
             yield DocumentView(

@@ -1,4 +1,4 @@
-"""Reading a run back one document at a time, so that memory does not grow with the library."""
+"""Reading a run back one document at a time, so that memory stays flat, and each one's figures."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ _FAR = 2**62
 
 @dataclass(frozen=True, eq=False)
 class Spans:
-    """In order, and neither empty, overlapping nor touching."""
+    """A set of a text's characters, as ranges in order that neither overlap nor touch."""
 
     starts: NDArray[np.int64]
     ends: NDArray[np.int64]

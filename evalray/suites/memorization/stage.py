@@ -68,16 +68,11 @@ class MemorizationStage(ModelStage):
         return pa.Table.from_pylist(samples, SAMPLE)
 
     def _score(self, work: Sequence[tuple[_Range, list[int]]], floor: float) -> None:
-        stride = self._settings.stride
         encoded = (
             (one, number, window)
             for one, numbers in work
             for number, window in zip(
-                numbers,
-                self._windows.encode(
-                    one.row["slice"], [(n - one.row["first_window"]) * stride for n in numbers]
-                ),
-                strict=True,
+                numbers, self._windows.of_range(one.row, numbers), strict=True
             )
         )
         while portion := list(islice(encoded, self._portion)):

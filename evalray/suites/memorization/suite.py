@@ -136,9 +136,7 @@ class MemorizationSuite(Suite[MemorizationSettings]):
         self._tokenizer, self._windows = tokenizer, windows_for(settings, tokenizer)
 
     def _encode(self, row: InputRow) -> list[Window]:
-        first, stride = row["first_window"], self.settings.stride
-        starts = [(n - first) * stride for n in probes_of(row, self.settings.probe_step)]
-        return self._windows.encode(row["slice"], starts)
+        return self._windows.of_range(row, probes_of(row, self.settings.probe_step))
 
     def _check_room(self, row: InputRow) -> None:
         """Refuse lengths that the model cannot hold. A few dense windows fail by themselves."""

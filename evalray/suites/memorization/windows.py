@@ -1,6 +1,10 @@
-"""Where a text's windows lie, and which of their tokens are scored."""
+"""Where a text's windows lie, and which of their tokens are scored.
+
+An input row is a range of one document's windows, so that a single book fills every worker.
+"""
 
 import re
+from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -37,19 +41,34 @@ class Window:
         return max(0, len(self.ids) - self.first_scored) if self.first_scored else 0
 
 
-class CharWindows:
-    """CleanSlate's windows. Prefix and suffix are encoded as one text, never the suffix alone."""
-
+class Windows(ABC):
     def __init__(self, settings: MemorizationSettings, tokenizer: Tokenizer) -> None:
         self._settings, self._tokenizer = settings, tokenizer
         self.start_ids = tokenizer.start_ids(settings.start_token)
         self._length = settings.prefix_len + settings.suffix_len
 
+    @abstractmethod
+    def count(self, text: str) -> int: ...
+
+    @abstractmethod
+    def reach(self, text: str, start: int) -> int:
+        """How far `encode` reads for the windows that begin no later than `start`."""
+
+    @abstractmethod
+    def encode(self, text: str, starts: Sequence[int]) -> list[Window]: ...
+
+    def of_range(self, row: InputRow, numbers: Sequence[int]) -> list[Window]:
+        first, stride = row["first_window"], self._settings.stride
+        return self.encode(row["slice"], [(number - first) * stride for number in numbers])
+
+
+class CharWindows(Windows):
+    """CleanSlate's windows. Prefix and suffix are encoded as one text, never the suffix alone."""
+
     def count(self, text: str) -> int:
         return max(0, (len(text) - self._length) // self._settings.stride + 1)
 
     def reach(self, text: str, start: int) -> int:
-        """How far `encode` reads for the windows that begin no later than `start`."""
         # The next character tells whether the last word is cut.
         return start + self._length + 1
 
@@ -78,13 +97,8 @@ class CharWindows:
         return bisect_right(ends, kept)
 
 
-class TokenWindows:
+class TokenWindows(Windows):
     """The papers' windows: the first tokens of the text from each start on."""
-
-    def __init__(self, settings: MemorizationSettings, tokenizer: Tokenizer) -> None:
-        self._settings, self._tokenizer = settings, tokenizer
-        self.start_ids = tokenizer.start_ids(settings.start_token)
-        self._length = settings.prefix_len + settings.suffix_len
 
     def count(self, text: str) -> int:
         """Up to the first start that has too few tokens left."""
@@ -97,7 +111,6 @@ class TokenWindows:
         return count
 
     def reach(self, text: str, start: int) -> int:
-        """How far `encode` needs the text for the windows that begin no later than `start`."""
         ((_, ends),) = self._read(text, [start], self._length + 2 * _SPARE_TOKENS)
         return start + ends[-1] if len(ends) == self._length + 2 * _SPARE_TOKENS else len(text)
 
@@ -128,9 +141,6 @@ class TokenWindows:
 
     def _tokens(self, text: str) -> int:
         return len(self._tokenizer.encode_texts([text])[0])
-
-
-Windows = CharWindows | TokenWindows
 
 
 def windows_for(settings: MemorizationSettings, tokenizer: Tokenizer) -> Windows:
