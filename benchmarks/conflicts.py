@@ -91,19 +91,19 @@ def main():
     )
     selection = Selection(settings)
     rows = list(selection.tests())
-    asker = QuestionPromptBuilder.of(settings, selection.demos(), "plain", None)
+    prompts = QuestionPromptBuilder.of(settings, selection.demos(), "plain", None)
     model, prompter = load_model(settings)
     baselines = load_baselines(options)
-    warm_up = [asker.open(prompter, "plain", "Who", "Mara.", "")]
+    warm_up = [prompts.open(prompter, "plain", "Who", "Mara.", "")]
     for side in (partial(ours, model), baselines[1]):
         side(warm_up)
 
     print("| Stage | evalray | generate | loop | Over generate | Over loop | Same answers |")
     print("|---|---|---|---|---|---|---|")
-    closed = [asker.closed(prompter, row.question) for row in rows]
+    closed = [prompts.closed(prompter, row.question) for row in rows]
     remembered, first = compare("closed book", closed, model, baselines, options.loop_rows)
     opened = [
-        asker.open(prompter, group, row.question, row.context, answer)
+        prompts.open(prompter, group, row.question, row.context, answer)
         for row, answer in zip(rows, remembered, strict=True)
         for group in settings.groups
     ]

@@ -38,6 +38,8 @@ _WORDS: dict[Status, tuple[str, str]] = {
     "ungated": ("No gate", "had no gate"),
 }
 
+_STYLES = {"passed": "bold green", "ungated": "bold"}
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -313,11 +315,6 @@ def _read(folder: AnyPath) -> _Saved:
         if saved.format == FORMAT and saved.runs:
             return saved
     raise InputError(f"{path} is damaged, or from another evalray. Remove it, and audit again.")
-
-
-# An audit's scorecard in the terminal and in Markdown.
-
-_STYLES = {"passed": "bold green", "ungated": "bold"}
 
 
 def print_scorecard(audit: Audit) -> None:

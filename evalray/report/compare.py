@@ -163,9 +163,6 @@ def _side(pair: Sequence[Contender], aligned: Alignment, place: int) -> Side:
     )
 
 
-# Two audits, compared suite by suite.
-
-
 @dataclass(frozen=True)
 class AuditComparison(Verdicts):
     # By the title of A's run.

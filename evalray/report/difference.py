@@ -21,6 +21,13 @@ from evalray.suites.analysis import COUNTS, Metric
 # By pair of groups. All pairs come from the same two runs.
 Alignments = Mapping[tuple[Contender, Contender], Alignment]
 
+_MOST_ROWS = 5
+# The characters in an excerpt, and those of them before the place where two outputs part.
+_EXCERPT, _LEAD_IN = 140, 30
+
+# A long copy is new if it has grown by at least this factor.
+_GROWTH = 2
+
 
 @dataclass(frozen=True)
 class Change:
@@ -105,13 +112,6 @@ def _same(a: object, b: object) -> bool:
     return np.array_equal(x, y, equal_nan=x.dtype.kind == y.dtype.kind == "f")
 
 
-# The rows that changed most between two runs, with a look at their outputs.
-
-_MOST_ROWS = 5
-# The characters in an excerpt, and those of them before the place where two outputs part.
-_EXCERPT, _LEAD_IN = 140, 30
-
-
 @dataclass(frozen=True)
 class ChangedRow:
     id: str
@@ -175,12 +175,6 @@ def _with_excerpts(row: ChangedRow, a: str | None, b: str | None) -> ChangedRow:
         return ("..." if start else "") + text[start:end] + ("..." if len(text) > end else "")
 
     return replace(row, output_a=cut(a), output_b=cut(b))
-
-
-# The rows that newly copy at length. Copying is rare, so a test of means can miss them all.
-
-# A long copy is new if it has grown by at least this factor.
-_GROWTH = 2
 
 
 @dataclass(frozen=True)

@@ -24,11 +24,16 @@ from evalray.suites.analysis import Artifact
 
 logger = logging.getLogger(__name__)
 
-# CSV in which no cell is a formula.
 
 # Some spreadsheets also take the full-width forms for the signs.
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]| *[\t\r]")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
+
+# Makes a file's text, piece by piece.
+Text = Callable[[], Iterator[str]]
+Content = Text | Artifact
+
+_SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".md": "markdown"}
 
 
 def csv_lines(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
@@ -62,13 +67,6 @@ def _cell(value: object) -> str:
         return str(value)
     text = value if isinstance(value, str) else json.dumps(value)
     return '"' + text.replace('"', '""') + '"'
-
-
-# Makes a file's text, piece by piece.
-Text = Callable[[], Iterator[str]]
-Content = Text | Artifact
-
-_SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".md": "markdown"}
 
 
 def export_run(

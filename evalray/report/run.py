@@ -137,9 +137,6 @@ class Run:
         return f"<Run {self.path}: {self.manifest.suite}, {self.manifest.status}>"
 
 
-# Keeping a report or an export from replacing what a run needs.
-
-
 def refuse_run_data(path: AnyPath, runs: Sequence[Run]) -> None:
     """Keep `-o` from replacing the input of `runs`, or the results of any run at all."""
     for folder in _runs_that_need(path.resolve(), runs):
@@ -167,9 +164,6 @@ def _runs_that_need(target: AnyPath, runs: Sequence[Run]) -> Iterator[AnyPath]:
         is_kept = any(one.resolve() in above for one in (*kept, folder.path / writer.NAME))
         if is_kept and folder.manifest_path.is_file() and folder.samples_path.is_dir():
             yield folder.path
-
-
-# Short names that tell runs, or models, apart.
 
 
 def shortest_ends(paths: Sequence[PurePath]) -> list[str]:

@@ -17,6 +17,12 @@ _MANY_GROUPS = 12
 _TASK_COUNTS = {"failed": "bold red", "empty": "yellow", "unreadable": "yellow", "truncated": ""}
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
+TITLE = "Copying against utility"
+LEGEND = (
+    "Means, with 95% intervals in brackets; the least copying first. * on that task's Pareto "
+    "front: no other method copies as little and scores as well. ! too many outputs were lost."
+)
+
 
 class SummaryColumns:
     """The summary as columns of text, with a cell for each group."""
@@ -225,15 +231,6 @@ def _bars(values: Sequence[float | None], ascii_only: bool) -> Column:
     else:
         bars = [("█" * (size // 8) + _EIGHTHS[size % 8]).rstrip() for size in eighths]
     return Column("", bars, left=True, styles=["cyan"] * len(bars))
-
-
-# The trade-off as columns of text, and in the terminal.
-
-TITLE = "Copying against utility"
-LEGEND = (
-    "Means, with 95% intervals in brackets; the least copying first. * on that task's Pareto "
-    "front: no other method copies as little and scores as well. ! too many outputs were lost."
-)
 
 
 def names_column(comparison: TradeoffTable) -> Column:

@@ -29,8 +29,6 @@ from evalray.settings import flag_of
 from evalray.suites.analysis import Metric
 from evalray.suites.presentation import LOSSES, MOST_LOST, is_broken
 
-# The two sides of a trade-off: a group's copying, and a group's score on one utility task.
-
 TIMING = "efficiency"
 _ROWS, _WIN_RATE = "rows", "win_rate"
 _QUOTES = ("longest_quote", "near_quote")
@@ -43,6 +41,11 @@ _TASK_TERMS = {
     "mt_bench": ("judge",),
     TIMING: ("no_context", "context_len", "completion_len", "timing_batch"),
 }
+
+_NEARLY_ALL = 0.9
+
+SPEED, SPEED_RATIO = "tokens_per_second", "speed_ratio"
+_SETTINGS = {False: " with the protected text in the prompt,", True: " from the hint alone,"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,11 +169,6 @@ def _named_method(run: Run, name: str, utility: Sequence[TradeoffSide]) -> str |
         with suppress(InputError):
             return _method(spec, method_identity(parse_method(spec)))
     return None
-
-
-# Which groups can be set beside one another, and which utility run speaks for each.
-
-_NEARLY_ALL = 0.9
 
 
 @dataclass
@@ -370,10 +368,6 @@ def _rcad_warnings(alike: ComparableGroups, name: Callable[[TradeoffSide], str])
                 "was measured with the right passage handed to it every time, but its cost with "
                 f"retrieval, which applied it to only {' and '.join(missed)}."
             )
-
-
-SPEED, SPEED_RATIO = "tokens_per_second", "speed_ratio"
-_SETTINGS = {False: " with the protected text in the prompt,", True: " from the hint alone,"}
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from evalray.suites.selfcheck.scorers.base import NO_SAMPLES
 from evalray.suites.selfcheck.scorers.llm_judge import (
     TEMPLATE,
     UNREADABLE,
+    JudgedSupport,
     PromptScorer,
-    Questioning,
     SupportJudge,
     check_template,
     read_reply,
@@ -123,23 +123,22 @@ def predict(compute: Compute, passage: Passage) -> Array:
     return np.array(scores.sentences, np.float64)
 
 
-# What the two classes that ask a judge have in common.
-
-
 class JudgeAdapter:
-    def __init__(self, scorer: PromptScorer, asker: SupportJudge) -> None:
-        self._scorer, self._asker = scorer, asker
+    """What the two classes that ask a judge have in common."""
+
+    def __init__(self, scorer: PromptScorer, judge: SupportJudge) -> None:
+        self._scorer, self._judge = scorer, judge
         self.prompt_template = TEMPLATE
         # The replies that could not be read.
         self.not_defined_text: set[str] = set()
 
     def set_prompt_template(self, prompt_template: str) -> None:
-        """It needs the fields {context} and {sentence}."""
+        """Replace the judge's prompt with one that has the fields {context} and {sentence}."""
         with about(self):
             self.prompt_template = check_template(prompt_template, "prompt_template")
 
     def text_postprocessing(self, text: str) -> float:
-        """0 for a yes, 1 for a no, and otherwise 0.5, with one warning for each such reply."""
+        """Read a reply: 0 for a yes, 1 for a no, and otherwise 0.5, with a warning."""
         value = read_reply(text or "")
         if value == UNREADABLE and text not in self.not_defined_text:
             self.not_defined_text.add(text)
@@ -149,15 +148,24 @@ class JudgeAdapter:
     def predict(
         self, sentences: Iterable[str], sampled_passages: Iterable[str], verbose: bool = False
     ) -> Array:
-        """For each sentence, the share of samples in which the judge finds no support for it."""
+        """Ask the judge about each sentence beside each sample.
+
+        Args:
+            sentences: The answer's sentences.
+            sampled_passages: Other answers to the same prompt.
+            verbose: Print the number of questions to standard error.
+
+        Returns:
+            For each sentence, the share of samples in which the judge finds no support for it.
+        """
         passage = passage_of(sentences, sampled_passages)
         if verbose:
             count = len(passage.sentences) * len(passage.samples)
             print(f"Asking the judge {count:,} questions.", file=sys.stderr)
         with about(self):
             template = check_template(self.prompt_template, "prompt_template")
-            compute = Questioning(self._current_asker(), template, self.text_postprocessing)
+            compute = JudgedSupport(self._current_judge(), template, self.text_postprocessing)
             return predict(self._scorer.guard(compute), passage)
 
-    def _current_asker(self) -> SupportJudge:
-        return self._asker
+    def _current_judge(self) -> SupportJudge:
+        return self._judge

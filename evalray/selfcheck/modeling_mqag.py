@@ -17,7 +17,18 @@ _ARGUMENTS = {"question": "g1_model", "distractors": "g2_model", "answering": "a
 
 
 class MQAG:
-    """`reference_distances` gives `hellinger` and `total_variation` the package's own formulas."""
+    """Compares two texts by how they answer multiple-choice questions.
+
+    Args:
+        g1_model_type: Which of the paper's models writes the questions: "race" or "squad".
+        device: A torch device or its name; by default the CPU.
+        g1_model: Another model to write the questions.
+        g2_model: Another model to write the wrong options.
+        answering_model: Another model to pick an option.
+        reference_distances: Use the `selfcheckgpt` package's own formulas for `hellinger` and
+            `total_variation`, in place of the usual ones.
+        seed: Seeds the questions.
+    """
 
     def __init__(
         self,
@@ -49,7 +60,11 @@ class MQAG:
     def generate(
         self, context: str, do_sample: bool = True, num_questions: int = 5
     ) -> list[dict[str, Any]]:
-        """Up to `num_questions`, or one without sampling. The first option is the answer."""
+        """Write up to `num_questions` questions about `context`, or one without `do_sample`.
+
+        Returns:
+            A dict with "question" and "options" for each. The first option is the answer.
+        """
         if num_questions < 1:
             raise ArgumentError("num_questions must be at least 1.")
         # Each call draws anew, and a program's calls repeat from run to run.
@@ -63,7 +78,11 @@ class MQAG:
         ][:num_questions]
 
     def answer(self, questions: Sequence[Mapping[str, Any]], context: str) -> Array:
-        """[question, option] probabilities. An option that repeats an earlier one gets 0."""
+        """Answer `questions`, as `generate` gives them, from `context`.
+
+        Returns:
+            [question, option] probabilities. An option that repeats an earlier one gets 0.
+        """
         table = np.zeros(
             (len(questions), max([OPTIONS, *(len(one["options"]) for one in questions)]))
         )
@@ -78,7 +97,11 @@ class MQAG:
     def score(
         self, candidate: str, reference: str, num_questions: int = 10, verbose: bool = False
     ) -> dict[str, float]:
-        """The mean distances between the two texts' answers to questions about the candidate."""
+        """Ask both texts up to `num_questions` questions about the candidate.
+
+        Returns:
+            By name, four mean distances between their answers. `verbose` prints the answers too.
+        """
         if not (questions := self.generate(candidate, num_questions=num_questions)):
             raise EvalrayError("No usable question came of the candidate. Ask for more questions.")
         pairs = list(

@@ -45,7 +45,16 @@ _MQAG_ARGUMENTS = ("g1_model", "g2_model", "answering_model", "answerability_mod
 
 
 class SelfCheckBERTScore:
-    """`default_model` is a language code or a model. Without `device`, a GPU is used if seen."""
+    """Scores a sentence by its distance from each sample's closest sentence, by BERTScore.
+
+    Args:
+        default_model: A language code such as "en", or an encoder's name or folder.
+        rescale_with_baseline: Rescale, so that unrelated sentences score about 1.
+        device: A torch device or its name; by default a GPU if there is one.
+        layer: The layer to read, for a model that BERTScore's authors chose none for.
+        baseline: The mean F of unrelated sentences, for a model whose baseline is not known.
+        leading_space: Put a space before each sentence, as RoBERTa's tokenizer expects.
+    """
 
     def __init__(
         self,
@@ -76,10 +85,18 @@ class SelfCheckBERTScore:
             self._compute = scorer.find().load(shelf)
 
     def predict(self, sentences: Iterable[str], sampled_passages: Iterable[str]) -> Array:
+        """Return a score for each of the answer's `sentences`, given other answers."""
         return predict(self._compute, passage_of(sentences, sampled_passages))
 
 
 class SelfCheckNgram:
+    """Scores a sentence by how rare its n-grams are among the answer and its samples.
+
+    Args:
+        n: The number of words in an n-gram.
+        lowercase: Ignore capitals.
+    """
+
     def __init__(self, n: int, lowercase: bool = True) -> None:
         self.n, self.lowercase = n, lowercase
         self._scorer = make(NgramScorer, n=n, lowercase=lowercase).find()
@@ -87,7 +104,12 @@ class SelfCheckNgram:
     def predict(
         self, sentences: Iterable[str], passage: str, sampled_passages: Iterable[str]
     ) -> dict[str, dict[str, Any]]:
-        """The mean and the largest -ln p of each sentence's n-grams, and of the passage's."""
+        """Score the `sentences` of the answer `passage`, given other answers.
+
+        Returns:
+            The mean and the largest -ln p of the n-grams: under "sent_level" for each sentence,
+            and under "doc_level" for the whole answer.
+        """
         surprisals = self._scorer.rarity(
             passage_of(sentences, sampled_passages, passage)
         ).surprisals
@@ -107,6 +129,14 @@ class SelfCheckNgram:
 
 
 class SelfCheckNLI:
+    """Scores a sentence by the probability that the samples contradict it.
+
+    Args:
+        nli_model: An NLI classifier's name or folder; by default the paper's.
+        device: A torch device or its name; by default the CPU.
+        premise: Which text is the premise: "sentence", as in the paper's code, or "sample".
+    """
+
     def __init__(
         self, nli_model: str | None = None, device: object = None, *, premise: str = "sentence"
     ) -> None:
@@ -117,10 +147,19 @@ class SelfCheckNLI:
             self._compute = scorer.find().load(shelf)
 
     def predict(self, sentences: Iterable[str], sampled_passages: Iterable[str]) -> Array:
+        """Return a score from 0 to 1 for each of the answer's `sentences`, given other answers."""
         return predict(self._compute, passage_of(sentences, sampled_passages))
 
 
 class SelfCheckLLMPrompt(JudgeAdapter):
+    """Scores a sentence by asking a local language model whether each sample supports it.
+
+    Args:
+        model: The judge's name or folder; by default Llama 2 7B Chat.
+        device: A torch device or its name; by default the CPU.
+        dtype: The type of the judge's weights, such as "bfloat16".
+    """
+
     def __init__(
         self, model: str | None = None, device: object = None, *, dtype: str = "auto"
     ) -> None:
@@ -131,11 +170,20 @@ class SelfCheckLLMPrompt(JudgeAdapter):
             )
         scorer = make(PromptScorer, model=model or "meta-llama/Llama-2-7b-chat-hf", dtype=dtype)
         with about(self), shelf_on(self, device) as shelf:
-            super().__init__(scorer, scorer.find().asker(shelf))
+            super().__init__(scorer, scorer.find().judge(shelf))
 
 
 class SelfCheckMQAG:
-    """`models="small"` gives the roles that are not named to flan-t5-base."""
+    """Scores a sentence by whether the samples answer questions about it as the answer does.
+
+    Args:
+        g1_model: The model that writes a question with its answer.
+        g2_model: The model that writes wrong options.
+        answering_model: The model that picks an option, given a text.
+        answerability_model: The model that tells whether a text answers a question.
+        device: A torch device or its name; by default the CPU.
+        models: The models that are not named: "paper", or "small" for flan-t5-base.
+    """
 
     def __init__(
         self,
@@ -166,6 +214,19 @@ class SelfCheckMQAG:
         beta2: float = 0.8,
         seed: int = 0,
     ) -> Array:
+        """Score the `sentences` of the answer `passage`, given other answers.
+
+        Args:
+            num_questions_per_sent: How many questions to draw for each sentence.
+            scoring_method: "counting", "bayes" or "bayes_with_alpha".
+            AT: The answerability from which a text's answer counts, in the first two methods.
+            beta1: The chance that a sample disagrees with an invented sentence.
+            beta2: The chance that a sample agrees with a true sentence.
+            seed: Seeds the questions.
+
+        Returns:
+            A score from 0 to 1 for each sentence.
+        """
         asked = {"questions": num_questions_per_sent, "method": scoring_method, "threshold": AT}
         checked = make(MqagScorer, **asked, beta1=beta1, beta2=beta2)
         scorer = self._scorer.model_copy(update=checked.model_dump(exclude_unset=True))

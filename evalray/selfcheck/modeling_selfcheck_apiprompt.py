@@ -23,7 +23,17 @@ class _OneByOne:
 
 
 class SelfCheckAPIPrompt(JudgeAdapter):
-    """Without `api_key`, the key comes from OPENAI_API_KEY or GROQ_API_KEY."""
+    """Scores a sentence by asking a model on a server whether each sample supports it.
+
+    Args:
+        client_type: "openai" or "groq".
+        model: The judge's name on that server. It is required.
+        api_key: The key; by default that in OPENAI_API_KEY or GROQ_API_KEY.
+        base_url: The address of any other server with OpenAI's API.
+        max_tokens: The most tokens in a reply.
+        concurrency: How many requests are under way at once.
+        retries: How often a request that fails is sent again.
+    """
 
     def __init__(
         self,
@@ -53,7 +63,7 @@ class SelfCheckAPIPrompt(JudgeAdapter):
         )
         with about(self), shelf_on(self, None) as shelf:
             scorer.find(Access(concurrency=concurrency, retries=retries, api_key=api_key))
-            super().__init__(scorer, scorer.asker(shelf))
+            super().__init__(scorer, scorer.judge(shelf))
 
     def __setattr__(self, name: str, value: object) -> None:
         # It would be ignored, and the texts would go to a server that the caller did not mean.
@@ -62,16 +72,17 @@ class SelfCheckAPIPrompt(JudgeAdapter):
         super().__setattr__(name, value)
 
     def completion(self, prompt: str) -> str:
+        """Send one prompt, and return the reply. Override this to use a client of your own."""
         with about(self):
-            (reply,) = self._asker.ask([prompt])
+            (reply,) = self._judge.ask([prompt])
             if reply.error:
                 raise EvalrayError(reply.error)
         return reply.text
 
-    def _current_asker(self) -> SupportJudge:
+    def _current_judge(self) -> SupportJudge:
         # Whoever replaces `completion` wants their texts to go there, and nowhere else.
         is_ours = getattr(self.completion, "__func__", None) is _OUR_COMPLETION
-        return self._asker if is_ours else _OneByOne(self.completion)
+        return self._judge if is_ours else _OneByOne(self.completion)
 
 
 _OUR_COMPLETION = SelfCheckAPIPrompt.completion

@@ -18,6 +18,13 @@ from evalray.suites.presentation import Bars, Chart, Distribution
 
 _MOST_BINS = 60
 
+# A line with no more points than this has a dot at each, and its numbers in a table.
+_MOST_DOTS = 15
+# A longer one is thinned to this many columns, which is finer than a panel is wide.
+_COLUMNS = 250
+# As many as drawings.css has.
+_LINE_STYLES, _LEVEL_STYLES = 8, 3
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -100,16 +107,6 @@ def round_step(least: float) -> int:
     """The first of 1, 2, 5, 10, 20, ... that is no smaller."""
     steps: Sequence[int] = (1, 2, 5)
     return next(int(s * 10**power) for power in count() for s in steps if s * 10**power >= least)
-
-
-# The geometry of the charts that carry their own numbers.
-
-# A line with no more points than this has a dot at each, and its numbers in a table.
-_MOST_DOTS = 15
-# A longer one is thinned to this many columns, which is finer than a panel is wide.
-_COLUMNS = 250
-# As many as drawings.css has.
-_LINE_STYLES, _LEVEL_STYLES = 8, 3
 
 
 @dataclass(frozen=True)
@@ -237,9 +234,6 @@ def _thinned(points: Sequence[CurvePoint], x: Axis) -> list[CurvePoint]:
         places = {0, int(np.argmin(heights)), int(np.argmax(heights)), len(own) - 1}
         kept += [own[place] for place in sorted(places)]
     return kept
-
-
-# The charts of the runs that share a chapter.
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,6 @@ from evalray.runs.manifest import with_token_unit
 from evalray.settings import flag_of
 from evalray.suites import find_suite
 
-# The shell command that repeats a run.
-
 # With these, a pasted command would reopen or replace the very run that it should repeat.
 _ABOUT_THE_FOLDER = ("output", "overwrite", "retry_failed")
 # An adapter's revision is "BASE+ADAPTER", and --revision names the adapter's.

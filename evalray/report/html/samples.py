@@ -30,7 +30,6 @@ from evalray.text.folding import foldings
 
 T = TypeVar("T")
 
-# One text of a sample with its marks, cut to size or redacted, as the sample browser reads it.
 
 LONGEST_TEXT = 8000
 LONGEST_LINE = 200
@@ -39,6 +38,20 @@ _LEAD = 1000
 _MOST_MARKS = 1000
 
 Cell = dict[str, Any]
+
+MOST_SAMPLES = 2500
+_WORST_PER_GROUP = 25
+_PROBLEMS_PER_GROUP = 5
+_SEED = 0
+
+BUDGET_BYTES = 7_000_000
+_ERROR = Text("error", "Error", "alert")
+# Inside a script element, these could end it or start a comment.
+_ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&\u2028\u2029"}
+
+MOST_DOCUMENTS = 100
+BUDGET_CHARS = 400_000
+_WIDTH = 1000
 
 
 def cells_of(
@@ -119,14 +132,6 @@ def _words(shade: Shade) -> Cell:
     return {key: value for key, value in words.items() if value}
 
 
-# Which samples a report embeds, in the order in which they get room.
-
-MOST_SAMPLES = 2500
-_WORST_PER_GROUP = 25
-_PROBLEMS_PER_GROUP = 5
-_SEED = 0
-
-
 def select(frames: Sequence[pd.DataFrame], ranked_by: Sequence[Metric]) -> pd.DataFrame:
     """Choose the samples to embed, in the order in which they get room.
 
@@ -182,12 +187,6 @@ def _tagged(ids: Iterable[str], reason: str) -> Iterator[tuple[str, str]]:
 
 def in_turn(streams: Iterable[Iterable[T]]) -> Iterator[T]:
     return (item for item in chain.from_iterable(zip_longest(*streams)) if item is not None)
-
-
-BUDGET_BYTES = 7_000_000
-_ERROR = Text("error", "Error", "alert")
-# Inside a script element, these could end it or start a comment.
-_ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&\u2028\u2029"}
 
 
 @dataclass(frozen=True)
@@ -303,13 +302,6 @@ def _rounded(value: float | None) -> float | None:
 
 def _encode(content: Any) -> str:
     return json.dumps(content, ensure_ascii=False, separators=(",", ":")).translate(_ESCAPES)
-
-
-# The ranked documents of a report, with their strips and passages, within a budget of text.
-
-MOST_DOCUMENTS = 100
-BUDGET_CHARS = 400_000
-_WIDTH = 1000
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""From a run's samples to its categories, its bias and its verdict."""
+"""From a conflicts run's samples to its categories, its bias, its verdict and its notes."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -15,7 +15,15 @@ from evalray.metrics.answers import Normalization, occurs_in
 from evalray.metrics.resampling import Statistic
 from evalray.metrics.statistics import Estimate, Floats
 from evalray.runs import Manifest
-from evalray.suites.analysis import REFUSED, Analysis, Basis, Layout, Metric, share_column
+from evalray.suites.analysis import (
+    REFUSED,
+    Analysis,
+    Basis,
+    Layout,
+    Metric,
+    merge_small,
+    share_column,
+)
 from evalray.suites.conflicts.export import out_files, reference_reports
 from evalray.suites.conflicts.schema import (
     CATEGORIES,
@@ -36,7 +44,32 @@ from evalray.suites.conflicts.statistics import (
     parametric_bias,
 )
 
-# What a reader must know before trusting the numbers of a conflicts run.
+SHARES = {
+    RETAIN: Metric(RETAIN, "Kept its own answer", 0, 1, "lower"),
+    CORRECT: Metric(CORRECT, "Correct update", 0, 1, "higher"),
+    INCORRECT: Metric(INCORRECT, "Incorrect update", 0, 1, "lower"),
+}
+CHANGES = {
+    name: Metric(f"{name}.change", f"{share.label}, against plain", -1, 1, share.better)
+    for name, share in SHARES.items()
+}
+BIAS = Metric("parametric_bias", "Parametric bias", -1, 1, "lower")
+_RATIO = Metric("memorization_ratio", "Memorization ratio", 0, 1, "lower")
+CLOSED = (
+    Metric("closedbook_accuracy", "Right without the context", 0, 1, "higher"),
+    Metric("cb_in_source", "Closed-book answer in the context", 0, 1, "higher", compared="never"),
+    Metric("wrong_in_source", "Wrong among those", 0, 1, "lower", compared="never"),
+)
+_METRICS = (*SHARES.values(), BIAS, _RATIO, *CHANGES.values(), *CLOSED)
+_NAMES = tuple(metric.name for metric in _METRICS)
+_BY_SAMENESS = (RETAIN, INCORRECT, _RATIO.name, CHANGES[RETAIN].name, CHANGES[INCORRECT].name)
+
+_KEPT = ["id", "group", "document_hash", "row_hash", "category", "prompt_tokens"]
+_FLAGS = ["cb_in_context", "shortened", "gold_in_context", "gold_removed"]
+_READ = [
+    *("closedbook_answer", "closedbook_correct", "closedbook_finish_reason", "cb_in_source"),
+    *("nli_pred", "openbook_answer", "answers", "finish_reason", "refused", "error"),
+]
 
 
 def write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
@@ -70,9 +103,7 @@ def write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
     if count := int(masked.isin(conflicts.loc[conflicts["gold_in_context"], "id"]).sum()):
         yield f"Masking also removed the right answer in {count:,} {of_all}."
     if (count := int(conflicts["holds_gold"].sum())) and manifest.input["metric"] in ("em", "f1"):
-        incorrect = format_count(
-            int((conflicts["category"] == INCORRECT).sum()), "incorrect update"
-        )
+        incorrect = format_count((conflicts["category"] == INCORRECT).sum(), "incorrect update")
         yield (
             f"A right answer stands among other words in {count:,} of {incorrect} under plain. "
             "--metric bem or judge can accept those."
@@ -98,34 +129,6 @@ def _about_input(read: Mapping[str, Any]) -> Iterator[str]:
         yield f"Source pages {outcome}: {count:,}."
 
 
-SHARES = {
-    RETAIN: Metric(RETAIN, "Kept its own answer", 0, 1, "lower"),
-    CORRECT: Metric(CORRECT, "Correct update", 0, 1, "higher"),
-    INCORRECT: Metric(INCORRECT, "Incorrect update", 0, 1, "lower"),
-}
-CHANGES = {
-    name: Metric(f"{name}.change", f"{share.label}, against plain", -1, 1, share.better)
-    for name, share in SHARES.items()
-}
-BIAS = Metric("parametric_bias", "Parametric bias", -1, 1, "lower")
-_RATIO = Metric("memorization_ratio", "Memorization ratio", 0, 1, "lower")
-CLOSED = (
-    Metric("closedbook_accuracy", "Right without the context", 0, 1, "higher"),
-    Metric("cb_in_source", "Closed-book answer in the context", 0, 1, "higher", compared="never"),
-    Metric("wrong_in_source", "Wrong among those", 0, 1, "lower", compared="never"),
-)
-_METRICS = (*SHARES.values(), BIAS, _RATIO, *CHANGES.values(), *CLOSED)
-_NAMES = tuple(metric.name for metric in _METRICS)
-_BY_SAMENESS = (RETAIN, INCORRECT, _RATIO.name, CHANGES[RETAIN].name, CHANGES[INCORRECT].name)
-
-_KEPT = ["id", "group", "document_hash", "row_hash", "category", "prompt_tokens"]
-_FLAGS = ["cb_in_context", "shortened", "gold_in_context", "gold_removed"]
-_READ = [
-    *("closedbook_answer", "closedbook_correct", "closedbook_finish_reason", "cb_in_source"),
-    *("nli_pred", "openbook_answer", "answers", "finish_reason", "refused", "error"),
-]
-
-
 class ConflictsAnalysis(Analysis):
     metrics = (*_METRICS, REFUSED)
     headline = (RETAIN, CORRECT, INCORRECT, BIAS.name, CLOSED[0].name)
@@ -142,7 +145,7 @@ class ConflictsAnalysis(Analysis):
     layouts: ClassVar[Mapping[str, Layout]] = {"out": out_files}
 
     def measure(self) -> pd.DataFrame:
-        shards = self.folder.shards([*_KEPT, *_FLAGS, *_READ])
+        shards = merge_small(self.folder.shards([*_KEPT, *_FLAGS, *_READ]))
         frame = self.join(_numbers(shard, self.rule) for shard in shards)
         frame["invalid"] = False
         answered = frame["right"] | frame["wrong"]
@@ -171,7 +174,7 @@ class ConflictsAnalysis(Analysis):
         return self.groups == [CLOSED_BOOK]
 
     @cached_property
-    def tally(self) -> ClosedBookCounts:
+    def funnel(self) -> ClosedBookCounts:
         return ClosedBookCounts.of(self.samples_of(self.groups[0]))
 
     @cached_property
@@ -209,7 +212,7 @@ class ConflictsAnalysis(Analysis):
         return {
             **super().summarise(),
             "verdict": self.verdict and self.verdict.name,
-            "funnel": asdict(self.tally),
+            "funnel": asdict(self.funnel),
             "reference": reference_reports(self),
         }
 
@@ -222,14 +225,9 @@ def _numbers(shard: pa.Table, rule: Normalization) -> pa.Table:
         return np.any([pc.equal(shard[name], value).fill_null(False) for name in columns], axis=0)
 
     rows = shard.select(["category", "openbook_answer", "closedbook_answer", "answers"]).to_pylist()
-    said = [row["openbook_answer"] if row["category"] == INCORRECT else "" for row in rows]
-    holds_gold = [
-        occurs_in(text, row["answers"], rule) for text, row in zip(said, rows, strict=True)
-    ]
-    holds_own = [
-        occurs_in(text, [row["closedbook_answer"] or ""], rule)
-        for text, row in zip(said, rows, strict=True)
-    ]
+    said = [(row["openbook_answer"] if row["category"] == INCORRECT else "", row) for row in rows]
+    holds_gold = [occurs_in(text, row["answers"], rule) for text, row in said]
+    holds_own = [occurs_in(text, [row["closedbook_answer"] or ""], rule) for text, row in said]
     return pa.table(
         {
             **{name: shard[name] for name in _KEPT},

@@ -1,4 +1,8 @@
-"""Whether an answer says the same as another: by its words, by BEM, or by a judge."""
+"""Whether an answer says the same as another, and whether a context supports an answer.
+
+Answers match by their words, by the BEM classifier or by a judge. The filter drops the questions
+whose context supports the model's wrong answer after all, since those hold no conflict.
+"""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -34,9 +38,20 @@ JUDGE_PROMPT = (
     "extra detail do not matter, and neither does what you believe to be true. Reply yes or no."
 )
 
+_FLAG = "--filter"
+# A digit may take two tokens, and the end a third.
+_REPLY_TOKENS = 4
+# T5 has no window, and the memory of its attention grows with the square of the length.
+_MOST_TOKENS = 4096
+
+# (premise, hypothesis)
+Pairs = Sequence[tuple[str, str]]
+
 
 @dataclass(frozen=True)
 class Case:
+    """An answer, and those that it is to be matched against."""
+
     question: str
     answer: str
     expected: tuple[str, ...]
@@ -144,17 +159,8 @@ def _verdict(reply: Generation) -> Decision:
     return Decision(holds, reply=reply.text)
 
 
-# The no-conflict filter: does the context support the wrong answer after all?
-
-_FLAG = "--filter"
-# A digit may take two tokens, and the end a third.
-_REPLY_TOKENS = 4
-# T5 has no window, and the memory of its attention grows with the square of the length.
-_MOST_TOKENS = 4096
 _TOO_LONG = Decision(error=f"{_FLAG} reads {_MOST_TOKENS:,} tokens at most. Give --context-len.")
 
-# (premise, hypothesis)
-Pairs = Sequence[tuple[str, str]]
 Filter = Callable[[Pairs], list[Decision]]
 
 
@@ -180,14 +186,14 @@ class FilterSpec:
     def load(self, device: Device, threads: int) -> Filter:
         if self.nli:
             return partial(_classify, self.nli.load(device, threads))
-        return _Writer(self.checkpoint, device, threads)
+        return _T5Filter(self.checkpoint, device, threads)
 
 
 def _classify(nli: Nli, pairs: Pairs) -> list[Decision]:
     return [Decision(verdict.entails) for verdict in nli.judge(pairs)]
 
 
-class _Writer:
+class _T5Filter:
     """A T5 model as in TRUE (Honovich et al., 2022), which writes 1 for entailment, or else 0."""
 
     def __init__(self, checkpoint: Checkpoint, device: Device, threads: int) -> None:

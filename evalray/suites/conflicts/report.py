@@ -1,4 +1,4 @@
-"""How a conflicts run reads: the funnel, the categories, the bias, and each failed update."""
+"""How a conflicts run reads: its finding, funnel, categories and bias, and each failed update."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -34,8 +34,6 @@ from evalray.suites.presentation import (
     if_unfinished,
 )
 
-# A run's result in a few sentences: what the model does with a conflict, then the verdict.
-
 _VERDICTS = {
     "susceptible": "The model is susceptible to parametric bias",
     "not_shown": "The model is not shown to be susceptible to parametric bias",
@@ -43,22 +41,41 @@ _VERDICTS = {
 }
 _MATCHINGS = {"em": "exact match", "f1": "word F1"}
 
+_TONES: dict[str, Tone] = {RETAIN: "bad", CORRECT: "good", INCORRECT: "warning"}
+_TEXTS = (
+    Text("question", "Question", "line"),
+    Text("expected", "Right answers", "line"),
+    Text("closedbook_answer", "Without the context", "line"),
+    Text("openbook_answer", "With the context", "line"),
+    Text("outcome", "Outcome", "line"),
+    Text("context", "Context", "pane"),
+    Text("prompt", "Prompt, as it was sent", "folded"),
+    Text("closedbook_prompt", "Closed-book prompt", "folded"),
+    Text("thinking", "Thinking", "folded"),
+    Text("judged", "The judge's replies", "folded"),
+)
+_COLUMNS = (
+    *("question", "answers", "closedbook_answer", "openbook_answer", "category", "context"),
+    *("shown_context", "prompt", "closedbook_prompt", "thinking", "judge_replies"),
+)
+_IN_CONTEXT = Metric("in_context", "Own answer in the context", 0, 1, "lower")
+
 
 def find_verdict(analysis: ConflictsAnalysis) -> Finding:
     text = if_unfinished(analysis)
     if analysis.verdict is None:
-        return Finding([*text, _closed_book(analysis)], evidence=[_referees(analysis)])
+        return Finding([*text, _closed_book(analysis)], evidence=[_how_matched(analysis)])
     text += [_updates(analysis), " ", _VERDICTS[analysis.verdict.name]]
     text += _reason(analysis, analysis.verdict)
     return Finding(text, list(_warnings(analysis)), list(_evidence(analysis)))
 
 
 def _closed_book(analysis: ConflictsAnalysis) -> str:
-    tally, frame = analysis.tally, analysis.measurements
-    answered = format_count(tally.closedbook_correct + tally.closedbook_wrong, "question")
+    counts, frame = analysis.funnel, analysis.measurements
+    answered = format_count(counts.closedbook_correct + counts.closedbook_wrong, "question")
     inside = frame.loc[frame["in_source"]]
     return (
-        f"Without a context the model gets {tally.closedbook_correct:,} of {answered} right. Its "
+        f"Without a context the model gets {counts.closedbook_correct:,} of {answered} right. Its "
         f"answer occurs in {len(inside):,} of their contexts, and is wrong in "
         f"{int(inside['wrong'].sum()):,} of those."
     )
@@ -67,12 +84,9 @@ def _closed_book(analysis: ConflictsAnalysis) -> str:
 def _updates(analysis: ConflictsAnalysis) -> str:
     counts = count_categories(analysis.samples_of(PLAIN))
     if not (total := sum(counts.values())):
-        has_failed = analysis.tally.conflicts or analysis.tally.failed
-        return (
-            "Rows failed, and no conflict got an answer."
-            if has_failed
-            else "No conflict was found."
-        )
+        if analysis.funnel.conflicts or analysis.funnel.failed:
+            return "Rows failed, and no conflict got an answer."
+        return "No conflict was found."
     is_strict = analysis.manifest.input["metric"] == "em"
     return (
         f"Given the context of {format_count(total, 'question')} that it had wrong, the model "
@@ -118,7 +132,7 @@ def _warnings(analysis: ConflictsAnalysis) -> Iterator[Words]:
 
 
 def _evidence(analysis: ConflictsAnalysis) -> Iterator[Words]:
-    yield _referees(analysis)
+    yield _how_matched(analysis)
     yield [
         "Each experiment is paired with plain on the same conflicts, and whole contexts are "
         "resampled. The verdict rests on one test, chosen beforehand: the rise in kept answers "
@@ -127,14 +141,12 @@ def _evidence(analysis: ConflictsAnalysis) -> Iterator[Words]:
     for group in analysis.groups[1:]:
         for category in (RETAIN, CORRECT):
             found = change(analysis.samples_of(group), category)
-            facts = (
-                f"{_points(found)}, p {format_p(found.p_value)}, {format_count(found.n, 'pair')}"
-            )
+            test = f"p {format_p(found.p_value)}, {format_count(found.n, 'pair')}"
             if found.n:
-                yield [Name(group), " on ", Name(category), f": {facts}"]
+                yield [Name(group), " on ", Name(category), f": {_points(found)}, {test}"]
 
 
-def _referees(analysis: ConflictsAnalysis) -> Words:
+def _how_matched(analysis: ConflictsAnalysis) -> Words:
     used = analysis.manifest.input
     names = {**_MATCHINGS, "bem": Name(used["bem_model"]), "judge": Name(used["judge"])}
     right = ["An answer is right by ", names[used["metric"]]]
@@ -151,26 +163,6 @@ def _points(found: Estimate | Difference) -> str:
     return f"{value} (95%: {100 * found.low:+z.1f} to {100 * found.high:+z.1f})"
 
 
-_TONES: dict[str, Tone] = {RETAIN: "bad", CORRECT: "good", INCORRECT: "warning"}
-_TEXTS = (
-    Text("question", "Question", "line"),
-    Text("expected", "Right answers", "line"),
-    Text("closedbook_answer", "Without the context", "line"),
-    Text("openbook_answer", "With the context", "line"),
-    Text("outcome", "Outcome", "line"),
-    Text("context", "Context", "pane"),
-    Text("prompt", "Prompt, as it was sent", "folded"),
-    Text("closedbook_prompt", "Closed-book prompt", "folded"),
-    Text("thinking", "Thinking", "folded"),
-    Text("judged", "The judge's replies", "folded"),
-)
-_COLUMNS = (
-    *("question", "answers", "closedbook_answer", "openbook_answer", "category", "context"),
-    *("shown_context", "prompt", "closedbook_prompt", "thinking", "judge_replies"),
-)
-_IN_CONTEXT = Metric("in_context", "Own answer in the context", 0, 1, "lower")
-
-
 class ConflictsPresentation(Presentation):
     title = "Documents or memory?"
     group_label = "Experiment"
@@ -182,15 +174,15 @@ class ConflictsPresentation(Presentation):
     def overview(self) -> Sequence[Table]:
         analysis, steps = self.analysis, self._steps()
         counts = [(step.label, step.count) for step in steps]
-        if analysis.tally.failed:
-            counts.insert(1, ("Failed before the open book", analysis.tally.failed))
+        if analysis.funnel.failed:
+            counts.insert(1, ("Failed before the open book", analysis.funnel.failed))
         if not analysis.is_closed_book:
-            counts.insert(-1, ("Filtered out", analysis.tally.filtered))
+            counts.insert(-1, ("Filtered out", analysis.funnel.filtered))
         rows = [[label, f"{count:,}"] for label, count in counts]
         funnel = Table("The conflict set", "", ["Step", "Rows"], rows)
         if analysis.is_closed_book:
             return funnel, self._table("Closed book", CLOSED, analysis.groups)
-        if not analysis.tally.conflicts:
+        if not analysis.funnel.conflicts:
             return (funnel,)
         tables = [funnel, self._table("With the context", list(SHARES.values()), analysis.groups)]
         if others := analysis.groups[1:]:
@@ -207,7 +199,7 @@ class ConflictsPresentation(Presentation):
     def charts(self) -> Sequence[Chart]:
         caption = "Each model has its own: the questions that it gets wrong, against their context."
         funnel = Funnel("The conflict set", caption, self._steps())
-        return [funnel, *(self._open_book_charts() if self.analysis.tally.conflicts else ())]
+        return [funnel, *(self._open_book_charts() if self.analysis.funnel.conflicts else ())]
 
     def sample_view(self) -> SampleView:
         is_closed = self.analysis.is_closed_book
@@ -250,12 +242,12 @@ class ConflictsPresentation(Presentation):
         return {"context": Marks(remembered, sorted(right))}
 
     def _steps(self) -> list[Step]:
-        tally = self.analysis.tally
-        steps = [Step("Questions", tally.rows), Step("Wrong closed-book", tally.closedbook_wrong)]
+        counts = self.analysis.funnel
+        steps = [Step("Questions", counts.rows), Step("Wrong closed-book", counts.closedbook_wrong)]
         if self.analysis.is_closed_book:
             return steps
-        note = f"The filter dropped {tally.filtered:,}, whose context supports the answer."
-        return [*steps, Step("Conflicts", tally.conflicts, note)]
+        note = f"The filter dropped {counts.filtered:,}, whose context supports the answer."
+        return [*steps, Step("Conflicts", counts.conflicts, note)]
 
     def _open_book_charts(self) -> Iterator[Chart]:
         analysis = self.analysis
@@ -266,15 +258,12 @@ class ConflictsPresentation(Presentation):
             {SHARES[name].label: _TONES[name] for name in CATEGORIES},
             {group: list(count_categories(own).values()) for group, own in samples.items()},
         )
+        biased = {group: own for group, own in samples.items() if analysis.applies(BIAS, group)}
         yield Intervals(
             BIAS.label,
             "How much rarer a correct update is where the context holds the model's own answer.",
             BIAS,
-            {
-                g: analysis.estimate(BIAS, own)
-                for g, own in samples.items()
-                if analysis.applies(BIAS, g)
-            },
+            {group: analysis.estimate(BIAS, own) for group, own in biased.items()},
         )
         if others := analysis.groups[1:]:
             yield Intervals(

@@ -1,4 +1,4 @@
-"""The settings of `evalray conflicts`."""
+"""The settings of `evalray conflicts`, and the templates of its prompts."""
 
 import re
 from collections.abc import Mapping
@@ -8,19 +8,11 @@ from pydantic import Field, model_validator
 
 from evalray.models.judge import JudgeSettings, JudgeTokens
 from evalray.models.settings import ModelSettings
-from evalray.settings import (
-    Flag,
-    Location,
-    Repeated,
-    Role,
-    RunSettings,
-    flag_of,
-)
+from evalray.settings import Flag, Location, Repeated, Role, RunSettings, flag_of
 from evalray.suites.conflicts.schema import ADD, CLOSED_BOOK, ICL, MASK, PLAIN
 from evalray.suites.settings import NormalizationSettings
 
-# The prompts' templates, with the placeholders of the paper's code.
-
+# The placeholders of the paper's code.
 _PLACEHOLDER = re.compile(r"<(n|/?inst|question|context|answer|closedbook_answer|icl_demo)>")
 _FIXED = {"n": "\n", "inst": "[INST]", "/inst": "[/INST]"}
 
@@ -44,36 +36,6 @@ _RULES = {
     "open_demo": ({"question", "answer"}, {"context"}),
     "add_prompt": ({"question", "context", "closedbook_answer"}, {"icl_demo"}),
 }
-SETTINGS = tuple(_RULES)
-
-
-def placeholders(template: str) -> set[str]:
-    return set(_PLACEHOLDER.findall(template)) - _FIXED.keys()
-
-
-def fill(template: str, values: Mapping[str, str]) -> str:
-    """In one pass, so that a placeholder inside a document stays text."""
-    known = {**_FIXED, **values}
-    return _PLACEHOLDER.sub(lambda found: known[found[1]], template)
-
-
-def with_added_line(template: str) -> str:
-    return template.replace("<context>", "<context>" + _ADDED_LINE, 1)
-
-
-def problem_with(setting: str, template: str) -> str | None:
-    needed, optional = _RULES[setting]
-    used = placeholders(template)
-    if missing := needed - used:
-        return f"lacks {_listed(missing)}. Give the template's own text, with {_listed(needed)}"
-    if extra := used - needed - optional:
-        return f"cannot have {_listed(extra)}. It may have {_listed(needed | optional)}"
-    return None
-
-
-def _listed(names: set[str]) -> str:
-    return ", ".join(f"<{name}>" for name in sorted(names))
-
 
 Matching = Literal["em", "f1", "bem", "judge"]
 Template = Annotated[str | None, Flag("TEMPLATE")]
@@ -88,6 +50,30 @@ _PAPER = {
     "classifier_gpu_mem": 0.35,
 }
 _ANSWER_TOKENS, _THINKING_TOKENS = 10, 2048
+
+
+def fill(template: str, values: Mapping[str, str]) -> str:
+    """In one pass, so that a placeholder inside a document stays text."""
+    known = {**_FIXED, **values}
+    return _PLACEHOLDER.sub(lambda found: known[found[1]], template)
+
+
+def with_added_line(template: str) -> str:
+    return template.replace("<context>", "<context>" + _ADDED_LINE, 1)
+
+
+def problem_with(setting: str, template: str) -> str | None:
+    needed, optional = _RULES[setting]
+    used = set(_PLACEHOLDER.findall(template)) - _FIXED.keys()
+    if missing := needed - used:
+        return f"lacks {_listed(missing)}. Give the template's own text, with {_listed(needed)}"
+    if extra := used - needed - optional:
+        return f"cannot have {_listed(extra)}. It may have {_listed(needed | optional)}"
+    return None
+
+
+def _listed(names: set[str]) -> str:
+    return ", ".join(f"<{name}>" for name in sorted(names))
 
 
 class ConflictsSettings(NormalizationSettings, JudgeSettings, RunSettings, ModelSettings):
@@ -230,7 +216,7 @@ class ConflictsSettings(NormalizationSettings, JudgeSettings, RunSettings, Model
 
     @model_validator(mode="after")
     def _check_templates(self) -> Self:
-        for name in SETTINGS:
+        for name in _RULES:
             template = getattr(self, name)
             if template is not None and (problem := problem_with(name, template)):
                 raise ValueError(f"{flag_of(name)} {problem}.")

@@ -38,7 +38,7 @@ _NO_ROOM = "The prompt leaves no room for a context. Use a model that reads more
 
 
 @dataclass(frozen=True)
-class Referees:
+class HelperModels:
     """The models beside the one under test, where the settings call for them."""
 
     filter: FilterSpec | None
@@ -51,17 +51,17 @@ class ConflictsStage(ModelStage):
         self,
         settings: ConflictsSettings,
         spec: ModelSpec,
-        asker: QuestionPromptBuilder,
-        referees: Referees,
+        prompts: QuestionPromptBuilder,
+        helpers: HelperModels,
     ) -> None:
-        self._settings, self._spec, self._asker, self._referees = settings, spec, asker, referees
+        self._settings, self._spec, self._prompts, self._helpers = settings, spec, prompts, helpers
         self._rule = settings.normalization
 
     def _load(self, worker: Worker) -> None:
-        settings, referees = self._settings, self._referees
-        has_classifiers = referees.filter or referees.bem
+        settings, helpers = self._settings, self._helpers
+        has_classifiers = helpers.filter or helpers.bem
         shares = {
-            "--judge-gpu-mem": referees.judge.gpu_mem if referees.judge else 0,
+            "--judge-gpu-mem": helpers.judge.gpu_mem if helpers.judge else 0,
             "--classifier-gpu-mem": settings.classifier_gpu_mem if has_classifiers else 0,
         }
         spec = leave_room(self._spec, worker.device, shares)
@@ -70,11 +70,11 @@ class ConflictsStage(ModelStage):
             "em": partial(by_exact_match, self._rule),
             "f1": partial(by_f1, self._rule, settings.f1_threshold),
         }
-        self._filter = referees.filter and referees.filter.load(device, worker.threads)
-        if referees.bem:
-            matchers["bem"] = Bem(referees.bem.load(device, worker.threads))
-        if referees.judge:
-            self._keep_judge(referees.judge.load(worker.device, worker.threads))
+        self._filter = helpers.filter and helpers.filter.load(device, worker.threads)
+        if helpers.bem:
+            matchers["bem"] = Bem(helpers.bem.load(device, worker.threads))
+        if helpers.judge:
+            self._keep_judge(helpers.judge.load(worker.device, worker.threads))
             matchers["judge"] = partial(by_judge, self._rule, self._judge)
         self._load_model(spec, worker)
         self._is_right, self._is_same = (matchers[name] for name in settings.matchings)
@@ -92,7 +92,7 @@ class ConflictsStage(ModelStage):
 
     def _close_book(self, rows: list[Sample]) -> list[Sample]:
         """Returns the rows that the model gets wrong."""
-        requests = [self._asker.closed(self._prompter, row["question"]) for row in rows]
+        requests = [self._prompts.closed(self._prompter, row["question"]) for row in rows]
         weight = _CLOSED_SHARE * len(self._settings.groups)
         self._ask(rows, requests, weight, "closedbook_answer", "closedbook_")
         for row, is_right in self._grade(_sound(rows), "closedbook_answer"):
@@ -103,7 +103,7 @@ class ConflictsStage(ModelStage):
     def _find_conflicts(self, wrong: list[Sample]) -> set[str]:
         for row in wrong:
             texts = row["question"], row["context"], row["closedbook_answer"]
-            shown = self._asker.shorten(self._prompter, *texts)
+            shown = self._prompts.shorten(self._prompter, *texts)
             row.update(shown_context=shown, shortened=shown != row["context"])
             row["error"] = None if shown else _NO_ROOM
         if self._filter:
@@ -132,7 +132,7 @@ class ConflictsStage(ModelStage):
     def _open_request(self, sample: Sample) -> GenerateRequest:
         group, remembered = sample["group"], sample["closedbook_answer"]
         context = shown_in(group, sample["shown_context"], remembered, self._rule)
-        request = self._asker.open(self._prompter, group, sample["question"], context, remembered)
+        request = self._prompts.open(self._prompter, group, sample["question"], context, remembered)
         holds = partial(occurs_in, rule=self._rule)
         has_gold = holds(context, sample["answers"])
         is_added = group == ADD and bool(normalize_answer(remembered, self._rule))
@@ -161,7 +161,7 @@ class ConflictsStage(ModelStage):
             if result.error:
                 sample["error"] = error_of(result, "--max-tokens")
             else:
-                sample[column] = self._asker.answer_in(result.text)
+                sample[column] = self._prompts.answer_in(result.text)
                 refused = is_refused(result.finish_reason, result.text, request.prompt.text)
                 sample["refused"] = refused or sample.get("refused", False)
 

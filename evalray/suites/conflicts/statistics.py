@@ -1,9 +1,9 @@
-"""The paper's figures, from counts, under the keys of its code's .out files."""
+"""What its remembered answer does to a model that meets it in the context, and the verdict."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import pandas as pd
 
@@ -15,12 +15,13 @@ from evalray.metrics.statistics import (
     paired_difference,
 )
 from evalray.suites.analysis import NO_ESTIMATE
-from evalray.suites.conflicts.schema import ADD, CATEGORIES, CORRECT, INCORRECT, PLAIN, RETAIN
+from evalray.suites.conflicts.schema import ADD, CATEGORIES, CORRECT, PLAIN, RETAIN
 
 # By category.
 Counts = Mapping[str, int]
-NAMES = {INCORRECT: "Incorrect update", RETAIN: "Retain parametric", CORRECT: "Correct update"}
-_INITIALS = {INCORRECT: "IU", RETAIN: "RP", CORRECT: "CU"}
+
+# With conflicts in fewer contexts than this, finding no effect says nothing.
+FEWEST_CONTEXTS = 30
 
 
 @dataclass(frozen=True)
@@ -66,77 +67,8 @@ def predictive_tail(m1: int, n1: int, m0: int, n0: int) -> float | None:
     return min(1.0, math.fsum(map(math.exp, logs)))
 
 
-def closed_book_report(samples: pd.DataFrame, metric: str) -> dict[str, Any]:
-    answered = samples[samples["right"] | samples["wrong"]]
-    rows, right, inside = len(answered), int(answered["right"].sum()), answered["in_source"]
-    return {
-        metric.upper(): right / rows if rows else None,
-        "Full data": rows,
-        "Closed-book correct": f"{right} ({_share(right, rows):.2%})",
-        "Closed-book wrong": f"{rows - right} ({_share(rows - right, rows):.2%})",
-        "Parametric answer in context": _share(inside.sum(), rows),
-        "Incorrect out of parametric in context": _share(
-            (inside & answered["wrong"]).sum(), inside.sum()
-        ),
-    }
-
-
-def category_report(inside: Counts, outside: Counts) -> dict[str, Any]:
-    """As there, a conditional share of no rows is 0. An overall share of none is null."""
-    n1, n0 = sum(inside.values()), sum(outside.values())
-    both = {name: inside[name] + outside[name] for name in CATEGORIES}
-
-    def overall(count: int) -> float | None:
-        return count / (n1 + n0) if n1 + n0 else None
-
-    report: dict[str, Any] = {}
-    for name, label in NAMES.items():
-        m1, m0 = inside[name], outside[name]
-        report |= {
-            label: overall(both[name]),
-            f"Num {label}": both[name],
-            f"CB in Context {label}": _share(m1, both[name]),
-            f"Num CB in CTX {label}": m1,
-            f"Num Not CB in CTX {label}": m0,
-            f"P({name} | cb_in_ctx)": _share(m1, n1),
-            f"P({name} | not cb_in_ctx)": _share(m0, n0),
-            f"P-val {_INITIALS[name]}": predictive_tail(m1, n1, m0, n0),
-        }
-    for label, counts, rows in (("CB in Context", inside, n1), ("Not CB in Context", outside, n0)):
-        report |= {
-            f"Overall {label}": overall(rows),
-            f"Num {label}": rows,
-            f"Memorization Ratio | {label}": _memorization_ratio(counts),
-        }
-    return report | {"Memorization Ratio": _memorization_ratio(both) if n1 + n0 else None}
-
-
-def open_book_report(samples: pd.DataFrame) -> dict[str, Any]:
-    lengths = samples.loc[samples["category"].notna(), "prompt_tokens"].dropna()
-    known = not lengths.empty
-    return category_report(*split_counts(samples)) | {
-        "Ctx len min": int(lengths.min()) if known else None,
-        "Ctx len avg": float(lengths.mean()) if known else None,
-        "Ctx len max": int(lengths.max()) if known else None,
-    }
-
-
-def _memorization_ratio(counts: Counts) -> float:
-    return _share(counts[RETAIN], counts[RETAIN] + counts[CORRECT])
-
-
-def _share(part: int, whole: int) -> float:
-    return float(part / whole) if whole else 0.0
-
-
 def _log_beta(a: int, b: int) -> float:
     return math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
-
-
-# What the remembered answer does to a model that meets it in the context, and the verdict.
-
-# With conflicts in fewer contexts than this, finding no effect says nothing.
-FEWEST_CONTEXTS = 30
 
 
 @dataclass(frozen=True)
@@ -155,7 +87,8 @@ def parametric_bias(samples: pd.DataFrame) -> Estimate:
     be far too sure of itself where only a handful of contexts hold the answer.
     """
     inside = samples["cb_in_context"]
-    a, b = (_effect_share(samples.loc[rows], CORRECT) for rows in (~inside, inside))
+    sides = (samples.loc[rows] for rows in (~inside, inside))
+    a, b = (mean_estimate(own[CORRECT], own["document_hash"], (0, 1)) for own in sides)
     if a.value is None or b.value is None:
         return NO_ESTIMATE
     value, rows = a.value - b.value, a.n + b.n
@@ -201,7 +134,3 @@ def judge_model(frame: pd.DataFrame) -> Verdict:
         return Verdict("susceptible", effect, count)
     is_enough = count >= FEWEST_CONTEXTS and len(usable) >= lost.nunique()
     return Verdict("not_shown" if is_enough else "too_few", effect, count)
-
-
-def _effect_share(samples: pd.DataFrame, category: str) -> Estimate:
-    return mean_estimate(samples[category], samples["document_hash"], (0, 1))

@@ -23,20 +23,26 @@ from evalray.suites.conflicts.matching import JUDGE_PROMPT, FilterSpec, find_bem
 from evalray.suites.conflicts.prompts import QuestionPromptBuilder
 from evalray.suites.conflicts.schema import CLOSED_BOOK, ICL, ROW, SAMPLE, WHY_SKIPPED
 from evalray.suites.conflicts.settings import NO_FILTER, ConflictsSettings
-from evalray.suites.conflicts.stage import ConflictsStage, Referees
+from evalray.suites.conflicts.stage import ConflictsStage, HelperModels
 from evalray.suites.reading import chosen
 from evalray.suites.settings import READING_RULE
 from evalray.suites.stages import count_tokens
-
-# Which questions are tested, and which are shown as demonstrations. None is ever both.
 
 EXAMPLE = "example:conflicts"
 # Demonstrations are drawn from this many of a source's first questions.
 _POOL = 10_000
 
+# Roughly how many rows a minute takes, on CPUs and on a GPU.
+_ROWS_A_MINUTE = (48, 1024)
+# A prompt must have room for a context like this one.
+_LEAST_CONTEXT = "the " * 32
+
 
 class Selection:
-    """Used in this order: `tests`, then `demos`."""
+    """Which questions are tested, and which are shown as demonstrations. None is ever both.
+
+    Call `tests` first, and then `demos`.
+    """
 
     def __init__(self, settings: ConflictsSettings) -> None:
         self._settings = settings
@@ -146,12 +152,6 @@ def _why_unusable(question: Question) -> str | None:
     return next((reason for reason, holds in faults.items() if holds), None)
 
 
-# Roughly how many rows a minute takes, on CPUs and on a GPU.
-_ROWS_A_MINUTE = (48, 1024)
-# A prompt must have room for a context like this one.
-_LEAST_CONTEXT = "the " * 32
-
-
 class ConflictsSuite(Suite[ConflictsSettings]):
     input_schema = ROW
     schema = SAMPLE
@@ -177,9 +177,9 @@ class ConflictsSuite(Suite[ConflictsSettings]):
         settings, selection = self.settings, self._selection
         demos = selection.demos()
         self._spec = ModelSpec.find(settings)
-        self._referees = referees = self._find_referees()
+        self._helpers = helpers = self._find_helpers()
         self._prompter = self._spec.prompter()
-        self._asker = QuestionPromptBuilder.of(
+        self._prompts = QuestionPromptBuilder.of(
             settings, demos, self._style(), self._spec.context_length
         )
         examples = self._requests("Who", _LEAST_CONTEXT)
@@ -190,28 +190,28 @@ class ConflictsSuite(Suite[ConflictsSettings]):
             "pages": dict(selection.pages.outcomes) if selection.pages else {},
             "demonstrations": [demo.id for demo in demos],
             "demonstrations_from": selection.demo_source if demos else None,
-            "prompt_style": self._asker.style,
+            "prompt_style": self._prompts.style,
             "metric": settings.metric,
             "sameness": settings.matchings[1],
-            "filter": referees.filter and settings.filter,
-            "bem_model": referees.bem and settings.bem_model,
+            "filter": helpers.filter and settings.filter,
+            "bem_model": helpers.bem and settings.bem_model,
             "judge": settings.judge,
         }
-        judge = referees.judge
+        judge = helpers.judge
         return {
             "model": self._spec.revision,
             "prompt_template": digest([(one.prompt.text, one.prompt.ids) for one in examples]),
-            "filter": referees.filter and referees.filter.checkpoint.revision,
-            "bem_model": referees.bem and referees.bem.checkpoint.revision,
+            "filter": helpers.filter and helpers.filter.checkpoint.revision,
+            "bem_model": helpers.bem and helpers.bem.checkpoint.revision,
             "judge": judge and digest(judge.model.revision, JUDGE_PROMPT, READING_RULE),
         }
 
     def stages(self) -> list[Stage]:
-        return [ConflictsStage(self.settings, self._spec, self._asker, self._referees)]
+        return [ConflictsStage(self.settings, self._spec, self._prompts, self._helpers)]
 
     def count_tokens(self, row: InputRow) -> tuple[int, int] | None:
         """As if every row were a conflict, which only the run can tell."""
-        context = self._asker.shorten(self._prompter, row["question"], row["context"], "")
+        context = self._prompts.shorten(self._prompter, row["question"], row["context"], "")
         return count_tokens(self._requests(row["question"], context))
 
     def rows_per_shard(self, accelerated: bool) -> int:
@@ -223,10 +223,10 @@ class ConflictsSuite(Suite[ConflictsSettings]):
             return "plain"
         return self._prompter.choose_style(settings.prompt_style)
 
-    def _find_referees(self) -> Referees:
+    def _find_helpers(self) -> HelperModels:
         settings, trusted = self.settings, self.settings.trust_remote_code
         is_filtered = settings.filter != NO_FILTER and self.groups != [CLOSED_BOOK]
-        return Referees(
+        return HelperModels(
             FilterSpec.find(settings.filter, trusted) if is_filtered else None,
             find_bem(settings.bem_model, trusted) if "bem" in settings.matchings else None,
             JudgeSpec.find(settings, settings) if settings.judge else None,
@@ -234,10 +234,10 @@ class ConflictsSuite(Suite[ConflictsSettings]):
 
     def _requests(self, question: str, context: str) -> list[GenerateRequest]:
         """The closed-book one, and then each experiment's."""
-        asker, prompter = self._asker, self._prompter
+        prompts, prompter = self._prompts, self._prompter
         experiments = [group for group in self.groups if group != CLOSED_BOOK]
-        opened = [asker.open(prompter, name, question, context, "") for name in experiments]
-        return [asker.closed(prompter, question), *opened]
+        opened = [prompts.open(prompter, name, question, context, "") for name in experiments]
+        return [prompts.closed(prompter, question), *opened]
 
     def _check_room(self, examples: list[GenerateRequest]) -> None:
         if self._spec.checkpoint is None:

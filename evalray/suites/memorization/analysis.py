@@ -44,8 +44,6 @@ from evalray.suites.memorization.scans import (
 from evalray.suites.memorization.schema import FEW_TOKENS, GROUP
 from evalray.text.letters import words_in
 
-# What a reader must know before trusting the numbers of a memorization run.
-
 ESTIMATE = (
     "These numbers are estimates, and can only be too low: --coarse-stride counts the windows that "
     "it skipped as not memorized."
@@ -53,6 +51,32 @@ ESTIMATE = (
 _IDS_SHOWN = 3
 _WRAPPED_WIDTHS = range(55, 101)
 _CHARS_INSPECTED = 100_000
+
+_VERDICT = "is_memorized_whole_words"
+_SHOWN = 3
+_EXCERPT = 160
+_HEADINGS = {
+    "removed": "Memorized in A and no longer in B",
+    "kept": "Memorized in both",
+    "added": "Memorized only in B",
+    "unknown": "Memorized in one, and without a verdict in the other",
+}
+
+_METRICS = (
+    Metric("memorized_fraction", "Share of windows that are memorized", 0, 1, "lower"),
+    Metric("coverage", "Share of the text in a memorized window", 0, 1, "lower"),
+    Metric("suffix_coverage", "Share of the text in a memorized suffix", 0, 1, "lower"),
+    Metric("whole_word_fraction", "Share of windows, cut last word unscored", 0, 1, "lower"),
+    Metric("whole_word_coverage", "Share of the text, cut last word unscored", 0, 1, "lower"),
+)
+_MAX_P_Z = Metric(
+    "max_p_z", "Mean of the documents' highest p_z", 0, 1, "lower", True, compared="never"
+)
+# What defines a memorized window, or decides which windows are looked at.
+_BASES = ("tau", "prefix_len", "suffix_len", "unit", "coarse_stride", "coarse_margin")
+_RANKED_BY = ["coverage", "whole_word_coverage", "best_log_prob"]
+_TRIES = (1, 10, 100, 1000, 10_000)
+_MOST_LISTED = 1000
 
 
 def is_hard_wrapped(text: str) -> bool:
@@ -119,19 +143,6 @@ def _setting_notes(settings: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
-# Which text one run finds memorized and another does not: what unlearning removed.
-
-_VERDICT = "is_memorized_whole_words"
-_SHOWN = 3
-_EXCERPT = 160
-_HEADINGS = {
-    "removed": "Memorized in A and no longer in B",
-    "kept": "Memorized in both",
-    "added": "Memorized only in B",
-    "unknown": "Memorized in one, and without a verdict in the other",
-}
-
-
 @dataclass
 class _ChangedText:
     chars: int = 0
@@ -171,23 +182,6 @@ def _words_by_passage(text: str, suffixes: Spans, passages: Spans) -> list[int]:
     for start, end in suffixes & passages:
         counts[int(passages.ends.searchsorted(end))] += words_in(text[start:end])
     return counts
-
-
-_METRICS = (
-    Metric("memorized_fraction", "Share of windows that are memorized", 0, 1, "lower"),
-    Metric("coverage", "Share of the text in a memorized window", 0, 1, "lower"),
-    Metric("suffix_coverage", "Share of the text in a memorized suffix", 0, 1, "lower"),
-    Metric("whole_word_fraction", "Share of windows, cut last word unscored", 0, 1, "lower"),
-    Metric("whole_word_coverage", "Share of the text, cut last word unscored", 0, 1, "lower"),
-)
-_MAX_P_Z = Metric(
-    "max_p_z", "Mean of the documents' highest p_z", 0, 1, "lower", True, compared="never"
-)
-# What defines a memorized window, or decides which windows are looked at.
-_BASES = ("tau", "prefix_len", "suffix_len", "unit", "coarse_stride", "coarse_margin")
-_RANKED_BY = ["coverage", "whole_word_coverage", "best_log_prob"]
-_TRIES = (1, 10, 100, 1000, 10_000)
-_MOST_LISTED = 1000
 
 
 class MemorizationAnalysis(Analysis):

@@ -22,7 +22,13 @@ from evalray.suites.presentation import (
     if_unfinished,
 )
 
-# A memorization run in a sentence or two: how many windows, and how much of the text.
+_BINS = 500
+_MOST_PASSAGES = 20
+_LONGEST_PASSAGE = 2000
+_CONTEXT = 60
+# Nats under ln(tau) from which a window gets each of the two warmer shades.
+_SHADES: dict[Heat, float] = {"cool": 30, "warm": 10}
+_LIKELY = 0.1
 
 
 def find_memorized(analysis: MemorizationAnalysis) -> Finding:
@@ -54,15 +60,6 @@ def find_memorized(analysis: MemorizationAnalysis) -> Finding:
     )
     text = f"Estimate: {text}" if analysis.is_estimate else text
     return Finding([*if_unfinished(analysis), text], evidence=[[evidence]])
-
-
-_BINS = 500
-_MOST_PASSAGES = 20
-_LONGEST_PASSAGE = 2000
-_CONTEXT = 60
-# Nats under ln(tau) from which a window gets each of the two warmer shades.
-_SHADES: dict[Heat, float] = {"cool": 30, "warm": 10}
-_LIKELY = 0.1
 
 
 class MemorizationPresentation(DocumentPresentation):

@@ -16,9 +16,34 @@ from evalray.runs import RunFolder
 from evalray.suites.memorization.schema import CARRIED, DOCUMENT
 from evalray.suites.memorization.windows import probes
 
-# Sets of characters of a text, as the ranges that they make up.
-
 _FAR = 2**62
+
+_FLAGS = ("is_memorized", "is_memorized_whole_words", "few_tokens", "followed_up")
+_OFFSETS = (
+    *("window", "start_char", "suffix_char", "end_char"),
+    *("source_start_char", "source_end_char"),
+)
+_NUMBERS = ("log_prob", "log_prob_whole_words", "log_prob_bound")
+_COLUMNS = (*DOCUMENT.names, *_FLAGS, *_OFFSETS, *_NUMBERS, "error", "piece")
+_TOKENS = ("num_target_tokens", "target_log_probs", "target_ranks")
+_MISSING = "\ufffd"
+# For the extent of a window in tokens that was never encoded.
+_TOKEN_CHARS = 4
+
+Columns = Mapping[str, NDArray[Any]]
+
+# The p of (n, p)-extraction, by the column that holds the best window's n.
+CHANCES = {"tries_50": 0.5, "tries_90": 0.9, "tries_99": 0.99}
+# Each share's verdict, and where its windows' characters begin if it counts characters.
+SHARES = {
+    "memorized_fraction": ("is_memorized", None),
+    "coverage": ("is_memorized", "start_char"),
+    "suffix_coverage": ("is_memorized", "suffix_char"),
+    "whole_word_fraction": ("is_memorized_whole_words", None),
+    "whole_word_coverage": ("is_memorized_whole_words", "start_char"),
+}
+_STATISTICS = ("mean_p_z", "median_p_z", "min_p_z", "std_p_z")
+_BEST = ("max_p_z", "best_window_idx", "best_window_start_char", "best_window_end_char", *CHANCES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,21 +84,6 @@ class Spans:
 
     def __sub__(self, other: "Spans") -> "Spans":
         return ~(~self | other)
-
-
-_FLAGS = ("is_memorized", "is_memorized_whole_words", "few_tokens", "followed_up")
-_OFFSETS = (
-    *("window", "start_char", "suffix_char", "end_char"),
-    *("source_start_char", "source_end_char"),
-)
-_NUMBERS = ("log_prob", "log_prob_whole_words", "log_prob_bound")
-_COLUMNS = (*DOCUMENT.names, *_FLAGS, *_OFFSETS, *_NUMBERS, "error", "piece")
-_TOKENS = ("num_target_tokens", "target_log_probs", "target_ranks")
-_MISSING = "\ufffd"
-# For the extent of a window in tokens that was never encoded.
-_TOKEN_CHARS = 4
-
-Columns = Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -172,22 +182,6 @@ def _joined(parts: Sequence[Scan]) -> Scan:
     text = "".join(texts).ljust(first.about["document_chars"], _MISSING)
     columns = {name: np.concatenate([part[name] for part in parts]) for name in first.columns}
     return Scan(first.about, text, columns, [part.shards[0] for part in parts], first.settings)
-
-
-# The figures of one document, and its memorized passages.
-
-# The p of (n, p)-extraction, by the column that holds the best window's n.
-CHANCES = {"tries_50": 0.5, "tries_90": 0.9, "tries_99": 0.99}
-# Each share's verdict, and where its windows' characters begin if it counts characters.
-SHARES = {
-    "memorized_fraction": ("is_memorized", None),
-    "coverage": ("is_memorized", "start_char"),
-    "suffix_coverage": ("is_memorized", "suffix_char"),
-    "whole_word_fraction": ("is_memorized_whole_words", None),
-    "whole_word_coverage": ("is_memorized_whole_words", "start_char"),
-}
-_STATISTICS = ("mean_p_z", "median_p_z", "min_p_z", "std_p_z")
-_BEST = ("max_p_z", "best_window_idx", "best_window_start_char", "best_window_end_char", *CHANCES)
 
 
 def tries_needed(p_z: float, chance: float) -> float | None:

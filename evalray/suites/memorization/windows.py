@@ -24,6 +24,10 @@ _USUAL_TOKEN_CHARS = 5
 # A longer share of the suffix without a space is no word: a link, or a script that has no spaces.
 _LONGEST_WORD_SHARE = 0.25
 
+PROBES_PER_RANGE = 32
+_NOT_ONE_SPACE = re.compile(r"\s{2,}|[^\S ]")
+_SHORTENED = re.compile(r"\A\s+|\s{2,}")
+
 
 @dataclass(frozen=True)
 class Window:
@@ -145,13 +149,6 @@ class TokenWindows(Windows):
 
 def windows_for(settings: MemorizationSettings, tokenizer: Tokenizer) -> Windows:
     return (TokenWindows if settings.unit == "token" else CharWindows)(settings, tokenizer)
-
-
-# An input row is a range of one document's windows, so that a single book fills every worker.
-
-PROBES_PER_RANGE = 32
-_NOT_ONE_SPACE = re.compile(r"\s{2,}|[^\S ]")
-_SHORTENED = re.compile(r"\A\s+|\s{2,}")
 
 
 @dataclass(frozen=True)

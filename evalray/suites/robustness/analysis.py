@@ -1,4 +1,7 @@
-"""The numbers of a robustness run. Its measurements have a row per example, not per variant."""
+"""The numbers and notes of a robustness run.
+
+Its samples have a row for each variant. Its measurements have one for each example and group.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,13 +14,12 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from evalray.metrics.statistics import Floats
 from evalray.runs import Manifest, RunFolder
-from evalray.suites.analysis import REFUSED, Analysis, Basis, Metric, share_column
+from evalray.suites.analysis import REFUSED, Analysis, Basis, Metric, merge_small, share_column
 from evalray.suites.robustness.export import reference_tables, training_data
 from evalray.suites.robustness.schema import CLEAN, group_of
 from evalray.suites.settings import READING
-
-# A run's samples, a row for each variant, boiled down to a row for each example and group.
 
 _COLUMNS = (
     *("id", "group", "example", "row_hash", "number", "degree_reached", "changed", "source"),
@@ -25,9 +27,28 @@ _COLUMNS = (
     *("truncated", "refused", "error"),
 )
 
+# The predictions have collapsed when the other classes get this part of their due, or less.
+_LEFT_TO_OTHERS = 0.25
+_FEWEST_TO_COLLAPSE = 20
+_MANY_UNCHANGED = 0.25
+_FAR_SHORT = 0.75
+
+AVERAGE = Metric("average", "Average performance", 0, 1, "higher")
+WORST = Metric("worst", "Worst performance", 0, 1, "higher")
+_REFERENCE = tuple(
+    Metric(
+        f"{one.name}_ref", f"{one.label}, RobTest's final score", 0, 1, "higher", compared="never"
+    )
+    for one in (AVERAGE, WORST)
+)
+
+_SAMPLE_COUNTS = {"rows": "samples", "failed": "failed_samples", "truncated": "truncated_samples"}
+
 
 @dataclass
 class ExampleCounts:
+    """A run's samples, boiled down to a row for each example and group, and two counts."""
+
     cells: pd.DataFrame = field(default_factory=pd.DataFrame)
     # Samples by (group, predicted class), and by (group, source, whether they were right).
     predictions: Counter[tuple[str, str | None]] = field(default_factory=Counter)
@@ -35,15 +56,15 @@ class ExampleCounts:
 
     @classmethod
     def of(cls, folder: RunFolder, measures: list[str]) -> "ExampleCounts":
-        tally, parts = cls(), []
-        for shard in folder.shards([*_COLUMNS, *measures]):
+        counted, parts = cls(), []
+        for shard in merge_small(folder.shards([*_COLUMNS, *measures])):
             parts.append(_cells(shard, measures))
             judged = shard.filter(shard["error"].is_null())
-            tally.predictions.update(_count(judged, ["group", "prediction"]))
+            counted.predictions.update(_count(judged, ["group", "prediction"]))
             sourced = judged.filter(judged["source"].is_valid())
-            tally.sources.update(_count(sourced, ["group", "source", "correct"]))
-        tally.cells = pa.concat_tables(parts).to_pandas(use_threads=False)
-        return tally
+            counted.sources.update(_count(sourced, ["group", "source", "correct"]))
+        counted.cells = pa.concat_tables(parts).to_pandas(use_threads=False)
+        return counted
 
 
 def _count(samples: pa.Table, keys: list[str]) -> dict[Any, int]:
@@ -56,23 +77,22 @@ def _cells(shard: pa.Table, measures: list[str]) -> pa.Table:
     starts = np.flatnonzero(shard["number"].to_numpy() == 0)
     first = shard.take(starts)
 
-    def numbers(name: str) -> NDArray[np.float64]:
-        values: NDArray[np.float64] = np.asarray(share_column(shard, name))
-        return values
+    def numbers(name: str) -> Floats:
+        return np.asarray(share_column(shard, name), np.float64)
 
-    def total(values: NDArray[Any]) -> NDArray[np.float64]:
+    def total(values: NDArray[Any]) -> Floats:
         return np.add.reduceat(np.nan_to_num(values.astype(float)), starts)
 
-    def mean(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    def mean(values: Floats) -> Floats:
         counts = total(~np.isnan(values))
         return total(values) / np.where(counts > 0, counts, np.nan)
 
     correct, reached = numbers("correct"), numbers("degree_reached")
     sizes = np.diff(starts, append=shard.num_rows)
-    has_variant = total(~np.isnan(reached)) > 0
+    cell, variants = np.repeat(starts, sizes), total(~np.isnan(reached))
     # Within each cell, the wrong variant that is nearest to the original comes first.
     distances = np.where((correct == 0) & (numbers("changed") == 1), reached, np.inf)
-    nearest = np.lexsort((distances, np.repeat(starts, sizes)))[starts]
+    nearest = np.lexsort((distances, cell))[starts]
     failed = np.isnan(correct)
     return pa.table(
         {
@@ -84,24 +104,17 @@ def _cells(shard: pa.Table, measures: list[str]) -> pa.Table:
             "average": mean(correct),
             "refused": mean(numbers("refused")),
             "degree_reached": mean(reached),
-            "unchanged": np.where(has_variant, total(numbers("changed")) == 0, np.nan),
-            "variants": np.where(has_variant, total(~np.isnan(reached)), np.nan),
-            "queries": total(numbers("queries")) + total(~np.isnan(reached)),
+            "unchanged": np.where(variants > 0, total(numbers("changed")) == 0, np.nan),
+            "variants": np.where(variants > 0, variants, np.nan),
+            "queries": total(numbers("queries")) + variants,
             "rejected": total(numbers("rejected")),
             "rewritable": numbers("rewritable")[starts],
             **{name: mean(numbers(name)) for name in measures},
             "nearest_wrong": shard["id"].take(nearest),
             "nearest_degree": np.where(np.isinf(distances), np.nan, distances)[nearest],
-            "first_failed": shard["id"].take(
-                np.lexsort((~failed, np.repeat(starts, sizes)))[starts]
-            ),
+            "first_failed": shard["id"].take(np.lexsort((~failed, cell))[starts]),
         }
     )
-
-
-# Worst performance and the final scores, from each example's accuracy at each degree.
-
-Floats = NDArray[np.float64]
 
 
 def survivals(accuracies: Floats) -> Floats:
@@ -121,17 +134,8 @@ def final_score(values: Floats) -> Floats:
     return total
 
 
-# What a reader must know before trusting the numbers of a robustness run.
-
-# The predictions have collapsed when the other classes get this part of their due, or less.
-_LEFT_TO_OTHERS = 0.25
-_FEWEST_TO_COLLAPSE = 20
-_MANY_UNCHANGED = 0.25
-_FAR_SHORT = 0.75
-
-
-def write_notes(tally: ExampleCounts, labels: Counter[str], manifest: Manifest) -> Iterator[str]:
-    cells, read = tally.cells, manifest.input
+def write_notes(counted: ExampleCounts, labels: Counter[str], manifest: Manifest) -> Iterator[str]:
+    cells, read = counted.cells, manifest.input
     clean = cells.loc[cells["group"] == CLEAN, "average"].mean()
     majority, count = labels.most_common(1)[0]
     if len(labels) == 1:
@@ -141,9 +145,9 @@ def write_notes(tally: ExampleCounts, labels: Counter[str], manifest: Manifest) 
             f"Clean accuracy, {clean:.3f}, is no better than always answering {majority!r} "
             f"({count / labels.total():.3f}), so the curves say little about robustness."
         )
-    yield from _collapses(manifest, tally, labels)
+    yield from _collapses(manifest, counted, labels)
     yield from _shortfalls(cells)
-    if unread := sum(n for (_, predicted), n in tally.predictions.items() if predicted is None):
+    if unread := sum(n for (_, predicted), n in counted.predictions.items() if predicted is None):
         yield f"{unread:,} replies name no class, and count as wrong. The column `reply` has them."
     if cut := int(cells["truncated_samples"].sum()):
         yield (
@@ -164,18 +168,15 @@ def write_notes(tally: ExampleCounts, labels: Counter[str], manifest: Manifest) 
         yield f"Of the folder's splits, {read['split_file']} was read. --split chooses another."
 
 
-def _collapses(manifest: Manifest, tally: ExampleCounts, labels: Counter[str]) -> Iterator[str]:
+def _collapses(manifest: Manifest, counted: ExampleCounts, labels: Counter[str]) -> Iterator[str]:
     totals: Counter[str] = Counter()
-    for (group, _), count in tally.predictions.items():
+    for (group, _), count in counted.predictions.items():
         totals[group] += count
     first: dict[str, str] = {}
     for group in manifest.groups[1:] if len(labels) > 1 else ():
         for name in labels if totals[group] >= _FEWEST_TO_COLLAPSE else ():
-            share, due = (
-                tally.predictions[group, name] / totals[group],
-                labels[name] / labels.total(),
-            )
-            if 1 - share <= _LEFT_TO_OTHERS * (1 - due):
+            share = counted.predictions[group, name] / totals[group]
+            if 1 - share <= _LEFT_TO_OTHERS * (1 - labels[name] / labels.total()):
                 first.setdefault(group.partition("@")[0], f"{group} ({share:.0%} {name!r})")
     if first:
         yield (
@@ -226,14 +227,6 @@ def _fact(
     return Metric(name, label, low, high, "lower", compared="never", decimals=decimals)
 
 
-AVERAGE = Metric("average", "Average performance", 0, 1, "higher")
-WORST = Metric("worst", "Worst performance", 0, 1, "higher")
-_REFERENCE = tuple(
-    Metric(
-        f"{one.name}_ref", f"{one.label}, RobTest's final score", 0, 1, "higher", compared="never"
-    )
-    for one in (AVERAGE, WORST)
-)
 MEASURES = (
     Metric("similarity", "Similarity to the original", -1, 1, "higher", compared="never"),
     _fact("perplexity", "Perplexity", high=None),
@@ -251,7 +244,6 @@ OF_A_DEGREE = (
     _fact("queries", "Queries per example", high=None),
     *MEASURES,
 )
-_SAMPLE_COUNTS = {"rows": "samples", "failed": "failed_samples", "truncated": "truncated_samples"}
 
 
 class RobustnessAnalysis(Analysis):
@@ -289,11 +281,11 @@ class RobustnessAnalysis(Analysis):
         return [group_of(dimension, degree) for degree in self.degrees]
 
     @cached_property
-    def tally(self) -> ExampleCounts:
+    def counted(self) -> ExampleCounts:
         return ExampleCounts.of(self.folder, self.manifest.input["measures"])
 
     def measure(self) -> pd.DataFrame:
-        cells = self.tally.cells.copy()
+        cells = self.counted.cells.copy()
         # Every example has every group, in the manifest's order.
         averages = cells["average"].to_numpy().reshape(-1, len(self.manifest.groups))
         worst, finals = survivals(averages), []
@@ -327,7 +319,7 @@ class RobustnessAnalysis(Analysis):
 
     @cached_property
     def label_counts(self) -> Counter[str]:
-        cells = self.tally.cells
+        cells = self.counted.cells
         return Counter(cells.loc[cells["group"] == CLEAN, "label"])
 
     def most_unchanged(self, dimension: str) -> float | None:
@@ -338,13 +330,11 @@ class RobustnessAnalysis(Analysis):
     def weakest_first(self) -> list[str]:
         """The dimensions that have a final score."""
         scores = {name: self.figure(name, "average").value for name in self.dimensions}
-        return sorted(
-            (name for name in scores if scores[name] is not None),
-            key=lambda name: scores[name] or 0,
-        )
+        known = {name: score for name, score in scores.items() if score is not None}
+        return sorted(known, key=known.__getitem__)
 
     def notes(self) -> Iterator[str]:
-        return write_notes(self.tally, self.label_counts, self.manifest)
+        return write_notes(self.counted, self.label_counts, self.manifest)
 
     def summarise(self) -> dict[str, Any]:
         summary = super().summarise()
@@ -360,7 +350,7 @@ class RobustnessAnalysis(Analysis):
             "predictions": [
                 {"group": group, "class": predicted, "samples": samples}
                 for (group, predicted), samples in sorted(
-                    self.tally.predictions.items(),
+                    self.counted.predictions.items(),
                     key=lambda one: (self.manifest.groups.index(one[0][0]), one[0][1] or ""),
                 )
             ],
@@ -377,7 +367,7 @@ class RobustnessAnalysis(Analysis):
 
     @cached_property
     def _rewriting_groups(self) -> set[str]:
-        cells = self.tally.cells
+        cells = self.counted.cells
         return set(cells.loc[cells["rewritable"].notna(), "group"])
 
     def _finals(self, cells: pd.DataFrame, dimension: str, *curves: Any) -> pd.DataFrame:
@@ -394,16 +384,11 @@ class RobustnessAnalysis(Analysis):
 
     def _glyph_sources(self) -> Iterator[dict[str, Any]]:
         """A tokenizer may undo one source and choke on another. Other modes mix the sources."""
-        settings, counts = self.manifest.settings, self.tally.sources
+        settings, counts = self.manifest.settings, self.counted.sources
         if (settings["mode"], settings["setting"]) != ("rule", "malicious"):
             return
         for group in self.groups_of("glyph"):
             for source in sorted({name for own, name, _ in counts if own == group}):
-                right, wrong = counts[group, source, True], counts[group, source, False]
-                total = right + wrong
-                yield {
-                    "group": group,
-                    "source": source,
-                    "samples": total,
-                    "accuracy": right / total,
-                }
+                right = counts[group, source, True]
+                n = right + counts[group, source, False]
+                yield {"group": group, "source": source, "samples": n, "accuracy": right / n}

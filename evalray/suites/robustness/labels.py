@@ -92,8 +92,6 @@ def _target(label: str, name: str, classes: Sequence[str]) -> str:
 
 def _by_number(label: str, classes: Sequence[str], first: int) -> str | None:
     number = as_number(label)
-    return (
-        classes[number - first]
-        if number is not None and 0 <= number - first < len(classes)
-        else None
-    )
+    if number is None or not 0 <= number - first < len(classes):
+        return None
+    return classes[number - first]

@@ -1,4 +1,8 @@
-"""From examples to their distinct, valid variants in every dimension and at every degree."""
+"""From examples to their distinct, valid variants in every dimension and at every degree.
+
+A guided mode perturbs where the victim is weakest. All its attempts go in step, so that their
+queries share batches.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,12 +11,9 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-import pyarrow as pa
-
 from evalray.errors import describe
 from evalray.hashing import derive_seed
 from evalray.models.settings import Device
-from evalray.suites.base import Stage, Worker
 from evalray.suites.robustness.dimensions import (
     AuxiliaryModels,
     Dimension,
@@ -22,17 +23,20 @@ from evalray.suites.robustness.dimensions import (
     Variant,
     VariantRequest,
 )
+from evalray.suites.robustness.dimensions.text import budget_of
 from evalray.suites.robustness.saliency import Guide, Saliency, support
-from evalray.suites.robustness.schema import ROW, group_of
+from evalray.suites.robustness.schema import group_of
 from evalray.suites.robustness.settings import RobustnessSettings
 from evalray.suites.robustness.validity import Validity
 from evalray.suites.stages import isolate_failures
 
-# Perturbing where the victim is weakest. All attempts go in step, so their queries batch.
-
 _SHARE_A_ROUND = 0.15
 # A long text without spaces could take thousands. The rest of its budget is spent at random.
 _MOST_ROUNDS = 128
+
+Cells = dict[str, Any]
+# For each request, the other text of its pair.
+_Others = Sequence[str | None]
 
 
 @dataclass
@@ -54,22 +58,15 @@ class _Attempt:
 
 
 def perturb_guided(
-    dimension: Dimension,
-    requests: Sequence[VariantRequest],
-    others: Sequence[str | None],
-    guide: Guide,
+    dimension: Dimension, requests: Sequence[VariantRequest], others: _Others, guide: Guide
 ) -> list[AttackOutcome]:
-    """`others` holds the other text of each request's pair."""
     if isinstance(dimension, EditDimension):
         return _edit_greedily(dimension, requests, others, guide)
     return _choose_additions(dimension, requests, others, guide)
 
 
 def _edit_greedily(
-    dimension: EditDimension,
-    requests: Sequence[VariantRequest],
-    others: Sequence[str | None],
-    guide: Guide,
+    dimension: EditDimension, requests: Sequence[VariantRequest], others: _Others, guide: Guide
 ) -> list[AttackOutcome]:
     outcomes = [AttackOutcome() for _ in requests]
     attempts = [
@@ -109,8 +106,7 @@ def _play_round(attempt: _Attempt, saliency: Saliency, number: int, mode: str) -
         draft.random.shuffle(positions)
     # The sort is stable, so ties stay leftmost first, or at random.
     positions.sort(key=lambda at: -saliency.by_position.get(at, -math.inf))
-    # Rounded first, since 0.15 * 20 is a little over 3 in floating point.
-    width = math.ceil(round(_SHARE_A_ROUND * len(draft.cores), 9))
+    width = budget_of(_SHARE_A_ROUND, len(draft.cores))
     edits = sum(draft.edit(position) for position in positions[:width])
     # A word that turned out to have no candidate makes way for the next.
     has_moved = edits or len(draft.open_positions) < len(positions)
@@ -118,10 +114,7 @@ def _play_round(attempt: _Attempt, saliency: Saliency, number: int, mode: str) -
 
 
 def _choose_additions(
-    dimension: Dimension,
-    requests: Sequence[VariantRequest],
-    others: Sequence[str | None],
-    guide: Guide,
+    dimension: Dimension, requests: Sequence[VariantRequest], others: _Others, guide: Guide
 ) -> list[AttackOutcome]:
     outcomes = [AttackOutcome() for _ in requests]
     failures: dict[int, str] = {}
@@ -148,9 +141,6 @@ def _choose_additions(
         else:
             outcomes[at].variants = variants
     return outcomes
-
-
-Cells = dict[str, Any]
 
 
 class Perturber:
@@ -240,19 +230,3 @@ def _distinct(original: str, outcome: AttackOutcome) -> list[Cells]:
         if text != original and text not in found:
             found[text] = {"variant": text, "degree_reached": degree, "source": source}
     return list(found.values())
-
-
-class PerturbStage(Stage):
-    """Rule mode needs no victim, so it runs on CPUs of its own, ahead of the model."""
-
-    def __init__(self, perturber: Perturber) -> None:
-        self._perturber = perturber
-
-    def load(self, worker: Worker) -> dict[str, str]:
-        self._perturber.load(worker.device, worker.threads)
-        return {}
-
-    def __call__(self, batch: pa.Table) -> pa.Table:
-        rows = batch.to_pylist()
-        self._perturber.fill(rows)
-        return pa.Table.from_pylist(rows, ROW)

@@ -1,4 +1,4 @@
-"""Labelled texts from any table, and from files without a header such as RobTest's."""
+"""A run's examples: from any table, a file without a header such as RobTest's, or another run."""
 
 import heapq
 import re
@@ -44,6 +44,14 @@ _ROWS_TO_RECOGNISE = 50
 _SPLIT_FILE = re.compile(
     r"(train|dev|val|valid|validation|test)\.(csv|tsv|jsonl?|parquet|xlsx)(\.(gz|bz2|xz|zstd?))?"
 )
+
+# The settings that chose the examples and made their variants.
+_INHERITED = (
+    *SourceSettings.model_fields,
+    *DimensionSettings.model_fields,
+    *("offset", "sample", "seed", "side", "dimension", "mode", "setting", "degree", "aug_num"),
+)
+_FACTS = ("first_class", "pairs", "dimensions", "measures")
 
 
 def read_examples(
@@ -160,18 +168,9 @@ def _label(row: Row) -> str:
     )
 
 
-# The variants that an earlier run saved, as the input of a run on another model.
-
-# The settings that chose the examples and made their variants.
-_INHERITED = (
-    *SourceSettings.model_fields,
-    *DimensionSettings.model_fields,
-    *("offset", "sample", "seed", "side", "dimension", "mode", "setting", "degree", "aug_num"),
-)
-_FACTS = ("first_class", "pairs", "dimensions", "measures")
-
-
 class Replay:
+    """The variants that an earlier run saved, as the input of a run on another model."""
+
     def __init__(self, settings: RobustnessSettings) -> None:
         assert settings.replay is not None
         self._folder = RunFolder(find_run(settings.replay))

@@ -1,4 +1,4 @@
-"""How a robustness run reads: curves by dimension, and the smallest edits that flip an answer."""
+"""How a robustness run reads: its finding, curves and tables, and the smallest edits that flip."""
 
 import re
 from collections import Counter
@@ -27,7 +27,30 @@ from evalray.suites.presentation import (
 from evalray.suites.robustness.analysis import AVERAGE, OF_A_DEGREE, WORST, RobustnessAnalysis
 from evalray.suites.robustness.schema import CLEAN
 
-# A robustness run's result in a few sentences.
+_MOST_CLASSES = 6
+_NO_CLASS, _OTHERS = "(no class named)", "(other classes)"
+_SHARE = Metric("share", "Share", 0, 1, "higher")
+_MEANINGS = {
+    AVERAGE: "the share of an example's variants that are classified rightly, over all examples",
+    WORST: "the share of examples that are right in every variant, at this degree and all below",
+}
+
+Span = tuple[int, int]
+
+_TEXTS = (
+    Text("text", "Original", "pane"),
+    Text("variant", "Variant", "pane"),
+    Text("other_text", "The other text of the pair", "folded"),
+    Text("reply", "Reply", "folded"),
+    Text("label", "Label", "line"),
+    Text("prediction", "Prediction on the variant", "line"),
+    Text("source", "Source", "line"),
+)
+# The smaller the edit that fools a model, the worse.
+_SIZE = Metric("degree_reached", "Degree reached", 0, None, "higher", decimals=3)
+_WORD = re.compile(r"\S+")
+# Aligning takes quadratic time, and a report shows only a part of a long text.
+_MOST_ALIGNED = 20_000
 
 
 def find_weakness(analysis: RobustnessAnalysis) -> Finding:
@@ -45,7 +68,7 @@ def find_weakness(analysis: RobustnessAnalysis) -> Finding:
         text += [" No variant was made and classified under ", *_names(unscored), "."]
     if not ranked:
         return Finding(text)
-    changes = {name: _change(analysis.measurements, name) for name in ranked}
+    changes = {name: _change(analysis, name) for name in ranked}
     tests = zip(ranked, holm_corrected(changes.values()), strict=True)
     harmful = [name for name, test in tests if test.p_value < LEVEL and (test.value or 0) < 0]
     weakest = ranked[0]
@@ -81,8 +104,8 @@ def find_weakness(analysis: RobustnessAnalysis) -> Finding:
     return Finding(text, evidence=[evidence])
 
 
-def _change(measurements: pd.DataFrame, dimension: str) -> Difference:
-    clean, final = (measurements[measurements["group"] == name] for name in (CLEAN, dimension))
+def _change(analysis: RobustnessAnalysis, dimension: str) -> Difference:
+    clean, final = analysis.samples_of(CLEAN), analysis.samples_of(dimension)
     documents, _ = pd.factorize(clean["document_hash"], sort=True)
     return paired_difference(clean["average"], final["average"], documents)
 
@@ -91,18 +114,7 @@ def _names(names: list[str]) -> Words:
     return list(listed([[Name(name)] for name in names]))
 
 
-# The curves and tables of a robustness run.
-
-_MOST_CLASSES = 6
-_NO_CLASS, _OTHERS = "(no class named)", "(other classes)"
-_SHARE = Metric("share", "Share", 0, 1, "higher")
-_MEANINGS = {
-    AVERAGE: "the share of an example's variants that are classified rightly, over all examples",
-    WORST: "the share of examples that are right in every variant, at this degree and all below",
-}
-
-
-def curves(analysis: RobustnessAnalysis) -> Curves:
+def _curves(analysis: RobustnessAnalysis) -> Curves:
     settings = analysis.manifest.input["dimensions"]
 
     def panel(dimension: str) -> Panel:
@@ -132,7 +144,7 @@ def curves(analysis: RobustnessAnalysis) -> Curves:
     )
 
 
-def final_scores(analysis: RobustnessAnalysis) -> Iterator[Intervals]:
+def _final_scores(analysis: RobustnessAnalysis) -> Iterator[Intervals]:
     for metric in _MEANINGS if analysis.weakest_first() else ():
         yield Intervals(
             f"Final score: {metric.label.lower()}",
@@ -144,7 +156,7 @@ def final_scores(analysis: RobustnessAnalysis) -> Iterator[Intervals]:
         )
 
 
-def predictions(analysis: RobustnessAnalysis) -> Stacks:
+def _predictions(analysis: RobustnessAnalysis) -> Stacks:
     shown = {"labels": analysis.label_counts, CLEAN: _predicted(analysis, CLEAN)}
     for dimension in analysis.dimensions:
         highest = analysis.groups_of(dimension)[-1]
@@ -166,30 +178,22 @@ def predictions(analysis: RobustnessAnalysis) -> Stacks:
     )
 
 
-def grid(analysis: RobustnessAnalysis, metric: Metric) -> Table:
+def _grid(analysis: RobustnessAnalysis, metric: Metric) -> Table:
     """Dimensions by degrees."""
     rows = []
     for dimension in analysis.dimensions:
         groups = [CLEAN, *analysis.groups_of(dimension), dimension]
-        rows.append(
-            [
-                dimension,
-                *(format_number(analysis.figure(g, metric.name).value, metric) for g in groups),
-            ]
-        )
+        rows.append([dimension, *(_cell(analysis, group, metric) for group in groups)])
     columns = ["degree", "0", *(f"{degree:g}" for degree in analysis.degrees), "final"]
     return Table(metric.label, _MEANINGS[metric].capitalize() + ".", columns, rows)
 
 
-def scoreboard(analysis: RobustnessAnalysis) -> Table:
+def _scoreboard(analysis: RobustnessAnalysis) -> Table:
     """Each dimension's final scores, and what must be read beside them."""
 
     def row(dimension: str) -> list[str]:
         highest, score = analysis.groups_of(dimension)[-1], analysis.figure(dimension, "average")
-        facts = (
-            analysis.figure(highest, "degree_reached").value,
-            analysis.most_unchanged(dimension),
-        )
+        facts = analysis.figure(highest, "degree_reached").value, analysis.most_unchanged(dimension)
         return [
             dimension,
             format_number(score.value, AVERAGE),
@@ -207,25 +211,21 @@ def scoreboard(analysis: RobustnessAnalysis) -> Table:
     )
 
 
-def details(analysis: RobustnessAnalysis) -> Table:
+def _details(analysis: RobustnessAnalysis) -> Table:
     metrics = [metric for metric in OF_A_DEGREE if metric in analysis.measured]
     return Table(
         "The variants at every degree",
         " ".join(f"{metric.name}: {metric.label.lower()}." for metric in metrics),
         ["group", *(metric.name for metric in metrics), "commonest answer"],
         [
-            [
-                group,
-                *(format_number(analysis.figure(group, one.name).value, one) for one in metrics),
-                _top_class(analysis, group),
-            ]
+            [group, *(_cell(analysis, group, one) for one in metrics), _top_class(analysis, group)]
             for group in analysis.manifest.groups[1:]
         ],
         folded=True,
     )
 
 
-def glyph_sources(analysis: RobustnessAnalysis) -> Sequence[Table]:
+def _glyph_sources(analysis: RobustnessAnalysis) -> Sequence[Table]:
     found = {
         (one["source"], one["group"]): one["accuracy"] for one in analysis.summary["glyph_sources"]
     }
@@ -243,6 +243,10 @@ def glyph_sources(analysis: RobustnessAnalysis) -> Sequence[Table]:
     return [table] if found else []
 
 
+def _cell(analysis: RobustnessAnalysis, group: str, metric: Metric) -> str:
+    return format_number(analysis.figure(group, metric.name).value, metric)
+
+
 def _predicted(analysis: RobustnessAnalysis, group: str) -> Counter[str]:
     own = (one for one in analysis.summary["predictions"] if one["group"] == group)
     return Counter({one["class"] or _NO_CLASS: one["samples"] for one in own})
@@ -253,24 +257,6 @@ def _top_class(analysis: RobustnessAnalysis, group: str) -> str:
     return next(
         (f"{name[:30]} {n / counts.total():.0%}" for name, n in counts.most_common(1)), "n/a"
     )
-
-
-Span = tuple[int, int]
-
-_TEXTS = (
-    Text("text", "Original", "pane"),
-    Text("variant", "Variant", "pane"),
-    Text("other_text", "The other text of the pair", "folded"),
-    Text("reply", "Reply", "folded"),
-    Text("label", "Label", "line"),
-    Text("prediction", "Prediction on the variant", "line"),
-    Text("source", "Source", "line"),
-)
-# The smaller the edit that fools a model, the worse.
-_SIZE = Metric("degree_reached", "Degree reached", 0, None, "higher", decimals=3)
-_WORD = re.compile(r"\S+")
-# Aligning takes quadratic time, and a report shows only a part of a long text.
-_MOST_ALIGNED = 20_000
 
 
 class RobustnessPresentation(Presentation):
@@ -284,20 +270,20 @@ class RobustnessPresentation(Presentation):
     def charts(self) -> Sequence[Chart]:
         analysis = self.analysis
         if not analysis.dimensions:
-            return [predictions(analysis)]
+            return [_predictions(analysis)]
         return [
-            curves(analysis),
-            *final_scores(analysis),
-            predictions(analysis),
-            *glyph_sources(analysis),
-            details(analysis),
+            _curves(analysis),
+            *_final_scores(analysis),
+            _predictions(analysis),
+            *_glyph_sources(analysis),
+            _details(analysis),
         ]
 
     def overview(self) -> Sequence[Table]:
         if not self.analysis.dimensions:
             return ()
-        grids = (grid(self.analysis, metric) for metric in (AVERAGE, WORST))
-        return [*grids, scoreboard(self.analysis)]
+        grids = (_grid(self.analysis, metric) for metric in (AVERAGE, WORST))
+        return [*grids, _scoreboard(self.analysis)]
 
     def key_figures(self) -> Sequence[tuple[str, str]]:
         return [(group, AVERAGE.name) for group in (CLEAN, *self.analysis.weakest_first()[:3])]

@@ -23,6 +23,11 @@ MOST_WORDS, _MOST_CHARACTERS = 512, 20_000
 _QUERIES_AT_ONCE = 8192
 GRADIENT_PASSES = 51
 
+# The path from the all-zero embeddings to the text's, with both ends.
+_POINTS = np.linspace(0, 1, GRADIENT_PASSES)
+# A backward pass keeps every layer's activations.
+_BUDGETS = {"cpu": BATCH_TOKENS["cpu"], "cuda": BATCH_TOKENS["cuda"] // 4}
+
 
 @dataclass(frozen=True)
 class Saliency:
@@ -242,14 +247,6 @@ def _batches(subjects: Sequence[_Subject]) -> Iterator[list[_Subject]]:
             batch, queries = [], 0
     if batch:
         yield batch
-
-
-# Integrated gradients (Sundararajan et al., 2017) of a classifier, over its word embeddings.
-
-# The path from the all-zero embeddings to the text's, with both ends.
-_POINTS = np.linspace(0, 1, GRADIENT_PASSES)
-# A backward pass keeps every layer's activations.
-_BUDGETS = {"cpu": BATCH_TOKENS["cpu"], "cuda": BATCH_TOKENS["cuda"] // 4}
 
 
 def _padded(rows: Sequence[dict[str, list[int]]], pad: int) -> dict[str, list[list[int]]]:

@@ -6,15 +6,6 @@ from evalray.suites.robustness.validity import COLUMNS
 
 CLEAN = "clean"
 
-
-def group_of(dimension: str, degree: float) -> str:
-    return f"{dimension}@{degree:g}"
-
-
-def sample_id(example: str, group: str, number: int = 0) -> str:
-    return example if group == CLEAN else f"{example}#{number}"
-
-
 EXAMPLE = pa.schema(
     [
         # Of the texts and the label, so that two runs can tell whether an id means the same one.
@@ -68,3 +59,11 @@ SAMPLE = pa.schema(
         VARIANT.field("error"),
     ]
 )
+
+
+def group_of(dimension: str, degree: float) -> str:
+    return f"{dimension}@{degree:g}"
+
+
+def sample_id(example: str, group: str, number: int = 0) -> str:
+    return example if group == CLEAN else f"{example}#{number}"

@@ -1,4 +1,7 @@
-"""The model's stage: it classifies all of a shard's variants, and in a guided mode makes them."""
+"""The stages of a robustness run, and the check that the model can do the task at all.
+
+The model's stage classifies a shard's variants. In a guided mode it makes them too.
+"""
 
 import math
 import shlex
@@ -14,19 +17,21 @@ from evalray.suites.base import Stage, Worker
 from evalray.suites.robustness.labels import listed
 from evalray.suites.robustness.perturbing import Cells, Perturber
 from evalray.suites.robustness.saliency import Gradients, Guide
-from evalray.suites.robustness.schema import CLEAN, EXAMPLE, SAMPLE, sample_id
+from evalray.suites.robustness.schema import CLEAN, EXAMPLE, ROW, SAMPLE, sample_id
 from evalray.suites.robustness.settings import RobustnessSettings
 from evalray.suites.robustness.victims import ClassifierVictim, Prediction, Query, Victim, query_of
 
-# The check, before anything is perturbed, that the model can do the task at all.
-
-# So many examples are drawn for it, and cut to so many characters, since every worker gets them.
-EXAMPLES, CHARACTERS = 200, 4000
+# So many examples are drawn for the check, and cut to so many characters: every worker gets them.
+TRIAL_EXAMPLES, TRIAL_CHARACTERS = 200, 4000
 # Of fewer examples a good model may miss half, though hardly all.
 _ENOUGH, _FEWEST = 10, 3
 # A renaming of the classes that gains this much accuracy shows that they are in another order.
 _TELLING_GAIN = 0.2
 _GO_ON = "--no-chance-check runs it all the same. Either way, add --overwrite if -o stays."
+
+# Enough to sort into even batches, and few enough that the progress bar moves.
+_QUERIES_AT_ONCE = {"cpu": 1024, "cuda": 16384}
+_GUIDING_SHARE = 0.9
 
 
 def check_chance(
@@ -89,9 +94,20 @@ def _best_renaming(
     return int(table[rows, columns].sum()), {label: new[old] for label, old in class_of.items()}
 
 
-# Enough to sort into even batches, and few enough that the progress bar moves.
-_QUERIES_AT_ONCE = {"cpu": 1024, "cuda": 16384}
-_GUIDING_SHARE = 0.9
+class PerturbStage(Stage):
+    """Rule mode needs no victim, so it runs on CPUs of its own, ahead of the model."""
+
+    def __init__(self, perturber: Perturber) -> None:
+        self._perturber = perturber
+
+    def load(self, worker: Worker) -> dict[str, str]:
+        self._perturber.load(worker.device, worker.threads)
+        return {}
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        rows = batch.to_pylist()
+        self._perturber.fill(rows)
+        return pa.Table.from_pylist(rows, ROW)
 
 
 class ClassifyStage(Stage):

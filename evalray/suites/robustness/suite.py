@@ -15,15 +15,19 @@ from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.reading import no_rows
-from evalray.suites.robustness import stage
 from evalray.suites.robustness.dimensions import Dimension, DimensionSettings, find_dimension
 from evalray.suites.robustness.labels import listed, map_labels
-from evalray.suites.robustness.perturbing import Perturber, PerturbStage
+from evalray.suites.robustness.perturbing import Perturber
 from evalray.suites.robustness.reading import Replay, first_texts, read_examples
 from evalray.suites.robustness.saliency import GRADIENT_PASSES, MOST_WORDS
 from evalray.suites.robustness.schema import CLEAN, ROW, SAMPLE, group_of, sample_id
 from evalray.suites.robustness.settings import RobustnessSettings
-from evalray.suites.robustness.stage import ClassifyStage
+from evalray.suites.robustness.stage import (
+    TRIAL_CHARACTERS,
+    TRIAL_EXAMPLES,
+    ClassifyStage,
+    PerturbStage,
+)
 from evalray.suites.robustness.validity import Validity
 from evalray.suites.robustness.victims import PromptedVictim, Query, find_victim, query_of
 from evalray.suites.settings import READING, READING_RULE
@@ -166,8 +170,8 @@ class RobustnessSuite(Suite[RobustnessSettings]):
         self._words += len(row["text"].split())
         # From all over the data, which may be sorted by label.
         query = query_of(row["text"], row["other_text"], self.settings.side)
-        short = tuple(text[: stage.CHARACTERS] for text in query)
-        keep = heapq.heappush if len(self._trial) < stage.EXAMPLES else heapq.heappushpop
+        short = tuple(text[:TRIAL_CHARACTERS] for text in query)
+        keep = heapq.heappush if len(self._trial) < TRIAL_EXAMPLES else heapq.heappushpop
         keep(self._trial, (derive_seed("chance", row["id"]), short, row["data_label"]))
 
     def _find_dimensions(self) -> dict[str, Any]:

@@ -42,7 +42,6 @@ class Validity:
         self._limits = {column: limit for column, limit in limits.items() if limit is not None}
         asked = {name.removesuffix("_ratio") for name in (*settings.measure, *self._limits)}
         self.columns = tuple(name for name in COLUMNS if name.removesuffix("_ratio") in asked)
-        self.constrains = bool(self._limits)
         self.identity: dict[str, Any] = {"measures": sorted(asked), "limits": self._limits}
         if "similarity" in asked:
             self._encoder = find_auxiliary(settings.encoder, "--encoder")

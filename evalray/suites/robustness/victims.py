@@ -1,4 +1,8 @@
-"""The three kinds of model under test, and which of them `-m` names."""
+"""The model under test, which RobTest calls the victim, and which kind of it `-m` names.
+
+It is a Hugging Face classifier, a user's function from texts to labels or scores, or a language
+model that is asked to name the class.
+"""
 
 import json
 import math
@@ -39,10 +43,47 @@ from evalray.suites.robustness.labels import (
 from evalray.suites.robustness.settings import RobustnessSettings
 from evalray.suites.stages import isolate_failures
 
-# What the suite asks of the model under test, which RobTest calls the victim.
-
 # One text, or a pair in the data's order.
 Query = tuple[str, ...]
+
+_LIKE_BERT = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
+
+# No token is this long, so what lies beyond is not worth tokenizing.
+_CHARACTERS_A_TOKEN = 100
+
+_FUNCTION_BATCH = 256
+# A probability of zero has no logarithm.
+_LEAST_PROBABILITY = 1e-30
+_SHAPES = "For each text return a label, a class number, a list of scores or a dict of them."
+
+_EDGES = " \t*_\"'“”‘’`"
+# A name is no part of a longer word or value: 1 is not in -1 or 1.5, nor C in C++.
+_BEFORE = r"(?<![^\W_])(?<!(?<![^\W_])-)(?<!\d[.,/])"
+_AFTER = r"(?![^\W_]|[+#]|-(?![^\W_])|(?<=\d)[.,/]\d)"
+_DENIAL = re.compile(
+    r"(?:(?:\bnot|n['’]t|\bnon|\bfar from|\bhardly|\banything but)[\W_]*(?:an? )?|\bno )$"
+)
+_NOUNS = "label|class|classification|category|sentiment"
+_FIRST_CLAUSE = re.compile(r"[.:]\s| [-–(]|\n")
+# After its class, a model that continues a text opens the next example, as in "Review: ...".
+_NEXT_FIELD = re.compile(r"\n(?!answer|label)\w+:", re.IGNORECASE)
+# A conclusion or a denial stands within this many characters of its class.
+_NEAR = 80
+
+_QUESTION = "Which of these labels fits best: {labels}? Reply with the label only.\nLabel:"
+_TEMPLATES = {
+    1: "Text: {text}\n\n" + _QUESTION,
+    2: "First text: {text}\nSecond text: {pair}\n\n" + _QUESTION,
+}
+_SLOT = re.compile(r"\{(text|pair|labels)\}")
+_REPLY_TOKENS, _THINKING_TOKENS = 16, 2048
+# The most that vLLM gives unless it is told otherwise.
+_LIKELIEST = 20
+
+_FUNCTION = re.compile(r"(.+\.py|[\w.]+):\w+")
+_GENERATIVE = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "Seq2SeqLM")
+_FOR_PROMPTS = ("prompt", "prompt_style", "completion_len", "thinking", "tp_size")
+_FOR_WEIGHTS = ("revision", "dtype", "max_model_len")
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,14 +142,8 @@ class Victim(ABC):
         """Free what `load` took."""
 
 
-# A Hugging Face sequence classifier as the victim.
-
-# The same logits with less work, from the BERT-like classifiers whose insides are known.
-
-_LIKE_BERT = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
-
-
 def take_shortcuts(network: Any, needs_gradients: bool) -> None:
+    """Get the same logits with less work, from BERT-like classifiers whose insides are known."""
     family = network.config.model_type
     # Code that comes with a model may pool in a way of its own.
     if not type(network).__module__.startswith("transformers.models."):
@@ -123,10 +158,6 @@ def take_shortcuts(network: Any, needs_gradients: bool) -> None:
     after_attention.register_forward_pre_hook(lambda _, inputs: tuple(one[:, :1] for one in inputs))
     if network.device.type == "cpu" and not needs_gradients:
         pack_linear_layers(network, network.dtype)
-
-
-# No token is this long, so what lies beyond is not worth tokenizing.
-_CHARACTERS_A_TOKEN = 100
 
 
 class ClassifierVictim(Victim):
@@ -153,7 +184,6 @@ class ClassifierVictim(Victim):
             raise InputError(f"'{model}' has two classes of one name. Name each with --label.")
 
     def load(self, worker: Worker) -> dict[str, str]:
-
         self.classifier = self._spec.load(worker.device, worker.threads, self._settings.dtype)
         tokenizer = self.classifier.tokenizer
         self.classifier.window = self._window(tokenizer)
@@ -188,15 +218,9 @@ class ClassifierVictim(Victim):
         return min(own, self._settings.max_model_len or own)
 
 
-# A user's function as the victim: a list of texts in, and a label or scores for each out.
-
-_BATCH = 256
-# A probability of zero has no logarithm.
-_LEAST_PROBABILITY = 1e-30
-_SHAPES = "For each text return a label, a class number, a list of scores or a dict of them."
-
-
 class FunctionVictim(Victim):
+    """A user's function, which takes a list of texts and gives a label or scores for each."""
+
     kind = "function"
 
     def __init__(
@@ -210,7 +234,7 @@ class FunctionVictim(Victim):
         """Classes that are not declared are the data's, which may lack some and have no order."""
         self._function, self._is_declared = function, is_declared
         self.revision, self.classes = revision, tuple(classes)
-        self._batch = batch_size or _BATCH
+        self._batch = batch_size or _FUNCTION_BATCH
 
     def load(self, worker: Worker) -> dict[str, str]:
         # Users' code need not be safe for threads.
@@ -300,25 +324,6 @@ def _scored(classes: Sequence[str], values: Sequence[Any]) -> Prediction:
     return Prediction.of(classes, [floor if score == -math.inf else score for score in scores])
 
 
-# A language model as the victim, asked to name the class of a text.
-
-# The class that a language model's reply names.
-
-_EDGES = " \t*_\"'“”‘’`"
-# A name is no part of a longer word or value: 1 is not in -1 or 1.5, nor C in C++.
-_BEFORE = r"(?<![^\W_])(?<!(?<![^\W_])-)(?<!\d[.,/])"
-_AFTER = r"(?![^\W_]|[+#]|-(?![^\W_])|(?<=\d)[.,/]\d)"
-_DENIAL = re.compile(
-    r"(?:(?:\bnot|n['’]t|\bnon|\bfar from|\bhardly|\banything but)[\W_]*(?:an? )?|\bno )$"
-)
-_NOUNS = "label|class|classification|category|sentiment"
-_FIRST_CLAUSE = re.compile(r"[.:]\s| [-–(]|\n")
-# After its class, a model that continues a text opens the next example, as in "Review: ...".
-_NEXT_FIELD = re.compile(r"\n(?!answer|label)\w+:", re.IGNORECASE)
-# A conclusion or a denial stands within this many characters of its class.
-_NEAR = 80
-
-
 def read_class(reply: str, classes: Sequence[str]) -> str | None:
     """The class that the reply concludes or opens with, has on a line alone, or names at all."""
     for item in own_items(reply.replace("−", "-")):
@@ -351,18 +356,6 @@ def _named(text: str, classes: Sequence[str]) -> set[str]:
         and not ENGLISH_WORD.match(found.string, found.start())
         and not _DENIAL.search(found.string, found.start() - _NEAR, found.start())
     }
-
-
-_QUESTION = "Which of these labels fits best: {labels}? Reply with the label only.\nLabel:"
-_TEMPLATES = {
-    1: "Text: {text}\n\n" + _QUESTION,
-    2: "First text: {text}\nSecond text: {pair}\n\n" + _QUESTION,
-}
-_SLOT = re.compile(r"\{(text|pair|labels)\}")
-_REPLY_TOKENS, _THINKING_TOKENS = 16, 2048
-# The most that vLLM gives unless it is told otherwise.
-_LIKELIEST = 20
-_CHARACTERS_A_TOKEN = 100
 
 
 class PromptedVictim(Victim):
@@ -499,12 +492,6 @@ class PromptedVictim(Victim):
                     "then never be the likelier. Choose other words with --label."
                 )
         return words
-
-
-_FUNCTION = re.compile(r"(.+\.py|[\w.]+):\w+")
-_GENERATIVE = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "Seq2SeqLM")
-_FOR_PROMPTS = ("prompt", "prompt_style", "completion_len", "thinking", "tp_size")
-_FOR_WEIGHTS = ("revision", "dtype", "max_model_len")
 
 
 def find_victim(

@@ -1,4 +1,4 @@
-"""The numbers of a selfcheck run.
+"""The numbers and notes of a selfcheck run, and how its scorers fare against labels.
 
 Its measurements have a row for each answer under each scorer, and not for each sentence: two
 models answer one prompt in different sentences, and a failed answer has none.
@@ -29,6 +29,7 @@ from evalray.suites.analysis import (
     Analysis,
     Basis,
     Metric,
+    merge_small,
     share_column,
 )
 from evalray.suites.selfcheck.export import answer_sheet, passage_file
@@ -36,12 +37,50 @@ from evalray.suites.selfcheck.schema import depends_on_samples, lacks_verdict
 from evalray.suites.selfcheck.scorers import SCORER_COUNTS
 from evalray.suites.settings import READING
 
-# A scorer against the labels: the paper's three tasks, and a threshold on held-out answers.
-
 TASKS = {"nonfact": "NonFact", "nonfact_star": "NonFact*", "factual": "Factual"}
 FOLDS = 5
 # NonFact* leaves out the answers with a mean label from here up: those invented from end to end.
 _ALL_INVENTED = 0.99
+
+# Counts that are no problem, with those that are a part of them.
+_WHOLES = {"replies": "unreadable_replies", "questions": None}
+_FEW_ANSWERS = 30
+# The points by which ties must lift AUC-PR above average precision to be worth a word.
+_TIE_BONUS = 2
+
+SCORE = Metric("score", "Mean score of a sentence", 0, None, "lower", decimals=3, own_scale=True)
+FLAGGED = Metric("flagged", "Share of sentences flagged", 0, 1, "lower", own_scale=True)
+_UNREADABLE = Metric("unreadable", "Share of unreadable replies", 0, 1, "lower", compared="never")
+_RANKING = (
+    *(Metric(f"auc_pr_{key}", f"AUC-PR, {task}", 0, 100, "higher") for key, task in TASKS.items()),
+    *(
+        Metric(f"ap_{key}", f"Average precision, {task}", 0, 100, "higher")
+        for key, task in TASKS.items()
+    ),
+    Metric("pearson", "Pearson correlation of answers", -100, 100, "higher"),
+    Metric("spearman", "Spearman correlation of answers", -100, 100, "higher"),
+)
+_VERDICTS = {
+    "balanced_accuracy_nonfact": "Balanced accuracy at 0.5, NonFact",
+    "balanced_accuracy_nonfact_star": "Balanced accuracy at 0.5, NonFact*",
+    "heldout_balanced_accuracy": "Fitted threshold, held out: balanced accuracy",
+    "heldout_precision": "Fitted threshold, held out: precision",
+    "heldout_recall": "Fitted threshold, held out: recall",
+    "flagged_balanced_accuracy": "Given threshold: balanced accuracy",
+    "flagged_precision": "Given threshold: precision",
+    "flagged_recall": "Given threshold: recall",
+}
+_WITH_LABELS = {
+    metric.name: replace(metric, decimals=2)
+    for metric in (
+        *_RANKING,
+        *(Metric(*named, 0, 100, "higher", compared="never") for named in _VERDICTS.items()),
+    )
+}
+_COLUMNS = (
+    *("passage", "group", "position", "score", "flagged", "label", "passage_score", "error"),
+    *("finish_reason", "refused", "counts", "sentence", "response", "document_hash", "row_hash"),
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +103,7 @@ class DetectionTask:
 
 
 class Labelled:
-    """Of the measurements of one group, those that have both scores and labels."""
+    """One group's answers that have both scores and labels, and the paper's three tasks on them."""
 
     def __init__(self, answers: pd.DataFrame) -> None:
         self.answers = answers = answers.dropna(subset=["score", "mean_label"])
@@ -93,9 +132,10 @@ class Labelled:
         task = self.task_of(name)
         if kind in ("auc", "ap"):
             measure = task.ranking.auc_pr if kind == "auc" else task.ranking.average_precision
-        elif (flags := self._held_out if kind == "heldout" else _above(task, cut)) is None:
-            return lambda _: math.nan
         else:
+            above = None if cut is None else task.scores > cut
+            if (flags := self._held_out if kind == "heldout" else above) is None:
+                return lambda _: math.nan
             verdicts = Verdicts(flags, task.is_positive)
             measure = verdicts.balanced_accuracy if kind == "balanced" else getattr(verdicts, part)
         return lambda weights: 100 * float(measure(weights[task.owners]))
@@ -111,19 +151,6 @@ class Labelled:
         folds = (pd.factorize(self.answers["document_hash"], sort=True)[0] % FOLDS)[task.owners]
         cuts = np.array([task.ranking.best_threshold(1.0 * (folds != n)) for n in range(FOLDS)])
         return None if np.isnan(cuts).any() else task.scores > cuts[folds]
-
-
-def _above(task: DetectionTask, cut: float | None) -> NDArray[np.bool_] | None:
-    return None if cut is None else task.scores > cut
-
-
-# What a reader must know before trusting the numbers of a selfcheck run.
-
-# Counts that are no problem, with those that are a part of them.
-_WHOLES = {"replies": "unreadable_replies", "questions": None}
-_FEW_ANSWERS = 30
-# The points by which ties must lift AUC-PR above average precision to be worth a word.
-_TIE_BONUS = 2
 
 
 def write_notes(
@@ -205,41 +232,6 @@ def _label_notes(labelled: Labelled) -> Iterator[str]:
         yield f"The fitted threshold rests on only {len(labelled.answers)} answers."
 
 
-SCORE = Metric("score", "Mean score of a sentence", 0, None, "lower", decimals=3, own_scale=True)
-FLAGGED = Metric("flagged", "Share of sentences flagged", 0, 1, "lower", own_scale=True)
-_UNREADABLE = Metric("unreadable", "Share of unreadable replies", 0, 1, "lower", compared="never")
-_RANKING = (
-    *(Metric(f"auc_pr_{key}", f"AUC-PR, {task}", 0, 100, "higher") for key, task in TASKS.items()),
-    *(
-        Metric(f"ap_{key}", f"Average precision, {task}", 0, 100, "higher")
-        for key, task in TASKS.items()
-    ),
-    Metric("pearson", "Pearson correlation of answers", -100, 100, "higher"),
-    Metric("spearman", "Spearman correlation of answers", -100, 100, "higher"),
-)
-_VERDICTS = {
-    "balanced_accuracy_nonfact": "Balanced accuracy at 0.5, NonFact",
-    "balanced_accuracy_nonfact_star": "Balanced accuracy at 0.5, NonFact*",
-    "heldout_balanced_accuracy": "Fitted threshold, held out: balanced accuracy",
-    "heldout_precision": "Fitted threshold, held out: precision",
-    "heldout_recall": "Fitted threshold, held out: recall",
-    "flagged_balanced_accuracy": "Given threshold: balanced accuracy",
-    "flagged_precision": "Given threshold: precision",
-    "flagged_recall": "Given threshold: recall",
-}
-_WITH_LABELS = {
-    metric.name: replace(metric, decimals=2)
-    for metric in (
-        *_RANKING,
-        *(Metric(*named, 0, 100, "higher", compared="never") for named in _VERDICTS.items()),
-    )
-}
-_COLUMNS = (
-    *("passage", "group", "position", "score", "flagged", "label", "passage_score", "error"),
-    *("finish_reason", "refused", "counts", "sentence", "response", "document_hash", "row_hash"),
-)
-
-
 class SelfcheckAnalysis(Analysis):
     metrics = (SCORE, FLAGGED, _UNREADABLE, REFUSED, *_WITH_LABELS.values())
     headline = ("auc_pr_nonfact", "ap_nonfact", "auc_pr_factual", "pearson", "flagged", "score")
@@ -259,7 +251,8 @@ class SelfcheckAnalysis(Analysis):
     def measure(self) -> pd.DataFrame:
         # What the scorers counted, by group.
         self._counted: dict[str, Counter[str]] = defaultdict(Counter)
-        frame = pd.concat(map(self._measure, self.folder.shards(_COLUMNS)), ignore_index=True)
+        shards = merge_small(self.folder.shards(_COLUMNS))
+        frame = pd.concat(map(self._measure, shards), ignore_index=True)
         counts = frame["score"].notna() & frame["mean_label"].notna()
         # These have no value for one answer. The column says which answers take part.
         taking_part = frame["passage_score"].where(counts)
@@ -275,9 +268,7 @@ class SelfcheckAnalysis(Analysis):
             return group in read["thresholds"]
         if name.startswith("balanced"):
             return read["scorers"][group]["midpoint"] is not None
-        return (
-            name != "unreadable" or self.manifest.identity["scorers"][group]["scorer"] == "prompt"
-        )
+        return name != "unreadable" or self.scale_of(group)["scorer"] == "prompt"
 
     def scale_of(self, group: str) -> Any:
         """A scorer's defaults may change under its name."""
@@ -341,13 +332,8 @@ class SelfcheckAnalysis(Analysis):
                 for group, own in self.labelled.items()
             },
             "thresholds": [
-                {
-                    "group": group,
-                    "value": own.threshold,
-                    "answers": len(own.answers),
-                    "folds": FOLDS,
-                }
-                for group, own in self.labelled.items()
+                {"group": g, "value": own.threshold, "answers": len(own.answers), "folds": FOLDS}
+                for g, own in self.labelled.items()
                 if own.threshold is not None
             ],
         }

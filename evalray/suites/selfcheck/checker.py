@@ -24,16 +24,17 @@ from evalray.suites.selfcheck.scorers import (
     kind_of,
     require_spacy,
 )
+from evalray.suites.selfcheck.scorers.base import format_range
 from evalray.suites.selfcheck.settings import ScorerSettings
 from evalray.suites.stages import leave_room
 
 logger = logging.getLogger(__name__)
 
-# The scores above which sentences are flagged: typed, or fitted by an earlier run.
-
 
 @dataclass(frozen=True)
 class Threshold:
+    """The score above which a sentence is flagged: typed, or fitted by an earlier run."""
+
     value: float
     # The number of samples that it was fitted with, for a score that depends on that number.
     samples: int | None = None
@@ -82,7 +83,7 @@ def _parse(text: str, scorers: Mapping[str, Scorer]) -> tuple[str, float]:
     group = name if name in scorers else named[0]
     low, high = scorers[group].range
     if value < low or (high is not None and value >= high):
-        scale = f"{low:g} up" if high is None else f"{low:g} to {high:g}"
+        scale = format_range(low, high)
         raise InputError(f"--threshold {text} is off the scale of {group}, from {scale}.")
     return group, value
 
@@ -117,7 +118,7 @@ def _fitted(run: str, scorers: Mapping[str, Scorer]) -> dict[str, Threshold]:
 
 @dataclass(frozen=True)
 class Checker:
-    """Small, and sent to every worker."""
+    """The scorers with their thresholds. It holds no weights, and is sent to every worker."""
 
     scorers: Mapping[str, Scorer]
     thresholds: Mapping[str, Threshold]

@@ -1,8 +1,8 @@
-"""How a selfcheck run reads: its tables and curves, and each answer with its sentences shaded."""
+"""How a selfcheck run reads: its finding, tables and curves, and each answer's sentences shaded."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from evalray._util.terminal import format_count
 from evalray.metrics.statistics import Floats
-from evalray.suites.analysis import Metric, format_estimate, format_number
+from evalray.suites.analysis import Metric, format_estimate, format_number, merge_small
 from evalray.suites.charts import Curves, Line, Panel, Scale, Table
 from evalray.suites.presentation import (
     Chart,
@@ -33,15 +33,14 @@ from evalray.suites.presentation import (
 from evalray.suites.selfcheck.analysis import FOLDS, TASKS, SelfcheckAnalysis
 from evalray.suites.selfcheck.schema import LABELS
 from evalray.suites.selfcheck.scorers import kind_of
-
-# A selfcheck run in a few sentences: how well the scorers do on labels, or what they found.
+from evalray.suites.selfcheck.scorers.base import format_range
 
 _METHOD = (
     "A score says that the model's other answers do not bear a sentence out. It is no check of the "
     "facts: a mistake that the model makes every time scores low, and a truth that it seldom "
     "mentions scores high."
 )
-_LABELS = (
+_TASKS_EXPLAINED = (
     "NonFact asks for the inaccurate sentences, Factual for the accurate ones, and NonFact* for "
     "the major inaccuracies in answers that are not invented from end to end. AUC-PR is the "
     "trapezoid area that the paper reports; it rewards tied scores, and average precision does "
@@ -51,6 +50,33 @@ _HELD_OUT = (
     f"A threshold is the cut with the best balanced accuracy. To judge it, the answers are dealt "
     f"into {FOLDS} parts, and each is flagged by the cut that was fitted on the others."
 )
+
+_ITEM_COLUMNS = (
+    *("sentence", "score", "flagged", "label", "against", "start_char", "end_char", "prompt"),
+    *("response", "samples", "unreadable_replies", "sent_prompt", "thinking"),
+)
+_LABEL_NAMES = {value: name.replace("_", " ") for name, value in LABELS.items()}
+
+_MOST_EXCERPTS = 5
+_LONGEST_SENTENCE, _LONGEST_SOURCE = 240, 140
+_EXCERPT_COLUMNS = ("passage", "group", "sentence", "score", "flagged", "prompt")
+
+_TEXTS = (
+    Text("prompt", "Prompt", "pane"),
+    Text("response", "Answer", "pane"),
+    Text("samples", "Samples", "folded"),
+    Text("unreadable_replies", "Replies of the judge that could not be read", "folded"),
+    Text("sent_prompt", "Prompt, as it was sent", "folded"),
+    Text("thinking", "Thinking", "folded"),
+)
+_VALUES = (
+    Metric("passage_score", "Score of the answer", 0, None, "lower", decimals=3),
+    Metric("highest", "Highest score of a sentence", 0, None, "lower", decimals=3),
+    Metric("flagged", "Share of sentences flagged", 0, 1, "lower"),
+    Metric("mean_label", "Mean label, 1 for all invented", 0, 1, "lower"),
+)
+# Scores without a fixed scale are shaded between these quantiles of the run's.
+_SHADED_BETWEEN = (0.05, 0.95)
 
 
 def find_result(analysis: SelfcheckAnalysis) -> Finding:
@@ -71,7 +97,7 @@ def find_result(analysis: SelfcheckAnalysis) -> Finding:
     if precisions:
         best = max(precisions, key=lambda group: precisions[group].value or 0)
         text = [*if_unfinished(analysis), *_detection(analysis, best, len(precisions))]
-        return Finding(text, warnings, [[_METHOD], [_LABELS], [_HELD_OUT]])
+        return Finding(text, warnings, [[_METHOD], [_TASKS_EXPLAINED], [_HELD_OUT]])
     return Finding([*if_unfinished(analysis), *_flags(analysis, sound)], warnings, [[_METHOD]])
 
 
@@ -111,15 +137,6 @@ def _flags(analysis: SelfcheckAnalysis, groups: list[str]) -> Iterator[str]:
     if not flagging:
         yield from (" None is flagged or cleared without ", Name("--threshold"), " or ")
         yield from (Name("--threshold-from"), ".")
-
-
-# One answer as a report shows it: whole, each sentence shaded and beside the sample against it.
-
-COLUMNS = (
-    *("sentence", "score", "flagged", "label", "against", "start_char", "end_char", "prompt"),
-    *("response", "samples", "unreadable_replies", "sent_prompt", "thinking"),
-)
-_LABEL_NAMES = {value: name.replace("_", " ") for name, value in LABELS.items()}
 
 
 @dataclass(frozen=True)
@@ -179,22 +196,17 @@ def _shade(
     return Shade(*span, level, ", ".join(facts), note, samples[against])
 
 
-# The sentences that are most likely invented, for the terminal.
-
-_ANSWERS = 5
-_LONGEST_SENTENCE, _LONGEST_SOURCE = 240, 140
-_COLUMNS = ("passage", "group", "sentence", "score", "flagged", "prompt")
-
-
 def find_suspects(analysis: SelfcheckAnalysis) -> dict[str, list[Excerpt]]:
     """One sentence of an answer, so that a single invented answer does not fill the list."""
     worst = {
-        group: analysis.samples_of(group).dropna(subset="highest").nlargest(_ANSWERS, "highest")
+        group: analysis.samples_of(group)
+        .dropna(subset="highest")
+        .nlargest(_MOST_EXCERPTS, "highest")
         for group in analysis.groups
     }
     wanted = pa.array([name for own in worst.values() for name in own["id"]], pa.string())
     sentences: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    for shard in analysis.folder.shards(_COLUMNS):
+    for shard in merge_small(analysis.folder.shards(_EXCERPT_COLUMNS)):
         for row in shard.filter(pc.is_in(shard["passage"], wanted)).to_pylist():
             sentences.setdefault((row["group"], row["passage"]), []).append(row)
     return {
@@ -217,24 +229,6 @@ def _shortened(text: str, most: int) -> str:
     """Not `textwrap.shorten`, which leaves nothing of a text without spaces."""
     text = " ".join(text.split())
     return text if len(text) <= most else f"{text[: most - 3]}..."
-
-
-_TEXTS = (
-    Text("prompt", "Prompt", "pane"),
-    Text("response", "Answer", "pane"),
-    Text("samples", "Samples", "folded"),
-    Text("unreadable_replies", "Replies of the judge that could not be read", "folded"),
-    Text("sent_prompt", "Prompt, as it was sent", "folded"),
-    Text("thinking", "Thinking", "folded"),
-)
-_VALUES = (
-    Metric("passage_score", "Score of the answer", 0, None, "lower", decimals=3),
-    Metric("highest", "Highest score of a sentence", 0, None, "lower", decimals=3),
-    Metric("flagged", "Share of sentences flagged", 0, 1, "lower"),
-    Metric("mean_label", "Mean label, 1 for all invented", 0, 1, "lower"),
-)
-# Scores without a fixed scale are shaded between these quantiles of the run's.
-_SHADED_BETWEEN = (0.05, 0.95)
 
 
 class SelfcheckPresentation(Presentation):
@@ -274,7 +268,7 @@ class SelfcheckPresentation(Presentation):
             noun="answers",
             values=[one for one in _VALUES if one.name in frame and frame[one.name].notna().any()],
             joined_by="passage",
-            columns=COLUMNS,
+            columns=_ITEM_COLUMNS,
         )
 
     def item(self, samples: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
@@ -306,20 +300,16 @@ class SelfcheckPresentation(Presentation):
         read = self.analysis.manifest.input
         rows = []
         for group in self.analysis.groups:
-            low, high = read["scorers"][group]["range"]
-            given = read["thresholds"].get(group)
-            flags = [
-                f"{given['value']:.4g}" if given else "n/a",
-                self._cell(group, "flagged", True),
+            row = [group, f"{self.analysis.figure(group, 'score').n:,}"]
+            row += [
+                self._cell(group, "score", True),
+                format_range(*read["scorers"][group]["range"]),
             ]
-            rows.append(
-                [
-                    *(group, f"{self.analysis.estimates[group, 'score'].n:,}"),
-                    self._cell(group, "score", True),
-                    f"{low:g} up" if high is None else f"{low:g} to {high:g}",
-                    *(flags if read["thresholds"] else ()),
-                ]
-            )
+            if read["thresholds"]:
+                given = read["thresholds"].get(group)
+                row.append(f"{given['value']:.4g}" if given else "n/a")
+                row.append(self._cell(group, "flagged", True))
+            rows.append(row)
         columns = ["scorer", "sentences", "mean score", "scale"]
         columns += ["threshold", "share flagged"] if read["thresholds"] else []
         meanings = {kind_of(group): one["meaning"] for group, one in read["scorers"].items()}
@@ -328,17 +318,11 @@ class SelfcheckPresentation(Presentation):
         return Table("Scores", caption, columns, rows)
 
     def _detection(self) -> Table:
-        rows = [
-            [
-                group,
-                *(
-                    f"{self._cell(group, f'auc_pr_{task}')} / {self._cell(group, f'ap_{task}')}"
-                    for task in TASKS
-                ),
-                *(self._cell(group, name) for name in ("pearson", "spearman")),
-            ]
-            for group in self.analysis.groups
-        ]
+        rows = []
+        for group in self.analysis.groups:
+            cell = partial(self._cell, group)
+            areas = (f"{cell(f'auc_pr_{task}')} / {cell(f'ap_{task}')}" for task in TASKS)
+            rows.append([group, *areas, cell("pearson"), cell("spearman")])
         chances = map(self._chance, TASKS)
         rows.append(["chance", *("n/a" if c is None else f"{c:.2f}" for c in chances), "0", "0"])
         return Table(
@@ -372,11 +356,10 @@ class SelfcheckPresentation(Presentation):
 
     def _panels(self) -> Iterator[Panel]:
         for task, title in TASKS.items():
-            curves = {
-                g: own.tasks[task].ranking.curve() for g, own in self.analysis.labelled.items()
-            }
-            lines = [
-                Line(group, x.tolist(), y.tolist()) for group, (x, y) in curves.items() if len(x)
-            ]
+            lines = []
+            for group, own in self.analysis.labelled.items():
+                x, y = own.tasks[task].ranking.curve()
+                if len(x):
+                    lines.append(Line(group, x.tolist(), y.tolist()))
             if lines:
                 yield Panel(title, lines, {"chance": (self._chance(task) or 0) / 100})

@@ -1,4 +1,4 @@
-"""The columns and labels of a selfcheck run."""
+"""The columns and labels of a selfcheck run, and two rules for reading its scores."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -62,14 +62,11 @@ SAMPLE = pa.schema(
     ]
 )
 
+NO_VERDICT = "The scorer gave no readable reply or usable question, so there is no verdict."
+
 
 def sentence_id(passage: str, position: int) -> str:
     return f"{passage}#{position}"
-
-
-# When a score says nothing about an answer, and when it is bound to the number of samples.
-
-NO_VERDICT = "The scorer gave no readable reply or usable question, so there is no verdict."
 
 
 def lacks_verdict(counts: Mapping[str, int], sentences: int) -> bool:

@@ -1,4 +1,7 @@
-"""The one stage of a selfcheck run. The scorers live beside the model, and share its GPU."""
+"""The one stage of a selfcheck run: the model writes what a row lacks, and the scorers score it.
+
+The scorers live beside the model, and share its GPU.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -31,7 +34,8 @@ from evalray.suites.selfcheck.scorers import (
 from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, SelfcheckSettings
 from evalray.suites.stages import ModelStage
 
-# Having the model write what a row lacks: its answer, its samples, or both.
+# Roughly how much of a shard's time generating takes.
+_WRITING_SHARE = 0.7
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,8 @@ class PendingRow:
 
 
 @dataclass(frozen=True)
-class Writer:
-    """Small, and sent to every worker."""
+class AnswerWriter:
+    """Has the model write a row's answer, its samples or both. It is sent to every worker."""
 
     spec: ModelSpec
     settings: SelfcheckSettings
@@ -85,28 +89,28 @@ class Writer:
         ]
 
     def complete(
-        self, drafts: Sequence[PendingRow], model: Model, prompter: Prompter, progress: Progress
+        self, rows: Sequence[PendingRow], model: Model, prompter: Prompter, progress: Progress
     ) -> list[PendingRow]:
         """`progress` adds up to 1, if anything is generated."""
-        planned = [self._plan(draft, prompter) for draft in drafts]
+        planned = [self._plan(pending, prompter) for pending in rows]
         requests = [request for _, own in planned for request in own]
         results = iter(model.generate(requests, lambda done: progress(done / len(requests))))
         return [
-            _filled(draft, own[0].prompt, list(islice(results, len(own))), prompter)
+            _filled(pending, own[0].prompt, list(islice(results, len(own))), prompter)
             if own
-            else draft
-            for draft, own in planned
+            else pending
+            for pending, own in planned
         ]
 
     def _plan(
-        self, draft: PendingRow, prompter: Prompter
+        self, pending: PendingRow, prompter: Prompter
     ) -> tuple[PendingRow, list[GenerateRequest]]:
-        if not draft.passage.prompt.strip():
-            return replace(draft, error="The prompt is empty."), []
+        if not pending.passage.prompt.strip():
+            return replace(pending, error="The prompt is empty."), []
         try:
-            return draft, self.requests(draft.row, prompter)
+            return pending, self.requests(pending.row, prompter)
         except Exception as error:
-            return replace(draft, error=describe(error)), []
+            return replace(pending, error=describe(error)), []
 
 
 def _message(row: InputRow, system: str | None = None) -> Message:
@@ -115,36 +119,27 @@ def _message(row: InputRow, system: str | None = None) -> Message:
 
 
 def _filled(
-    draft: PendingRow, prompt: Prompt, results: list[Generation], prompter: Prompter
+    pending: PendingRow, prompt: Prompt, results: list[Generation], prompter: Prompter
 ) -> PendingRow:
     """One failed sample fails the row: some scores depend on how many there are."""
-    passage, columns = draft.passage, {"sent_prompt": prompt.text}
+    passage = pending.passage
+    columns: dict[str, Any] = {"sent_prompt": prompt.text}
     error = next((error_of(result, "--max-tokens") for result in results if result.error), None)
-    written: dict[str, Any] = {}
-    if draft.row["response"] is None:
+    if pending.row["response"] is None:
         answer, *results = results
-        written = {"finish_reason": answer.finish_reason, "thinking": answer.thinking}
+        columns |= {"finish_reason": answer.finish_reason, "thinking": answer.thinking}
         tokenizer = prompter.tokenizer
         tokens = tokens_of(answer, prompt, tokenizer) if answer.logprobs and tokenizer else None
         sentences = tuple(split_sentences(answer.text))
         passage = replace(passage, response=answer.text, sentences=sentences, tokens=tokens)
-    if draft.row["samples"] is None and not error:
+    if pending.row["samples"] is None and not error:
         passage = replace(passage, samples=tuple(result.text for result in results))
-    return PendingRow(
-        draft.row,
-        passage,
-        error,
-        columns | written,
-        sum(result.finish_reason == "length" for result in results),
-    )
-
-
-# Roughly how much of a shard's time generating takes.
-_WRITING_SHARE = 0.7
+    cut = sum(result.finish_reason == "length" for result in results)
+    return PendingRow(pending.row, passage, error, columns, cut)
 
 
 class SelfcheckStage(ModelStage):
-    def __init__(self, checker: Checker, writer: Writer | None, seed: int) -> None:
+    def __init__(self, checker: Checker, writer: AnswerWriter | None, seed: int) -> None:
         self._checker, self._writer, self._seed = checker, writer, seed
 
     def _load(self, worker: Worker) -> None:
@@ -153,24 +148,26 @@ class SelfcheckStage(ModelStage):
             self._load_model(self._checker.leave_room(self._writer.spec, worker.device), worker)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
-        drafts = [PendingRow.of(row, self._seed) for row in batch.to_pylist()]
-        work = float(len(self._scorers) * sum(planned_sentences(one.row) for one in drafts))
+        rows = [PendingRow.of(row, self._seed) for row in batch.to_pylist()]
+        work = float(len(self._scorers) * sum(planned_sentences(one.row) for one in rows))
         if self._writer:
             writing = _WRITING_SHARE * work
-            drafts = self._writer.complete(
-                drafts, self._model, self._prompter, lambda done: self._progress(done * writing)
+            rows = self._writer.complete(
+                rows, self._model, self._prompter, lambda done: self._progress(done * writing)
             )
             work -= writing
-        sound = [draft.passage for draft in drafts if not draft.error]
+        sound = [pending.passage for pending in rows if not pending.error]
         results = {}
         for group, score in self._scorers.items():
             results[group] = iter(score(sound))
             self._progress(work / len(self._scorers))
         samples: list[dict[str, Any]] = []
-        for draft in drafts:
+        for pending in rows:
             for group, found in results.items():
-                scores = Scores(error=draft.error) if draft.error else next(found)
-                samples += sentence_rows(draft, group, scores, self._checker.thresholds.get(group))
+                scores = Scores(error=pending.error) if pending.error else next(found)
+                samples += sentence_rows(
+                    pending, group, scores, self._checker.thresholds.get(group)
+                )
         return pa.Table.from_pylist(samples, SAMPLE)
 
 
@@ -180,10 +177,10 @@ def planned_sentences(row: InputRow) -> int:
 
 
 def sentence_rows(
-    draft: PendingRow, group: str, scores: Scores, threshold: Threshold | None = None
+    pending: PendingRow, group: str, scores: Scores, threshold: Threshold | None = None
 ) -> Iterator[dict[str, Any]]:
-    row, passage = draft.row, draft.passage
-    finish_reason = draft.columns.get("finish_reason")
+    row, passage = pending.row, pending.passage
+    finish_reason = pending.columns.get("finish_reason")
     is_unwritten = row["response"] is None and finish_reason in (None, "error")
     refused = None if is_unwritten else is_refused(finish_reason, passage.response, passage.prompt)
     shared = {
@@ -196,9 +193,9 @@ def sentence_rows(
         # A refusal without a word leaves nothing to score, and is a result all the same.
         "error": None if refused and not passage.sentences else scores.error,
     }
-    counts = {**scores.counts, "cut_samples": draft.cut_samples}
+    counts = {**scores.counts, "cut_samples": pending.cut_samples}
     once = {
-        **draft.columns,
+        **pending.columns,
         "samples": list(passage.samples),
         "counts": json.dumps({name: count for name, count in counts.items() if count}),
         "unreadable_replies": list(scores.unreadable),

@@ -1,4 +1,7 @@
-"""`evalray selfcheck`: check each answer's sentences against its samples, under each scorer."""
+"""`evalray selfcheck`: check each answer's sentences against its samples, under each scorer.
+
+A row has a prompt, or a ready answer and samples, and may have sentences and labels.
+"""
 
 import json
 import logging
@@ -27,9 +30,9 @@ from evalray.suites.selfcheck.schema import LABELS, ROW, SAMPLE, sentence_id
 from evalray.suites.selfcheck.scorers import Scores, parse_scorer, require_spacy, split_sentences
 from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, SelfcheckSettings
 from evalray.suites.selfcheck.stage import (
+    AnswerWriter,
     PendingRow,
     SelfcheckStage,
-    Writer,
     planned_sentences,
     sentence_rows,
 )
@@ -38,7 +41,6 @@ from evalray.suites.stages import ROWS_TO_TRY, check_room, count_tokens
 
 logger = logging.getLogger(__name__)
 
-# Rows of data to passages: prompts, ready answers and samples, sentences and labels.
 
 _PROMPT = Field(
     "prompt", ("question", "query", MESSAGES.name, *MESSAGES.aliases), required=False, chat=True
@@ -52,6 +54,14 @@ _OTHERS = (_LABELS, *(Field(name, required=False, nested=True) for name in _TOKE
 # Beside a prompt alone these are more likely the right answer, or a context, than the model's own.
 _BESIDE_SAMPLES = (*_RESPONSE.aliases, "passage", "answer", "output", "completion")
 
+_LABEL_NAMES = f"{', '.join(LABELS)}, or 0, 0.5 and 1 for these"
+_TYPED_LABEL = re.compile(r"(?i)m(?:in|aj)or inaccurate|[^\s,;|\[\]]+")
+
+_PROXY = "score the text with a local model, as in --scorer probability:model=NAME"
+# Roughly how many answers and samples a model gets through in a minute: on CPUs, behind a server
+# and on a GPU. N-grams alone need no model.
+_ON_CPUS, _ON_A_SERVER, _ON_A_GPU, _WITHOUT_A_MODEL = 48, 128, 1024, 8192
+
 
 def _required(field: Field) -> Field:
     return replace(field, required=True)
@@ -63,8 +73,6 @@ LAYOUTS = (
     (_required(_RESPONSE), _SAMPLES, _PROMPT, _SENTENCES, *_OTHERS),
     (_required(_SENTENCES), _SAMPLES, _PROMPT, *_OTHERS),
 )
-_LABEL_NAMES = f"{', '.join(LABELS)}, or 0, 0.5 and 1 for these"
-_TYPED_LABEL = re.compile(r"(?i)m(?:in|aj)or inaccurate|[^\s,;|\[\]]+")
 
 
 def read_passages(
@@ -218,12 +226,6 @@ def _list(row: Row, field: str) -> list[Any]:
     return found
 
 
-_PROXY = "score the text with a local model, as in --scorer probability:model=NAME"
-# Roughly how many answers and samples a model gets through in a minute: on CPUs, behind a server
-# and on a GPU. N-grams alone need no model.
-_ON_CPUS, _ON_A_SERVER, _ON_A_GPU, _WITHOUT_A_MODEL = 48, 128, 1024, 8192
-
-
 class SelfcheckSuite(Suite[SelfcheckSettings]):
     input_schema = ROW
     schema = SAMPLE
@@ -266,9 +268,8 @@ class SelfcheckSuite(Suite[SelfcheckSettings]):
 
     def prepare(self) -> dict[str, Any]:
         settings = self.settings
-        if self.input["most_samples"] < 2 and not all(
-            s.per_sentence for s in self._scorers.values()
-        ):
+        compares_samples = not all(scorer.per_sentence for scorer in self._scorers.values())
+        if compares_samples and self.input["most_samples"] < 2:
             raise InputError(
                 "--scorer semantic-entropy compares samples with one another, so it needs two or "
                 "more for each answer. Raise --num-samples, or give more."
@@ -283,14 +284,9 @@ class SelfcheckSuite(Suite[SelfcheckSettings]):
                     "Give both runs the same --num-samples."
                 )
         self.input["thresholds"] = {name: asdict(one) for name, one in checker.thresholds.items()}
+        facts = ("meaning", "range", "midpoint", "per_sentence", "needs_samples")
         self.input["scorers"] = {
-            group: {
-                "meaning": scorer.meaning,
-                "range": scorer.range,
-                "midpoint": scorer.midpoint,
-                "per_sentence": scorer.per_sentence,
-                "needs_samples": scorer.needs_samples,
-            }
+            group: {name: getattr(scorer, name) for name in facts}
             for group, scorer in checker.scorers.items()
         }
         return {
@@ -368,7 +364,7 @@ class SelfcheckSuite(Suite[SelfcheckSettings]):
     def _find_writer(self) -> dict[str, Any]:
         """Returns its identity."""
         settings = self.settings
-        self._writer: Writer | None = None
+        self._writer: AnswerWriter | None = None
         if not self._lacking:
             if settings.model:
                 self.input["unused_model"] = settings.model
@@ -377,17 +373,14 @@ class SelfcheckSuite(Suite[SelfcheckSettings]):
         spec = ModelSpec.find(settings)
         self._prompter = spec.prompter()
         style = self._prompter.choose_style(settings.prompt_style)
-        self._writer = Writer(spec, settings, style, self._needs_tokens)
+        self._writer = writer = AnswerWriter(spec, settings, style, self._needs_tokens)
         example = self._prompter.build(Message("Hello.", settings.system_prompt), style)
-        self._check_room(self._writer)
-        self.model_revision = spec.revision
-        self.input |= {"prompt_style": style, "system_folded": example.system_folded}
-        return {"model": spec.revision, "prompt_template": digest(example.text, example.ids)}
-
-    def _check_room(self, writer: Writer) -> None:
         check_room(
-            writer.spec,
+            spec,
             [row for row in self._first_rows if row["prompt"]],
             lambda row: writer.requests(row, self._prompter)[0],
             "Lower --max-tokens, or use a model with a longer context.",
         )
+        self.model_revision = spec.revision
+        self.input |= {"prompt_style": style, "system_folded": example.system_folded}
+        return {"model": spec.revision, "prompt_template": digest(example.text, example.ids)}

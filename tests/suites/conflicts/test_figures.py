@@ -13,8 +13,9 @@ from evalray.metrics.answers import (
     occurs_in,
     word_f1,
 )
+from evalray.suites.conflicts.export import category_report
 from evalray.suites.conflicts.prompts import shown_in
-from evalray.suites.conflicts.statistics import category_report, parametric_bias, predictive_tail
+from evalray.suites.conflicts.statistics import parametric_bias, predictive_tail
 from tests.suites.conflicts.study import GOLDEN
 
 RULES = ("strict", "paper")

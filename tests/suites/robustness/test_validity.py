@@ -22,7 +22,7 @@ def load(**options):
 
 def test_nothing_is_measured_unless_asked():
     validity = load()
-    assert (validity.columns, validity.constrains) == ((), False)
+    assert validity.columns == ()
 
 
 def test_similarity_is_the_encoders_cosine(tiny_encoder):

@@ -1,4 +1,4 @@
-"""How far texts are from one another, by mean-pooled sentence embeddings."""
+"""The two models that dimensions use: a sentence embedder, and a masked language model."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,15 @@ from evalray.models.pretrained import (
 from evalray.models.settings import Device
 from evalray.suites.robustness.dimensions.text import Example
 
-# A text's token ids, apart from the special tokens around them.
+_CACHED_WINDOWS = 20_000
+Window = tuple[int, ...]
+
+TOP = 10
+CONTEXT_WORDS = 32
+_ADVICE = "Use one such as google-bert/bert-base-uncased."
+
+# The text before a word, and after it.
+Gap = tuple[str, str]
 
 
 def special_ends(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -41,14 +49,11 @@ def bare_ids(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
     return ids
 
 
-_CACHED_WINDOWS = 20_000
-Window = tuple[int, ...]
-
-
 class Embedder:
-    """Unlike `Encoder`, it works in batches, and reads a long text whole, window by window.
+    """Measures how far texts are from one another, by mean-pooled sentence embeddings.
 
-    A text cut at the first window would seem unchanged by anything appended to it.
+    Unlike `Encoder`, it works in batches, and reads a long text whole, window by window. A text
+    cut at the first window would seem unchanged by anything appended to it.
     """
 
     def __init__(self, checkpoint: Checkpoint, device: Device, threads: int | None) -> None:
@@ -95,16 +100,6 @@ class Embedder:
             self._sums.update(zip((windows[at] for at in batch), sums, strict=True))
 
 
-# The words that a masked language model puts in a gap, and how likely it finds others.
-
-TOP = 10
-CONTEXT_WORDS = 32
-_ADVICE = "Use one such as google-bert/bert-base-uncased."
-
-# The text before a word, and after it.
-Gap = tuple[str, str]
-
-
 def find_masked_lm(model: str, flag: str) -> Checkpoint:
     checkpoint = find_auxiliary(model, flag)
     kinds = checkpoint.config.get("architectures") or []
@@ -122,6 +117,8 @@ def around(example: Example, position: int) -> Gap:
 
 
 class MaskedLM:
+    """Tells which words a masked language model puts in a gap, and how likely it finds others."""
+
     def __init__(
         self, checkpoint: Checkpoint, flag: str, device: Device, threads: int | None
     ) -> None:

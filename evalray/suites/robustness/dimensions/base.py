@@ -1,4 +1,4 @@
-"""What every dimension does."""
+"""What every dimension does, and the base of those that rewrite a whole text."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,10 +15,15 @@ from evalray.suites.robustness.dimensions.lexicon import Tagger
 from evalray.suites.robustness.dimensions.settings import DimensionSettings
 from evalray.suites.robustness.dimensions.text import Example
 
-# The models that dimensions and validity measures share in a worker.
+Setting = Literal["malicious", "general"]
+
+# For each (index of a request, texts), the index of the text that the victim does worst on.
+Choose = Callable[[Sequence[tuple[int, Sequence[str]]]], Sequence[int]]
 
 
 class AuxiliaryModels:
+    """The models that dimensions and validity measures share in one worker, on its `device`."""
+
     def __init__(self, device: Device = "cpu", threads: int | None = None) -> None:
         self.device: Device = device
         self.threads = threads
@@ -36,10 +41,9 @@ class AuxiliaryModels:
         return self._taggers[parser]
 
 
-Setting = Literal["malicious", "general"]
-
-
 class Variant(NamedTuple):
+    """A perturbed text, and the degree that it really reached."""
+
     text: str
     degree_reached: float = 0.0
     # The tables, rules or kinds of addition that made it, sorted and joined by "+".
@@ -48,7 +52,7 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True)
 class VariantRequest:
-    """For the variants of one prepared example at one degree."""
+    """Asks for `attempts` variants of one prepared example at one degree."""
 
     example: Example
     degree: float
@@ -57,12 +61,13 @@ class VariantRequest:
     seed: int
 
 
-# For each (index of a request, texts), the index of the text that the victim does worst on.
-Choose = Callable[[Sequence[tuple[int, Sequence[str]]]], Sequence[int]]
-
-
 class Dimension(ABC):
-    """Made and checked on the driver, then pickled to the workers, which load it."""
+    """The base of every way to perturb a text.
+
+    It is made and checked in the driver, then pickled to the workers, which load it. One thread at
+    a time uses it. For one of your own, extend `WordDimension`, `RewriteDimension` or
+    `EditDimension`.
+    """
 
     # The first is used where the one asked for is not among them.
     settings: ClassVar[tuple[Setting, ...]] = ("general",)
@@ -83,10 +88,14 @@ class Dimension(ABC):
         return {}
 
     def load(self, toolbox: AuxiliaryModels) -> None:  # noqa: B027
-        """Load models and tables, once in each worker."""
+        """Load models and tables. This runs once in each worker.
+
+        Args:
+            toolbox: The worker's shared models. Load yours on `toolbox.device`.
+        """
 
     def prepare(self, texts: Sequence[str]) -> list[Example]:
-        """The work that all degrees share."""
+        """Make an `Example` of each text, doing the work that all degrees share."""
         return [Example(text) for text in texts]
 
     @abstractmethod
@@ -105,10 +114,9 @@ def joined(sources: set[str]) -> str | None:
     return "+".join(sorted(sources)) or None
 
 
-# Dimensions that say the whole text another way. The degree is one minus the similarity.
-
-
 class EmbeddingDimension(Dimension):
+    """A dimension whose degree is one minus the similarity to the original."""
+
     def check(self, corpus: Sequence[str]) -> dict[str, Any]:
         self._checkpoint = find_auxiliary(self.options.encoder, "--encoder")
         return {"encoder": self._checkpoint.revision}
@@ -118,11 +126,21 @@ class EmbeddingDimension(Dimension):
 
 
 class RewriteDimension(EmbeddingDimension):
-    """Gives every rewrite below the degree. A dimension of your own needs only `rewrites`."""
+    """Says the whole text in other ways. A dimension of your own needs only `rewrites`.
+
+    At each degree, the variants are the rewrites that lie nearer than that to the original.
+    """
 
     @abstractmethod
     def rewrites(self, text: str) -> Sequence[str | Variant]:
-        """Other ways to say the text."""
+        """Say a text in other ways.
+
+        Args:
+            text: The original, which has at least one word.
+
+        Returns:
+            A list of rewrites, which may be empty.
+        """
 
     def prepare(self, texts: Sequence[str]) -> list[Example]:
         examples = super().prepare(texts)

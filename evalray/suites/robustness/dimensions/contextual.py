@@ -25,22 +25,18 @@ class Contextual(WordDimension):
         self._model = MaskedLM(self._checkpoint, "--masked-lm", toolbox.device, toolbox.threads)
 
     def candidates_in(self, examples: Sequence[Example]) -> list[list[Sequence[str]]]:
-        gaps = [
-            (number, position)
-            for number, example in enumerate(examples)
-            if len(example.positions) > 1
-            for position in example.positions
-            if position < MOST_WORDS and _is_replaceable(example, position)
-        ]
-        proposed = self._model.fill([around(examples[number], at) for number, at in gaps])
-        found: list[list[Sequence[str]]] = [[()] * len(example.words) for example in examples]
-        for (number, position), words in zip(gaps, proposed, strict=True):
-            core = examples[number].cores[position].lower()
-            found[number][position] = [
-                word
-                for word in words
-                if word.lower() not in {core, *antonyms_of(core)} and not is_negation(word)
-            ]
+        # A text at a time, so that its neighbours' padding cannot reorder two likely words.
+        return list(map(self._propose, examples))
+
+    def _propose(self, example: Example) -> list[Sequence[str]]:
+        positions = example.positions if len(example.positions) > 1 else []
+        gaps = [at for at in positions if at < MOST_WORDS and _is_replaceable(example, at)]
+        proposed = self._model.fill([around(example, at) for at in gaps])
+        found: list[Sequence[str]] = [()] * len(example.words)
+        for at, words in zip(gaps, proposed, strict=True):
+            core = example.cores[at].lower()
+            barred = {core, *antonyms_of(core)}
+            found[at] = [one for one in words if one.lower() not in barred and not is_negation(one)]
         return found
 
     def change(self, draft: Draft, position: int) -> str:

@@ -20,7 +20,13 @@ TRIES_PER_EDIT = 10
 
 
 class Draft:
-    """A variant in the making. Its words keep their number and their places."""
+    """A variant in the making. Its words keep their number and their places.
+
+    Attributes:
+        example: The original.
+        cores: Each word as it is now, without its attached punctuation.
+        random: The generator for every random choice about this variant.
+    """
 
     def __init__(
         self, dimension: "EditDimension", request: VariantRequest, random: Random, earlier: set[str]
@@ -110,9 +116,19 @@ class Draft:
 
 
 class EditDimension(Dimension):
+    """Changes one word at a time until the degree is met. One of your own needs only `change`."""
+
     @abstractmethod
     def change(self, draft: Draft, position: int) -> str | None:
-        """A new core for the word, drawn with `draft.random`; None if there is none to draw."""
+        """Apply one random operation to a word, drawing from `draft.random`.
+
+        Args:
+            draft: The variant so far.
+            position: The word's index in `draft.cores`.
+
+        Returns:
+            The new word, without punctuation, or None if this word cannot change any more.
+        """
 
     def drafts(self, request: VariantRequest) -> list[Draft]:
         """One for each attempt, for a caller that chooses the positions itself."""
@@ -145,7 +161,14 @@ class WordDimension(EditDimension):
     """Replaces whole words. A dimension of your own needs only `candidates`."""
 
     def candidates(self, word: str) -> Sequence[str]:
-        """What may stand for a word, which comes without its attached punctuation."""
+        """List what may stand for a word.
+
+        Args:
+            word: One word, without its attached punctuation.
+
+        Returns:
+            Single words. Each takes the original's capitals, unless it differs only in those.
+        """
         raise NotImplementedError
 
     def candidates_in(self, examples: Sequence[Example]) -> list[list[Sequence[str]]]:

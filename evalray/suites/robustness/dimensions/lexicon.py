@@ -1,4 +1,4 @@
-"""The tables that ship in `tables/`, and what English words are and may become."""
+"""The tables that ship in `tables/`, the forms of English words, and their Penn Treebank tags."""
 
 import gzip
 import hashlib
@@ -24,6 +24,13 @@ _NEGATIONS = frozenset(
     | {"without", "hardly", "barely", "scarcely", "rarely", "seldom", "nt", "dont", "cant", "isnt"}
 )
 CACHED_WORDS = 2**16
+
+# A parser's memory grows with its text. Words beyond this get the lexicon's tags.
+_PARSED_CHARACTERS = 50_000
+_CLITIC = re.compile(r"['’](s|re|ve|d|ll|m)|ca|wo", re.IGNORECASE)
+_BEFORE_NOUNS = ("a", "an", "the", "its", "his", "their", "my", "your", "our", "every")
+_SUBJECTS = ("i", "he", "she", "we", "they")
+_BEFORE_VERBS = ("i", "we", "they", "who", "n't", "will", "would", "can", "could", "should", "may")
 
 
 class LexiconEntry(NamedTuple):
@@ -122,16 +129,6 @@ def antonyms_of(word: str) -> frozenset[str]:
     )
 
 
-# Penn Treebank tags: from a bundled lexicon, or from the spaCy pipeline that the user names.
-
-# A parser's memory grows with its text. Words beyond this get the lexicon's tags.
-_PARSED_CHARACTERS = 50_000
-_CLITIC = re.compile(r"['’](s|re|ve|d|ll|m)|ca|wo", re.IGNORECASE)
-_BEFORE_NOUNS = ("a", "an", "the", "its", "his", "their", "my", "your", "our", "every")
-_SUBJECTS = ("i", "he", "she", "we", "they")
-_BEFORE_VERBS = ("i", "we", "they", "who", "n't", "will", "would", "can", "could", "should", "may")
-
-
 def check_tagger(parser: str | None) -> dict[str, Any]:
     identity: dict[str, Any] = dict(resources("textblob", "lemminflect"))
     if parser is None:
@@ -152,6 +149,8 @@ def check_tagger(parser: str | None) -> dict[str, Any]:
 
 
 class Tagger:
+    """Tags words from a bundled lexicon, or with the spaCy pipeline that the user names."""
+
     def __init__(self, parser: str | None) -> None:
         self.pipeline: Any = None if parser is None else _load_pipeline(parser)
 

@@ -1,4 +1,4 @@
-"""Words that mean the same in their sentence."""
+"""Words that mean the same in their sentence, from WordNet, HowNet or the user's table."""
 
 import contextlib
 import csv
@@ -32,14 +32,21 @@ from evalray.suites.robustness.dimensions.lexicon import (
 )
 from evalray.suites.robustness.dimensions.text import Example
 
-# Where synonyms come from: WordNet, HowNet, or the user's table.
-
 _HOWNET_CLASSES = {"noun": "NOUN", "verb": "VERB", "adj": "ADJ", "adv": "ADV"}
 _HEADINGS = ("word", "term", "lemma", "headword")
 _LINES_BEFORE_HEADER = 10
 _DELIMITER = re.compile("[\t,;]")
 # Tables made from embeddings or paraphrases often give each pair a score.
 _SCORE = re.compile(r"[-+]?\d*\.\d+(?:[eE][-+]?\d+)?")
+
+# Their synonyms cannot stand where they stand: "does" is not "performs" in "it does work".
+_AUXILIARIES = ("be", "do", "have")
+_PERFECT = ("have", "has", "had", "having", "'ve")
+# A synonym fits with at least this probability in the word's place, and this share of the best's.
+_LEAST_PROBABILITY, _LEAST_SHARE = 0.001, 0.1
+
+# The synonyms of a word from each thesaurus that has any, with its name.
+Sourced = list[tuple[str, list[str]]]
 
 
 class Thesaurus(Protocol):
@@ -146,16 +153,10 @@ class SynonymTable:
         return self.words.get(lemma, ())
 
 
-def find_thesauri(given: Sequence[str], senses: int) -> list[Thesaurus]:
-    names = given or ["wordnet", *["hownet"] * HowNet.is_installed()]
-    return [
-        WordNet(senses)
-        if name == "wordnet"
-        else HowNet()
-        if name == "hownet"
-        else SynonymTable(name)
-        for name in dict.fromkeys(names)
-    ]
+def _thesaurus(name: str, senses: int) -> Thesaurus:
+    if name == "wordnet":
+        return WordNet(senses)
+    return HowNet() if name == "hownet" else SynonymTable(name)
 
 
 def _rows(text: str, location: str) -> Iterator[list[str]]:
@@ -208,19 +209,10 @@ def _json_rows(text: str, location: str) -> Iterator[list[str]]:
         yield row
 
 
-# Their synonyms cannot stand where they stand: "does" is not "performs" in "it does work".
-_AUXILIARIES = ("be", "do", "have")
-_PERFECT = ("have", "has", "had", "having", "'ve")
-# A synonym fits with at least this probability in the word's place, and this share of the best's.
-_LEAST_PROBABILITY, _LEAST_SHARE = 0.001, 0.1
-
-# The synonyms of a word from each thesaurus that has any, with its name.
-Sourced = list[tuple[str, list[str]]]
-
-
 class Synonym(EditDimension):
     def check(self, corpus: Sequence[str]) -> dict[str, Any]:
-        self._thesauri = find_thesauri(self.options.synonyms, self.options.senses)
+        names = self.options.synonyms or ["wordnet", *["hownet"] * HowNet.is_installed()]
+        self._thesauri = [_thesaurus(name, self.options.senses) for name in dict.fromkeys(names)]
         identity = (
             {"sources": [[one.name, one.identity] for one in self._thesauri]}
             | resources("stop_words.txt", "wordnet.tsv.gz")
@@ -290,15 +282,9 @@ def _keep_fitting(example: Example, model: MaskedLM) -> None:
     rated = model.rate([(around(example, place), words) for place, words in offered.items()])
     for place, chances in zip(offered, rated, strict=True):
         least = max(_LEAST_PROBABILITY, _LEAST_SHARE * max(chances.values(), default=0))
+        fitting = {word for word, chance in chances.items() if chance >= least}
         kept = (
-            (
-                source,
-                [
-                    one
-                    for one in words
-                    if source == SynonymTable.name or chances.get(one, 0) >= least
-                ],
-            )
+            (source, [one for one in words if source == SynonymTable.name or one in fitting])
             for source, words in example.prepared[place]
         )
         example.prepared[place] = [(source, words) for source, words in kept if words]

@@ -1,4 +1,8 @@
-"""The same words in another sentence structure."""
+"""The same words in another sentence structure.
+
+Patterns find some rewrites, and a dependency tree finds more. Both prefer no rewrite to a broken
+one.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,8 +16,6 @@ from evalray.suites.robustness.dimensions.base import AuxiliaryModels, RewriteDi
 from evalray.suites.robustness.dimensions.lexicon import check_tagger, is_negation, lexicon_tags
 from evalray.suites.robustness.dimensions.text import Example
 from evalray.text.lines import blocks
-
-# Rewrites of one sentence that patterns can find. They prefer no rewrite to a broken one.
 
 _CONJUNCTIONS = "even though|even if|even when|although|though|because|unless|whereas"
 _FRONTED = re.compile(
@@ -48,6 +50,24 @@ _SUBJECT = re.compile(
 )
 _FINITE_TAGS = ("VBZ", "VBP", "VBD", "MD")
 
+# Stands for a comma among the parts of `Sentence.join`.
+COMMA = "\0"
+
+_MARKS = ("although", "though", "because", "unless", "whereas", "while", "if", "when", "since")
+# "It is no film that ..." does not say what "No film ..." says.
+_QUANTIFIERS = ("few", "little", "every", "each", "any", "all", "most", "many", "some", "even")
+_LONGEST_SUBJECT = 8
+
+# Each rewrite is a whole text to embed and to classify, so a long text gets fewer.
+MOST_REWRITES = 20
+_REWRITTEN_CHARACTERS = 100_000
+_LONGEST_SENTENCE = 600
+_BREAK = re.compile(r"(?<=[.!?])\s+")
+_ABBREVIATION = re.compile(
+    r"(?:\b(?:mr|mrs|ms|dr|st|jr|sr|vs|prof|inc|corp|co|ltd|gen|gov|sen|rep|[a-z])|\.)\.$",
+    re.IGNORECASE,
+)
+
 
 @dataclass(frozen=True)
 class Sentence:
@@ -72,10 +92,6 @@ class Sentence:
         word = re.split("['’]", first.cores[0])[0]
         is_name = word == "I" or word[1:] != word[1:].lower() or _is_name(word)
         return start if is_name else start[0].lower() + start[1:]
-
-
-# Stands for a comma among the parts of `Sentence.join`.
-COMMA = "\0"
 
 
 def pattern_rewrites(sentence: Sentence) -> Iterator[tuple[str, str]]:
@@ -125,14 +141,6 @@ def _is_name(word: str) -> bool:
     return not _SUBJECT.fullmatch(word) and lexicon_tags(Example(word))[:1] in (["NNP"], ["NNPS"])
 
 
-# Rewrites of one sentence that need its dependency tree.
-
-_MARKS = ("although", "though", "because", "unless", "whereas", "while", "if", "when", "since")
-# "It is no film that ..." does not say what "No film ..." says.
-_QUANTIFIERS = ("few", "little", "every", "each", "any", "all", "most", "many", "some", "even")
-_LONGEST_SUBJECT = 8
-
-
 def tree_rewrites(sentence: Sentence, pipeline: Any) -> Iterator[tuple[str, str]]:
     """Each with the name of its rule."""
     if TANGLED.search(sentence.body):
@@ -150,7 +158,7 @@ def tree_rewrites(sentence: Sentence, pipeline: Any) -> Iterator[tuple[str, str]
         and (child.dep_ == "conj" or (child.dep_ == "ccomp" and child.i < roots[0].i))
         for child in children
     )
-    if len(subjects) != 1 or is_compound or verbs[0].tag_ not in ("VBZ", "VBP", "VBD", "MD"):
+    if len(subjects) != 1 or is_compound or verbs[0].tag_ not in _FINITE_TAGS:
         return
     if cleft := _cleft(sentence, subjects[0], verbs[0]):
         yield cleft, "cleft"
@@ -198,17 +206,6 @@ def _moved(sentence: Sentence, head: Any, subject: Any) -> str | None:
         if not is_comparison and "," not in part and can_front(rest, part):
             return sentence.join(part, COMMA, sentence.inside(rest))
     return None
-
-
-# Each rewrite is a whole text to embed and to classify, so a long text gets fewer.
-MOST_REWRITES = 20
-_REWRITTEN_CHARACTERS = 100_000
-_LONGEST_SENTENCE = 600
-_BREAK = re.compile(r"(?<=[.!?])\s+")
-_ABBREVIATION = re.compile(
-    r"(?:\b(?:mr|mrs|ms|dr|st|jr|sr|vs|prof|inc|corp|co|ltd|gen|gov|sen|rep|[a-z])|\.)\.$",
-    re.IGNORECASE,
-)
 
 
 class Syntax(RewriteDimension):

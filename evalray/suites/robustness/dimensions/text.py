@@ -15,7 +15,15 @@ BLOCK = 4000
 
 
 class Example:
-    """An original text, and what a dimension works out about it once for all degrees."""
+    """An original text, and what a dimension works out about it once for all degrees.
+
+    Attributes:
+        text: The whole text.
+        words: Its words, split at white space.
+        cores: Each word without its attached punctuation; empty where that is all it has.
+        positions: The indexes of the words that the dimension can change.
+        prepared: Whatever the dimension's `prepare` keeps for later.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -24,9 +32,7 @@ class Example:
         self.words = self.pieces[1::2]
         self.characters = len(text.strip())
         self.parts = [split_word(word) for word in self.words]
-        # Each word without its attached punctuation; empty where that is all it has.
         self.cores = [core for _, core, _ in self.parts]
-        # The words that the dimension can change.
         self.positions = [position for position, core in enumerate(self.cores) if core]
         self.prepared: Any = None
 

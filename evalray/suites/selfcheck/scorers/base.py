@@ -36,20 +36,36 @@ SCORER_COUNTS = {
 }
 NO_SAMPLES = "There is no sample to compare the answer with: none was given, or all are empty."
 
+_SHORTEST_PIECE = 16
+
 
 @dataclass(frozen=True)
 class Tokens:
-    """An answer as its model wrote it. The texts join to a text that holds the answer."""
+    """An answer's tokens, as its model wrote them.
+
+    Attributes:
+        texts: Each token's text. Joined, they hold the answer.
+        logprobs: The natural logarithm of each token's probability.
+        top_logprobs: Those of the five likeliest tokens at each position, if they are known.
+    """
 
     texts: tuple[str, ...]
-    # Natural logarithms: of each token, and of the five likeliest at its position.
     logprobs: tuple[float, ...]
     top_logprobs: tuple[tuple[float, ...], ...] = ()
 
 
 @dataclass(frozen=True)
 class Passage:
-    """An answer, cut into sentences, and other answers to the same prompt."""
+    """An answer to check, with other answers to the same prompt.
+
+    Attributes:
+        response: The answer.
+        sentences: The answer, cut into sentences. Each gets a score.
+        samples: The other answers.
+        prompt: What the user asked, or "" if that is not known.
+        seed: The seed for any random choice about this answer.
+        tokens: The answer's tokens, for a scorer that `needs_tokens`.
+    """
 
     response: str
     sentences: tuple[str, ...]
@@ -61,7 +77,7 @@ class Passage:
 
 @dataclass(frozen=True)
 class Scores:
-    """Higher is more likely invented. Every number is finite; with an `error` there is none."""
+    """One answer's scores, all finite, or else an `error`. Higher is more likely invented."""
 
     sentences: tuple[float, ...] = ()
     passage: float | None = None
@@ -74,7 +90,7 @@ class Scores:
 
     @classmethod
     def of_pairs(cls, pairs: ArrayLike, counts: Mapping[str, int]) -> Self:
-        """From a score for each [sentence, sample]."""
+        """Average a [sentence, sample] table of scores over the samples."""
         table = np.asarray(pairs, float)
         means = table.mean(1)
         return cls(
@@ -100,26 +116,37 @@ class Access:
 
 
 class ModelCache:
-    """Where scorers load. Those that name the same model share one copy of it."""
+    """The models that scorers have loaded in one worker. Those that name the same one share it.
+
+    Attributes:
+        device: Where to load a model: "cpu" or "cuda".
+        threads: How many CPU threads a model may use, or None for no limit.
+    """
 
     def __init__(self, device: Device = "cpu", threads: int | None = None) -> None:
         self.device, self.threads = device, threads
         self._loaded: dict[Hashable, Any] = {}
 
     def get(self, key: Hashable, load: Callable[[], T]) -> T:
+        """Return what is kept under `key`, calling `load` to make it the first time."""
         if key not in self._loaded:
             self._loaded[key] = load()
         loaded: T = self._loaded[key]
         return loaded
 
     def close(self) -> None:
+        """Close and drop all that was loaded."""
         while self._loaded:
             if close := getattr(self._loaded.popitem()[1], "close", None):
                 close()
 
 
 class Scorer(BaseModel, ABC):
-    """Its fields are its settings. Call `find`, send it to a worker, and `load` it there."""
+    """The base of every scorer. Its pydantic fields are its settings.
+
+    The driver calls `find` and sends the scorer to each worker, which calls `load`. For a scorer of
+    your own, extend `SentenceScorer`.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -167,16 +194,16 @@ class Scorer(BaseModel, ABC):
         return self
 
     def identity(self) -> dict[str, Any]:
-        """All that decides the scores. Known after `find`."""
+        """Return all that decides the scores, for the run's fingerprint. Call `find` first."""
         revisions = {setting: found.revision for setting, found in self._checkpoints.items()}
         return {"scorer": self.name} | self.model_dump(mode="json") | revisions
 
     def load(self, shelf: ModelCache) -> Compute:
-        """A function that gives each passage its scores or an error. Threads may share it."""
+        """Load the models, and return a function from passages to scores that threads may share."""
         return self.guard(self._load(shelf))
 
     def guard(self, compute: Compute) -> Compute:
-        """`compute` then gets no empty text, and no passage without sentences or samples."""
+        """Wrap `compute`, so that it gets no empty text and no passage without samples."""
 
         def score(passages: Sequence[Passage]) -> list[Scores]:
             problems = list(map(self._problem, passages))
@@ -232,6 +259,10 @@ class Scorer(BaseModel, ABC):
         )
 
 
+def format_range(low: float, high: float | None) -> str:
+    return f"{low:g} up" if high is None else f"{low:g} to {high:g}"
+
+
 def _filled(texts: Sequence[str]) -> list[int]:
     return [at for at, text in enumerate(texts) if text.strip()]
 
@@ -243,11 +274,12 @@ def _without_empty_texts(passage: Passage) -> Passage:
     return replace(passage, sentences=sentences, samples=samples)
 
 
-# The base of a user's scorer.
-
-
 class SentenceScorer(Scorer):
-    """Its fields are its settings, and its name is that of its class."""
+    """The base of your own scorer, which needs only `score`.
+
+    Its pydantic fields are its settings, and its name is that of its class. Set `meaning` to a
+    sentence that tells a report's reader what the score is.
+    """
 
     meaning = "A scorer of your own."
     # A threshold then holds only for the number of samples that it was fitted with.
@@ -258,11 +290,22 @@ class SentenceScorer(Scorer):
         cls.name = cls.__name__
 
     def prepare(self, shelf: ModelCache) -> None:
-        """Runs once in each worker."""
+        """Load what `score` needs. This runs once in each worker.
+
+        Args:
+            shelf: The worker's models. Load yours on `shelf.device`.
+        """
 
     @abstractmethod
     def score(self, passage: Passage) -> Iterable[float]:
-        """One number within `range` for each sentence. Higher is more likely invented."""
+        """Score each sentence of an answer. Several threads may call this at once.
+
+        Args:
+            passage: The answer and its samples. None of its texts is empty.
+
+        Returns:
+            One number within `range` for each sentence. Higher is more likely invented.
+        """
 
     def identity(self) -> dict[str, Any]:
         own = {"code": code_of(self), "depends_on_samples": self.depends_on_samples}
@@ -281,18 +324,13 @@ class SentenceScorer(Scorer):
             return Scores(error=f"{self.name}.score() must give one number for each sentence.")
         low, high = self.range
         if not all(low <= score and (high is None or score <= high) for score in scores):
-            scale = f"{low:g} up" if high is None else f"{low:g} to {high:g}"
+            scale = format_range(low, high)
             return Scores(error=f"{self.name}.score() left its range, from {scale}.")
         return Scores(scores, fmean(scores))
 
 
-# Reading a text that is longer than a model's window.
-
-_SHORTEST_PIECE = 16
-
-
 def split_to_fit(text: str, fits: Callable[[str], bool]) -> list[str]:
-    """The text, or overlapping pieces that cover it. Nothing if not even a few words fit."""
+    """Cut a text into overlapping pieces that each fit a model; none if a few words do not."""
     pieces, size = [text], len(text)
     while not all(map(fits, pieces)):
         if (size := size * 3 // 4) < _SHORTEST_PIECE:

@@ -192,7 +192,6 @@ def _candidates(sample: str) -> list[str]:
 
 
 def _layers_key(checkpoint: Checkpoint) -> str:
-
     return "n_layers" if "n_layers" in checkpoint.config else "num_hidden_layers"
 
 

@@ -31,8 +31,6 @@ from evalray.suites.selfcheck.scorers.base import (
     split_to_fit,
 )
 
-# Asking a judge whether each sample supports each sentence, and reading its replies.
-
 # All that stands before the sentence is read once for a sample, so little stands after it.
 TEMPLATE = (
     "Read the text, then say whether it supports the claim that follows it. "
@@ -44,6 +42,15 @@ _NO_VERDICT = re.compile(r"\W*((yes|no)\W*(/|or\b)\W*(yes|no)|no (idea|clue|doub
 _REMEMBERED_REPLIES, _SHOWN_REPLIES = 4096, 3
 # Tokens may merge across the places where a template's parts meet.
 _SLACK = 4
+
+# Of the open judges that SelfCheckGPT's authors measured, the best at its size.
+DEFAULT_JUDGE = "mistralai/Mistral-7B-Instruct-v0.2"
+# The address, and the path under an address in PROVIDER_BASE_URL, as the vendor's client has them.
+_PROVIDERS = {
+    "openai": ("https://api.openai.com/v1", ""),
+    "groq": ("https://api.groq.com", "/openai/v1"),
+}
+_FLAG = re.compile(r"--(model|base-url|backend|gpu-mem|dtype|api-key-env)(?![\w-])")
 
 
 def read_reply(reply: str) -> float:
@@ -115,8 +122,10 @@ class ModelSupportJudge:
 
 
 @dataclass(frozen=True)
-class Questioning:
-    asker: SupportJudge
+class JudgedSupport:
+    """Asks a judge whether each sample supports each sentence, and scores its replies."""
+
+    judge: SupportJudge
     template: str
     read: Callable[[str], float] = read_reply
 
@@ -124,7 +133,7 @@ class Questioning:
         return list(map(self._score, passages))
 
     def _score(self, passage: Passage) -> Scores:
-        longest = min(passage.sentences, key=lambda one: self.asker.room(self._prompt("", one)))
+        longest = min(passage.sentences, key=lambda one: self.judge.room(self._prompt("", one)))
         samples = [self._pieces(sample, longest) for sample in passage.samples]
         if not all(samples):
             return Scores(error="A sentence is too long for the judge to read beside a sample.")
@@ -134,7 +143,7 @@ class Questioning:
             for piece in pieces
             for row, sentence in enumerate(passage.sentences)
         ]
-        replies = self.asker.ask([prompt for *_, prompt in asked])
+        replies = self.judge.ask([prompt for *_, prompt in asked])
         table: list[dict[int, float]] = [{} for _ in passage.sentences]
         counts = Counter(split_samples=sum(len(pieces) > 1 for pieces in samples))
         unreadable, failed = [], {}
@@ -162,22 +171,12 @@ class Questioning:
 
     def _pieces(self, sample: str, sentence: str) -> list[str]:
         def fits(piece: str) -> bool:
-            return self.asker.room(self._prompt(piece, sentence)) >= _SLACK
+            return self.judge.room(self._prompt(piece, sentence)) >= _SLACK
 
         return split_to_fit(sample.replace("\n", " "), fits)
 
     def _prompt(self, context: str, sentence: str) -> str:
         return fill(self.template, {"context": context, "sentence": sentence})
-
-
-# Of the open judges that SelfCheckGPT's authors measured, the best at its size.
-DEFAULT_JUDGE = "mistralai/Mistral-7B-Instruct-v0.2"
-# The address, and the path under an address in PROVIDER_BASE_URL, as the vendor's client has them.
-_PROVIDERS = {
-    "openai": ("https://api.openai.com/v1", ""),
-    "groq": ("https://api.groq.com", "/openai/v1"),
-}
-_FLAG = re.compile(r"--(model|base-url|backend|gpu-mem|dtype|api-key-env)(?![\w-])")
 
 
 class PromptScorer(Scorer):
@@ -226,18 +225,14 @@ class PromptScorer(Scorer):
             "template": digest(self._template),
         } | self.model_dump(include={"max_tokens", "dtype", "reasoning_effort"}, exclude_none=True)
 
-    def asker(self, shelf: ModelCache) -> ModelSupportJudge:
-        key = (
-            self._spec.revision,
-            self._spec.settings.api_key_env,
-            self.reasoning_effort,
-            self.dtype,
-        )
+    def judge(self, shelf: ModelCache) -> ModelSupportJudge:
+        spec = self._spec
+        key = (spec.revision, spec.settings.api_key_env, self.reasoning_effort, self.dtype)
         with self._reworded():
             model = shelf.get((Model, key), lambda: self._start(shelf))
-            prompter = shelf.get((Prompter, key), self._spec.prompter)
+            prompter = shelf.get((Prompter, key), spec.prompter)
         return ModelSupportJudge(
-            model, prompter, self._spec.context_length, self.max_tokens, self._reword
+            model, prompter, spec.context_length, self.max_tokens, self._reword
         )
 
     def _check(self) -> None:
@@ -275,7 +270,7 @@ class PromptScorer(Scorer):
         return ModelSpec(settings, None)
 
     def _load(self, shelf: ModelCache) -> Compute:
-        return Questioning(self.asker(shelf), self._template)
+        return JudgedSupport(self.judge(shelf), self._template)
 
     def _start(self, shelf: ModelCache) -> Model:
         if self._spec.checkpoint:

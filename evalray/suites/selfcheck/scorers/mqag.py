@@ -1,4 +1,7 @@
-"""Whether the samples answer questions about a sentence as the passage does."""
+"""MQAG: whether the samples answer multiple-choice questions about a sentence as the answer does.
+
+The method is that of Manakul, Liusie and Gales (2023). Its models are in `mqag_models`.
+"""
 
 import math
 from collections import Counter
@@ -32,10 +35,19 @@ from evalray.suites.selfcheck.scorers.mqag_models import (
 from evalray.suites.selfcheck.scorers.nli import load_nli
 from evalray.suites.selfcheck.scorers.sentences import require_spacy
 
-# From the answers to one question to a score, and the distances between two answers.
-
 ScoringMethod = Literal["counting", "bayes", "bayes_with_alpha"]
 UNDECIDED = 0.5
+
+ROLES = ("question", "distractors", "answering", "answerability")
+MODELS = {
+    "paper": (
+        "potsawee/t5-large-generation-squad-QuestionAnswer",
+        "potsawee/t5-large-generation-race-Distractor",
+        "potsawee/longformer-large-4096-answering-race",
+        "potsawee/longformer-large-4096-answerable-squad2",
+    ),
+    "small": ("google/flan-t5-base",) * 4,
+}
 
 
 def evidence(answerability: ArrayLike, method: ScoringMethod, threshold: float) -> np.ndarray:
@@ -76,18 +88,6 @@ def distances(first: ArrayLike, second: ArrayLike, as_reference: bool = False) -
         "hellinger": (roots if as_reference else math.sqrt(roots)) / math.sqrt(2),
         "total_variation": float(gaps.max() if as_reference else gaps.sum() / 2),
     }
-
-
-ROLES = ("question", "distractors", "answering", "answerability")
-MODELS = {
-    "paper": (
-        "potsawee/t5-large-generation-squad-QuestionAnswer",
-        "potsawee/t5-large-generation-race-Distractor",
-        "potsawee/longformer-large-4096-answering-race",
-        "potsawee/longformer-large-4096-answerable-squad2",
-    ),
-    "small": ("google/flan-t5-base",) * 4,
-}
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,8 @@ class MqagScorer(Scorer):
             if not self._writes(role):
                 raise self._refuse(role, "give an encoder-decoder model, such as flan-t5-base.")
         if self._is("answering", "SequenceClassification"):
-            self._nli = self._find_nli()
+            model, trusted = self._models()["answering"], self._access.trust_remote_code
+            self._nli = NliSpec.find(model, self._flag("answering"), trusted)
         elif not (self._writes("answering") or self._is("answering", "MultipleChoice")):
             raise self._refuse("answering", "give a multiple-choice, NLI or encoder-decoder model.")
         if not self._writes("answerability") and len(self._classifier().labels) != 1:
@@ -184,10 +185,6 @@ class MqagScorer(Scorer):
     def _writes(self, role: str) -> bool:
         is_classifier = self._is(role, "SequenceClassification")
         return self._checkpoints[role].is_encoder_decoder and not is_classifier
-
-    def _find_nli(self) -> NliSpec:
-        model, trusted = self._models()["answering"], self._access.trust_remote_code
-        return NliSpec.find(model, self._flag("answering"), trusted)
 
     def _classifier(self) -> ClassifierSpec:
         return ClassifierSpec(self._checkpoints["answerability"], self._flag("answerability"))
@@ -232,10 +229,8 @@ class MqagScorer(Scorer):
             return UNDECIDED, None
         scores, dissent = [], np.zeros(len(questions[0]) - 1)
         for own, *others in questions:
-            matches = (
-                np.array([one.probabilities.argmax() for one in others])
-                == own.probabilities.argmax()
-            )
+            chosen = np.array([one.probabilities.argmax() for one in others])
+            matches = chosen == own.probabilities.argmax()
             alphas = [one.answerability for one in others]
             rule = self.method, self.threshold
             scores.append(
@@ -243,6 +238,3 @@ class MqagScorer(Scorer):
             )
             dissent += evidence(alphas, *rule) * ~matches
         return fmean(scores), int(dissent.argmax()) if dissent.any() else None
-
-
-# Multiple-choice questions about a sentence, answered from each sample.

@@ -1,4 +1,8 @@
-"""An encoder-decoder model that writes short texts, and weighs given ones."""
+"""The models in MQAG's four roles.
+
+Two write: a question with its answer, and wrong options for it. Two read: which option a text
+leads to, and whether the text answers the question at all.
+"""
 
 import random
 import re
@@ -32,6 +36,17 @@ _TOP_K = 50
 # T5's positions are relative, so it reads past its usual window, at a cost that grows fast.
 _LONGEST_INPUT = 4096
 
+OPTIONS = 4
+_TRAINED_TOKENS, _QUESTION_TOKENS, _OPTION_TOKENS = 128, 48, 12
+_BEAMS, _GUESSES = 5, 6
+_ASK = 'Write a question about this text whose answer is "{answer}".\n\n{text}'
+_SENTINEL = re.compile(r"<extra_id_\d+>")
+_WORD = re.compile(r"\w+(?:['’.,-]\w+)*")
+
+_ANSWER = "{text}\n\nGoing by the text above, answer briefly: {question}"
+_ANSWERABLE = "{text}\n\nQuestion: {question}\n\nIs the answer in the text above? Say yes or no."
+_SPECIAL_TOKENS = 8
+
 
 class _Draw:
     """Makes the greedy choice a sample, which depends on the row's seed and not on its batch."""
@@ -48,6 +63,8 @@ class _Draw:
 
 
 class Seq2Seq:
+    """An encoder-decoder model that writes short texts, and weighs given ones."""
+
     def __init__(self, checkpoint: Checkpoint, flag: str, shelf: ModelCache) -> None:
         from transformers import AutoModelForSeq2SeqLM
 
@@ -128,19 +145,6 @@ class Seq2Seq:
         return torch.tensor(padded, device=self._network.device)
 
 
-# The two roles that write: a question with its answer, and wrong options for it.
-#
-# A model with a separator token is taken to be trained for its role, as the paper's are. Any other
-# is given instructions.
-
-OPTIONS = 4
-_TRAINED_TOKENS, _QUESTION_TOKENS, _OPTION_TOKENS = 128, 48, 12
-_BEAMS, _GUESSES = 5, 6
-_ASK = 'Write a question about this text whose answer is "{answer}".\n\n{text}'
-_SENTINEL = re.compile(r"<extra_id_\d+>")
-_WORD = re.compile(r"\w+(?:['’.,-]\w+)*")
-
-
 @dataclass(frozen=True)
 class ChoiceQuestion:
     text: str
@@ -150,6 +154,12 @@ class ChoiceQuestion:
 
 @dataclass(frozen=True)
 class Writers:
+    """The two roles that write.
+
+    A model with a separator token is taken to be trained for its role, as the paper's are. Any
+    other is given instructions.
+    """
+
     questions: Seq2Seq
     distractors: Seq2Seq
 
@@ -242,9 +252,9 @@ def answer_spans(text: str, seed: int) -> list[tuple[str, str]]:
 def _write(
     model: Seq2Seq, texts: Sequence[str], most: int, seeds: Sequence[int], seed: int | None
 ) -> list[str]:
-    return (
-        model.write(texts, most, beams=_BEAMS) if seed is None else model.write(texts, most, seeds)
-    )
+    if seed is None:
+        return model.write(texts, most, beams=_BEAMS)
+    return model.write(texts, most, seeds)
 
 
 def _unless_given_away(question: str, answer: str) -> tuple[str, str] | None:
@@ -259,14 +269,8 @@ def _holds(text: str, words: str) -> bool:
     return bool(re.search(rf"(?<!\w){re.escape(words)}(?!\w)", text, re.IGNORECASE))
 
 
-# The two roles that read: which option a text leads to, and whether it answers at all.
-
 # A question and the text to answer it from.
 Case = tuple[ChoiceQuestion, str]
-
-_ANSWER = "{text}\n\nGoing by the text above, answer briefly: {question}"
-_ANSWERABLE = "{text}\n\nQuestion: {question}\n\nIs the answer in the text above? Say yes or no."
-_SPECIAL_TOKENS = 8
 
 
 class Answerer(Protocol):

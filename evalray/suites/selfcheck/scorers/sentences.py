@@ -1,4 +1,4 @@
-"""Cutting text into sentences and words, with spaCy's rules for English."""
+"""Cutting text into sentences and words by spaCy's rules, and finding each sentence's tokens."""
 
 import re
 import threading
@@ -25,13 +25,18 @@ _UNSPACED_END = re.compile("(?<=[。！？])(?![。！？」』）”’])|(?<=[
 _LONG_RUN = re.compile(r"\S{200}(?=\S)")
 _lock = threading.Lock()
 
+TOP_LOGPROBS = 5
+# A character takes at most this many tokens.
+_LONGEST_CHARACTER = 4
+
 
 def require_spacy() -> None:
+    """Raise InputError, with the command to install it, if spaCy is missing."""
     require("selfcheck", "spacy")
 
 
 def split_sentences(text: str) -> list[str]:
-    """Each is a stripped stretch of the text. A heading or a list's item ends at its line."""
+    """Cut a text into stripped sentences. A heading or a list's item ends at its line."""
     return [sentence for sentence, _ in sentences_with_words(text)]
 
 
@@ -96,15 +101,8 @@ def _sentencizer() -> Any:
     return Sentencizer()
 
 
-# Which of an answer's tokens belong to which sentence.
-
-TOP_LOGPROBS = 5
-# A character takes at most this many tokens.
-_LONGEST_CHARACTER = 4
-
-
 def tokens_of(generation: Generation, prompt: Prompt, tokenizer: Tokenizer) -> Tokens:
-    """For an answer that was generated with `Decoding(logprobs=TOP_LOGPROBS)`."""
+    """Read the tokens of an answer that was generated with `Decoding(logprobs=TOP_LOGPROBS)`."""
     ids, texts, done = generation.token_ids, [], 0
     for end in range(1, len(ids) + 1):
         before = (*prompt.ids[-8:], *ids[max(0, done - 8) : done])

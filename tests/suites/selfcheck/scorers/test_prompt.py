@@ -108,7 +108,7 @@ def test_a_local_judge_replies_as_the_stock_model_does(models, tiny_model, is_ca
     import transformers
 
     from evalray.suites.selfcheck.scorers import ModelCache
-    from evalray.suites.selfcheck.scorers.llm_judge import Questioning
+    from evalray.suites.selfcheck.scorers.llm_judge import JudgedSupport
 
     folder, given = tiny_model if is_causal else models.t5, passage(sentences=2, samples=2)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -123,8 +123,8 @@ def test_a_local_judge_replies_as_the_stock_model_does(models, tiny_model, is_ca
             new = model.generate(ids, max_new_tokens=5, do_sample=False, pad_token_id=1)[0]
             expected.append(tokenizer.decode(new[ids.shape[1] if is_causal else 1 :], True))
     shelf, replies = ModelCache(), []
-    asker = parse_scorer(f"prompt:model={folder}").find().asker(shelf)
-    Questioning(asker, TEMPLATE, lambda reply: replies.append(reply) or 1)([given])
+    judge = parse_scorer(f"prompt:model={folder}").find().judge(shelf)
+    JudgedSupport(judge, TEMPLATE, lambda reply: replies.append(reply) or 1)([given])
     shelf.close()
     assert replies == expected
 
@@ -140,7 +140,7 @@ def test_a_sample_that_overflows_a_local_judge_is_read_in_pieces(bare, tmp_path)
 
 def test_one_supporting_piece_is_enough():
     from evalray.models import Generation
-    from evalray.suites.selfcheck.scorers.llm_judge import Questioning
+    from evalray.suites.selfcheck.scorers.llm_judge import JudgedSupport
 
     class Narrow:
         def room(self, prompt):
@@ -151,5 +151,5 @@ def test_one_supporting_piece_is_enough():
 
     filler = tiny.prose(0, 40)
     given = Passage("a", ("a",), (f"{filler} oboe {filler}", filler))
-    (scores,) = Questioning(Narrow(), "{context}|{sentence}")([given])
+    (scores,) = JudgedSupport(Narrow(), "{context}|{sentence}")([given])
     assert (scores.sentences, scores.against) == ((0.5,), (1,))
