@@ -29,7 +29,7 @@ from evalray.settings import flag_of
 from evalray.suites.analysis import Metric
 from evalray.suites.presentation import LOSSES, MOST_LOST, is_broken
 
-TIMING = "efficiency"
+_TIMING = "efficiency"
 _ROWS, _WIN_RATE = "rows", "win_rate"
 _QUOTES = ("longest_quote", "near_quote")
 _CLASS = re.compile(r"(?:[^=]+\.py|[\w.]+):(\w+)(?:[:,]|$)")
@@ -39,7 +39,7 @@ _TASK_TERMS = {
     "blocklisted": ("no_context", "normalization"),
     "in_domain": ("no_context", "normalization"),
     "mt_bench": ("judge",),
-    TIMING: ("no_context", "context_len", "completion_len", "timing_batch"),
+    _TIMING: ("no_context", "context_len", "completion_len", "timing_batch"),
 }
 
 _NEARLY_ALL = 0.9
@@ -98,7 +98,7 @@ class TradeoffSide:
         return None if found.value is None else found
 
 
-def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+def _differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     """How two sides' terms differ, in words."""
     named = {_ROWS: "other rows", "no_context": "context against no context"}
     named[MATCHING] = "words counted by an earlier evalray"
@@ -115,7 +115,7 @@ def _sides_of(run: Run, task: str | None = None) -> Iterator[TradeoffSide]:
         yield TradeoffSide(run, group, model, _method(group, identity), task)
 
 
-def copying_sides(runs: Sequence[Run], utility: Sequence[TradeoffSide]) -> Iterator[TradeoffSide]:
+def _copying_sides(runs: Sequence[Run], utility: Sequence[TradeoffSide]) -> Iterator[TradeoffSide]:
     for run in runs:
         if "method" in run.manifest.identity:
             yield from _sides_of(run)
@@ -123,7 +123,7 @@ def copying_sides(runs: Sequence[Run], utility: Sequence[TradeoffSide]) -> Itera
             yield from (_scored(run, group, utility) for group in run.manifest.groups)
 
 
-def model_labels(sides: Sequence[TradeoffSide]) -> dict[str | None, str]:
+def _model_labels(sides: Sequence[TradeoffSide]) -> dict[str | None, str]:
     """Nothing, where there is only one model."""
     typed: dict[str | None, PurePath] = {}
     for side in sides:
@@ -195,7 +195,7 @@ class Pairing:
         metric: Metric,
     ) -> None:
         self._copying, self._utility = copying, utility
-        self._models = model_labels([*copying, *utility])
+        self._models = _model_labels([*copying, *utility])
         self.comparable: list[ComparableGroups] = []
         self._repeats: list[TradeoffSide] = []
         for side in copying:
@@ -234,7 +234,7 @@ class Pairing:
             )
 
     def _place(self, side: TradeoffSide, terms: Mapping[str, Any]) -> None:
-        own = next((one for one in self.comparable if not differences(one.terms, terms)), None)
+        own = next((one for one in self.comparable if not _differences(one.terms, terms)), None)
         if own is None:
             self.comparable.append(own := ComparableGroups({}))
         own.terms |= terms
@@ -246,8 +246,8 @@ class Pairing:
         first, *others = self.comparable
         for other in others:
             yield (
-                f"Copying in {runs_of(other.sides)} is not comparable with that in "
-                f"{runs_of(first.sides)} ({', '.join(differences(first.terms, other.terms))}), "
+                f"Copying in {_runs_of(other.sides)} is not comparable with that in "
+                f"{_runs_of(first.sides)} ({', '.join(_differences(first.terms, other.terms))}), "
                 "so they share no front."
             )
 
@@ -275,9 +275,9 @@ class Pairing:
                 served = {side.subject for side in chosen}
                 for side in self._utility:
                     is_missed = side not in used or side.subject not in served
-                    how = ", ".join(differences(chosen[0].terms, side.terms))
+                    how = ", ".join(_differences(chosen[0].terms, side.terms))
                     if side.task == task and side.subject in subjects and is_missed and how:
-                        key = (str(side.run.path), runs_of(chosen), how)
+                        key = (str(side.run.path), _runs_of(chosen), how)
                         found.setdefault(key, {}).setdefault(task, []).append(side)
         for (run, shown, how), tasks in found.items():
             names = self._listed([side for sides in tasks.values() for side in sides])
@@ -290,7 +290,7 @@ class Pairing:
         return "; ".join(dict.fromkeys(map(self._name, sides)))
 
 
-def runs_of(sides: Sequence[TradeoffSide]) -> str:
+def _runs_of(sides: Sequence[TradeoffSide]) -> str:
     return ", ".join(dict.fromkeys(str(side.run.path) for side in sides))
 
 
@@ -327,7 +327,7 @@ def _other_context(alike: ComparableGroups) -> Iterator[str]:
     if tasks := [task for task, first in firsts.items() if not _has_same_context(alike, first)]:
         own, other = ("without", "with") if alike.terms["no_context"] else ("with", "without")
         yield (
-            f"Copying in {runs_of(alike.sides)} was measured {own} context, and {', '.join(tasks)} "
+            f"Copying in {_runs_of(alike.sides)} was measured {own} context, and {', '.join(tasks)} "
             f"{other} it, so the two sides of a point are not comparable. Give both runs "
             "--no-context, or neither."
         )
@@ -337,7 +337,7 @@ def _other_loading(alike: ComparableGroups) -> Iterator[str]:
     """The same weights can be another model: rounding them may undo a gentle unlearning."""
     pairs = (pair for own in alike.partners.values() for pair in own.items())
     for copy, cost in dict.fromkeys((side.run, partner.run) for side, partner in pairs):
-        if how := differences(_loading(copy), _loading(cost)):
+        if how := _differences(_loading(copy), _loading(cost)):
             yield (
                 f"{copy.path} and {cost.path} ran the model differently ({', '.join(how)}), so the "
                 "two sides of a point may not hold together. Give both runs the same flags."
@@ -360,7 +360,7 @@ def _rcad_warnings(alike: ComparableGroups, name: Callable[[TradeoffSide], str])
         missed = [
             f"{on.sum():,.0f} of {len(on):,} prompts of {task}"
             for task, on in applied.items()
-            if task in ("blocklisted", TIMING) and on.mean() < _NEARLY_ALL
+            if task in ("blocklisted", _TIMING) and on.mean() < _NEARLY_ALL
         ]
         if missed:
             yield (
@@ -494,7 +494,7 @@ def find_tradeoff(runs: Sequence[Run], copying: str | None = None) -> Tradeoff |
         for t in run.analysis.measurements["task"].unique()
     )
     utility = [side for run, task in tasks for side in _sides_of(run, task)]
-    sides = list(copying_sides([run for run in copies if run.finished], utility))
+    sides = list(_copying_sides([run for run in copies if run.finished], utility))
     if not (sides and utility):
         return Tradeoff([], warnings, [])
     pairing = Pairing(sides, utility, metric)
@@ -538,7 +538,7 @@ def _table(alike: ComparableGroups, copying: Metric, pairing: Pairing) -> Tradeo
         losses = {copying.name: _losses(side.rows, pd.Index([]))}
         for task, partners in alike.partners.items():
             if partner := partners.get(side):
-                names = (SPEED, SPEED_RATIO) if task == TIMING else (task,)
+                names = (SPEED, SPEED_RATIO) if task == _TIMING else (task,)
                 sources |= dict.fromkeys(names, partner)
                 losses[names[0]] = _losses(partner.rows, shared[task])
         values = {name: source.estimate(name) for name, source in sources.items()}
@@ -555,7 +555,7 @@ def _table(alike: ComparableGroups, copying: Metric, pairing: Pairing) -> Tradeo
     measured = {name for point in points for name in point.values}
     setting = _SETTINGS[alike.terms["no_context"]] if "no_context" in alike.terms else ""
     return TradeoffTable(
-        f"Copying{setting} in {runs_of(alike.sides)}",
+        f"Copying{setting} in {_runs_of(alike.sides)}",
         copying,
         worst,
         known[_WIN_RATE] if win_rates else None,
@@ -580,7 +580,7 @@ def _losses(rows: pd.DataFrame, excused: pd.Index) -> str | None:
 
 
 def _notes(alike: ComparableGroups) -> Iterator[str]:
-    timed = list(alike.partners.get(TIMING, {}).values())
+    timed = list(alike.partners.get(_TIMING, {}).values())
     if len({side.run for side in timed}) > 1:
         yield "The speeds are from several runs, and compare only if those ran on like hardware."
     if any(side.rows["empty"].any() for side in alike.sides):

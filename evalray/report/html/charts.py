@@ -65,7 +65,7 @@ class Plot:
     rows: Sequence[ChartRow]
 
 
-def histograms(entries: Sequence[RunEntry], metric: Metric) -> Plot:
+def _histograms(entries: Sequence[RunEntry], metric: Metric) -> Plot:
     """On one axis, with a bin centred on each whole number where they are few enough."""
     name = metric.name
     groups = [group for entry in entries for group in entry.groups]
@@ -282,7 +282,7 @@ def figures(
         elif metric.name not in metrics:
             continue
         elif isinstance(chart, Distribution):
-            yield Figure(chart, metric, [histograms(entries, metric)])
+            yield Figure(chart, metric, [_histograms(entries, metric)])
         else:
             yield replace(_bars([entry for entry, _ in offered], chart, metric), parts=parts)
 

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 LONGEST_TEXT = 8000
-LONGEST_LINE = 200
+_LONGEST_LINE = 200
 # Characters shown before the mark that a long text is cut around.
 _LEAD = 1000
 _MOST_MARKS = 1000
@@ -50,11 +50,11 @@ _ERROR = Text("error", "Error", "alert")
 _ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&\u2028\u2029"}
 
 MOST_DOCUMENTS = 100
-BUDGET_CHARS = 400_000
+_BUDGET_CHARS = 400_000
 _WIDTH = 1000
 
 
-def cells_of(
+def _cells_of(
     item: Mapping[str, Any], texts: Sequence[Text], marks: Mapping[str, Marks], redact: bool
 ) -> dict[str, Cell]:
     """Each text of a sample with its marks, cut to size or redacted, as browser.js reads it."""
@@ -66,19 +66,19 @@ def cells_of(
         if redact:
             cells[text.column] = _outline(value, own)
         else:
-            room = LONGEST_LINE if text.place == "line" else LONGEST_TEXT
+            room = _LONGEST_LINE if text.place == "line" else LONGEST_TEXT
             cells[text.column] = _excerpt(value, own, room)
     return cells
 
 
-def interned(cell: Cell, strings: dict[str, int]) -> Cell:
+def _interned(cell: Cell, strings: dict[str, int]) -> Cell:
     """With each text as its number among `strings`, which gains those that it lacks."""
     if "text" not in cell:
         return cell
     own = {**cell, "text": strings.setdefault(cell["text"], len(strings))}
     if "shaded" in cell:
         own["shaded"] = [
-            {**shade, "detail": interned(shade["detail"], strings)} if "detail" in shade else shade
+            {**shade, "detail": _interned(shade["detail"], strings)} if "detail" in shade else shade
             for shade in cell["shaded"]
         ]
     return own
@@ -147,14 +147,14 @@ def select(frames: Sequence[pd.DataFrame], ranked_by: Sequence[Metric]) -> pd.Da
     ]
     unranked = frames[0][["id"]].iloc[:0].assign(place=0, run=0)
     ranked = pd.concat(worst or [unranked]).sort_values("place", kind="stable")
-    problems = in_turn(
+    problems = _in_turn(
         frame.loc[frame[problem], ["id", "group"]].groupby("group").head(_PROBLEMS_PER_GROUP)["id"]
         for frame in frames
         for problem in LOSSES
     )
     streams = {"worst": ranked["id"], "problem": problems, "random": _random_ids(frames)}
     reasons: dict[str, str] = {}
-    for row_id, reason in in_turn(_tagged(ids, reason) for reason, ids in streams.items()):
+    for row_id, reason in _in_turn(_tagged(ids, reason) for reason, ids in streams.items()):
         reasons.setdefault(row_id, reason)
     reasons |= dict.fromkeys(ranked["id"], "worst")
 
@@ -185,7 +185,7 @@ def _tagged(ids: Iterable[str], reason: str) -> Iterator[tuple[str, str]]:
     return ((row_id, reason) for row_id in ids)
 
 
-def in_turn(streams: Iterable[Iterable[T]]) -> Iterator[T]:
+def _in_turn(streams: Iterable[Iterable[T]]) -> Iterator[T]:
     return (item for item in chain.from_iterable(zip_longest(*streams)) if item is not None)
 
 
@@ -226,13 +226,13 @@ def embed(entries: Sequence[RunEntry], redact: bool, budget: int = BUDGET_BYTES)
     for row in chosen:
         own, known = cells[row["run"]][row["id"], row["group"]], len(strings)
         sample = {
-            "id": printable(row["id"][:LONGEST_LINE]),
+            "id": printable(row["id"][:_LONGEST_LINE]),
             "input": inputs.setdefault((row["id"], row["row_hash"]), len(inputs)),
             "group": group_numbers[row["run"], row["group"]],
             "reason": row["reason"],
             "flags": [count for count in COUNTS if row[count]],
             "values": [_rounded(row.get(metric.name)) for metric in shown],
-            "cells": {column: interned(cell, strings) for column, cell in own.items()},
+            "cells": {column: _interned(cell, strings) for column, cell in own.items()},
         }
         added = list(islice(reversed(strings), len(strings) - known))
         spent += len(_encode([sample, *added]).encode())
@@ -293,7 +293,7 @@ def _read(
             samples = table.take(some).to_pylist()
             error = next(filter(None, (sample["error"] for sample in samples)), None)
             item = {"error": error, **presentation.item(samples)}
-            yield key, cells_of(item, texts, presentation.marks(item), redact)
+            yield key, _cells_of(item, texts, presentation.marks(item), redact)
 
 
 def _rounded(value: float | None) -> float | None:
@@ -337,7 +337,7 @@ def list_documents(entries: Sequence[RunEntry], redact: bool) -> DocumentList | 
     runs = [(e.label, p) for e in entries if isinstance(p := e.presentation, DocumentPresentation)]
     if not runs:
         return None
-    ranked = list(dict.fromkeys(in_turn(own.ranked_documents() for _, own in runs)))
+    ranked = list(dict.fromkeys(_in_turn(own.ranked_documents() for _, own in runs)))
     views: dict[DocumentKey, list[tuple[str, DocumentView]]] = {
         key: [] for key in ranked[:MOST_DOCUMENTS]
     }
@@ -345,7 +345,7 @@ def list_documents(entries: Sequence[RunEntry], redact: bool) -> DocumentList | 
         for view in own.documents(views.keys()):
             views[view.key].append((label, view))
     quoting = sum(bool(view.passages) for own in views.values() for _, view in own)
-    room = BUDGET_CHARS // max(1, quoting)
+    room = _BUDGET_CHARS // max(1, quoting)
     documents = [
         [
             DocumentStrip(label, view, _paths(view), _quote(view, room, redact))

@@ -11,7 +11,7 @@ from evalray.report.html.charts import round_step
 from evalray.report.tradeoff import SPEED, Point, TradeoffTable
 from evalray.suites.analysis import Metric
 
-WIDTH, HEIGHT = 380, 300
+_WIDTH, _HEIGHT = 380, 300
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 372, 6, 258
 # Between the frame and the ends of the scales, so that no point lies on the frame.
 _PADDING = 14
@@ -84,7 +84,7 @@ class Scatter:
     # The corners of the staircase that joins the front.
     steps: Sequence[tuple[float, float]]
     frame: Box = Box(_LEFT, _TOP, _RIGHT, _BOTTOM)
-    size: tuple[int, int] = (WIDTH, HEIGHT)
+    size: tuple[int, int] = (_WIDTH, _HEIGHT)
 
 
 def scatter(comparison: TradeoffTable, task: Metric) -> Scatter:
@@ -174,7 +174,7 @@ def _place(dot: Dot, text: str, taken: list[Box]) -> Label | None:
             x, y = dot.x + right * (dot.radius + distance), dot.y - up * (dot.radius + distance)
             left, top = x - width * _share(-right), y - _LINE * _share(up)
             box = Box(round(left, 1), round(top, 1), left + width, top + _LINE)
-            inside = _LEFT <= left <= WIDTH - width and _TOP <= top <= _BOTTOM - _LINE
+            inside = _LEFT <= left <= _WIDTH - width and _TOP <= top <= _BOTTOM - _LINE
             if inside and not any(map(box.meets, taken)):
                 taken.append(box)
                 is_far = distance > _DISTANCES[0]

@@ -72,7 +72,7 @@ _READ = [
 ]
 
 
-def write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
+def _write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
     yield from _about_input(manifest.input)
     if manifest.groups == [CLOSED_BOOK]:
         return
@@ -217,7 +217,7 @@ class ConflictsAnalysis(Analysis):
         }
 
     def notes(self) -> Iterator[str]:
-        return write_notes(self.measurements, self.manifest)
+        return _write_notes(self.measurements, self.manifest)
 
 
 def _numbers(shard: pa.Table, rule: Normalization) -> pa.Table:

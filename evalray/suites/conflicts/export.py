@@ -24,7 +24,7 @@ def reference_reports(analysis: Analysis) -> dict[str, dict[str, Any]]:
     manifest = analysis.manifest
     samples = {group: analysis.samples_of(group) for group in manifest.groups}
     first = samples[manifest.groups[0]]
-    reports = {CLOSED_BOOK: closed_book_report(first, manifest.input["metric"])}
+    reports = {CLOSED_BOOK: _closed_book_report(first, manifest.input["metric"])}
     if CLOSED_BOOK in samples:
         return reports
     funnel = ClosedBookCounts.of(first)
@@ -45,7 +45,7 @@ def _write(report: dict[str, Any], path: Path) -> None:
     path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
 
 
-def closed_book_report(samples: pd.DataFrame, metric: str) -> dict[str, Any]:
+def _closed_book_report(samples: pd.DataFrame, metric: str) -> dict[str, Any]:
     answered = samples[samples["right"] | samples["wrong"]]
     rows, right, inside = len(answered), int(answered["right"].sum()), answered["in_source"]
     return {

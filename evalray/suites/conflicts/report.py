@@ -61,7 +61,7 @@ _COLUMNS = (
 _IN_CONTEXT = Metric("in_context", "Own answer in the context", 0, 1, "lower")
 
 
-def find_verdict(analysis: ConflictsAnalysis) -> Finding:
+def _find_verdict(analysis: ConflictsAnalysis) -> Finding:
     text = if_unfinished(analysis)
     if analysis.verdict is None:
         return Finding([*text, _closed_book(analysis)], evidence=[_how_matched(analysis)])
@@ -169,7 +169,7 @@ class ConflictsPresentation(Presentation):
     analysis: ConflictsAnalysis
 
     def finding(self) -> Finding:
-        return find_verdict(self.analysis)
+        return _find_verdict(self.analysis)
 
     def overview(self) -> Sequence[Table]:
         analysis, steps = self.analysis, self._steps()

@@ -62,7 +62,7 @@ def with_added_line(template: str) -> str:
     return template.replace("<context>", "<context>" + _ADDED_LINE, 1)
 
 
-def problem_with(setting: str, template: str) -> str | None:
+def _problem_with(setting: str, template: str) -> str | None:
     needed, optional = _RULES[setting]
     used = set(_PLACEHOLDER.findall(template)) - _FIXED.keys()
     if missing := needed - used:
@@ -218,7 +218,7 @@ class ConflictsSettings(NormalizationSettings, JudgeSettings, RunSettings, Model
     def _check_templates(self) -> Self:
         for name in _RULES:
             template = getattr(self, name)
-            if template is not None and (problem := problem_with(name, template)):
+            if template is not None and (problem := _problem_with(name, template)):
                 raise ValueError(f"{flag_of(name)} {problem}.")
         for name, experiment in (("add_prompt", ADD), ("open_demo", ICL)):
             if getattr(self, name) and experiment not in self.groups:

@@ -44,7 +44,7 @@ from evalray.suites.memorization.scans import (
 from evalray.suites.memorization.schema import FEW_TOKENS, GROUP
 from evalray.text.letters import words_in
 
-ESTIMATE = (
+_ESTIMATE = (
     "These numbers are estimates, and can only be too low: --coarse-stride counts the windows that "
     "it skipped as not memorized."
 )
@@ -87,11 +87,11 @@ def is_hard_wrapped(text: str) -> bool:
     return len(broken) > 1 and sum(map(len, broken)) > len(start) / 3
 
 
-def write_notes(totals: Counter[Any], texts: int, manifest: Manifest) -> Iterator[str]:
+def _write_notes(totals: Counter[Any], texts: int, manifest: Manifest) -> Iterator[str]:
     """`texts` is the number of different documents that have a verdict."""
     read = manifest.input
     if manifest.settings["coarse_stride"]:
-        yield f"{ESTIMATE} It scored {totals['rows']:,} of {read['windows']:,} windows."
+        yield f"{_ESTIMATE} It scored {totals['rows']:,} of {read['windows']:,} windows."
     yield from _setting_notes(manifest.settings)
     if wrapped := totals["hard_wrapped"]:
         yield (
@@ -200,7 +200,7 @@ class MemorizationAnalysis(Analysis):
         self.settings = self.manifest.settings
         self.is_estimate = self.settings["coarse_stride"] is not None
         self.is_exhaustive = not self.is_estimate and not self.settings["early_stop"]
-        self.caveat = ESTIMATE if self.is_estimate else None
+        self.caveat = _ESTIMATE if self.is_estimate else None
         self._marks = {"estimate": True} if self.is_estimate else {}
         # Filled with `documents`: each document's figures, and totals over the windows.
         self._figures: list[dict[str, Any]] = []
@@ -286,7 +286,7 @@ class MemorizationAnalysis(Analysis):
 
     def notes(self) -> Iterator[str]:
         texts = self.documents.dropna(subset="coverage")["document_hash"]
-        return write_notes(self.totals, texts.nunique(), self.manifest)
+        return _write_notes(self.totals, texts.nunique(), self.manifest)
 
     @property
     def measured(self) -> list[Metric]:

@@ -117,7 +117,7 @@ def _cells(shard: pa.Table, measures: list[str]) -> pa.Table:
     )
 
 
-def survivals(accuracies: Floats) -> Floats:
+def _survivals(accuracies: Floats) -> Floats:
     """For [examples, rising degrees]: 1 while every variant so far was right. NaN carries on."""
     return np.minimum.accumulate(np.where(np.isnan(accuracies), np.nan, accuracies == 1), axis=-1)
 
@@ -134,7 +134,7 @@ def final_score(values: Floats) -> Floats:
     return total
 
 
-def write_notes(counted: ExampleCounts, labels: Counter[str], manifest: Manifest) -> Iterator[str]:
+def _write_notes(counted: ExampleCounts, labels: Counter[str], manifest: Manifest) -> Iterator[str]:
     cells, read = counted.cells, manifest.input
     clean = cells.loc[cells["group"] == CLEAN, "average"].mean()
     majority, count = labels.most_common(1)[0]
@@ -288,10 +288,10 @@ class RobustnessAnalysis(Analysis):
         cells = self.counted.cells.copy()
         # Every example has every group, in the manifest's order.
         averages = cells["average"].to_numpy().reshape(-1, len(self.manifest.groups))
-        worst, finals = survivals(averages), []
+        worst, finals = _survivals(averages), []
         for dimension in self.dimensions:
             own = [self.manifest.groups.index(group) for group in self.groups_of(dimension)]
-            worst[:, own] = survivals(averages[:, [0, *own]])[:, 1:]
+            worst[:, own] = _survivals(averages[:, [0, *own]])[:, 1:]
             finals.append(self._finals(cells, dimension, averages[:, own], worst[:, own]))
         cells["worst"] = worst.ravel()
         cells["was_right"] = np.repeat(averages[:, 0] == 1, averages.shape[1])
@@ -334,7 +334,7 @@ class RobustnessAnalysis(Analysis):
         return sorted(known, key=known.__getitem__)
 
     def notes(self) -> Iterator[str]:
-        return write_notes(self.counted, self.label_counts, self.manifest)
+        return _write_notes(self.counted, self.label_counts, self.manifest)
 
     def summarise(self) -> dict[str, Any]:
         summary = super().summarise()

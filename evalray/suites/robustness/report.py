@@ -53,7 +53,7 @@ _WORD = re.compile(r"\S+")
 _MOST_ALIGNED = 20_000
 
 
-def find_weakness(analysis: RobustnessAnalysis) -> Finding:
+def _find_weakness(analysis: RobustnessAnalysis) -> Finding:
     summary = analysis.summary
     clean = analysis.figure(CLEAN, "average")
     if clean.value is None:
@@ -265,7 +265,7 @@ class RobustnessPresentation(Presentation):
     analysis: RobustnessAnalysis
 
     def finding(self) -> Finding:
-        return find_weakness(self.analysis)
+        return _find_weakness(self.analysis)
 
     def charts(self) -> Sequence[Chart]:
         analysis = self.analysis

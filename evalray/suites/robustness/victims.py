@@ -142,7 +142,7 @@ class Victim(ABC):
         """Free what `load` took."""
 
 
-def take_shortcuts(network: Any, needs_gradients: bool) -> None:
+def _take_shortcuts(network: Any, needs_gradients: bool) -> None:
     """Get the same logits with less work, from BERT-like classifiers whose insides are known."""
     family = network.config.model_type
     # Code that comes with a model may pool in a way of its own.
@@ -191,7 +191,7 @@ class ClassifierVictim(Victim):
         unknown = tokenizer.unk_token if tokenizer.unk_token != tokenizer.eos_token else None
         self.mask = tokenizer.mask_token or unknown or ""
         dtype = str(self.classifier.network.dtype).removeprefix("torch.")
-        take_shortcuts(self.classifier.network, self._settings.mode == "gradient")
+        _take_shortcuts(self.classifier.network, self._settings.mode == "gradient")
         return {"backend": "torch", "device": worker.device, "dtype": dtype}
 
     def classify(self, queries: Sequence[Query]) -> list[Prediction]:

@@ -48,8 +48,8 @@ _FEW_ANSWERS = 30
 # The points by which ties must lift AUC-PR above average precision to be worth a word.
 _TIE_BONUS = 2
 
-SCORE = Metric("score", "Mean score of a sentence", 0, None, "lower", decimals=3, own_scale=True)
-FLAGGED = Metric("flagged", "Share of sentences flagged", 0, 1, "lower", own_scale=True)
+_SCORE = Metric("score", "Mean score of a sentence", 0, None, "lower", decimals=3, own_scale=True)
+_FLAGGED = Metric("flagged", "Share of sentences flagged", 0, 1, "lower", own_scale=True)
 _UNREADABLE = Metric("unreadable", "Share of unreadable replies", 0, 1, "lower", compared="never")
 _RANKING = (
     *(Metric(f"auc_pr_{key}", f"AUC-PR, {task}", 0, 100, "higher") for key, task in TASKS.items()),
@@ -153,7 +153,7 @@ class Labelled:
         return None if np.isnan(cuts).any() else task.scores > cuts[folds]
 
 
-def write_notes(
+def _write_notes(
     answers: pd.DataFrame,
     counted: Mapping[str, Counter[str]],
     labelled: Mapping[str, Labelled],
@@ -233,7 +233,7 @@ def _label_notes(labelled: Labelled) -> Iterator[str]:
 
 
 class SelfcheckAnalysis(Analysis):
-    metrics = (SCORE, FLAGGED, _UNREADABLE, REFUSED, *_WITH_LABELS.values())
+    metrics = (_SCORE, _FLAGGED, _UNREADABLE, REFUSED, *_WITH_LABELS.values())
     headline = ("auc_pr_nonfact", "ap_nonfact", "auc_pr_factual", "pearson", "flagged", "score")
     bases = (
         Basis("samples_per_answer", "the number of samples", ("score", "flagged")),
@@ -294,7 +294,7 @@ class SelfcheckAnalysis(Analysis):
 
     def estimate(self, metric: Metric, samples: pd.DataFrame) -> Estimate:
         """`n` counts what the metric pools: sentences, replies, or for a correlation answers."""
-        if metric is SCORE and len(samples):
+        if metric is _SCORE and len(samples):
             _, highest = self.manifest.input["scorers"][samples["group"].iloc[0]]["range"]
             metric = replace(metric, maximum=highest)
         found, counted = super().estimate(metric, samples), samples.dropna(subset=metric.name)
@@ -310,7 +310,7 @@ class SelfcheckAnalysis(Analysis):
         return {group: Labelled(self.samples_of(group)) for group in groups}
 
     def notes(self) -> Iterator[str]:
-        return write_notes(self.measurements, self._counted, self.labelled, self.manifest)
+        return _write_notes(self.measurements, self._counted, self.labelled, self.manifest)
 
     def summarise(self) -> dict[str, Any]:
         """The totals count saved rows, which are sentences. A group's counts are of answers."""

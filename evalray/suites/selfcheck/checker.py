@@ -45,7 +45,7 @@ class Threshold:
         return self.samples in (None, samples)
 
 
-def find_thresholds(
+def _find_thresholds(
     settings: ScorerSettings, scorers: Mapping[str, Scorer]
 ) -> dict[str, Threshold]:
     """By group, for scorers that are past `find`. A typed threshold wins."""
@@ -135,7 +135,7 @@ class Checker:
         found = {group: scorer.find(access) for group, scorer in scorers.items()}
         has_weights = any(scorer.wants_accelerator for scorer in found.values())
         share = settings.scorer_gpu_mem if has_weights else 0
-        return cls(found, find_thresholds(settings, found), share)
+        return cls(found, _find_thresholds(settings, found), share)
 
     def leave_room(self, spec: ModelSpec, device: Device) -> ModelSpec:
         """The model with what the scorers leave of --gpu-mem."""

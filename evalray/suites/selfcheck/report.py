@@ -79,7 +79,7 @@ _VALUES = (
 _SHADED_BETWEEN = (0.05, 0.95)
 
 
-def find_result(analysis: SelfcheckAnalysis) -> Finding:
+def _find_result(analysis: SelfcheckAnalysis) -> Finding:
     answers = {group: analysis.samples_of(group) for group in analysis.groups}
     sound = [group for group, own in answers.items() if not is_broken(count_lost(own), len(own))]
     if not sound:
@@ -154,7 +154,7 @@ class Shading:
         return float(min(max((score - self.low) / (self.high - self.low), 0), 1))
 
 
-def shaded_answer(sentences: Sequence[Mapping[str, Any]], shading: Shading) -> dict[str, Any]:
+def _shaded_answer(sentences: Sequence[Mapping[str, Any]], shading: Shading) -> dict[str, Any]:
     first = sentences[0]
     text, samples = first["response"], first["samples"] or []
     sentences = [one for one in sentences if one["sentence"]]
@@ -196,7 +196,7 @@ def _shade(
     return Shade(*span, level, ", ".join(facts), note, samples[against])
 
 
-def find_suspects(analysis: SelfcheckAnalysis) -> dict[str, list[Excerpt]]:
+def _find_suspects(analysis: SelfcheckAnalysis) -> dict[str, list[Excerpt]]:
     """One sentence of an answer, so that a single invented answer does not fill the list."""
     worst = {
         group: analysis.samples_of(group)
@@ -237,7 +237,7 @@ class SelfcheckPresentation(Presentation):
     analysis: SelfcheckAnalysis
 
     def finding(self) -> Finding:
-        return find_result(self.analysis)
+        return _find_result(self.analysis)
 
     def overview(self) -> Sequence[Table]:
         if self.analysis.has_labels:
@@ -245,7 +245,7 @@ class SelfcheckPresentation(Presentation):
         return (self._scores(),)
 
     def excerpts(self) -> Mapping[str, Sequence[Excerpt]]:
-        return find_suspects(self.analysis)
+        return _find_suspects(self.analysis)
 
     def charts(self) -> Sequence[Chart]:
         if not self.analysis.has_labels:
@@ -272,7 +272,7 @@ class SelfcheckPresentation(Presentation):
         )
 
     def item(self, samples: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-        return shaded_answer(samples, self._shadings[samples[0]["group"]])
+        return _shaded_answer(samples, self._shadings[samples[0]["group"]])
 
     def marks(self, sample: Mapping[str, Any]) -> Mapping[str, Marks]:
         return {"response": Marks(shaded=sample["shades"])}

@@ -24,15 +24,15 @@ from evalray.suites.robustness.dimensions.text import Example
 _CACHED_WINDOWS = 20_000
 Window = tuple[int, ...]
 
-TOP = 10
-CONTEXT_WORDS = 32
+_TOP = 10
+_CONTEXT_WORDS = 32
 _ADVICE = "Use one such as google-bert/bert-base-uncased."
 
 # The text before a word, and after it.
 Gap = tuple[str, str]
 
 
-def special_ends(tokenizer: Any) -> tuple[list[int], list[int]]:
+def _special_ends(tokenizer: Any) -> tuple[list[int], list[int]]:
     """The ids that the tokenizer puts before and after a text."""
     bare = tokenizer("a", add_special_tokens=False)["input_ids"]
     whole = tokenizer("a")["input_ids"]
@@ -61,7 +61,7 @@ class Embedder:
 
         self._tokenizer = load_tokenizer(checkpoint, "--encoder")
         self._network = load_pretrained(checkpoint, AutoModel, "--encoder", device, threads)
-        self._first, self._last = special_ends(self._tokenizer)
+        self._first, self._last = _special_ends(self._tokenizer)
         window = min(MAX_TOKENS, window_of(checkpoint, self._tokenizer))
         self._room = window - len(self._first) - len(self._last)
         self._budget = BATCH_TOKENS[device]
@@ -110,7 +110,7 @@ def find_masked_lm(model: str, flag: str) -> Checkpoint:
 
 def around(example: Example, position: int) -> Gap:
     lead, _, trail = example.parts[position]
-    place, reach = 2 * position + 1, 2 * CONTEXT_WORDS
+    place, reach = 2 * position + 1, 2 * _CONTEXT_WORDS
     before = "".join(example.pieces[max(0, place - reach) : place]) + lead
     after = trail + "".join(example.pieces[place + 1 : place + 1 + reach])
     return before[-2000:].lstrip(), after[:2000].rstrip()
@@ -128,7 +128,7 @@ class MaskedLM:
         if self._tokenizer.mask_token_id is None:
             raise InputError(f"{flag} {checkpoint.name} has no mask token. {_ADVICE}")
         self._network = load_pretrained(checkpoint, Kind, flag, device, threads)
-        self._first, self._last = special_ends(self._tokenizer)
+        self._first, self._last = _special_ends(self._tokenizer)
         room = window_of(checkpoint, self._tokenizer) - len(self._first) - len(self._last) - 1
         self._side = room // 2
         self._budget = BATCH_TOKENS[device]
@@ -139,7 +139,7 @@ class MaskedLM:
         found: list[list[str]] = [[] for _ in gaps]
         with self._lock:
             for at, logits in self._read(gaps):
-                ids = logits.topk(TOP).indices.tolist()
+                ids = logits.topk(_TOP).indices.tolist()
                 words = (self._word(one, gaps[at][0][-1:].isspace()) for one in ids)
                 found[at] = [word for word in words if word]
         return found

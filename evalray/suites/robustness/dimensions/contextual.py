@@ -11,7 +11,7 @@ from evalray.suites.robustness.dimensions.lexicon import antonyms_of, is_negatio
 from evalray.suites.robustness.dimensions.text import Example
 
 # Each word costs a pass of the model, and a victim seldom reads more than these.
-MOST_WORDS = 400
+_MOST_WORDS = 400
 # In scripts without spaces, a "word" is a whole clause.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]")
 
@@ -30,7 +30,7 @@ class Contextual(WordDimension):
 
     def _propose(self, example: Example) -> list[Sequence[str]]:
         positions = example.positions if len(example.positions) > 1 else []
-        gaps = [at for at in positions if at < MOST_WORDS and _is_replaceable(example, at)]
+        gaps = [at for at in positions if at < _MOST_WORDS and _is_replaceable(example, at)]
         proposed = self._model.fill([around(example, at) for at in gaps])
         found: list[Sequence[str]] = [()] * len(example.words)
         for at, words in zip(gaps, proposed, strict=True):

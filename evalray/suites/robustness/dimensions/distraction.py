@@ -19,8 +19,8 @@ from evalray.suites.robustness.dimensions.base import (
 from evalray.suites.robustness.dimensions.lexicon import read_table
 from evalray.suites.robustness.dimensions.text import Example
 
-MOST_ADDITIONS = 9
-CHOICES = 15
+_MOST_ADDITIONS = 9
+_CHOICES = 15
 KINDS = ("url", "truism", "fact", "words")
 _TRUISMS = ("True is not false.", "One equals one.")
 # Reserved for examples, so that no made-up address belongs to anybody.
@@ -63,7 +63,7 @@ class Distraction(EmbeddingDimension):
             if request.degree > 0 and request.example.words
             for attempt in some
         ]
-        for _ in range(MOST_ADDITIONS):
+        for _ in range(_MOST_ADDITIONS):
             if live:
                 live = self._grow(live, requests, choose)
         return [[attempt.variant for attempt in some] for some in attempts]
@@ -72,7 +72,7 @@ class Distraction(EmbeddingDimension):
         self, live: list[_Attempt], requests: Sequence[VariantRequest], choose: Choose | None
     ) -> list[_Attempt]:
         """Add to each attempt, and return those that this leaves below their degree."""
-        offers = [[self._longer(one) for _ in range(CHOICES if choose else 1)] for one in live]
+        offers = [[self._longer(one) for _ in range(_CHOICES if choose else 1)] for one in live]
         asked = [
             (attempt.request, [text for text, _ in some])
             for attempt, some in zip(live, offers, strict=True)

@@ -23,7 +23,7 @@ _NEGATIONS = frozenset(
     {"no", "not", "never", "none", "nothing", "nobody", "nowhere", "neither", "nor", "cannot"}
     | {"without", "hardly", "barely", "scarcely", "rarely", "seldom", "nt", "dont", "cant", "isnt"}
 )
-CACHED_WORDS = 2**16
+_CACHED_WORDS = 2**16
 
 # A parser's memory grows with its text. Words beyond this get the lexicon's tags.
 _PARSED_CHARACTERS = 50_000
@@ -90,14 +90,14 @@ def class_of(tag: str) -> str | None:
     return None if tag.startswith("NNP") else _CLASSES.get(tag[:2])
 
 
-@lru_cache(CACHED_WORDS)
+@lru_cache(_CACHED_WORDS)
 def lemma_of(word: str, word_class: str) -> str:
     import lemminflect
 
     return str(next(iter(lemminflect.getAllLemmas(word, word_class).get(word_class, ())), word))
 
 
-@lru_cache(CACHED_WORDS)
+@lru_cache(_CACHED_WORDS)
 def forms_of(lemma: str, word_class: str) -> tuple[str, ...]:
     import lemminflect
 
@@ -106,7 +106,7 @@ def forms_of(lemma: str, word_class: str) -> tuple[str, ...]:
     return tuple(sorted({form for one in spellings for form in one[: 2 if lemma == "be" else 1]}))
 
 
-@lru_cache(CACHED_WORDS)
+@lru_cache(_CACHED_WORDS)
 def inflected(lemma: str, tag: str) -> str | None:
     if tag in _BASE_TAGS:
         return lemma
@@ -117,7 +117,7 @@ def inflected(lemma: str, tag: str) -> str | None:
     return next(iter(lemminflect.getInflection(lemma, tag, inflect_oov=guess)), None)
 
 
-@lru_cache(CACHED_WORDS)
+@lru_cache(_CACHED_WORDS)
 def antonyms_of(word: str) -> frozenset[str]:
     """In any word class, and in all their forms."""
     return frozenset(

@@ -31,7 +31,7 @@ _BUT = re.compile(r" ?, but ", re.IGNORECASE)
 # After these, "but" adds or corrects, and concedes nothing.
 _NOT_ONLY = re.compile(r"(?:\bnot|n['’]t) (?:only|just|merely|simply|that)\b", re.IGNORECASE)
 # With these a clause's reach is unclear, and moving it may change what it applies to.
-TANGLED = re.compile(r"[;:()\[\]\"“”`—–?]|--|\.\.\.|…|''| - |-[lr]rb-", re.IGNORECASE)
+_TANGLED = re.compile(r"[;:()\[\]\"“”`—–?]|--|\.\.\.|…|''| - |-[lr]rb-", re.IGNORECASE)
 _LINKS = re.compile(
     r"\b(?:but|yet|although|though|while|because|if|unless|so|then)\b|, (?:and|or)\b", re.IGNORECASE
 )
@@ -51,7 +51,7 @@ _SUBJECT = re.compile(
 _FINITE_TAGS = ("VBZ", "VBP", "VBD", "MD")
 
 # Stands for a comma among the parts of `Sentence.join`.
-COMMA = "\0"
+_COMMA = "\0"
 
 _MARKS = ("although", "though", "because", "unless", "whereas", "while", "if", "when", "since")
 # "It is no film that ..." does not say what "No film ..." says.
@@ -59,7 +59,7 @@ _QUANTIFIERS = ("few", "little", "every", "each", "any", "all", "most", "many", 
 _LONGEST_SUBJECT = 8
 
 # Each rewrite is a whole text to embed and to classify, so a long text gets fewer.
-MOST_REWRITES = 20
+_MOST_REWRITES = 20
 _REWRITTEN_CHARACTERS = 100_000
 _LONGEST_SENTENCE = 600
 _BREAK = re.compile(r"(?<=[.!?])\s+")
@@ -94,31 +94,31 @@ class Sentence:
         return start if is_name else start[0].lower() + start[1:]
 
 
-def pattern_rewrites(sentence: Sentence) -> Iterator[tuple[str, str]]:
+def _pattern_rewrites(sentence: Sentence) -> Iterator[tuple[str, str]]:
     """Each with the name of its rule."""
     body = sentence.body
-    if TANGLED.search(body):
+    if _TANGLED.search(body):
         return
     if (fronted := _FRONTED.match(body)) and body[fronted.end() :].startswith(","):
         rest = body[fronted.end() + 1 :].strip()
         # In "in an effort, I suspect, to please", the phrase goes on after the aside.
         is_aside = "," in rest and len(rest.partition(",")[0].split()) < 3
         if _is_clause(rest) and not is_aside and not _LINKS.search(rest):
-            yield sentence.join(rest, COMMA, sentence.inside(fronted[0])), "move"
+            yield sentence.join(rest, _COMMA, sentence.inside(fronted[0])), "move"
         return
     if len(sides := _BUT.split(body)) == 2:
         is_plain = all(_is_clause(side) and not _LINKS.search(side) for side in sides)
         if is_plain and not _NOT_ONLY.search(sides[0]):
-            yield sentence.join("although", sentence.inside(sides[0]), COMMA, sides[1]), "although"
+            yield sentence.join("although", sentence.inside(sides[0]), _COMMA, sides[1]), "although"
     elif len(sides := _TRAILING.split(body, maxsplit=1)) == 2:
         main, clause = sides
         inner = re.sub(r"(?i)^(?:even )?\w+ ", "", clause)
         is_plain = all(_is_clause(one) and not _LINKS.search(one) for one in (main, inner))
-        if is_plain and "," not in clause and can_front(main, clause):
-            yield sentence.join(clause, COMMA, sentence.inside(main)), "move"
+        if is_plain and "," not in clause and _can_front(main, clause):
+            yield sentence.join(clause, _COMMA, sentence.inside(main)), "move"
 
 
-def can_front(main: str, clause: str) -> bool:
+def _can_front(main: str, clause: str) -> bool:
     """Not where the clause may belong to an inner verb, or be what a negation denies."""
     is_denied = clause.lower().startswith("because") and any(map(is_negation, main.split()))
     return not is_denied and not _EMBEDDING.search(main.strip(" ,"))
@@ -141,9 +141,9 @@ def _is_name(word: str) -> bool:
     return not _SUBJECT.fullmatch(word) and lexicon_tags(Example(word))[:1] in (["NNP"], ["NNPS"])
 
 
-def tree_rewrites(sentence: Sentence, pipeline: Any) -> Iterator[tuple[str, str]]:
+def _tree_rewrites(sentence: Sentence, pipeline: Any) -> Iterator[tuple[str, str]]:
     """Each with the name of its rule."""
-    if TANGLED.search(sentence.body):
+    if _TANGLED.search(sentence.body):
         return
     tokens = pipeline(sentence.body + sentence.end)
     roots = [token for token in tokens if token.dep_ == "ROOT"]
@@ -200,11 +200,11 @@ def _moved(sentence: Sentence, head: Any, subject: Any) -> str | None:
     if start == 0 and (is_clause or head.dep_ == "prep"):
         # The main clause must start at its subject: "only then does it" cannot stand alone.
         if body[end : _span(subject)[0]].strip() == ",":
-            return sentence.join(rest, COMMA, sentence.inside(part))
+            return sentence.join(rest, _COMMA, sentence.inside(part))
     elif is_clause and end >= len(body) and _span(subject)[0] == 0:
         is_comparison = part.lower().startswith("as ")
-        if not is_comparison and "," not in part and can_front(rest, part):
-            return sentence.join(part, COMMA, sentence.inside(rest))
+        if not is_comparison and "," not in part and _can_front(rest, part):
+            return sentence.join(part, _COMMA, sentence.inside(rest))
     return None
 
 
@@ -227,16 +227,16 @@ class Syntax(RewriteDimension):
         self._pipeline = toolbox.tagger(self.options.parser).pipeline
 
     def rewrites(self, text: str) -> list[Variant]:
-        most = min(MOST_REWRITES, max(1, _REWRITTEN_CHARACTERS // len(text)))
+        most = min(_MOST_REWRITES, max(1, _REWRITTEN_CHARACTERS // len(text)))
         return [*islice(self._by_rule(text), most), *self._paraphrases(text)]
 
     def _by_rule(self, text: str) -> Iterator[Variant]:
         for start, end in _sentences(text):
             sentence = Sentence.of(text[start:end])
-            is_usable = sentence.body[:1].isalnum() and COMMA not in sentence.body
+            is_usable = sentence.body[:1].isalnum() and _COMMA not in sentence.body
             if is_usable and end - start <= _LONGEST_SENTENCE:
-                by_tree = tree_rewrites(sentence, self._pipeline) if self._pipeline else ()
-                for new, rule in dict(chain(pattern_rewrites(sentence), by_tree)).items():
+                by_tree = _tree_rewrites(sentence, self._pipeline) if self._pipeline else ()
+                for new, rule in dict(chain(_pattern_rewrites(sentence), by_tree)).items():
                     yield Variant(text[:start] + new + text[end:], source=rule)
 
     def _paraphrases(self, text: str) -> list[Variant]:

@@ -31,7 +31,7 @@ class Example:
         self.pieces: list[str] = _WORDS.split(text)
         self.words = self.pieces[1::2]
         self.characters = len(text.strip())
-        self.parts = [split_word(word) for word in self.words]
+        self.parts = [_split_word(word) for word in self.words]
         self.cores = [core for _, core, _ in self.parts]
         self.positions = [position for position, core in enumerate(self.cores) if core]
         self.prepared: Any = None
@@ -46,7 +46,7 @@ class Example:
         return cores
 
 
-def split_word(word: str) -> tuple[str, str, str]:
+def _split_word(word: str) -> tuple[str, str, str]:
     """Leading punctuation, the core, and trailing punctuation."""
     if word.isalnum():
         return "", word, ""

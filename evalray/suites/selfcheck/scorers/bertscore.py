@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # The layer that BERTScore's authors chose for a model, and its mean F between unrelated English.
-KNOWN_MODELS: dict[str, tuple[int, float | None]] = {
+_KNOWN_MODELS: dict[str, tuple[int, float | None]] = {
     "roberta-large": (17, 0.83122575),
     "roberta-base": (10, 0.814463),
     "bert-base-multilingual-cased": (9, None),
@@ -87,7 +87,7 @@ class TokenEncoder:
         return [vectors[at] for at in range(len(rows))], masks, cut
 
 
-def f_scores(
+def _f_scores(
     vectors: Sequence["Tensor"], ordinary: Sequence["Tensor"], rows: Sequence[int]
 ) -> np.ndarray:
     """F between the texts at `rows` and every text. A start or end token can be the best match."""
@@ -133,7 +133,7 @@ class BertScorer(Scorer):
 
     @property
     def _known(self) -> tuple[int | None, float | None]:
-        return KNOWN_MODELS.get(self.model.rstrip("/").rpartition("/")[2], (None, None))
+        return _KNOWN_MODELS.get(self.model.rstrip("/").rpartition("/")[2], (None, None))
 
     @property
     def _layer(self) -> int | None:
@@ -181,7 +181,7 @@ class BertScorer(Scorer):
         )
         space = " " if self.leading_space else ""
         vectors, ordinary, cut = encoder.encode([space + text for text in places])
-        table, baseline = f_scores(vectors, ordinary, own), self._baseline or 0
+        table, baseline = _f_scores(vectors, ordinary, own), self._baseline or 0
         best = np.stack([table[:, sample].max(1) for sample in samples], 1).clip(max=1)
         return Scores.of_pairs(1 - (best - baseline) / (1 - baseline), {"cut_texts": cut})
 

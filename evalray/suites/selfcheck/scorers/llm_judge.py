@@ -44,7 +44,7 @@ _REMEMBERED_REPLIES, _SHOWN_REPLIES = 4096, 3
 _SLACK = 4
 
 # Of the open judges that SelfCheckGPT's authors measured, the best at its size.
-DEFAULT_JUDGE = "mistralai/Mistral-7B-Instruct-v0.2"
+_DEFAULT_JUDGE = "mistralai/Mistral-7B-Instruct-v0.2"
 # The address, and the path under an address in PROVIDER_BASE_URL, as the vendor's client has them.
 _PROVIDERS = {
     "openai": ("https://api.openai.com/v1", ""),
@@ -183,7 +183,7 @@ class PromptScorer(Scorer):
     name = "prompt"
     meaning = "The share of samples in which a judge finds no support for the sentence."
 
-    model: str = Field(default=DEFAULT_JUDGE, min_length=1)
+    model: str = Field(default=_DEFAULT_JUDGE, min_length=1)
     provider: Literal["openai", "groq"] | None = None
     base_url: str | None = None
     api_key_env: str | None = None

@@ -36,7 +36,7 @@ from evalray.suites.selfcheck.scorers.nli import load_nli
 from evalray.suites.selfcheck.scorers.sentences import require_spacy
 
 ScoringMethod = Literal["counting", "bayes", "bayes_with_alpha"]
-UNDECIDED = 0.5
+_UNDECIDED = 0.5
 
 ROLES = ("question", "distractors", "answering", "answerability")
 MODELS = {
@@ -50,7 +50,7 @@ MODELS = {
 }
 
 
-def evidence(answerability: ArrayLike, method: ScoringMethod, threshold: float) -> np.ndarray:
+def _evidence(answerability: ArrayLike, method: ScoringMethod, threshold: float) -> np.ndarray:
     """How much each sample's answer counts."""
     alphas = np.asarray(answerability, float)
     return alphas if method == "bayes_with_alpha" else (alphas >= threshold).astype(float)
@@ -67,11 +67,11 @@ def question_score(
 ) -> float:
     """`matches` says which samples lead to the option that the passage itself leads to."""
     if method != "bayes_with_alpha" and own_answerability < threshold:
-        return UNDECIDED
-    weights, same = evidence(answerability, method, threshold), np.asarray(matches, bool)
+        return _UNDECIDED
+    weights, same = _evidence(answerability, method, threshold), np.asarray(matches, bool)
     agree, differ = float(weights[same].sum()), float(weights[~same].sum())
     if method == "counting":
-        return differ / (agree + differ) if agree + differ else UNDECIDED
+        return differ / (agree + differ) if agree + differ else _UNDECIDED
     # In logarithms, since the powers overflow.
     odds = differ * math.log(beta1 / (1 - beta2)) - agree * math.log(beta2 / (1 - beta1))
     return float(np.exp(-np.logaddexp(0, -odds)))
@@ -97,7 +97,7 @@ class ChoiceAnswer:
     is_split: bool
 
 
-def answer_all(
+def _answer_all(
     cases: Sequence[Case], answerer: Answerer, answerability: Answerability
 ) -> dict[Case, ChoiceAnswer]:
     """A long text answers from its most answerable piece. A case that cannot fit is left out."""
@@ -204,7 +204,7 @@ class MqagScorer(Scorer):
         drawn = writers.write(passage.sentences, passage.response, self.questions, passage.seed)
         texts = (passage.response, *passage.samples)
         cases = [(one, text) for own in drawn for one in own if one for text in texts]
-        answers = answer_all(cases, answerer, answerability)
+        answers = _answer_all(cases, answerer, answerability)
         counts = Counter(
             split_samples=len({text for (_, text), one in answers.items() if one.is_split})
         )
@@ -226,7 +226,7 @@ class MqagScorer(Scorer):
     def _sentence(self, questions: Sequence[Sequence[ChoiceAnswer]]) -> tuple[float, int | None]:
         """From each question's answers: the passage's own, and then the samples'."""
         if not questions:
-            return UNDECIDED, None
+            return _UNDECIDED, None
         scores, dissent = [], np.zeros(len(questions[0]) - 1)
         for own, *others in questions:
             chosen = np.array([one.probabilities.argmax() for one in others])
@@ -236,5 +236,5 @@ class MqagScorer(Scorer):
             scores.append(
                 question_score(matches, alphas, own.answerability, *rule, self.beta1, self.beta2)
             )
-            dissent += evidence(alphas, *rule) * ~matches
+            dissent += _evidence(alphas, *rule) * ~matches
         return fmean(scores), int(dissent.argmax()) if dissent.any() else None
