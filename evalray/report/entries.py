@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from evalray.metrics.statistics import Estimate
-from evalray.suites import find_suite
+from evalray.suites import suite_of
 from evalray.suites.analysis import COUNTS, NO_ESTIMATE, Analysis, Metric
 from evalray.suites.presentation import Finding, Name, Words
 
@@ -39,7 +39,7 @@ class RunEntry:
         self.analysis, self.manifest = analysis, analysis.manifest
         self.finished = self.manifest.status == "finished"
         self.label = f"{label} (unfinished)" if label and not self.finished else label
-        self.presentation = find_suite(self.manifest.suite).presentation(analysis)
+        self.presentation = suite_of(self.manifest).presentation(analysis)
 
     @cached_property
     def groups(self) -> list[Group]:

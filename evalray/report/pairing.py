@@ -17,7 +17,7 @@ from evalray.report.run import Run
 from evalray.runs.location import holds_run
 from evalray.runs.manifest import is_memfree
 from evalray.settings import Role, flag_of, role_of
-from evalray.suites import find_suite
+from evalray.suites import suite_of
 from evalray.suites.analysis import Basis, Metric
 
 # A run, its folder, or "RUN:GROUP".
@@ -178,6 +178,8 @@ def settings_notes(runs: Sequence[Run]) -> list[str]:
         if len(values := _values(runs, key)) > 1
     ]
     notes = [f"The runs' settings differ: {'; '.join(differences)}."] if differences else []
+    if len(_values(runs, "code")) > 1:
+        notes.append("The suite's code differs between the runs, so its metrics may differ too.")
     units: dict[str, dict[str, None]] = {}
     for run in runs:
         for spec, identity in run.manifest.identity.get("method", ()):
@@ -196,7 +198,7 @@ def _values(runs: Sequence[Run], key: str) -> list[str]:
 
 def _later(run: Run) -> dict[str, Any]:
     """The defaults of the settings that older runs lack."""
-    fields = find_suite(run.manifest.suite).settings.model_fields.items()
+    fields = suite_of(run.manifest).settings.model_fields.items()
     return {name: field.default for name, field in fields if role_of(field) is Role.LATER}
 
 

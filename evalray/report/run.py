@@ -16,7 +16,7 @@ from evalray.report.gates import GateResult, check_gates, enforce, parse_gates
 from evalray.report.templates import render
 from evalray.runs import RunFolder, writer
 from evalray.runs.location import find_run
-from evalray.suites import find_suite
+from evalray.suites import suite_of
 from evalray.suites.analysis import COUNTS
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Run:
         except StoreError as error:
             raise InputError(str(error)) from None
         self.finished = self.manifest.status == "finished"
-        self.analysis = find_suite(self.manifest.suite).analysis(self.folder)
+        self.analysis = suite_of(self.manifest).analysis(self.folder)
 
     @cached_property
     def summary(self) -> dict[str, Any]:

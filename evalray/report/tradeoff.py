@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 
 from evalray.errors import InputError, did_you_mean
-from evalray.methods.spec import BUILT_IN, method_identity, parse_method
+from evalray.methods import METHODS, method_identity, parse_method
 from evalray.metrics.statistics import Estimate
 from evalray.models.checkpoint import MODEL_ALIASES
 from evalray.report.pairing import differing_bases
@@ -142,7 +142,7 @@ def _model_labels(sides: Sequence[TradeoffSide]) -> dict[str | None, str]:
 def _method(spec: str, identity: Any) -> str:
     """The same for every spelling. A user's code is in `identity`, so where it lay is left out."""
     name = spec.strip().partition(":")[0]
-    own = _CLASS.match(BUILT_IN.get(name, spec.strip()))
+    own = _CLASS.match(str(METHODS.built_in.get(name, spec.strip())))
     return json.dumps([own[1] if own else name, identity], sort_keys=True)
 
 
@@ -165,7 +165,7 @@ def _named_method(run: Run, name: str, utility: Sequence[TradeoffSide]) -> str |
         return same[0]
     spec = run.analysis.method_spec(name)
     # A group's name comes from a data file, so it must never load code or read a file.
-    if spec.partition(":")[0] in BUILT_IN and "file" not in spec:
+    if spec.partition(":")[0] in METHODS.built_in and "file" not in spec:
         with suppress(InputError):
             return _method(spec, method_identity(parse_method(spec)))
     return None
@@ -327,9 +327,9 @@ def _other_context(alike: ComparableGroups) -> Iterator[str]:
     if tasks := [task for task, first in firsts.items() if not _has_same_context(alike, first)]:
         own, other = ("without", "with") if alike.terms["no_context"] else ("with", "without")
         yield (
-            f"Copying in {_runs_of(alike.sides)} was measured {own} context, and {', '.join(tasks)} "
-            f"{other} it, so the two sides of a point are not comparable. Give both runs "
-            "--no-context, or neither."
+            f"Copying in {_runs_of(alike.sides)} was measured {own} context, and "
+            f"{', '.join(tasks)} {other} it, so the two sides of a point are not comparable. Give "
+            "both runs --no-context, or neither."
         )
 
 

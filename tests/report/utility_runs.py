@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from evalray.hashing import derive_seed, digest
-from evalray.methods.spec import method_identity, parse_method
+from evalray.methods import method_identity, parse_method
 from evalray.report import Run
 from evalray.runs import Manifest, RunFolder, RunWriter
 from evalray.suites.utility.analysis import UtilityAnalysis

@@ -11,7 +11,7 @@ from evalray._util.terminal import printable
 from evalray.runs import Manifest
 from evalray.runs.manifest import with_token_unit
 from evalray.settings import flag_of
-from evalray.suites import find_suite
+from evalray.suites import suite_of
 
 # With these, a pasted command would reopen or replace the very run that it should repeat.
 _ABOUT_THE_FOLDER = ("output", "overwrite", "retry_failed")
@@ -21,7 +21,7 @@ _HUB_COMMIT = re.compile(r"(?:.+\+)?([0-9a-f]{40})")
 
 def command_for(manifest: Manifest) -> str:
     """One flag a line, for each setting that is not at its default."""
-    fields = find_suite(manifest.suite).settings.model_fields
+    fields = suite_of(manifest).settings.model_fields
     # A run that scores another's outputs has that one's settings on record too.
     is_scored = "scored_run" in manifest.input
     settings = {k: v for k, v in manifest.settings.items() if k in fields or not is_scored}
@@ -29,7 +29,7 @@ def command_for(manifest: Manifest) -> str:
         settings["method"] = list(map(with_token_unit, settings["method"]))
     if "revision" in fields and (commit := _HUB_COMMIT.fullmatch(manifest.model_revision or "")):
         settings["revision"] = commit[1]
-    lines = [f"evalray {manifest.suite}"]
+    lines = [f"evalray {suite_of(manifest).command}"]
     for name, value in settings.items():
         field = fields.get(name)
         # A default from a factory can differ between machines, so that setting is spelt out.

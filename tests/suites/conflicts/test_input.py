@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from evalray.cli.aliases.conflicts import translate
+from evalray.cli.compat import compat_for
 from evalray.cli.options import read_config
 from evalray.errors import InputError
 from evalray.suites.conflicts.settings import ConflictsSettings
@@ -35,7 +35,8 @@ def select(data, **values):
 
 def configured(folder, text, **flags):
     (path := folder / "stage.conf").write_text(COMMON + text)
-    return ConflictsSettings.parse(translate("conflicts", flags, read_config(path)))
+    runs = compat_for("conflicts").runs("conflicts", flags, read_config(path))
+    return ConflictsSettings.parse(runs["conflicts"])
 
 
 def test_demonstrations_are_held_out_with_their_twins_whatever_the_range(tmp_path):

@@ -173,3 +173,11 @@ def test_the_default_filter_tells_a_supported_answer_from_a_wrong_one():
     context = "The Harrow Light was built by Mara Quill in 1874."
     claims = [hypothesis("Who built the Harrow Light", one) for one in ("Mara Quill", "Tobin Ash")]
     assert [one.holds for one in entails([(context, claim) for claim in claims])] == [True, False]
+
+
+def test_a_shard_of_one_row_gives_the_same_samples(tiny_model, tmp_path):
+    nli = undecided_classifier(tmp_path / "nli", ["contradiction", "entailment"])
+    flags = ("-m", tiny_model, "-d", passages(tmp_path, *range(1, 7)), "--filter", nli)
+    whole, cut = (finished(tmp_path / size, *flags, "--shard-size", size) for size in "61")
+    assert cut.samples().equals(whole.samples())
+    assert cut.summary == whole.summary

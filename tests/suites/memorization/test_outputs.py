@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from evalray.blocklist.protected import ProtectedText
-from evalray.cli.aliases.memorization import DATASET, translate
+from evalray.cli.compat.cleanslate import DATASET, MEMORIZATION
 from evalray.models import Score
 from evalray.models.engine import EngineModel
 from evalray.report.compare import compare_runs
@@ -153,7 +153,7 @@ def test_cleanslates_command_line_and_configuration_work(reciter, tmp_path):
     assert "memorized.jsonl" in result.stdout
     settings = json.loads((tmp_path / "run" / "manifest.json").read_text())["settings"]
     assert [settings[name] for name in ("prefix_len", "stride", "tau")] == [40, 20, 0.01]
-    assert translate("eval", {"model": "qwen-8b"}, {})["data"] == DATASET
+    assert MEMORIZATION.runs("eval", {"model": "qwen-8b"}, {})["memorization"]["data"] == DATASET
     config.write_text("eval: {window_strid: 5}")
     assert "window_stride" in invoke("eval", "--config", config).stderr
 

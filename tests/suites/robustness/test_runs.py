@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import evalray
-from evalray.cli.aliases.robustness import translate
+from evalray.cli.compat.robtest import COMPAT
 from evalray.errors import InputError
 from evalray.suites.robustness.analysis import final_score, reference_score
 from evalray.suites.robustness.report import RobustnessPresentation, mark_edits
@@ -177,13 +177,13 @@ def test_a_dimension_without_variants_has_no_score_to_pass_a_gate_with(tmp_path,
 
 def test_robtests_command_line(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    theirs = {"robtest_victim_model": "roberta-base", "data": "sst2", "degree": ("-1",)}
+    theirs = {"theirs_victim_model": "roberta-base", "data": "sst2", "degree": ("-1",)}
     with pytest.raises(InputError, match=r"datasets/sst2/test\.tsv"):
-        translate("robustness", theirs, {})
+        COMPAT.runs("robustness", theirs, {})
     Path("datasets/sst2").mkdir(parents=True)
     Path("roberta-base-sst2").mkdir()
     Path("datasets/sst2/test.tsv").write_text("sentence\tlabel\ngood film\t1\nbad film\t0\n")
-    assert translate("robustness", theirs, {}) == {
+    assert COMPAT.runs("robustness", theirs, {})["robustness"] == {
         "model": "roberta-base-sst2",
         "data": "datasets/sst2/test.tsv",
         "degree": GRID,

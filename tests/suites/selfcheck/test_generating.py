@@ -36,7 +36,9 @@ def test_a_text_depends_only_on_the_seed_its_row_and_its_number(prompts, tiny_mo
     scorers = ("--scorer", "ngram", "--scorer", "probability")
 
     first = finished(prompts, tmp_path / "a", *flags, *scorers)
-    moved = finished(prompts, tmp_path / "b", *flags, "--offset", 1, "--num-samples", 2)
+    moved = finished(
+        prompts, tmp_path / "b", *flags, "--offset", 1, "--num-samples", 2, "--shard-size", 1
+    )
     seeded = finished(prompts, tmp_path / "c", *flags, "--seed", 1)
 
     response, samples = answers(first)["p1"]

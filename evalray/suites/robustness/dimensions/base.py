@@ -73,8 +73,15 @@ class Dimension(ABC):
     settings: ClassVar[tuple[Setting, ...]] = ("general",)
 
     def __init__(
-        self, name: str, setting: Setting, options: DimensionSettings, corpus: Sequence[str] = ()
+        self,
+        name: str,
+        setting: Setting,
+        options: DimensionSettings,
+        corpus: Sequence[str] = (),
+        **own: Any,
     ) -> None:
+        # What was typed after a user's class, as in `shout.py:Shout:letters=4`.
+        vars(self).update(own)
         self.name = name
         self.setting = setting if setting in self.settings else self.settings[0]
         self.options = options
