@@ -14,12 +14,15 @@ from evalray.errors import EvalrayError, InputError
 from evalray.report.entries import RunEntry, metrics_of
 from evalray.report.gates import GateResult, check_gates, enforce, parse_gates
 from evalray.report.templates import render
-from evalray.runs import RunFolder, writer
+from evalray.runs import RunFolder, lock
 from evalray.runs.location import find_run
 from evalray.suites import suite_of
 from evalray.suites.analysis import COUNTS
 
 logger = logging.getLogger(__name__)
+
+# The passages that a run found memorized, if it looked for any.
+FINDINGS_FILE = "memorized.jsonl"
 
 
 class Run:
@@ -155,13 +158,9 @@ def _runs_that_need(target: AnyPath, runs: Sequence[Run]) -> Iterator[AnyPath]:
                 yield run.path
     above = (target, *target.parents)
     for folder in (*(run.folder for run in runs), *map(RunFolder, above[1:])):
-        kept = (
-            folder.manifest_path,
-            folder.summary_path,
-            folder.samples_path,
-            folder.passages_path,
-        )
-        is_kept = any(one.resolve() in above for one in (*kept, folder.path / writer.NAME))
+        kept = [folder.manifest_path, folder.summary_path, folder.samples_path]
+        kept += [folder.path / name for name in (lock.NAME, FINDINGS_FILE)]
+        is_kept = any(one.resolve() in above for one in kept)
         if is_kept and folder.manifest_path.is_file() and folder.samples_path.is_dir():
             yield folder.path
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from evalray.report.entries import RunEntry, families
-from evalray.report.run import Run
+from evalray.report.run import FINDINGS_FILE, Run
 from evalray.report.tables import GAP, Column, Screen, columns_of, table_width
 from evalray.report.tradeoff import SPEED_RATIO, Point, Tradeoff, TradeoffTable
 from evalray.suites.analysis import COUNTS, Metric, format_interval, format_largest, format_number
@@ -91,8 +91,8 @@ def print_summary(run: Run, name_report: bool = True, redact: bool = False) -> N
     for note in run.notes:
         screen.paragraph(f"Note: {note}", "yellow")
     screen.line(f"Run:    {run.path}")
-    if run.summary.get("whole_word_windows") and run.folder.passages_path.exists():
-        screen.line(f"Found:  {run.folder.passages_path}")
+    if run.summary.get("whole_word_windows") and (run.path / FINDINGS_FILE).exists():
+        screen.line(f"Found:  {run.path / FINDINGS_FILE}")
     if name_report and run.folder.report_path.exists():
         screen.line(f"Report: {run.folder.report_path}")
 

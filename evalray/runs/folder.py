@@ -36,7 +36,6 @@ class RunFolder:
         self.summary_path = self.path / "summary.json"
         self.report_path = self.path / "report.html"
         self.samples_path = self.path / "samples"
-        self.passages_path = self.path / "memorized.jsonl"
         self._fingerprint: str | None = None
 
     def derived_paths(self, manifest: Manifest) -> list[AnyPath]:

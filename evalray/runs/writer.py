@@ -22,7 +22,6 @@ from evalray.runs.lock import Lease, locked
 from evalray.runs.lock import unwritable as unwritable
 from evalray.runs.manifest import VERDICT_SETTINGS, Manifest, now
 
-NAME = ".lock"
 # Rows that were computed with other values of these must not be mixed.
 _BINDING_FACTS = ("backend", "dtype")
 _FULL = (errno.ENOSPC, errno.EDQUOT)

@@ -113,6 +113,7 @@ class QuizPresentation(Presentation):
 
 class Quiz:
     settings, analysis, presentation = RunSettings, QuizAnalysis, QuizPresentation
+    command = "quiz"
 
 
 def register(monkeypatch):

@@ -41,7 +41,7 @@ from evalray.suites.memorization.scans import (
     read_scans,
     share_of,
 )
-from evalray.suites.memorization.schema import FEW_TOKENS, GROUP
+from evalray.suites.memorization.schema import FEW_TOKENS, GROUP, PASSAGES_FILE
 from evalray.text.letters import words_in
 
 _ESTIMATE = (
@@ -280,7 +280,8 @@ class MemorizationAnalysis(Analysis):
             yield from ((name, "memorized", x, y) for x, y in zip(a, b, strict=True))
 
     def save_findings(self) -> None:
-        with writing(self.folder.passages_path) as draft, draft.open("w", encoding="utf-8") as file:
+        path = self.folder.path / PASSAGES_FILE
+        with writing(path) as draft, draft.open("w", encoding="utf-8") as file:
             for scan in self.scans_of(self.memorizing()):
                 file.writelines(json.dumps(one | self._marks) + "\n" for one in passages(scan))
 

@@ -3,6 +3,7 @@
 import pyarrow as pa
 
 GROUP = "all"
+PASSAGES_FILE = "memorized.jsonl"
 FEW_TOKENS = 3
 # CleanSlate's columns, which are kept where the data has them.
 CARRIED = ("content_id", "content_title", "content_creators", "content_year")

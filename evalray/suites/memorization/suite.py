@@ -14,7 +14,7 @@ from evalray.hashing import digest
 from evalray.models.backends import ModelSpec
 from evalray.models.vllm_backend.arguments import cannot_score, logprobs_needed
 from evalray.suites.base import InputRow, Stage, Suite
-from evalray.suites.memorization.schema import CARRIED, GROUP, ROW, SAMPLE
+from evalray.suites.memorization.schema import CARRIED, GROUP, PASSAGES_FILE, ROW, SAMPLE
 from evalray.suites.memorization.settings import MemorizationSettings
 from evalray.suites.memorization.stage import MemorizationStage
 from evalray.suites.memorization.windows import (
@@ -63,7 +63,7 @@ class MemorizationSuite(Suite[MemorizationSettings]):
     def rows(self) -> Iterator[InputRow]:
         settings = self.settings
         counts = {"documents": 0, "no_text": 0, "too_short": 0, "characters": 0, "windows": 0}
-        self.input = {**counts, "skipped": []}
+        self.input = {**counts, "skipped": [], "derived_files": [PASSAGES_FILE]}
         for row in chosen(read_rows(settings.source, [_LAYOUT]), settings):
             if not self.input["documents"]:
                 # Only now, so that wrong data is reported without waiting for a tokenizer.

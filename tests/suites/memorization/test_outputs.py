@@ -57,7 +57,7 @@ def test_a_large_library_gives_a_bounded_report(scan, tmp_path, monkeypatch):
 
 
 def test_compare_tells_what_was_removed(dense, unlearnt, tmp_path):
-    (passage,) = map(json.loads, dense.folder.passages_path.read_text().splitlines())
+    (passage,) = map(json.loads, (dense.path / "memorized.jsonl").read_text().splitlines())
     result = json.loads(invoke("compare", dense.path, unlearnt.path, "--json").stdout)
     changes = {one["kind"]: one for one in result["text_changes"]}
     sizes = {kind: one["characters"] for kind, one in changes.items()}
@@ -106,7 +106,9 @@ def test_text_whose_windows_failed_is_not_called_removed(scan, dense, monkeypatc
 
 def test_the_passages_build_a_blocklist(dense, reciter, tmp_path):
     blocklist = tmp_path / "found.blocklist"
-    built = invoke("blocklist", "build", "-d", dense.folder.passages_path, "-m", reciter, blocklist)
+    built = invoke(
+        "blocklist", "build", "-d", dense.path / "memorized.jsonl", "-m", reciter, blocklist
+    )
     assert built.exit_code == 0, built.output
     (index,) = ProtectedText([str(blocklist)], list, None).quote_indexes()
     assert index.longest_quote(LEARNT).words > 35

@@ -274,7 +274,7 @@ def test_a_tokenizers_own_start_token_is_used_once(scan, tmp_path):
 def test_collapsing_finds_a_wrapped_passage_and_points_into_the_original(scan):
     wrapped = "\n " + re.sub(r"(\S+ \S+) ", "\\1\r\n   ", BOOK)
     run = scan([{"text": wrapped}], collapse_whitespace=True, early_stop=True)
-    (passage,) = map(json.loads, run.folder.passages_path.read_text().splitlines())
+    (passage,) = map(json.loads, (run.path / "memorized.jsonl").read_text().splitlines())
     assert passage["text"] == BOOK[passage["start_char"] : passage["end_char"]]
     original = wrapped[passage["source_start_char"] : passage["source_end_char"]]
     assert "\r\n" in original
