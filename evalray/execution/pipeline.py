@@ -2,39 +2,28 @@
 
 import logging
 import os
-import tempfile
-import threading
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import ray
 import ray.data
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from evalray._util.terminal import format_count
-from evalray.errors import EvalrayError, describe
-from evalray.execution.monitor import Monitor
-from evalray.execution.no_spare_nodes import no_spare_nodes
-from evalray.execution.plan import Plan, role_of
+from evalray.execution.plan import Plan
 from evalray.execution.recovery import Pass
-from evalray.execution.shards import SHARDS_A_MINUTE, write_tables
+from evalray.execution.shards import SHARDS_A_MINUTE
 from evalray.execution.shipping import SerializedStage
+from evalray.execution.watcher import monitoring
 from evalray.execution.work import Work
 from evalray.execution.worker import BLOCK, StageSpec, StageWorker
 
 logger = logging.getLogger(__name__)
-
-_SECONDS_BEFORE_WAITING_IS_TOLD, _SECONDS_BETWEEN_REPEATS = 10, 90
 
 
 def run_pipeline(work: Work, plan: Plan, todo: Pass) -> dict[int, int]:
     """Deliver each block's samples. Returns the blocks that a worker died on, with its stage."""
     plan = plan.for_shards(todo.count)
     specs = _stage_specs(work, plan, todo)
-    with _monitoring(work, plan, todo, specs) as watcher:
+    with monitoring(work, plan, todo, specs) as watcher:
         dataset = build_dataset(todo.count, specs, watcher.monitor)
         for samples in dataset.iter_batches(
             batch_size=None, batch_format="pyarrow", prefetch_batches=0
@@ -104,116 +93,3 @@ def _stage_specs(work: Work, plan: Plan, todo: Pass) -> list[StageSpec]:
         )
         for index, stage in enumerate(work.stages)
     ]
-
-
-@contextmanager
-def _monitoring(
-    work: Work, plan: Plan, todo: Pass, specs: Sequence[StageSpec]
-) -> Iterator["_Watcher"]:
-    """Starts the monitor, ends it with all the workers, and turns Ray's errors into ours."""
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    # Every worker that waits holds one of the monitor's calls open.
-    calls = 1000 + sum(spec.pool.most * spec.open_blocks[1] for spec in specs)
-    actor: Any = ray.remote(num_cpus=0, scheduling_strategy=here, max_concurrency=calls)(Monitor)
-    with ExitStack() as stack:
-        try:
-            # The file loses its name once the monitor has opened it, so `kill -9` leaves no text.
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                staged = Path(folder, "input.arrow")
-                write_tables(str(staged), todo.rows(0).schema, map(todo.rows, range(todo.count)))
-                monitor = actor.remote(
-                    staged_input=str(staged),
-                    files=[path for spec in specs for path in spec.stage.files],
-                    roles=[role_of(stage) for stage in work.stages],
-                    is_proven=todo.is_proven,
-                    unchecked_stages={s.index for s in specs if s.stage.models and plan.on_cluster},
-                    max_backlog=SHARDS_A_MINUTE * (plan.model or plan.metrics).most,
-                )
-                stack.callback(_stop, monitor)
-                ray.get(monitor.suspects.remote())
-            if plan.on_cluster:
-                stack.enter_context(no_spare_nodes())
-            watcher = _Watcher(monitor, work, specs if plan.on_cluster else ())
-            stack.callback(watcher.stop)
-            try:
-                yield watcher
-            except ray.exceptions.RayError:
-                # A worker's own account of the failure is the better one.
-                with watcher.up_to_date():
-                    raise
-        except ray.exceptions.RayError as error:
-            raise _explained(error) from error
-
-
-class _Watcher:
-    """Passes the monitor's news to the driver, each second and before each commit."""
-
-    def __init__(self, monitor: Any, work: Work, awaited: Sequence[StageSpec]) -> None:
-        self.monitor, self._work, self._awaited = monitor, work, awaited
-        self._failure: Exception | None = None
-        self._lock, self._stopped = threading.Lock(), threading.Event()
-        self._next_notice = time.monotonic() + _SECONDS_BEFORE_WAITING_IS_TOLD
-        self._thread = threading.Thread(target=self._watch, daemon=True)
-        self._thread.start()
-
-    @contextmanager
-    def up_to_date(self) -> Iterator[None]:
-        """Raises if the run has failed, so that no rows are saved before their facts are known."""
-        with self._lock:
-            if self._failure:
-                raise self._failure
-            news, failure = ray.get(self.monitor.news.remote())
-            try:
-                for warning in news.warnings:
-                    logger.warning("%s", warning)
-                if failure:
-                    raise failure
-                for facts in news.facts:
-                    self._work.on_facts(facts)
-                if news.progress:
-                    self._work.on_progress(news.progress)
-            except Exception as error:
-                self._failure = error
-                raise
-            yield
-
-    def stop(self) -> None:
-        self._stopped.set()
-        self._thread.join(timeout=10)
-
-    def _watch(self) -> None:
-        try:
-            while not self._stopped.wait(1):
-                with self.up_to_date():
-                    self._tell_of_missing_workers()
-        except Exception:
-            # The workers refuse their next block, which wakes the main thread.
-            self.monitor.fail.remote(EvalrayError("The run has stopped."))
-
-    def _tell_of_missing_workers(self) -> None:
-        live = ray.get(self.monitor.live_workers.remote()) if self._awaited else {}
-        if time.monotonic() < self._next_notice:
-            return
-        for spec in self._awaited:
-            if (missing := spec.pool.least - live[spec.index]) > 0:
-                workers = format_count(missing, f"{role_of(self._work.stages[spec.index])} worker")
-                logger.info(
-                    "Waiting for %s with %s. `ray status` shows whether a node is on its way.",
-                    *(workers, spec.pool.needs),
-                )
-                self._next_notice = time.monotonic() + _SECONDS_BETWEEN_REPEATS
-
-
-def _stop(monitor: Any) -> None:
-    with suppress(ray.exceptions.RayError):
-        ray.get(monitor.end_workers.remote(), timeout=10)
-    ray.kill(monitor)
-
-
-def _explained(error: Exception) -> EvalrayError:
-    if "No module named" in (last := str(error).strip().rpartition("\n")[2]):
-        return EvalrayError(
-            f"A worker cannot start: {last}. Install evalray's dependencies on every node, and "
-            "evalray too unless the job's working directory holds it."
-        )
-    return EvalrayError(f"Ray stopped the run: {describe(error)}")
