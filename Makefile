@@ -27,7 +27,7 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	@$(BIN)/evalray demo
 
-# A file's tests stay together: they share models, and only one file here starts Ray.
+# A file's tests stay together: they share models.
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder \
 		-m "not (cluster or $(OTHERS) or vllm or cuda)"
@@ -59,6 +59,7 @@ BENCH := -$(BIN)/python benchmarks
 benchmark: $(READY)
 	$(BENCH)/decoding.py --data $(DATA) --only none --rows 48 --batches 1 8 16 --continuous 4
 	$(BENCH)/decoding.py --data $(DATA) --rows 6 --rounds 2 --batches --continuous 0
+	$(BENCH)/cpu_kernels.py --data $(DATA)
 	$(BENCH)/lexical.py --data $(DATA)
 	$(if $(REFERENCE),$(BENCH)/selfcheck.py speed --data $(DATA) --reference $(REFERENCE))
 	$(BENCH)/serving.py --tokens 96
