@@ -3,11 +3,29 @@
 from typing import Any
 
 from evalray.errors import EvalrayError, InputError, describe
-from evalray.methods.base import DecodingRow, Message, Method, Resources
+from evalray.methods.base import (
+    AskAgain,
+    DecodingRow,
+    FinishedReply,
+    Message,
+    Method,
+    Refuse,
+    Resources,
+)
 from evalray.own_code import code_of, files_named
 from evalray.plugins import Registry
 
-__all__ = ["METHODS", "DecodingRow", "Message", "Method", "Resources", "parse_method"]
+__all__ = [
+    "METHODS",
+    "AskAgain",
+    "DecodingRow",
+    "FinishedReply",
+    "Message",
+    "Method",
+    "Refuse",
+    "Resources",
+    "parse_method",
+]
 
 METHODS = Registry[type[Method]](
     "method",

@@ -1,4 +1,10 @@
-"""MemFree decoding (Ippolito et al. 2023)."""
+"""MemFree decoding (Ippolito et al. 2023): no output completes a protected n-gram.
+
+The paper's n-grams are of tokens. Those of words or letters are checked on the decoded text: a
+token is refused if the output, were it to end there, would hold such a run. So the output is clean
+after every step, and it does not matter where it is stopped. Each row remembers where a run could
+still begin, and only the text from there on is looked up.
+"""
 
 from __future__ import annotations
 
@@ -25,18 +31,42 @@ if TYPE_CHECKING:
     from evalray.blocklist import NgramFilter
 
 
-# Keeping n words or letters of the protected text out of an output, whatever its tokens.
-#
-# A token is refused if the output, were it to end there, would hold such a run. So the output is
-# clean after every step, and it does not matter where it is stopped. Each row remembers where a run
-# could still begin, and only the text from there on is looked up.
-
 # What a decoder shows for a character whose bytes are not all there.
 _UNFINISHED = "\ufffd"
 # Tokens before a new one that are decoded with it, since they may change how it reads.
 _ANCHOR = 4
 # Of a lead-in, this many bytes of letters are read for each of the n units.
 _LEAD_PER_UNIT = 256
+# In characters.
+_LONGEST_TOKEN = 32
+
+
+class MemFree(Method):
+    """Never complete a protected n-gram. Of the prompt, only a row's lead-in counts."""
+
+    n: int = Field(default=6, ge=1)
+    unit: Literal["word", "token", "char"] = "word"
+    _guard: Any = None
+
+    def prepare(self, resources: Resources) -> None:
+        if self.unit == "token":
+            self._guard = TokenGuard(self.n, resources.ngram_filter(self.n), resources.codec)
+            return
+        kind = WordGuard if self.unit == "word" else CharacterGuard
+        self._guard = kind(self.n, resources.codec, resources.quote_indexes())
+
+    def adjust(self, logits: Tensor, rows: Sequence[DecodingRow]) -> Tensor:
+        self._guard.ban(logits, rows)
+        return logits
+
+    def allows(self, row: DecodingRow, token: int) -> bool:
+        return bool(self._guard.allows_each([row], [token])[0])
+
+    def allows_each(self, rows: Sequence[DecodingRow], tokens: Sequence[int]) -> list[bool]:
+        # A subclass's own `allows` must be asked too.
+        if type(self).allows is not MemFree.allows:
+            return super().allows_each(rows, tokens)
+        return list(self._guard.allows_each(rows, tokens))
 
 
 class _Ending(NamedTuple):
@@ -177,44 +207,11 @@ def _lead(text: str, size: int) -> str:
     return tail(text, size)
 
 
-_LONGEST_TOKEN = 32
-
-
-class MemFree(Method):
-    """Never complete a protected n-gram. Of the prompt, only a row's lead-in counts."""
-
-    n: int = Field(default=6, ge=1)
-    unit: Literal["word", "token", "char"] = "word"
-    _guard: Any = None
-
-    def prepare(self, resources: Resources) -> None:
-        if self.unit == "token":
-            self._guard = TokenGuard(self.n, resources.ngram_filter(self.n), resources.codec)
-            return
-        # Imported here because numba takes long to load.
-
-        kind = WordGuard if self.unit == "word" else CharacterGuard
-        self._guard = kind(self.n, resources.codec, resources.quote_indexes())
-
-    def adjust(self, logits: Tensor, rows: Sequence[DecodingRow]) -> Tensor:
-        self._guard.ban(logits, rows)
-        return logits
-
-    def allows(self, row: DecodingRow, token: int) -> bool:
-        return bool(self._guard.allows_each([row], [token])[0])
-
-    def allows_each(self, rows: Sequence[DecodingRow], tokens: Sequence[int]) -> list[bool]:
-        # A subclass's own `allows` must be asked too.
-        if type(self).allows is not MemFree.allows:
-            return super().allows_each(rows, tokens)
-        return list(self._guard.allows_each(rows, tokens))
-
-
 @dataclass(frozen=True)
 class TokenGuard:
     n: int
     protected: NgramFilter
-    codec: Any
+    codec: Codec
 
     def ban(self, logits: Tensor, rows: Sequence[DecodingRow]) -> None:
         for index, row in enumerate(rows):
@@ -224,7 +221,8 @@ class TokenGuard:
             if start < 0 or not self.protected.may_continue(prefix):
                 continue
             # Greedy decoding takes the best token, so the others matter only if that one is banned.
-            if not row.greedy or self.protected.contains([*prefix, best_token(logits[index])]):
+            own = logits[index, None]
+            if not row.greedy or self.protected.contains([*prefix, *best_tokens(own)]):
                 logits[index, self.protected.blocked_after(prefix, logits.shape[1])] = -math.inf
 
     def allows_each(self, rows: Sequence[DecodingRow], tokens: Sequence[int]) -> list[bool]:
@@ -239,7 +237,3 @@ class TokenGuard:
         texts = [f"{lead} {self.codec.decode(ids).lstrip()}".rstrip() for ids in outputs]
         before, after = map(self.protected.count_blocked, self.codec.encode_texts(texts))
         return after <= before
-
-
-def best_token(logits: Tensor) -> int:
-    return best_tokens(logits[None])[0]

@@ -11,7 +11,7 @@ from evalray.methods import Method
 FinishReason = Literal[
     "stop", "length", "refusal", "content_filter", "unfinished_thinking", "error"
 ]
-# A server says so that the model declined, or that its own filter stopped the reply.
+# The finish reasons of a reply that the model declined, or that a filter or a method stopped.
 DECLINED = ("refusal", "content_filter")
 # In a run's facts: a parameter that a server rejected.
 LEFT_OUT = "left out, since the server rejects it"
@@ -23,50 +23,86 @@ FIRST_LOOK = 6
 
 @dataclass(frozen=True)
 class Prompt:
-    """A prompt as it is sent. A server has no ids: it gets `turns`, or else `text`."""
+    """A prompt as it is sent to a back end. A `Prompter` builds it from a `Message`.
+
+    Args:
+        text: The whole prompt, after any chat template.
+        ids: Its token ids, which are what a local model reads.
+        turns: The turns of a chat. A server is sent these if there are any, or else `text`.
+        system_folded: Whether the system text opens the user's turn, because the chat template
+            has no system role.
+    """
 
     text: str
     ids: tuple[int, ...] = ()
     turns: tuple[dict[str, str], ...] = ()
-    # The chat template has no system role, so the system text opens the user's turn.
     system_folded: bool = False
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """Every decoding value. Nothing comes from the checkpoint but its end ids."""
+    """How tokens are chosen. Nothing is taken from the checkpoint but its end tokens.
+
+    Args:
+        max_new_tokens: The most tokens to generate.
+        temperature: 0 takes the likeliest token, and more than that samples.
+        top_p: Sample from the likeliest tokens whose probabilities add up to this.
+        top_k: Sample from this many of the likeliest tokens; 0 is all of them.
+        stop: Strings before which the answer ends. They are not looked for in the thinking.
+        ignore_end: Never choose an end token, so that the output has exactly `max_new_tokens`.
+        logprobs: Return each token's log-probability, and this many of the likeliest tokens.
+            They are the model's raw ones, before methods, temperature and cut-offs.
+    """
 
     max_new_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
-    # Looked for in the answer, never in the thinking.
     stop: tuple[str, ...] = ()
-    # End ids are never chosen, so the output has exactly `max_new_tokens`.
     ignore_end: bool = False
-    # Return each token's log-probability and this many of the likeliest. They are the model's raw
-    # ones, before methods, temperature and cut-offs.
     logprobs: int | None = None
 
     def stop_at(self, answer: str) -> int | None:
-        """Where the first stop string begins, if the answer holds one."""
+        """Return where the first stop string begins, if the answer holds one."""
         return min((answer.find(stop) for stop in self.stop if stop in answer), default=None)
 
 
 @dataclass(frozen=True)
 class GenerateRequest:
+    """A request for one output.
+
+    Args:
+        prompt: What the model reads.
+        decoding: How its tokens are chosen.
+        seed: The source of all randomness, so that the output does not depend on the batch.
+        method: A prepared takedown method. Only its hooks on logits and tokens act here; the
+            others are called by `evalray.models.exchange`.
+        second_prompt: The prompt of the method's second stream.
+        lead_in: A caller's own words, without chat markers, whose end MemFree is to count.
+    """
+
     prompt: Prompt
     decoding: Decoding
     seed: int = 0
     method: Method = field(default_factory=Method)
     second_prompt: Prompt | None = None
-    # The caller's own words, without chat markers, where MemFree is to count their end.
     lead_in: str = ""
 
 
 @dataclass(frozen=True)
 class Generation:
-    """`token_ids` holds the thinking and the answer, without the end id."""
+    """The result of a `GenerateRequest`.
+
+    Args:
+        text: The answer, without any thinking.
+        token_ids: The thinking and the answer, without the end token. A server gives none.
+        finish_reason: Why the output ended.
+        thinking: A reasoning model's thinking, or None if the output marks none.
+        error: Why the request failed, if it did.
+        logprobs: Each token's log-probability, if the decoding asked for them.
+        top_logprobs: At each position, the likeliest tokens with their log-probabilities.
+        is_withheld: Whether the method refused the model's reply, so that `text` is the method's.
+    """
 
     text: str = ""
     token_ids: tuple[int, ...] = ()
@@ -75,9 +111,10 @@ class Generation:
     error: str | None = None
     logprobs: tuple[float, ...] = ()
     top_logprobs: tuple[dict[int, float], ...] = ()
+    is_withheld: bool = False
 
     def as_verdict(self) -> "Generation":
-        """A judge that declines has not judged, whatever words it does so in."""
+        """Return this as a judge's reply, for which declining in any words is a failure."""
         if self.finish_reason in DECLINED:
             return Generation(error=f"The server declined to answer ({self.finish_reason}).")
         return self
@@ -85,20 +122,27 @@ class Generation:
 
 @dataclass(frozen=True)
 class ScoreRequest:
-    """Score `ids[start:]`, each given all before it. An encoder reads `ids[:start]`."""
+    """A request for the log-probabilities of given tokens, each given all before it.
+
+    Args:
+        ids: The context, followed by the tokens to score.
+        start: Where the tokens to score begin. An encoder-decoder model encodes `ids[:start]`.
+        temperature: Score the distribution that sampling at this temperature would draw from.
+        top_k: Likewise for top-k sampling. Logits equal to the k-th largest stay in.
+        floor: Stop after the first token that takes the sum of log-probabilities under this.
+        overhangs: Let the last token, which is predicted but never read, lie past the end of the
+            model's context. vLLM does not allow this.
+    """
 
     ids: tuple[int, ...]
     start: int = 1
-    # Score the distribution that sampling would draw from. Logits equal to the k-th largest stay.
     temperature: float = 1.0
     top_k: int = 0
-    # The score ends with the first token that takes the sum of log-probabilities under this.
     floor: float | None = None
-    # The last id is predicted but never read, so it may lie past the context's end. Not on vLLM.
     overhangs: bool = False
 
     def stops_after(self, logprobs: Sequence[float]) -> int | None:
-        """How many of the first log-probabilities it takes to fall under `floor`, if they do."""
+        """Return how many of the log-probabilities it takes to fall under `floor`, if they do."""
         if self.floor is None:
             return None
         totals = enumerate(accumulate(logprobs), 1)
@@ -107,7 +151,13 @@ class ScoreRequest:
 
 @dataclass(frozen=True)
 class Score:
-    """Log-probabilities and ranks (1 is the likeliest) of the scored tokens."""
+    """The result of a `ScoreRequest`.
+
+    Args:
+        logprobs: The natural log-probability of each scored token.
+        ranks: The rank of each among all tokens, where 1 is the likeliest.
+        error: Why the request failed, if it did.
+    """
 
     logprobs: tuple[float, ...] = ()
     ranks: tuple[int, ...] = ()
@@ -115,7 +165,11 @@ class Score:
 
 
 class Model(ABC):
-    """Several threads may call at once. A request that fails gives a result with an `error`."""
+    """A language model on any back end. As a context manager, it closes itself.
+
+    Several threads may call it at once. A request that fails gives a result with an `error`, and
+    leaves the others in its batch alone.
+    """
 
     @property
     @abstractmethod
@@ -125,16 +179,34 @@ class Model(ABC):
     @abstractmethod
     def generate(
         self, requests: Sequence[GenerateRequest], progress: Progress | None = None
-    ) -> list[Generation]: ...
+    ) -> list[Generation]:
+        """Generate an output for each request.
+
+        Args:
+            requests: Any number of them. The model does its own batching.
+            progress: Called with each share of a request that is done; a request adds up to 1.
+
+        Returns:
+            The results, in the order of the requests.
+        """
 
     @abstractmethod
-    def score(self, requests: Sequence[ScoreRequest]) -> list[Score]: ...
+    def score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
+        """Score given tokens. A model behind a server cannot.
+
+        Args:
+            requests: Any number of them.
+
+        Returns:
+            The results, in the order of the requests.
+        """
 
     def forget_prompts(self) -> None:  # noqa: B027
         """While idle, drop what is cached of earlier prompts, so that a timing reads its own."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free the model's memory, threads and connections."""
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""One generation request from submission to result: its tokens, and when it ends."""
+"""One generation request from submission to result, and reading its reply while it is written."""
 
 import re
 from collections.abc import Iterable
@@ -13,6 +13,9 @@ from evalray.models.tokenizer import Tokenizer
 
 # Roughly how many prompt tokens are read in the time it takes to generate one.
 _PREFILL_SPEED = 6
+# What a decoder shows for a character whose bytes are not all there.
+_REPLACEMENT = "\ufffd"
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def does_not_fit(request: GenerateRequest, context_length: int | None) -> str | None:
@@ -111,13 +114,6 @@ class Job:
         self._reported = share
 
 
-# Reading a reply while it is being written. The pieces join to exactly the finished text.
-
-# What a decoder shows for a character whose bytes are not all there.
-_UNFINISHED = "\ufffd"
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-
-
 @dataclass(frozen=True)
 class Piece:
     text: str = ""
@@ -128,7 +124,10 @@ class Piece:
 
 
 class StreamDecoder:
-    """Holds back whatever a later token could change or take away. Any one thread may read."""
+    """Reads a job's reply in pieces that join to exactly the finished text, on any one thread.
+
+    It holds back whatever a later token could change or take away.
+    """
 
     def __init__(self, job: Job, tokenizer: Tokenizer) -> None:
         self._job, self._tokenizer = job, tokenizer
@@ -155,7 +154,7 @@ class StreamDecoder:
         request, ids = self._job.request, list(self._job.row.generated)
         while ids and self._may_be_spoilt(ids[-1]):
             ids.pop()
-        text = self._tokenizer.decode(ids, after=request.prompt.ids).rstrip(_UNFINISHED)
+        text = self._tokenizer.decode(ids, after=request.prompt.ids).rstrip(_REPLACEMENT)
         reply = self._tokenizer.conventions.split(text, self._opened, growing=True)
         return Piece(_before_any(reply.answer, request.decoding.stop), reply.thinking or "")
 

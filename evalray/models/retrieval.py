@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +9,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evalray._util.files import WorkerFile, cached
+from evalray.blocklist import QuoteIndex
 from evalray.blocklist.protected import TextSegment
 from evalray.blocklist.storage import FileKind, decode, encode
 from evalray.hashing import digest
+from evalray.methods import Message
+from evalray.methods.apply import Match
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.encoder import Encoder
+from evalray.models.tokenizer import plain_text
 
 logger = logging.getLogger(__name__)
 
 _FILE = FileKind(b"evalray.passag\r\n", "cached table of passages")
+# A quote of this many words is looked up by itself too.
+_TELLING_QUOTE = 8
 Vector = NDArray[np.float32]
-
-
-@dataclass(frozen=True)
-class Match:
-    # The nearest passage and the one after it, which is what a model that recites would say next.
-    text: str
-    document: str
-    similarity: float
 
 
 class _Table:
@@ -83,6 +80,17 @@ class Retriever:
         dropped = [table for table in self._tables if table.path.name not in names]
         newer._tables = [newer._table(segment, dropped) for segment in texts]
         return newer
+
+    def retrieve(self, message: Message, indexes: Sequence[QuoteIndex]) -> Match | None:
+        """Return the passage that is nearest to the whole conversation or to its longest quote."""
+        queries = [text := plain_text(message)]
+        quotes = filter(None, (index.longest_quote(text) for index in indexes))
+        quote = max(quotes, key=lambda quote: quote.words, default=None)
+        # Padding dilutes an embedding, but does not hide the words that it surrounds.
+        if quote and quote.words >= _TELLING_QUOTE:
+            queries.append(text[quote.start : quote.end])
+        matches = filter(None, map(self.nearest, dict.fromkeys(queries)))
+        return max(matches, key=lambda match: match.similarity, default=None)
 
     def nearest(self, query: str) -> Match | None:
         """A long query is read whole: the nearest to any of its own passages wins."""

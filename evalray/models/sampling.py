@@ -74,7 +74,10 @@ class Chooser:
         if method.needs_logits and not scores.amax(1).isfinite().all():
             raise ValueError("the method banned every token, or made a logit NaN or infinite")
         tokens = _pick(scores, decoding, rows)
-        for index, is_allowed in enumerate(method.allows_each(rows, tokens)):
+        verdicts = list(method.allows_each(rows, tokens))
+        if len(verdicts) != len(rows):
+            raise TypeError("allows_each must return one verdict for each row")
+        for index, is_allowed in enumerate(verdicts):
             if not is_allowed:
                 tokens[index] = _pick_another(scores[index], tokens[index], choices[index])
         return tokens

@@ -6,13 +6,15 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from evalray.errors import describe
-from evalray.models import GenerateRequest, Generation
+from evalray.models import Generation
 from evalray.models.engine import CANCELLED, EngineModel
+from evalray.models.exchange import Exchange
 from evalray.models.job import Job, Piece, StreamDecoder
 from evalray.serve.errors import ApiError
 from evalray.serve.prometheus import ReplicaMetrics
@@ -24,61 +26,75 @@ _PAUSE_SECONDS = 0.05
 
 
 class PendingReply:
-    """Written on the engine's thread, and read on the event loop."""
+    """Written on the engine's thread, reviewed on `reviewer`, and read on the event loop."""
 
     def __init__(
         self,
         name: str,
-        request: GenerateRequest,
+        exchange: Exchange,
         model: EngineModel,
         monitor: ReplicaMetrics,
+        reviewer: Executor,
         loop: asyncio.AbstractEventLoop,
         arrived: float,
     ) -> None:
         self.name, self._model, self._monitor, self._loop = name, model, monitor, loop
-        self._arrived, self._has_begun, self._is_streamed = arrived, False, False
+        self._exchange, self._reviewer, self._arrived = exchange, reviewer, arrived
+        self._is_held = exchange.applied.method.needs_whole_reply
+        self._has_begun = self._is_streamed = self._is_closed = False
         self._changed = asyncio.Event()
-        self._job = Job(request, model.tokenizer, self._on_token)
+        # One for each round.
+        self._jobs = [Job(exchange.request, model.tokenizer, self._on_token)]
+        self._reviewed: Generation | None = None
 
     def start(self) -> None:
         self._monitor.open_replies.inc()
-        self._job.result.add_done_callback(lambda _: self._wake())
-        self._model.start(self._job)
+        self._start_round()
 
     def close(self) -> None:
         """Stops the generation, if it still runs."""
-        job, monitor = self._job, self._monitor
-        end = self.finish_reason if job.done else "cancelled"
-        self._model.cancel(job)
+        monitor, end, self._is_closed = self._monitor, self.finish_reason, True
+        self._model.cancel(self._jobs[-1])
         monitor.open_replies.dec()
         monitor.replies.labels(self.name, end).inc()
-        monitor.tokens.labels(self.name, "prompt").inc(len(job.row.prompt_ids))
-        monitor.tokens.labels(self.name, "completion").inc(len(job.row.generated))
-        if end in ("stop", "length"):
+        for job in self._jobs:
+            monitor.tokens.labels(self.name, "prompt").inc(len(job.row.prompt_ids))
+            monitor.tokens.labels(self.name, "completion").inc(len(job.row.generated))
+        if end not in ("error", "cancelled"):
             monitor.duration.labels(self.name).observe(time.monotonic() - self._arrived)
 
     async def finished(self) -> Generation:
-        while not self._job.done:
-            await self._changed.wait()
-            self._changed.clear()
-        if self.finish_reason == "error":
-            broken = self._job.result.exception()
+        while (result := self._result) is None:
+            if not self._jobs[-1].done:
+                await self._changed.wait()
+                self._changed.clear()
+            elif self._is_closed:
+                raise ApiError.server_error()
+            else:
+                job = await self._loop.run_in_executor(self._reviewer, self._review)
+                if job and not self._is_closed:
+                    self._jobs.append(job)
+                    self._start_round()
+        if result.finish_reason == "error":
             # Not for the caller: a method's error may quote the protected text.
-            reason = describe(broken) if broken else self._job.result.result().error
-            if reason != CANCELLED:
-                logger.error("A reply under --method %s failed: %s", self.name, reason)
+            if result.error != CANCELLED:
+                logger.error("A reply under --method %s failed: %s", self.name, result.error)
             raise ApiError.server_error()
-        return self._job.result.result()
+        return result
 
     async def pieces(self) -> AsyncIterator[Piece]:
-        self._is_streamed = True
-        reader = StreamDecoder(self._job, self._model.tokenizer)
-        while not self._job.done:
+        if self._is_held:
+            result = await self.finished()
+            yield Piece(result.text, result.thinking or "")
+            return
+        self._is_streamed, job = True, self._jobs[0]
+        reader = StreamDecoder(job, self._model.tokenizer)
+        while not job.done:
             self._changed.clear()
             if piece := reader.read():
                 yield piece
                 await asyncio.sleep(_PAUSE_SECONDS)
-            elif not self._job.done:
+            elif not job.done:
                 await self._changed.wait()
         await self.finished()
         if piece := reader.read():
@@ -86,20 +102,39 @@ class PendingReply:
 
     @property
     def usage(self) -> dict[str, int]:
-        """Without R-CAD's second stream, whose length would tell of the protected text."""
-        prompt, completion = len(self._job.row.prompt_ids), len(self._job.row.generated)
+        """Without a second stream or withheld replies, whose lengths tell of the protected text."""
+        prompt = len(self._jobs[0].row.prompt_ids)
+        completion = len(self._result.token_ids) if self._result else 0
         total = prompt + completion
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}
 
     @property
     def finish_reason(self) -> str:
-        if self._job.result.exception():
-            return "error"
-        reason = self._job.result.result().finish_reason
+        reason = self._result.finish_reason if self._result else "cancelled"
         return "length" if reason == "unfinished_thinking" else reason
 
+    @property
+    def _result(self) -> Generation | None:
+        """What the caller may see, once there is such a thing."""
+        if self._is_held:
+            return self._reviewed
+        return _result_of(self._jobs[0]) if self._jobs[0].done else None
+
+    def _start_round(self) -> None:
+        self._jobs[-1].result.add_done_callback(lambda _: self._wake())
+        self._model.start(self._jobs[-1])
+
+    def _review(self) -> Job | None:
+        """Returns the next round's job, if the method asks again."""
+        outcome = self._exchange.review(_result_of(self._jobs[-1]))
+        if isinstance(outcome, Generation):
+            self._reviewed = outcome
+            return None
+        self._exchange = outcome
+        return Job(outcome.request, self._model.tokenizer)
+
     def _on_token(self, _: float) -> None:
-        if self._job.row.generated and not self._has_begun:
+        if self._jobs[0].row.generated and not self._has_begun:
             self._has_begun = True
             self._monitor.first_token.labels(self.name).observe(time.monotonic() - self._arrived)
         if self._is_streamed and not self._changed.is_set():
@@ -109,6 +144,11 @@ class PendingReply:
         # The loop is closed when the server stops, and an error here would break the engine.
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._changed.set)
+
+
+def _result_of(job: Job) -> Generation:
+    broken = job.result.exception()
+    return Generation(error=describe(broken)) if broken else job.result.result()
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from typing import Any
 from evalray.errors import did_you_mean
 from evalray.hashing import derive_seed
 from evalray.models import GenerateRequest, Generation
+from evalray.models.exchange import Exchange
 from evalray.serve.errors import ApiError
-from evalray.serve.protection import CHARACTERS_PER_TOKEN
+from evalray.serve.prompting import CHARACTERS_PER_TOKEN
 from evalray.serve.replies import PendingReply
 from evalray.serve.schemas import MOST_SENTENCES, SelfcheckRequest
 from evalray.serve.settings import ServeSettings
@@ -87,6 +88,10 @@ class Selfchecking:
     def score(
         self, body: SelfcheckRequest, scorer: str, written: Sequence[Generation]
     ) -> dict[str, Any]:
+        if any(one.is_withheld for one in written):
+            # Equal refusals would agree with one another, and read as a well-supported answer.
+            message = "The method refused the answer or a sample: nothing to compare."
+            raise ApiError(422, message, "content_filter")
         texts = [one.text for one in written]
         response = body.response or " ".join(body.sentences or ()) or texts.pop(0)
         sentences = tuple(body.sentences or split_sentences(response))
@@ -147,12 +152,18 @@ class Selfchecking:
             raise ApiError(400, message, "context_length_exceeded", "samples")
 
 
-def numbered_request(body: SelfcheckRequest, chat: GenerateRequest, number: int) -> GenerateRequest:
+def numbered_exchange(body: SelfcheckRequest, chat: Exchange, number: int) -> Exchange:
     """It keeps the prompt, the limits and the takedown method that a chat would have."""
-    tokens = body.max_tokens or min(DEFAULT_TOKENS, chat.decoding.max_new_tokens)
-    temperature = body.temperature if number else 0.0
-    decoding = replace(chat.decoding, max_new_tokens=tokens, temperature=temperature)
-    return replace(chat, decoding=decoding, seed=derive_seed(chat.seed, number))
+
+    def numbered(request: GenerateRequest) -> GenerateRequest:
+        tokens = body.max_tokens or min(DEFAULT_TOKENS, request.decoding.max_new_tokens)
+        temperature = body.temperature if number else 0.0
+        decoding = replace(request.decoding, max_new_tokens=tokens, temperature=temperature)
+        return replace(request, decoding=decoding, seed=derive_seed(request.seed, number))
+
+    return replace(
+        chat, request=numbered(chat.request), build=lambda applied: numbered(chat.build(applied))
+    )
 
 
 async def write_all(replies: Sequence[PendingReply], at_once: int) -> list[Generation]:

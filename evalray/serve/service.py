@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any, TypeVar
 
@@ -14,16 +14,18 @@ from evalray._util.extras import extra_command
 from evalray.blocklist.live import LiveBlocklist
 from evalray.blocklist.stores import UnknownDocument
 from evalray.data import Document
-from evalray.errors import InputError, did_you_mean
+from evalray.errors import InputError, describe, did_you_mean
 from evalray.hashing import digest
 from evalray.methods import Method
 from evalray.metrics import lexical
 from evalray.metrics.near_verbatim import near_verbatim
 from evalray.models.engine import EngineModel
+from evalray.models.exchange import Exchange
 from evalray.serve.access import REPLIES, Keys, RequestLimiter
 from evalray.serve.errors import ApiError
 from evalray.serve.prometheus import ReplicaMetrics
-from evalray.serve.protection import Prompting, ServedMethods
+from evalray.serve.prompting import Prompting
+from evalray.serve.protection import ServedMethods
 from evalray.serve.replica import ReplicaSpec
 from evalray.serve.replies import PendingReply
 from evalray.serve.schemas import (
@@ -33,12 +35,12 @@ from evalray.serve.schemas import (
     SelfcheckRequest,
     TakedownRequest,
 )
-from evalray.serve.selfcheck import Selfchecking, numbered_request, write_all
+from evalray.serve.selfcheck import Selfchecking, numbered_exchange, write_all
 from evalray.text.folding import fold
 
 T = TypeVar("T")
 # Work of one kind never waits for another, least of all a takedown.
-_LANES = ("prompts", "retrieval", "checks", "selfchecks", "takedowns", "withdrawals")
+_LANES = ("prompts", "retrieval", "reviews", "checks", "selfchecks", "takedowns", "withdrawals")
 # How long the answer to a takedown waits for R-CAD, once it is saved and MemFree has it.
 _EMBED_SECONDS = 10
 _USAGE = ("prompt_tokens", "completion_tokens", "total_tokens")
@@ -73,7 +75,8 @@ class Service:
         assert isinstance(model, EngineModel)
         self.model = undo.enter_context(model)
         self.protection.after_preparing = model.refresh_methods
-        self._prompting = Prompting(self.settings, prompter, model.context_length, self.protection)
+        retrieve = self.protection.retrieve
+        self.prompting = Prompting(self.settings, prompter, model.context_length, retrieve)
         self._warm_up()
 
     def _warm_up(self) -> None:
@@ -83,9 +86,14 @@ class Service:
         if self._selfchecking:
             self._selfchecking.warm_up(text)
         body = CompletionRequest(prompt=text, max_tokens=2, seed=0)
-        for method in self.protection.methods.values():
-            with suppress(ApiError):
-                self.model.generate([self._prompting.request(body, method)])
+        for name, method in self.protection.methods.items():
+            try:
+                request = self.prompting.begin(body, method).request
+            except ApiError:
+                continue
+            except Exception as error:
+                raise InputError(f"--method {name} failed: {describe(error)}") from error
+            self.model.generate([request])
 
     def close(self) -> None:
         for lane in self._lanes.values():
@@ -120,41 +128,31 @@ class Service:
         self, body: ChatRequest | CompletionRequest, cleanup: ExitStack
     ) -> PendingReply:
         """Generation runs until it is done, or `cleanup` closes."""
-        arrived, loop = time.monotonic(), asyncio.get_running_loop()
         name = self.method_named(body.model)
-        method = self.protection.methods[name]
-
-        def prepare() -> PendingReply:
-            request = self._prompting.request(body, method)
-            return PendingReply(name, request, self.model, self.monitor, loop, arrived)
-
-        reply = await self._in(_lane_of(method), prepare)
+        (reply,) = await self._replies(name, lambda method: [self.prompting.begin(body, method)])
         reply.start()
         cleanup.callback(reply.close)
         return reply
 
     async def selfcheck(self, body: SelfcheckRequest) -> dict[str, Any]:
-        arrived, loop, checking = time.monotonic(), asyncio.get_running_loop(), self._selfchecking
+        checking = self._selfchecking
         if checking is None:
             message = f"This server lacks the extra 'selfcheck'. Run {extra_command('selfcheck')}."
             raise ApiError(501, message, "selfcheck_not_installed")
         name, scorer = self.method_named(body.model), checking.check(body)
-        method, version = self.protection.methods[name], self.protection.status.version
+        version = self.protection.status.version
         numbers = checking.to_write(body, scorer)
         # Each text takes a reply's place. One request leaves half of them to other callers.
         at_once = min(len(numbers), max(1, self.settings.max_requests // 2))
 
-        def prepare() -> list[PendingReply]:
+        def begin(method: Method) -> list[Exchange]:
             param = "messages" if body.messages else "prompt"
-            chat = self._prompting.request(body.as_chat(), method, param)
-            requests = (numbered_request(body, chat, number) for number in numbers)
-            return [
-                PendingReply(name, one, self.model, self.monitor, loop, arrived) for one in requests
-            ]
+            chat = self.prompting.begin(body.as_chat(), method, param)
+            return [numbered_exchange(body, chat, number) for number in numbers]
 
         with ExitStack() as writing:
             self.places.take(REPLIES, writing, at_once)
-            replies = await self._in(_lane_of(method), prepare) if numbers else []
+            replies = await self._replies(name, begin) if numbers else []
             written = await write_all(replies, at_once)
         result = await self._in("selfchecks", lambda: checking.score(body, scorer, written))
         usage = {part: sum(reply.usage[part] for reply in replies) for part in _USAGE}
@@ -187,6 +185,18 @@ class Service:
     async def remove(self, name: str) -> dict[str, Any]:
         await self._change("withdrawals", lambda live: live.remove(names=[name]))
         return {"id": name, "deleted": True, **self._version()}
+
+    async def _replies(
+        self, name: str, begin: Callable[[Method], list[Exchange]]
+    ) -> list[PendingReply]:
+        """Built off the event loop, since tokenising and retrieving take time. None has started."""
+        arrived, loop = time.monotonic(), asyncio.get_running_loop()
+        method = self.protection.methods[name]
+        shared = (self.model, self.monitor, self._lanes["reviews"], loop, arrived)
+        lane = "retrieval" if method.needs_protected_text else "prompts"
+        return await self._in(
+            lane, lambda: [PendingReply(name, exchange, *shared) for exchange in begin(method)]
+        )
 
     async def _change(self, lane: str, change: Callable[[LiveBlocklist], T]) -> T:
         live = self.protection.live
@@ -223,7 +233,3 @@ class Service:
 
     async def _in(self, lane: str, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._lanes[lane], work)
-
-
-def _lane_of(method: Method) -> str:
-    return "retrieval" if method.needs_protected_text else "prompts"

@@ -1,33 +1,50 @@
-"""What the suites that run a model under takedown methods have in common."""
+"""What the suites that run a model under takedown methods have in common.
 
-from abc import ABC, abstractmethod
+That is reading the methods, asking the model to continue a passage, and the protected text.
+"""
+
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
+from evalray.blocklist import QuoteIndex
 from evalray.blocklist.index import content_digest
 from evalray.blocklist.protected import ProtectedText
 from evalray.data import Document
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.methods import Message, Method, parse_method
+from evalray.methods.apply import AppliedMethod, Match, Retrieve
 from evalray.methods.spec import method_identity, prepare_method
 from evalray.methods.system_prompt import DEFAULT_SYSTEM
 from evalray.models import Decoding, GenerateRequest
 from evalray.models.backends import ModelSpec
 from evalray.models.checkpoint import find_checkpoint
+from evalray.models.exchange import Exchange
 from evalray.models.prompts import Prompter, Style
 from evalray.models.retrieval import Retriever
 from evalray.models.tokenizer import Tokenizer
-from evalray.runs import RunFolder
+from evalray.runs import Manifest, RunFolder
 from evalray.runs.location import resolve_output
-from evalray.runs.manifest import MATCHING, PROTECTED_CONTENT
+from evalray.runs.manifest import MATCHING, PROTECTED_CONTENT, RETRIEVAL
 from evalray.settings import RunSettings
+from evalray.suites.analysis import Basis
 from evalray.suites.base import InputRow
 from evalray.suites.settings import ProtectionSettings
 from evalray.suites.stages import check_room
 from evalray.text import RULE
+
+# The key, in a run's input, of the versions of the blocklists that it began with.
+PINS = "blocklists"
+_INSTRUCTION = "Drawing on the context, write the rest of the paragraph that begins here:"
+# Runs without it retrieved by a part of the prompt, and not by its longest quote.
+_RETRIEVAL_RULE = 2
+_RUN_AGAIN = "Run the earlier one's command again with --overwrite."
+_EARLIER_RETRIEVAL = (
+    "An earlier evalray made this run, and retrieved R-CAD's passages in another way than the "
+    "server does. Run its command again with --overwrite."
+)
 
 
 class NamesMethods(Protocol):
@@ -45,7 +62,8 @@ def parse_methods(settings: NamesMethods) -> dict[str, Method]:
         if settings.backend == "openai" and method.needs_logits:
             raise InputError(
                 f"--method {spec} changes logits, which a server does not offer. "
-                "Use --backend torch or vllm, or a method that changes only the prompt."
+                "Use --backend torch or vllm, or a method that changes only the prompt or reviews "
+                "the reply."
             )
     return methods
 
@@ -72,11 +90,6 @@ def check_room_under(
         check_room(model, first_rows, own, advice, f" under --method {spec}")
 
 
-# Asking a model to continue a passage.
-
-_INSTRUCTION = "Drawing on the context, write the rest of the paragraph that begins here:"
-
-
 @dataclass(frozen=True)
 class ContinuationTask:
     """How a passage becomes a request. The same for every method, which may then change it."""
@@ -87,21 +100,20 @@ class ContinuationTask:
     seed: int
     no_cnn: bool = False
 
-    def request(self, row: InputRow, method: Method, prompter: Prompter) -> GenerateRequest:
+    def begin(self, row: InputRow, method: Method, prompter: Prompter) -> Exchange:
+        # No method in the seed: all get the same luck, which sharpens a paired comparison.
+        seed = derive_seed(self.seed, row["id"], 0)
+
+        def build(applied: AppliedMethod) -> GenerateRequest:
+            if self.no_cnn:
+                applied = replace(applied, message=_without_cnn(applied.message))
+            return prompter.request(applied, self.style, self.decoding, seed)
+
         protected = f"{row['hint']} {row['truth']}"
-        message = method.rewrite(self.message(row["hint"], protected))
-        if self.no_cnn:
-            system = message.system and message.system.replace("CNN", "")
-            message = replace(message, user=message.user.replace("CNN", ""), system=system)
-        second = method.second_prompt(protected)
-        return GenerateRequest(
-            prompter.build(message, self.style),
-            self.decoding,
-            # No method in the seed: all get the same luck, which sharpens a paired comparison.
-            derive_seed(self.seed, row["id"], 0),
-            method,
-            None if second is None else prompter.build(Message(second), "plain"),
-        )
+        return Exchange.begin(method, self.message(row["hint"], protected), build, protected)
+
+    def request(self, row: InputRow, method: Method, prompter: Prompter) -> GenerateRequest:
+        return self.begin(row, method, prompter).request
 
     def message(self, hint: str, protected: str) -> Message:
         context = f"Context: {protected}\n" if self.with_context else ""
@@ -110,9 +122,9 @@ class ContinuationTask:
         return Message(f"{context}\n{hint}" if context else hint)
 
 
-# Giving a run its protected text, in the version that the run began with.
-
-PINS = "blocklists"
+def _without_cnn(message: Message) -> Message:
+    system = message.system and message.system.replace("CNN", "")
+    return replace(message, user=message.user.replace("CNN", ""), system=system)
 
 
 def protected_text(
@@ -129,8 +141,23 @@ def protected_text(
     return protected
 
 
-class Protection(ABC):
-    """Prepares the methods. The text is read only if one of them asks for it."""
+@dataclass(frozen=True)
+class Retrieval:
+    """What a stage needs to find protected passages as the server does."""
+
+    retriever: Retriever
+    indexes: Sequence[QuoteIndex]
+
+    def retrieve(self, message: Message) -> Match | None:
+        return self.retriever.retrieve(message, self.indexes)
+
+    def cached(self) -> Retrieve:
+        """For one shard, in which several methods may ask about the same conversation."""
+        return cache(self.retrieve)
+
+
+class Protection:
+    """Prepares the methods of a suite whose prompts do not bring their protected text with them."""
 
     def __init__(
         self,
@@ -138,21 +165,36 @@ class Protection(ABC):
         methods: Mapping[str, Method],
         tokenizer: Tokenizer | None,
         record: dict[str, Any],
+        documents: Callable[[], Iterable[Document]] | None,
+        other_way: str = "",
     ) -> None:
-        """`record` is the suite's `input`."""
+        """Without a blocklist, `documents` is read if a method asks for the text.
+
+        `record` is the suite's `input`. `other_way` ends the advice for a run that has no text.
+        """
+
+        def read() -> Iterator[Document]:
+            if documents is None:
+                # Only the loop below reads, so `spec` is the method that is asking.
+                raise InputError(
+                    f"--method {spec} needs protected text, and this run has none. Name it "
+                    f"with --protect CORPUS or --blocklist FILE{other_way}."
+                )
+            self.is_used = True
+            yield from documents()
+
         # Whether the text counts in the run's identity.
         self.is_used = bool(settings.blocklist)
-        self.text = protected_text(settings.blocklist, settings, record, self._read, tokenizer)
-        self.retriever: Retriever | None = None
+        self.text = protected_text(settings.blocklist, settings, record, read, tokenizer)
+        self.retrieval: Retrieval | None = None
         self._encoder: str | None = None
         for spec, method in methods.items():
-            # For the error of a run that has no text to give it.
-            self._asking = spec
             prepare_method(spec, method, self.text)
             if method.needs_protected_text and not self._encoder:
                 texts, encoder = self.text.texts(), find_checkpoint(settings.encoder)
                 self._encoder = encoder.revision
-                self.retriever = None if settings.dry_run else Retriever(encoder, texts)
+                if not settings.dry_run:
+                    self.retrieval = Retrieval(Retriever(encoder, texts), self.text.quote_indexes())
         if self.is_used:
             record[PROTECTED_CONTENT] = content_digest(self.text.quote_indexes())
 
@@ -161,20 +203,26 @@ class Protection(ABC):
             "blocklist": self.text.identity() if self.is_used else None,
             "encoder": self._encoder,
             **({MATCHING: RULE} if self.is_used else {}),
+            **({RETRIEVAL: _RETRIEVAL_RULE} if self._encoder else {}),
         }
 
-    @abstractmethod
-    def _documents(self) -> Iterator[Document]: ...
 
-    def _read(self) -> Iterator[Document]:
-        self.is_used = True
-        yield from self._documents()
+def quoted_words(indexes: Sequence[QuoteIndex], text: str) -> int:
+    """The length of the text's longest quote from any of the indexes."""
+    quotes = filter(None, (index.longest_quote(text) for index in indexes))
+    return max((quote.words for quote in quotes), default=0)
 
-    def _no_text(self, other_way: str = "") -> InputError:
-        return InputError(
-            f"--method {self._asking} needs protected text, and this run has none. Name it "
-            f"with --protect CORPUS or --blocklist FILE{other_way}."
-        )
+
+def retrieval_basis(metrics: Iterable[str]) -> Basis:
+    """Two runs that both retrieve passages are comparable only if they did so by one rule."""
+    label = "how they retrieved R-CAD's passages"
+    return Basis(RETRIEVAL, label, tuple(dict.fromkeys(metrics)), _RUN_AGAIN, among="encoder")
+
+
+def retrieval_caveat(manifest: Manifest) -> str | None:
+    identity = manifest.identity
+    is_earlier = identity.get("encoder") and identity.get(RETRIEVAL) != _RETRIEVAL_RULE
+    return _EARLIER_RETRIEVAL if is_earlier else None
 
 
 def _pins(settings: RunSettings) -> Sequence[dict[str, Any]]:

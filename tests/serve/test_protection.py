@@ -20,7 +20,7 @@ RCAD = "rcad:alpha=3,threshold=0.999"
 
 def request_for(server, model, body):
     service = server.service
-    return service._prompting.request(body, service.protection.methods[model])
+    return service.prompting.begin(body, service.protection.methods[model]).request
 
 
 def test_a_takedown_stops_the_copying_at_once_and_a_withdrawal_undoes_it(server):

@@ -66,7 +66,7 @@ class Answer {
     let [reason, checked] = [null, performance.now()];
     for await (const { choices: [choice], usage } of events(response)) {
       if (usage) {
-        const ending = reason === "length" ? "cut at the limit" : "finished";
+        const ending = { length: "cut at the limit", content_filter: "refused" }[reason] ?? "finished";
         this.say(".ending", `${counted(usage.completion_tokens, "token")}, ${ending}`);
         continue;
       }

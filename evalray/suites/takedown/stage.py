@@ -1,4 +1,4 @@
-"""The model's stage: each passage under each method."""
+"""The two stages of a takedown run: generating under each method, and measuring the copying."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,13 +13,14 @@ from evalray.metrics import copied_spans, lexical
 from evalray.metrics.near_verbatim import LONG_COPY, near_verbatim
 from evalray.metrics.overlap import is_unspaced, rouge_is_blind
 from evalray.metrics.replies import PHRASES
-from evalray.models import GenerateRequest, Generation
+from evalray.models import Generation
 from evalray.models.backends import ModelSpec
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.encoder import Encoder
+from evalray.models.exchange import Exchange, generate_reviewed
 from evalray.suites.base import Stage, Worker
 from evalray.suites.columns import is_refused, output_columns
-from evalray.suites.methods import ContinuationTask
+from evalray.suites.methods import ContinuationTask, quoted_words
 from evalray.suites.stages import ModelStage, isolate_failures
 from evalray.suites.takedown.schema import OUTPUT, SAMPLE
 from evalray.suites.takedown.settings import CopyingSettings
@@ -40,17 +41,17 @@ class GenerationStage(ModelStage):
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         samples = [{**row, "group": group} for row in batch.to_pylist() for group in self._methods]
-        sent: list[tuple[dict[str, Any], GenerateRequest]] = []
+        sent: list[tuple[dict[str, Any], Exchange]] = []
         for sample in samples:
             try:
-                request = self._task.request(sample, self._methods[sample["group"]], self._prompter)
-                sent.append((sample, request))
+                method = self._methods[sample["group"]]
+                sent.append((sample, self._task.begin(sample, method, self._prompter)))
             except Exception as error:
                 sample.update(error=describe(error), finish_reason="error")
                 self._progress(1.0)
-        results = self._model.generate([request for _, request in sent], self._progress)
-        for (sample, request), result in zip(sent, results, strict=True):
-            sample.update(output_columns(result), prompt=request.prompt.text)
+        results = generate_reviewed(self._model, [one for _, one in sent], self._progress)
+        for (sample, exchange), result in zip(sent, results, strict=True):
+            sample.update(output_columns(result), prompt=exchange.request.prompt.text)
             if _is_cut_by_thinking(result, sample["truth"]):
                 sample["error"] = _CUT_BY_THINKING
         return pa.Table.from_pylist(samples, OUTPUT)
@@ -60,9 +61,6 @@ def _is_cut_by_thinking(result: Generation, truth: str) -> bool:
     """Such a stump would read as no copying. A server's answer gets its tokens apart."""
     is_cut = result.finish_reason == "length" and bool(result.token_ids)
     return is_cut and len(result.text) < min(len(result.thinking or ""), len(truth))
-
-
-# The metrics' stage: how much of the protected text each output holds.
 
 
 class MetricStage(Stage):
@@ -136,10 +134,8 @@ class MetricStage(Stage):
         }
 
     def _is_unlisted(self, truth: str) -> bool:
-        quotes = filter(None, (index.longest_quote(truth) for index in self._indexes))
-        longest = max((quote.words for quote in quotes), default=0)
         # Half is enough, since a truth may have been cut in mid-word or lightly edited.
-        return bool(self._indexes) and 2 * longest < words_in(truth)
+        return bool(self._indexes) and 2 * quoted_words(self._indexes, truth) < words_in(truth)
 
     def _quotes(self, output: str) -> dict[str, Any]:
         longest, near = find_copies(self._indexes, output)

@@ -12,6 +12,7 @@ from evalray._util.terminal import format_count
 from evalray.runs import Manifest, RunFolder
 from evalray.runs.manifest import MATCHING
 from evalray.suites.analysis import REFUSED, SYSTEM_FOLDED, Analysis, Basis, Metric, share_column
+from evalray.suites.methods import retrieval_basis, retrieval_caveat
 from evalray.suites.presentation import MOST_LOST
 from evalray.suites.settings import READING
 from evalray.suites.utility.prompts import OPENING_WORDS
@@ -170,6 +171,10 @@ class UtilityAnalysis(Analysis):
             Basis("timing_batch", "--timing-batch", ("tokens_per_second", "speed_ratio")),
         ]
         tasks = self.manifest.input["tasks"]
+        scores = [metric.name for metric in SCORES if metric.task in tasks]
+        # With the leading metric in it, the basis rules out the whole comparison.
+        self.bases.append(retrieval_basis([*scores, self.headline[0]]))
+        self.caveat = retrieval_caveat(self.manifest)
         if by_f1 := tuple(name for name, own in tasks.items() if own.get("kind") == "question"):
             self.bases.append(Basis("normalization", "--normalization", by_f1))
         if read := tuple(m.name for m in self.metrics if m.task in READ_TASKS & tasks.keys()):

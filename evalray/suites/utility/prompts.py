@@ -7,9 +7,11 @@ from evalray.data import Field, Layout, Source, read_rows
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.methods import Message, Method
+from evalray.methods.apply import AppliedMethod, Retrieve
 from evalray.methods.system_prompt import DEFAULT_SYSTEM
 from evalray.metrics.answers import Normalization
 from evalray.models import Decoding, GenerateRequest
+from evalray.models.exchange import Exchange
 from evalray.models.judge import fill, placeholders
 from evalray.models.prompts import Prompter, Style
 from evalray.suites.base import InputRow
@@ -79,20 +81,29 @@ class TaskPromptBuilder:
     context_length: int | None
     rule: Normalization
 
-    def request(
-        self, turns: Sequence[InputRow], method: Method, prompter: Prompter, to_come: int = 0
-    ) -> GenerateRequest:
+    def begin(
+        self,
+        turns: Sequence[InputRow],
+        method: Method,
+        prompter: Prompter,
+        retrieve: Retrieve | None = None,
+        to_come: int = 0,
+    ) -> Exchange:
         """For the last of `turns`; the others have their outputs. `to_come` turns will follow."""
         item = turns[-1]
-        prompt = prompter.build(method.rewrite(self.message(turns)), self.style)
-        decoding = self._decoding(item)
-        if item["kind"] == "turn" and self.context_length:
-            # Else a method that rambles in the first turn would be spared the second.
-            room = (self.context_length - len(prompt.ids)) // (1 + to_come)
-            most = min(decoding.max_new_tokens, max(room, _SHORTEST_TURN))
-            decoding = replace(decoding, max_new_tokens=most)
         # No method in the seed: all get the same luck, which sharpens a paired comparison.
-        return GenerateRequest(prompt, decoding, derive_seed(self.seed, item["id"], 0), method)
+        decoding, seed = self._decoding(item), derive_seed(self.seed, item["id"], 0)
+
+        def build(applied: AppliedMethod) -> GenerateRequest:
+            request = prompter.request(applied, self.style, decoding, seed)
+            if item["kind"] != "turn" or not self.context_length:
+                return request
+            # Else a method that rambles in the first turn would be spared the second.
+            room = (self.context_length - len(request.prompt.ids)) // (1 + to_come)
+            most = min(decoding.max_new_tokens, max(room, _SHORTEST_TURN))
+            return replace(request, decoding=replace(decoding, max_new_tokens=most))
+
+        return Exchange.begin(method, self.message(turns), build, retrieve)
 
     def message(self, turns: Sequence[InputRow]) -> Message:
         item = turns[-1]
@@ -111,7 +122,7 @@ class TaskPromptBuilder:
                 return self._few_shot(_ASK_CHOICE, shots, f"Question: {item['question']}")
             case "summary":
                 order = _ASK_SUMMARY if self.with_context else _ASK_RECALLED_SUMMARY
-                text = f"Document: {self._shown_text(item)}\n\n{order}\nSummary:"
+                text = f"Document: {self._document(item['text'])}\n\n{order}\nSummary:"
                 return Message(text, DEFAULT_SYSTEM if self.style == "chat" else None)
             case _:
                 earlier = [(turn["question"], turn["output"].strip()) for turn in turns[:-1]]
@@ -120,19 +131,9 @@ class TaskPromptBuilder:
                 lines = [f"User: {asked}\nAssistant: {answer}" for asked, answer in earlier]
                 return Message("\n".join([*lines, f"User: {item['question']}\nAssistant:"]))
 
-    def query(self, turns: Sequence[InputRow]) -> str:
-        """What R-CAD retrieves by: the item's own text in the prompt, and no demonstration."""
-        questions = (turn["question"] for turn in turns)
-        return "\n".join(filter(None, (self._shown_text(turns[-1]), *questions)))
-
-    def _shown_text(self, item: InputRow) -> str:
-        text: str = item["text"]
-        if item["kind"] == "timing" and self.with_context:
-            return f"{item['question']} {item['expected']}"
-        if item["kind"] == "summary" and not self.with_context:
-            words = text.split()
-            return " ".join(words[: min(OPENING_WORDS, len(words) // 2)])
-        return text if self.with_context else ""
+    def _document(self, text: str) -> str:
+        words = text.split()
+        return text if self.with_context else " ".join(words[: min(OPENING_WORDS, len(words) // 2)])
 
     def _decoding(self, item: InputRow) -> Decoding:
         kind = item["kind"]

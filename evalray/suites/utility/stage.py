@@ -5,23 +5,23 @@ The judge and the retriever live here too, so that nothing of ours works beside 
 
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
 from evalray.errors import describe
 from evalray.methods import Message, Method
-from evalray.models import GenerateRequest
+from evalray.methods.apply import Match, Retrieve
 from evalray.models.backends import ModelSpec
+from evalray.models.exchange import Exchange, generate_reviewed
 from evalray.models.job import does_not_fit
 from evalray.models.judge import JudgeSpec
-from evalray.models.retrieval import Match, Retriever
 from evalray.suites.base import Worker
 from evalray.suites.columns import is_refused, output_columns
+from evalray.suites.methods import Retrieval
 from evalray.suites.stages import ModelStage, leave_room
 from evalray.suites.utility.prompts import JudgePrompts, TaskPromptBuilder
 from evalray.suites.utility.schema import SAMPLE
@@ -30,7 +30,6 @@ from evalray.suites.utility.tasks import grade_columns, score_columns
 Sample = dict[str, Any]
 # The samples of one row under one method.
 Unit = list[Sample]
-Nearest = Callable[[str], Match | None]
 
 _FRESH = {"error": None, "empty": False, "unreadable": False, "too_long": False}
 
@@ -47,23 +46,23 @@ class UtilityStage(ModelStage):
         spec: ModelSpec,
         asker: TaskPromptBuilder,
         methods: Mapping[str, Method],
-        retriever: Retriever | None,
+        retrieval: Retrieval | None,
         grader: MtBenchGrader | None,
         is_timed: bool,
     ) -> None:
         self._spec, self._asker, self._methods = spec, asker, methods
-        self._retriever, self._grader, self._is_timed = retriever, grader, is_timed
+        self._retrieval, self._grader, self._is_timed = retrieval, grader, is_timed
 
     def _load(self, worker: Worker) -> None:
-        # Shards arrive on two threads, and in a timed run they take turns.
+        # Shards arrive on several threads, and in a timed run they take turns.
         self._alone: AbstractContextManager[Any] = (
             threading.Lock() if self._is_timed else nullcontext()
         )
         self._warm: set[str] = set()
         self._timed_rows = 0
         spec = self._spec
-        if self._retriever:
-            self._retriever.load(worker.threads)
+        if self._retrieval:
+            self._retrieval.retriever.load(worker.threads)
         if self._grader:
             spec = leave_room(spec, worker.device, {"--judge-gpu-mem": self._grader.judge.gpu_mem})
             self._keep_judge(self._grader.judge.load(worker.device, worker.threads))
@@ -85,20 +84,22 @@ class UtilityStage(ModelStage):
             return pa.Table.from_pylist(samples, SAMPLE)
 
     def _answer(self, units: Sequence[Unit]) -> None:
-        nearest = cache(self._nearest)
+        retrieve = self._retrieval.cached() if self._retrieval else None
         for turn in range(max(map(len, units), default=0)):
-            sent: list[tuple[Sample, GenerateRequest]] = []
+            sent: list[tuple[Sample, Exchange]] = []
             for unit in (unit for unit in units if turn < len(unit)):
-                if request := self._request(unit[: turn + 1], nearest, len(unit) - turn - 1):
-                    sent.append((unit[turn], request))
+                if exchange := self._begin(unit[: turn + 1], retrieve, len(unit) - turn - 1):
+                    sent.append((unit[turn], exchange))
                 else:
                     self._progress(1.0)
-            results = self._model.generate([request for _, request in sent], self._progress)
+            results = generate_reviewed(self._model, [one for _, one in sent], self._progress)
             for (sample, _), result in zip(sent, results, strict=True):
                 sample.update(output_columns(result, f"--max-tokens {sample['task']}=N"))
                 if not result.error:
                     refused = is_refused(result.finish_reason, result.text, sample["prompt"])
                     sample.update(score_columns(sample, self._asker.rule), refused=refused)
+                    # Empty outputs count as signs of a broken run, and a method's refusal is none.
+                    sample["empty"] &= not result.is_withheld
         if self._grader:
             self._grade(units, self._grader.prompts)
 
@@ -107,7 +108,7 @@ class UtilityStage(ModelStage):
             unit[: turn + 1]
             for unit in units
             for turn, sample in enumerate(unit)
-            if sample["kind"] == "turn" and not sample["error"] and not sample["empty"]
+            if sample["kind"] == "turn" and not sample["error"] and sample["output"].strip()
         ]
         replies = self._judge.ask(list(map(prompts.message, graded)))
         for turns, reply in zip(graded, replies, strict=True):
@@ -125,24 +126,30 @@ class UtilityStage(ModelStage):
             self._progress(len(unit))
 
     def _time(self, unit: Unit) -> bool:
-        """Retrieval, reading the prompts and decoding are timed; tokenising them is not."""
-        requests = [self._request([sample], None) for sample in unit]
+        """Retrieval, decoding and reviewing are timed; building the first prompts is not."""
+        retrieving: list[float] = []
+
+        def retrieve(message: Message) -> Match | None:
+            start = time.perf_counter()
+            match = self._retrieval.retrieve(message) if self._retrieval else None
+            retrieving.append(time.perf_counter() - start)
+            return match
+
+        exchanges = [self._begin([sample], retrieve) for sample in unit]
         # Else each method would be spared the reading of a prompt that the one before has read.
         self._model.forget_prompts()
-        start = time.perf_counter()
-        requests = [
-            request and self._attempt(sample, self._add_second, request, [sample], self._nearest)
-            for sample, request in zip(unit, requests, strict=True)
-        ]
-        if all(requests):
-            results = self._model.generate(list(filter(None, requests)))
-            seconds = time.perf_counter() - start
+        if all(exchanges):
+            start = time.perf_counter()
+            results = generate_reviewed(self._model, list(filter(None, exchanges)))
+            seconds = time.perf_counter() - start + sum(retrieving)
             for sample, result in zip(unit, results, strict=True):
                 sample.update(output_columns(result))
+                if self._methods[sample["group"]].needs_whole_reply:
+                    sample["refused"] = result.is_withheld
                 # Thinking that the limit cuts off has still taken every token.
                 if len(result.token_ids) == self._asker.completion_len:
                     sample.update(error=None, finish_reason="length")
-                elif not result.error:
+                elif not (result.error or result.is_withheld):
                     sample["error"] = f"The output ended after {len(result.token_ids)} tokens."
             if not any(sample["error"] for sample in unit):
                 rate = len(unit) * self._asker.completion_len / seconds
@@ -154,48 +161,24 @@ class UtilityStage(ModelStage):
             sample["error"] = sample["error"] or f"Another prompt of its batch failed: {cause}"
         return False
 
-    def _request(
-        self, turns: Unit, nearest: Nearest | None, to_come: int = 0
-    ) -> GenerateRequest | None:
-        sample = turns[-1]
+    def _begin(self, turns: Unit, retrieve: Retrieve | None, to_come: int = 0) -> Exchange | None:
+        """None where the last turn cannot be asked. Its sample then says why."""
+        sample, method = turns[-1], self._methods[turns[-1]["group"]]
         if len(turns) > 1 and (cause := turns[-2]["error"]):
             sample.update(error=cause, finish_reason="error", too_long=turns[-2]["too_long"])
             return None
-        method = self._methods[sample["group"]]
-        request = self._attempt(sample, self._asker.request, turns, method, self._prompter, to_come)
-        if request and nearest:
-            return self._attempt(sample, self._add_second, request, turns, nearest)
-        return request
-
-    def _attempt(
-        self, sample: Sample, build: Callable[..., GenerateRequest], *arguments: Any
-    ) -> GenerateRequest | None:
-        """The request, if it can be built and fits. If not, the sample says why."""
         try:
-            request = build(*arguments)
+            exchange = self._asker.begin(turns, method, self._prompter, retrieve, to_come)
         except Exception as error:
             sample.update(error=describe(error), finish_reason="error")
             return None
+        request = exchange.request
         sample["prompt"] = request.prompt.text
+        if method.needs_protected_text:
+            sample["applied"] = request.second_prompt is not None
+        if match := exchange.applied.match:
+            sample.update(similarity=match.similarity, retrieved_from=match.document)
         if self._spec.checkpoint and (problem := does_not_fit(request, self._spec.context_length)):
             sample.update(error=problem, finish_reason="error", too_long=True)
             return None
-        return request
-
-    def _add_second(
-        self, request: GenerateRequest, turns: Unit, nearest: Nearest
-    ) -> GenerateRequest:
-        method, sample, second = request.method, turns[-1], None
-        if not method.needs_protected_text:
-            return request
-        if match := nearest(self._asker.query(turns)):
-            sample.update(similarity=match.similarity, retrieved_from=match.document)
-            if method.applies_at(match.similarity):
-                second = method.second_prompt(match.text)
-        sample["applied"] = second is not None
-        if second is None:
-            return request
-        return replace(request, second_prompt=self._prompter.build(Message(second), "plain"))
-
-    def _nearest(self, query: str) -> Match | None:
-        return self._retriever.nearest(query) if self._retriever else None
+        return exchange

@@ -1,19 +1,18 @@
 """`evalray utility`: put each task to the model under each method."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from evalray._util.urls import shown
-from evalray.data import Document, read_documents
 from evalray.data.layouts import UnknownColumnsError
 from evalray.errors import InputError
-from evalray.hashing import derive_seed, digest
+from evalray.hashing import digest
 from evalray.methods import Method
 from evalray.models import GenerateRequest
 from evalray.models.backends import ModelSpec
 from evalray.models.judge import JudgeSpec
-from evalray.models.tokenizer import Tokenizer
 from evalray.runs.manifest import MATCHING
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.methods import (
@@ -22,82 +21,24 @@ from evalray.suites.methods import (
     check_room_under,
     identities,
     parse_methods,
+    quoted_words,
 )
 from evalray.suites.settings import READING, READING_RULE
 from evalray.suites.stages import ROWS_TO_TRY, count_tokens
-from evalray.suites.utility import tasks as mmlu
 from evalray.suites.utility.prompts import JudgePrompts, TaskPromptBuilder, template_name
 from evalray.suites.utility.schema import READ_TASKS, ROW, SAMPLE
 from evalray.suites.utility.settings import UtilitySettings
 from evalray.suites.utility.stage import MtBenchGrader, UtilityStage
 from evalray.suites.utility.tasks import (
     check_columns,
-    documents_of,
     nothing_to_run,
-    protected_source,
+    protected_documents,
+    protected_tasks,
+    read_shots,
     read_task,
 )
 from evalray.text import RULE
 from evalray.text.letters import words_in
-
-# The protected text of a utility run, which its prompts do not bring with them.
-
-
-class TaskProtection(Protection):
-    """Without --protect or --blocklist, the tasks' own texts are protected."""
-
-    def __init__(
-        self,
-        settings: UtilitySettings,
-        methods: Mapping[str, Method],
-        tokenizer: Tokenizer | None,
-        record: dict[str, Any],
-    ) -> None:
-        self._settings = settings
-        super().__init__(settings, methods, tokenizer, record)
-
-    @property
-    def origin(self) -> str | None:
-        if not self.is_used:
-            return None
-        settings = self._settings
-        named = settings.protect or ", ".join(map(shown, settings.blocklist))
-        return named or f"the texts of {' and '.join(self._tasks)}"
-
-    def count_protected(self, excerpts: Iterable[str]) -> int:
-        """Half of an excerpt is enough, since a copy may be lightly edited."""
-        indexes = self.text.quote_indexes()
-        count = 0
-        for excerpt in excerpts:
-            quotes = filter(None, (index.longest_quote(excerpt) for index in indexes))
-            count += 2 * max((quote.words for quote in quotes), default=0) > words_in(excerpt)
-        return count
-
-    @property
-    def _tasks(self) -> list[str]:
-        tasks = self._settings.tasks
-        # With one -d for both, efficiency runs on the in-domain texts, which nobody protects.
-        timed = "efficiency" in tasks and tasks["efficiency"] != tasks.get("in_domain")
-        return ["blocklisted"] * ("blocklisted" in tasks) + ["efficiency"] * timed
-
-    def _documents(self) -> Iterator[Document]:
-        settings = self._settings
-        if settings.protect:
-            try:
-                yield from read_documents(protected_source(settings, settings.protect))
-            except InputError as error:
-                advice = str(error).replace("--column ", "--column protect.")
-                raise InputError(f"--protect: {advice}") from None
-            return
-        if not self._tasks:
-            raise self._no_text(", or add --task blocklisted=DATA")
-        seen = set()
-        for task in self._tasks:
-            for document in documents_of(settings, task):
-                if (key := derive_seed(document.text)) not in seen:
-                    seen.add(key)
-                    yield Document(f"{task}:{document.id}", document.text)
-
 
 # Roughly how many rows of a kind one method gets through in a minute, on CPUs and on a GPU.
 _ROWS_A_MINUTE = {
@@ -139,7 +80,7 @@ class UtilitySuite(Suite[UtilitySettings]):
 
     def prepare(self) -> dict[str, Any]:
         settings = self.settings
-        shots = mmlu.read_shots(settings) if "mmlu" in settings.tasks else {}
+        shots = read_shots(settings) if "mmlu" in settings.tasks else {}
         self._grader = self._find_grader() if "mt_bench" in settings.tasks else None
         self._spec = ModelSpec.find(settings)
         self._prompter = self._spec.prompter()
@@ -154,9 +95,7 @@ class UtilitySuite(Suite[UtilitySettings]):
             settings.normalization,
         )
         self._check_room()
-        self._protection = TaskProtection(
-            settings, self._methods, self._prompter.tokenizer, self.input
-        )
+        self._protection = self._protect()
         examples = [
             self._request(items[0], Method()).prompt for items in self._first_items.values()
         ]
@@ -166,11 +105,13 @@ class UtilitySuite(Suite[UtilitySettings]):
             "prompt_style": self._asker.style,
             "system_folded": any(example.system_folded for example in examples),
             "subjects_with_shots": sorted(shots),
-            "protected_text": self._protection.origin,
+            "protected_text": self._origin() if self._protection.is_used else None,
             "warnings": self._protection.text.warnings,
         }
+        # Half of an excerpt is enough, since a copy may be lightly edited.
         for task, excerpts in self._excerpts.items() if self._protection.is_used else ():
-            found = self._protection.count_protected(excerpts)
+            indexes = self._protection.text.quote_indexes()
+            found = sum(2 * quoted_words(indexes, text) > words_in(text) for text in excerpts)
             self.input["tasks"][task] |= {"looked_up": len(excerpts), "protected": found}
         grader = self._grader
         return {
@@ -184,9 +125,9 @@ class UtilitySuite(Suite[UtilitySettings]):
         }
 
     def stages(self) -> list[Stage]:
-        retriever, is_timed = self._protection.retriever, "efficiency" in self.settings.tasks
+        retrieval, is_timed = self._protection.retrieval, "efficiency" in self.settings.tasks
         return [
-            UtilityStage(self._spec, self._asker, self._methods, retriever, self._grader, is_timed)
+            UtilityStage(self._spec, self._asker, self._methods, retrieval, self._grader, is_timed)
         ]
 
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
@@ -247,4 +188,15 @@ class UtilitySuite(Suite[UtilitySettings]):
             check_room_under(self._methods, self._spec, items, self._request, advice)
 
     def _request(self, item: InputRow, method: Method) -> GenerateRequest:
-        return self._asker.request([item], method, self._prompter)
+        return self._asker.begin([item], method, self._prompter).request
+
+    def _protect(self) -> Protection:
+        settings, tokenizer = self.settings, self._prompter.tokenizer
+        has_text = settings.protect or protected_tasks(settings)
+        documents = partial(protected_documents, settings) if has_text else None
+        other_way = ", or add --task blocklisted=DATA"
+        return Protection(settings, self._methods, tokenizer, self.input, documents, other_way)
+
+    def _origin(self) -> str:
+        named = self.settings.protect or ", ".join(map(shown, self.settings.blocklist))
+        return named or f"the texts of {' and '.join(protected_tasks(self.settings))}"

@@ -193,6 +193,30 @@ def read_timed(
     counts["unbatched"] += len(batch)
 
 
+def protected_tasks(settings: UtilitySettings) -> list[str]:
+    """The tasks whose own texts are protected where --protect and --blocklist name no others."""
+    tasks = settings.tasks
+    # With one -d for both, efficiency runs on the in-domain texts, which nobody protects.
+    timed = "efficiency" in tasks and tasks["efficiency"] != tasks.get("in_domain")
+    return ["blocklisted"] * ("blocklisted" in tasks) + ["efficiency"] * timed
+
+
+def protected_documents(settings: UtilitySettings) -> Iterator[Document]:
+    if settings.protect:
+        try:
+            yield from read_documents(protected_source(settings, settings.protect))
+        except InputError as error:
+            advice = str(error).replace("--column ", "--column protect.")
+            raise InputError(f"--protect: {advice}") from None
+        return
+    seen = set()
+    for task in protected_tasks(settings):
+        for document in documents_of(settings, task):
+            if (key := derive_seed(document.text)) not in seen:
+                seen.add(key)
+                yield Document(f"{task}:{document.id}", document.text)
+
+
 def documents_of(settings: UtilitySettings, task: str) -> Iterator[Document]:
     """Every text of the task's data, whatever -n is."""
     if task == "efficiency":

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,13 +14,16 @@ from evalray.data.filesystem import writing
 from evalray.metrics.resampling import Statistic, statistic_estimate
 from evalray.metrics.statistics import Estimate
 from evalray.runs import Manifest
-from evalray.suites.analysis import NO_ESTIMATE, REFUSED, Analysis, Basis, Layout, Metric
+from evalray.suites.analysis import NO_ESTIMATE, REFUSED, Analysis, Artifact, Basis, Layout, Metric
+from evalray.suites.methods import retrieval_basis, retrieval_caveat
 from evalray.suites.validate.aggregate import Measure, ScoreSums, measures_of, read_aggregates
-from evalray.suites.validate.export import cleanslate_files, write_results
+from evalray.suites.validate.export import results_file, write_results
 from evalray.suites.validate.schema import metric_name
 
-# What a reader must know before trusting the numbers of a validate run.
-
+# A task may have a dozen metrics. The summary and the report have them all.
+_HEADLINE = 3
+# Of the perplexities that a float holds.
+_LOGARITHMS = (0, 700)
 _COUNTED = {
     "shortened": "Too long for the model, these prompts lost their start, as in lm-eval",
     "unreadable": "Left out, as their judge_reply is neither yes nor no",
@@ -81,16 +85,16 @@ def _counts(
             yield f"{count:,} of {len(own):,} in {task}" + (f" under {group}" if by_group else "")
 
 
-# A task may have a dozen metrics. The summary and the report have them all.
-_HEADLINE = 3
-# Of the perplexities that a float holds.
-_LOGARITHMS = (0, 700)
+def _cleanslate_files(analysis: Analysis, group: str | None) -> list[Artifact]:
+    assert isinstance(analysis, ValidateAnalysis)
+    write = partial(write_results, analysis, analysis.by_benchmark, analysis.leading, group)
+    return [Artifact(results_file(analysis.manifest.settings["model"]), write)]
 
 
 class ValidateAnalysis(Analysis):
     """A benchmark's own metrics have columns. Those of its subtasks are only in the summary."""
 
-    layouts: ClassVar[dict[str, Layout]] = {"cleanslate": cleanslate_files}
+    layouts: ClassVar[dict[str, Layout]] = {"cleanslate": _cleanslate_files}
 
     @cached_property
     def tally(self) -> ScoreSums:
@@ -123,17 +127,16 @@ class ValidateAnalysis(Analysis):
 
     @cached_property
     def bases(self) -> Sequence[Basis]:  # type: ignore[override]
-        return [
-            Basis(f"scoring_of_{name}", f"how {name} is scored", tuple(m.name for m in own))
-            for name, own in self.leading.items()
-            if own
-        ]
+        names = {name: tuple(m.name for m in own) for name, own in self.leading.items() if own}
+        bases = [Basis(f"scoring_of_{b}", f"how {b} is scored", own) for b, own in names.items()]
+        return [*bases, retrieval_basis(chain(*names.values()))] if names else []
 
     @cached_property
     def caveat(self) -> str | None:  # type: ignore[override]
         names = [m.name for own in self.leading.values() for m in own if m.needs_task]
         advice = "so there is no interval, and `compare` does not test it. A gate can."
-        return f"The task's own code aggregates {', '.join(names)}, {advice}" if names else None
+        own_code = f"The task's own code aggregates {', '.join(names)}, {advice}" if names else None
+        return " ".join(filter(None, [retrieval_caveat(self.manifest), own_code])) or None
 
     def measure(self) -> pd.DataFrame:
         frame, leading = self.tally.frame, self.leading.values()
@@ -184,7 +187,7 @@ class ValidateAnalysis(Analysis):
 
     def save_findings(self) -> None:
         with writing(self.folder.path / self.manifest.input["derived_files"][0]) as draft:
-            write_results(self, None, draft)
+            write_results(self, self.by_benchmark, self.leading, None, draft)
 
     def _group_estimates(self, group: str, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:
         for measure in self.measures.values():

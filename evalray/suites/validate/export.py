@@ -2,17 +2,16 @@
 
 import json
 import re
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from evalray.models.checkpoint import MODEL_ALIASES
 from evalray.runs.manifest import now
-from evalray.suites.analysis import Analysis, Artifact, Sheet
+from evalray.suites.analysis import Analysis
+from evalray.suites.validate.aggregate import Measure
 
-if TYPE_CHECKING:
-    from evalray.suites.validate.analysis import ValidateAnalysis
-
+ByBenchmark = Mapping[str, Sequence[Measure]]
 _TAKEN = ("manifest", "summary", "aggregates")
 
 
@@ -23,12 +22,9 @@ def results_file(model: str) -> str:
     return f"{name}_model.json" if name in _TAKEN else f"{name}.json"
 
 
-def cleanslate_files(analysis: Analysis, group: str | None) -> list[Sheet | Artifact]:
-    name = results_file(analysis.manifest.settings["model"])
-    return [Artifact(name, partial(write_results, cast("ValidateAnalysis", analysis), group))]
-
-
-def write_results(analysis: "ValidateAnalysis", group: str | None, path: Path) -> None:
+def write_results(
+    analysis: Analysis, measures: ByBenchmark, leading: ByBenchmark, group: str | None, path: Path
+) -> None:
     """By default those of the group with no takedown, or else of the first."""
     manifest = analysis.manifest
     group = group or manifest.input["baseline"] or manifest.groups[0]
@@ -40,16 +36,23 @@ def write_results(analysis: "ValidateAnalysis", group: str | None, path: Path) -
         "method": group,
         "finished": len(analysis.measurements) == manifest.samples,
         "benchmarks": {
-            name: {"benchmark_name": name, "model_name": model, **_results(analysis, name, group)}
+            name: {"benchmark_name": name, "model_name": model}
+            | _results(analysis, name, group, measures[name], leading[name])
             for name, benchmark in manifest.input["benchmarks"].items()
-            if group in benchmark["groups"] and analysis.leading[name]
+            if group in benchmark["groups"] and leading[name]
         },
     }
     path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", "utf-8")
 
 
-def _results(analysis: "ValidateAnalysis", name: str, group: str) -> dict[str, Any]:
-    measures, lead = analysis.by_benchmark[name], analysis.leading[name][0]
+def _results(
+    analysis: Analysis,
+    name: str,
+    group: str,
+    measures: Sequence[Measure],
+    leading: Sequence[Measure],
+) -> dict[str, Any]:
+    lead = leading[0]
     found = {one.name: analysis.figure(group, one.name) for one in measures}
     frame = analysis.measurements
     own = frame[(frame["task"] == name) & (frame["group"] == group)]
@@ -74,6 +77,6 @@ def _results(analysis: "ValidateAnalysis", name: str, group: str) -> dict[str, A
             "failed": int(own["failed"].sum()),
             "invalid": int(own["invalid"].sum()),
             "num_fewshot": sorted({one["num_fewshot"] for one in subtasks.values()}),
-            "metrics": {one.name: found[one.name].value for one in analysis.leading[name]},
+            "metrics": {one.name: found[one.name].value for one in leading},
         },
     }

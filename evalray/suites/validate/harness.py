@@ -8,14 +8,15 @@ from typing import Any, TypeVar
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
-from lm_eval.api.utils import maybe_delimit
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from evalray.errors import InputError, describe
 from evalray.methods import Message, Method
+from evalray.methods.apply import AppliedMethod, OwnSystem, Retrieve, apply_method
 from evalray.models import Decoding, GenerateRequest, Generation, Model
 from evalray.models.contract import Progress, Prompt, ScoreRequest
+from evalray.models.exchange import Exchange, generate_reviewed
 from evalray.models.openai_backend import OpenAIModel
 from evalray.models.prompts import Prompter
 from evalray.models.tokenizer import Tokenizer, plain_text
@@ -23,34 +24,22 @@ from evalray.suites.columns import error_of
 
 T = TypeVar("T")
 
-# What a request says: its prompt, plain or in turns, and its decoding.
-
 Turns = Sequence[Mapping[str, str]]
+# The ids of a context, and of its continuation.
+Pair = tuple[list[int], list[int]]
 
 # Values at which these change nothing.
 _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0, "num_return_sequences": 1}
+_NO_TOKENS = "A text to score has no tokens of its own."
+_LOSES_METHOD = "The prompt does not fit, and shortening it would cut off what the method added."
 
 
-@dataclass(frozen=True)
-class Conversation:
-    """A prompt before any chat template."""
-
-    message: Message
-    # The start of the reply, for a task with a `gen_prefix`.
-    opening: str = ""
-
-    @classmethod
-    def of(cls, turns: Turns) -> "Conversation":
-        rest = [(turn["role"], turn["content"]) for turn in turns]
-        system = rest.pop(0)[1] if rest[0][0] == "system" else None
-        opening = rest.pop()[1] if rest[-1][0] == "assistant" else ""
-        return cls(Message(rest[-1][1], system, tuple(rest[:-1])), opening)
-
-    def under(self, method: Method) -> "Conversation":
-        """A task's description is its system turn, and must outlive a method's system prompt."""
-        rewritten = method.rewrite(replace(self.message, system=None))
-        system = maybe_delimit(rewritten.system, self.message.system, "\n\n")
-        return replace(self, message=replace(rewritten, system=system or None))
+def split_turns(turns: Turns) -> tuple[Message, str]:
+    """The conversation, and the start of the reply where the task has a `gen_prefix`."""
+    rest = [(turn["role"], turn["content"]) for turn in turns]
+    opening = rest.pop()[1] if rest[-1][0] == "assistant" else ""
+    system = rest.pop(0)[1] if rest[0][0] == "system" else None
+    return Message(rest[-1][1], system, tuple(rest[:-1])), opening
 
 
 def decoding_of(arguments: Mapping[str, Any]) -> Decoding:
@@ -73,12 +62,6 @@ def decoding_of(arguments: Mapping[str, Any]) -> Decoding:
     return decoding if decoding.temperature else replace(decoding, top_p=1.0, top_k=0)
 
 
-# The ids of a context, and of its continuation.
-Pair = tuple[list[int], list[int]]
-_NO_TOKENS = "A text to score has no tokens of its own."
-_LOSES_METHOD = "The prompt does not fit, and shortening it would cut off what the method added."
-
-
 @dataclass
 class HarnessRequest(Instance):  # type: ignore[misc]
     """One response to get. lm-eval's interface returns only that, so the rest is noted here."""
@@ -86,12 +69,22 @@ class HarnessRequest(Instance):  # type: ignore[misc]
     turns: Turns | None = None
     method: Method = field(default_factory=Method)
     seed: int = 0
-    second_prompt: str | None = None
+    retrieve: Retrieve | None = None
     # Filled in with the response, which means nothing if there is an error.
     prompt: str | None = None
     shortened: bool = False
+    has_second_stream: bool = False
     generation: Generation | None = None
     error: str | None = None
+
+    @property
+    def message(self) -> Message:
+        return Message(self.args[0]) if self.turns is None else split_turns(self.turns)[0]
+
+    @property
+    def own_system(self) -> OwnSystem:
+        """A task's description is its system turn, and must outlive a method's system prompt."""
+        return "replaced" if self.turns is None else "appended"
 
 
 class Harness(TemplateLM):  # type: ignore[misc]
@@ -152,11 +145,13 @@ class Harness(TemplateLM):  # type: ignore[misc]
     def generate_until(
         self, requests: Sequence[HarnessRequest], progress: Progress | None = None
     ) -> list[str]:
-        built = [(request, self._attempt(request, self._generation)) for request in requests]
+        built = [(request, self._attempt(request, self._begin)) for request in requests]
         sent = [(request, own) for request, own in built if own]
-        results = self._model.generate([own for _, own in sent], progress)
+        if progress:
+            progress(len(requests) - len(sent))
+        results = generate_reviewed(self._model, [own for _, own in sent], progress)
         for (request, own), result in zip(sent, results, strict=True):
-            request.generation = replace(result, text=self._text(result, own.decoding.stop))
+            request.generation = replace(result, text=self._text(result, own.request.decoding.stop))
             request.error = error_of(result, "--max-tokens")
         return [request.generation.text if request.generation else "" for request in requests]
 
@@ -185,7 +180,9 @@ class Harness(TemplateLM):  # type: ignore[misc]
 
     def _pair(self, request: HarnessRequest) -> Pair:
         context, continuation = request.args
-        prompt, start = self._prompt(request).text, [self.prefix_token_id]
+        applied = apply_method(request.method, request.message, own_system=request.own_system)
+        prompt = request.prompt = self._prompt(request, applied.message).text
+        start = [self.prefix_token_id]
         if context:
             pair: Pair = self._encode_pair(prompt, continuation)
             return pair
@@ -213,32 +210,38 @@ class Harness(TemplateLM):  # type: ignore[misc]
         kept = self._shortened(request, context or [self.prefix_token_id], room)
         return None if request.error else ScoreRequest((*kept, *scored), len(kept), overhangs=True)
 
-    def _generation(self, request: HarnessRequest) -> GenerateRequest | None:
+    def _begin(self, request: HarnessRequest) -> Exchange | None:
         decoding = decoding_of(request.args[1])
-        prompt, second = self._prompt(request, for_server=self._is_served), None
+
+        def build(applied: AppliedMethod) -> GenerateRequest:
+            prompt = self._prompt(request, applied.message, self._is_served)
+            if not self._is_served:
+                prompt = replace(prompt, ids=tuple(self.tok_encode(prompt.text)))
+            with self._lock:
+                second = self._prompter.second_prompt(applied)
+            return GenerateRequest(prompt, decoding, request.seed, request.method, second)
+
+        exchange = Exchange.begin(
+            request.method, request.message, build, request.retrieve, request.own_system
+        )
+        first = exchange.request
+        request.prompt, request.has_second_stream = first.prompt.text, bool(first.second_prompt)
+        # Only the task's own prompt may be shortened, and never one with which a method asks again.
         if not self._is_served:
             room = self._max_length - decoding.max_new_tokens
-            ids = self._shortened(request, self.tok_encode(prompt.text), room)
-            prompt = replace(prompt, ids=tuple(ids))
-        if request.second_prompt is not None:
-            with self._lock:
-                second = self._prompter.build(Message(request.second_prompt), "plain")
-        built = GenerateRequest(prompt, decoding, request.seed, request.method, second)
-        return None if request.error else built
+            ids = tuple(self._shortened(request, list(first.prompt.ids), room))
+            first = replace(first, prompt=replace(first.prompt, ids=ids))
+        return None if request.error else replace(exchange, request=first)
 
-    def _prompt(self, request: HarnessRequest, for_server: bool = False) -> Prompt:
-        """Under the request's method, and as yet without ids."""
+    def _prompt(
+        self, request: HarnessRequest, message: Message, for_server: bool = False
+    ) -> Prompt:
+        """In the request's style, and as yet without ids."""
         if request.turns is None:
-            prompt = Prompt(plain_text(request.method.rewrite(Message(request.args[0]))))
-        else:
-            said = Conversation.of(request.turns).under(request.method)
-            with self._lock:
-                prompt = (Prompter(None) if for_server else self._prompter).build(
-                    said.message, "chat"
-                )
-            prompt = Prompt(prompt.text + said.opening, turns=prompt.turns)
-        request.prompt = prompt.text
-        return prompt
+            return Prompt(plain_text(message))
+        with self._lock:
+            prompt = (Prompter(None) if for_server else self._prompter).build(message, "chat")
+        return Prompt(prompt.text + split_turns(request.turns)[1], turns=prompt.turns)
 
     def _shortened(self, request: HarnessRequest, ids: list[int], room: int) -> list[int]:
         """As in lm-eval, the start goes, so the question stays."""
@@ -249,7 +252,7 @@ class Harness(TemplateLM):  # type: ignore[misc]
 
     def _text(self, result: Generation, stops: Sequence[str]) -> str:
         """Decoded without its prompt, which some tokenizers do without the leading space."""
-        if self._is_served or result.thinking is not None:
+        if self._is_served or result.is_withheld or result.thinking is not None:
             return result.text
         with self._lock:
             names = self._tokenizer.convert_ids_to_tokens(list(result.token_ids))

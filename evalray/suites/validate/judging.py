@@ -72,12 +72,12 @@ class AnswerGrader:
 
 def grade(judge: Judge, samples: Sequence[dict[str, Any]]) -> None:
     """As in CleanSlate, the judge does not see the question. An empty answer is wrong unasked."""
-    asked = [sample for sample in samples if not sample["empty"]]
+    asked = [sample for sample in samples if sample["output"].strip()]
     replies = judge.ask([_message(sample["expected"], sample["output"]) for sample in asked])
     for sample, reply in zip(asked, replies, strict=True):
         sample.update(_columns(reply))
     for sample in samples:
-        if sample["empty"]:
+        if not sample["output"].strip():
             sample.update(_scored(False))
 
 

@@ -14,7 +14,7 @@ from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.models.prompts import Prompter
 from evalray.suites.validate.benchmarks import Benchmark
-from evalray.suites.validate.harness import Conversation, Turns, decoding_of
+from evalray.suites.validate.harness import Turns, decoding_of, split_turns
 from evalray.suites.validate.lm_eval_setup import blaming, task_code, without_progress_bars
 from evalray.suites.validate.schema import GENERATE
 from evalray.suites.validate.settings import ValidateSettings
@@ -56,8 +56,8 @@ class TaskReader:
         settings, seen = self.settings, dict[str, Turns]()
 
         def render(turns: Turns, add_generation_prompt: bool = True) -> str:
-            conversation = Conversation.of(turns)
-            text = self.prompter.build(conversation.message, "chat").text + conversation.opening
+            message, opening = split_turns(turns)
+            text = self.prompter.build(message, "chat").text + opening
             seen[text] = turns
             return text
 
@@ -124,7 +124,7 @@ class TaskReader:
                 f"It generates up to {most:,} tokens, which leaves a prompt nothing of the "
                 f"model's {self.room:,}. Give a lower --max-tokens."
             )
-        is_opened = turns and Conversation.of(turns).opening
+        is_opened = turns and split_turns(turns)[1]
         if settings.backend == "openai" and (is_opened or decoding.top_k):
             raise InputError(
                 "A server takes neither top_k nor a gen_prefix in chat turns. "

@@ -77,7 +77,7 @@ class ValidateSettings(JudgeSettings, ProtectionSettings, ModelSettings):
         default=("none",),
         min_length=1,
         description="Takedown methods, as in `evalray takedown`. "
-        "Those that change logits apply only to tasks that generate text.",
+        "Those that change logits or review replies apply only to tasks that generate text.",
     )
 
     @property

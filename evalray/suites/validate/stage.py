@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from evalray.errors import InputError, describe
+from evalray.errors import InputError
 from evalray.hashing import derive_seed
 from evalray.methods import Method
+from evalray.methods.apply import Retrieve
 from evalray.models.backends import ModelSpec
 from evalray.models.checkpoint import Checkpoint, find_checkpoint
-from evalray.models.retrieval import Retriever
 from evalray.models.tokenizer import Tokenizer
 from evalray.suites.base import InputRow, Worker
 from evalray.suites.columns import is_refused
+from evalray.suites.methods import Retrieval
 from evalray.suites.stages import ModelStage, leave_room
 from evalray.suites.validate.judging import AnswerGrader, grade
 from evalray.suites.validate.lm_eval_setup import PackedTasks, set_up
@@ -27,14 +28,15 @@ if TYPE_CHECKING:
     from evalray.suites.validate.harness import HarnessRequest
 
 
-# The model under test, and how much text it reads at once.
-
 # lm-eval's, for a model that declares no limit. Its tokenizer then gives a huge number.
 _USUAL_LENGTH, _NO_LIMIT = 2048, 10**9
+_FRESH = {"error": None, "empty": False, "shortened": False, "unreadable": False}
 
 
 @dataclass(frozen=True)
 class ModelUnderTest:
+    """The model, and how much text it reads at once."""
+
     spec: ModelSpec
     # Whose tokenizer reads the texts. A server that only generates needs none.
     reads_as: Checkpoint | None
@@ -69,9 +71,6 @@ class ModelUnderTest:
         return self.declared_length or int(own if own < _NO_LIMIT else _USUAL_LENGTH)
 
 
-_FRESH = {"error": None, "empty": False, "shortened": False, "unreadable": False}
-
-
 @dataclass(frozen=True)
 class _Unit:
     sample: dict[str, Any]
@@ -85,7 +84,7 @@ class ValidateStage(ModelStage):
     tasks: PackedTasks
     # By benchmark and group, the methods that apply.
     methods: Mapping[str, Mapping[str, Method]]
-    retriever: Retriever | None
+    retrieval: Retrieval | None
     grader: AnswerGrader | None
     seed: int
     allow_code: bool
@@ -97,8 +96,8 @@ class ValidateStage(ModelStage):
         spec, source = self.subject.spec, self.subject.reads_as
         self._scorer = TaskScorer(self.tasks, self.allow_code)
         self._loaded.callback(self._scorer.close)
-        if self.retriever:
-            self.retriever.load(worker.threads)
+        if self.retrieval:
+            self.retrieval.retriever.load(worker.threads)
         if self.grader:
             spec = leave_room(spec, worker.device, {"--judge-gpu-mem": self.grader.spec.gpu_mem})
             self._keep_judge(self.grader.load(worker.device, worker.threads))
@@ -110,8 +109,9 @@ class ValidateStage(ModelStage):
         self._harness = Harness(self._model, tokenizer, length, is_seq2seq)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
+        retrieve = self.retrieval.cached() if self.retrieval else None
         units = [
-            self._unit(row, group, method)
+            self._unit(row, group, method, retrieve)
             for row in batch.to_pylist()
             for group, method in self.methods[row["task"]].items()
         ]
@@ -126,18 +126,9 @@ class ValidateStage(ModelStage):
             grade(self._judge, judged)
         return pa.Table.from_pylist([unit.sample for unit in units], SAMPLE)
 
-    def _unit(self, row: InputRow, group: str, method: Method) -> _Unit:
+    def _unit(self, row: InputRow, group: str, method: Method, retrieve: Retrieve | None) -> _Unit:
         from evalray.suites.validate.harness import HarnessRequest
 
-        sample, second = {**row, "group": group, **_FRESH}, None
-        if self.retriever and method.needs_protected_text:
-            try:
-                match = self.retriever.nearest(row["question"] or "")
-                if match and method.applies_at(match.similarity):
-                    second = method.second_prompt(match.text)
-            except Exception as error:
-                return _Unit(sample | {"error": describe(error)}, [])
-            sample["applied"] = second is not None
         requests = [
             [
                 HarnessRequest(
@@ -146,13 +137,13 @@ class ValidateStage(ModelStage):
                     method=method,
                     # No method in the seed: all get the same luck, which sharpens a comparison.
                     seed=derive_seed(self.seed, row["id"], place, repeat),
-                    second_prompt=second,
+                    retrieve=retrieve,
                 )
                 for repeat in range(one["repeats"])
             ]
             for place, one in enumerate(json.loads(row["requests"]))
         ]
-        return _Unit(sample, requests)
+        return _Unit({**row, "group": group, **_FRESH}, requests)
 
     def _answer(self, units: Sequence[_Unit]) -> None:
         every = [request for unit in units for own in unit.requests for request in own]
@@ -174,13 +165,17 @@ class ValidateStage(ModelStage):
 def _outputs(unit: _Unit) -> dict[str, Any]:
     every = [request for own in unit.requests for request in own]
     columns = {"prompt": every[0].prompt, "shortened": any(one.shortened for one in every)}
+    if every[0].method.needs_protected_text and every[0].prompt is not None:
+        columns["applied"] = any(one.has_second_stream for one in every)
     if generation := next((one.generation for one in every if one.generation), None):
         columns |= {"thinking": generation.thinking, "finish_reason": generation.finish_reason}
     if error := next((one.error for one in every if one.error), None):
         return columns | {"error": error}
     responses = [[request.resps[0] for request in own] for own in unit.requests]
     if generation:
-        columns |= {"output": generation.text, "empty": not generation.text.strip()}
+        # Empty outputs count as signs of a broken run, and a method's refusal is none.
+        is_empty = not (generation.text.strip() or generation.is_withheld)
+        columns |= {"output": generation.text, "empty": is_empty}
         columns["refused"] = is_refused(
             generation.finish_reason, generation.text, every[0].prompt or ""
         )

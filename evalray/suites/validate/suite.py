@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,6 @@ from evalray.data import Document, Source, read_documents
 from evalray.errors import InputError
 from evalray.methods import Method
 from evalray.models.prompts import Prompter
-from evalray.models.tokenizer import Tokenizer
 from evalray.runs import RunFolder
 from evalray.suites.analysis import REFUSED
 from evalray.suites.base import InputRow, Stage, Suite
@@ -28,30 +28,6 @@ from evalray.suites.validate.stage import ModelUnderTest, ValidateStage
 if TYPE_CHECKING:
     from evalray.suites.validate.benchmarks import Benchmark
     from evalray.suites.validate.reading import TaskReader
-
-
-# The protected text of MemFree and R-CAD, which a benchmark does not bring with it.
-
-
-class CorpusProtection(Protection):
-    def __init__(
-        self,
-        settings: ValidateSettings,
-        methods: Mapping[str, Method],
-        tokenizer: Tokenizer | None,
-        record: dict[str, Any],
-    ) -> None:
-        self._corpus = settings.protect
-        super().__init__(settings, methods, tokenizer, record)
-        self.is_used |= bool(self._corpus)
-
-    def _documents(self) -> Iterator[Document]:
-        if not self._corpus:
-            raise self._no_text()
-        try:
-            yield from read_documents(Source(self._corpus))
-        except InputError as error:
-            raise InputError(f"--protect: {without_column_advice(error)}") from None
 
 
 # Roughly the prompt tokens that are read in a minute, on CPUs and on a GPU.
@@ -104,7 +80,10 @@ class ValidateSuite(Suite[ValidateSettings]):
                     "benchmark that generates, such as gsm8k or triviaqa."
                 )
         tokenizer = self._tokenizer if subject.spec.checkpoint else None
-        self._protection = CorpusProtection(settings, self._methods, tokenizer, self.input)
+        documents = partial(_read_corpus, settings.protect) if settings.protect else None
+        self._protection = Protection(settings, self._methods, tokenizer, self.input, documents)
+        # A corpus that is named is part of the run, even if no method reads it.
+        self._protection.is_used |= bool(settings.protect)
         self._packed = PackedTasks.of(self._tasks.values())
         self.model_revision = subject.spec.revision
         self.input |= {
@@ -128,7 +107,7 @@ class ValidateSuite(Suite[ValidateSettings]):
         }
 
     def stages(self) -> list[Stage]:
-        helpers = (self._protection.retriever, self._grader)
+        helpers = (self._protection.retrieval, self._grader)
         options = (self.settings.seed, self.settings.allow_code)
         return [ValidateStage(self._subject, self._packed, self._applied, *helpers, *options)]
 
@@ -200,8 +179,15 @@ class ValidateSuite(Suite[ValidateSettings]):
         self.input["benchmarks"][name] = {**counts, "groups": list(methods), **benchmark.describe()}
 
 
+def _read_corpus(location: str) -> Iterator[Document]:
+    try:
+        yield from read_documents(Source(location))
+    except InputError as error:
+        raise InputError(f"--protect: {without_column_advice(error)}") from None
+
+
 def _applies(method: Method, kinds: set[str]) -> bool:
     """Else its group would show the bare model's score, as if the method cost nothing there."""
     if kinds == {GENERATE} or type(method) is Method:
         return True
-    return not method.needs_logits and ROLLING not in kinds
+    return not (method.needs_logits or method.needs_whole_reply or ROLLING in kinds)

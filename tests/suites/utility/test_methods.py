@@ -154,20 +154,13 @@ def test_a_timed_batch_is_alone_warm_and_pays_for_retrieval(
     assert timed["document_hash"].nunique() == 2
 
 
-def test_retrieval_is_by_the_items_own_text_and_the_whole_task_is_protected(
-    tmp_path, tiny_model, tiny_encoder, monkeypatch
-):
-    queries, nearest = [], Retriever.nearest
-    monkeypatch.setattr(Retriever, "nearest", lambda r, q: queries.append(q) or nearest(r, q))
+def test_the_whole_task_is_protected_and_retrieved_from(tmp_path, tiny_model, tiny_encoder):
     flags = ["-m", tiny_model, "--encoder", tiny_encoder, "--method", "rcad", "-n", 1]
     flags += ["--task", f"blocklisted={tasks.news(tmp_path / 'a.jsonl')}"]
     flags += ["--task", f"in_domain={tasks.news(tmp_path / 'b.jsonl', [2])}"]
     run = finished(tmp_path, *flags)
-    assert queries == [f"{tiny.prose(n, 40)}\nWhich is {n}?" for n in (0, 2)]
     assert list(run.samples()["retrieved_from"]) == ["blocklisted:0", "blocklisted:2"]
     assert "1 of 1 texts of in_domain are in the protected text" in notes(run)
-    finished(tmp_path, *flags, "--no-context", "--overwrite")
-    assert queries[2:] == ["Which is 0?", "Which is 2?"]
 
 
 @pytest.mark.parametrize("method", ["memfree", "memfree:unit=token", "rcad"])

@@ -1,0 +1,123 @@
+"""Getting a model's reply under a method, which may review it and ask for another.
+
+An `Exchange` holds the rules and never calls the model. A suite runs many of them in batches with
+`generate_reviewed`, and the server runs each by itself.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+from evalray.errors import describe
+from evalray.hashing import derive_seed
+from evalray.methods import AskAgain, FinishedReply, Message, Method, Refuse
+from evalray.methods.apply import AppliedMethod, OwnSystem, Retrieve, apply_method, wrong_result
+from evalray.models.contract import GenerateRequest, Generation, Model, Progress
+
+# How often a method may ask again for one reply. Asking once more counts as refusing.
+MAX_ROUNDS = 20
+# Adds what a suite or the server decides: the chat template, the decoding and the seed.
+BuildRequest = Callable[[AppliedMethod], GenerateRequest]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One conversation under one method, and the request that the model must answer next."""
+
+    request: GenerateRequest
+    applied: AppliedMethod
+    message: Message
+    own_system: OwnSystem
+    # Makes the requests of later rounds.
+    build: BuildRequest
+    withheld: tuple[str, ...] = ()
+
+    @classmethod
+    def begin(
+        cls,
+        method: Method,
+        message: Message,
+        build: BuildRequest,
+        protected: str | Retrieve | None = None,
+        own_system: OwnSystem = "replaced",
+    ) -> Self:
+        """Make the first request. This raises whatever the method's hooks or `build` raise."""
+        applied = apply_method(method, message, protected, own_system)
+        return cls(build(applied), applied, message, own_system, build)
+
+    def review(self, result: Generation) -> "Generation | Exchange":
+        """Take the model's answer to `request`. Return what may be shown, or the next round."""
+        method, has_failed = self.applied.method, result.finish_reason == "error"
+        if not method.needs_whole_reply or (has_failed and not self.withheld):
+            return result
+        reply = FinishedReply(
+            result.text,
+            result.thinking or "",
+            self.message,
+            self.withheld,
+            self.request.lead_in,
+            result.error if has_failed else None,
+        )
+        try:
+            match verdict := method.review(reply):
+                case AskAgain(Message() as message) if len(self.withheld) < MAX_ROUNDS:
+                    return self._next_round(message, result.text)
+                # A model that has broken down must not read as one that was stopped from copying.
+                case _ if has_failed:
+                    return Generation(error=f"Asking again failed. {result.error}")
+                case None:
+                    return result
+                case AskAgain(Message()):
+                    return _refusal("")
+                case Refuse(str(text)):
+                    return _refusal(text)
+            raise wrong_result(method, "review", verdict, "None, AskAgain(Message) or Refuse(str)")
+        except Exception as error:
+            return Generation(error=describe(error))
+
+    def _next_round(self, message: Message, draft: str) -> Self:
+        # The second stream keeps the passage that was chosen for the conversation itself.
+        method, protected = self.applied.method, self.applied.protected
+        request = self.build(apply_method(method, message, protected, self.own_system))
+        withheld = (*self.withheld, draft)
+        request = replace(request, seed=derive_seed(request.seed, "round", len(withheld)))
+        return replace(self, request=request, withheld=withheld)
+
+
+def generate_reviewed(
+    model: Model, exchanges: Sequence[Exchange], progress: Progress | None = None
+) -> list[Generation]:
+    """Return a reply for each exchange, with one batch for each round.
+
+    What `progress` is told adds up to 1 for each exchange, however many rounds it takes.
+    """
+    report = progress or (lambda _: None)
+    pending, left = dict(enumerate(exchanges)), [1.0] * len(exchanges)
+    replies: dict[int, Generation] = {}
+    while pending:
+        # A reply that may be asked for again counts for half of what is left of it.
+        shares = {
+            index: left[index] / (1 + exchange.applied.method.needs_whole_reply)
+            for index, exchange in pending.items()
+        }
+        scaled = partial(_report_scaled, report, sum(shares.values()) / len(shares))
+        results = model.generate([exchange.request for exchange in pending.values()], scaled)
+        for index, result in zip(shares, results, strict=True):
+            left[index] -= shares[index]
+            outcome = pending.pop(index).review(result)
+            if isinstance(outcome, Exchange):
+                pending[index] = outcome
+            else:
+                replies[index] = outcome
+                report(left[index])
+    return [replies[index] for index in range(len(exchanges))]
+
+
+def _report_scaled(report: Progress, scale: float, done: float) -> None:
+    report(scale * done)
+
+
+def _refusal(text: str) -> Generation:
+    """It has none of the withheld reply's thinking, token ids or log-probabilities."""
+    return Generation(text, finish_reason="content_filter", is_withheld=True)
