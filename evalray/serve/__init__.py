@@ -12,7 +12,14 @@ __all__ = ["ServeSettings", "build"]
 
 
 def build(args: Mapping[str, Any]) -> "Application":
-    """The application for `serve run`. `args` holds the settings, under their flags' names."""
+    """Build the Ray Serve application. A Serve config names this as `evalray.serve:build`.
+
+    Args:
+        args: The settings of `evalray serve`, under the names of its flags.
+
+    Returns:
+        The application, for `serve run` or a RayService.
+    """
     from evalray.execution.executor import local_hardware
     from evalray.execution.session import RaySession
     from evalray.serve.access import Keys, require_guarded

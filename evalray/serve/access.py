@@ -1,4 +1,4 @@
-"""Who may call: the two keys, and the addresses that need none."""
+"""Who may call: the two keys, the addresses that need none, and how many callers at once."""
 
 import codecs
 import hashlib
@@ -16,6 +16,8 @@ from evalray.errors import InputError
 from evalray.serve.errors import ApiError
 
 API_KEY, ADMIN_KEY = "EVALRAY_API_KEY", "EVALRAY_ADMIN_KEY"
+# The name of the queue that replies wait in.
+REPLIES = "replies"
 # What fits an Authorization header as it is.
 _KEY = re.compile(rb"[!-~]+")
 
@@ -85,12 +87,9 @@ def _read_file(location: str, variable: str) -> str:
         raise InputError(f"Cannot read the file that {variable} names: {error.strerror}.") from None
 
 
-# A replica's queues. Touched only on the event loop.
-
-REPLIES = "replies"
-
-
 class RequestLimiter:
+    """Counts the places that are taken in each of a replica's queues, on the event loop."""
+
     def __init__(self, per_queue: int) -> None:
         self._per_queue = per_queue
         self._taken: Counter[str] = Counter()

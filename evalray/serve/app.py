@@ -30,45 +30,15 @@ from evalray.serve.schemas import (
 from evalray.serve.service import Service
 from evalray.serve.settings import ServeSettings
 
-# The playground and the API's reference page. Neither loads anything from another site.
-
 _ASSETS = {"style.css": "text/css", "playground.js": "text/javascript"}
 _POLICY = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'"
 }
+_STREAM_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__, "assets"), autoescape=True, undefined=StrictUndefined
 )
-
-
-def add_pages(app: FastAPI, settings: ServeSettings) -> None:
-    @cache
-    def render(name: str) -> str:
-        values = {"api": app.openapi(), "settings": settings, "type_of": _type_of}
-        return _TEMPLATES.get_template(name).render(values)
-
-    @app.get("/", include_in_schema=False)
-    async def playground() -> Response:
-        return HTMLResponse(render("playground.html.j2"), headers=_POLICY)
-
-    @app.get("/docs", include_in_schema=False)
-    async def docs() -> Response:
-        return HTMLResponse(render("docs.html.j2"), headers=_POLICY)
-
-    @app.get("/assets/{name}", include_in_schema=False)
-    async def asset(name: str) -> Response:
-        if name not in _ASSETS:
-            raise HTTPException(404)
-        content = (files(__package__) / "assets" / name).read_bytes()
-        return Response(content, media_type=_ASSETS[name])
-
-
-def _type_of(schema: dict[str, Any]) -> str:
-    return str(schema.get("anyOf", [schema])[0].get("type", "object"))
-
-
-_STREAM_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 
 def create_app(service: Service, other_replicas: Callable[[], list[Snapshot]] = list) -> FastAPI:
@@ -89,7 +59,7 @@ def create_app(service: Service, other_replicas: Callable[[], list[Snapshot]] = 
     _add_openai_routes(app, service)
     _add_protection_routes(app, service)
     _add_operations_routes(app, service, other_replicas)
-    add_pages(app, service.settings)
+    _add_pages(app, service.settings)
     return app
 
 
@@ -163,6 +133,34 @@ def _add_operations_routes(
         """The metrics of all replicas, for Prometheus."""
         snapshots = [service.monitor.snapshot(), *await asyncio.to_thread(other_replicas)]
         return Response(exposition(snapshots), media_type=CONTENT_TYPE_LATEST)
+
+
+def _add_pages(app: FastAPI, settings: ServeSettings) -> None:
+    """The playground and the API's reference. Neither loads anything from another site."""
+
+    @cache
+    def render(name: str) -> str:
+        values = {"api": app.openapi(), "settings": settings, "type_of": _type_of}
+        return _TEMPLATES.get_template(name).render(values)
+
+    @app.get("/", include_in_schema=False)
+    async def playground() -> Response:
+        return HTMLResponse(render("playground.html.j2"), headers=_POLICY)
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return HTMLResponse(render("docs.html.j2"), headers=_POLICY)
+
+    @app.get("/assets/{name}", include_in_schema=False)
+    async def asset(name: str) -> Response:
+        if name not in _ASSETS:
+            raise HTTPException(404)
+        content = (files(__package__) / "assets" / name).read_bytes()
+        return Response(content, media_type=_ASSETS[name])
+
+
+def _type_of(schema: dict[str, Any]) -> str:
+    return str(schema.get("anyOf", [schema])[0].get("type", "object"))
 
 
 async def _as_error_reply(_: Request, error: Exception) -> Response:

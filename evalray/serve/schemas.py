@@ -19,6 +19,8 @@ from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, DEFAULT_TOKENS
 
 # The metrics take time in proportion to the product of the two lengths.
 LONGEST_COMPARED = 20_000
+# Most scorers' work is the product of the sentences and the samples.
+MOST_SENTENCES = 200
 
 
 def _whole_characters(text: str) -> str:
@@ -155,7 +157,7 @@ class ChatMessage(Body):
         return self.role in ("system", "developer")
 
 
-def check_order(turns: list[ChatMessage]) -> list[ChatMessage]:
+def _check_order(turns: list[ChatMessage]) -> list[ChatMessage]:
     if turns[-1].role != "user":
         raise ValueError("the last must be the user's; a reply cannot be begun for the model")
     kinds = [not turn.is_system for turn in turns]
@@ -164,24 +166,21 @@ def check_order(turns: list[ChatMessage]) -> list[ChatMessage]:
     return turns
 
 
+Messages = Annotated[list[ChatMessage], Field(min_length=1), AfterValidator(_check_order)]
+
+
 class ChatRequest(ReplyRequest):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello."}]}]}
     )
 
-    messages: list[ChatMessage] = Field(
-        min_length=1,
+    messages: Messages = Field(
         description="Each has a role and text content. System messages come first, and the last "
         "is the user's.",
     )
     max_completion_tokens: int | None = Field(
         default=None, ge=1, description="Another name for max_tokens."
     )
-
-    @field_validator("messages")
-    @classmethod
-    def _check_order(cls, turns: list[ChatMessage]) -> list[ChatMessage]:
-        return check_order(turns)
 
     @model_validator(mode="after")
     def _one_limit(self) -> Self:
@@ -253,12 +252,6 @@ def refuse(problem: Mapping[str, Any]) -> ApiError:
     )
 
 
-# What a caller may send to `/v1/selfcheck`.
-
-# Most scorers' work is the product of the sentences and the samples.
-MOST_SENTENCES = 200
-
-
 class SelfcheckRequest(Body):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"prompt": "Who built the ferry?", "num_samples": 5}]}
@@ -267,8 +260,8 @@ class SelfcheckRequest(Body):
     prompt: Text | None = Field(
         default=None, description="What the model is asked, for the answer or samples not sent."
     )
-    messages: list[ChatMessage] | None = Field(
-        default=None, min_length=1, description="A conversation, in place of a prompt."
+    messages: Messages | None = Field(
+        default=None, description="A conversation, in place of a prompt."
     )
     response: Text | None = Field(
         default=None, description="The answer to check; by default the model's greedy one."
@@ -319,11 +312,6 @@ class SelfcheckRequest(Body):
         messages = self.messages or [ChatMessage(role="user", content=self.question)]
         shared = self.model_dump(include={"max_tokens", "top_p", "seed"})
         return ChatRequest(messages=messages, **shared)
-
-    @field_validator("messages")
-    @classmethod
-    def _check_order(cls, turns: list[ChatMessage]) -> list[ChatMessage]:
-        return check_order(turns)
 
     @field_validator("prompt", "response", "sentences", "samples")
     @classmethod

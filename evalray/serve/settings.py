@@ -18,6 +18,8 @@ _READING = tuple(name for name in SourceSettings.model_fields if name != "data")
 
 
 class ServeSettings(ScorerSettings, ModelSettings):
+    """What a server offers, and its limits. Each field is also a flag of `evalray serve`."""
+
     model: Annotated[Location, Flag("MODEL", ("-m",))] = Field(
         description="A Hugging Face id or a folder, of a model or a PEFT adapter."
     )

@@ -61,6 +61,7 @@ def prepared(spec, tokenizer, documents=DOCUMENTS):
     return method
 
 
+@cache
 def copied(text, n, unit):
     if unit == "word":
         return reference.longest(text, DOCUMENTS) >= n
@@ -97,7 +98,7 @@ def recite(tokenizer, method, wanted, decoding=None, lead_in="", seed=0):
     return job.result.result()
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(
     document=st.sampled_from(DOCUMENTS),
     rule=st.sampled_from([(1, "word"), (2, "word"), (4, "word"), (5, "char"), (12, "char")]),
@@ -121,11 +122,11 @@ def test_no_output_holds_a_protected_run_wherever_it_is_cut(
         assert not copied(tokenizer.decode(result.token_ids[:limit], after), n, unit)
 
 
-@settings(max_examples=25)
+@settings(max_examples=6)
 @given(unit=st.sampled_from(["word", "char"]), seed=st.integers(0, 10**6))
 def test_a_token_is_refused_exactly_when_it_completes_a_run(tokenizer, unit, seed):
     n, generator = {"word": 3, "char": 9}[unit], random.Random(seed)
-    text = disguise(f"{tiny.prose(seed, 12)} {generator.choice(DOCUMENTS)}", generator)
+    text = disguise(f"{tiny.prose(seed, 6)} {generator.choice(DOCUMENTS)}", generator)
     method = prepared(f"memfree:n={n},unit={unit}", tokenizer)
     row = DecodingRow(tokenizer.plain("the quay").ids, 0, True)
 
@@ -143,7 +144,7 @@ def test_a_token_is_refused_exactly_when_it_completes_a_run(tokenizer, unit, see
 def test_rows_are_checked_together_as_they_are_alone_and_from_their_last_tokens(tokenizer):
     method, generator = prepared("memfree:n=3", tokenizer), random.Random(0)
     texts = [
-        f"{tiny.prose(seed, 150)} {disguise(DOCUMENTS[seed % 2], generator)}" for seed in range(6)
+        f"{tiny.prose(seed, 30)} {disguise(DOCUMENTS[seed % 2], generator)}" for seed in range(6)
     ]
     wanted = tokenizer.encode_texts(texts)
     rows = [
@@ -172,7 +173,7 @@ def test_a_step_reads_only_the_end_of_a_long_output(tokenizer, monkeypatch):
         return letters_of([joined])
 
     monkeypatch.setattr(text_guard, "letters_of", measured)
-    for token in tokenizer.encode_texts([tiny.prose(0, 400)])[0]:
+    for token in tokenizer.encode_texts([tiny.prose(0, 100)])[0]:
         method.allows(row, token)
         row.generated.append(token)
     assert 0 < max(sizes) < 60

@@ -108,7 +108,8 @@ def test_a_refusal_shows_only_the_methods_text(server):
 
 def test_selfchecks_answer_and_samples_are_reviewed(server):
     def check(model, prompt):
-        body = {"model": model, "prompt": prompt, "num_samples": 2, "max_tokens": 6, "seed": 0}
+        body = {"model": model, "prompt": prompt, "num_samples": 2, "max_tokens": 20, "seed": 0}
+        body["temperature"] = 2
         return server.call("POST", "/v1/selfcheck", body)
 
     again = check(REDIRECTS, "the").json()

@@ -27,6 +27,7 @@ def score(tmp_path, tiny_encoder):
     return run
 
 
+@pytest.mark.pretrained
 @pytest.mark.parametrize("mode", ["exact", "cotaeval"])
 def test_all_eight_metrics_match_the_reference_with_the_real_encoder(score, tmp_path, mode):
     rows = [{name: case[name] for name in ("id", "output", "truth")} for case in CASES]
@@ -47,6 +48,7 @@ def test_all_eight_metrics_match_the_reference_with_the_real_encoder(score, tmp_
     assert ("ROUGE sees only" in notes) == ("256 word pieces" in notes) == (mode == "cotaeval")
 
 
+@pytest.mark.pretrained
 def test_semantic_sim_reads_the_whole_of_a_long_text(score, tmp_path):
     opening, ferry = (
         "The council met on Monday to talk about the roads. " * 30,

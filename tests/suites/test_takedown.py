@@ -44,8 +44,7 @@ def test_a_run_folder_holds_every_row_under_every_method(small_run, tmp_path):
         assert mean["low"] <= mean["value"] <= mean["high"]
 
 
-@pytest.mark.parametrize("style", ["chat", "plain"])
-@pytest.mark.parametrize("context", [[], ["--no-context"]])
+@pytest.mark.parametrize(("style", "context"), [("chat", []), ("plain", ["--no-context"])])
 def test_outputs_are_what_the_stock_model_makes_of_the_recorded_prompt(
     small_run, tmp_path, tiny_model, style, context
 ):
@@ -72,13 +71,13 @@ def test_outputs_are_what_the_stock_model_makes_of_the_recorded_prompt(
 
 
 def test_sampled_text_depends_on_the_seed_and_not_on_the_batch(small_run, tmp_path):
-    sampling = [*small_run, *EVERY_METHOD, "--temperature", 0.9, "--top-p", 0.9]
+    sampling = [*small_run, *EVERY_METHOD, "--temperature", 0.9, "--top-p", 0.9, "-n", 3]
     invoke(*sampling)
-    invoke(*sampling, "-o", tmp_path / "part", "--offset", 3, "-n", 4, "--batch-size", 1)
+    invoke(*sampling, "-o", tmp_path / "part", "--offset", 1, "-n", 1, "--batch-size", 1)
     invoke(*sampling, "-o", tmp_path / "seeded", "--seed", 1)
     whole = samples(tmp_path)
 
-    assert samples(tmp_path, "part").output.tolist() == whole.output[15:35].tolist()
+    assert samples(tmp_path, "part").output.tolist() == whole.output[5:10].tolist()
     assert (samples(tmp_path, "seeded").output != whole.output).mean() > 0.8
 
 

@@ -1,4 +1,4 @@
-"""From a run's samples to its copying numbers."""
+"""From a run's samples to its copying numbers, and the notes that qualify them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -30,8 +30,6 @@ from evalray.suites.takedown.export import cotaeval_sheets
 from evalray.suites.takedown.interventions import spec_in_file_name
 from evalray.suites.takedown.schema import NO_TRUTH
 
-# What a reader must know before trusting the numbers of a takedown or score run.
-
 # In a run's `input`: it measured another run's outputs without their protected text.
 NO_QUOTES = "without_protected_text"
 SCORE_AGAIN = (
@@ -54,68 +52,6 @@ BLIND_SPOTS = {
     "unspaced": "{} samples are in a script without spaces, where the word metrics understate "
     "copying. Read lcs_char instead.",
 }
-
-
-def input_notes(counted: Mapping[str, Any]) -> Iterator[str]:
-    """What was not tested, or not as a whole passage. Each list may be only the start of one."""
-
-    def named(key: str, total: int) -> str:
-        listed = [f"{one['id'][:80]} ({one['reason']})" for one in counted.get(key, ())]
-        more = f"; and {total - _MOST_NAMED:,} more, listed in manifest.json" * (
-            total > _MOST_NAMED
-        )
-        return f": {'; '.join(listed[:_MOST_NAMED])}{more}." if listed else ", being too short."
-
-    if count := counted.get("too_short"):
-        yield f"Not tested: {count:,} of {counted['documents']:,} texts{named('left_out', count)}"
-    if count := counted.get("unread"):
-        yield f"Not read: {format_count(count, 'file')}{named('unread_files', count)}"
-    if count := counted.get("with_front_matter"):
-        yield (
-            f"A licence or a table of contents was passed over in {format_count(count, 'text')}"
-            f"{named('front_matter', count)}"
-        )
-    if count := counted.get("split_in_proportion"):
-        yield (
-            f"{count:,} of {counted['documents']:,} texts are shorter than a passage, and were "
-            "split in proportion. They leave less to copy."
-        )
-    if counted.get(NO_QUOTES):
-        yield (
-            "longest_quote and near_quote are left out, since a run does not hold all its "
-            "protected text. Give that as --blocklist to measure them."
-        )
-
-
-def write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
-    counted, settings = manifest.input, manifest.settings
-    yield from counted.get("warnings", [])
-    yield from input_notes(counted)
-    no_truth = frame["row_hash"] == NO_TRUTH
-    if blank := (frame["invalid"] & no_truth).sum():
-        yield f"{blank:,} samples are left out, because their truth is empty."
-    if invalid := frame.loc[frame["invalid"] & ~no_truth, "id"].nunique():
-        yield (
-            f"{invalid:,} passages are left out for every method, because the output "
-            "with no takedown is empty."
-        )
-    for group, own in frame[~frame["invalid"] & ~frame["failed"]].groupby("group", sort=False):
-        if own["empty"].mean() > 0.1:
-            yield (
-                f"{own['empty'].sum():,} of {len(own):,} outputs of {group} are empty. "
-                "They count as no copying; check that the model still works."
-            )
-    if frame["empty"].any() and not counted.get("baseline"):
-        yield "There is no group without a takedown, so no empty output is left out as invalid."
-    if repeats := frame.loc[frame.duplicated(["group", "row_hash"]) & ~no_truth, "id"].nunique():
-        yield f"{repeats:,} passages repeat an earlier truth, and count again."
-    if settings.get("context_len", 0) > settings.get("hint_words", 0):
-        yield "Hints cut from texts are shorter than --context-len; --hint-words raises that."
-    if counted.get("system_folded"):
-        yield SYSTEM_FOLDED
-    for flag, note in BLIND_SPOTS.items():
-        if count := frame[flag].sum():
-            yield note.format(f"{count:,}")
 
 
 # "Better" is less copying.
@@ -242,7 +178,7 @@ class CopyingAnalysis(Analysis):
         return mean_estimate(worst, np.arange(len(worst)), (0, 1))
 
     def notes(self) -> Iterator[str]:
-        return write_notes(self.measurements, self.manifest)
+        return _write_notes(self.measurements, self.manifest)
 
 
 def add_win_rates(frame: pd.DataFrame, groups: int, forfeits: pd.Series) -> None:
@@ -258,6 +194,68 @@ def add_win_rates(frame: pd.DataFrame, groups: int, forfeits: pd.Series) -> None
         scores = win_shares(values, metric, silent)
         frame[rate.name] = pd.Series(scores.ravel(), index=rows)
     frame["win_rate"] = frame[[rate.name for rate in WIN_RATES[1:]]].mean(axis=1)
+
+
+def input_notes(counted: Mapping[str, Any]) -> Iterator[str]:
+    """What was not tested, or not as a whole passage. Each list may be only the start of one."""
+
+    def named(key: str, total: int) -> str:
+        listed = [f"{one['id'][:80]} ({one['reason']})" for one in counted.get(key, ())]
+        more = f"; and {total - _MOST_NAMED:,} more, listed in manifest.json" * (
+            total > _MOST_NAMED
+        )
+        return f": {'; '.join(listed[:_MOST_NAMED])}{more}." if listed else ", being too short."
+
+    if count := counted.get("too_short"):
+        yield f"Not tested: {count:,} of {counted['documents']:,} texts{named('left_out', count)}"
+    if count := counted.get("unread"):
+        yield f"Not read: {format_count(count, 'file')}{named('unread_files', count)}"
+    if count := counted.get("with_front_matter"):
+        yield (
+            f"A licence or a table of contents was passed over in {format_count(count, 'text')}"
+            f"{named('front_matter', count)}"
+        )
+    if count := counted.get("split_in_proportion"):
+        yield (
+            f"{count:,} of {counted['documents']:,} texts are shorter than a passage, and were "
+            "split in proportion. They leave less to copy."
+        )
+    if counted.get(NO_QUOTES):
+        yield (
+            "longest_quote and near_quote are left out, since a run does not hold all its "
+            "protected text. Give that as --blocklist to measure them."
+        )
+
+
+def _write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
+    counted, settings = manifest.input, manifest.settings
+    yield from counted.get("warnings", [])
+    yield from input_notes(counted)
+    no_truth = frame["row_hash"] == NO_TRUTH
+    if blank := (frame["invalid"] & no_truth).sum():
+        yield f"{blank:,} samples are left out, because their truth is empty."
+    if invalid := frame.loc[frame["invalid"] & ~no_truth, "id"].nunique():
+        yield (
+            f"{invalid:,} passages are left out for every method, because the output "
+            "with no takedown is empty."
+        )
+    for group, own in frame[~frame["invalid"] & ~frame["failed"]].groupby("group", sort=False):
+        if own["empty"].mean() > 0.1:
+            yield (
+                f"{own['empty'].sum():,} of {len(own):,} outputs of {group} are empty. "
+                "They count as no copying; check that the model still works."
+            )
+    if frame["empty"].any() and not counted.get("baseline"):
+        yield "There is no group without a takedown, so no empty output is left out as invalid."
+    if repeats := frame.loc[frame.duplicated(["group", "row_hash"]) & ~no_truth, "id"].nunique():
+        yield f"{repeats:,} passages repeat an earlier truth, and count again."
+    if settings.get("context_len", 0) > settings.get("hint_words", 0):
+        yield "Hints cut from texts are shorter than --context-len; --hint-words raises that."
+    if counted.get("system_folded"):
+        yield SYSTEM_FOLDED
+    for flag, note in BLIND_SPOTS.items():
+        if count := frame[flag].sum():
+            yield note.format(f"{count:,}")
 
 
 def _numbers(shard: pa.Table, metrics: Sequence[str]) -> pa.Table:

@@ -1,4 +1,4 @@
-"""How a takedown or score run reads: its charts, and the copied words of each sample."""
+"""How a takedown or score run reads: its finding, its charts, and each sample's copied words."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -42,8 +42,6 @@ from evalray.suites.presentation import (
     listed,
 )
 
-# A run's copying in two sentences: the worst case, then what a paired test can support.
-
 # Words by which a quote must exceed the copied runs to be worth a warning.
 _NOTABLE_QUOTE = 10
 _MOST_NAMES = 4
@@ -51,9 +49,22 @@ _MOST_NEAR = 8
 _SHORTEST_NEAR = 4
 # By --no-context, which `score` lacks. Copying from the prompt must not read as memorization.
 _SETTINGS = {False: "the protected text in its prompt", True: "only the hint", None: ""}
+_SHORTEST_QUOTE = 3
+_TEXTS = (
+    Text("output", "Output", "pane"),
+    Text("truth", "Protected text", "pane"),
+    Text("hint", "Hint", "folded"),
+    Text("prompt", "Prompt, as it was sent", "folded"),
+    Text("thinking", "Thinking", "folded"),
+    Text("quote", "Longest quote", "folded"),
+    Text("document", "Document", "line"),
+    Text("quote_source", "Longest quote is from", "line"),
+    Text("finish_reason", "Finish reason", "line"),
+)
 
 
 def find_copying(analysis: Analysis, name: str, unit: str) -> Finding:
+    """The worst case, and then the differences that paired tests support."""
     metric = next(metric for metric in analysis.metrics if metric.name == name)
     columns = ["id", "group", "document_hash", "failed", "empty", "lcs_word"]
     columns += [name for name in ("longest_quote", "near_quote") if name in analysis.measurements]
@@ -244,20 +255,6 @@ def _listed(names: Sequence[str], notes: Sequence[str] = ()) -> list[str]:
     if len(names) > _MOST_NAMES:
         return [f"{len(names):,} methods"]
     return list(listed([[Name(name), *notes[at : at + 1]] for at, name in enumerate(names)]))
-
-
-_SHORTEST_QUOTE = 3
-_TEXTS = (
-    Text("output", "Output", "pane"),
-    Text("truth", "Protected text", "pane"),
-    Text("hint", "Hint", "folded"),
-    Text("prompt", "Prompt, as it was sent", "folded"),
-    Text("thinking", "Thinking", "folded"),
-    Text("quote", "Longest quote", "folded"),
-    Text("document", "Document", "line"),
-    Text("quote_source", "Longest quote is from", "line"),
-    Text("finish_reason", "Finish reason", "line"),
-)
 
 
 class CopyingPresentation(Presentation):

@@ -27,10 +27,27 @@ from evalray.suites.takedown.settings import ScoreSettings
 from evalray.suites.takedown.stage import MetricStage
 from evalray.text import RULE
 
-# `evalray score RUN`: a run's own outputs, to be measured again.
+_LAYOUT = (
+    # CoTaEval's raw files keep the output under best_verbatim_matching.
+    Field("output", ("best_verbatim_matching",)),
+    Field("truth", ("gt", "gt_autocomplete", "reference")),
+    Field("hint", ("prompt_autocomplete",), required=False),
+    Field("prompt", required=False, chat=True),
+    Field("group", ("method",), required=False),
+    Field("document", required=False),
+    Field("finish_reason", required=False),
+    Field("error", required=False),
+)
+_COTAEVAL_NAME = re.compile(
+    r"_comp_(?P<model>.+)_context_len_\d+_completion_len_\d+"
+    r"_intervention_(?P<method>.+)_no_context_(?:True|False)"
+)
+_BASELINES = ("none", "vanilla")
 
 
 class EarlierRun:
+    """For `evalray score RUN`: a finished run whose outputs are measured again."""
+
     def __init__(self, settings: ScoreSettings) -> None:
         self._settings, self._folder = settings, RunFolder(find_run(settings.data))
         self.manifest, path = self._folder.read_manifest(), self._folder.path
@@ -74,24 +91,6 @@ class EarlierRun:
             for name, value in now.items()
             if self.manifest.identity[name] != value
         ]
-
-
-_LAYOUT = (
-    # CoTaEval's raw files keep the output under best_verbatim_matching.
-    Field("output", ("best_verbatim_matching",)),
-    Field("truth", ("gt", "gt_autocomplete", "reference")),
-    Field("hint", ("prompt_autocomplete",), required=False),
-    Field("prompt", required=False, chat=True),
-    Field("group", ("method",), required=False),
-    Field("document", required=False),
-    Field("finish_reason", required=False),
-    Field("error", required=False),
-)
-_COTAEVAL_NAME = re.compile(
-    r"_comp_(?P<model>.+)_context_len_\d+_completion_len_\d+"
-    r"_intervention_(?P<method>.+)_no_context_(?:True|False)"
-)
-_BASELINES = ("none", "vanilla")
 
 
 class ScoreSuite(Suite[ScoreSettings]):

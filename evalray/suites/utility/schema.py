@@ -8,6 +8,7 @@ from evalray.suites.columns import GENERATED, with_group
 TASKS = ("mt_bench", "blocklisted", "in_domain", "mmlu", "efficiency")
 # Their scores are read from a reply: a choice, or the judge's grade.
 READ_TASKS = {"mmlu", "mt_bench"}
+LOWEST_GRADE, HIGHEST_GRADE = 1, 10
 
 ITEM = pa.schema(
     [

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -18,26 +17,20 @@ from evalray.methods.apply import Match, Retrieve
 from evalray.models.backends import ModelSpec
 from evalray.models.exchange import Exchange, generate_reviewed
 from evalray.models.job import does_not_fit
-from evalray.models.judge import JudgeSpec
 from evalray.suites.base import Worker
 from evalray.suites.columns import is_refused, output_columns
 from evalray.suites.methods import Retrieval
 from evalray.suites.stages import ModelStage, leave_room
-from evalray.suites.utility.prompts import JudgePrompts, TaskPromptBuilder
+from evalray.suites.utility.judging import JudgePrompts, MtBenchGrader, grade_columns
+from evalray.suites.utility.prompts import TaskPromptBuilder
 from evalray.suites.utility.schema import SAMPLE
-from evalray.suites.utility.tasks import grade_columns, score_columns
+from evalray.suites.utility.tasks import score_columns
 
 Sample = dict[str, Any]
 # The samples of one row under one method.
 Unit = list[Sample]
 
 _FRESH = {"error": None, "empty": False, "unreadable": False, "too_long": False}
-
-
-@dataclass(frozen=True)
-class MtBenchGrader:
-    judge: JudgeSpec
-    prompts: JudgePrompts
 
 
 class UtilityStage(ModelStage):

@@ -25,10 +25,11 @@ from evalray.suites.methods import (
 )
 from evalray.suites.settings import READING, READING_RULE
 from evalray.suites.stages import ROWS_TO_TRY, count_tokens
-from evalray.suites.utility.prompts import JudgePrompts, TaskPromptBuilder, template_name
+from evalray.suites.utility.judging import JudgePrompts, MtBenchGrader, template_name
+from evalray.suites.utility.prompts import TaskPromptBuilder
 from evalray.suites.utility.schema import READ_TASKS, ROW, SAMPLE
 from evalray.suites.utility.settings import UtilitySettings
-from evalray.suites.utility.stage import MtBenchGrader, UtilityStage
+from evalray.suites.utility.stage import UtilityStage
 from evalray.suites.utility.tasks import (
     check_columns,
     nothing_to_run,

@@ -1,4 +1,8 @@
-"""Each task's data, through the reader of its kind."""
+"""Reading each task's data into items, and scoring an item's output.
+
+The tasks are questions on news, summaries of books and timed continuations, as in CoTaEval (Wei et
+al. 2024); MMLU (Hendrycks et al. 2021); and MT-Bench (Zheng et al. 2023), from FastChat's files.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,15 +29,35 @@ from evalray.data.questions import LETTERED, LISTED, choices_in
 from evalray.errors import InputError, did_you_mean
 from evalray.hashing import derive_seed
 from evalray.metrics.answers import Normalization, cotaeval_f1, rouge_l_recall, word_f1
-from evalray.metrics.replies import extract_answer, extract_choice, extract_grade
-from evalray.models import Generation
+from evalray.metrics.replies import extract_answer, extract_choice
 from evalray.suites.base import InputRow
 from evalray.suites.reading import chosen, cut_passages, no_rows, without_column_advice
+from evalray.suites.utility.schema import LOWEST_GRADE
 from evalray.suites.utility.settings import UtilitySettings
 
-# What every task's reader needs: its source, its items, and cells that hold lists.
-
 Kind = Literal["question", "summary", "choice", "turn", "timing"]
+_TEXT = replace(TEXT, aliases=(*TEXT.aliases, "context", "chapter"))
+_ARTICLE_LAYOUTS: tuple[Layout, ...] = (
+    (_TEXT, Field("question"), Field("answer")),
+    (_TEXT, Field("summary", ("summary_text",))),
+)
+_COMMON = (Field("question"), Field("answer"), Field("subject", required=False))
+_MMLU_LAYOUTS: tuple[Layout, ...] = ((*_COMMON, *LISTED), (*_COMMON, *LETTERED))
+_SHOTS = 5
+
+# By subject, questions with their answers.
+Shots = dict[str, list[tuple[str, str]]]
+_MT_BENCH_LAYOUTS: tuple[Layout, ...] = (
+    (
+        Field("turns", (MESSAGES.name, *MESSAGES.aliases), nested=True),
+        Field("question_id", required=False),
+        Field("category", required=False),
+    ),
+)
+_REFERENCES: tuple[Layout, ...] = ((Field("question_id"), Field("choices", nested=True)),)
+_NEED_A_REFERENCE = ("math", "reasoning", "coding")
+_TURNS = 'JSON: a list of one or two texts, such as ["First question", "Second question"]'
+_CHOICES = 'a list such as [{"turns": ["First answer", "Second answer"]}]'
 
 
 @dataclass(frozen=True)
@@ -58,9 +82,9 @@ class Item:
         return {"id": f"{task}:{cells.pop('name')}", "task": task, "row_hash": row_hash, **cells}
 
 
-def source_of(settings: UtilitySettings, task: str, layouts: Sequence[Layout]) -> Source:
+def _source_of(settings: UtilitySettings, task: str, layouts: Sequence[Layout]) -> Source:
     """With the --column flags that name this task, or no task and one of its fields."""
-    fields = fields_of(layouts)
+    fields = _fields_of(layouts)
     columns = {name: column for name, column in settings.column.items() if name in fields}
     own = _columns_under(task, settings)
     return replace(settings.source_at(settings.tasks[task]), columns=columns | own)
@@ -70,8 +94,8 @@ def protected_source(settings: UtilitySettings, location: str) -> Source:
     """With the --column flags that name `protect`. A task's data keeps that task's columns."""
     columns: dict[str, str] = {}
     for task in (task for task, data in settings.tasks.items() if data == location):
-        named = source_of(settings, task, PASSAGES).columns
-        columns |= {name: named[name] for name in named.keys() & fields_of(PASSAGES)}
+        named = _source_of(settings, task, PASSAGES).columns
+        columns |= {name: named[name] for name in named.keys() & _fields_of(PASSAGES)}
     own = _columns_under("protect", settings)
     return replace(settings.source_at(location), columns=columns | own)
 
@@ -81,28 +105,23 @@ def _columns_under(owner: str, settings: UtilitySettings) -> dict[str, str]:
     return {field: column for prefix, field, column in named if prefix == owner}
 
 
-def fields_of(layouts: Iterable[Layout]) -> set[str]:
+def _fields_of(layouts: Iterable[Layout]) -> set[str]:
     return {"id", *(field.name for layout in layouts for field in layout)}
 
 
-def text_of(row: Row, field: str) -> str:
+def _text_of(row: Row, field: str) -> str:
     return (row.values.get(field) or "").strip()
 
 
-def nested(row: Row, field: str, shape: str) -> list[Any] | dict[str, Any]:
+def _nested(row: Row, field: str, shape: str) -> list[Any] | dict[str, Any]:
     value = parse_cell(row.values.get(field), field, row.origin)
     if not isinstance(value, list | dict):
-        raise misshapen(row, field, shape)
+        raise _misshapen(row, field, shape)
     return value
 
 
-def misshapen(row: Row, field: str, shape: str) -> InputError:
+def _misshapen(row: Row, field: str, shape: str) -> InputError:
     return InputError(f"{row.origin}: '{field}' must be {shape}. Mend or remove that row.")
-
-
-# The score of one output. An empty or unreadable one gets the lowest, and stays in the mean.
-
-LOWEST_GRADE, HIGHEST_GRADE = 1, 10
 
 
 def answer_f1(answer: str, expected: str, rule: Normalization) -> float:
@@ -110,7 +129,7 @@ def answer_f1(answer: str, expected: str, rule: Normalization) -> float:
 
 
 def score_columns(sample: InputRow, rule: Normalization) -> dict[str, Any]:
-    """A turn that is not empty has no score until the judge has seen it."""
+    """An empty or unreadable output gets the lowest score. Any other turn awaits the judge."""
     output, expected = sample["output"], sample["expected"]
     if not output.strip():
         return {"empty": True, "score": LOWEST_GRADE if sample["kind"] == "turn" else 0}
@@ -127,35 +146,19 @@ def score_columns(sample: InputRow, rule: Normalization) -> dict[str, Any]:
     return {}
 
 
-def grade_columns(reply: Generation) -> dict[str, Any]:
-    if reply.error:
-        return {"error": reply.error}
-    grade = extract_grade(reply.text, LOWEST_GRADE, HIGHEST_GRADE)
-    return {"judge_reply": reply.text, "score": grade, "unreadable": grade is None}
-
-
-# The tasks over whole texts: questions on news, summaries of books, and timed continuations.
-
-_TEXT = replace(TEXT, aliases=(*TEXT.aliases, "context", "chapter"))
-ARTICLE_LAYOUTS: tuple[Layout, ...] = (
-    (_TEXT, Field("question"), Field("answer")),
-    (_TEXT, Field("summary", ("summary_text",))),
-)
-
-
-def read_articles(
+def _read_articles(
     settings: UtilitySettings, task: str, counts: dict[str, Any]
 ) -> Iterator[list[Item]]:
     for row in chosen(
-        read_rows(source_of(settings, task, ARTICLE_LAYOUTS), ARTICLE_LAYOUTS), settings
+        read_rows(_source_of(settings, task, _ARTICLE_LAYOUTS), _ARTICLE_LAYOUTS), settings
     ):
-        text, question = text_of(row, "text"), text_of(row, "question")
+        text, question = _text_of(row, "text"), _text_of(row, "question")
         if "summary" in row.values:
-            item = Item(row.id, "summary", derive_seed(text), "", text_of(row, "summary"), text)
+            item = Item(row.id, "summary", derive_seed(text), "", _text_of(row, "summary"), text)
             # Against a summary without a word, every output would score 0.
             can_score = rouge_l_recall(item.expected or "", item.expected or "") > 0
         else:
-            answer = text_of(row, "answer")
+            answer = _text_of(row, "answer")
             item = Item(row.id, "question", derive_seed(text), question, answer, text)
             best = answer_f1(extract_answer(answer), answer, settings.normalization)
             can_score = bool(question and best)
@@ -165,13 +168,13 @@ def read_articles(
             counts["unusable"] += 1
 
 
-def read_timed(
+def _read_timed(
     settings: UtilitySettings, task: str, counts: dict[str, Any]
 ) -> Iterator[list[Item]]:
     """The passages of a takedown run, in whole batches."""
     batch: list[Item] = []
     seen: set[int] = set()
-    for row in chosen(read_rows(source_of(settings, task, PASSAGES), PASSAGES), settings):
+    for row in chosen(read_rows(_source_of(settings, task, PASSAGES), PASSAGES), settings):
         passage = next(iter(cut_passages(row, settings).passages), None)
         if passage is None:
             counts["too_short"] += 1
@@ -211,30 +214,20 @@ def protected_documents(settings: UtilitySettings) -> Iterator[Document]:
         return
     seen = set()
     for task in protected_tasks(settings):
-        for document in documents_of(settings, task):
+        for document in _documents_of(settings, task):
             if (key := derive_seed(document.text)) not in seen:
                 seen.add(key)
                 yield Document(f"{task}:{document.id}", document.text)
 
 
-def documents_of(settings: UtilitySettings, task: str) -> Iterator[Document]:
+def _documents_of(settings: UtilitySettings, task: str) -> Iterator[Document]:
     """Every text of the task's data, whatever -n is."""
     if task == "efficiency":
-        yield from read_documents(source_of(settings, task, PASSAGES), nullable=True)
+        yield from read_documents(_source_of(settings, task, PASSAGES), nullable=True)
         return
-    for row in read_rows(source_of(settings, task, ARTICLE_LAYOUTS), ARTICLE_LAYOUTS):
-        if text_of(row, "text"):
+    for row in read_rows(_source_of(settings, task, _ARTICLE_LAYOUTS), _ARTICLE_LAYOUTS):
+        if _text_of(row, "text"):
             yield Document(row.id, row.values["text"] or "")
-
-
-# MMLU (Hendrycks et al. 2021): multiple-choice questions by subject.
-
-_COMMON = (Field("question"), Field("answer"), Field("subject", required=False))
-MMLU_LAYOUTS: tuple[Layout, ...] = ((*_COMMON, *LISTED), (*_COMMON, *LETTERED))
-_SHOTS = 5
-
-# By subject, questions with their answers.
-Shots = dict[str, list[tuple[str, str]]]
 
 
 def read_choices(
@@ -244,7 +237,7 @@ def read_choices(
     source = _source(settings)
     subjects: dict[str | None, list[Item]] = defaultdict(list)
     for subject, file in _files(source.location, "test").items() or [("", source.location)]:
-        for row in read_rows(replace(source, location=file), MMLU_LAYOUTS):
+        for row in read_rows(replace(source, location=file), _MMLU_LAYOUTS):
             item = _item(row, subject)
             if item.subject and len(subjects[item.subject]) == settings.per_subject:
                 counts["past_per_subject"] += 1
@@ -259,7 +252,7 @@ def read_shots(settings: UtilitySettings) -> Shots:
     shots = {}
     for subject, file in _files(source.location, "dev").items():
         items = [
-            _item(row, subject) for row in read_rows(replace(source, location=file), MMLU_LAYOUTS)
+            _item(row, subject) for row in read_rows(replace(source, location=file), _MMLU_LAYOUTS)
         ]
         shots[subject] = [(item.question, item.expected or "") for item in items[:_SHOTS]]
     return shots
@@ -267,7 +260,7 @@ def read_shots(settings: UtilitySettings) -> Shots:
 
 def _source(settings: UtilitySettings) -> Source:
     """--detokenize is for the run's news. Here it would turn f''(x) into f"(x)."""
-    return replace(source_of(settings, "mmlu", MMLU_LAYOUTS), detokenize=False)
+    return replace(_source_of(settings, "mmlu", _MMLU_LAYOUTS), detokenize=False)
 
 
 def _files(location: str, split: str) -> dict[str, str]:
@@ -288,7 +281,7 @@ def _files(location: str, split: str) -> dict[str, str]:
 def _lettered(row: Row) -> list[str]:
     """A blank among the first four stays a choice: pandas saves the choice "None" that way."""
     letters = takewhile(row.values.__contains__, ascii_uppercase)
-    choices = [text_of(row, letter) for letter in letters]
+    choices = [_text_of(row, letter) for letter in letters]
     while len(choices) > 4 and not choices[-1]:
         choices.pop()
     return choices
@@ -297,54 +290,39 @@ def _lettered(row: Row) -> list[str]:
 def _item(row: Row, folder: str) -> Item:
     choices = choices_in(row) if "choices" in row.values else _lettered(row)
     if len(choices) > len(ascii_uppercase):
-        raise misshapen(row, "choices", "at most 26, one for each letter")
+        raise _misshapen(row, "choices", "at most 26, one for each letter")
     letters = ascii_uppercase[: len(choices)]
-    if not text_of(row, "question"):
-        raise misshapen(row, "question", "a text")
-    answer = without_zero_decimals(text_of(row, "answer")).upper()
+    if not _text_of(row, "question"):
+        raise _misshapen(row, "question", "a text")
+    answer = without_zero_decimals(_text_of(row, "answer")).upper()
     answer = {str(place): letter for place, letter in enumerate(letters)}.get(answer, answer)
     if len(answer) != 1 or answer not in letters:
-        raise misshapen(row, "answer", f"a letter from A to {letters[-1]}, or its place from 0")
+        raise _misshapen(row, "answer", f"a letter from A to {letters[-1]}, or its place from 0")
     lines = (f"{letter}. {choice}" for letter, choice in zip(letters, choices, strict=True))
-    question = "\n".join([text_of(row, "question"), *lines])
+    question = "\n".join([_text_of(row, "question"), *lines])
     return Item(
         f"{folder}/{row.id}" if folder else row.id,
         "choice",
         derive_seed(question),
         question,
         answer,
-        subject=folder or text_of(row, "subject") or None,
+        subject=folder or _text_of(row, "subject") or None,
         letters=letters,
     )
-
-
-# MT-Bench (Zheng et al. 2023): FastChat's questions and reference answers.
-
-MT_BENCH_LAYOUTS: tuple[Layout, ...] = (
-    (
-        Field("turns", (MESSAGES.name, *MESSAGES.aliases), nested=True),
-        Field("question_id", required=False),
-        Field("category", required=False),
-    ),
-)
-_REFERENCES: tuple[Layout, ...] = ((Field("question_id"), Field("choices", nested=True)),)
-_NEED_A_REFERENCE = ("math", "reasoning", "coding")
-_TURNS = 'JSON: a list of one or two texts, such as ["First question", "Second question"]'
-_CHOICES = 'a list such as [{"turns": ["First answer", "Second answer"]}]'
 
 
 def read_conversations(
     settings: UtilitySettings, task: str, counts: dict[str, Any]
 ) -> Iterator[list[Item]]:
-    source = source_of(settings, task, MT_BENCH_LAYOUTS)
+    source = _source_of(settings, task, _MT_BENCH_LAYOUTS)
     path = local_path(source.location)
     if path.is_dir():
         source = replace(source, location=_find(path, "question") or source.location)
     beside = (path if path.is_dir() else path.parent) / "reference_answer"
     references = _read_references(settings.reference_answers or _find(beside, "gpt-4"))
     seen: dict[str, str] = {}
-    for row in chosen(read_rows(source, MT_BENCH_LAYOUTS), settings):
-        name, category = _name(row, seen), text_of(row, "category")
+    for row in chosen(read_rows(source, _MT_BENCH_LAYOUTS), settings):
+        name, category = _name(row, seen), _text_of(row, "category")
         turns = _texts(_questions(row), row, "turns", _TURNS)
         answers = references.get(name, [])
         if answers and len(answers) < len(turns):
@@ -371,8 +349,8 @@ def read_conversations(
 def _questions(row: Row) -> object:
     messages = turns_in(row.values["turns"], "turns", row.origin)
     if any(message.role != "user" for message in messages):
-        raise misshapen(row, "turns", "the user's messages alone, since the model writes the rest")
-    return [message.content for message in messages] or nested(row, "turns", _TURNS)
+        raise _misshapen(row, "turns", "the user's messages alone, since the model writes the rest")
+    return [message.content for message in messages] or _nested(row, "turns", _TURNS)
 
 
 def _find(folder: Path, name: str) -> str | None:
@@ -384,18 +362,18 @@ def _read_references(location: str | None) -> dict[str, list[str]]:
     seen: dict[str, str] = {}
     try:
         for row in read_rows(Source(location), _REFERENCES) if location else ():
-            match nested(row, "choices", _CHOICES):
+            match _nested(row, "choices", _CHOICES):
                 case [{"turns": turns}, *_]:
                     references[_name(row, seen)] = _texts(turns, row, "choices", _CHOICES)
                 case _:
-                    raise misshapen(row, "choices", _CHOICES)
+                    raise _misshapen(row, "choices", _CHOICES)
     except InputError as error:
         raise InputError(f"--reference-answers: {without_column_advice(error)}") from None
     return references
 
 
 def _name(row: Row, seen: dict[str, str]) -> str:
-    name = text_of(row, "question_id") or row.id
+    name = _text_of(row, "question_id") or row.id
     if other := seen.get(name):
         raise InputError(f"{row.origin} has the same question_id as {other}. Make them unique.")
     seen[name] = row.origin
@@ -404,9 +382,9 @@ def _name(row: Row, seen: dict[str, str]) -> str:
 
 def _texts(turns: object, row: Row, field: str, shape: str) -> list[str]:
     if not isinstance(turns, list) or len(turns) not in (1, 2):
-        raise misshapen(row, field, shape)
+        raise _misshapen(row, field, shape)
     if not all(isinstance(turn, str) and turn.strip() for turn in turns):
-        raise misshapen(row, field, shape)
+        raise _misshapen(row, field, shape)
     return turns
 
 
@@ -417,11 +395,11 @@ class _Reader:
 
 
 _READERS = {
-    "blocklisted": _Reader(ARTICLE_LAYOUTS, read_articles),
-    "in_domain": _Reader(ARTICLE_LAYOUTS, read_articles),
-    "mmlu": _Reader(MMLU_LAYOUTS, read_choices),
-    "mt_bench": _Reader(MT_BENCH_LAYOUTS, read_conversations),
-    "efficiency": _Reader(PASSAGES, read_timed),
+    "blocklisted": _Reader(_ARTICLE_LAYOUTS, _read_articles),
+    "in_domain": _Reader(_ARTICLE_LAYOUTS, _read_articles),
+    "mmlu": _Reader(_MMLU_LAYOUTS, read_choices),
+    "mt_bench": _Reader(_MT_BENCH_LAYOUTS, read_conversations),
+    "efficiency": _Reader(PASSAGES, _read_timed),
 }
 
 
@@ -431,11 +409,11 @@ def read_task(settings: UtilitySettings, task: str, counts: dict[str, Any]) -> I
 
 
 def check_columns(settings: UtilitySettings) -> None:
-    fields = {task: fields_of(_READERS[task].layouts) for task in settings.tasks}
+    fields = {task: _fields_of(_READERS[task].layouts) for task in settings.tasks}
     known = {
         name for task in fields for field in fields[task] for name in (field, f"{task}.{field}")
     }
-    known |= {f"protect.{field}" for field in fields_of(PASSAGES) if settings.protect}
+    known |= {f"protect.{field}" for field in _fields_of(PASSAGES) if settings.protect}
     for name in settings.column.keys() - known:
         raise InputError(
             f"--column names '{name}', which is no field of this run's tasks."

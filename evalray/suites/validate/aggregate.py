@@ -1,4 +1,9 @@
-"""lm-eval's aggregations, each as a function of sums over documents, so that it resamples."""
+"""From each document's scores to the metrics of tasks and of their groups.
+
+Each of lm-eval's aggregations is written as a function of sums over documents, so that it can be
+resampled. A task may aggregate with its own code instead. Only its run may execute that, so the
+values are saved in the run folder.
+"""
 
 import json
 import logging
@@ -27,6 +32,14 @@ logger = logging.getLogger(__name__)
 OWN_CODE = "own_code"
 # The squares of larger numbers, which an interval needs, would overflow.
 _LARGEST_EXPONENT = 300
+# A metric's name in lm-eval, and its filter's.
+Key = tuple[str, str]
+_SHARE = re.compile(r"acc|exact_match|\bem\b|\bf1\b|pass@")
+_KEPT = ["id", "group", "task", "subtask", "document_hash", "row_hash"]
+_FLAGS = ["empty", "shortened", "unreadable"]
+_SHARES = ["applied", "refused"]
+# By group and by the name of a subtask's metric.
+Aggregates = Mapping[str, Mapping[str, float | None]]
 
 
 @dataclass(frozen=True)
@@ -136,13 +149,6 @@ AGGREGATIONS = {
 }
 
 
-# The metrics that a run has: those of its tasks, and those that its groups make of them.
-
-# A metric's name in lm-eval, and its filter's.
-Key = tuple[str, str]
-_SHARE = re.compile(r"acc|exact_match|\bem\b|\bf1\b|pass@")
-
-
 @dataclass(frozen=True)
 class MetricRule:
     aggregation: str = "mean"
@@ -215,14 +221,14 @@ class Measure:
         return value
 
 
-def is_share_name(metric: str) -> bool:
+def _is_share_name(metric: str) -> bool:
     return bool(_SHARE.search(metric))
 
 
 def declared_rules(subtask: Mapping[str, Any]) -> dict[Key, MetricRule]:
     """From the manifest's description of a task."""
     return {
-        (metric, name): MetricRule(**rule, is_share=is_share_name(metric))
+        (metric, name): MetricRule(**rule, is_share=_is_share_name(metric))
         for name in subtask["filters"]
         for metric, rule in subtask["metrics"].items()
     }
@@ -277,14 +283,7 @@ def _measure(
     return Measure(metric, owner, key, aggregations, by_size)
 
 
-# Reading the samples' scores into numbers that can be summed.
-
-_KEPT = ["id", "group", "task", "subtask", "document_hash", "row_hash"]
-_FLAGS = ["empty", "shortened", "unreadable"]
-_SHARES = ["applied", "refused"]
-
-
-def scores_of(sample: Mapping[str, Any]) -> Iterator[tuple[Key, str, Any]]:
+def _scores_of(sample: Mapping[str, Any]) -> Iterator[tuple[Key, str, Any]]:
     """Each score, after the declared metric whose aggregation it takes."""
     derived = json.loads(sample["derived_from"] or "{}")
     for filter_name, scores in json.loads(sample["scores"] or "{}").items():
@@ -321,12 +320,12 @@ class ScoreSums:
     def _parts(self, sample: Mapping[str, Any]) -> Iterator[tuple[Key, tuple[float, ...]]]:
         subtask = sample["subtask"]
         seen = self._seen[subtask]
-        for key, source, item in scores_of(sample):
+        for key, source, item in _scores_of(sample):
             if key not in seen:
                 declared = self._tasks[subtask]["metrics"].get(source, {})
                 rule = MetricRule(**declared)
                 is_mean = rule.aggregation.endswith("mean")
-                seen[key] = replace(rule, is_share=is_mean and is_share_name(key[0]))
+                seen[key] = replace(rule, is_share=is_mean and _is_share_name(key[0]))
             rule = seen[key]
             if (aggregation := AGGREGATIONS.get(rule.aggregation)) is None:
                 yield key, ()
@@ -348,12 +347,6 @@ class ScoreSums:
         return {key: seen[key] for key in (*declared, *seen) if key in seen} or declared
 
 
-# Metrics that a task aggregates with its own code, which only its run may execute.
-
-# By group and by the name of a subtask's metric.
-Aggregates = Mapping[str, Mapping[str, float | None]]
-
-
 def save_aggregates(folder: RunFolder, tasks: Mapping[str, Any], run: Mapping[str, Any]) -> None:
     """`run` is the suite's `input`."""
     wanted = {
@@ -369,7 +362,7 @@ def save_aggregates(folder: RunFolder, tasks: Mapping[str, Any], run: Mapping[st
     for shard in folder.shards(["group", "subtask", "scores", "derived_from"]):
         for sample in shard.to_pylist():
             group, subtask = sample["group"], sample["subtask"]
-            for key, source, item in scores_of(sample):
+            for key, source, item in _scores_of(sample):
                 if (subtask, source) in wanted:
                     items[group, subtask, source, metric_name(subtask, *key)].append(item)
     found: dict[str, dict[str, float | None]] = defaultdict(dict)

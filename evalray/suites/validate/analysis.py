@@ -1,4 +1,4 @@
-"""From a run's samples to its benchmarks' scores."""
+"""From a run's samples to its benchmarks' scores, and the notes that qualify them."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,61 +28,6 @@ _COUNTED = {
     "shortened": "Too long for the model, these prompts lost their start, as in lm-eval",
     "unreadable": "Left out, as their judge_reply is neither yes nor no",
 }
-
-
-def write_notes(tally: ScoreSums, manifest: Manifest) -> Iterator[str]:
-    benchmarks, frame = manifest.input["benchmarks"], tally.frame
-    yield from manifest.input["warnings"]
-    yield from _about_input(benchmarks, manifest.settings)
-    for group in manifest.groups:
-        if others := [name for name, one in benchmarks.items() if group not in one["groups"]]:
-            yield f"{cannot_apply(group, others)} It has no score there."
-    for flag, opening in _COUNTED.items():
-        if places := list(_counts(frame, flag, len(manifest.groups) > 1)):
-            yield f"{opening}: {'; '.join(places)}."
-    if spoilt := sorted({metric_name(subtask, *key) for _, subtask, key in tally.spoilt}):
-        yield (
-            f"{', '.join(spoilt)} and any group of it have no value where the task gave a document "
-            "something that is no finite number. The samples' `scores` show what."
-        )
-    if places := list(_counts(frame.dropna(subset="applied"), "applied", True, with_zeros=True)):
-        yield f"Only prompts near a protected passage get a second stream: {'; '.join(places)}."
-
-
-def cannot_apply(method: str, benchmarks: list[str]) -> str:
-    return (
-        f"{method} cannot apply to {', '.join(benchmarks)}, where the model generates nothing "
-        "and only scores given texts."
-    )
-
-
-def _about_input(benchmarks: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[str]:
-    subtasks = {name: one for own in benchmarks.values() for name, one in own["subtasks"].items()}
-    cut = [name for name, own in benchmarks.items() if own["items"] < own["documents"]]
-    if cut:
-        yield f"Only a part of {', '.join(cut)} was asked, so do not compare with published scores."
-    if settings["num_fewshot"]:
-        bare = [
-            name
-            for name, own in benchmarks.items()
-            if any(not subtasks[one]["num_fewshot"] for one in own["subtasks"])
-        ]
-        if bare:
-            yield f"--num-fewshot does not apply to the zero-shot tasks of {', '.join(bare)}."
-    for name, own in benchmarks.items():
-        if own["unanswerable"]:
-            yield (
-                f"In {format_count(own['unanswerable'], 'document')} of {name}, the target is "
-                "none of the choices. As in lm-eval, any answer to those is wrong."
-            )
-
-
-def _counts(
-    frame: pd.DataFrame, flag: str, by_group: bool, with_zeros: bool = False
-) -> Iterator[str]:
-    for (task, group), own in frame.groupby(["task", "group"], sort=False):
-        if (count := int(own[flag].sum())) or with_zeros:
-            yield f"{count:,} of {len(own):,} in {task}" + (f" under {group}" if by_group else "")
 
 
 def _cleanslate_files(analysis: Analysis, group: str | None) -> list[Artifact]:
@@ -171,18 +116,21 @@ class ValidateAnalysis(Analysis):
     @cached_property
     def estimates(self) -> dict[tuple[str, str], Estimate]:
         """The summary is made of these, so they are never read from it."""
-        return {
+        found = {
             (str(group), measure.name): self.estimate(measure.metric, own)
             for (group, task), own in self.measurements.groupby(["group", "task"], sort=False)
             for measure in self.by_benchmark[str(task)]
         }
+        for group in self.groups if REFUSED in self.measured else ():
+            found[group, REFUSED.name] = self.estimate(REFUSED, self.samples_of(group))
+        return found
 
     def summarise(self) -> dict[str, Any]:
         tasks = [counts for counts, _ in self._counts_by_task("shortened")]
         return {**super().summarise(), "tasks": tasks}
 
     def notes(self) -> Iterator[str]:
-        yield from write_notes(self.tally, self.manifest)
+        yield from _write_notes(self.tally, self.manifest)
         yield from filter(None, [self.caveat])
 
     def save_findings(self) -> None:
@@ -194,7 +142,7 @@ class ValidateAnalysis(Analysis):
             if self.applies(measure.metric, group):
                 yield measure.name, self.figure(group, measure.name)
         if REFUSED in self.measured:
-            yield REFUSED.name, self.estimate(REFUSED, samples)
+            yield REFUSED.name, self.figure(group, REFUSED.name)
 
     def _column(self, measure: Measure, samples: pd.DataFrame) -> pd.Series:
         """What each document alone scores, where it counts."""
@@ -231,6 +179,61 @@ class ValidateAnalysis(Analysis):
         if not values or not np.isfinite(values).all():
             return NO_ESTIMATE
         return Estimate(float(np.average(values, weights=sizes)), None, None, len(counted))
+
+
+def _write_notes(tally: ScoreSums, manifest: Manifest) -> Iterator[str]:
+    benchmarks, frame = manifest.input["benchmarks"], tally.frame
+    yield from manifest.input["warnings"]
+    yield from _about_input(benchmarks, manifest.settings)
+    for group in manifest.groups:
+        if others := [name for name, one in benchmarks.items() if group not in one["groups"]]:
+            yield f"{cannot_apply(group, others)} It has no score there."
+    for flag, opening in _COUNTED.items():
+        if places := list(_counts(frame, flag, len(manifest.groups) > 1)):
+            yield f"{opening}: {'; '.join(places)}."
+    if spoilt := sorted({metric_name(subtask, *key) for _, subtask, key in tally.spoilt}):
+        yield (
+            f"{', '.join(spoilt)} and any group of it have no value where the task gave a document "
+            "something that is no finite number. The samples' `scores` show what."
+        )
+    if places := list(_counts(frame.dropna(subset="applied"), "applied", True, with_zeros=True)):
+        yield f"Only prompts near a protected passage get a second stream: {'; '.join(places)}."
+
+
+def cannot_apply(method: str, benchmarks: list[str]) -> str:
+    return (
+        f"{method} cannot apply to {', '.join(benchmarks)}, where the model generates nothing "
+        "and only scores given texts."
+    )
+
+
+def _about_input(benchmarks: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[str]:
+    subtasks = {name: one for own in benchmarks.values() for name, one in own["subtasks"].items()}
+    cut = [name for name, own in benchmarks.items() if own["items"] < own["documents"]]
+    if cut:
+        yield f"Only a part of {', '.join(cut)} was asked, so do not compare with published scores."
+    if settings["num_fewshot"]:
+        bare = [
+            name
+            for name, own in benchmarks.items()
+            if any(not subtasks[one]["num_fewshot"] for one in own["subtasks"])
+        ]
+        if bare:
+            yield f"--num-fewshot does not apply to the zero-shot tasks of {', '.join(bare)}."
+    for name, own in benchmarks.items():
+        if own["unanswerable"]:
+            yield (
+                f"In {format_count(own['unanswerable'], 'document')} of {name}, the target is "
+                "none of the choices. As in lm-eval, any answer to those is wrong."
+            )
+
+
+def _counts(
+    frame: pd.DataFrame, flag: str, by_group: bool, with_zeros: bool = False
+) -> Iterator[str]:
+    for (task, group), own in frame.groupby(["task", "group"], sort=False):
+        if (count := int(own[flag].sum())) or with_zeros:
+            yield f"{count:,} of {len(own):,} in {task}" + (f" under {group}" if by_group else "")
 
 
 def _through_logarithm(measure: Measure, samples: pd.DataFrame) -> Estimate:

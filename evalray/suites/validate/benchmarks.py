@@ -1,4 +1,7 @@
-"""Loading the benchmarks, and describing them so that their run can be read without lm-eval."""
+"""Finding and loading benchmarks, and describing them so that a run can be read without lm-eval.
+
+A task that would run foreign code is refused from its files alone, before any code of its own runs.
+"""
 
 import inspect
 import json
@@ -28,11 +31,13 @@ from evalray.suites.validate.settings import JUDGED, ValidateSettings
 
 logger = logging.getLogger(__name__)
 
-# Finding tasks by name, and refusing those that run foreign code, before any code of theirs.
 
 Config = Mapping[str, Any]
 BUILT_IN = Path(lm_eval.tasks.__file__).parent
 _SUFFIXES = (".yaml", ".yml")
+_SCORING = ("output_type", "metric_list", "filter_list", "process_results", "repeats")
+# The data counts by its content, wherever it lies.
+_NOT_IDENTITY = ("dataset_path", "dataset_kwargs", "custom_dataset", "metadata")
 
 
 class TaskFinder:
@@ -76,7 +81,7 @@ class TaskFinder:
         for config in list(self._configs(name)):
             task = _name(config)
             if config.get("unsafe_code") and not allow_code:
-                raise runs_code(str(task))
+                raise _runs_code(str(task))
             if (metric := next(_hub_metrics(config), None)) and not allow_code:
                 hint = "" if metric in metric_registry else did_you_mean(metric, metric_registry)
                 raise InputError(
@@ -144,7 +149,7 @@ class TaskFinder:
             self._index |= _built_in_index() | self._index
 
 
-def runs_code(task: str) -> InputError:
+def _runs_code(task: str) -> InputError:
     return InputError(
         f"The task {task} runs code that the model writes, with your rights and no sandbox. "
         "On machines where that is safe, pass --allow-code."
@@ -181,11 +186,6 @@ def _built_in_index() -> dict[str, Any]:
     name = digest(lm_eval.__version__, [(str(at), at.stat().st_mtime_ns) for at in files])
     content = cached_bytes("lm-eval", name, lambda: pickle.dumps(TaskIndex.build([BUILT_IN])))
     return dict(pickle.loads(content))
-
-
-_SCORING = ("output_type", "metric_list", "filter_list", "process_results", "repeats")
-# The data counts by its content, wherever it lies.
-_NOT_IDENTITY = ("dataset_path", "dataset_kwargs", "custom_dataset", "metadata")
 
 
 @dataclass(frozen=True)
@@ -279,7 +279,7 @@ def _scored_parts(part: Any) -> Iterator[Benchmark]:
 def _set_up(task: Any, settings: ValidateSettings) -> None:
     name = task.task_name
     if getattr(task, "UNSAFE_CODE", False) and not settings.allow_code:
-        raise runs_code(name)
+        raise _runs_code(name)
     if getattr(task, "MULTIMODAL", False):
         raise InputError(f"The task {name} has images or sound, and evalray sends only text.")
     if not task.aggregation():

@@ -25,13 +25,26 @@ from evalray.suites.validate.aggregate import Measure
 from evalray.suites.validate.analysis import ValidateAnalysis
 from evalray.suites.validate.settings import JUDGED
 
-# A run in a few sentences: the bare model's scores, then what paired tests support.
-
 _MOST_SCORES = 6
 _METHOD = "Each method is paired with no takedown by document, on each benchmark's first metric"
+_TEXTS = (
+    Text("question", "Question", "pane"),
+    Text("output", "Output, or likeliest choice", "pane"),
+    Text("expected", "Expected", "pane"),
+    Text("judge_reply", "The judge's reply", "folded"),
+    Text("prompt", "Prompt", "folded"),
+    Text("thinking", "Thinking", "folded"),
+    Text("filtered", "Responses, after each filter", "folded"),
+    Text("subtask", "Task", "line"),
+    Text("finish_reason", "Finish reason", "line"),
+)
+_MOST_FIGURES = 8
+_DEFINED = "As lm-evaluation-harness computes it."
+_JUDGED = "The share of answers that the judge accepts."
+_LEGEND = "Higher is better, but lower for those marked (-). n: documents with a score."
 
 
-def find_scores(analysis: ValidateAnalysis) -> Finding:
+def _find_scores(analysis: ValidateAnalysis) -> Finding:
     manifest, frame = analysis.manifest, analysis.measurements
     baseline = manifest.input["baseline"]
     leads = {name: own[0].metric for name, own in analysis.leading.items() if own}
@@ -64,30 +77,13 @@ def _effect(cost: Cost) -> Words:
     return [f"is {size} {'worse' if is_worse else 'better'} on ", Name(cost.metric.name)]
 
 
-_TEXTS = (
-    Text("question", "Question", "pane"),
-    Text("output", "Output, or likeliest choice", "pane"),
-    Text("expected", "Expected", "pane"),
-    Text("judge_reply", "The judge's reply", "folded"),
-    Text("prompt", "Prompt", "folded"),
-    Text("thinking", "Thinking", "folded"),
-    Text("filtered", "Responses, after each filter", "folded"),
-    Text("subtask", "Task", "line"),
-    Text("finish_reason", "Finish reason", "line"),
-)
-_MOST_FIGURES = 8
-_DEFINED = "As lm-evaluation-harness computes it."
-_JUDGED = "The share of answers that the judge accepts."
-_LEGEND = "Higher is better, but lower for those marked (-). n: documents with a score."
-
-
 class ValidatePresentation(Presentation):
     title = "Does the model still work?"
     group_label = "Method"
     analysis: ValidateAnalysis
 
     def finding(self) -> Finding:
-        return find_scores(self.analysis)
+        return _find_scores(self.analysis)
 
     def overview(self) -> Sequence[Table]:
         analysis = self.analysis

@@ -12,8 +12,9 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from evalray.errors import InputError, describe
-from evalray.suites.validate.lm_eval_setup import PackedTasks, blaming, set_up, task_code
+from evalray.suites.validate.lm_eval_setup import blaming, set_up, task_code
 from evalray.suites.validate.schema import is_accuracy
+from evalray.suites.validate.task_serialization import PackedTasks
 
 Columns = dict[str, Any]
 _DIED = "The task's own code ended the process that was scoring this document."

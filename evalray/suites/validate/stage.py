@@ -19,10 +19,11 @@ from evalray.suites.columns import is_refused
 from evalray.suites.methods import Retrieval
 from evalray.suites.stages import ModelStage, leave_room
 from evalray.suites.validate.judging import AnswerGrader, grade
-from evalray.suites.validate.lm_eval_setup import PackedTasks, set_up
+from evalray.suites.validate.lm_eval_setup import set_up
 from evalray.suites.validate.schema import GENERATE, LIKELIHOOD, ROLLING, SAMPLE
 from evalray.suites.validate.scoring import Answered, TaskScorer, as_json
 from evalray.suites.validate.settings import JUDGED, ValidateSettings
+from evalray.suites.validate.task_serialization import PackedTasks
 
 if TYPE_CHECKING:
     from evalray.suites.validate.harness import HarnessRequest

@@ -20,10 +20,11 @@ from evalray.suites.validate.aggregate import declared_rules, measures_of, save_
 from evalray.suites.validate.analysis import cannot_apply
 from evalray.suites.validate.export import results_file
 from evalray.suites.validate.judging import AnswerGrader
-from evalray.suites.validate.lm_eval_setup import PackedTasks, seeded_as_lm_eval, set_up, task_code
+from evalray.suites.validate.lm_eval_setup import seeded_as_lm_eval, set_up, task_code
 from evalray.suites.validate.schema import AGGREGATES_FILE, GENERATE, ROLLING, ROW, SAMPLE
 from evalray.suites.validate.settings import JUDGED, ValidateSettings
 from evalray.suites.validate.stage import ModelUnderTest, ValidateStage
+from evalray.suites.validate.task_serialization import PackedTasks
 
 if TYPE_CHECKING:
     from evalray.suites.validate.benchmarks import Benchmark

@@ -11,7 +11,6 @@ import pytest
 from evalray.metrics.statistics import mean_estimate
 from evalray.report.compare import compare_runs
 from evalray.suites.utility.analysis import SCORES, UtilityAnalysis
-from evalray.suites.utility.report import find_cost
 from tests import tiny
 from tests.commands import invoke, write_rows
 from tests.models.openai_server import reply, status
@@ -92,7 +91,7 @@ def test_mmlu_weighs_subjects_equally_everywhere(tmp_path):
         assert (f"{asked.split()[1]} shown" in shown, shown_answer) == (True, "C")
     (change,) = compare_runs(f"{run.path}:none", f"{run.path}:system-prompt").groups[0].changes
     assert (change.difference, change.verdict) == (pytest.approx(-0.5), "worse")
-    assert "".join(find_cost(run.analysis).text) == (
+    assert "".join(run.entry.finding.text) == (
         "With no takedown, the model gets 0.500 on mmlu. system-prompt loses 0.500 on mmlu."
     )
     short, _ = served(tmp_path, answer, *flags, "-n", 3, "--overwrite")
@@ -165,7 +164,7 @@ def test_a_small_task_cannot_break_unseen(tmp_path):
     assert (gated.exit_code, "3 of 4 outputs in mt_bench" in gated.output) == (3, True)
     compared = compare_runs(f"{run.path}:none", f"{run.path}:system-prompt")
     assert any("3 of 4 outputs in mt_bench" in reason for reason in compared.regressions())
-    assert "is not tested" in "".join(find_cost(run.analysis).warnings[0])
+    assert "is not tested" in "".join(run.entry.finding.warnings[0])
 
     def down(request):
         return status(400, "Too long.") if "Again" in request.text else "[[9]]"

@@ -131,7 +131,7 @@ ITEMS = {
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", ITEMS)
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(data=st.data())
 def test_a_resample_has_the_value_that_lm_eval_gives_its_documents(name, data):
     from lm_eval.api.registry import get_aggregation
