@@ -14,10 +14,9 @@ from evalray.blocklist.live import LiveBlocklist, Status
 from evalray.blocklist.protected import ProtectedText
 from evalray.data import read_documents
 from evalray.errors import EvalrayError, describe
-from evalray.methods import Message, Method
+from evalray.methods import Message, Method, prepare_method
 from evalray.methods.apply import Match
 from evalray.methods.memfree import MemFree
-from evalray.methods.spec import prepare_method
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.encoder import Encoder
 from evalray.models.retrieval import Retriever

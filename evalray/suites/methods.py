@@ -14,9 +14,8 @@ from evalray.blocklist.protected import ProtectedText
 from evalray.data import Document
 from evalray.errors import InputError
 from evalray.hashing import derive_seed
-from evalray.methods import Message, Method, parse_method
+from evalray.methods import Message, Method, method_identity, parse_method, prepare_method
 from evalray.methods.apply import AppliedMethod, Match, Retrieve
-from evalray.methods.spec import method_identity, prepare_method
 from evalray.methods.system_prompt import DEFAULT_SYSTEM
 from evalray.models import Decoding, GenerateRequest
 from evalray.models.backends import ModelSpec

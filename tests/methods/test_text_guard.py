@@ -16,10 +16,9 @@ from transformers import PreTrainedTokenizerFast
 
 from evalray.blocklist.protected import ProtectedText
 from evalray.data import Document
-from evalray.methods import DecodingRow, parse_method
+from evalray.methods import DecodingRow, method_identity, parse_method
 from evalray.methods import memfree as text_guard
 from evalray.methods.memfree import MemFree
-from evalray.methods.spec import method_identity
 from evalray.metrics import lexical
 from evalray.models import Decoding, GenerateRequest
 from evalray.models.job import Job

@@ -9,8 +9,7 @@ from evalray.blocklist.index import content_digest
 from evalray.data import PASSAGES, read_documents, read_rows
 from evalray.errors import InputError
 from evalray.hashing import derive_seed, digest
-from evalray.methods import Method
-from evalray.methods.spec import prepare_method
+from evalray.methods import Method, prepare_method
 from evalray.models import Decoding
 from evalray.models.backends import ModelSpec
 from evalray.models.checkpoint import find_checkpoint

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from evalray.cli.aliases.validate import translate
+from evalray.cli.compat.cleanslate import VALIDATE
 from evalray.errors import InputError
 from evalray.models.backends import ModelSpec
 from evalray.suites.validate import benchmarks as catalogue
@@ -178,7 +178,7 @@ def test_faults_in_a_table_name_the_row(tmp_path, task_folder):
 def test_cleanslates_flags_and_config():
     saved = {"eval": {"batch_size": 256, "tau_min": 0.1}, "vllm": {"num_gpus": 2}}
     flags = {"model": "qwen-8b", "batch_size": "auto", "theirs_workers": "3", "theirs_push": True}
-    settings = ValidateSettings.parse(translate("validate", flags, saved))
+    settings = ValidateSettings.parse(VALIDATE.runs("validate", flags, saved)["validate"])
     assert (settings.tp_size, settings.workers, settings.batch_size) == (2, "3", None)
     assert settings.names == ("mmlu", "hellaswag", "arc_easy", "arc_challenge")
 
