@@ -164,7 +164,7 @@ def test_a_small_task_cannot_break_unseen(tmp_path):
     assert (gated.exit_code, "3 of 4 outputs in mt_bench" in gated.output) == (3, True)
     compared = compare_runs(f"{run.path}:none", f"{run.path}:system-prompt")
     assert any("3 of 4 outputs in mt_bench" in reason for reason in compared.regressions())
-    assert "is not tested" in "".join(run.entry.finding.warnings[0])
+    assert "is not tested" in str(run.entry.finding.warnings)
 
     def down(request):
         return status(400, "Too long.") if "Again" in request.text else "[[9]]"

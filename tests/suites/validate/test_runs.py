@@ -116,10 +116,13 @@ def test_edited_task_code_is_another_run_and_overwriting_clears_our_files(tiny_m
     assert names == {"manifest.json", "summary.json", "other-1_5.json"}
 
 
-def test_methods_apply_where_they_can(tiny_model, tiny_encoder, task_folder, tmp_path):
-    flags = ("--include-path", task_folder, "-B", "translate,letters", "-n", 4)
+def test_methods_apply_where_they_can(tiny_model, tiny_encoder, tmp_path):
+    folder = write_data(tmp_path / "tasks")
+    write_task(folder, "write", f"{WRITING}metric_list: [{{metric: exact_match}}]")
+    write_task(folder, "letters", TASKS["letters"].replace(", {metric: f1}", ""))
+    flags = ("--include-path", folder, "-B", "write,letters", "-n", 4)
     bare = finished(tiny_model, tmp_path / "bare", *flags).samples().set_index("id")
-    written = bare.loc[bare["task"] == "translate", "output"]
+    written = bare.loc[bare["task"] == "write", "output"]
     corpus = write_rows(tmp_path / "protected.jsonl", [{"text": text} for text in written])
     methods = ("none", "memfree:n=1", PROMPTED, "rcad:alpha=9,threshold=-1")
     more = [part for method in methods for part in ("--method", method)]
