@@ -172,11 +172,12 @@ class Protection:
         `record` is the suite's `input`. `other_way` ends the advice for a run that has no text.
         """
 
+        asking = ""
+
         def read() -> Iterator[Document]:
             if documents is None:
-                # Only the loop below reads, so `spec` is the method that is asking.
                 raise InputError(
-                    f"--method {spec} needs protected text, and this run has none. Name it "
+                    f"--method {asking} needs protected text, and this run has none. Name it "
                     f"with --protect CORPUS or --blocklist FILE{other_way}."
                 )
             self.is_used = True
@@ -188,6 +189,7 @@ class Protection:
         self.retrieval: Retrieval | None = None
         self._encoder: str | None = None
         for spec, method in methods.items():
+            asking = spec
             prepare_method(spec, method, self.text)
             if method.needs_protected_text and not self._encoder:
                 texts, encoder = self.text.texts(), find_checkpoint(settings.encoder)
