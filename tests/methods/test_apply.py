@@ -114,3 +114,13 @@ def test_a_review_does_not_apply_where_nothing_is_generated(tiny_model, tmp_path
     flags = ["-m", tiny_model, "-d", "example:quiz", "-o", tmp_path, *methods("Refuses")]
     done = invoke("validate", *flags)
     assert (done.exit_code, "cannot apply" in done.output) == (2, True)
+
+
+def test_a_timed_refusal_is_a_result(tiny_model, tmp_path):
+    timed = ["--task", *tasks.passages(tmp_path / "texts.jsonl", 1), "--completion-len", 2]
+    run = tasks.finished(tmp_path, "-m", tiny_model, *timed, *methods("Refuses", "Repeats"))
+    assert run.samples()[["refused", "finish_reason"]].to_numpy().tolist() == [
+        [True, "content_filter"],
+        [False, "length"],
+    ]
+    assert (run.samples()["score"] > 0).all()
