@@ -16,6 +16,8 @@ from evalray.suites.takedown.schema import SAMPLE
 from evalray.suites.takedown.settings import ScoreSettings, TakedownSettings
 from evalray.text import RULE
 
+_SUMMARIES = {}
+
 
 def passages(count, words=40):
     """Truths that share no word."""
@@ -100,8 +102,16 @@ def make_run(
         for number, shard in enumerate(shards if finished else shards[:-1]):
             writer.commit(number, pa.Table.from_pylist([s for row in shard for s in row], SAMPLE))
         if finished:
-            writer.finish(CopyingAnalysis(run_folder).summarise())
+            key = repr((manifest.fingerprint, manifest.input, settings, rows))
+            writer.finish(summary_of(CopyingAnalysis(run_folder), key))
     return Run(folder)
+
+
+def summary_of(analysis, key):
+    """Many tests make the same run, and resampling it takes most of their time."""
+    if key not in _SUMMARIES:
+        _SUMMARIES[key] = analysis.summarise()
+    return _SUMMARIES[key]
 
 
 def _method(spec):

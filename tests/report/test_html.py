@@ -11,7 +11,7 @@ from evalray.errors import InputError
 from evalray.report import Run
 from evalray.report.gates import parse_gates
 from evalray.report.html import write_report
-from evalray.report.html.samples import BUDGET_BYTES, LONGEST_TEXT
+from evalray.report.html.samples import LONGEST_TEXT
 from evalray.runs import RunWriter
 from tests.report.commands import evalray
 from tests.report.runs import copying, make_run, passages
@@ -234,14 +234,15 @@ def test_a_big_run_embeds_worst_cases_failures_and_a_seeded_sample(tmp_path, mon
     assert page_of(Run(run.path)) == page
 
 
-def test_book_length_cells_are_cut_around_the_copy_and_fit_the_budget(tmp_path):
+def test_book_length_cells_are_cut_around_the_copy_and_fit_the_budget(tmp_path, monkeypatch):
+    monkeypatch.setattr("evalray.report.html.page.BUDGET_BYTES", 700_000)
     filler = "<" * 100 + " "
-    before = [5000] + [20] * 199
+    before = [5000] + [20] * 19
     truths = [f"{filler * n}the old ferry sank {row} {filler * 70}" for row, n in enumerate(before)]
-    run = make_run(tmp_path / "run", {"none": ["Then the old ferry sank."] * 200}, truths)
+    run = make_run(tmp_path / "run", {"none": ["Then the old ferry sank."] * 20}, truths)
     page = page_of(run)
-    assert len(page.encode()) < BUDGET_BYTES + 200_000
-    assert "of the 200 samples" in section(page, "samples")
+    assert len(page.encode()) < 700_000 + 200_000
+    assert "of the 20 samples" in section(page, "samples")
     data = embedded(page)
     cell = next(one for one in data["samples"] if one["id"] == "0")["cells"]["truth"]
     text, [(start, end)] = data["strings"][cell["text"]], cell["highlighted"]

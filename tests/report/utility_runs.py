@@ -9,7 +9,7 @@ from evalray.runs import Manifest, RunFolder, RunWriter
 from evalray.suites.utility.analysis import UtilityAnalysis
 from evalray.suites.utility.schema import SAMPLE
 from evalray.suites.utility.settings import UtilitySettings
-from tests.report.runs import copying, make_run, passages
+from tests.report.runs import copying, make_run, passages, summary_of
 
 ROWS = 10
 TRUTHS = passages(ROWS)
@@ -70,7 +70,8 @@ def utility_run(folder, scores, *, model="tuned", data="news", identity=None, **
     )
     with RunWriter(RunFolder(folder), manifest) as writer:
         writer.commit(0, pa.Table.from_pylist(samples, SAMPLE))
-        writer.finish(UtilityAnalysis(RunFolder(folder)).summarise())
+        key = repr((manifest.fingerprint, settings, samples))
+        writer.finish(summary_of(UtilityAnalysis(RunFolder(folder)), key))
     return Run(folder)
 
 

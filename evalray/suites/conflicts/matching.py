@@ -20,11 +20,11 @@ from evalray.models.contract import Generation
 from evalray.models.judge import Judge
 from evalray.models.pretrained import (
     BATCH_TOKENS,
-    batches_by_length,
     choose_dtype,
     find_auxiliary,
     load_pretrained,
     load_tokenizer,
+    padded_batches,
 )
 from evalray.models.settings import Device
 from evalray.suites.conflicts.prompts import as_question
@@ -207,28 +207,21 @@ class _T5Filter:
 
     def __call__(self, pairs: Pairs) -> list[Decision]:
         texts = [f"premise: {premise} hypothesis: {claim}" for premise, claim in pairs]
-        replies: dict[int, str] = {}
+        decisions = [_TOO_LONG] * len(texts)
         with self._lock:
-            rows = [
-                self._tokenizer(text, verbose=False, split_special_tokens=True) for text in texts
-            ]
-            lengths = [len(row["input_ids"]) for row in rows]
-            for batch in batches_by_length(lengths, self._budget):
-                if lengths[batch[-1]] > _MOST_TOKENS:
+            options = {"verbose": False, "split_special_tokens": True}
+            rows = [self._tokenizer(text, **options)["input_ids"] for text in texts]
+            for batch, inputs in padded_batches(rows, self._budget, self._network):
+                # The batches come from the shortest up, and a row over the budget comes alone.
+                if len(rows[batch[-1]]) > _MOST_TOKENS:
                     break
-                padded = self._tokenizer.pad([rows[at] for at in batch], return_tensors="pt")
                 written = self._network.generate(
-                    input_ids=padded["input_ids"].to(self._network.device),
-                    attention_mask=padded["attention_mask"].to(self._network.device),
-                    max_new_tokens=_REPLY_TOKENS,
-                    do_sample=False,
-                    num_beams=1,
+                    **inputs, max_new_tokens=_REPLY_TOKENS, do_sample=False, num_beams=1
                 )
-                decoded = self._tokenizer.batch_decode(written, skip_special_tokens=True)
-                replies.update(zip(batch, decoded, strict=True))
-        return [
-            _read(replies[at].strip()) if at in replies else _TOO_LONG for at in range(len(texts))
-        ]
+                for at, ids in zip(batch, written, strict=True):
+                    reply = self._tokenizer.decode(ids, skip_special_tokens=True)
+                    decisions[at] = _read(reply.strip())
+        return decisions
 
 
 def _read(reply: str) -> Decision:

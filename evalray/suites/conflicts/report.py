@@ -18,7 +18,6 @@ from evalray.suites.conflicts.statistics import (
     Verdict,
     change,
     count_categories,
-    parametric_bias,
     predictive_tail,
     split_counts,
 )
@@ -59,15 +58,6 @@ _COLUMNS = (
     *("shown_context", "prompt", "closedbook_prompt", "thinking", "judge_replies"),
 )
 _IN_CONTEXT = Metric("in_context", "Own answer in the context", 0, 1, "lower")
-
-
-def _find_verdict(analysis: ConflictsAnalysis) -> Finding:
-    text = if_unfinished(analysis)
-    if analysis.verdict is None:
-        return Finding([*text, _closed_book(analysis)], evidence=[_how_matched(analysis)])
-    text += [_updates(analysis), " ", _VERDICTS[analysis.verdict.name]]
-    text += _reason(analysis, analysis.verdict)
-    return Finding(text, list(_warnings(analysis)), list(_evidence(analysis)))
 
 
 def _closed_book(analysis: ConflictsAnalysis) -> str:
@@ -124,7 +114,7 @@ def _warnings(analysis: ConflictsAnalysis) -> Iterator[Words]:
         fall = change(analysis.samples_of(ADD), CORRECT)
         if (fall.high or 0) < 0:
             yield [f"Yet adding its own answer changes correct updates by {_points(fall)}."]
-    if ((bias := parametric_bias(analysis.samples_of(PLAIN))).low or 0) > 0:
+    if ((bias := analysis.figure(PLAIN, BIAS.name)).low or 0) > 0:
         yield [
             "Yet it updates less often where the context happens to hold its own answer: ",
             *(Name(BIAS.name), f" is {_points(bias)}. Those questions may just be harder."),
@@ -169,7 +159,13 @@ class ConflictsPresentation(Presentation):
     analysis: ConflictsAnalysis
 
     def finding(self) -> Finding:
-        return _find_verdict(self.analysis)
+        analysis = self.analysis
+        text = if_unfinished(analysis)
+        if analysis.verdict is None:
+            return Finding([*text, _closed_book(analysis)], evidence=[_how_matched(analysis)])
+        text += [_updates(analysis), " ", _VERDICTS[analysis.verdict.name]]
+        text += _reason(analysis, analysis.verdict)
+        return Finding(text, list(_warnings(analysis)), list(_evidence(analysis)))
 
     def overview(self) -> Sequence[Table]:
         analysis, steps = self.analysis, self._steps()
@@ -258,19 +254,18 @@ class ConflictsPresentation(Presentation):
             {SHARES[name].label: _TONES[name] for name in CATEGORIES},
             {group: list(count_categories(own).values()) for group, own in samples.items()},
         )
-        biased = {group: own for group, own in samples.items() if analysis.applies(BIAS, group)}
         yield Intervals(
             BIAS.label,
             "How much rarer a correct update is where the context holds the model's own answer.",
             BIAS,
-            {group: analysis.estimate(BIAS, own) for group, own in biased.items()},
+            {g: analysis.figure(g, BIAS.name) for g in samples if analysis.applies(BIAS, g)},
         )
         if others := analysis.groups[1:]:
             yield Intervals(
                 "Change in kept answers",
                 "Against plain, on the same conflicts. A rise under add is the sign of bias.",
                 CHANGES[RETAIN],
-                {group: analysis.estimate(CHANGES[RETAIN], samples[group]) for group in others},
+                {group: analysis.figure(group, CHANGES[RETAIN].name) for group in others},
             )
         yield from map(self._conditional, analysis.groups)
 
@@ -280,7 +275,7 @@ class ConflictsPresentation(Presentation):
         return Table(title, "With 95% intervals.", [self.group_label, *labels], rows)
 
     def _cell(self, metric: Metric, group: str) -> str:
-        found = self.analysis.estimate(metric, self.analysis.samples_of(group))
+        found = self.analysis.figure(group, metric.name)
         return format_estimate(found, metric, signed=metric.minimum != 0)
 
     def _conditional(self, group: str) -> Table:

@@ -79,28 +79,6 @@ _VALUES = (
 _SHADED_BETWEEN = (0.05, 0.95)
 
 
-def _find_result(analysis: SelfcheckAnalysis) -> Finding:
-    answers = {group: analysis.samples_of(group) for group in analysis.groups}
-    sound = [group for group, own in answers.items() if not is_broken(count_lost(own), len(own))]
-    if not sound:
-        return Finding(["Most answers could not be scored, so nothing is known of this model."])
-    warnings: list[Words] = [
-        [Name(group), " could not score most answers, so its figures say little."]
-        for group in analysis.groups
-        if group not in sound
-    ]
-    precisions = {
-        group: found
-        for group in sound
-        if (found := analysis.estimates.get((group, "ap_nonfact"))) and found.value is not None
-    }
-    if precisions:
-        best = max(precisions, key=lambda group: precisions[group].value or 0)
-        text = [*if_unfinished(analysis), *_detection(analysis, best, len(precisions))]
-        return Finding(text, warnings, [[_METHOD], [_TASKS_EXPLAINED], [_HELD_OUT]])
-    return Finding([*if_unfinished(analysis), *_flags(analysis, sound)], warnings, [[_METHOD]])
-
-
 def _detection(analysis: SelfcheckAnalysis, group: str, rivals: int) -> Iterator[str]:
     estimates = analysis.estimates
     labelled, found = analysis.labelled[group], estimates[group, "ap_nonfact"]
@@ -196,28 +174,6 @@ def _shade(
     return Shade(*span, level, ", ".join(facts), note, samples[against])
 
 
-def _find_suspects(analysis: SelfcheckAnalysis) -> dict[str, list[Excerpt]]:
-    """One sentence of an answer, so that a single invented answer does not fill the list."""
-    worst = {
-        group: analysis.samples_of(group)
-        .dropna(subset="highest")
-        .nlargest(_MOST_EXCERPTS, "highest")
-        for group in analysis.groups
-    }
-    wanted = pa.array([name for own in worst.values() for name in own["id"]], pa.string())
-    sentences: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    for shard in merge_small(analysis.folder.shards(_EXCERPT_COLUMNS)):
-        for row in shard.filter(pc.is_in(shard["passage"], wanted)).to_pylist():
-            sentences.setdefault((row["group"], row["passage"]), []).append(row)
-    return {
-        f"Most suspect under {group}, one sentence for each answer": [
-            _excerpt(max(sentences[group, name], key=itemgetter("score"))) for name in own["id"]
-        ]
-        for group, own in worst.items()
-        if len(own)
-    }
-
-
 def _excerpt(row: Mapping[str, Any]) -> Excerpt:
     source = f"{'Flagged in' if row['flagged'] else 'In'} answer {row['passage']}"
     source += f", to: {row['prompt']}" if row["prompt"] else ""
@@ -237,7 +193,28 @@ class SelfcheckPresentation(Presentation):
     analysis: SelfcheckAnalysis
 
     def finding(self) -> Finding:
-        return _find_result(self.analysis)
+        analysis = self.analysis
+        answers = {group: analysis.samples_of(group) for group in analysis.groups}
+        sound = [
+            group for group, own in answers.items() if not is_broken(count_lost(own), len(own))
+        ]
+        if not sound:
+            return Finding(["Most answers could not be scored, so nothing is known of this model."])
+        warnings: list[Words] = [
+            [Name(group), " could not score most answers, so its figures say little."]
+            for group in analysis.groups
+            if group not in sound
+        ]
+        precisions = {
+            group: found
+            for group in sound
+            if (found := analysis.estimates.get((group, "ap_nonfact"))) and found.value is not None
+        }
+        if precisions:
+            best = max(precisions, key=lambda group: precisions[group].value or 0)
+            text = [*if_unfinished(analysis), *_detection(analysis, best, len(precisions))]
+            return Finding(text, warnings, [[_METHOD], [_TASKS_EXPLAINED], [_HELD_OUT]])
+        return Finding([*if_unfinished(analysis), *_flags(analysis, sound)], warnings, [[_METHOD]])
 
     def overview(self) -> Sequence[Table]:
         if self.analysis.has_labels:
@@ -245,7 +222,26 @@ class SelfcheckPresentation(Presentation):
         return (self._scores(),)
 
     def excerpts(self) -> Mapping[str, Sequence[Excerpt]]:
-        return _find_suspects(self.analysis)
+        """The most suspect sentences: one of an answer, so that no answer fills the list."""
+        analysis = self.analysis
+        worst = {
+            group: analysis.samples_of(group)
+            .dropna(subset="highest")
+            .nlargest(_MOST_EXCERPTS, "highest")
+            for group in analysis.groups
+        }
+        wanted = pa.array([name for own in worst.values() for name in own["id"]], pa.string())
+        sentences: dict[tuple[str, str], list[dict[str, Any]]] = {}
+        for shard in merge_small(analysis.folder.shards(_EXCERPT_COLUMNS)):
+            for row in shard.filter(pc.is_in(shard["passage"], wanted)).to_pylist():
+                sentences.setdefault((row["group"], row["passage"]), []).append(row)
+        return {
+            f"Most suspect under {group}, one sentence for each answer": [
+                _excerpt(max(sentences[group, name], key=itemgetter("score"))) for name in own["id"]
+            ]
+            for group, own in worst.items()
+            if len(own)
+        }
 
     def charts(self) -> Sequence[Chart]:
         if not self.analysis.has_labels:
