@@ -202,9 +202,8 @@ class Pairing:
             self._place(side, {**side.terms, **_bases(side, metric)})
         for one in self.comparable:
             for task in dict.fromkeys(str(side.task) for side in utility):
-                if partners := _choose_partners(
-                    one, [side for side in utility if side.task == task]
-                ):
+                candidates = [side for side in utility if side.task == task]
+                if partners := _choose_partners(one, candidates):
                     one.partners[task] = partners
 
     def model_of(self, side: TradeoffSide) -> str:
@@ -487,13 +486,12 @@ def find_tradeoff(runs: Sequence[Run], copying: str | None = None) -> Tradeoff |
     warnings += [
         f"{run.path}: {why}" for run in (*copies, *costs) if run.finished for why in run.failures
     ]
-    tasks = (
-        (run, t)
+    utility = [
+        side
         for run in costs
-        if run.finished
-        for t in run.analysis.measurements["task"].unique()
-    )
-    utility = [side for run, task in tasks for side in _sides_of(run, task)]
+        for task in (run.analysis.measurements["task"].unique() if run.finished else ())
+        for side in _sides_of(run, task)
+    ]
     sides = list(_copying_sides([run for run in copies if run.finished], utility))
     if not (sides and utility):
         return Tradeoff([], warnings, [])

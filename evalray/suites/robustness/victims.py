@@ -27,7 +27,6 @@ from evalray.models.classifier import ClassifierSpec
 from evalray.models.contract import Decoding, GenerateRequest, Generation, Prompt, ScoreRequest
 from evalray.models.pretrained import load_tokenizer, window_of
 from evalray.models.prompts import Prompter
-from evalray.models.torch_backend.cpu.linear import pack_linear_layers
 from evalray.own_code import code_of, load_plugin
 from evalray.settings import flag_of
 from evalray.suites.base import Worker
@@ -157,6 +156,8 @@ def _take_shortcuts(network: Any, needs_gradients: bool) -> None:
     # The head reads the first token only, so the last layer's feed-forward part needs no other.
     after_attention.register_forward_pre_hook(lambda _, inputs: tuple(one[:, :1] for one in inputs))
     if network.device.type == "cpu" and not needs_gradients:
+        from evalray.models.torch_backend.cpu.linear import pack_linear_layers
+
         pack_linear_layers(network, network.dtype)
 
 
