@@ -62,8 +62,12 @@ class GatedRun(Protocol):
     path: AnyPath
     analysis: Analysis
     finished: bool
-    overspent: str | None
-    gates: list[GateResult]
+
+    @property
+    def overspent(self) -> str | None: ...
+
+    @property
+    def gates(self) -> list[GateResult]: ...
 
 
 def parse_gates(texts: Iterable[str]) -> list[Gate]:

@@ -103,7 +103,7 @@ def test_integrated_gradients_equal_their_formula(tmp_path, classifier, family):
 
 def test_guided_modes_go_for_the_deciding_word_and_rule_does_not(tmp_path):
     options = ("-d", reviews(tmp_path / "data.jsonl"), "--dimension", OWN + "Erase")
-    options += ("--degree", 0.1, "--aug-num", 12, "--mode")
+    options += ("--degree", 0.1, "--aug-num", 12, "--shard-size", 12, "--mode")
     found = {}
     for mode in ("rule", "decision", "score"):
         victims.CALLS.clear()
