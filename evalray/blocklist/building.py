@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 class Blocklist:
     filter: NgramFilter
     index: QuoteIndex
-    intake: Ingestion | None = None  # Set by the build or add that returned this blocklist.
+    ingestion: Ingestion | None = None  # Set by the build or add that returned this blocklist.
 
     @classmethod
     def open(cls, path: str | Path) -> "Blocklist":
@@ -58,12 +58,12 @@ def build_blocklist(
         # Another build may have had the folder first.
         store.require_free(overwrite)
         if tokenizer:
-            manifest = manifest.recut(n, tokenizer.name, tokenizer.fingerprint)
-            manifest = manifest.but(tokenizer_file=save_tokenizer(tokenizer, folder))
+            manifest = manifest.with_ngrams(n, tokenizer.name, tokenizer.fingerprint)
+            manifest = manifest.replace(tokenizer_file=save_tokenizer(tokenizer, folder))
         new = NewDocuments(folder, manifest, (), documents, tokenizer, compiler, segment_bytes)
-        manifest = manifest.with_parts(new.parts)
+        manifest = manifest.with_segments(new.segments)
         _replace(store, manifest, {name: folder / name for name in manifest.files}, overwrite)
-        return _after_change(store, new.intake)
+        return _after_change(store, new.ingestion)
 
 
 def add_documents(
@@ -74,9 +74,9 @@ def add_documents(
     Without a tokenizer, the one that the blocklist carries is used.
     """
     store = open_store(path)
-    intake = changes.add(store, documents, tokenizer)
-    tidy(store, intake)
-    return _after_change(store, intake)
+    ingestion = changes.add(store, documents, tokenizer)
+    tidy(store, ingestion)
+    return _after_change(store, ingestion)
 
 
 def remove_documents(
@@ -112,10 +112,10 @@ def check_build(path: str | Path, n: int, error_rate: float, overwrite: bool) ->
     open_store(path).require_free(overwrite)
 
 
-def tidy(store: Store, intake: Ingestion) -> None:
+def tidy(store: Store, ingestion: Ingestion) -> None:
     """Merge after an add. The add stands, whatever becomes of this."""
     try:
-        changes.merge(store, intake.size)
+        changes.merge(store, ingestion.size)
     except InputError as error:
         logger.warning("Small segments were not merged. %s", error)
 
@@ -127,25 +127,25 @@ def _replace(
         stamp = store.stamp()
         # Another build may have finished meanwhile.
         store.require_free(overwrite)
-        if store.commit(stamp, manifest.but(replaces=store.lineages()), files):
+        if store.commit(stamp, manifest.replace(replaces=store.lineages()), files):
             return
 
 
-def _after_change(store: Store, intake: Ingestion | None = None) -> Blocklist:
+def _after_change(store: Store, ingestion: Ingestion | None = None) -> Blocklist:
     version = open_version(store, verify=False)
-    mirror = BlocklistCache(store, verify=False)
+    cache = BlocklistCache(store, verify=False)
     # What has left a file should leave this machine's copy of it too.
-    if mirror.folder != version.folder and mirror.folder.exists():
+    if cache.folder != version.folder and cache.folder.exists():
         with suppress(InputError):
-            mirror.open()
-    return Blocklist(version.filter, version.index, intake)
+            cache.open()
+    return Blocklist(version.filter, version.index, ingestion)
 
 
 # What a blocklist holds, and what it finds in a text, as plain data.
 
 
 def summarise(protected: Blocklist) -> dict[str, Any]:
-    header, index, intake = protected.filter.header, protected.index, protected.intake
+    header, index, ingestion = protected.filter.header, protected.index, protected.ingestion
     facts: dict[str, Any] = {
         "path": str(protected.filter.path),
         "index": str(index.path),
@@ -162,9 +162,13 @@ def summarise(protected: Blocklist) -> dict[str, Any]:
         "tokenizer_fingerprint": header.tokenizer_fingerprint,
         "digest": header.digest,
     }
-    if intake:
-        facts |= {"added": intake.added, "repeated": intake.repeated, "too_short": intake.too_short}
-        facts |= {"name": intake.names[0]} if len(intake.names) == 1 else {}
+    if ingestion:
+        facts |= {
+            "added": ingestion.added,
+            "repeated": ingestion.repeated,
+            "too_short": ingestion.too_short,
+        }
+        facts |= {"name": ingestion.names[0]} if len(ingestion.names) == 1 else {}
     return facts
 
 

@@ -63,16 +63,16 @@ class CachedVersion:
             "on this machine saw in it. `evalray blocklist restore` puts them back."
         )
 
-    def texts(self, part: SegmentInfo) -> Texts:
-        self.require_text(part, "Retrieving passages")
-        return Texts(self.folder / part.text_file, verify=False)
+    def texts(self, segment: SegmentInfo) -> Texts:
+        self.require_text(segment, "Retrieving passages")
+        return Texts(self.folder / segment.text_file, verify=False)
 
-    def records(self, part: SegmentInfo, purpose: str) -> Iterator[Record]:
-        self.require_text(part, purpose)
-        return read_records(self.folder, self.manifest, part)
+    def records(self, segment: SegmentInfo, purpose: str) -> Iterator[Record]:
+        self.require_text(segment, purpose)
+        return read_records(self.folder, self.manifest, segment)
 
-    def require_text(self, part: SegmentInfo, purpose: str) -> None:
-        if not part.has_text:
+    def require_text(self, segment: SegmentInfo, purpose: str) -> None:
+        if not segment.has_text:
             raise InputError(
                 f"{purpose} needs the documents' text, which an earlier evalray did not keep in "
                 f"the blocklist {self.label} (n={self.manifest.n}, the tokenizer of "
@@ -82,52 +82,54 @@ class CachedVersion:
 
     def filter_for(self, n: int, tokenizer: Tokenizing) -> NgramFilter:
         """Filters for another n or tokenizer are made from the text, and kept beside it."""
-        if self.manifest.cut == (n, tokenizer.fingerprint):
+        if self.manifest.ngram_spec == (n, tokenizer.fingerprint):
             return self.filter
-        recut = self.manifest.recut(n, tokenizer.name, tokenizer.fingerprint)
-        for part in recut.parts:
-            self.require_text(part, f"Blocking n={n} tokens of {tokenizer.name}")
+        derived = self.manifest.with_ngrams(n, tokenizer.name, tokenizer.fingerprint)
+        for segment in derived.segments:
+            self.require_text(segment, f"Blocking n={n} tokens of {tokenizer.name}")
         try:
-            for part in recut.parts:
-                path = self.folder / recut.filter_file(part)
+            for segment in derived.segments:
+                path = self.folder / derived.filter_file(segment)
                 with FileLock(path.with_suffix(".lock")):
                     if not _is_whole(path):
-                        compile_filter(self.folder, recut, part, tokenizer)
+                        compile_filter(self.folder, derived, segment, tokenizer)
         except OSError as error:
             raise InputError(
                 f"Cannot write a filter to {self.folder}: {error.strerror}. "
                 "Point EVALRAY_CACHE at a folder with room."
             ) from None
-        return self._filter(recut)
+        return self._filter(derived)
 
     def lost_in(self, newer: "CachedVersion") -> Iterator[tuple[SegmentInfo, list[int]]]:
         """The numbers of the documents that `newer` lacks though nobody removed them."""
         old, new = self.manifest, newer.manifest
-        names = {part.name for part in new.parts}
-        pairs = zip(old.parts, self.index.segments, strict=True)
-        gone = [(part, segment) for part, segment in pairs if part.name not in names]
+        names = {segment.name for segment in new.segments}
+        pairs = zip(old.segments, self.index.segments, strict=True)
+        gone = [(segment, indexed) for segment, indexed in pairs if segment.name not in names]
         if not gone or old.lineage in new.replaces:
             return
         removed = [key for key, when in new.withdrawn.items() if when > old.withdrawn.get(key, 0)]
         known = np.concatenate(
-            [np.array(removed, np.uint64), *(segment.keys for segment in newer.index.segments)]
+            [np.array(removed, np.uint64), *(indexed.keys for indexed in newer.index.segments)]
         )
         known.sort()
-        for part, segment in gone:
-            absent = known.searchsorted(segment.keys) == known.searchsorted(segment.keys, "right")
+        for segment, indexed in gone:
+            absent = known.searchsorted(indexed.keys) == known.searchsorted(indexed.keys, "right")
             if absent.any():
-                yield part, np.flatnonzero(absent).tolist()
+                yield segment, np.flatnonzero(absent).tolist()
 
-    def covering(self, newer: "CachedVersion") -> tuple[BlocklistManifest, int]:
+    def with_lost(self, newer: "CachedVersion") -> tuple[BlocklistManifest, int]:
         """`newer`, plus the segments of this one with documents that it has lost; and how many."""
         lost = list(self.lost_in(newer))
         if not lost:
             return newer.manifest, 0
-        both = newer.manifest.with_parts([*newer.manifest.parts, *(part for part, _ in lost)])
-        if both.cut != self.manifest.cut:
-            both = both.recut(both.n, "", "")
+        both = newer.manifest.with_segments(
+            [*newer.manifest.segments, *(segment for segment, _ in lost)]
+        )
+        if both.ngram_spec != self.manifest.ngram_spec:
+            both = both.with_ngrams(both.n, "", "")
         # The removals that `newer` records must still count as news next time.
-        return both.but(withdrawn=self.manifest.withdrawn), sum(len(rows) for _, rows in lost)
+        return both.replace(withdrawn=self.manifest.withdrawn), sum(len(rows) for _, rows in lost)
 
     def _filter(self, manifest: BlocklistManifest) -> NgramFilter:
         files = [self.folder / name for name in manifest.filters]
@@ -211,7 +213,7 @@ class BlocklistCache:
             old = self._read_kept()
             kept = newest.manifest if keep else None
             if old:
-                kept, newest.lacking = old.covering(newest)
+                kept, newest.lacking = old.with_lost(newest)
             if kept and (not old or kept != old.manifest):
                 self._keep(kept)
             del old

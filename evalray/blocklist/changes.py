@@ -47,16 +47,16 @@ def add(store: Store, documents: Iterable[Document], tokenizer: Tokenizing | Non
         def change(version: CachedVersion) -> BlocklistManifest | None:
             nonlocal new
             manifest = version.manifest
-            if new.parts and manifest != new.base and not new.fit(version):
+            if new.segments and manifest != new.base and not new.fit(version):
                 new = new.redone(version, _checked(version, tokenizer))
-            if not new.parts:
+            if not new.segments:
                 return None
             if tokenizer and manifest.tokenizer_fingerprint and not manifest.tokenizer_file:
-                manifest = manifest.but(tokenizer_file=save_tokenizer(tokenizer, folder))
-            return manifest.with_parts([*manifest.parts, *new.parts])
+                manifest = manifest.replace(tokenizer_file=save_tokenizer(tokenizer, folder))
+            return manifest.with_segments([*manifest.segments, *new.segments])
 
         commit(store, folder, change)
-        return new.intake
+        return new.ingestion
 
 
 def remove(store: Store, names: Sequence[str], texts: Sequence[str]) -> list[str]:
@@ -68,26 +68,26 @@ def remove(store: Store, names: Sequence[str], texts: Sequence[str]) -> list[str
 
     def change(version: CachedVersion) -> BlocklistManifest | None:
         manifest, doomed = version.manifest, _find(version, names, texts)
-        withdrawn, parts = dict(manifest.withdrawn), []
+        withdrawn, segments = dict(manifest.withdrawn), []
         removed.clear()
-        for number, part in enumerate(manifest.parts):
+        for number, segment in enumerate(manifest.segments):
             if number not in doomed:
-                parts.append(part)
+                segments.append(segment)
                 continue
-            version.require_text(part, "Removing a document")
-            segment, rows = version.index.segments[number], frozenset(doomed[number])
+            version.require_text(segment, "Removing a document")
+            indexed, rows = version.index.segments[number], frozenset(doomed[number])
             for row in sorted(rows):
-                removed.append(unpack(*segment.names, row))
-                key = int(segment.keys[row])
+                removed.append(unpack(*indexed.names, row))
+                key = int(indexed.keys[row])
                 withdrawn[key] = max(time.time_ns(), withdrawn.get(key, 0) + 1)
-            if len(rows) == part.documents:
+            if len(rows) == segment.documents:
                 continue
-            if (part, rows) not in rebuilt:
-                records = enumerate(version.records(part, "Removing a document"))
+            if (segment, rows) not in rebuilt:
+                records = enumerate(version.records(segment, "Removing a document"))
                 left = (record for row, record in records if row not in rows)
-                rebuilt[part, rows] = rebuild(folder, version, left, part.rate)
-            parts.append(rebuilt[part, rows])
-        return manifest.with_parts(parts).but(withdrawn=withdrawn) if removed else None
+                rebuilt[segment, rows] = rebuild(folder, version, left, segment.rate)
+            segments.append(rebuilt[segment, rows])
+        return manifest.with_segments(segments).replace(withdrawn=withdrawn) if removed else None
 
     with store.draft() as folder:
         commit(store, folder, change)
@@ -97,20 +97,20 @@ def remove(store: Store, names: Sequence[str], texts: Sequence[str]) -> list[str
 def merge(store: Store, added: int) -> None:
     """Join the newest segments of like size, which keeps their number logarithmic in the adds."""
     limit = min(max(MERGED_BYTES, _MERGED_PER_ADDED * added), SEGMENT_BYTES)
-    if not (run := _mergeable(store.read().parts, limit)):
+    if not (run := _mergeable(store.read().segments, limit)):
         return
     merged: list[SegmentInfo] = []
 
     def change(version: CachedVersion) -> BlocklistManifest | None:
-        parts = version.manifest.parts
-        at = parts.index(run[0]) if run[0] in parts else 0
+        segments = version.manifest.segments
+        at = segments.index(run[0]) if run[0] in segments else 0
         # Whoever has changed them meanwhile will merge in turn.
-        if parts[at : at + len(run)] != run:
+        if segments[at : at + len(run)] != run:
             return None
         if not merged:
-            records = (record for part in run for record in version.records(part, "Merging"))
-            merged.append(rebuild(folder, version, records, max(part.rate for part in run)))
-        return version.manifest.with_parts([*parts[:at], *merged, *parts[at + len(run) :]])
+            records = (record for segment in run for record in version.records(segment, "Merging"))
+            merged.append(rebuild(folder, version, records, max(segment.rate for segment in run)))
+        return version.manifest.with_segments([*segments[:at], *merged, *segments[at + len(run) :]])
 
     with store.draft() as folder:
         commit(store, folder, change)
@@ -119,9 +119,9 @@ def merge(store: Store, added: int) -> None:
 def rebuild(
     folder: Path, version: CachedVersion, records: Iterable[Record], rate: float
 ) -> SegmentInfo:
-    part = write_text(folder, version.manifest, records, rate)
-    compile_parts(folder, version.manifest, [part], version.tokenizer)
-    return part
+    segment = write_text(folder, version.manifest, records, rate)
+    compile_parts(folder, version.manifest, [segment], version.tokenizer)
+    return segment
 
 
 def commit(
@@ -154,9 +154,9 @@ def warm_up() -> None:
     manifest = BlocklistManifest(n=1, error_rate=0.1, tokenizer_fingerprint="any")
     with TemporaryDirectory() as name:
         folder = Path(name)
-        part = write_text(folder, manifest, [Record("a", "a", np.zeros(1, np.int32))], 0.1)
-        compile_parts(folder, manifest, [part], SavedTokenizer("", "", None))
-        DocumentRegistry([Segment(folder / part.index_file, verify=False)]).find_name("a")
+        segment = write_text(folder, manifest, [Record("a", "a", np.zeros(1, np.int32))], 0.1)
+        compile_parts(folder, manifest, [segment], SavedTokenizer("", "", None))
+        DocumentRegistry([Segment(folder / segment.index_file, verify=False)]).find_name("a")
 
 
 def _checked(version: CachedVersion, tokenizer: Tokenizing | None) -> Tokenizing:
@@ -169,11 +169,11 @@ def _checked(version: CachedVersion, tokenizer: Tokenizing | None) -> Tokenizing
 def _find(
     version: CachedVersion, names: Sequence[str], texts: Sequence[str]
 ) -> dict[int, set[int]]:
-    catalogue = DocumentRegistry(version.index.segments)
-    wanted = [(f"named {shown(name)[:80]!r}", catalogue.find_name(name)) for name in names]
+    registry = DocumentRegistry(version.index.segments)
+    wanted = [(f"named {shown(name)[:80]!r}", registry.find_name(name)) for name in names]
     for text in texts:
         wanted.append(
-            (f"with just the text {shown(text)[:80]!r}", catalogue.find_text(hash_text(text)))
+            (f"with just the text {shown(text)[:80]!r}", registry.find_text(hash_text(text)))
         )
     found: dict[int, set[int]] = {}
     for description, place in wanted:
@@ -186,11 +186,11 @@ def _find(
     return found
 
 
-def _mergeable(parts: tuple[SegmentInfo, ...], limit: int) -> tuple[SegmentInfo, ...]:
+def _mergeable(segments: tuple[SegmentInfo, ...], limit: int) -> tuple[SegmentInfo, ...]:
     size = taken = 0
-    for part in reversed(parts):
-        is_larger = taken and part.size > 2 * size
-        if is_larger or not part.has_text or size + part.size > limit:
+    for segment in reversed(segments):
+        is_larger = taken and segment.size > 2 * size
+        if is_larger or not segment.has_text or size + segment.size > limit:
             break
-        size, taken = size + part.size, taken + 1
-    return parts[-taken:] if taken >= _FEWEST_MERGED else ()
+        size, taken = size + segment.size, taken + 1
+    return segments[-taken:] if taken >= _FEWEST_MERGED else ()

@@ -60,7 +60,7 @@ class DocumentRegistry:
         return unpack(*self._segments[place[0]].names, place[1])
 
 
-class Admissions:
+class Deduplicator:
     """Lets each text in once, under a name that no other document has."""
 
     def __init__(self, segments: Sequence[Segment], removed: int) -> None:

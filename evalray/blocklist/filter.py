@@ -155,7 +155,7 @@ def header_of(manifest: BlocklistManifest) -> FilterHeader:
         error_rate=manifest.error_rate,
         tokenizer=manifest.tokenizer,
         tokenizer_fingerprint=manifest.tokenizer_fingerprint,
-        segments=len(manifest.parts),
+        segments=len(manifest.segments),
         digest=manifest.digest,
     )
 

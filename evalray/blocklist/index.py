@@ -12,7 +12,7 @@ import numpy as np
 
 from evalray._util.files import WorkerFile
 from evalray.blocklist import stores
-from evalray.blocklist.dedup import NO_TEXT, Admissions
+from evalray.blocklist.dedup import NO_TEXT, Deduplicator
 from evalray.blocklist.manifest import index_of
 from evalray.blocklist.segment import IndexedDocument, Segment, batches
 from evalray.blocklist.storage import REBUILD, place, resolve
@@ -90,10 +90,10 @@ class QuoteIndex:
         cls, path: str | Path, documents: Iterable[Document], overwrite: bool = False
     ) -> "QuoteIndex":
         path = resolve(path)
-        with stores.locked(path), closing(Admissions((), 0)) as admissions:
+        with stores.locked(path), closing(Deduplicator((), 0)) as deduplicator:
             stores.require_free(path, overwrite)
             entries = (
-                IndexedDocument.of(one.id, one.text) for one in admissions.new_ones(documents)
+                IndexedDocument.of(one.id, one.text) for one in deduplicator.new_ones(documents)
             )
             with draft_in(path.parent, f".{path.name}.draft") as draft:
                 files = [Segment.write(draft, batch).path for batch in batches(entries)]

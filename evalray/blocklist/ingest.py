@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evalray.blocklist.cache import CachedVersion
-from evalray.blocklist.dedup import NO_TEXT, Admissions, DocumentRegistry
+from evalray.blocklist.dedup import NO_TEXT, Deduplicator, DocumentRegistry
 from evalray.blocklist.filter import Tokenizing
 from evalray.blocklist.manifest import BlocklistManifest
 from evalray.blocklist.parts import (
@@ -53,7 +53,7 @@ class NewDocuments:
         self,
         folder: Path,
         base: BlocklistManifest,
-        segments: Sequence[Segment],
+        stored: Sequence[Segment],
         documents: Iterable[Document],
         tokenizer: Tokenizing | None,
         compiler: Compiler = compile_parts,
@@ -61,51 +61,53 @@ class NewDocuments:
     ) -> None:
         self.base, self._folder = base, folder
         grown, self._few_words = base, 0
-        with closing(Admissions(segments, len(base.withdrawn))) as admissions:
-            records = map(self._record, admissions.new_ones(filter(_has_text, documents)))
+        with closing(Deduplicator(stored, len(base.withdrawn))) as deduplicator:
+            records = map(self._record, deduplicator.new_ones(filter(_has_text, documents)))
             for batch in batches(records, segment_bytes):
-                part = write_text(folder, base, batch, grown.next_rate)
-                grown = grown.with_parts([*grown.parts, part])
-        self._names, self._repeated = admissions.names, admissions.repeated
+                segment = write_text(folder, base, batch, grown.next_rate)
+                grown = grown.with_segments([*grown.segments, segment])
+        self._names, self._repeated = deduplicator.names, deduplicator.repeated
         # In case the documents must be admitted anew.
-        self._given = admissions.given
-        self.parts = grown.parts[len(base.parts) :]
-        if not self.parts and not self._repeated:
+        self._given = deduplicator.given
+        self.segments = grown.segments[len(base.segments) :]
+        if not self.segments and not self._repeated:
             raise InputError(NO_TEXT)
-        left = unfinished(folder, base, self.parts)
-        if done := len(self.parts) - len(left):
-            logger.info("Resuming: %d of %d segments are built already.", done, len(self.parts))
+        left = unfinished(folder, base, self.segments)
+        if done := len(self.segments) - len(left):
+            logger.info("Resuming: %d of %d segments are built already.", done, len(self.segments))
         if left:
             compiler(folder, base, left, tokenizer or SavedTokenizer("", "", None))
 
     @property
-    def intake(self) -> Ingestion:
-        added = sum(part.documents for part in self.parts)
-        size = sum(part.size for part in self.parts)
+    def ingestion(self) -> Ingestion:
+        added = sum(segment.documents for segment in self.segments)
+        size = sum(segment.size for segment in self.segments)
         return Ingestion(added, self._repeated, self._too_short(), tuple(self._names), size)
 
     def fit(self, version: CachedVersion) -> bool:
         """Whether the segments can follow a version that another writer has made meanwhile."""
         manifest = version.manifest
-        if manifest.cut != self.base.cut:
+        if manifest.ngram_spec != self.base.ngram_spec:
             return False
-        if sum(part.rate for part in self.parts) > 0.9 * manifest.spare_rate:
+        if sum(segment.rate for segment in self.segments) > 0.9 * manifest.spare_rate:
             return False
-        catalogue = DocumentRegistry(version.index.segments)
+        registry = DocumentRegistry(version.index.segments)
         return not any(
-            catalogue.find_text(text_hash) or catalogue.find_name(name)
-            for part in self.parts
-            for name, text_hash in Segment(self._folder / part.index_file, False).names_and_hashes()
+            registry.find_text(text_hash) or registry.find_name(name)
+            for segment in self.segments
+            for name, text_hash in Segment(
+                self._folder / segment.index_file, False
+            ).names_and_hashes()
         )
 
     def redone(self, version: CachedVersion, tokenizer: Tokenizing) -> "NewDocuments":
         documents = (
             Document(self._given.get(document.id, document.id), document.text)
-            for part in self.parts
-            for document in Texts(self._folder / part.text_file).documents()
+            for segment in self.segments
+            for document in Texts(self._folder / segment.text_file).documents()
         )
-        segments = version.index.segments
-        again = NewDocuments(self._folder, version.manifest, segments, documents, tokenizer)
+        stored = version.index.segments
+        again = NewDocuments(self._folder, version.manifest, stored, documents, tokenizer)
         renamed = dict(zip(self._first_added(), again._names, strict=False))
         again._names = [renamed.get(name, name) for name in self._names]
         again._repeated += self._repeated
@@ -115,7 +117,7 @@ class NewDocuments:
         base = self.base
         if not base.tokenizer_fingerprint:
             return self._few_words
-        counts = (count_ids(self._folder / base.ids_file(part)) for part in self.parts)
+        counts = (count_ids(self._folder / base.ids_file(segment)) for segment in self.segments)
         return sum(int((tokens < base.n).sum()) for tokens in counts)
 
     def _record(self, document: Document) -> Record:
@@ -126,5 +128,5 @@ class NewDocuments:
         return Record(document.id, document.text)
 
     def _first_added(self) -> Iterator[str]:
-        for part in self.parts:
-            yield from (d.id for d in Texts(self._folder / part.text_file, False).documents())
+        for segment in self.segments:
+            yield from (d.id for d in Texts(self._folder / segment.text_file, False).documents())

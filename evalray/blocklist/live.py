@@ -53,7 +53,7 @@ class LiveBlocklist:
     def __init__(self, location: str | Path, tokenizer: "Tokenizer | None" = None) -> None:
         self._location, self._tokenizer = location, tokenizer
         self._store = open_store(location)
-        self._mirror = BlocklistCache(self._store)
+        self._cache = BlocklistCache(self._store)
         self._keeps = is_url(location)
         self._on_change: Callable[[ProtectedText], None] = lambda protected: None
         self._updating, self._closed = threading.Lock(), threading.Event()
@@ -65,17 +65,17 @@ class LiveBlocklist:
         self._failure: str | None = None
         self._loss: str | None = None
 
-        kept = self._mirror.kept()
+        kept = self._cache.kept()
         try:
-            self._newest = self._mirror.open(self._keeps)
+            self._newest = self._cache.open(self._keeps)
         except Unavailable as error:
             if kept is None:
                 raise type(error)(f"{error} {_NO_COPY}") from None
-            self._confirmed = self._mirror.kept_since
+            self._confirmed = self._cache.kept_since
             self._newest = self._version = kept
             self._fail(error)
         else:
-            self._version = self._covering(kept or self._newest, self._newest)
+            self._version = self._with_lost(kept or self._newest, self._newest)
             self._stamp = self._newest.stamp
         self.current = ProtectedText.of(self._version, tokenizer)
 
@@ -99,10 +99,10 @@ class LiveBlocklist:
     def add(self, documents: Iterable[Document]) -> Ingestion:
         """Returns once the documents are stored, and protected in this process."""
         store = self._mended_store()
-        intake = changes.add(store, documents, _suited(store.read(), self._tokenizer))
+        ingestion = changes.add(store, documents, _suited(store.read(), self._tokenizer))
         self.refresh()
-        self._merger.submit(tidy, store, intake)
-        return intake
+        self._merger.submit(tidy, store, ingestion)
+        return ingestion
 
     def remove(self, names: Sequence[str] = (), texts: Sequence[str] = ()) -> list[str]:
         removed = changes.remove(self._mended_store(), names, texts)
@@ -153,8 +153,8 @@ class LiveBlocklist:
     def _catch_up(self, audit: bool) -> None:
         asked, stamp = time.time(), self._store.stamp()
         if stamp is None or stamp != self._stamp:
-            newest = self._mirror.open(self._keeps)
-            version = self._covering(self._version, newest)
+            newest = self._cache.open(self._keeps)
+            version = self._with_lost(self._version, newest)
             if version.manifest.digest != self._version.manifest.digest:
                 protected = ProtectedText.of(version, self._tokenizer)
                 self._on_change(protected)
@@ -162,17 +162,17 @@ class LiveBlocklist:
             self._newest, self._version, self._stamp = newest, version, newest.stamp
         self._confirmed = asked
         if audit:
-            self._mirror.tidy(self._newest)
+            self._cache.tidy(self._newest)
             missing = self._store.missing(self._newest.manifest)
             if missing and self._store.stamp() == self._stamp:
                 raise lost_file(self._store.label, missing[0])
 
-    def _covering(self, old: CachedVersion, newest: CachedVersion) -> CachedVersion:
-        manifest, lost = old.covering(newest)
-        way_out = RESTORE if self._keeps else "Add them again."
+    def _with_lost(self, old: CachedVersion, newest: CachedVersion) -> CachedVersion:
+        manifest, lost = old.with_lost(newest)
+        advice = RESTORE if self._keeps else "Add them again."
         loss = (
             f"The blocklist {newest.label} lacks {lost:,} of the documents that it had, and nobody "
-            f"removed them, so they stay protected here. {way_out} To drop them instead, run "
+            f"removed them, so they stay protected here. {advice} To drop them instead, run "
             "`evalray blocklist build --overwrite`."
         )
         if lost and loss != self._loss:
@@ -216,9 +216,9 @@ def protect(
 
 
 def _missing_from(version: CachedVersion, documents: Iterable[Document]) -> Iterator[Document]:
-    catalogue, removed = DocumentRegistry(version.index.segments), 0
+    registry, removed = DocumentRegistry(version.index.segments), 0
     for document in documents:
-        if not document.text.strip() or catalogue.find_text(hash_text(document.text)):
+        if not document.text.strip() or registry.find_text(hash_text(document.text)):
             continue
         if key_of(document.text) in version.manifest.withdrawn:
             removed += 1

@@ -47,7 +47,7 @@ class SegmentInfo(BaseModel):
 
 
 class BlocklistManifest(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, serialize_by_alias=True)
 
     format: Literal[3] = FORMAT
     n: int = Field(ge=1, le=10**6)
@@ -56,7 +56,7 @@ class BlocklistManifest(BaseModel):
     tokenizer: str = ""
     tokenizer_fingerprint: str = ""
     tokenizer_file: FileName | None = None
-    parts: tuple[SegmentInfo, ...] = ()
+    segments: tuple[SegmentInfo, ...] = Field(default=(), alias="parts")
 
     # The rest lets a follower tell what was dropped on purpose from what the store has lost.
     lineage: str = Field(default_factory=lambda: secrets.token_hex(8))
@@ -70,37 +70,41 @@ class BlocklistManifest(BaseModel):
         """A stored one must say which format it has."""
         return cls.model_validate({"format": None, **header})
 
-    def but(self, **changes: Any) -> "BlocklistManifest":
+    def replace(self, **changes: Any) -> "BlocklistManifest":
         return self.model_copy(update=changes)
 
-    def with_parts(self, parts: Sequence[SegmentInfo]) -> "BlocklistManifest":
-        return self.but(parts=tuple(parts))
+    def with_segments(self, segments: Sequence[SegmentInfo]) -> "BlocklistManifest":
+        return self.replace(segments=tuple(segments))
 
-    def recut(self, n: int, tokenizer: str, fingerprint: str) -> "BlocklistManifest":
+    def with_ngrams(self, n: int, tokenizer: str, fingerprint: str) -> "BlocklistManifest":
         """The same documents, with the filters of another n or tokenizer."""
-        parts = [part.model_copy(update={"shared_filter": None}) for part in self.parts]
-        return self.with_parts(parts).but(
+        segments = [segment.model_copy(update={"shared_filter": None}) for segment in self.segments]
+        return self.with_segments(segments).replace(
             n=n, tokenizer=tokenizer, tokenizer_fingerprint=fingerprint, tokenizer_file=None
         )
 
     @property
-    def cut(self) -> tuple[int, str]:
+    def ngram_spec(self) -> tuple[int, str]:
         """What decides the n-grams of a text."""
         return self.n, self.tokenizer_fingerprint
 
     @property
     def digest(self) -> str:
         """Equal for two versions that give the same answers, wherever they are kept."""
-        return digest(self.cut, self.error_rate, [(part.name, part.rate) for part in self.parts])
+        return digest(
+            self.ngram_spec,
+            self.error_rate,
+            [(segment.name, segment.rate) for segment in self.segments],
+        )
 
     @property
     def index(self) -> dict[str, Any]:
-        return index_of([part.index_file for part in self.parts])
+        return index_of([segment.index_file for segment in self.segments])
 
     @property
     def spare_rate(self) -> float:
         """A look-up asks every segment, so their error rates add up. This much is not spent."""
-        spent = sum(part.rate for part in self.parts)
+        spent = sum(segment.rate for segment in self.segments)
         # A shared filter may have spent more than all of it, and says so itself.
         return max(self.error_rate - spent, self.error_rate / 1000)
 
@@ -110,28 +114,31 @@ class BlocklistManifest(BaseModel):
 
         The shares shrink so slowly that the thousandth segment needs 40% more bits than the first.
         """
-        return self.spare_rate / (4 * (len(self.parts) + 2))
+        return self.spare_rate / (4 * (len(self.segments) + 2))
 
-    def filter_file(self, part: SegmentInfo) -> str:
-        return part.shared_filter or f"{part.name}-{digest(self.cut, part.rate)}.filter"
+    def filter_file(self, segment: SegmentInfo) -> str:
+        return (
+            segment.shared_filter
+            or f"{segment.name}-{digest(self.ngram_spec, segment.rate)}.filter"
+        )
 
-    def ids_file(self, part: SegmentInfo) -> str:
-        return f"{part.name}-{digest(self.tokenizer_fingerprint)}.ids"
+    def ids_file(self, segment: SegmentInfo) -> str:
+        return f"{segment.name}-{digest(self.tokenizer_fingerprint)}.ids"
 
-    def files_of(self, part: SegmentInfo) -> list[str]:
-        names = [part.index_file, *[part.text_file] * part.has_text]
+    def files_of(self, segment: SegmentInfo) -> list[str]:
+        names = [segment.index_file, *[segment.text_file] * segment.has_text]
         if self.tokenizer_fingerprint:
-            names += [self.filter_file(part), *[self.ids_file(part)] * part.has_text]
+            names += [self.filter_file(segment), *[self.ids_file(segment)] * segment.has_text]
         return names
 
     @property
     def filters(self) -> list[str]:
-        names = map(self.filter_file, self.parts) if self.tokenizer_fingerprint else ()
+        names = map(self.filter_file, self.segments) if self.tokenizer_fingerprint else ()
         return list(dict.fromkeys(names))
 
     @property
     def files(self) -> list[str]:
-        names = [name for part in self.parts for name in self.files_of(part)]
+        names = [name for segment in self.segments for name in self.files_of(segment)]
         return list(dict.fromkeys(filter(None, [*names, self.tokenizer_file])))
 
 

@@ -45,7 +45,7 @@ FOLDER = "migrated"
 Fetch = Callable[[str, Path], None]
 
 
-class _OldPart(BaseModel):
+class _OldSegment(BaseModel):
     name: Name
     rate: float = Field(ge=0, le=1)
     # Set where the part is of format 1.
@@ -207,39 +207,39 @@ def _migrate(header: Mapping[str, Any], fetch: Fetch, folder: Path) -> Blocklist
             yield path
             path.unlink()
 
-    def records(part: _OldPart) -> Iterator[Record]:
-        ids_files = [f"{part.name}-{digest(manifest.tokenizer_fingerprint)}.ids"]
+    def records(segment: _OldSegment) -> Iterator[Record]:
+        ids_files = [f"{segment.name}-{digest(manifest.tokenizer_fingerprint)}.ids"]
         ids = [
             own
             for path in fetched(ids_files * bool(manifest.tokenizer_fingerprint))
             for own in _ids(path)
         ]
-        for path in fetched([f"{part.name}.text"]):
+        for path in fetched([f"{segment.name}.text"]):
             for number, (name, text) in enumerate(_texts(path)):
                 yield Record(name, text, ids[number] if ids else None)
 
-    old_parts = map(_OldPart.model_validate, header["parts"])
-    for shared, some in groupby(old_parts, lambda part: part.shared_filter):
+    old_segments = map(_OldSegment.model_validate, header["parts"])
+    for shared, some in groupby(old_segments, lambda segment: segment.shared_filter):
         old = list(some)
         if shared is None:
             for batch in batches(chain.from_iterable(map(records, old))):
-                part = write_text(folder, manifest, batch, manifest.next_rate)
-                compile_parts(folder, manifest, [part], SavedTokenizer("", "", None))
-                manifest = manifest.with_parts([*manifest.parts, part])
+                segment = write_text(folder, manifest, batch, manifest.next_rate)
+                compile_parts(folder, manifest, [segment], SavedTokenizer("", "", None))
+                manifest = manifest.with_segments([*manifest.segments, segment])
             continue
         fetch(shared, folder / shared)
         if not FILTER_FILE.read(folder / shared)[0]["digest"].startswith(shared[:32]):
             raise ValueError("the filter is another blocklist's")
         entries = chain.from_iterable(map(_words, fetched(f"{p.name}.segment" for p in old)))
-        segments = [Segment.write(folder, batch, is_exact=False) for batch in batches(entries)]
-        rate = sum(part.rate for part in old) / len(segments)
-        parts = [
+        written = [Segment.write(folder, batch, is_exact=False) for batch in batches(entries)]
+        rate = sum(segment.rate for segment in old) / len(written)
+        segments = [
             SegmentInfo(
                 name=one.path.stem, rate=rate, documents=one.documents, shared_filter=shared
             )
-            for one in segments
+            for one in written
         ]
-        manifest = manifest.with_parts([*manifest.parts, *parts])
+        manifest = manifest.with_segments([*manifest.segments, *segments])
     return manifest
 
 

@@ -129,11 +129,13 @@ def count_ids(path: Path) -> NDArray[np.int64]:
     return IDS_FILE.read(path, verify=False)[1]["sizes"] // 4
 
 
-def read_records(folder: Path, manifest: BlocklistManifest, part: SegmentInfo) -> Iterator[Record]:
-    documents = Texts(folder / part.text_file).documents()
+def read_records(
+    folder: Path, manifest: BlocklistManifest, segment: SegmentInfo
+) -> Iterator[Record]:
+    documents = Texts(folder / segment.text_file).documents()
     if not manifest.tokenizer_fingerprint:
         return (Record(document.id, document.text) for document in documents)
-    pairs = zip(documents, read_ids(folder / manifest.ids_file(part)), strict=True)
+    pairs = zip(documents, read_ids(folder / manifest.ids_file(segment)), strict=True)
     return (Record(document.id, document.text, ids) for document, ids in pairs)
 
 
@@ -153,44 +155,47 @@ def write_text(
     arrays["texts"], arrays["sizes"] = _compress(contents())
     arrays["names"], arrays["name_offsets"] = pack(names)
     size = int(arrays["sizes"].sum())
-    part = SegmentInfo(name=name_of(names, hashes), rate=rate, documents=len(names), size=size)
-    TEXT_FILE.write(folder / part.text_file, {}, arrays)
+    segment = SegmentInfo(name=name_of(names, hashes), rate=rate, documents=len(names), size=size)
+    TEXT_FILE.write(folder / segment.text_file, {}, arrays)
     if len(known) == len(names):
-        _write_ids(folder / manifest.ids_file(part), known)
-    return part
+        _write_ids(folder / manifest.ids_file(segment), known)
+    return segment
 
 
 def unfinished(
-    folder: Path, manifest: BlocklistManifest, parts: Sequence[SegmentInfo]
+    folder: Path, manifest: BlocklistManifest, segments: Sequence[SegmentInfo]
 ) -> list[SegmentInfo]:
     """Files that are there already are kept: they are whole, and their names say what they hold."""
-    return [p for p in parts if not all((folder / n).exists() for n in manifest.files_of(p))]
+    return [p for p in segments if not all((folder / n).exists() for n in manifest.files_of(p))]
 
 
 def compile_parts(
-    folder: Path, manifest: BlocklistManifest, parts: Sequence[SegmentInfo], tokenizer: Tokenizing
+    folder: Path,
+    manifest: BlocklistManifest,
+    segments: Sequence[SegmentInfo],
+    tokenizer: Tokenizing,
 ) -> None:
-    for number, part in enumerate(parts, 1):
-        if len(parts) > 1:
-            logger.info("Building segment %d of %d", number, len(parts))
-        if not (folder / part.index_file).exists():
-            documents = Texts(folder / part.text_file).documents()
+    for number, segment in enumerate(segments, 1):
+        if len(segments) > 1:
+            logger.info("Building segment %d of %d", number, len(segments))
+        if not (folder / segment.index_file).exists():
+            documents = Texts(folder / segment.text_file).documents()
             Segment.write(folder, (IndexedDocument.of(one.id, one.text) for one in documents))
-        if manifest.tokenizer_fingerprint and not (folder / manifest.filter_file(part)).exists():
-            compile_filter(folder, manifest, part, tokenizer)
+        if manifest.tokenizer_fingerprint and not (folder / manifest.filter_file(segment)).exists():
+            compile_filter(folder, manifest, segment, tokenizer)
 
 
 def compile_filter(
-    folder: Path, manifest: BlocklistManifest, part: SegmentInfo, tokenizer: Tokenizing
+    folder: Path, manifest: BlocklistManifest, segment: SegmentInfo, tokenizer: Tokenizing
 ) -> None:
-    path = folder / manifest.ids_file(part)
+    path = folder / manifest.ids_file(segment)
     if not IDS_FILE.is_whole(path):
-        groups = batches(Texts(folder / part.text_file).documents(), _BYTES_TO_TOKENISE)
+        groups = batches(Texts(folder / segment.text_file).documents(), _BYTES_TO_TOKENISE)
         encoded = (tokenizer.encode_texts([one.text for one in group]) for group in groups)
         _write_ids(path, (np.array(ids, "<i4") for ids in chain.from_iterable(encoded)))
     windows = int(np.maximum(count_ids(path) - manifest.n + 1, 0).sum())
-    target = folder / manifest.filter_file(part)
-    write_filter(target, lambda: read_ids(path), manifest.n, windows, part.rate)
+    target = folder / manifest.filter_file(segment)
+    write_filter(target, lambda: read_ids(path), manifest.n, windows, segment.rate)
 
 
 def _write_ids(path: Path, documents: Iterable[Ids]) -> None:

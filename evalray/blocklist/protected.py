@@ -111,9 +111,10 @@ class ProtectedText:
     def texts(self) -> list[TextSegment]:
         if not self._given:
             return [TextSegment(self._entry, self._same_documents)]
-        owners = {p.name: (one, p) for one in self._given.values() for p in one.manifest.parts}
+        owners = {p.name: (one, p) for one in self._given.values() for p in one.manifest.segments}
         return [
-            TextSegment(name, one.texts(part).documents) for name, (one, part) in owners.items()
+            TextSegment(name, one.texts(segment).documents)
+            for name, (one, segment) in owners.items()
         ]
 
     def identity(self) -> Any:
@@ -203,9 +204,9 @@ def _open(location: str, pins: Sequence[Mapping[str, Any]]) -> CachedVersion:
     store = open_store(location)
     # A wrong location is refused before it gets a folder in the cache.
     store.read()
-    mirror = BlocklistCache(store)
+    cache = BlocklistCache(store)
     try:
-        newest = mirror.open()
+        newest = cache.open()
     except CacheError:
         if store.folder_to_open() is None:
             raise
@@ -213,7 +214,7 @@ def _open(location: str, pins: Sequence[Mapping[str, Any]]) -> CachedVersion:
     pinned = next((BlocklistManifest(**pin) for pin in pins if pin["n"] == newest.manifest.n), None)
     if pinned is None or pinned.digest == newest.manifest.digest:
         return newest
-    if (earlier := rewind(mirror, newest, pinned)) is None:
+    if (earlier := rewind(cache, newest, pinned)) is None:
         raise InputError(
             f"This run began with a version of the blocklist {store.label} that cannot be brought "
             "back: a document of it has been removed since, or the blocklist was built anew. "

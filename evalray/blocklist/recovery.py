@@ -15,38 +15,40 @@ from evalray.errors import InputError
 
 
 def rewind(
-    mirror: BlocklistCache, newest: CachedVersion, earlier: BlocklistManifest
+    cache: BlocklistCache, newest: CachedVersion, earlier: BlocklistManifest
 ) -> CachedVersion | None:
     """An earlier version, or None if a document of it has gone.
 
     Adds and merges keep the documents in order, so the segments that merging has replaced can be
     made again, and the store need keep nothing old.
     """
-    with mirror.locked():
+    with cache.locked():
         start = 0
-        for part in earlier.parts:
-            if absent := [name for name in earlier.files_of(part) if not mirror.is_whole(name)]:
+        for segment in earlier.segments:
+            if absent := [name for name in earlier.files_of(segment) if not cache.is_whole(name)]:
                 for name in absent:
-                    (mirror.folder / name).unlink(missing_ok=True)
-                records = islice(_records_from(newest, start), part.documents)
-                if (first := next(records, None)) is None or earlier.cut != newest.manifest.cut:
+                    (cache.folder / name).unlink(missing_ok=True)
+                records = islice(_records_from(newest, start), segment.documents)
+                if (
+                    first := next(records, None)
+                ) is None or earlier.ngram_spec != newest.manifest.ngram_spec:
                     return None
                 if (
-                    changes.rebuild(mirror.folder, newest, chain([first], records), part.rate)
-                    != part
+                    changes.rebuild(cache.folder, newest, chain([first], records), segment.rate)
+                    != segment
                 ):
                     return None
-            start += part.documents
-        return CachedVersion(newest.label, earlier, mirror.folder)
+            start += segment.documents
+        return CachedVersion(newest.label, earlier, cache.folder)
 
 
 def _records_from(version: CachedVersion, start: int) -> Iterator[Record]:
-    for part in version.manifest.parts:
-        if start < part.documents:
-            if not part.has_text:
+    for segment in version.manifest.segments:
+        if start < segment.documents:
+            if not segment.has_text:
                 return
-            yield from islice(version.records(part, "Resuming"), start, None)
-        start = max(start - part.documents, 0)
+            yield from islice(version.records(segment, "Resuming"), start, None)
+        start = max(start - segment.documents, 0)
 
 
 def damaged_files(store: Store, manifest: BlocklistManifest) -> list[str]:
@@ -105,12 +107,16 @@ def restore(store: Store, kept: CachedVersion) -> int:
             if not (files or restored) or store.commit(stamp, manifest, files):
                 break
     newest, lost = open_version(store, verify=False), []
-    for part, rows in kept.lost_in(newest):
-        records = list(kept.records(part, "Restoring"))
+    for segment, rows in kept.lost_in(newest):
+        records = list(kept.records(segment, "Restoring"))
         lost += [records[row] for row in rows]
     if not lost:
         return restored
-    known = _KnownIds(kept.manifest, lost) if kept.manifest.cut == newest.manifest.cut else None
+    known = (
+        _KnownIds(kept.manifest, lost)
+        if kept.manifest.ngram_spec == newest.manifest.ngram_spec
+        else None
+    )
     documents = (Document(record.name, record.text) for record in lost)
     return restored + changes.add(store, documents, known).added
 

@@ -54,7 +54,7 @@ def test_adding_gives_what_one_build_gives(tmp_path, numbers, documents):
 def test_a_text_counts_once(small, path, numbers):
     before = snapshot(path.parent)
     again = add_documents(path, [Document("other", "6 7 8 9")], numbers)
-    assert (again.intake.added, again.intake.repeated) == (0, 1)
+    assert (again.ingestion.added, again.ingestion.repeated) == (0, 1)
     assert snapshot(path.parent) == before
 
 

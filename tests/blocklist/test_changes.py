@@ -50,8 +50,8 @@ def test_any_changes_give_what_a_dict_gives(location, numbers, segment_bytes):
         else:
             new = chance.choices(range(40), k=chance.choice([1, 1, 1, 5]))
             given = [Document(f"d{number}", text_of(number)) for number in new]
-            intake = add_documents(location, given, numbers).intake
-            assert intake.added == len(set(new) - set(expected))
+            ingestion = add_documents(location, given, numbers).ingestion
+            assert ingestion.added == len(set(new) - set(expected))
             expected |= {number: f"d{number}" for number in new}
         assert held(location, range(40)) == expected
     texts = ProtectedText([location], tuple).texts()
@@ -69,7 +69,7 @@ def test_concurrent_adds_and_removes_lose_nothing(location, numbers):
         for step in range(4):
             # All want the same name, and all offer the text 99.
             mine = [Document("text", text_of(number)) for number in (100 + 4 * step + share, 99)]
-            names = add_documents(location, mine, numbers).intake.names
+            names = add_documents(location, mine, numbers).ingestion.names
             assert names == tuple(held(location, [100 + 4 * step + share, 99]).values())
         remove_documents(location, [f"d{share}"])
 
@@ -123,7 +123,7 @@ def test_an_add_during_a_removal_or_a_merge_does_not_start_it_again(location, nu
     changes.merge(store, 0)
 
     assert list(held(location, range(30))) == [11, 12, 13, 20, 21]
-    assert [part.documents for part in store.read().parts] == [4, 1]
+    assert [part.documents for part in store.read().segments] == [4, 1]
 
 
 def test_a_removal_is_all_or_nothing(location, numbers, documents):

@@ -88,15 +88,15 @@ def test_the_shares_of_the_error_rate_never_add_up_to_it():
     manifest = BlocklistManifest(n=6, error_rate=1e-6)
     for _ in range(2000):
         last = SegmentInfo(name="0" * 32, rate=manifest.next_rate)
-        manifest = manifest.with_parts([*manifest.parts, last])
-    assert sum(part.rate for part in manifest.parts) < 1e-6
+        manifest = manifest.with_segments([*manifest.segments, last])
+    assert sum(part.rate for part in manifest.segments) < 1e-6
     assert last.rate > 1e-11
 
 
 def test_a_filter_that_blocks_nothing_says_so(path, numbers, documents):
     blocklist = build_blocklist(path, documents("1 2 3"), numbers, n=4)
     assert "blocks nothing" in blocklist.filter.warning
-    assert blocklist.intake.too_short == 1
+    assert blocklist.ingestion.too_short == 1
 
 
 def test_takes_arrays_and_tuples(small):

@@ -134,7 +134,7 @@ def test_format_1_takes_adds_and_gives_them_back(format_1, numbers, documents):
     first = ProtectedText([path], tuple)
     for number in range(50, 56):
         grown = add_documents(path, documents(f"{number} 1 1", "6 7 8 9"), numbers)
-    assert (grown.intake.repeated, grown.index.documents) == (1, 9)
+    assert (grown.ingestion.repeated, grown.index.documents) == (1, 9)
     remove_documents(path, texts=["50 1 1"])
     now = Blocklist.open(path).filter
     found = [now.contains(ids) for ids in ([1, 2, 3], [40, 41, 42], [50, 1, 1], [55, 1, 1])]
