@@ -1,4 +1,9 @@
-"""Protected text: an n-gram Bloom filter for blocking, an exact index for finding quotes."""
+"""Protected text: an exact index for finding quotes, and n-gram Bloom filters for blocking.
+
+A blocklist is a manifest and the segments that it lists. A segment holds whole documents in files
+that never change, so a change writes new files and then replaces the manifest in one step. A store
+(a file or Redis) keeps the newest version, and each machine reads it through its cache.
+"""
 
 from evalray.blocklist.building import (
     Blocklist,

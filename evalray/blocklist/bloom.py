@@ -14,15 +14,18 @@ from typing import Any, cast
 import numpy as np
 from numba import types
 from numba.extending import intrinsic
-from numba.np.numpy_support import carray
 from numpy.typing import NDArray
 
-from evalray._util.jit import kernel
+from evalray._util.jit import helper, kernel
 from evalray.blocklist.storage import Arrays
 
 Table = NDArray[np.uint64]
 Ids = NDArray[np.int64]
+# A row for each segment: the address, length and probes of its two tables. numba would take longer
+# to be handed a list of arrays than to search them.
+Layout = NDArray[np.int64]
 
+_NGRAMS, _PREFIXES = 0, 3
 _KEYS_AT_ONCE = 64
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ZERO, _ONE, _LANE = np.uint64(0), np.uint64(1), np.uint64(63)
@@ -35,7 +38,7 @@ def dimensions(capacity: int, error_rate: float) -> tuple[int, int]:
     return math.ceil(bits / 64), probes
 
 
-@kernel
+@helper
 def _mix(state: np.uint64, value: int) -> np.uint64:
     """SplitMix64's output number `value` for the seed `state`."""
     mixed = state + (np.uint64(value) + _ONE) * _GOLDEN
@@ -44,7 +47,7 @@ def _mix(state: np.uint64, value: int) -> np.uint64:
     return mixed ^ (mixed >> np.uint64(31))
 
 
-@kernel
+@helper
 def _hash(ids: Ids, start: int, end: int) -> np.uint64:
     state = _GOLDEN
     for position in range(start, end):
@@ -52,26 +55,14 @@ def _hash(ids: Ids, start: int, end: int) -> np.uint64:
     return state
 
 
-@kernel
-def _probe(table: Table, context: np.uint64, number: int) -> tuple[np.uint64, np.uint64]:
-    """The word and the rotation of one probe."""
+@helper
+def _probe(length: int, context: np.uint64, number: int) -> tuple[np.uint64, np.uint64]:
+    """The word and the rotation of one probe, in a table of `length` words."""
     mixed = _mix(context, number)
     # The high half of a 64 x 32 bit product spreads evenly over the table without a division.
-    words, half = np.uint64(len(table)), np.uint64(32)
+    words, half = np.uint64(length), np.uint64(32)
     low = ((mixed & np.uint64(0xFFFFFFC0)) * words) >> half
     return ((mixed >> half) * words + low) >> half, mixed & _LANE
-
-
-@kernel
-def _present(table: Table, probes: int, context: np.uint64, lanes: np.uint64) -> np.uint64:
-    """Those of the bits in `lanes` whose keys the table holds."""
-    for number in range(probes):
-        index, rotation = _probe(table, context, number)
-        word = table[index]
-        lanes &= (word >> rotation) | (word << ((np.uint64(64) - rotation) & _LANE))
-        if lanes == _ZERO:
-            break
-    return lanes
 
 
 @kernel
@@ -84,7 +75,7 @@ def _insert(table: Table, probes: int, contexts: Table, lanes: Ids) -> int:
         keys = min(_KEYS_AT_ONCE, len(contexts) - first)
         for key in range(keys):
             for number in range(probes):
-                index, rotation = _probe(table, contexts[first + key], number)
+                index, rotation = _probe(len(table), contexts[first + key], number)
                 indices[key * probes + number] = index
                 bits[key * probes + number] = _ONE << (
                     (rotation + np.uint64(lanes[first + key])) & _LANE
@@ -115,83 +106,6 @@ def insert_windows(
     return _insert(ngrams, probes, contexts, ids[n - 1 :] & 63)
 
 
-@kernel
-def has_prefix(prefixes: Table, prefix_probes: int, ids: Ids) -> bool:
-    return bool(_present(prefixes, prefix_probes, _hash(ids, 0, len(ids)), _ONE) != _ZERO)
-
-
-@kernel
-def count_windows(
-    ngrams: Table, probes: int, prefixes: Table, prefix_probes: int, ids: Ids, n: int
-) -> int:
-    """How many windows of `ids` are stored."""
-    found = 0
-    for last in range(n - 1, len(ids)):
-        prefix = _hash(ids, last - n + 1, last)
-        if _present(prefixes, prefix_probes, prefix, _ONE) != _ZERO:
-            lane = _ONE << np.uint64(ids[last] & 63)
-            if _present(ngrams, probes, _mix(prefix, ids[last] >> 6), lane) != _ZERO:
-                found += 1
-    return found
-
-
-@kernel
-def completions(
-    ngrams: Table, probes: int, prefixes: Table, prefix_probes: int, ids: Ids, size: int
-) -> Ids:
-    """The ids below `size` that complete the prefix `ids`, in ascending order."""
-    prefix = _hash(ids, 0, len(ids))
-    if _present(prefixes, prefix_probes, prefix, _ONE) == _ZERO:
-        return np.empty(0, np.int64)
-    found, count = np.empty(size, np.int64), 0
-    for group in range((size + 63) >> 6):
-        lanes = _present(ngrams, probes, _mix(prefix, group), ~_ZERO)
-        token = group << 6
-        while lanes != _ZERO and token < size:
-            if lanes & _ONE:
-                found[count] = token
-                count += 1
-            lanes >>= _ONE
-            token += 1
-    return found[:count].copy()
-
-
-# Asking the Bloom filters of many segments in one call, however many there are.
-
-# A row for each segment: the address, length and probes of its two tables. numba would take longer
-# to be handed a list of arrays than to search them.
-Layout = NDArray[np.int64]
-_NGRAMS, _PREFIXES = 0, 3
-
-
-class BloomTables:
-    def __init__(self, files: Sequence[tuple[Mapping[str, Any], Arrays]]) -> None:
-        # Holding the arrays keeps the addresses good.
-        self._segments = [
-            (arrays["ngrams"], header["probes"], arrays["prefixes"], header["prefix_probes"])
-            for header, arrays in files
-        ]
-        rows = [
-            (ngrams.ctypes.data, len(ngrams), probes, prefixes.ctypes.data, len(prefixes), fewer)
-            for ngrams, probes, prefixes, fewer in self._segments
-        ]
-        self._layout = np.array(rows, np.int64).reshape(-1, 6)
-
-    def has_prefix(self, ids: Ids) -> bool:
-        return _next_with_prefix(self._layout, ids, 0) >= 0
-
-    def count_windows(self, ids: Ids, n: int) -> int:
-        return _count_windows(self._layout, ids, n)
-
-    def completions(self, ids: Ids, size: int) -> Ids:
-        found, row = [], -1
-        while (row := _next_with_prefix(self._layout, ids, row + 1)) >= 0:
-            found.append(completions(*self._segments[row], ids, size))
-        if len(found) == 1:
-            return found[0]
-        return np.unique(np.concatenate(found)) if found else np.empty(0, np.int64)
-
-
 def _as_pointer(_: Any, address: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
@@ -202,29 +116,83 @@ def _as_pointer(_: Any, address: Any) -> Any:
 _pointer = cast(Callable[[int], Any], intrinsic(_as_pointer))
 
 
-@kernel
-def _table(layout: Layout, row: int, first: int) -> tuple[Table, int]:
-    return carray(_pointer(layout[row, first]), layout[row, first + 1]), layout[row, first + 2]
+@helper
+def _present(layout: Layout, row: int, first: int, context: np.uint64, lanes: np.uint64) -> Any:
+    """Those of the bits in `lanes` whose keys are in the table whose columns begin at `first`."""
+    table, length = _pointer(layout[row, first]), layout[row, first + 1]
+    for number in range(layout[row, first + 2]):
+        index, rotation = _probe(length, context, number)
+        word = table[index]
+        lanes &= (word >> rotation) | (word << ((np.uint64(64) - rotation) & _LANE))
+        if lanes == _ZERO:
+            break
+    return lanes
 
 
 @kernel
-def _next_with_prefix(layout: Layout, ids: Ids, start: int) -> int:
-    for row in range(start, len(layout)):
-        prefixes, probes = _table(layout, row, _PREFIXES)
-        if has_prefix(prefixes, probes, ids):
-            return row
-    return -1
+def _has_prefix(layout: Layout, ids: Ids) -> bool:
+    prefix = _hash(ids, 0, len(ids))
+    for row in range(len(layout)):  # noqa: SIM110
+        if _present(layout, row, _PREFIXES, prefix, _ONE):
+            return True
+    return False
 
 
 @kernel
 def _count_windows(layout: Layout, ids: Ids, n: int) -> int:
     found = 0
-    for start in range(len(ids) - n + 1):
-        window = ids[start : start + n]
+    for last in range(n - 1, len(ids)):
+        prefix = _hash(ids, last - n + 1, last)
+        context, lane = _mix(prefix, ids[last] >> 6), _ONE << np.uint64(ids[last] & 63)
         for row in range(len(layout)):
-            ngrams, probes = _table(layout, row, _NGRAMS)
-            prefixes, prefix_probes = _table(layout, row, _PREFIXES)
-            if count_windows(ngrams, probes, prefixes, prefix_probes, window, n):
+            has_prefix = _present(layout, row, _PREFIXES, prefix, _ONE)
+            if has_prefix and _present(layout, row, _NGRAMS, context, lane):
                 found += 1
                 break
     return found
+
+
+@kernel
+def _completions(layout: Layout, ids: Ids, size: int) -> Ids:
+    if not _has_prefix(layout, ids):
+        return np.empty(0, np.int64)
+    prefix, groups = _hash(ids, 0, len(ids)), np.zeros((size + 63) >> 6, np.uint64)
+    for row in range(len(layout)):
+        if _present(layout, row, _PREFIXES, prefix, _ONE):
+            for group in range(len(groups)):
+                groups[group] |= _present(layout, row, _NGRAMS, _mix(prefix, group), ~_ZERO)
+    found, count = np.empty(size, np.int64), 0
+    for group in range(len(groups)):
+        token, lanes = group << 6, groups[group]
+        while lanes != _ZERO and token < size:
+            if lanes & _ONE:
+                found[count] = token
+                count += 1
+            lanes >>= _ONE
+            token += 1
+    return found[:count].copy()
+
+
+class BloomTables:
+    """The filters of any number of segments, asked in one call."""
+
+    def __init__(self, files: Sequence[tuple[Mapping[str, Any], Arrays]]) -> None:
+        # Holding the arrays keeps their addresses good.
+        self._files = files
+        rows = [
+            (arrays[name].ctypes.data, len(arrays[name]), header[probes])
+            for header, arrays in files
+            for name, probes in (("ngrams", "probes"), ("prefixes", "prefix_probes"))
+        ]
+        self._layout = np.array(rows, np.int64).reshape(-1, 6)
+
+    def has_prefix(self, ids: Ids) -> bool:
+        return _has_prefix(self._layout, ids)
+
+    def count_windows(self, ids: Ids, n: int) -> int:
+        """How many windows of n ids are stored."""
+        return _count_windows(self._layout, ids, n)
+
+    def completions(self, ids: Ids, size: int) -> Ids:
+        """The ids below `size` that complete the prefix `ids`, in ascending order."""
+        return _completions(self._layout, ids, size)

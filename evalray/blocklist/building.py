@@ -1,9 +1,5 @@
-"""A blocklist is filters and a quote index over the same documents, changed together.
+"""Opening, building and changing a blocklist, in a file or in Redis."""
 
-Wherever these functions take a path, a Redis URL serves too.
-"""
-
-import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,25 +10,32 @@ from evalray.blocklist import changes
 from evalray.blocklist.cache import BlocklistCache, open_store, open_version
 from evalray.blocklist.filter import NgramFilter, Tokenizing
 from evalray.blocklist.index import QuoteIndex, check_text
-from evalray.blocklist.ingest import Ingestion, NewDocuments
+from evalray.blocklist.ingest import Ingestion, NewSegments
 from evalray.blocklist.manifest import BlocklistManifest
 from evalray.blocklist.migration import MigratingStore
-from evalray.blocklist.parts import Compiler, compile_parts, save_tokenizer
+from evalray.blocklist.parts import NO_TOKENIZER, Compiler, compile_parts, save_tokenizer
 from evalray.blocklist.stores import Store
 from evalray.data import Document
 from evalray.errors import InputError
 
-logger = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Blocklist:
+    """One version of a blocklist. Later changes to the stored blocklist do not affect it.
+
+    Attributes:
+        filter: The protected token n-grams, if the blocklist was built with a tokenizer.
+        index: The exact index that finds quotes.
+        ingestion: How many documents the build or add that returned this object added or skipped.
+    """
+
     filter: NgramFilter
     index: QuoteIndex
-    ingestion: Ingestion | None = None  # Set by the build or add that returned this blocklist.
+    ingestion: Ingestion | None = None
 
     @classmethod
     def open(cls, path: str | Path) -> "Blocklist":
+        """Open the newest version at `path`, a file or a Redis URL, and verify its checksums."""
         version = open_version(open_store(path))
         return cls(version.filter, version.index)
 
@@ -48,9 +51,21 @@ def build_blocklist(
     compiler: Compiler = compile_parts,
     segment_bytes: int | None = None,
 ) -> Blocklist:
-    """Without a tokenizer, each model that needs token n-grams derives them from the text.
+    """Write a new blocklist. If a build is stopped, the next keeps its finished segments.
 
-    A build that was stopped keeps its finished segments for the next one of the same documents.
+    Args:
+        path: The file or Redis URL to write. A file comes with a folder, FILE.index.
+        documents: The documents to protect. Blank and repeated texts are skipped.
+        tokenizer: The tokenizer to build a token filter for. With None, each model that needs a
+            filter derives its own from the text.
+        n: The number of tokens in an n-gram.
+        error_rate: The highest chance that the filter blocks an unprotected n-gram.
+        overwrite: Whether to replace a blocklist that is already there.
+        compiler: The function that indexes the segments. By default this process does it.
+        segment_bytes: The most text in one segment; by default 500 MB.
+
+    Returns:
+        The new blocklist.
     """
     check_build(path, n, error_rate, overwrite)
     store, manifest = open_store(path), BlocklistManifest(n=n, error_rate=error_rate)
@@ -60,8 +75,9 @@ def build_blocklist(
         if tokenizer:
             manifest = manifest.with_ngrams(n, tokenizer.name, tokenizer.fingerprint)
             manifest = manifest.replace(tokenizer_file=save_tokenizer(tokenizer, folder))
-        new = NewDocuments(folder, manifest, (), documents, tokenizer, compiler, segment_bytes)
-        manifest = manifest.with_segments(new.segments)
+        tokenizer = tokenizer or NO_TOKENIZER
+        new = NewSegments(folder, manifest, (), documents, tokenizer, compiler, segment_bytes)
+        manifest = manifest.plus(*new.segments)
         _replace(store, manifest, {name: folder / name for name in manifest.files}, overwrite)
         return _after_change(store, new.ingestion)
 
@@ -69,20 +85,35 @@ def build_blocklist(
 def add_documents(
     path: str | Path, documents: Iterable[Document], tokenizer: Tokenizing | None = None
 ) -> Blocklist:
-    """Protect more documents. Whoever has the blocklist open keeps what they opened.
+    """Protect more documents.
 
-    Without a tokenizer, the one that the blocklist carries is used.
+    Args:
+        path: The blocklist's file or Redis URL.
+        documents: The documents. A text that is already protected is skipped.
+        tokenizer: The blocklist's tokenizer; by default the copy that the blocklist carries.
+
+    Returns:
+        The blocklist after the change.
     """
     store = open_store(path)
     ingestion = changes.add(store, documents, tokenizer)
-    tidy(store, ingestion)
+    changes.merge(store, ingestion.size)
     return _after_change(store, ingestion)
 
 
 def remove_documents(
     path: str | Path, names: Sequence[str] = (), texts: Sequence[str] = ()
 ) -> list[str]:
-    """Withdraw the documents with these names or texts, all or none. Returns their names."""
+    """Remove documents and delete their text. If one is unknown, none is removed.
+
+    Args:
+        path: The blocklist's file or Redis URL.
+        names: The names of documents to remove, as `Quote.document` gives them.
+        texts: The whole texts of documents to remove.
+
+    Returns:
+        The names of the removed documents.
+    """
     store = open_store(path)
     removed = changes.remove(store, names, texts)
     _after_change(store)
@@ -90,7 +121,16 @@ def remove_documents(
 
 
 def copy_blocklist(source: str | Path, target: str | Path, overwrite: bool = False) -> Blocklist:
-    """Copy the newest version between files and Redis. The copy has the same digest."""
+    """Copy the newest version of a blocklist.
+
+    Args:
+        source: The file or Redis URL to read.
+        target: The file or Redis URL to write.
+        overwrite: Whether to replace a blocklist that is already at `target`.
+
+    Returns:
+        The copy, which has the same digest as its source.
+    """
     store = open_store(target)
     store.require_free(overwrite)
     version = BlocklistCache(open_store(source)).open()
@@ -110,14 +150,6 @@ def check_build(path: str | Path, n: int, error_rate: float, overwrite: bool) ->
     if not 1e-12 <= error_rate <= 0.5:
         raise InputError(f"--error-rate must be from 1e-12 to 0.5, not {error_rate}.")
     open_store(path).require_free(overwrite)
-
-
-def tidy(store: Store, ingestion: Ingestion) -> None:
-    """Merge after an add. The add stands, whatever becomes of this."""
-    try:
-        changes.merge(store, ingestion.size)
-    except InputError as error:
-        logger.warning("Small segments were not merged. %s", error)
 
 
 def _replace(
@@ -141,10 +173,8 @@ def _after_change(store: Store, ingestion: Ingestion | None = None) -> Blocklist
     return Blocklist(version.filter, version.index, ingestion)
 
 
-# What a blocklist holds, and what it finds in a text, as plain data.
-
-
 def summarise(protected: Blocklist) -> dict[str, Any]:
+    """What a blocklist holds, as plain data."""
     header, index, ingestion = protected.filter.header, protected.index, protected.ingestion
     facts: dict[str, Any] = {
         "path": str(protected.filter.path),

@@ -1,4 +1,4 @@
-"""Opening a blocklist, and the copy of it that all processes on a machine share."""
+"""Opening a blocklist, and the cached copy of it that all processes on a machine share."""
 
 import json
 import os
@@ -29,11 +29,22 @@ from evalray.blocklist.stores import FileStore, Store, lost_file, require
 from evalray.errors import InputError
 from evalray.hashing import digest
 
-# One version of a blocklist, with all its files on this machine.
+_NAME_LENGTH = 32
+# Other caches, whose files are named after the segment that they were made from.
+_DERIVED = ("characters", "passages")
+# The derived filters that this process has verified, each with its time of writing.
+_whole: set[tuple[Path, int]] = set()
+
+
+class CacheError(InputError):
+    """The cache cannot be written."""
 
 
 class CachedVersion:
-    """Maps its filters and its index at once. In the cache, that keeps all its files in place."""
+    """One version of a blocklist, with all its files on this machine.
+
+    Its filters and index are mapped at once, which keeps the cache from deleting its files.
+    """
 
     def __init__(
         self, label: Path | str, manifest: BlocklistManifest, folder: Path, stamp: str | None = None
@@ -123,9 +134,7 @@ class CachedVersion:
         lost = list(self.lost_in(newer))
         if not lost:
             return newer.manifest, 0
-        both = newer.manifest.with_segments(
-            [*newer.manifest.segments, *(segment for segment, _ in lost)]
-        )
+        both = newer.manifest.plus(*(segment for segment, _ in lost))
         if both.ngram_spec != self.manifest.ngram_spec:
             both = both.with_ngrams(both.n, "", "")
         # The removals that `newer` records must still count as news next time.
@@ -136,9 +145,6 @@ class CachedVersion:
         return NgramFilter(self.label, header_of(manifest), files)
 
 
-_whole: set[tuple[Path, int]] = set()
-
-
 def _is_whole(path: Path) -> bool:
     """Each file is read through once, not again for every new version."""
     if not path.exists():
@@ -147,15 +153,6 @@ def _is_whole(path: Path) -> bool:
     if key not in _whole and FILTER_FILE.is_whole(path):
         _whole.add(key)
     return key in _whole
-
-
-_NAME_LENGTH = 32
-# Other caches, whose files are named after the segment that they were made from.
-_DERIVED = ("characters", "passages")
-
-
-class CacheError(InputError):
-    """The cache cannot be written."""
 
 
 def open_store(location: str | Path) -> migration.MigratingStore:
@@ -207,7 +204,7 @@ class BlocklistCache:
         self._kept = self.folder / "kept.json"
 
     def open(self, keep: bool = False) -> CachedVersion:
-        """The store's newest version. `keep` begins the record that `kept` reads."""
+        """The store's newest version. With `keep`, as for a server, `kept` gives it from now on."""
         with self.locked():
             newest = _consistently(self._store, self._download)
             old = self._read_kept()
@@ -284,12 +281,12 @@ class BlocklistCache:
             header = json.loads(self._kept.read_bytes())
             if not migration.is_old(header):
                 return BlocklistManifest.stored(header)
-            kept = migration.migrate(header, self._place, self.folder, self._store.label)
+            kept = migration.migrate(header, self._link, self.folder, self._store.label)
             self._keep(kept)
             return kept
         return None
 
-    def _place(self, name: str, target: Path) -> None:
+    def _link(self, name: str, target: Path) -> None:
         place(self.folder / name, target)
 
     def _keep(self, manifest: BlocklistManifest) -> None:

@@ -1,5 +1,6 @@
 """Changes to a blocklist. Each is prepared without a lock, and redone if another comes first."""
 
+import logging
 import random
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -12,50 +13,44 @@ import numpy as np
 
 from evalray._util.urls import shown
 from evalray.blocklist.cache import CachedVersion, open_version
-from evalray.blocklist.dedup import DocumentRegistry
 from evalray.blocklist.filter import Tokenizing
-from evalray.blocklist.ingest import Ingestion, NewDocuments
+from evalray.blocklist.ingest import DocumentRegistry, Ingestion, NewSegments
 from evalray.blocklist.manifest import BlocklistManifest, SegmentInfo
-from evalray.blocklist.parts import (
-    Record,
-    SavedTokenizer,
-    compile_parts,
-    save_tokenizer,
-    write_text,
-)
+from evalray.blocklist.parts import Record, save_tokenizer, write_segment
 from evalray.blocklist.segment import SEGMENT_BYTES, Segment, hash_text
 from evalray.blocklist.storage import unpack
 from evalray.blocklist.stores import Store, UnknownDocument
 from evalray.data import Document
 from evalray.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 # A merge may always be this large, or else so many times the add that leads to it. So the small add
-# of a takedown never makes its followers fetch much, or derive filters from much.
+# of a takedown never makes the servers fetch much, or derive filters from much.
 MERGED_BYTES = 1 << 20
 _MERGED_PER_ADDED = 64
 _FEWEST_MERGED = 4
 
 
 def add(store: Store, documents: Iterable[Document], tokenizer: Tokenizing | None) -> Ingestion:
-    """Without a tokenizer, the one that the blocklist carries is used."""
     # A wrong path is refused before a lock file is left beside it.
     first = open_version(store, verify=False)
     own = _checked(first, tokenizer)
     with store.draft() as folder:
-        new = NewDocuments(folder, first.manifest, first.index.segments, documents, own)
+        new = NewSegments(folder, first.manifest, first.index.segments, documents, own)
 
         def change(version: CachedVersion) -> BlocklistManifest | None:
             nonlocal new
-            manifest = version.manifest
-            if new.segments and manifest != new.base and not new.fit(version):
-                new = new.redone(version, _checked(version, tokenizer))
+            manifest, stored = version.manifest, version.index.segments
+            if new.segments and manifest != new.base and not new.can_follow(manifest, stored):
+                new = new.rebased(manifest, stored, _checked(version, tokenizer))
             if not new.segments:
                 return None
             if tokenizer and manifest.tokenizer_fingerprint and not manifest.tokenizer_file:
                 manifest = manifest.replace(tokenizer_file=save_tokenizer(tokenizer, folder))
-            return manifest.with_segments([*manifest.segments, *new.segments])
+            return manifest.plus(*new.segments)
 
-        commit(store, folder, change)
+        _commit(store, folder, change)
         return new.ingestion
 
 
@@ -67,15 +62,15 @@ def remove(store: Store, names: Sequence[str], texts: Sequence[str]) -> list[str
     rebuilt: dict[tuple[SegmentInfo, frozenset[int]], SegmentInfo] = {}
 
     def change(version: CachedVersion) -> BlocklistManifest | None:
-        manifest, doomed = version.manifest, _find(version, names, texts)
+        manifest, rows_to_remove = version.manifest, _find(version, names, texts)
         withdrawn, segments = dict(manifest.withdrawn), []
         removed.clear()
         for number, segment in enumerate(manifest.segments):
-            if number not in doomed:
+            if number not in rows_to_remove:
                 segments.append(segment)
                 continue
             version.require_text(segment, "Removing a document")
-            indexed, rows = version.index.segments[number], frozenset(doomed[number])
+            indexed, rows = version.index.segments[number], frozenset(rows_to_remove[number])
             for row in sorted(rows):
                 removed.append(unpack(*indexed.names, row))
                 key = int(indexed.keys[row])
@@ -90,12 +85,22 @@ def remove(store: Store, names: Sequence[str], texts: Sequence[str]) -> list[str
         return manifest.with_segments(segments).replace(withdrawn=withdrawn) if removed else None
 
     with store.draft() as folder:
-        commit(store, folder, change)
+        _commit(store, folder, change)
     return removed
 
 
 def merge(store: Store, added: int) -> None:
-    """Join the newest segments of like size, which keeps their number logarithmic in the adds."""
+    """Join the newest segments of like size, which keeps their number logarithmic in the adds.
+
+    It follows an add of `added` bytes, which stands whatever becomes of the merge.
+    """
+    try:
+        _merge(store, added)
+    except InputError as error:
+        logger.warning("Small segments were not merged. %s", error)
+
+
+def _merge(store: Store, added: int) -> None:
     limit = min(max(MERGED_BYTES, _MERGED_PER_ADDED * added), SEGMENT_BYTES)
     if not (run := _mergeable(store.read().segments, limit)):
         return
@@ -113,18 +118,16 @@ def merge(store: Store, added: int) -> None:
         return version.manifest.with_segments([*segments[:at], *merged, *segments[at + len(run) :]])
 
     with store.draft() as folder:
-        commit(store, folder, change)
+        _commit(store, folder, change)
 
 
 def rebuild(
     folder: Path, version: CachedVersion, records: Iterable[Record], rate: float
 ) -> SegmentInfo:
-    segment = write_text(folder, version.manifest, records, rate)
-    compile_parts(folder, version.manifest, [segment], version.tokenizer)
-    return segment
+    return write_segment(folder, version.manifest, records, rate, version.tokenizer)
 
 
-def commit(
+def _commit(
     store: Store, folder: Path, change: Callable[[CachedVersion], BlocklistManifest | None]
 ) -> None:
     """Apply `change`, which puts its new files in `folder`, to whatever version is the newest."""
@@ -153,10 +156,9 @@ def warm_up() -> None:
     """Compile the kernels that an add uses, which can take many times as long as the add."""
     manifest = BlocklistManifest(n=1, error_rate=0.1, tokenizer_fingerprint="any")
     with TemporaryDirectory() as name:
-        folder = Path(name)
-        segment = write_text(folder, manifest, [Record("a", "a", np.zeros(1, np.int32))], 0.1)
-        compile_parts(folder, manifest, [segment], SavedTokenizer("", "", None))
-        DocumentRegistry([Segment(folder / segment.index_file, verify=False)]).find_name("a")
+        record = Record("a", "a", np.zeros(1, np.int32))
+        segment = write_segment(Path(name), manifest, [record], 0.1)
+        DocumentRegistry([Segment(Path(name, segment.index_file), verify=False)]).find_name("a")
 
 
 def _checked(version: CachedVersion, tokenizer: Tokenizing | None) -> Tokenizing:
@@ -176,13 +178,13 @@ def _find(
             (f"with just the text {shown(text)[:80]!r}", registry.find_text(hash_text(text)))
         )
     found: dict[int, set[int]] = {}
-    for description, place in wanted:
-        if place is None:
+    for description, position in wanted:
+        if position is None:
             raise UnknownDocument(
                 f"The blocklist {version.label} has no document {description}, so nothing was "
                 "removed. `evalray blocklist check` names the document that a quote comes from."
             )
-        found.setdefault(place[0], set()).add(place[1])
+        found.setdefault(position[0], set()).add(position[1])
     return found
 
 

@@ -1,4 +1,4 @@
-"""The token n-gram filter that MemFree decoding asks at every step (Ippolito et al., 2023)."""
+"""The n-gram filters that MemFree decoding asks at every step (Ippolito et al., 2023)."""
 
 import hashlib
 import math
@@ -23,6 +23,7 @@ from evalray.errors import InputError
 _SUMMED = ("count", "capacity", "current_error_rate")
 _PROBES = ("probes", "prefix_probes")
 _MOST_PROBES = 1 << 10
+_CHARACTER_ERROR_RATE = 1e-6
 
 
 def _is_sound(header: dict[str, Any], tables: Arrays) -> bool:
@@ -38,13 +39,18 @@ FILTER_FILE = FileKind(LIST_FILE.magic, "blocklist", is_sound=_is_sound)
 
 
 class Tokenizing(Protocol):
-    @property
-    def name(self) -> str: ...
+    """What a blocklist needs of a tokenizer. A loaded model's `prompter.tokenizer` is one."""
 
     @property
-    def fingerprint(self) -> str: ...
+    def name(self) -> str:
+        """The name that messages show."""
 
-    def encode_texts(self, texts: Sequence[str]) -> list[list[int]]: ...
+    @property
+    def fingerprint(self) -> str:
+        """A string that is equal for two tokenizers that give the same ids."""
+
+    def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the token ids of each text, without start or end tokens."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,10 @@ class FilterHeader:
 
 
 class NgramFilter:
-    """Read-only Bloom filters of token n-grams, asked as one. It never misses one it was given."""
+    """The token n-grams of a blocklist, in read-only Bloom filters. Get one as `Blocklist.filter`.
+
+    It never misses a protected n-gram, and reports another at the blocklist's error rate at most.
+    """
 
     def __init__(self, path: Path | str, header: FilterHeader, files: Sequence[Path]) -> None:
         read = [FILTER_FILE.read(file, verify=False) for file in files]
@@ -80,11 +89,11 @@ class NgramFilter:
 
     @property
     def digests(self) -> list[str]:
-        """Of each file."""
+        """The digest of each segment's filter."""
         return [own["digest"] for own in self._headers]
 
     def require(self, tokenizer: Tokenizing, n: int) -> None:
-        """Refuse a tokenizer or an n that the stored n-grams would mean nothing to."""
+        """Raise `InputError` unless the filter was built with this tokenizer and this n."""
         if tokenizer.fingerprint != self.header.tokenizer_fingerprint:
             raise InputError(
                 f"The blocklist {self.path} was made for the tokenizer of "
@@ -128,7 +137,15 @@ class NgramFilter:
         return ids is not None and self._tables.count_windows(ids, self.n) > 0
 
     def blocked_after(self, prefix: Sequence[int], vocabulary_size: int) -> bloom.Ids:
-        """The ids, in ascending order, that would complete a stored n-gram."""
+        """List the tokens that would complete a protected n-gram.
+
+        Args:
+            prefix: The token ids so far. Only the last n-1 count.
+            vocabulary_size: Only ids below this are considered.
+
+        Returns:
+            An array of ids in ascending order, which is empty if nothing is blocked.
+        """
         ids = _last(prefix, self.n - 1)
         if ids is None:
             return np.empty(0, np.int64)
@@ -208,13 +225,8 @@ def _reopen(
     )
 
 
-# N-grams of folded letters, derived from a quote index's segments.
-
-_ERROR_RATE = 1e-6
-
-
 class CharacterFilter:
-    """A Bloom filter for each segment, asked as one. It never misses an n-gram."""
+    """N-grams of folded letters, derived from a quote index's segments and kept in the cache."""
 
     def __init__(self, paths: Sequence[Path], n: int) -> None:
         self._paths, self._n = paths, n
@@ -236,7 +248,8 @@ def _derived(segment: Segment, n: int) -> Path:
     with cached("characters", f"{segment.path.stem}-{n}") as path:
         if not FILTER_FILE.is_whole(path):
             windows = sum(map(len, segment.folded()))
-            write_filter(path, lambda: map(_code_points, segment.folded()), n, windows, _ERROR_RATE)
+            rate = _CHARACTER_ERROR_RATE
+            write_filter(path, lambda: map(_code_points, segment.folded()), n, windows, rate)
         return path
 
 

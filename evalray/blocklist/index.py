@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from hashlib import sha256
 from pathlib import Path
@@ -12,9 +11,10 @@ import numpy as np
 
 from evalray._util.files import WorkerFile
 from evalray.blocklist import stores
-from evalray.blocklist.dedup import NO_TEXT, Deduplicator
-from evalray.blocklist.manifest import index_of
-from evalray.blocklist.segment import IndexedDocument, Segment, batches
+from evalray.blocklist.ingest import NewSegments
+from evalray.blocklist.manifest import BlocklistManifest
+from evalray.blocklist.migration import current_index
+from evalray.blocklist.segment import Segment
 from evalray.blocklist.storage import REBUILD, place, resolve
 from evalray.blocklist.stores import MANIFEST, MANIFEST_FILE, draft_in
 from evalray.data import Document
@@ -35,10 +35,16 @@ from evalray.text.search import (
 
 logger = logging.getLogger(__name__)
 
+# Without a tokenizer, n and the error rate decide nothing.
+_WITHOUT_FILTER = BlocklistManifest(n=1, error_rate=0.5)
+
 
 @dataclass(frozen=True)
 class Quote:
-    """`text[start:end]` gives `words` words of `document`."""
+    """A stretch of a text, `text[start:end]`, that copies `words` words of a protected document.
+
+    `document` is that document's name in the blocklist.
+    """
 
     words: int
     document: str
@@ -47,7 +53,11 @@ class Quote:
 
 
 class QuoteIndex:
-    """Ties go to the earliest place in the text, then to the document that was added first."""
+    """Finds the runs of words that a text shares with protected documents, exactly.
+
+    Get one as `Blocklist.index`, or from `open` or `build`. Case, spacing and punctuation do not
+    count. Ties go to the earliest place in the text, then to the document that was added first.
+    """
 
     def __init__(self, path: Path, manifest: dict[str, Any], verify: bool) -> None:
         if not _is_present(path, manifest):
@@ -64,8 +74,7 @@ class QuoteIndex:
 
     @classmethod
     def open(cls, path: str | Path) -> "QuoteIndex":
-        from evalray.blocklist.migration import current_index
-
+        """Open the index in the folder `path`, and verify its checksums."""
         path = resolve(path)
         if not (path / MANIFEST).is_file():
             raise InputError(
@@ -89,20 +98,26 @@ class QuoteIndex:
     def build(
         cls, path: str | Path, documents: Iterable[Document], overwrite: bool = False
     ) -> "QuoteIndex":
+        """Index documents, without keeping their text or a token filter.
+
+        Args:
+            path: The folder to write.
+            documents: The documents. Blank and repeated texts are skipped.
+            overwrite: Whether to replace an index that is already there.
+
+        Returns:
+            The new index.
+        """
         path = resolve(path)
-        with stores.locked(path), closing(Deduplicator((), 0)) as deduplicator:
+        with stores.locked(path):
             stores.require_free(path, overwrite)
-            entries = (
-                IndexedDocument.of(one.id, one.text) for one in deduplicator.new_ones(documents)
-            )
             with draft_in(path.parent, f".{path.name}.draft") as draft:
-                files = [Segment.write(draft, batch).path for batch in batches(entries)]
-                if not files:
-                    raise InputError(NO_TEXT)
+                with_text = (document for document in documents if document.text.strip())
+                new = NewSegments(draft, _WITHOUT_FILTER, (), with_text)
+                manifest = _WITHOUT_FILTER.plus(*new.segments).index
                 path.mkdir(exist_ok=True)
-                for file in files:
-                    place(file, path / file.name)
-            manifest = index_of([file.name for file in files])
+                for name in manifest["segments"]:
+                    place(draft / name, path / name)
             stores.publish(path, manifest)
             return cls(path, manifest, verify=False)
 
@@ -122,17 +137,27 @@ class QuoteIndex:
         )
 
     def longest_quote(self, text: str) -> Quote | None:
-        """The longest run of words shared with one document."""
+        """Return the longest run of words that `text` shares with one document, or None."""
         return _Search([self], text).longest()
 
     def near_quote(self, text: str) -> Quote | None:
-        """The most words of one document in one chain of runs. Never fewer than the longest's."""
+        """Return the longest copy in `text` when small changes are allowed, or None.
+
+        Such a copy is a chain of one document's runs, with at most two words between neighbours.
+        It never has fewer words than `longest_quote`.
+        """
         return _Search([self], text).copies()[1]
 
     def quotes(self, text: str, min_words: int) -> list[Quote]:
-        """The stretches that runs of `min_words` or more cover, in the text's order.
+        """Find every quote in a text.
 
-        Runs of one document that overlap are one stretch, whose `words` are its longest run's.
+        Args:
+            text: The text to search.
+            min_words: The fewest words in a row that count as a quote.
+
+        Returns:
+            The quotes, in the text's order. Runs of one document that overlap make one quote,
+            whose `words` are those of its longest run.
         """
         return _Search([self], text).stretches(min_words)
 

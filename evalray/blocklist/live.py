@@ -12,15 +12,14 @@ from typing import TYPE_CHECKING
 
 from evalray._util.urls import is_url
 from evalray.blocklist import changes
-from evalray.blocklist.building import build_blocklist, tidy
+from evalray.blocklist.building import build_blocklist
 from evalray.blocklist.cache import BlocklistCache, CachedVersion, open_store, open_version
-from evalray.blocklist.dedup import DocumentRegistry, key_of
 from evalray.blocklist.filter import Tokenizing
-from evalray.blocklist.ingest import Ingestion
+from evalray.blocklist.ingest import DocumentRegistry, Ingestion
 from evalray.blocklist.manifest import BlocklistManifest
 from evalray.blocklist.protected import ProtectedText
 from evalray.blocklist.recovery import restore
-from evalray.blocklist.segment import hash_text
+from evalray.blocklist.segment import hash_text, key_of
 from evalray.blocklist.stores import RESTORE, Lost, Store, Unavailable, Unreachable, lost_file
 from evalray.data import Document
 from evalray.errors import InputError, describe
@@ -48,13 +47,21 @@ class Status:
 
 
 class LiveBlocklist:
-    """One for each process. Those on one machine share their files."""
+    """A blocklist that keeps up with changes to its file or Redis, as a server's does.
+
+    `current` is the newest version, as a `ProtectedText`. If the store fails or loses documents,
+    the last copy goes on protecting and `status` says why. Processes on a machine share one copy.
+
+    Args:
+        location: The blocklist's file or Redis URL.
+        tokenizer: The tokenizer for which `current` gives token filters.
+    """
 
     def __init__(self, location: str | Path, tokenizer: "Tokenizer | None" = None) -> None:
         self._location, self._tokenizer = location, tokenizer
         self._store = open_store(location)
         self._cache = BlocklistCache(self._store)
-        self._keeps = is_url(location)
+        self._is_in_redis = is_url(location)
         self._on_change: Callable[[ProtectedText], None] = lambda protected: None
         self._updating, self._closed = threading.Lock(), threading.Event()
         self._thread: threading.Thread | None = None
@@ -67,7 +74,7 @@ class LiveBlocklist:
 
         kept = self._cache.kept()
         try:
-            self._newest = self._cache.open(self._keeps)
+            self._newest = self._cache.open(self._is_in_redis)
         except Unavailable as error:
             if kept is None:
                 raise type(error)(f"{error} {_NO_COPY}") from None
@@ -97,14 +104,15 @@ class LiveBlocklist:
         self._thread.start()
 
     def add(self, documents: Iterable[Document]) -> Ingestion:
-        """Returns once the documents are stored, and protected in this process."""
+        """Protect more documents. When it returns, they are stored and `current` has them."""
         store = self._mended_store()
         ingestion = changes.add(store, documents, _suited(store.read(), self._tokenizer))
         self.refresh()
-        self._merger.submit(tidy, store, ingestion)
+        self._merger.submit(changes.merge, store, ingestion.size)
         return ingestion
 
     def remove(self, names: Sequence[str] = (), texts: Sequence[str] = ()) -> list[str]:
+        """Remove the documents with these names or texts, all or none, and return their names."""
         removed = changes.remove(self._mended_store(), names, texts)
         self.refresh()
         return removed
@@ -135,7 +143,7 @@ class LiveBlocklist:
             is_whole = self._loss is None
         except Unavailable as error:
             is_whole = not isinstance(error.__cause__, Lost)
-        if self._keeps and not is_whole:
+        if self._is_in_redis and not is_whole:
             restored = restore(store, self._version)
             logger.warning("Mended %s. Documents put back: %d.", store.label, restored)
         return store
@@ -153,7 +161,7 @@ class LiveBlocklist:
     def _catch_up(self, audit: bool) -> None:
         asked, stamp = time.time(), self._store.stamp()
         if stamp is None or stamp != self._stamp:
-            newest = self._cache.open(self._keeps)
+            newest = self._cache.open(self._is_in_redis)
             version = self._with_lost(self._version, newest)
             if version.manifest.digest != self._version.manifest.digest:
                 protected = ProtectedText.of(version, self._tokenizer)
@@ -169,7 +177,7 @@ class LiveBlocklist:
 
     def _with_lost(self, old: CachedVersion, newest: CachedVersion) -> CachedVersion:
         manifest, lost = old.with_lost(newest)
-        advice = RESTORE if self._keeps else "Add them again."
+        advice = RESTORE if self._is_in_redis else "Add them again."
         loss = (
             f"The blocklist {newest.label} lacks {lost:,} of the documents that it had, and nobody "
             f"removed them, so they stay protected here. {advice} To drop them instead, run "
@@ -184,7 +192,7 @@ class LiveBlocklist:
         failure = describe(error)
         if self._failure is None:
             logger.warning("%s The last copy keeps protecting.", failure)
-        is_gone = not self._keeps and self._store.stamp() is None
+        is_gone = not self._is_in_redis and self._store.stamp() is None
         self._reachable, self._failure = not (is_gone or isinstance(error, Unreachable)), failure
 
 

@@ -20,7 +20,7 @@ Name = Annotated[str, StringConstraints(pattern="^[0-9a-f]{32}$")]
 
 
 class SegmentInfo(BaseModel):
-    """A segment. The names of all its files start with its own."""
+    """A manifest's entry for one segment. The names of all its files start with `name`."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -58,7 +58,8 @@ class BlocklistManifest(BaseModel):
     tokenizer_file: FileName | None = None
     segments: tuple[SegmentInfo, ...] = Field(default=(), alias="parts")
 
-    # The rest lets a follower tell what was dropped on purpose from what the store has lost.
+    # The rest lets a server tell what was removed on purpose from what the store has lost.
+    # A build starts a new lineage, which all later changes keep.
     lineage: str = Field(default_factory=lambda: secrets.token_hex(8))
     # The lineages that `--overwrite` ended.
     replaces: tuple[str, ...] = ()
@@ -67,7 +68,7 @@ class BlocklistManifest(BaseModel):
 
     @classmethod
     def stored(cls, header: Mapping[str, Any]) -> "BlocklistManifest":
-        """A stored one must say which format it has."""
+        """Read a stored manifest, which must say what format it has."""
         return cls.model_validate({"format": None, **header})
 
     def replace(self, **changes: Any) -> "BlocklistManifest":
@@ -75,6 +76,9 @@ class BlocklistManifest(BaseModel):
 
     def with_segments(self, segments: Sequence[SegmentInfo]) -> "BlocklistManifest":
         return self.replace(segments=tuple(segments))
+
+    def plus(self, *segments: SegmentInfo) -> "BlocklistManifest":
+        return self.with_segments([*self.segments, *segments])
 
     def with_ngrams(self, n: int, tokenizer: str, fingerprint: str) -> "BlocklistManifest":
         """The same documents, with the filters of another n or tokenizer."""
@@ -85,17 +89,14 @@ class BlocklistManifest(BaseModel):
 
     @property
     def ngram_spec(self) -> tuple[int, str]:
-        """What decides the n-grams of a text."""
+        """The two settings that decide the n-grams of a text."""
         return self.n, self.tokenizer_fingerprint
 
     @property
     def digest(self) -> str:
         """Equal for two versions that give the same answers, wherever they are kept."""
-        return digest(
-            self.ngram_spec,
-            self.error_rate,
-            [(segment.name, segment.rate) for segment in self.segments],
-        )
+        rates = [(segment.name, segment.rate) for segment in self.segments]
+        return digest(self.ngram_spec, self.error_rate, rates)
 
     @property
     def index(self) -> dict[str, Any]:
@@ -117,10 +118,8 @@ class BlocklistManifest(BaseModel):
         return self.spare_rate / (4 * (len(self.segments) + 2))
 
     def filter_file(self, segment: SegmentInfo) -> str:
-        return (
-            segment.shared_filter
-            or f"{segment.name}-{digest(self.ngram_spec, segment.rate)}.filter"
-        )
+        own = f"{segment.name}-{digest(self.ngram_spec, segment.rate)}.filter"
+        return segment.shared_filter or own
 
     def ids_file(self, segment: SegmentInfo) -> str:
         return f"{segment.name}-{digest(self.tokenizer_fingerprint)}.ids"

@@ -20,7 +20,7 @@ from pydantic import BaseModel, Field
 from evalray._util.files import cache_folder, cached, cached_bytes
 from evalray.blocklist.filter import FILTER_FILE
 from evalray.blocklist.manifest import BlocklistManifest, FileName, Name, SegmentInfo, index_of
-from evalray.blocklist.parts import KINDS, Record, SavedTokenizer, compile_parts, write_text
+from evalray.blocklist.parts import KINDS, Record, write_segment
 from evalray.blocklist.segment import (
     SEGMENT_FILE,
     TEXT_HASH_BYTES,
@@ -48,7 +48,7 @@ Fetch = Callable[[str, Path], None]
 class _OldSegment(BaseModel):
     name: Name
     rate: float = Field(ge=0, le=1)
-    # Set where the part is of format 1.
+    # Set where the segment is of format 1.
     shared_filter: FileName | None = None
 
 
@@ -223,9 +223,7 @@ def _migrate(header: Mapping[str, Any], fetch: Fetch, folder: Path) -> Blocklist
         old = list(some)
         if shared is None:
             for batch in batches(chain.from_iterable(map(records, old))):
-                segment = write_text(folder, manifest, batch, manifest.next_rate)
-                compile_parts(folder, manifest, [segment], SavedTokenizer("", "", None))
-                manifest = manifest.with_segments([*manifest.segments, segment])
+                manifest = manifest.plus(write_segment(folder, manifest, batch, manifest.next_rate))
             continue
         fetch(shared, folder / shared)
         if not FILTER_FILE.read(folder / shared)[0]["digest"].startswith(shared[:32]):
@@ -233,13 +231,10 @@ def _migrate(header: Mapping[str, Any], fetch: Fetch, folder: Path) -> Blocklist
         entries = chain.from_iterable(map(_words, fetched(f"{p.name}.segment" for p in old)))
         written = [Segment.write(folder, batch, is_exact=False) for batch in batches(entries)]
         rate = sum(segment.rate for segment in old) / len(written)
-        segments = [
-            SegmentInfo(
-                name=one.path.stem, rate=rate, documents=one.documents, shared_filter=shared
-            )
-            for one in written
-        ]
-        manifest = manifest.with_segments([*manifest.segments, *segments])
+        for one in written:
+            name, count = one.path.stem, one.documents
+            segment = SegmentInfo(name=name, rate=rate, documents=count, shared_filter=shared)
+            manifest = manifest.plus(segment)
     return manifest
 
 

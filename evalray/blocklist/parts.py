@@ -1,11 +1,14 @@
-"""Making a segment's files: first its text, and from that its token ids, filter and index."""
+"""Making a segment's files: first its text, and from that its token ids, filter and index.
+
+A blocklist also carries its tokenizer, so that adding to it needs neither the model nor torch.
+"""
 
 import hashlib
 import logging
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,10 +33,22 @@ from evalray.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-# The tokenizer that a blocklist carries, so that adding needs neither the model nor torch.
-
-TOKENIZER_FILE = FileKind(b"evalray.tokens\r\n", "blocklist's tokenizer")
+_TEXT_FILE = FileKind(b"evalray.text.z\r\n", "blocklist's text")
+_IDS_FILE = FileKind(b"evalray.ids.z\0\r\n", "blocklist's tokens")
+_TOKENIZER_FILE = FileKind(b"evalray.tokens\r\n", "blocklist's tokenizer")
+KINDS = {
+    ".segment": SEGMENT_FILE,
+    ".text": _TEXT_FILE,
+    ".ids": _IDS_FILE,
+    ".filter": FILTER_FILE,
+    ".tokenizer": _TOKENIZER_FILE,
+}
+_BYTES_TO_TOKENISE = 1 << 20
 _PROBE = " The 12345 ferries' café,\n\n \t déjà-vu… 渡し船 \U0001f600 don't STOP! "
+
+# Given a folder with the text of these segments, writes their other files there.
+Compiler = Callable[[Path, BlocklistManifest, Sequence[SegmentInfo], Tokenizing], None]
+Ids = NDArray[np.int32]
 
 
 class SavedTokenizer:
@@ -55,12 +70,15 @@ class SavedTokenizer:
             raise InputError(f"This needs the tokenizer of {self.name}. Name the model with -m.")
         from tokenizers import Tokenizer
 
-        content = TOKENIZER_FILE.read(self.path)[1]["json"]
+        content = _TOKENIZER_FILE.read(self.path)[1]["json"]
         backend = Tokenizer.from_str(zlib.decompress(content.data).decode())
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True
         return backend
+
+
+NO_TOKENIZER = SavedTokenizer("", "", None)
 
 
 def save_tokenizer(tokenizer: Tokenizing, folder: Path) -> str | None:
@@ -79,24 +97,8 @@ def save_tokenizer(tokenizer: Tokenizing, folder: Path) -> str | None:
     except Exception:  # The library has no narrower error for a part that is written in Python.
         return None
     path = folder / f"{hashlib.sha256(definition).hexdigest()[:32]}.tokenizer"
-    TOKENIZER_FILE.write(path, {}, {"json": np.frombuffer(zlib.compress(definition, 1), np.uint8)})
+    _TOKENIZER_FILE.write(path, {}, {"json": np.frombuffer(zlib.compress(definition, 1), np.uint8)})
     return path.name if SavedTokenizer("", "", path).encode_texts(probes) == expected else None
-
-
-TEXT_FILE = FileKind(b"evalray.text.z\r\n", "blocklist's text")
-IDS_FILE = FileKind(b"evalray.ids.z\0\r\n", "blocklist's tokens")
-KINDS = {
-    ".segment": SEGMENT_FILE,
-    ".text": TEXT_FILE,
-    ".ids": IDS_FILE,
-    ".filter": FILTER_FILE,
-    ".tokenizer": TOKENIZER_FILE,
-}
-_BYTES_TO_TOKENISE = 1 << 20
-
-# Given a folder with the text of these segments, writes their other files there.
-Compiler = Callable[[Path, BlocklistManifest, Sequence[SegmentInfo], Tokenizing], None]
-Ids = NDArray[np.int32]
 
 
 class Record(NamedTuple):
@@ -111,7 +113,7 @@ class Texts:
     """A segment's documents, as they were given."""
 
     def __init__(self, path: Path, verify: bool = True) -> None:
-        _, self._arrays = TEXT_FILE.read(path, verify)
+        _, self._arrays = _TEXT_FILE.read(path, verify)
 
     def documents(self) -> Iterator[Document]:
         arrays = self._arrays
@@ -119,14 +121,14 @@ class Texts:
             yield Document(unpack(arrays["names"], arrays["name_offsets"], number), decode(content))
 
 
-def read_ids(path: Path) -> Iterator[Ids]:
-    _, arrays = IDS_FILE.read(path)
+def _read_ids(path: Path) -> Iterator[Ids]:
+    _, arrays = _IDS_FILE.read(path)
     return (np.frombuffer(own, "<i4") for own in _decompress(arrays["ids"], arrays["sizes"]))
 
 
 def count_ids(path: Path) -> NDArray[np.int64]:
-    """For each document."""
-    return IDS_FILE.read(path, verify=False)[1]["sizes"] // 4
+    """The number of tokens in each document."""
+    return _IDS_FILE.read(path, verify=False)[1]["sizes"] // 4
 
 
 def read_records(
@@ -135,7 +137,7 @@ def read_records(
     documents = Texts(folder / segment.text_file).documents()
     if not manifest.tokenizer_fingerprint:
         return (Record(document.id, document.text) for document in documents)
-    pairs = zip(documents, read_ids(folder / manifest.ids_file(segment)), strict=True)
+    pairs = zip(documents, _read_ids(folder / manifest.ids_file(segment)), strict=True)
     return (Record(document.id, document.text, ids) for document, ids in pairs)
 
 
@@ -156,17 +158,10 @@ def write_text(
     arrays["names"], arrays["name_offsets"] = pack(names)
     size = int(arrays["sizes"].sum())
     segment = SegmentInfo(name=name_of(names, hashes), rate=rate, documents=len(names), size=size)
-    TEXT_FILE.write(folder / segment.text_file, {}, arrays)
+    _TEXT_FILE.write(folder / segment.text_file, {}, arrays)
     if len(known) == len(names):
         _write_ids(folder / manifest.ids_file(segment), known)
     return segment
-
-
-def unfinished(
-    folder: Path, manifest: BlocklistManifest, segments: Sequence[SegmentInfo]
-) -> list[SegmentInfo]:
-    """Files that are there already are kept: they are whole, and their names say what they hold."""
-    return [p for p in segments if not all((folder / n).exists() for n in manifest.files_of(p))]
 
 
 def compile_parts(
@@ -185,33 +180,45 @@ def compile_parts(
             compile_filter(folder, manifest, segment, tokenizer)
 
 
+def write_segment(
+    folder: Path,
+    manifest: BlocklistManifest,
+    records: Iterable[Record],
+    rate: float,
+    tokenizer: Tokenizing = NO_TOKENIZER,
+) -> SegmentInfo:
+    """All the files of one segment. Records that come with their ids need no tokenizer."""
+    segment = write_text(folder, manifest, records, rate)
+    compile_parts(folder, manifest, [segment], tokenizer)
+    return segment
+
+
 def compile_filter(
     folder: Path, manifest: BlocklistManifest, segment: SegmentInfo, tokenizer: Tokenizing
 ) -> None:
     path = folder / manifest.ids_file(segment)
-    if not IDS_FILE.is_whole(path):
+    if not _IDS_FILE.is_whole(path):
         groups = batches(Texts(folder / segment.text_file).documents(), _BYTES_TO_TOKENISE)
         encoded = (tokenizer.encode_texts([one.text for one in group]) for group in groups)
         _write_ids(path, (np.array(ids, "<i4") for ids in chain.from_iterable(encoded)))
     windows = int(np.maximum(count_ids(path) - manifest.n + 1, 0).sum())
     target = folder / manifest.filter_file(segment)
-    write_filter(target, lambda: read_ids(path), manifest.n, windows, segment.rate)
+    write_filter(target, lambda: _read_ids(path), manifest.n, windows, segment.rate)
 
 
 def _write_ids(path: Path, documents: Iterable[Ids]) -> None:
     ids, sizes = _compress(own.tobytes() for own in documents)
-    IDS_FILE.write(path, {}, {"ids": ids, "sizes": sizes})
+    _IDS_FILE.write(path, {}, {"ids": ids, "sizes": sizes})
 
 
 def _compress(contents: Iterable[bytes]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """One Zstandard stream, and the size of each content in it."""
-    sink, ends = pa.BufferOutputStream(), [0]
+    sink, sizes = pa.BufferOutputStream(), []
     with pa.CompressedOutputStream(sink, "zstd") as stream:
         for content in contents:
             stream.write(content)
-            ends.append(ends[-1] + len(content))
-    sizes = np.array([end - start for start, end in pairwise(ends)], np.int64)
-    return np.frombuffer(sink.getvalue(), np.uint8), sizes
+            sizes.append(len(content))
+    return np.frombuffer(sink.getvalue(), np.uint8), np.array(sizes, np.int64)
 
 
 def _decompress(data: NDArray[np.uint8], sizes: NDArray[np.int64]) -> Iterator[bytes]:

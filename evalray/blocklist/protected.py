@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -21,10 +22,11 @@ from evalray.blocklist.cache import (
     open_store,
     open_version,
 )
+from evalray.blocklist.changes import rebuild
 from evalray.blocklist.filter import NgramFilter
 from evalray.blocklist.index import QuoteIndex
 from evalray.blocklist.manifest import FORMAT, BlocklistManifest
-from evalray.blocklist.recovery import rewind
+from evalray.blocklist.parts import Record
 from evalray.data import Document
 from evalray.errors import InputError
 from evalray.hashing import digest
@@ -46,7 +48,11 @@ class TextSegment:
 
 
 class ProtectedText:
-    """What is built goes to the cache, under a hash of the text, so later runs find it ready."""
+    """The text that a takedown method protects, in whichever form the method needs.
+
+    It comes from the blocklists at `paths` or, if there are none, from `documents`. What is built
+    from those goes to the cache, under a hash of the text, so later runs find it ready.
+    """
 
     def __init__(
         self,
@@ -112,10 +118,7 @@ class ProtectedText:
         if not self._given:
             return [TextSegment(self._entry, self._same_documents)]
         owners = {p.name: (one, p) for one in self._given.values() for p in one.manifest.segments}
-        return [
-            TextSegment(name, one.texts(segment).documents)
-            for name, (one, segment) in owners.items()
-        ]
+        return [TextSegment(name, one.texts(p).documents) for name, (one, p) in owners.items()]
 
     def identity(self) -> Any:
         if self._given:
@@ -214,7 +217,7 @@ def _open(location: str, pins: Sequence[Mapping[str, Any]]) -> CachedVersion:
     pinned = next((BlocklistManifest(**pin) for pin in pins if pin["n"] == newest.manifest.n), None)
     if pinned is None or pinned.digest == newest.manifest.digest:
         return newest
-    if (earlier := rewind(cache, newest, pinned)) is None:
+    if (earlier := _rewind(cache, newest, pinned)) is None:
         raise InputError(
             f"This run began with a version of the blocklist {store.label} that cannot be brought "
             "back: a document of it has been removed since, or the blocklist was built anew. "
@@ -222,3 +225,36 @@ def _open(location: str, pins: Sequence[Mapping[str, Any]]) -> CachedVersion:
         )
     logger.warning("%s has changed. The run goes on with the version it began with.", store.label)
     return earlier
+
+
+def _rewind(
+    cache: BlocklistCache, newest: CachedVersion, earlier: BlocklistManifest
+) -> CachedVersion | None:
+    """An earlier version, or None if a document of it has gone.
+
+    Adds and merges keep the documents in order, so the segments that merging has replaced can be
+    made again, and the store need keep nothing old.
+    """
+    with cache.locked():
+        start = 0
+        for segment in earlier.segments:
+            if absent := [name for name in earlier.files_of(segment) if not cache.is_whole(name)]:
+                for name in absent:
+                    (cache.folder / name).unlink(missing_ok=True)
+                records = islice(_records_from(newest, start), segment.documents)
+                first = next(records, None)
+                if first is None or earlier.ngram_spec != newest.manifest.ngram_spec:
+                    return None
+                if rebuild(cache.folder, newest, chain([first], records), segment.rate) != segment:
+                    return None
+            start += segment.documents
+        return CachedVersion(newest.label, earlier, cache.folder)
+
+
+def _records_from(version: CachedVersion, start: int) -> Iterator[Record]:
+    for segment in version.manifest.segments:
+        if start < segment.documents:
+            if not segment.has_text:
+                return
+            yield from islice(version.records(segment, "Resuming"), start, None)
+        start = max(start - segment.documents, 0)

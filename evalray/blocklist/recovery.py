@@ -1,8 +1,7 @@
-"""Getting back an earlier version for a run, and what Redis has lost for a server."""
+"""Finding what Redis has lost of a blocklist, and putting it back from a server's copy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import chain, islice
 from pathlib import Path
 
 from evalray.blocklist import changes
@@ -14,44 +13,7 @@ from evalray.data import Document
 from evalray.errors import InputError
 
 
-def rewind(
-    cache: BlocklistCache, newest: CachedVersion, earlier: BlocklistManifest
-) -> CachedVersion | None:
-    """An earlier version, or None if a document of it has gone.
-
-    Adds and merges keep the documents in order, so the segments that merging has replaced can be
-    made again, and the store need keep nothing old.
-    """
-    with cache.locked():
-        start = 0
-        for segment in earlier.segments:
-            if absent := [name for name in earlier.files_of(segment) if not cache.is_whole(name)]:
-                for name in absent:
-                    (cache.folder / name).unlink(missing_ok=True)
-                records = islice(_records_from(newest, start), segment.documents)
-                if (
-                    first := next(records, None)
-                ) is None or earlier.ngram_spec != newest.manifest.ngram_spec:
-                    return None
-                if (
-                    changes.rebuild(cache.folder, newest, chain([first], records), segment.rate)
-                    != segment
-                ):
-                    return None
-            start += segment.documents
-        return CachedVersion(newest.label, earlier, cache.folder)
-
-
-def _records_from(version: CachedVersion, start: int) -> Iterator[Record]:
-    for segment in version.manifest.segments:
-        if start < segment.documents:
-            if not segment.has_text:
-                return
-            yield from islice(version.records(segment, "Resuming"), start, None)
-        start = max(start - segment.documents, 0)
-
-
-def damaged_files(store: Store, manifest: BlocklistManifest) -> list[str]:
+def _damaged_files(store: Store, manifest: BlocklistManifest) -> list[str]:
     """Those that the store lacks or has spoilt. It reads them all, and trusts no copy."""
     damaged = []
     with store.draft() as folder:
@@ -68,7 +30,7 @@ def verified_version(store: Store) -> CachedVersion:
     """The newest version, once the store itself, and not just the cache, is known to be whole."""
     while True:
         version = open_version(store)
-        damaged = [] if isinstance(store.label, Path) else damaged_files(store, version.manifest)
+        damaged = [] if isinstance(store.label, Path) else _damaged_files(store, version.manifest)
         if not damaged:
             return version
         if store.stamp() == version.stamp:
@@ -95,7 +57,7 @@ def restore(store: Store, kept: CachedVersion) -> int:
             manifest, restored = store.read(), 0
         except Lost:
             manifest, restored = kept.manifest, kept.index.documents
-        damaged = damaged_files(store, manifest)
+        damaged = _damaged_files(store, manifest)
         files = {name: kept.folder / name for name in damaged if (kept.folder / name).exists()}
         if len(files) < len(damaged) and store.stamp() == stamp:
             # What cannot be mended is given up only by an explicit `build --overwrite`.
@@ -122,7 +84,7 @@ def restore(store: Store, kept: CachedVersion) -> int:
 
 
 class _KnownIds:
-    """Stands in for the tokenizer, for documents that it has cut before."""
+    """Stands in for the tokenizer, for documents whose ids are known."""
 
     def __init__(self, manifest: BlocklistManifest, records: Sequence[Record]) -> None:
         self.name, self.fingerprint = manifest.tokenizer, manifest.tokenizer_fingerprint

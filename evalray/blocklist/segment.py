@@ -43,17 +43,15 @@ def _is_sound(header: dict[str, Any], arrays: Arrays) -> bool:
 SEGMENT_FILE = FileKind(b"evalray.suffix\r\n", "quote index segment", is_sound=_is_sound)
 
 
-class HasText(Protocol):
+class _HasText(Protocol):
     @property
     def text(self) -> str: ...
 
 
-T = TypeVar("T", bound=HasText)
+T = TypeVar("T", bound=_HasText)
 
 
 class IndexedDocument(NamedTuple):
-    """A document to index."""
-
     name: str
     text_hash: bytes
     text: str
@@ -65,6 +63,11 @@ class IndexedDocument(NamedTuple):
 
 def hash_text(text: str) -> bytes:
     return hashlib.sha256(encode(text)).digest()[:TEXT_HASH_BYTES]
+
+
+def key_of(text: str) -> int:
+    """As in `Segment.keys`."""
+    return int.from_bytes(hash_text(text)[:8], "little")
 
 
 def name_of(names: Iterable[str], hashes: Iterable[bytes], is_exact: bool = True) -> str:

@@ -1,4 +1,8 @@
-"""What the places that keep a blocklist, a file or Redis, have in common."""
+"""What a blocklist needs of the place that keeps it, and the store in a file.
+
+On disk the manifest is FILE, and the segments' files lie in FILE.index. That folder has a manifest
+of its own, so that it also opens as a quote index alone.
+"""
 
 import glob
 import re
@@ -16,6 +20,18 @@ from evalray.blocklist.storage import MISSHAPEN, REBUILD, Arrays, FileKind, plac
 from evalray.errors import InputError
 
 RESTORE = "Run `evalray blocklist restore` on a machine that has a copy, such as a server's."
+MANIFEST = "manifest"
+_SEGMENT_OR_DRAFT = re.compile(rf"{FILE_NAME}|\.({FILE_NAME}|{MANIFEST})\.\d+\.tmp")
+_PREAMBLE_BYTES = 28
+
+
+def _is_sound(manifest: dict[str, Any], _: Arrays) -> bool:
+    names = manifest["segments"]
+    are_files = isinstance(names, list) and all(re.fullmatch(FILE_NAME, name) for name in names)
+    return are_files and isinstance(manifest["digest"], str)
+
+
+MANIFEST_FILE = FileKind(b"evalray.index\0\r\n", "quote index", FORMAT, is_sound=_is_sound)
 
 
 class Unavailable(InputError):
@@ -23,11 +39,11 @@ class Unavailable(InputError):
 
 
 class Unreachable(Unavailable):
-    """It does not answer."""
+    """The store does not answer."""
 
 
 class Lost(Unavailable):
-    """It answers, but lacks the blocklist or a part of it."""
+    """The store answers, but lacks the blocklist or a part of it."""
 
 
 class UnknownDocument(InputError):
@@ -133,33 +149,11 @@ def _writing_in(parent: Path) -> Iterator[None]:
         ) from error
 
 
-# The folder of a quote index, changed so that readers see the old documents or the new.
-
-MANIFEST = "manifest"
-
-_SEGMENT_OR_DRAFT = re.compile(rf"{FILE_NAME}|\.({FILE_NAME}|{MANIFEST})\.\d+\.tmp")
-
-
-def _is_sound(manifest: dict[str, Any], _: Arrays) -> bool:
-    names = manifest["segments"]
-    are_files = isinstance(names, list) and all(re.fullmatch(FILE_NAME, name) for name in names)
-    return are_files and isinstance(manifest["digest"], str)
-
-
-MANIFEST_FILE = FileKind(b"evalray.index\0\r\n", "quote index", FORMAT, is_sound=_is_sound)
-
-
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Wait to be the only writer of an index and of the filter beside it."""
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{folder.name}.lock")):
-            yield
-    except OSError as error:
-        raise InputError(
-            f"Cannot write in {folder.parent}: {error}. Choose a writable folder with free space."
-        ) from error
+    with _writing_in(folder.parent), FileLock(folder.with_name(f".{folder.name}.lock")):
+        yield
 
 
 def require_free(folder: Path, overwrite: bool) -> None:
@@ -182,11 +176,6 @@ def publish(folder: Path, manifest: dict[str, Any], others: Sequence[str] = ()) 
     for name in {path.name for path in folder.iterdir()} - {*manifest["segments"], *others}:
         if _SEGMENT_OR_DRAFT.fullmatch(name):
             (folder / name).unlink()
-
-
-# A blocklist on disk: the manifest in FILE, the segments' files in FILE.index.
-
-_PREAMBLE_BYTES = 28
 
 
 class FileStore:

@@ -102,7 +102,7 @@ def test_a_long_add_neither_holds_up_a_short_one_nor_starts_again(location, numb
         assert held(location, range(4)) == {0: "first", 2: "urgent"}
         yield Document("b", text_of(3))
 
-    monkeypatch.delattr(changes.NewDocuments, "redone")
+    monkeypatch.delattr(changes.NewSegments, "rebased")
     add_documents(location, slowly(), numbers)
     assert held(location, range(4)) == {0: "first", 1: "a", 2: "urgent", 3: "b"}
 
