@@ -11,7 +11,7 @@ from evalray.models.torch_backend.attention import (
     SlotCache,
     portable_plan,
 )
-from evalray.models.torch_backend.cpu.attention import KernelPlan
+from evalray.models.torch_backend.cpu_attention import KernelPlan
 
 WIDTH = 192
 

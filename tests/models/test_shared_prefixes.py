@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from evalray.methods import parse_method
 from evalray.models import Decoding, GenerateRequest, Prompt
-from evalray.models.torch_backend.runner import LEAST_SHARED, waves, widest_first
+from evalray.models.torch_backend.shared_prefixes import LEAST_SHARED, waves, widest_first
 from tests import tiny
 from tests.models.test_torch_backend import (
     CONFIGS,

@@ -67,13 +67,13 @@ class Watch:
     """Counts what vLLM's own scheduler does to the requests."""
 
     def __init__(self, model):
-        from evalray.models.vllm_backend.sampler import Processor
+        from evalray.models.vllm_backend.processor import Processor
 
         self.vllm = model._engine.vllm
         self.scheduler = self.vllm.engine_core.engine_core.scheduler
-        self.picker = Processor.of(self.vllm.vllm_config).picker
+        self.sampler = Processor.of(self.vllm.vllm_config).sampler
         self.seen = Counter()
-        schedule, pick = self.scheduler.schedule, self.picker.pick
+        schedule, pick = self.scheduler.schedule, self.sampler.pick
 
         def counting_schedule(*arguments):
             plan = schedule(*arguments)
@@ -87,10 +87,10 @@ class Watch:
             self.seen["split"] += list(verdicts.values()).count(None)
             return verdicts
 
-        self.scheduler.schedule, self.picker.pick = counting_schedule, counting_pick
+        self.scheduler.schedule, self.sampler.pick = counting_schedule, counting_pick
 
     def assert_nothing_is_left(self):
-        assert not self.picker.work
+        assert not self.sampler.work
         assert not self.scheduler.requests
         assert not self.vllm.has_unfinished_requests()
 

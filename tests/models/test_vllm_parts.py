@@ -132,9 +132,9 @@ def logits_of(job, stream, generated):
 @given(st.randoms(use_true_random=False), st.integers(1, 4))
 def test_pairs_are_exact_in_whatever_order_their_streams_arrive(random, jobs):
     method, lengths = cloudpickle.dumps(parse_method("rcad:alpha=2")), (5, 9)
-    picker = Sampler(Chooser(VOCABULARY, ()))
+    sampler = Sampler(Chooser(VOCABULARY, ()))
     decoding = Decoding(STEPS, logprobs=1)
-    picker.update(
+    sampler.update(
         [Order(k, DecodingRow((), k, True), decoding, method, lengths) for k in range(jobs)], []
     )
     generated = {job: [] for job in range(jobs)}
@@ -152,7 +152,7 @@ def test_pairs_are_exact_in_whatever_order_their_streams_arrive(random, jobs):
             rows.append(logits_of(job, stream + left, generated[job]))
             if not left:
                 due.remove((job, stream))
-        for job, pick in picker.pick(torch.stack(rows), places).items():
+        for job, pick in sampler.pick(torch.stack(rows), places).items():
             if pick is not None:
                 first, second = (logits_of(job, stream, generated[job]) for stream in (0, 1))
                 assert pick.token == (3 * first - 2 * second).argmax()
@@ -161,17 +161,17 @@ def test_pairs_are_exact_in_whatever_order_their_streams_arrive(random, jobs):
                 due += [(job, 0), (job, 1)] if len(generated[job]) < STEPS else []
 
     assert [len(tokens) for tokens in generated.values()] == [STEPS] * jobs
-    assert not any(work.held for work in picker.work.values())
+    assert not any(work.held for work in sampler.work.values())
 
 
 def test_more_rows_than_are_chosen_at_once():
-    picker, logits = Sampler(Chooser(VOCABULARY, ())), torch.randn(600, VOCABULARY)
+    sampler, logits = Sampler(Chooser(VOCABULARY, ())), torch.randn(600, VOCABULARY)
     method = cloudpickle.dumps(Method())
-    picker.update(
+    sampler.update(
         [Order(k, DecodingRow((), k, True), Decoding(1), method, (1,)) for k in range(600)], []
     )
 
-    picks = picker.pick(logits, [Place(job, 0, 1, job) for job in range(600)])
+    picks = sampler.pick(logits, [Place(job, 0, 1, job) for job in range(600)])
 
     assert [picks[job].token for job in range(600)] == logits.argmax(1).tolist()
-    assert len({id(work.method) for work in picker.work.values()}) == 1
+    assert len({id(work.method) for work in sampler.work.values()}) == 1

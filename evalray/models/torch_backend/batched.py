@@ -11,7 +11,8 @@ from torch import Tensor
 
 from evalray.models.contract import ScoreRequest
 from evalray.models.torch_backend.attention import AttentionPlan, Scratch, SequenceSlice, SlotCache
-from evalray.models.torch_backend.runner import Ids, Stream, waves
+from evalray.models.torch_backend.runner import Stream
+from evalray.models.torch_backend.shared_prefixes import Ids, waves
 
 # Architectures whose layers mix tokens in attention alone. Each is tested against `generate`.
 FAMILIES = frozenset(

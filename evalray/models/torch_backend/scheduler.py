@@ -11,7 +11,8 @@ from torch import Tensor
 from evalray.models.contract import Score, ScoreRequest
 from evalray.models.job import Job
 from evalray.models.sampling import NOT_A_NUMBER, Choice, Chooser, read_logprobs
-from evalray.models.torch_backend.runner import Runner, Stream, common_length, widest_first
+from evalray.models.torch_backend.runner import Runner, Stream
+from evalray.models.torch_backend.shared_prefixes import common_length, widest_first
 
 # Teacher-forced log-probabilities, with a fixed budget for logits whatever the vocabulary.
 

@@ -94,7 +94,7 @@ def engine_arguments(checkpoint: Checkpoint, settings: ModelSettings, dtype: str
         # -1 is the model's own length, or as much of it as memory holds.
         "max_model_len": settings.max_model_len or -1,
         "max_num_seqs": settings.batch_size,
-        "logits_processors": ["evalray.models.vllm_backend.sampler:Processor"],
+        "logits_processors": ["evalray.models.vllm_backend.processor:Processor"],
         "worker_extension_cls": "evalray.models.vllm_backend.worker.Extension",
         "language_model_only": True,
         "disable_log_stats": True,

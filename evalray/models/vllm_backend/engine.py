@@ -25,7 +25,8 @@ from evalray.models.job import Job
 from evalray.models.sampling import NOT_A_NUMBER, Chooser
 from evalray.models.tokenizer import Tokenizer
 from evalray.models.vllm_backend.arguments import ADVICE, cannot_score, logprobs_needed
-from evalray.models.vllm_backend.sampler import TICKET, Order, Pick, Verdict
+from evalray.models.vllm_backend.processor import TICKET
+from evalray.models.vllm_backend.sampler import Order, Pick, Verdict
 
 # Teacher-forced scoring as vLLM requests.
 

@@ -4,16 +4,14 @@ A job is one request to vLLM per stream. The scheduler knows nothing of pairs, s
 reach a step before the other. Its logits are then held until the other arrives.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import cloudpickle
 import torch
 from torch import Tensor
-from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 from evalray.errors import describe
 from evalray.methods import DecodingRow, Method
@@ -135,49 +133,3 @@ class Sampler:
             for (index, token), own in zip(curious.items(), found, strict=True):
                 verdicts[index] = Pick(token, *own)
         return verdicts
-
-
-# The one logits processor, through which every generated token is chosen.
-
-# The key in a request's `extra_args` that holds (job, stream).
-TICKET = "evalray"
-
-_by_engine: "WeakValueDictionary[str, Processor]" = WeakValueDictionary()
-
-
-class Processor(LogitsProcessor):  # type: ignore[misc]
-    """Leaves vLLM's greedy sampler one token in each of our rows."""
-
-    picker: Sampler
-
-    def __init__(self, vllm_config: Any, req_states: Any) -> None:
-        self.tickets: list[tuple[int, int] | None] = [None] * req_states.max_num_reqs
-        self.verdicts: dict[int, Verdict] = {}
-        _by_engine[vllm_config.instance_id] = self
-
-    @staticmethod
-    def of(vllm_config: Any) -> "Processor":
-        return _by_engine[vllm_config.instance_id]
-
-    def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        # Scoring requests and vLLM's own warm-up have no ticket.
-        self.tickets[req_idx] = (sampling_params.extra_args or {}).get(TICKET)
-        return self.tickets[req_idx] is not None
-
-    def apply(self, logits: Tensor, ctx: Any) -> Tensor:
-        lengths = ctx.seq_lens_upper_bound_np.tolist()
-        places = [
-            Place(ticket[0], ticket[1], lengths[at], at)
-            for at, slot in enumerate(ctx.idx_mapping_np.tolist())
-            if (ticket := self.tickets[slot])
-        ]
-        if not places:
-            return logits
-        self.verdicts = self.picker.pick(logits, places)
-        # A row without a pick gets a placeholder, which the engine never reads.
-        picks = [self.verdicts.get(place.job) for place in places]
-        tokens = [pick.token if isinstance(pick, Pick) else 0 for pick in picks]
-        forced = torch.tensor([[place.at for place in places], tokens], device=logits.device)
-        logits.index_fill_(0, forced[0], -math.inf)
-        logits[forced[0], forced[1]] = 0.0
-        return logits

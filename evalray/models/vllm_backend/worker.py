@@ -7,7 +7,8 @@ from vllm.model_executor.model_loader import DefaultModelLoader, register_model_
 
 from evalray.models.sampling import Chooser
 from evalray.models.validation import is_harmless
-from evalray.models.vllm_backend.sampler import Order, Processor, Sampler, Verdict
+from evalray.models.vllm_backend.processor import Processor
+from evalray.models.vllm_backend.sampler import Order, Sampler, Verdict
 
 
 class Extension:
@@ -16,10 +17,10 @@ class Extension:
     vllm_config: Any
 
     def evalray_install(self, chooser: Chooser) -> None:
-        Processor.of(self.vllm_config).picker = Sampler(chooser)
+        Processor.of(self.vllm_config).sampler = Sampler(chooser)
 
     def evalray_update(self, orders: Sequence[Order], finished: Sequence[int]) -> dict[int, str]:
-        return Processor.of(self.vllm_config).picker.update(orders, finished)
+        return Processor.of(self.vllm_config).sampler.update(orders, finished)
 
     def evalray_collect(self) -> dict[int, Verdict]:
         processor = Processor.of(self.vllm_config)
