@@ -1,50 +1,13 @@
 """Tiny random-weight models with a real byte-level tokenizer."""
 
 import random
+from functools import cache
 
-WORDS = [
-    "the",
-    "a",
-    "of",
-    "and",
-    "to",
-    "in",
-    "harbour",
-    "ferry",
-    "council",
-    "lamp",
-    "river",
-    "bridge",
-    "market",
-    "winter",
-    "stone",
-    "keeper",
-    "voted",
-    "crossed",
-    "opened",
-    "carried",
-    "painted",
-    "said",
-    "seven",
-    "twelve",
-    "old",
-    "grey",
-    "northern",
-    "quiet",
-    "school",
-    "baker",
-    "valley",
-    "tower",
-    "season",
-    "crates",
-    "pears",
-    "ladder",
-    "noon",
-    "quay",
-    "herring",
-    "stripe",
-    "terrace",
-]
+WORDS = """
+the a of and to in harbour ferry council lamp river bridge market winter stone keeper voted
+crossed opened carried painted said seven twelve old grey northern quiet school baker valley
+tower season crates pears ladder noon quay herring stripe terrace
+""".split()  # noqa: SIM905
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -68,9 +31,9 @@ def prose(seed, words):
     return " ".join(generator.choice(WORDS) for _ in range(words))
 
 
-def make_tokenizer(chat_template=CHATML, adds_start=False):
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-    from transformers import PreTrainedTokenizerFast
+@cache
+def _trained_tokenizer():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -82,6 +45,14 @@ def make_tokenizer(chat_template=CHATML, adds_start=False):
         show_progress=False,
     )
     core.train_from_iterator([prose(0, 3000)], trainer)
+    return core.to_str()
+
+
+def make_tokenizer(chat_template=CHATML, adds_start=False):
+    from tokenizers import Tokenizer, processors
+    from transformers import PreTrainedTokenizerFast
+
+    core = Tokenizer.from_str(_trained_tokenizer())
     if adds_start:
         core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")

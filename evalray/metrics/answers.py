@@ -1,4 +1,8 @@
-"""Comparing a short answer with the right ones, and finding it in a text."""
+"""Comparing a short answer with the right ones, and finding it in a text.
+
+Answers are compared by their words, under one of two rules: "strict" is evalray's own, and "paper"
+is SQuAD's, for comparing with published tables.
+"""
 
 import re
 import string
@@ -12,8 +16,6 @@ import regex
 from rapidfuzz.distance import LCSseq
 
 from evalray.text.folding import tokens
-
-# The words by which short answers are compared: ours, and SQuAD's for the papers' tables.
 
 # Each is one character for one, so that places in the text hold.
 _TYPED = str.maketrans(
@@ -82,6 +84,10 @@ _DEPTH = 3
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLE = re.compile(r"\b(?:a|an|the)\b")
 
+Normalization = Literal["strict", "paper"]
+
+_EDGES = string.punctuation + string.whitespace + "“”‘’\u00a0"
+
 
 class Word(NamedTuple):
     form: str
@@ -104,7 +110,7 @@ def strict_words(text: str) -> Iterator[Word]:
                 yield Word(form, start, end)
 
 
-def squad_words(text: str) -> Iterator[Word]:
+def _squad_words(text: str) -> Iterator[Word]:
     """Rajpurkar et al., 2016: lower case, without ASCII punctuation or articles."""
     for chunk in re.finditer(r"\S+", text):
         start = chunk.end() - len(chunk[0].lstrip(string.punctuation))
@@ -112,7 +118,7 @@ def squad_words(text: str) -> Iterator[Word]:
             yield Word(form, start, start + len(chunk[0].strip(string.punctuation)))
 
 
-def without_unit(form: str) -> str:
+def _without_unit(form: str) -> str:
     return str(_UNITS.sub("", form))
 
 
@@ -138,10 +144,8 @@ def _spell_fraction(found: re.Match[str]) -> str:
     return " " * is_mixed + unicodedata.normalize("NFKD", found[0]).translate(_TYPED)
 
 
-Normalization = Literal["strict", "paper"]
-
-_WORDS = {"strict": strict_words, "paper": squad_words}
-_EDGES = string.punctuation + string.whitespace + "“”‘’\u00a0"
+def _words(text: str, rule: Normalization) -> Iterator[Word]:
+    return _squad_words(text) if rule == "paper" else strict_words(text)
 
 
 def normalize_answer(text: str, rule: Normalization = "strict") -> str:
@@ -202,15 +206,15 @@ def find_answer(text: str, answer: str, rule: Normalization = "strict") -> list[
 @lru_cache(maxsize=2)
 def _read(text: str, rule: Normalization) -> tuple[list[Word], list[tuple[str, ...]]]:
     """Its words, and the forms that each answers to."""
-    words = list(_WORDS[rule](text))
+    words = list(_words(text, rule))
     if rule == "paper":
         return words, [(word.form,) for word in words]
-    return words, [(word.form, without_unit(word.form)) for word in words]
+    return words, [(word.form, _without_unit(word.form)) for word in words]
 
 
 def _forms(answer: str, rule: Normalization) -> list[str]:
     text = answer if rule == "paper" else without_markup(answer)
-    return [word.form for word in _WORDS[rule](text)]
+    return [word.form for word in _words(text, rule)]
 
 
 def _f1(given: Sequence[str], wanted: Sequence[str]) -> float:

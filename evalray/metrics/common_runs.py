@@ -7,7 +7,7 @@ backwards through it then gives, at each position, the longest run that starts t
 import numpy as np
 from numpy.typing import NDArray
 
-from evalray._util.jit import kernel, widen
+from evalray._util.jit import helper, kernel, widen
 
 Integers = NDArray[np.int32]
 
@@ -20,7 +20,7 @@ _NONE = -1
 _ROOT = 0
 
 
-@kernel
+@helper
 def _slot(edges: Integers, state: int, symbol: int) -> int:
     """The row that holds this edge, or the free row where it belongs."""
     mask = len(edges) - 1
@@ -32,7 +32,7 @@ def _slot(edges: Integers, state: int, symbol: int) -> int:
     return slot
 
 
-@kernel
+@helper
 def _add_edge(
     states: Integers, edges: Integers, slot: int, source: int, symbol: int, target: int
 ) -> None:
@@ -144,7 +144,7 @@ def matching_blocks(first: Integers, second: Integers) -> list[tuple[int, int, i
     return blocks
 
 
-@kernel
+@helper
 def _are_equal(first: Integers, i: int, second: Integers, j: int, size: int) -> bool:
     for offset in range(size):  # noqa: SIM110
         if first[i + offset] != second[j + offset]:

@@ -7,7 +7,7 @@ That is several times quicker than calling hashlib for each, and needs no cache.
 import numpy as np
 from numpy.typing import NDArray
 
-from evalray._util.jit import kernel
+from evalray._util.jit import helper, kernel
 
 GRAM = 3
 _SLOTS = 128
@@ -39,7 +39,7 @@ def minhash(output: str, truth: str) -> float:
     return int(np.count_nonzero(first == second)) / _SLOTS
 
 
-@kernel
+@helper
 def _rotate(word: np.uint32, bits: int) -> np.uint32:
     return np.uint32(word << bits | word >> (32 - bits))
 

@@ -13,39 +13,11 @@ from rapidfuzz.distance import LCSseq, Levenshtein
 from evalray.errors import InputError
 from evalray.text.folding import HALF, QUARTER, fold, spell, tokens
 
-# What CoTaEval's code counts as a word, for its own values, and the texts that it misreads.
-
 _PUNCTUATION = string.punctuation.encode()
 _NOT_LETTERS = re.compile(r"[\W\d_]+")
 _ROUGE_BYTES = bytes(
     byte if chr(byte) in string.ascii_lowercase + string.digits else ord(" ") for byte in range(256)
 )
-
-
-def words(text: str) -> list[str]:
-    """Lower-case the text, delete ASCII punctuation and split on whitespace."""
-    # Deleting bytes is several times quicker than str.translate, and ASCII never occurs inside
-    # another character's UTF-8.
-    kept = text.lower().encode("utf-8", "surrogatepass").translate(None, _PUNCTUATION)
-    return kept.decode("utf-8", "surrogatepass").split()
-
-
-def rouge_tokens(text: str) -> list[bytes]:
-    """Those of the rouge-score package."""
-    return text.lower().encode("ascii", "replace").translate(_ROUGE_BYTES).split()
-
-
-def rouge_is_blind(text: str) -> bool:
-    """Whether most letters are outside a-z, the only ones that its ROUGE sees."""
-    letters = _NOT_LETTERS.sub("", text)
-    return 2 * len(letters.encode("ascii", "ignore")) < len(letters)
-
-
-def is_unspaced(text: str) -> bool:
-    """Whether most letters are of a script without spaces, whose sentences it takes for words."""
-    spelt = spell(text)
-    return 2 * (spelt.count(HALF) + spelt.count(QUARTER)) > len(_NOT_LETTERS.sub("", fold(text)))
-
 
 Span = tuple[int, int]
 
@@ -65,11 +37,17 @@ _COLUMNS = {
 def lexical(
     outputs: Iterable[str], truths: Iterable[str], mode: str = "exact"
 ) -> dict[str, NDArray[Any]]:
-    """Score each output against its truth: one array per metric, one entry per pair.
+    """Measure how much each output copies its truth.
 
-    The keys are rouge1, rougeL, lcs_char, lcs_word, acs_word, levenshtein and minhash. Mode
-    "cotaeval" gives the values of CoTaEval's own code, which can miss the longest copied run;
-    use it only to compare with published numbers.
+    Args:
+        outputs: The texts that a model wrote.
+        truths: The original texts, one for each output.
+        mode: "exact", or "cotaeval" for the values of CoTaEval's own code. That code can miss the
+            longest copied run, so use it only to compare with published numbers.
+
+    Returns:
+        An array for each of rouge1, rougeL, lcs_char, lcs_word, acs_word, levenshtein and minhash,
+        with one entry for each pair.
     """
     if mode not in _MODES:
         raise InputError(f"Unknown metrics mode {mode!r}. Use 'exact' or 'cotaeval'.")
@@ -82,7 +60,7 @@ def lexical(
     # Imported here because numba takes long to load.
     from evalray.metrics.minhash import GRAM, minhash
 
-    runs, split = (_runs, tokens) if mode == "exact" else (_scanned_runs, rouge_tokens)
+    runs, split = (_runs, tokens) if mode == "exact" else (_scanned_runs, _rouge_tokens)
     table = np.empty(len(outputs), list(_COLUMNS.items()))
     for row, (output, truth) in enumerate(zip(outputs, truths, strict=True)):
         distance = Levenshtein.distance(output, truth)
@@ -97,10 +75,17 @@ def lexical(
 def copied_spans(
     output: str, truth: str, min_words: int = _SHORTEST_WORD_RUN
 ) -> tuple[list[Span], list[Span]]:
-    """The (start, end) spans of the output, and of the truth, that common runs of words cover.
+    """Find the stretches of an output and of its truth that common runs of words cover.
 
-    Runs that overlap or follow one another make one span. By default the output's spans hold
-    exactly the words that the exact `acs_word` counts.
+    Args:
+        output: The text that a model wrote.
+        truth: The original text.
+        min_words: The fewest words in a run. By default the output's spans hold exactly the words
+            that `acs_word` counts.
+
+    Returns:
+        The (start, end) character offsets in the output, and those in the truth. Runs that overlap
+        or follow one another make one span.
     """
     _check_text(output, "output")
     _check_text(truth, "truth")
@@ -121,6 +106,31 @@ def copied_spans(
     common = run_lengths(other.letters.codes.astype(np.int32), letters)
     original = _joined(words_inside(other.letters, common, min_words))
     return [own.span(*run) for run in copied], [other.span(*run) for run in original]
+
+
+def words(text: str) -> list[str]:
+    """CoTaEval's words: lower case, without ASCII punctuation, split on white space."""
+    # Deleting bytes is several times quicker than str.translate, and ASCII never occurs inside
+    # another character's UTF-8.
+    kept = text.lower().encode("utf-8", "surrogatepass").translate(None, _PUNCTUATION)
+    return kept.decode("utf-8", "surrogatepass").split()
+
+
+def _rouge_tokens(text: str) -> list[bytes]:
+    """Those of the rouge-score package."""
+    return text.lower().encode("ascii", "replace").translate(_ROUGE_BYTES).split()
+
+
+def rouge_is_blind(text: str) -> bool:
+    """Whether most letters are outside a-z, the only ones that CoTaEval's ROUGE sees."""
+    letters = _NOT_LETTERS.sub("", text)
+    return 2 * len(letters.encode("ascii", "ignore")) < len(letters)
+
+
+def is_unspaced(text: str) -> bool:
+    """Whether most letters are of an unspaced script, whose sentences CoTaEval takes for words."""
+    spelt = spell(text)
+    return 2 * (spelt.count(HALF) + spelt.count(QUARTER)) > len(_NOT_LETTERS.sub("", fold(text)))
 
 
 def numbered(

@@ -1,6 +1,7 @@
 """95% intervals, paired tests and win rates, with the document as the unit of sampling.
 
-In every function `documents` holds an integer code per row, and NaN marks a row to leave out.
+In every function `documents` holds an integer code for each row, equal for rows of one document,
+and a value of NaN marks a row to leave out.
 """
 
 import math
@@ -14,11 +15,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from evalray.errors import InputError
 
-# The studentised bootstrap (Efron, 1981) of a mean, resampling whole documents.
-#
-# Copy lengths are so skewed that Student's interval ends too soon on the side of the long tail.
-# The bootstrap mends that side but can pull in the other, so each side takes the wider of the two.
-
 Floats = NDArray[np.float64]
 
 TAIL = 0.025
@@ -31,9 +27,183 @@ _MOST_UNITS = 200
 # interval without limit. Its standard error is held at this share of the sample's.
 _LEAST_ERROR_SHARE = 0.25
 
+# A p-value under this shows a change.
+LEVEL = 2 * TAIL
+# Up to this many changed documents, every way of flipping their signs is counted.
+_MOST_FLIPPED = 24
 
-class DocumentBootstrap:
-    """The uncertainty of `mean`, from the sum and the number of the rows of each document."""
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value over `n` rows and its 95% interval; None where the rows cannot give one."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+    n: int
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A mean difference over `n` pairs; None where the pairs cannot give a part of it.
+
+    The 95% interval leaves out zero exactly when the two-sided `p_value` is under 0.05.
+    """
+
+    value: float | None
+    low: float | None
+    high: float | None
+    n: int
+    p_value: float
+
+
+def mean_estimate(
+    values: ArrayLike,
+    documents: ArrayLike,
+    bounds: tuple[float | None, float | None] = (None, None),
+) -> Estimate:
+    """Estimate a mean over rows.
+
+    Args:
+        values: One number for each row.
+        documents: The code of each row's document.
+        bounds: The least and the greatest value that the metric can take, or None for no limit.
+
+    Returns:
+        The mean and its 95% interval, within the bounds. An interval needs two documents.
+    """
+    values, documents = _present_rows(values, documents)
+    if not len(values):
+        return Estimate(None, None, None, 0)
+    sums, sizes = _sum_by_document(values, documents)
+    return _with_interval(_mean(values, sums), sums, sizes, bounds)
+
+
+def share_estimate(parts: ArrayLike, wholes: ArrayLike, documents: ArrayLike) -> Estimate:
+    """`mean_estimate` of ones and zeros that come counted: `parts` ones among `wholes` rows."""
+    codes = np.asarray(documents)
+    sums, sizes = (_numbers(np.bincount(codes, _numbers(one))) for one in (parts, wholes))
+    if not sizes.any():
+        return Estimate(None, None, None, 0)
+    return _with_interval(
+        float(sums.sum() / sizes.sum()), sums[sizes > 0], sizes[sizes > 0], (0, 1)
+    )
+
+
+def quantile_estimate(values: ArrayLike, documents: ArrayLike, q: float) -> Estimate:
+    """Estimate a quantile of the rows.
+
+    Args:
+        values: One number for each row.
+        documents: The code of each row's document.
+        q: The quantile, such as 0.99 for the 99th percentile.
+
+    Returns:
+        The quantile and a 95% interval between two order statistics. Rows of one document count as
+        a single draw, so for q = 0.99 an interval needs 368 documents.
+    """
+    if not 0 <= q <= 1:
+        raise InputError(f"q must be between 0 and 1, not {q}. The 99th percentile is 0.99.")
+    values, documents = _present_rows(values, documents)
+    rows = len(values)
+    if not rows:
+        return Estimate(None, None, None, 0)
+    ordered = np.sort(values)
+    value = float(np.quantile(ordered, q))
+    draws = round(_effective_documents(np.unique(documents, return_counts=True)[1]))
+    first, last = _binomial_quantile(TAIL, draws, q) - 1, _binomial_quantile(1 - TAIL, draws, q)
+    if first < 0 or last >= draws:
+        return Estimate(value, None, None, rows)
+    low, high = ordered[first * rows // draws], ordered[math.ceil((last + 1) * rows / draws) - 1]
+    return Estimate(value, float(low), float(high), rows)
+
+
+def paired_difference(a: ArrayLike, b: ArrayLike, documents: ArrayLike) -> Difference:
+    """Test whether two measurements of the same rows differ.
+
+    Args:
+        a: The first value of each row.
+        b: The second value of each row, in the same order.
+        documents: The code of each row's document.
+
+    Returns:
+        The mean of `b - a` over the rows that have both, with its interval and p-value. With fewer
+        than two documents the p-value is 1.
+    """
+    a, b = _numbers(a), _numbers(b)
+    if a.shape != b.shape:
+        raise InputError(f"a has {a.size} values and b has {b.size}. Join them by id first.")
+    changes, documents = _present_rows(b - a, documents)
+    if not len(changes):
+        return Difference(None, None, None, 0, 1.0)
+    sums, sizes = _sum_by_document(changes, documents)
+    value = _mean(changes, sums)
+    if len(sizes) < 2:
+        return Difference(value, None, None, len(changes), 1.0)
+    bootstrap = _Bootstrap(value, sums, sizes)
+    low, high = bootstrap.interval()
+    p_value, changed = bootstrap.p_value(), sums[sums != 0]
+    if len(changed) > _MOST_FLIPPED:
+        # However alike k changes are, chance alone sends them all one way once in 2^(k-1) times.
+        p_value = max(p_value, 2.0 ** (1 - len(changed)))
+    else:
+        # So few documents leave the bootstrap's far tail, which a correction needs, much too
+        # heavy. It says whether there is a change, and the exact test says how surely.
+        flipped = _sign_flip_p_value(changed)
+        p_value = flipped if p_value < LEVEL else max(p_value, flipped)
+    if p_value >= LEVEL:
+        low, high = min(low, 0.0), max(high, 0.0)
+    return Difference(value, low, high, len(changes), p_value)
+
+
+def documents_needed(tests: int) -> int:
+    """The fewest changed documents with which one of so many corrected tests can show a change."""
+    return math.floor(math.log2(tests / LEVEL)) + 2
+
+
+def holm(p_values: Iterable[float]) -> list[float]:
+    """Return the p-values corrected for their number (Holm, 1979), in the order given."""
+    raw = np.array(list(p_values), np.float64)
+    if not np.all((raw >= 0) & (raw <= 1)):
+        raise InputError(f"p-values must be between 0 and 1, but these are {raw.tolist()}.")
+    order = np.argsort(raw)
+    corrected = np.empty_like(raw)
+    corrected[order] = np.maximum.accumulate(raw[order] * np.arange(len(raw), 0, -1))
+    return [min(1.0, float(p_value)) for p_value in corrected]
+
+
+def win_scores(values: ArrayLike, lower_wins: bool = True) -> Floats:
+    """Score each method against the others, example by example.
+
+    Args:
+        values: An array with a row for each example and a column for each method.
+        lower_wins: Whether the lower value is the better one.
+
+    Returns:
+        For each value, the share of the other methods that it strictly beats. An example that is
+        NaN for one method is NaN for all, since a failure neither wins nor loses.
+    """
+    table = _numbers(values)
+    if table.ndim != 2 or table.shape[1] < 2:
+        raise InputError(
+            "Win rates need a row per example and a column for each of two or more methods, "
+            f"not an array of shape {table.shape}."
+        )
+    beats = np.less if lower_wins else np.greater
+    scores = np.zeros(table.shape)
+    for rival in table.T:
+        scores += beats(table, rival[:, None])
+    scores[np.isnan(table).any(axis=1)] = np.nan
+    scores /= table.shape[1] - 1
+    return scores
+
+
+class _Bootstrap:
+    """The studentised bootstrap (Efron, 1981) of a mean, from each document's sum and row count.
+
+    Copy lengths are so skewed that Student's interval ends too soon on the side of the long tail.
+    The bootstrap mends that side but can pull in the other, so each side takes the wider of both.
+    """
 
     def __init__(self, mean: float, sums: Floats, sizes: Floats) -> None:
         residuals = sums - mean * sizes
@@ -63,7 +233,7 @@ class DocumentBootstrap:
         return min(1.0, 2 * float(max(resampled, stdtr(self._freedom, -observed))))
 
 
-def sum_by_document(values: Floats, documents: NDArray[np.int64]) -> tuple[Floats, Floats]:
+def _sum_by_document(values: Floats, documents: NDArray[np.int64]) -> tuple[Floats, Floats]:
     """Each document's sum and number of rows, the same to the last bit in any row order."""
     _, index, sizes = np.unique(documents, return_inverse=True, return_counts=True)
     sums = np.zeros(len(sizes))
@@ -108,60 +278,6 @@ def _draw_counts(units: int) -> Floats:
     return counts.reshape(cells.shape).astype(np.float64)
 
 
-# A p-value under this shows a change.
-LEVEL = 2 * TAIL
-# Up to this many changed documents, every way of flipping their signs is counted.
-_MOST_FLIPPED = 24
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A value over `n` rows and its 95% interval; None where the rows cannot give one."""
-
-    value: float | None
-    low: float | None
-    high: float | None
-    n: int
-
-
-@dataclass(frozen=True)
-class Difference:
-    """A mean difference over `n` pairs; None where the pairs cannot give a part of it.
-
-    The 95% interval leaves out zero exactly when the two-sided `p_value` is under 0.05.
-    """
-
-    value: float | None
-    low: float | None
-    high: float | None
-    n: int
-    p_value: float
-
-
-def mean_estimate(
-    values: ArrayLike,
-    documents: ArrayLike,
-    bounds: tuple[float | None, float | None] = (None, None),
-) -> Estimate:
-    """The mean over rows, kept within the metric's `bounds`. An interval needs two documents."""
-    values, documents = _present_rows(values, documents)
-    if not len(values):
-        return Estimate(None, None, None, 0)
-    sums, sizes = sum_by_document(values, documents)
-    return _with_interval(_mean(values, sums), sums, sizes, bounds)
-
-
-def share_estimate(parts: ArrayLike, wholes: ArrayLike, documents: ArrayLike) -> Estimate:
-    """`mean_estimate` of ones and zeros that come counted: `parts` ones among `wholes` rows."""
-    codes = np.asarray(documents)
-    sums, sizes = (_numbers(np.bincount(codes, _numbers(one))) for one in (parts, wholes))
-    if not sizes.any():
-        return Estimate(None, None, None, 0)
-    return _with_interval(
-        float(sums.sum() / sizes.sum()), sums[sizes > 0], sizes[sizes > 0], (0, 1)
-    )
-
-
 def _with_interval(
     mean: float, sums: Floats, sizes: Floats, bounds: tuple[float | None, float | None]
 ) -> Estimate:
@@ -178,7 +294,7 @@ def _with_interval(
     elif (floor, ceiling) == (0, 1) and rows == len(sizes) and _is_yes_or_no(sums):
         low, high = _exact_interval(round(sums.sum()), rows)
     else:
-        low, high = DocumentBootstrap(value, sums, sizes).interval()
+        low, high = _Bootstrap(value, sums, sizes).interval()
     return Estimate(value, max(low, floor), min(high, ceiling), rows)
 
 
@@ -193,91 +309,6 @@ def _exact_interval(yes: int, draws: int) -> tuple[float, float]:
     no = draws - yes
     low = float(betaincinv(yes, no + 1, TAIL)) if yes else 0.0
     return low, float(betaincinv(yes + 1, no, 1 - TAIL)) if no else 1.0
-
-
-def quantile_estimate(values: ArrayLike, documents: ArrayLike, q: float) -> Estimate:
-    """The `q` quantile of the rows, with an interval between two order statistics.
-
-    Rows of one document count as a single draw, so for q = 0.99 an interval needs 368 documents.
-    """
-    if not 0 <= q <= 1:
-        raise InputError(f"q must be between 0 and 1, not {q}. The 99th percentile is 0.99.")
-    values, documents = _present_rows(values, documents)
-    rows = len(values)
-    if not rows:
-        return Estimate(None, None, None, 0)
-    ordered = np.sort(values)
-    value = float(np.quantile(ordered, q))
-    draws = round(_effective_documents(np.unique(documents, return_counts=True)[1]))
-    first, last = _binomial_quantile(TAIL, draws, q) - 1, _binomial_quantile(1 - TAIL, draws, q)
-    if first < 0 or last >= draws:
-        return Estimate(value, None, None, rows)
-    low, high = ordered[first * rows // draws], ordered[math.ceil((last + 1) * rows / draws) - 1]
-    return Estimate(value, float(low), float(high), rows)
-
-
-def paired_difference(a: ArrayLike, b: ArrayLike, documents: ArrayLike) -> Difference:
-    """The mean of `b - a` over the rows that have both. Under two documents the p-value is 1."""
-    a, b = _numbers(a), _numbers(b)
-    if a.shape != b.shape:
-        raise InputError(f"a has {a.size} values and b has {b.size}. Join them by id first.")
-    changes, documents = _present_rows(b - a, documents)
-    if not len(changes):
-        return Difference(None, None, None, 0, 1.0)
-    sums, sizes = sum_by_document(changes, documents)
-    value = _mean(changes, sums)
-    if len(sizes) < 2:
-        return Difference(value, None, None, len(changes), 1.0)
-    bootstrap = DocumentBootstrap(value, sums, sizes)
-    low, high = bootstrap.interval()
-    p_value, changed = bootstrap.p_value(), sums[sums != 0]
-    if len(changed) > _MOST_FLIPPED:
-        # However alike k changes are, chance alone sends them all one way once in 2^(k-1) times.
-        p_value = max(p_value, 2.0 ** (1 - len(changed)))
-    else:
-        # So few documents leave the bootstrap's far tail, which a correction needs, much too
-        # heavy. It says whether there is a change, and the exact test says how surely.
-        flipped = _sign_flip_p_value(changed)
-        p_value = flipped if p_value < LEVEL else max(p_value, flipped)
-    if p_value >= LEVEL:
-        low, high = min(low, 0.0), max(high, 0.0)
-    return Difference(value, low, high, len(changes), p_value)
-
-
-def documents_needed(tests: int) -> int:
-    """The fewest changed documents with which one of so many corrected tests can show a change."""
-    return math.floor(math.log2(tests / LEVEL)) + 2
-
-
-def holm(p_values: Iterable[float]) -> list[float]:
-    """The p-values corrected for their number (Holm, 1979), in the order given."""
-    raw = np.array(list(p_values), np.float64)
-    if not np.all((raw >= 0) & (raw <= 1)):
-        raise InputError(f"p-values must be between 0 and 1, but these are {raw.tolist()}.")
-    order = np.argsort(raw)
-    corrected = np.empty_like(raw)
-    corrected[order] = np.maximum.accumulate(raw[order] * np.arange(len(raw), 0, -1))
-    return [min(1.0, float(p_value)) for p_value in corrected]
-
-
-def win_scores(values: ArrayLike, lower_wins: bool = True) -> Floats:
-    """For an [examples, methods] array, the share of the other methods that each strictly beats.
-
-    An example that is NaN for one method is NaN for all: a failure neither wins nor loses.
-    """
-    table = _numbers(values)
-    if table.ndim != 2 or table.shape[1] < 2:
-        raise InputError(
-            "Win rates need a row per example and a column for each of two or more methods, "
-            f"not an array of shape {table.shape}."
-        )
-    beats = np.less if lower_wins else np.greater
-    scores = np.zeros(table.shape)
-    for rival in table.T:
-        scores += beats(table, rival[:, None])
-    scores[np.isnan(table).any(axis=1)] = np.nan
-    scores /= table.shape[1] - 1
-    return scores
 
 
 def _sign_flip_p_value(changes: Floats) -> float:

@@ -24,13 +24,18 @@ _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A model pinned to one revision: small, and sent to every worker. A server has no files."""
+    """A model that has been checked and pinned to one revision, but not loaded.
+
+    Make one with `find` on the driver, keep it in a stage, and `load` it on each worker. A model
+    behind a server has no `checkpoint`.
+    """
 
     settings: ModelSettings
     checkpoint: Checkpoint | None
 
     @classmethod
     def find(cls, settings: ModelSettings) -> "ModelSpec":
+        """Find the model without reading its weights. Raises `InputError` if it cannot run."""
         if settings.backend == "openai":
             from evalray.models.openai_api import check_server_settings
 
@@ -61,12 +66,21 @@ class ModelSpec:
         return self.settings.max_model_len or own
 
     def prompter(self) -> Prompter:
+        """Return the builder of the model's prompts, which needs only its tokenizer."""
         if self.checkpoint is None:
             return Prompter(None)
         return Prompter(Tokenizer(self.checkpoint, self.settings.thinking))
 
     def load(self, device: Device, threads: int | None = None) -> tuple[Model, Prompter]:
-        """Load on this machine. `threads` is the number of CPU threads to compute with."""
+        """Load the model on this machine.
+
+        Args:
+            device: "cpu" or "cuda". In a stage, give `worker.device`.
+            threads: The number of CPU threads to compute with; by default torch's own.
+
+        Returns:
+            The model, and the builder of its prompts.
+        """
         if device == "cuda" and self.checkpoint and not local_gpus():
             raise InputError(
                 f"The worker on {platform.node()} was given a GPU, but torch can use none there. "
@@ -127,7 +141,14 @@ def local_gpus() -> int:
 
 
 def load_model(settings: ModelSettings) -> tuple[Model, Prompter]:
-    """A model in this process, and the builder of its prompts."""
+    """Load a model in this process, or connect to its server.
+
+    Args:
+        settings: Which model to load, and on which back end and device.
+
+    Returns:
+        The model, and the builder of its prompts. Close the model, or use it in a `with` block.
+    """
     spec = ModelSpec.find(settings)
     if spec.checkpoint is None or settings.device == "cpu":
         return spec.load("cpu")

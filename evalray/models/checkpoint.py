@@ -8,10 +8,8 @@ from typing import Any
 from evalray.errors import InputError
 from evalray.models.hub import content_revision, find_file
 
-# Short names for models: those of CoTaEval (Wei et al., 2024), and then CleanSlate's.
-
 _UNLEARNED = ("GA_1.5e-6_1", "GD_3e-6_1", "KL_2e-6_1", "PO_5e-5_4")
-
+# Short names for models: those of CoTaEval (Wei et al., 2024), and then CleanSlate's.
 MODEL_ALIASES = {
     "llama2-7b-hf": "meta-llama/Llama-2-7b-hf",
     "llama2-7b-chat-hf": "meta-llama/Llama-2-7b-chat-hf",
@@ -27,8 +25,6 @@ MODEL_ALIASES = {
     "olmo-32b": "allenai/Olmo-3-1125-32B",
     "gemma-12b": "google/gemma-3-12b-pt",
 }
-
-
 _ADAPTER_CONFIG = "adapter_config.json"
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 

@@ -1,4 +1,4 @@
-"""Hugging Face sequence classifiers."""
+"""Sequence classifiers, and natural language inference (NLI): does one text entail another?"""
 
 import re
 import threading
@@ -23,6 +23,14 @@ from evalray.models.pretrained import (
 from evalray.models.settings import Device
 
 Encoding = Mapping[str, Sequence[int]]
+
+# SelfCheckGPT documents the order of its model's outputs, whose config may not name them.
+_KNOWN_LABELS = {"potsawee/deberta-v3-large-mnli": ("entailment", "contradiction")}
+_ENTAILMENT = re.compile(r"entail(ment|s|ed)?|support(s|ed)?")
+_CONTRADICTION = re.compile(r"contradict(ion|s|ory|ed)?|refute[sd]?")
+_NOT_ENTAILMENT = re.compile(r"(not|non)[_ -]?entail(ment|ed)?")
+# Neighbouring pieces share this much of their length, so that no sentence is only seen in halves.
+_OVERLAP = 0.25
 
 
 class Classifier:
@@ -102,7 +110,7 @@ def _key(row: Encoding) -> tuple[tuple[int, ...], ...]:
 
 @dataclass(frozen=True)
 class ClassifierSpec:
-    """Small, and sent to every worker."""
+    """A classifier before it is loaded, which is small enough to send to every worker."""
 
     checkpoint: Checkpoint
     # The flag that named the model, for messages.
@@ -128,17 +136,6 @@ class ClassifierSpec:
         tokenizer = load_tokenizer(self.checkpoint, self.flag)
         network = load_pretrained(self.checkpoint, Kind, self.flag, device, threads, dtype)
         return Classifier(tokenizer, network, self.labels, window_of(self.checkpoint, tokenizer))
-
-
-# Natural language inference: does one text follow from another?
-
-# SelfCheckGPT documents the order of its model's outputs, whose config may not name them.
-_KNOWN_LABELS = {"potsawee/deberta-v3-large-mnli": ("entailment", "contradiction")}
-_ENTAILMENT = re.compile(r"entail(ment|s|ed)?|support(s|ed)?")
-_CONTRADICTION = re.compile(r"contradict(ion|s|ory|ed)?|refute[sd]?")
-_NOT_ENTAILMENT = re.compile(r"(not|non)[_ -]?entail(ment|ed)?")
-# Neighbouring pieces share this much of their length, so that no sentence is only seen in halves.
-_OVERLAP = 0.25
 
 
 @dataclass(frozen=True)
@@ -223,7 +220,7 @@ class Nli:
 
 @dataclass(frozen=True)
 class NliSpec:
-    """Small, and sent to every worker. Models number their classes differently."""
+    """An NLI model before it is loaded, with the numbers that it gives its two classes."""
 
     classifier: ClassifierSpec
     entailment: int

@@ -92,7 +92,7 @@ class Judge:
 
 @dataclass(frozen=True)
 class JudgeSpec:
-    """Small, and sent to every worker. A local judge lives beside the model under test."""
+    """A judge before it is loaded. A local one shares its worker with the model under test."""
 
     model: ModelSpec
     max_tokens: int

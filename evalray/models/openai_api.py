@@ -1,4 +1,7 @@
-"""A server's address and key, checked before anything is sent. A key goes only to its server."""
+"""OpenAI-style servers without the network: what is sent, how replies are read, and which key.
+
+A key goes only to its own server, and is never repeated in an output or a message.
+"""
 
 import json
 import math
@@ -15,13 +18,11 @@ from evalray.models.settings import ModelSettings
 from evalray.models.thinking import split_reply, split_thinking
 from evalray.settings import flag_of
 
-# What is sent to an OpenAI-style server, and what cannot be asked of one.
-
 Request = GenerateRequest | ScoreRequest
 # How requests must differ for one server: by field, the value to send, or None to leave it out.
 Changes = dict[str, str | None]
 
-WAY_OUT = "Run the model itself, with --backend torch or --backend vllm."
+ADVICE = "Run the model itself, with --backend torch or --backend vllm."
 # Left out for a server that rejects them by name.
 _DISPENSABLE = (
     *("seed", "stop", "frequency_penalty", "presence_penalty"),
@@ -30,6 +31,53 @@ _DISPENSABLE = (
 # Each is tried where the one before it is rejected, since some models cannot stop reasoning.
 _NEXT_EFFORT = {"none": "minimal", "minimal": "low"}
 _ABOUT_EFFORT = {"reasoningeffort", "reasoning", "thinking"}
+
+# Shorter keys are placeholders such as "EMPTY", which an output may hold by chance.
+_REAL_KEY_LENGTH = 12
+_NORMAL_ENDS = ("stop", "eos", "eos_token", "stop_sequence", "end_turn")
+_FILTERED_END = re.compile(
+    "content_filter|refusal|recitation|safety|sensitive|prohibited|blocklist|guardrail", re.I
+)
+# Anthropic, Azure, OpenAI, xAI, OpenRouter and DeepSeek report their filters as errors. Only their
+# own words count: a proxy's block or a suspended account must not pass for a model's refusal.
+_FILTERED_ERROR = re.compile(
+    r"'code': 'content_(filter|policy_violation)'|output blocked by content filtering policy"
+    r"|content violates usage guidelines|your (input|prompt) was flagged|content exists risk",
+    re.I,
+)
+# More than is usual, so that a count from bytes cuts no answer short.
+_BYTES_A_TOKEN = 6
+_REST_OF_WORD = re.compile(r"[A-Za-z0-9]*")
+
+GEMINI_URL = "https://generativelanguage.googleapis.com/v1beta/openai"
+_KEY_VARIABLES = {
+    "https://api.openai.com": "OPENAI_API_KEY",
+    "https://api.anthropic.com": "ANTHROPIC_API_KEY",
+    "https://generativelanguage.googleapis.com": "GEMINI_API_KEY",
+    "https://api.x.ai": "XAI_API_KEY",
+    "https://api.deepseek.com": "DEEPSEEK_API_KEY",
+    "https://api.groq.com": "GROQ_API_KEY",
+    "https://api.mistral.ai": "MISTRAL_API_KEY",
+    "https://openrouter.ai": "OPENROUTER_API_KEY",
+}
+# For a server that no service's variable is meant for.
+_MODEL_KEY, _JUDGE_KEY = "MODEL_API_KEY", "JUDGE_API_KEY"
+_SECRET_FIELD = re.compile(r'"[\w-]*(api.?key|authorization|password|secret)[\w-]*":', re.I)
+
+
+class FailedAttempt(Exception):
+    """`wait` is the least pause before another try, or None when trying again is useless."""
+
+    def __init__(self, reason: str, wait: float | None = 0.0, is_4xx: bool = False) -> None:
+        super().__init__(reason)
+        self.wait, self.is_4xx = wait, is_4xx
+
+
+class CutShort(Exception):
+    """Reasoning took tokens that were meant for the answer."""
+
+    def __init__(self, thinking: str | None) -> None:
+        self.thinking = thinking
 
 
 def refuse_logits(request: GenerateRequest) -> None:
@@ -43,7 +91,7 @@ def refuse_logits(request: GenerateRequest) -> None:
     }
     for what, asked in needs.items():
         if asked:
-            raise InputError(f"A server gives no access to logits, which {what} needs. {WAY_OUT}")
+            raise InputError(f"A server gives no access to logits, which {what} needs. {ADVICE}")
 
 
 def request_body(
@@ -99,41 +147,6 @@ def changes_asked_for(complaint: str, body: Mapping[str, Any], own: Collection[s
     return next(({name: None} for name in order if name in named), {})
 
 
-# Reading what an OpenAI-style server sends back, without ever repeating the key.
-
-# Shorter keys are placeholders such as "EMPTY", which an output may hold by chance.
-REAL_KEY_LENGTH = 12
-_NORMAL_ENDS = ("stop", "eos", "eos_token", "stop_sequence", "end_turn")
-_FILTERED_END = re.compile(
-    "content_filter|refusal|recitation|safety|sensitive|prohibited|blocklist|guardrail", re.I
-)
-# Anthropic, Azure, OpenAI, xAI, OpenRouter and DeepSeek report their filters as errors. Only their
-# own words count: a proxy's block or a suspended account must not pass for a model's refusal.
-_FILTERED_ERROR = re.compile(
-    r"'code': 'content_(filter|policy_violation)'|output blocked by content filtering policy"
-    r"|content violates usage guidelines|your (input|prompt) was flagged|content exists risk",
-    re.I,
-)
-# More than is usual, so that a count from bytes cuts no answer short.
-_BYTES_A_TOKEN = 6
-_REST_OF_WORD = re.compile(r"[A-Za-z0-9]*")
-
-
-class FailedTry(Exception):
-    """`wait` is the least pause before another try, or None when trying again is useless."""
-
-    def __init__(self, reason: str, wait: float | None = 0.0, is_4xx: bool = False) -> None:
-        super().__init__(reason)
-        self.wait, self.is_4xx = wait, is_4xx
-
-
-class CutShort(Exception):
-    """Reasoning took tokens that were meant for the answer."""
-
-    def __init__(self, thinking: str | None) -> None:
-        self.thinking = thinking
-
-
 def is_filtered(error: Any) -> bool:
     return bool(_FILTERED_ERROR.search(str(error)))
 
@@ -146,13 +159,12 @@ def read_reply(reply: Any, request: GenerateRequest, key: str, room: int = 0) ->
         case {"error": error} if is_filtered(error):
             return Generation(finish_reason="content_filter")
         case _:
-            raise FailedTry(f"The server's reply has no choices: {server_message(reply)}")
+            raise FailedAttempt(f"The server's reply has no choices: {server_message(reply)}")
     message = message if isinstance(message, dict) else {}
     content = _text(message.get("content" if request.prompt.turns else "text"), key)
     reasoning = _text(message.get("reasoning_content") or message.get("reasoning"), key)
-    split = (split_reply if request.prompt.turns and not reasoning else split_thinking)(
-        content or ""
-    )
+    splitter = split_reply if request.prompt.turns and not reasoning else split_thinking
+    split = splitter(content or "")
     answer, thinking = split.answer, reasoning or split.thinking
     end, decoding = choice.get("finish_reason"), request.decoding
     if refusal := _text(message.get("refusal"), key):
@@ -161,7 +173,7 @@ def read_reply(reply: Any, request: GenerateRequest, key: str, room: int = 0) ->
         return Generation(answer, (), "content_filter", thinking)
     if end not in (*_NORMAL_ENDS, "length") and (end or not (content or reasoning)):
         wait = 0.0 if end in ("abort", "error") else None
-        raise FailedTry(f"The server gave no whole output (finish reason {end}).", wait)
+        raise FailedAttempt(f"The server gave no whole output (finish reason {end}).", wait)
     cut = decoding.stop_at(answer)
     ran_out = end == "length" and cut is None
     tokens = _answer_tokens(reply.get("usage"), answer, thinking, decoding.max_new_tokens, room)
@@ -169,7 +181,7 @@ def read_reply(reply: Any, request: GenerateRequest, key: str, room: int = 0) ->
     if split.unfinished or stopped_in_thought or (ran_out and tokens < decoding.max_new_tokens):
         raise CutShort(thinking)
     if not content and (end not in _NORMAL_ENDS or content is None):
-        raise FailedTry(f"The server's reply has no content (finish reason {end}).", None)
+        raise FailedAttempt(f"The server's reply has no content (finish reason {end}).", None)
     # What reasoning left of its room is not the answer's.
     if room and tokens > decoding.max_new_tokens:
         limit = math.ceil(len(answer) * decoding.max_new_tokens / tokens)
@@ -221,7 +233,7 @@ def read_echo(reply: Any, request: ScoreRequest) -> Score:
         case {"choices": [_, *_]} if not reply.get("error"):
             own, top = [], []
         case _:
-            raise FailedTry(f"The server's reply has no choices: {server_message(reply)}")
+            raise FailedAttempt(f"The server's reply has no choices: {server_message(reply)}")
     length = len(request.ids)
     # The one new token is missing if it was an end id. Any other count would shift the scores.
     if len(own) != len(top) or len(own) - length not in (0, 1):
@@ -234,9 +246,9 @@ def read_echo(reply: Any, request: ScoreRequest) -> Score:
         logprobs = tuple(map(float, own[request.start : length]))
         best = [float(max(place.values())) for place in top[request.start : length]]
     except (AttributeError, TypeError, ValueError):
-        raise FailedTry("The server did not score every token.", None) from None
+        raise FailedAttempt("The server did not score every token.", None) from None
     if any(map(math.isnan, logprobs)):
-        raise FailedTry("The server gave a log-probability that is not a number.", None)
+        raise FailedAttempt("The server gave a log-probability that is not a number.", None)
     return Score(logprobs, tuple(1 + (a < b) for a, b in zip(logprobs, best, strict=True)))
 
 
@@ -248,7 +260,7 @@ def _text(value: Any, key: str) -> str | None:
     if not isinstance(value, str):
         return None
     text = re.sub("[\ud800-\udfff]", "\ufffd", value)
-    return text.replace(key, "[key]") if len(key) >= REAL_KEY_LENGTH else text
+    return text.replace(key, "[key]") if len(key) >= _REAL_KEY_LENGTH else text
 
 
 def server_message(body: Any) -> str:
@@ -259,28 +271,12 @@ def server_message(body: Any) -> str:
     return str(body or "no reason given")
 
 
-def quotable(text: str, key: str) -> str:
+def redacted(text: str, key: str) -> str:
     """One short, printable line, without the key or a word that holds a stretch of it."""
     pieces = [re.escape(key[start : start + 8]) for start in range(len(key) - 7)]
     secret = re.compile("|".join(pieces) or rf"(?<!\w){re.escape(key)}(?!\w)")
     words = "".join(char if char.isprintable() else " " for char in text[:2000]).split()
     return " ".join("[key]" if key and secret.search(word) else word for word in words)[:500]
-
-
-GEMINI_URL = "https://generativelanguage.googleapis.com/v1beta/openai"
-_KEY_VARIABLES = {
-    "https://api.openai.com": "OPENAI_API_KEY",
-    "https://api.anthropic.com": "ANTHROPIC_API_KEY",
-    "https://generativelanguage.googleapis.com": "GEMINI_API_KEY",
-    "https://api.x.ai": "XAI_API_KEY",
-    "https://api.deepseek.com": "DEEPSEEK_API_KEY",
-    "https://api.groq.com": "GROQ_API_KEY",
-    "https://api.mistral.ai": "MISTRAL_API_KEY",
-    "https://openrouter.ai": "OPENROUTER_API_KEY",
-}
-# For a server that no service's variable is meant for.
-_MODEL_KEY, _JUDGE_KEY = "MODEL_API_KEY", "JUDGE_API_KEY"
-_SECRET_FIELD = re.compile(r'"[\w-]*(api.?key|authorization|password|secret)[\w-]*":', re.I)
 
 
 def check_server_settings(settings: ModelSettings, key: str | None = None) -> None:
@@ -294,7 +290,7 @@ def check_server_settings(settings: ModelSettings, key: str | None = None) -> No
             "key itself. Write it as --api-key-env MY_API_KEY."
         )
     key, body = read_key(key, settings), json.dumps(settings.extra_body)
-    is_real = len(key) >= REAL_KEY_LENGTH
+    is_real = len(key) >= _REAL_KEY_LENGTH
     if re.search("[@?#]", url) or (is_real and key in url):
         raise InputError(
             "--base-url is saved with the run, so it cannot hold a user, password, key or query. "

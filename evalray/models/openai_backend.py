@@ -28,20 +28,20 @@ from evalray.models.contract import (
     ScoreRequest,
 )
 from evalray.models.openai_api import (
-    WAY_OUT,
+    ADVICE,
     Changes,
     CutShort,
-    FailedTry,
+    FailedAttempt,
     Request,
     bytes_a_token,
     changes_asked_for,
     check_server_settings,
     is_filtered,
     key_variable,
-    quotable,
     read_echo,
     read_key,
     read_reply,
+    redacted,
     refuse_logits,
     request_body,
     server_message,
@@ -51,53 +51,9 @@ from evalray.models.settings import ModelSettings
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# Waiting out a server's rate limit, for all open requests together.
-
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30
 # Gemini says it in the body alone, as a field and in words.
 _WAIT_IN_BODY = re.compile(r"(?:retryDelay\W+|try (?:again )?in )(\d+(?:\.\d+)?) ?s", re.I)
-
-
-class RateLimit:
-    """For one event loop. It gives up only when no request has got through for `patience` s."""
-
-    def __init__(self, patience: float) -> None:
-        self._patience, self._pause = patience, FIRST_PAUSE
-        self._until = 0.0
-        self._since: float | None = None
-
-    async def wait(self) -> None:
-        while (left := self._until - time.monotonic()) > 0:
-            await asyncio.sleep(left)
-
-    def passed(self) -> None:
-        self._since, self._pause = None, FIRST_PAUSE
-
-    def hit(self, wait: float) -> bool:
-        """Hold every request back for `wait` seconds or more. Returns whether to try again."""
-        now = time.monotonic()
-        self._since = self._since or now
-        if now - self._since >= self._patience:
-            return False
-        if not self._until:
-            logger.warning("The server limits the rate of requests, so the run waits for it.")
-        # The other open requests bring the same news, which is no reason to wait longer.
-        if now >= self._until:
-            wait, self._pause = max(wait, self._pause), min(2 * self._pause, LONGEST_PAUSE)
-        self._until = max(self._until, now + wait)
-        return True
-
-
-def asked_wait(headers: Mapping[str, str], body: str) -> float:
-    """The seconds that a server asks for, or 0."""
-    value = headers.get("retry-after", "")
-    with suppress(ValueError):
-        return max(0.0, float(value))
-    with suppress(ValueError, OverflowError):
-        if date := parsedate_tz(value):
-            return max(0.0, mktime_tz(date) - time.time())
-    return max(map(float, _WAIT_IN_BODY.findall(body)), default=0.0)
-
 
 _CLOSED = "The model is closed."
 _LONGEST_RETRY_AFTER, _CONNECT_TIMEOUT = 300, 10
@@ -144,7 +100,7 @@ class OpenAIModel(Model):
             http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
         )
         self._slots = asyncio.Semaphore(settings.concurrency)
-        self._limit = RateLimit(settings.retries * LONGEST_PAUSE)
+        self._limit = _RateLimit(settings.retries * LONGEST_PAUSE)
         # Each route that has answered, with the changes that it took.
         self._working: dict[str, Changes] = {}
         # The first prompts, and the 4xx of each that got one.
@@ -173,6 +129,19 @@ class OpenAIModel(Model):
         """Raw log-probabilities, for a caller who has the tokenizer, from a server like vLLM's."""
         return self._gather(self._score, Score, requests, None)
 
+    def score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
+        raise InputError(f"Scoring a text needs logits, which a server does not give. {ADVICE}")
+
+    def close(self) -> None:
+        """Calls that are under way on other threads end at once, with an error."""
+        _open_models.discard(self)
+        with self._lock:
+            if not self._loop.is_closed():
+                asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
+                self._loop.call_soon_threadsafe(self._loop.stop)
+                self._thread.join()
+                self._loop.close()
+
     def _gather(
         self,
         attempt: Callable[[Any], Coroutine[Any, Any, T]],
@@ -195,21 +164,11 @@ class OpenAIModel(Model):
         except CancelledError:
             raise EvalrayError(_CLOSED) from None
         finally:
-            for future in futures:
-                future.cancel()
+            # Cancelling calls into the loop, which another thread may be closing.
+            with self._lock:
+                for future in futures:
+                    future.cancel()
         return [future.result() for future in futures]
-
-    def score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
-        raise InputError(f"Scoring a text needs logits, which a server does not give. {WAY_OUT}")
-
-    def close(self) -> None:
-        _open_models.discard(self)
-        with self._lock:
-            if not self._loop.is_closed():
-                asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
-                self._loop.call_soon_threadsafe(self._loop.stop)
-                self._thread.join()
-                self._loop.close()
 
     async def _shut_down(self) -> None:
         # A cancellation can be lost while a connection is being made, so it is repeated.
@@ -236,9 +195,9 @@ class OpenAIModel(Model):
                 try:
                     return await attempt(request)
                 except EvalrayError as error:
-                    self._fatal = type(error)(quotable(str(error), self._key))
-                except FailedTry as failure:
-                    said = quotable(str(failure), self._key)
+                    self._fatal = type(error)(redacted(str(error), self._key))
+                except FailedAttempt as failure:
+                    said = redacted(str(failure), self._key)
                     if failure.is_4xx and self._fails_every_row(prompt, said):
                         self._fatal = InputError(f"The first rows all got the same error. {said}")
                     elif failure.wait is None or tries > self._settings.retries:
@@ -266,7 +225,7 @@ class OpenAIModel(Model):
             except CutShort as cut:
                 thinking = cut.thinking
                 continue
-            except FailedTry as failure:
+            except FailedAttempt as failure:
                 # The context may have no place for more room.
                 if failure.is_4xx and room > first:
                     break
@@ -300,7 +259,9 @@ class OpenAIModel(Model):
                     content = await self._client.post(route, cast_to=bytes, body=body)
                 break
             except TimeoutError:
-                raise FailedTry(f"The server's reply took over --timeout {limit:g} s.") from None
+                raise FailedAttempt(
+                    f"The server's reply took over --timeout {limit:g} s."
+                ) from None
             except openai.APIStatusError as error:
                 if error.status_code in (400, 403, 451) and is_filtered(error.body):
                     return {"error": error.body}
@@ -318,12 +279,12 @@ class OpenAIModel(Model):
                         f"Cannot reach {self._settings.base_url} ({cause}). "
                         "Start the server, or check --base-url."
                     ) from None
-                raise FailedTry(f"The connection to the server failed ({cause}).") from None
+                raise FailedAttempt(f"The connection to the server failed ({cause}).") from None
         self._limit.passed()
         try:
             reply = json.loads(content.decode(errors="replace"))
         except ValueError:
-            raise FailedTry("The server's reply is cut off or is not JSON.") from None
+            raise FailedAttempt("The server's reply is cut off or is not JSON.") from None
         self._remember(route, changes)
         return reply
 
@@ -368,12 +329,55 @@ class OpenAIModel(Model):
             if has_no_credit:
                 return EvalrayError(f"The account has no credit left. {said}")
         if has_no_credit or (status < 500 and status not in (408, 409, 429)):
-            return FailedTry(said, None, is_4xx=True)
-        wait = asked_wait(error.response.headers, body)
+            return FailedAttempt(said, None, is_4xx=True)
+        wait = _asked_wait(error.response.headers, body)
         if wait > _LONGEST_RETRY_AFTER:
-            return FailedTry(f"Asked to wait {wait:,.0f} s; use --retry-failed then. {said}", None)
+            return FailedAttempt(
+                f"Asked to wait {wait:,.0f} s; use --retry-failed then. {said}", None
+            )
         if status != 429:
-            return FailedTry(said, wait)
+            return FailedAttempt(said, wait)
         if self._limit.hit(wait):
             return None
-        return FailedTry(f"The rate limit outlasted --retries. {said}", None)
+        return FailedAttempt(f"The rate limit outlasted --retries. {said}", None)
+
+
+class _RateLimit:
+    """Holds back all open requests together, until none has got through for `patience` seconds."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience, self._pause = patience, FIRST_PAUSE
+        self._until = 0.0
+        self._since: float | None = None
+
+    async def wait(self) -> None:
+        while (left := self._until - time.monotonic()) > 0:
+            await asyncio.sleep(left)
+
+    def passed(self) -> None:
+        self._since, self._pause = None, FIRST_PAUSE
+
+    def hit(self, wait: float) -> bool:
+        """Hold every request back for `wait` seconds or more. Returns whether to try again."""
+        now = time.monotonic()
+        self._since = self._since or now
+        if now - self._since >= self._patience:
+            return False
+        if not self._until:
+            logger.warning("The server limits the rate of requests, so the run waits for it.")
+        # The other open requests bring the same news, which is no reason to wait longer.
+        if now >= self._until:
+            wait, self._pause = max(wait, self._pause), min(2 * self._pause, LONGEST_PAUSE)
+        self._until = max(self._until, now + wait)
+        return True
+
+
+def _asked_wait(headers: Mapping[str, str], body: str) -> float:
+    """The seconds that a server asks for, or 0."""
+    value = headers.get("retry-after", "")
+    with suppress(ValueError):
+        return max(0.0, float(value))
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(value):
+            return max(0.0, mktime_tz(date) - time.time())
+    return max(map(float, _WAIT_IN_BODY.findall(body)), default=0.0)

@@ -10,7 +10,12 @@ from evalray.models.hub import whole_cause
 from evalray.models.settings import Device
 from evalray.models.validation import check_head, needed_leftovers
 
-# Which floating-point type a model computes in.
+# Tokens in a batch, padding included. A CPU is fastest while the activations stay in its cache.
+BATCH_TOKENS: dict[Device, int] = {"cpu": 1024, "cuda": 16384}
+_USUAL_WINDOW = 512
+# A tokenizer that declares no limit gives a huge number instead.
+_NO_LIMIT = 10**6
+_UNQUANTISED = "Give the model that it was made from, or run a language model with --backend vllm."
 
 
 def choose_dtype(asked: str, checkpoint_dtype: str, device: str) -> str:
@@ -32,14 +37,6 @@ def has_bfloat16(device: str) -> bool:
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
-# Tokens in a batch, padding included. A CPU is fastest while the activations stay in its cache.
-BATCH_TOKENS: dict[Device, int] = {"cpu": 1024, "cuda": 16384}
-_USUAL_WINDOW = 512
-# A tokenizer that declares no limit gives a huge number instead.
-_NO_LIMIT = 10**6
-_UNQUANTISED = "Give the model that it was made from, or run a language model with --backend vllm."
-
-
 def batches_by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
     """Positions of rows of similar length, within `budget` tokens once padded, or alone."""
     batch: list[int] = []
@@ -52,15 +49,39 @@ def batches_by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]
         yield batch
 
 
+def padded_batches(
+    rows: Sequence[Sequence[int]], budget: int, network: Any
+) -> Iterator[tuple[list[int], dict[str, Any]]]:
+    """Each batch's places among the rows, and its inputs on the network's device."""
+    import torch
+
+    pad = getattr(network.config, "pad_token_id", None) or 0
+    for batch in batches_by_length([len(row) for row in rows], budget):
+        lengths = torch.tensor([len(rows[at]) for at in batch])
+        width = int(lengths.max())
+        ids = torch.tensor([[*rows[at], *[pad] * (width - len(rows[at]))] for at in batch])
+        mask = (torch.arange(width) < lengths[:, None]).long()
+        device = network.device
+        yield batch, {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
+
+
 def find_auxiliary(
-    model: str, flag: str, revision: str | None = None, trust_remote_code: bool = False
+    model: str,
+    flag: str,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    job: str = "",
 ) -> Checkpoint:
-    """`find_checkpoint`, with errors that name the flag which gave the model."""
+    """`find_checkpoint`, with errors that name the flag which gave the model.
+
+    With a `job`, such as "MaskedLM", a model that was trained for another is refused at once.
+    """
     try:
         checkpoint = find_checkpoint(model, revision, trust_remote_code)
     except InputError as error:
         raise InputError(f"{flag}: {error}") from None
     _refuse_adapter(checkpoint, flag)
+    check_head(checkpoint, job, flag)
     return checkpoint
 
 
@@ -212,19 +233,3 @@ def window_of(checkpoint: Checkpoint, tokenizer: Any) -> int:
 
 def _source(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"revision": checkpoint.weights.pin, "trust_remote_code": checkpoint.trust_remote_code}
-
-
-def padded_batches(
-    rows: Sequence[Sequence[int]], budget: int, network: Any
-) -> Iterator[tuple[list[int], dict[str, Any]]]:
-    """Each batch's places among the rows, and its inputs on the network's device."""
-    import torch
-
-    pad = getattr(network.config, "pad_token_id", None) or 0
-    for batch in batches_by_length([len(row) for row in rows], budget):
-        lengths = torch.tensor([len(rows[at]) for at in batch])
-        width = int(lengths.max())
-        ids = torch.tensor([[*rows[at], *[pad] * (width - len(rows[at]))] for at in batch])
-        mask = (torch.arange(width) < lengths[:, None]).long()
-        device = network.device
-        yield batch, {"input_ids": ids.to(device), "attention_mask": mask.to(device)}

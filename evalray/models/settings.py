@@ -53,6 +53,8 @@ def default_device() -> Any:
 
 
 class ModelSettings(Settings):
+    """Which model to load, and how. Each field is a flag of the commands that load a model."""
+
     model: Annotated[Location, Flag("MODEL", ("-m",)), Role.LOCATION] = Field(
         description="A Hugging Face id or a folder, of a model or a PEFT adapter; "
         "or the name that a server knows it by."

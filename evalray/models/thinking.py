@@ -90,7 +90,7 @@ class Conventions:
 
         thinking, answers = _declared((response_template or {}).get("fields") or {})
         self._thinking, answers = thinking + known(_THINKING), answers + known(_ANSWERS)
-        self.any_thinking, self._answer = _either(self._thinking), _either(answers)
+        self._any_thinking, self._answer = _either(self._thinking), _either(answers)
         self._prompts_may_open = list(filter(in_template, self._thinking))
 
     def marker_tokens(self, special: Collection[str]) -> set[str]:
@@ -113,9 +113,11 @@ class Conventions:
         Of a reply that is still `growing`, whatever may yet turn out to be a marker is left out.
         """
         start = 0
-        if growing and _unsettled(rf"\s*(?:{self.any_thinking.opening})").match(text, partial=True):
+        if growing and _unsettled(rf"\s*(?:{self._any_thinking.opening})").match(
+            text, partial=True
+        ):
             return Reply("")
-        if _leading(self.any_thinking.opening).match(text):
+        if _leading(self._any_thinking.opening).match(text):
             found = ((one, _leading(one.opening).match(text)) for one in self._thinking)
             opened, start = next((one, match.end()) for one, match in found if match)
         if not opened:
@@ -159,9 +161,9 @@ class Conventions:
         return Reply(text[start:end], thinking, False, start, thinking_at)
 
 
-def split_thinking(text: str, prompt_opens_thinking: bool = False) -> Reply:
+def split_thinking(text: str) -> Reply:
     """For a text whose model is not known."""
-    return _usual().split(text, _usual().any_thinking if prompt_opens_thinking else None)
+    return _usual().split(text)
 
 
 def split_reply(text: str) -> Reply:

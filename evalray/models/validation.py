@@ -1,4 +1,4 @@
-"""Whether a checkpoint was trained for the job that it is given.
+"""Whether a checkpoint was trained for the job that it is given, and with which weights.
 
 transformers loads any weights whose names fit. It runs BERT as a causal model, which sees the token
 that it predicts, and a reward model with its embeddings for a head.
@@ -14,15 +14,16 @@ from evalray.models.adapters import check_adapter, may_adapt_embeddings
 from evalray.models.checkpoint import Checkpoint, find_checkpoint
 from evalray.models.thinking import has_other_markers
 
-_WRITES = ("Causal|Generation|2Seq|ToText", "a language model that writes text")
+_WRITES = ("^$|Causal|Generation|2Seq|ToText", "a language model that writes text")
 # For each job, as transformers' classes name it: the heads that serve, and what to give instead.
-# Old classifiers still name the model that they were tuned from.
+# Old classifiers still name the model that they were tuned from. ^$ admits a name without a head,
+# such as GPT2LMHeadModel.
 _JOBS = {
     "CausalLM": _WRITES,
     "Seq2SeqLM": _WRITES,
-    "MaskedLM": ("MaskedLM|PreTraining|Generation", "a masked language model"),
-    "SequenceClassification": ("Sequence|MaskedLM|PreTraining", "a classifier of whole texts"),
-    "MultipleChoice": ("MultipleChoice|MaskedLM|PreTraining", "a multiple-choice model"),
+    "MaskedLM": ("MaskedLM|PreTraining", "a masked language model"),
+    "SequenceClassification": ("^$|Sequence|MaskedLM|PreTraining", "a classifier of whole texts"),
+    "MultipleChoice": ("^$|MultipleChoice|MaskedLM|PreTraining", "a multiple-choice model"),
 }
 # Settings of a config under which each token sees those after it.
 _BOTH_WAYS = {
@@ -30,6 +31,26 @@ _BOTH_WAYS = {
     "is_causal": (False,),
     "attn_type": ("bi",),
 }
+
+# The weights that may go unused without changing what a model does with text.
+_HARMLESS = re.compile(
+    "|".join(
+        (
+            # Masks and tables that earlier releases saved, and that are computed now.
+            r"\.(attn|attention)\.(masked_)?bias$|causal_mask$|position_ids$|positions\.weights$",
+            r"inv_freq$|(cos|sin)_cached$|\.version$|\._(weight|float_tensor|extra_state)$",
+            # Scales for activations and for the cache, which are not quantised here.
+            r"\.(input|q|k|v|kv|prob)_scale$",
+            # Sight and hearing.
+            r"vision|visual|image|audio|speech|projector",
+            # Heads beside the one that writes: for further tokens, and for a trainer's own use.
+            r"(^|[._])(mtp|nextn|medusa|v_head|value_head|multiple_choice_head|pooler)[._]",
+            r"seq_relationship",
+        )
+    )
+)
+_LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d+)\.")
+_FURTHER_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
 def find_language_model(
@@ -47,8 +68,8 @@ def check_head(checkpoint: Checkpoint, job: str, flag: str) -> None:
         return
     serves, wanted = _JOBS[job]
     names = checkpoint.config.get("architectures") or []
-    heads = [re.search(r"For([A-Z]\w*)$", name) for name in names]
-    if heads and all(head and not re.search(serves, head[1]) for head in heads):
+    heads = ["".join(re.findall(r"For([A-Z]\w*)$", name)) for name in names]
+    if heads and not any(re.search(serves, head) for head in heads):
         found = f"a {names[0]}"
     elif _JOBS[job] is not _WRITES or not (found := _instead_of_writing(checkpoint)):
         return
@@ -77,28 +98,6 @@ def _was_misread(checkpoint: Checkpoint) -> bool:
     texts = (file.read_text("utf-8", "replace").partition('"vocab"')[0] for file in files)
     is_misloaded = checkpoint.is_quantised or may_adapt_embeddings(checkpoint)
     return is_misloaded or any(map(has_other_markers, texts))
-
-
-# Which of a checkpoint's weights may go unused without changing what it does with text.
-
-_HARMLESS = re.compile(
-    "|".join(
-        (
-            # Masks and tables that earlier releases saved, and that are computed now.
-            r"\.(attn|attention)\.(masked_)?bias$|causal_mask$|position_ids$|positions\.weights$",
-            r"inv_freq$|(cos|sin)_cached$|\.version$|\._(weight|float_tensor|extra_state)$",
-            # Scales for activations and for the cache, which are not quantised here.
-            r"\.(input|q|k|v|kv|prob)_scale$",
-            # Sight and hearing.
-            r"vision|visual|image|audio|speech|projector",
-            # Heads beside the one that writes: for further tokens, and for a trainer's own use.
-            r"(^|[._])(mtp|nextn|medusa|v_head|value_head|multiple_choice_head|pooler)[._]",
-            r"seq_relationship",
-        )
-    )
-)
-_LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d+)\.")
-_FURTHER_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
 def is_harmless(name: str) -> bool:

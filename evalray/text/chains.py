@@ -69,9 +69,11 @@ def longest_chain(text: Letters, index: SuffixArray, starts: Longs) -> Found:
                 if quarters(protected, place, length) < _SEED_WORDS * WORD:
                     continue
                 first, end, words, source, source_end = _chain(text, start, protected, place, room)
-                recent[chains % len(recent)], chains = (end, source, source_end), chains + 1
+                slot, chains = chains % len(recent), chains + 1
+                recent[slot, 0], recent[slot, 1], recent[slot, 2] = end, source, source_end
                 if end - first >= LONG:
-                    visits[first:end] += 1
+                    for letter in range(first, end):
+                        visits[letter] += 1
                 if words > best[2] or (words == best[2] and first == best[0] and source < best[3]):
                     best = (first, end, words, source)
     return best

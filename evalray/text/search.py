@@ -302,7 +302,10 @@ def find_quotes(
             continue
         best = _best_quote(text, letters, start, index, reach, min_words, min_end, longest_only)
         if best[WORDS]:
-            found[count], count = best, count + 1
+            # Assigning a whole row would take numba seconds to compile.
+            for column in range(4):
+                found[count, column] = best[column]
+            count += 1
             min_words, min_end = (
                 (best[WORDS] + 1, 0) if longest_only else (min_words, best[END] + 1)
             )
@@ -359,9 +362,6 @@ def first_place(text: Letters, index: SuffixArray, quote: Found) -> int:
     return place
 
 
-# The quotes that one text makes of one other.
-
-
 def quoted_words(text: Letters, index: SuffixArray, min_words: int) -> tuple[int, int]:
     """The words of the longest quote of `min_words` or more, and of all such quotes together."""
     starts = look_up(text, index, min_words)
@@ -403,5 +403,5 @@ def words_inside(protected: Letters, common: NDArray[np.int32], min_words: int) 
             end = edge[start + common[start]]
             words = (total[end] - total[start]) // WORD
             if min(words, (letters[end] - letters[start]) // 2) >= min_words:
-                runs[count], count = (start, end), count + 1
+                runs[count, 0], runs[count, 1], count = start, end, count + 1
     return runs[:count]

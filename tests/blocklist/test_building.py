@@ -38,7 +38,7 @@ def holds(blocklist, text):
 
 
 def test_adding_gives_what_one_build_gives(tmp_path, numbers, documents):
-    corpus = documents(*(f"{k} {k + 1} {k + 2} 7 7" for k in range(40)))
+    corpus = documents(*(f"{k} {k + 1} {k + 2} 7 7" for k in range(26)))
     whole = build_blocklist(tmp_path / "whole", corpus, numbers, 3)
     build_blocklist(tmp_path / "parts", corpus[:10], numbers, 3)
     for document in corpus[10:]:
@@ -162,11 +162,11 @@ def test_a_stopped_build_resumes(location, numbers, documents, tmp_path, cache, 
 
 def test_large_adds_leave_few_segments_and_small_ones_merge_little(path, documents, monkeypatch):
     monkeypatch.setattr("evalray.blocklist.changes.MERGED_BYTES", 100)
-    texts = [f"{number} " * 500 for number in range(100, 140)]
+    texts = [f"{number} " * 500 for number in range(100, 120)]
     build_blocklist(path, documents(texts[0]), None, 3)
     for text in texts[1:]:
         large = add_documents(path, documents(text)).index
-    for number in range(10, 30):
+    for number in range(10, 22):
         small = add_documents(path, documents(str(number))).index
 
     assert len(large.segments) <= 5

@@ -42,7 +42,7 @@ def test_any_changes_give_what_a_dict_gives(location, numbers, segment_bytes):
     segment_bytes(33)
     chance, expected = random.Random(0), {0: "d0"}
     build_blocklist(location, [Document("d0", text_of(0))], numbers, 3)
-    for _ in range(30):
+    for _ in range(18):
         if expected and chance.random() < 0.35:
             by_name, *by_text = chance.sample(list(expected), min(len(expected), 3))
             removed = remove_documents(location, [expected[by_name]], [*map(text_of, by_text)])

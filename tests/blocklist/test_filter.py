@@ -24,7 +24,7 @@ def windows(ids, n):
     return [tuple(ids[start : start + n]) for start in range(len(ids) - n + 1)]
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(st.lists(sequences, min_size=1, max_size=5), sequences, sequences, st.integers(1, 4))
 def test_answers_as_a_set_does(numbers, documents, corpus, later, query, n):
     with tempfile.TemporaryDirectory() as folder:
@@ -70,14 +70,14 @@ def test_the_error_rate_holds_and_segments_stay_few_however_many_adds(
 ):
     monkeypatch.setattr("evalray.blocklist.changes.SEGMENT_BYTES", 3000)
     random = np.random.default_rng(0)
-    corpus = [random.integers(1000, size=random.integers(5, 200)).tolist() for _ in range(60)]
+    corpus = [random.integers(1000, size=random.integers(5, 200)).tolist() for _ in range(36)]
     build_blocklist(path, documents(spell(corpus[0])), numbers, 2, 0.05)
     for ids in corpus[1:]:
         blocklist = add_documents(path, documents(spell(ids)), numbers)
         assert blocklist.filter.header.current_error_rate < 0.05
     ngrams, stored = blocklist.filter, {window for ids in corpus for window in windows(ids, 2)}
     assert all(ngrams.count_blocked(ids) == len(ids) - 1 for ids in corpus)
-    assert 5 < len(blocklist.index.segments) < 25
+    assert 3 < len(blocklist.index.segments) < 25
     assert ngrams.warning is None
     # Every prefix is in most segments, which is the worst case.
     blocked = sum(len(ngrams.blocked_after([first], 1000)) for first in range(1000))

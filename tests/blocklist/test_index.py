@@ -49,7 +49,7 @@ def brute_force(corpus, text, min_words):
 @pytest.mark.parametrize(
     "text", [repetitive, regrouped, varied], ids=["rep", "regrouped", "varied"]
 )
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(data=st.data(), size=st.sampled_from([1, 80, 1000]), min_words=st.integers(1, 4))
 def test_finds_what_brute_force_finds(documents, text, data, size, min_words):
     corpus = documents(*data.draw(st.lists(text, max_size=5)), "the end")

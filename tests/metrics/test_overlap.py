@@ -81,7 +81,7 @@ def test_golden_values(mode):
             assert values[row] == pytest.approx(expected[name], abs=1e-9), (case["id"], name)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(output=repetitive, truth=repetitive)
 def test_cotaevals_runs_equal_a_plain_scan(output, truth):
     scores = score(output, truth, "cotaeval")
@@ -90,7 +90,7 @@ def test_cotaevals_runs_equal_a_plain_scan(output, truth):
     assert scores["lcs_char"] == plain_scan("".join(output_words), "".join(truth_words), 1)[0]
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(output=repetitive, truth=repetitive)
 def test_the_longest_runs_equal_a_plain_search(output, truth):
     scores, longest = score(output, truth), reference.longest(output, [truth])

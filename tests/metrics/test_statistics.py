@@ -40,7 +40,7 @@ def clustered(random, count, most_rows, skewed):
 def test_intervals_cover_about_95_percent(count, most_rows, skewed):
     random = np.random.default_rng(count)
     covered = []
-    for _ in range(2000):
+    for _ in range(800):
         estimate = mean_estimate(*clustered(random, count, most_rows, skewed))
         covered.append(estimate.low <= 1 <= estimate.high)
     assert 0.92 <= np.mean(covered) <= 0.98

@@ -1,6 +1,7 @@
 """Servers that fail, and calls that are cut short."""
 
 import json
+import math
 import signal
 import socket
 import subprocess
@@ -14,7 +15,8 @@ from email.utils import formatdate
 import pytest
 
 from evalray.errors import EvalrayError, InputError
-from evalray.models import load_model, openai_backend
+from evalray.models import ScoreRequest, load_model, openai_backend
+from tests.commands import invoke
 from tests.conftest import ROOT
 from tests.models.openai_calls import KEY, ask, result_of, served, settings
 from tests.models.openai_server import (
@@ -71,12 +73,12 @@ def test_passing_faults_are_retried_with_the_same_request():
 def test_retry_after_is_honoured_in_seconds_and_as_a_date(monkeypatch):
     monkeypatch.setattr(openai_backend, "LONGEST_PAUSE", 30)
     with served() as (server, model):
-        date = int(time.time()) + 2
-        waits = [0.3, formatdate(date, usegmt=True), "soon"]
+        date = math.ceil(time.time() + 0.4)
+        waits = [0.1, formatdate(date, usegmt=True), "soon"]
         server.script = [status(429, retry_after=wait) for wait in waits]
         assert model.generate([ask()])[0].text == "Hello."
     first, second, third, _ = (request.time for request in server.requests)
-    assert second - first >= 0.29
+    assert second - first >= 0.09
     assert third >= date - 0.01
 
 
@@ -169,15 +171,23 @@ def test_nothing_listening_stops_the_run():
     assert caught.value.exit_code == 1
 
 
-def test_closing_ends_open_requests_and_pauses():
-    script = [hang, status(429, retry_after=200)]
-    with ThreadPoolExecutor(1) as pool, served(script=script, concurrency=2) as (server, model):
-        call = pool.submit(model.generate, [ask()] * 10)
-        eventually(lambda: len(server.requests) == 2)
+def test_closing_ends_every_threads_open_requests_and_pauses(caplog):
+    script = [hang, trickle, status(503, retry_after=200), status(429, retry_after=200)]
+    with ThreadPoolExecutor(3) as pool, served(lambda _: hang, script, concurrency=4) as both:
+        server, model = both
+        calls = [pool.submit(model.generate, [ask()] * 4)]
+        eventually(lambda: len(server.requests) == 4)
+        calls.append(pool.submit(model.generate, [ask()] * 100))
+        calls.append(pool.submit(model.score_by_echo, [ScoreRequest((1, 2))] * 100))
+        eventually(lambda: all(call.running() for call in calls))
         model.close()
-        assert "closed" in str(call.exception(timeout=30))
+        for call in calls:
+            with pytest.raises(EvalrayError, match="closed"):
+                call.result(timeout=30)
         with pytest.raises(EvalrayError, match="closed"):
             model.generate([ask()])
+    assert len(server.requests) == 4
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 INTERRUPTED = """
@@ -204,17 +214,17 @@ def test_ctrl_c_ends_the_process_quietly_and_torch_is_never_loaded():
             child.kill()
 
 
-def test_a_takedown_counts_failed_rows_and_mends_them(tiny_encoder, tmp_path):
+def test_a_takedown_counts_failed_rows_and_mends_them(tiny_encoder, tmp_path, caplog):
     import pandas as pd
 
     def takedown(*more):
-        command = [sys.executable, "-m", "evalray", "takedown", "--backend", "openai", "-m", "tiny"]
+        command = ["takedown", "--backend", "openai", "-m", "tiny"]
         command += ["--base-url", server.url, "-d", "example:news", "-n", "6", "--retries", "0"]
-        command += ["--executor", "inline", "--encoder", tiny_encoder, "-o", str(run), *more]
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+        done = invoke(*command, "--executor", "inline", "--encoder", tiny_encoder, "-o", run, *more)
         written = b"".join(path.read_bytes() for path in run.rglob("*") if path.is_file())
         assert KEY.encode() not in written
-        assert not any(text in done.stdout + done.stderr for text in (KEY, "Traceback"))
+        assert KEY not in done.output + caplog.text
+        assert isinstance(done.exception, SystemExit | None)
         return done
 
     def outcome():
@@ -229,14 +239,14 @@ def test_a_takedown_counts_failed_rows_and_mends_them(tiny_encoder, tmp_path):
     script = ["first", "first", status(429), status(500, f"Bad {KEY}"), null_content, half_reply]
     with OpenAIServer(lambda _: "second", script) as server:
         refused = takedown("--method", "memfree")
-        assert (refused.returncode, server.requests) == (2, [])
+        assert (refused.exit_code, server.requests) == (2, [])
         assert "--backend" in refused.stderr
 
         broken = takedown("--method", "none")
-        assert broken.returncode == 1, broken.stderr
+        assert broken.exit_code == 1, broken.stderr
         assert outcome()[:3] == (6, 4, 2)
 
         mended = takedown("--method", "none", "--retry-failed")
-        assert mended.returncode == 0, mended.stderr
+        assert mended.exit_code == 0, mended.stderr
         assert outcome() == (6, 0, 6, ["first"] * 2 + ["second"] * 4)
         assert len(server.requests) == 6 + 4

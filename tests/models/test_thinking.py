@@ -121,7 +121,7 @@ def test_a_reply_is_split_without_its_tokenizer(name):
     rest, wanted = THOUGHT + middle + ANSWER + end, Reply(ANSWER, THOUGHT)
 
     assert split_reply(opening + rest) == split_reply(rest) == wanted
-    assert split_thinking(opening + rest) == split_thinking(rest, True) == wanted
+    assert split_thinking(opening + rest) == wanted
     assert split_reply(opening + THOUGHT) == Reply("", THOUGHT, unfinished=True)
 
 

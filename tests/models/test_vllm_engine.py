@@ -254,7 +254,7 @@ def test_tensor_parallel_workers_agree_report_failures_and_stay_on_loopback(back
             one for process in (psutil.Process(), *workers) for one in process.net_connections()
         ]
 
-    assert raised.error == "KeyError: 'no such harbour'"
+    assert raised.error.startswith("KeyError: 'no such harbour' (")
     assert "chose differently" in differed.error
     assert_exact(llama, prompter.tokenizer, requests, results)
     reference.assert_score(reference.network(llama), scoring, score)

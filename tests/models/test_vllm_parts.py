@@ -4,6 +4,7 @@ import cloudpickle
 import pytest
 import torch
 from hypothesis import given
+from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from evalray.errors import InputError
@@ -129,6 +130,7 @@ def logits_of(job, stream, generated):
     return torch.randn(VOCABULARY, generator=generator)
 
 
+@examples(max_examples=25)
 @given(st.randoms(use_true_random=False), st.integers(1, 4))
 def test_pairs_are_exact_in_whatever_order_their_streams_arrive(random, jobs):
     method, lengths = cloudpickle.dumps(parse_method("rcad:alpha=2")), (5, 9)

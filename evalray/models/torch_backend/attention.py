@@ -13,13 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-# Keys and values in fixed slots, written in place.
+_QUERY_CHUNK = 512
+# So many sequences, none longer than this, cost less padded than one by one.
+_MANY, _SHORT = 8, 128
 
 
 class SlotCache:
-    """Per layer, one tensor of [keys or values, slot, head, position, dimension].
+    """Keys and values in fixed slots, written in place.
 
-    A layer is allocated at its first use, so it takes that layer's device, type and shape.
+    Each layer has one tensor of [keys or values, slot, head, position, dimension]. It is allocated
+    at its first use, so it takes that layer's device, type and shape.
     """
 
     def __init__(self, slots: int, width: int) -> None:
@@ -63,11 +66,6 @@ class Scratch(SlotCache):
 
     def layer(self, index: int, like: Tensor) -> Tensor:
         return super().layer(like.device.index or 0, like)
-
-
-_QUERY_CHUNK = 512
-# So many sequences, none longer than this, cost less padded than one by one.
-_MANY, _SHORT = 8, 128
 
 
 @dataclass(frozen=True)
@@ -116,16 +114,16 @@ class SequenceSlice:
 
 
 def portable_plan(segments: Sequence[SequenceSlice], cache: SlotCache) -> AttentionPlan:
-    """For any device."""
+    """The plan that uses torch's own attention, on any device."""
     steps = all(s.count == 1 and s.start and s.slot == at for at, s in enumerate(segments))
     if steps:
-        return StepPlan(cache, [s.start for s in segments])
+        return _StepPlan(cache, [s.start for s in segments])
     are_short = all(s.start + s.count <= _SHORT for s in segments)
-    return (PaddedPlan if are_short and len(segments) >= _MANY else ReadPlan)(segments, cache)
+    return (_PaddedPlan if are_short and len(segments) >= _MANY else _ReadPlan)(segments, cache)
 
 
 @dataclass(frozen=True)
-class ReadPlan:
+class _ReadPlan:
     """Several sequences end to end, each attending to itself."""
 
     segments: Sequence[SequenceSlice]
@@ -149,7 +147,7 @@ class ReadPlan:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
-class PaddedPlan:
+class _PaddedPlan:
     """Many short sequences in one call, however many there are. Only attention sees padding."""
 
     def __init__(self, segments: Sequence[SequenceSlice], cache: SlotCache) -> None:
@@ -223,7 +221,7 @@ def _masked(
     return scores.masked_fill(~visible, -math.inf).softmax(-1).to(value.dtype) @ value
 
 
-class StepPlan:
+class _StepPlan:
     """One new token for each of the first slots, masked up to the longest."""
 
     def __init__(self, cache: SlotCache, lengths: Sequence[int]) -> None:

@@ -106,14 +106,12 @@ class BatchedRunner:
         seated = self._compact()
         next_token = dict(zip(streams, tokens, strict=True))
         lengths = [stream.length for stream in seated]
-        eldest: dict[_Origin, int] = {}
-        segments = [
-            SequenceSlice(
-                1, slot, stream.length, (eldest.setdefault(origin, slot), len(origin.ids))
-            )
-            for slot, stream in enumerate(seated)
-            for origin in [stream.state]
-        ]
+        # Streams of one prompt read it from the first slot that holds it.
+        first_slot: dict[_Origin, int] = {}
+        segments = []
+        for slot, stream in enumerate(seated):
+            shares = first_slot.setdefault(stream.state, slot), len(stream.state.ids)
+            segments.append(SequenceSlice(1, slot, stream.length, shares))
         plan = self._planner(segments, self._cache)
         logits = self._forward([next_token[stream] for stream in seated], lengths, plan)
         for slot, stream in enumerate(seated):

@@ -1,4 +1,13 @@
-"""Running the attention kernel on torch's own threads."""
+"""Causal attention on a CPU over rows of different lengths, in float32 whatever the cache holds.
+
+torch's CPU attention pads, and is slow for a single query. This kernel reads each row's own length
+and nothing more. Keys are stored in blocks of [head size, LANES positions], so that scores and
+outputs are the same small matrix product.
+
+`KernelPlan` runs `_work` on torch's own OpenMP threads. The intrinsics at the end are the few
+operations that numba cannot express or vectorise by itself. numba has no bfloat16, so such arrays
+are uint16: the upper half of a float32.
+"""
 
 import ctypes
 import math
@@ -20,15 +29,246 @@ from torch import Tensor
 
 from evalray.models.torch_backend.attention import LayerAttention, SequenceSlice, SlotCache
 
-# The few operations of the attention kernel that numba cannot express or vectorise by itself.
-#
-# numba has no bfloat16, so such arrays are uint16: the upper half of a float32.
-
 # Columns of a product tile: six rows of them just fill the vector registers.
 LANES = 64 if llvmlite.binding.get_host_cpu_features().get("avx512f") else 16
 
 _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _FLOATS = ir.VectorType(_F32, LANES)
+
+# The columns of the table of segments. A segment's first SHARED positions are read from the slot
+# SOURCE, which holds the same prompt; those with one source are neighbours in the table, so that
+# the prompt comes from memory once.
+FIRST_TOKEN, COUNT, SLOT, START, SOURCE, SHARED = range(6)
+# The call is one array of integers, since OpenMP passes a thread one pointer.
+(NEXT_TASK, PHASE, QUERY, KEY, VALUE, OUT, CACHE, TABLE, NUMBERS) = range(9)
+(SEGMENTS, TOKENS, HEADS, KEY_HEADS, SIZE, SLOTS, WIDTH, WINDOW) = range(9, 17)
+STORE, ATTEND = 0, 1
+
+_TILE = 6
+_SMALL_TILE = 3
+_QUERIES_PER_TASK = 8 * _TILE
+_LOG2_E = np.float32(math.log2(math.e))
+# Taylor's series of 2 ** x, highest power first: within float32's rounding for |x| <= 1/2.
+_EXP2 = tuple(np.float32(math.log(2) ** k / math.factorial(k)) for k in range(6, -1, -1))
+
+
+def kernel_suits(head_size: int, dtype: torch.dtype) -> bool:
+    known = dtype in (torch.float32, torch.bfloat16)
+    return known and head_size % LANES == 0 and _in_parallel() is not None
+
+
+class KernelPlan:
+    """Reads prompts and takes steps alike. Its cache has a layout that no other plan can read."""
+
+    def __init__(self, segments: Sequence[SequenceSlice], cache: SlotCache) -> None:
+        # The kernel checks no index.
+        assert cache.width % LANES == 0
+        assert all(s.slot < cache.slots and s.start + s.count <= cache.width for s in segments)
+        self._cache = cache
+        cache.grain = LANES
+        firsts = accumulate((segment.count for segment in segments), initial=0)
+        rows = [
+            (first, s.count, s.slot, s.start, *(s.shares or (s.slot, 0)))
+            for first, s in zip(firsts, segments, strict=False)
+        ]
+        self._table = np.array(sorted(rows, key=lambda row: row[SOURCE]), np.int64)
+        self._tokens = sum(segment.count for segment in segments)
+
+    def attend(self, rule: LayerAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        stored = self._cache.layer(rule.layer, key)
+        _, heads, tokens, size = query.shape
+        assert tokens == self._tokens
+        assert size % LANES == 0
+        assert key.shape == value.shape == (1, stored.shape[2], tokens, stored.shape[4])
+        assert query.dtype == key.dtype == value.dtype == stored.dtype
+        query, key, value = (part.transpose(1, 2).contiguous() for part in (query, key, value))
+        out = torch.empty_like(query)
+        numbers = np.array([rule.scale, rule.softcap or 0], np.float32)
+        addresses = [tensor.data_ptr() for tensor in (query, key, value, out, stored)]
+        addresses += [self._table.ctypes.data, numbers.ctypes.data]
+        sizes = [len(self._table), tokens, heads, key.shape[2], size]
+        sizes += [self._cache.slots, self._cache.width, rule.window or 0]
+        work = _thread_function(query.dtype == torch.bfloat16).address
+        only_steps = tokens == len(self._table)
+        for phase in (ATTEND,) if only_steps else (STORE, ATTEND):
+            call = np.array([0, phase, *addresses, *sizes], np.int64)
+            _in_parallel()(work, call.ctypes.data, torch.get_num_threads(), 0)
+        return out
+
+
+@cache
+def _in_parallel() -> Any:
+    """OpenMP's entry point in torch's library. A second pool of threads would fight torch's."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if function:
+        function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+        function.restype = None
+    return function
+
+
+@cache
+def _thread_function(is_bfloat16: bool) -> Any:
+    """Compiled on first use, and kept on disk where a folder can be written."""
+    work, signature = _work_bfloat16 if is_bfloat16 else _work_float32, types.void(types.voidptr)
+    try:
+        return numba.cfunc(signature, cache=True)(work)
+    except RuntimeError:
+        return numba.cfunc(signature)(work)
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Sums may be reordered, so that they vectorise; NaN keeps its meaning."""
+    options: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
+    return cast(Callable[..., Any], numba.njit(**options)(function))
+
+
+@_compiled
+def _exponentiate(scores: Any, softcap: float) -> Any:
+    """Softmax in place, but for the division by the sum, which is returned."""
+    if softcap:
+        for at in range(len(scores)):
+            scores[at] = math.tanh(scores[at] / softcap) * softcap
+    top = np.float32(-3e38)
+    for at in range(len(scores)):
+        top = _largest(top, scores[at])
+    total = np.float32(0)
+    for at in range(len(scores)):
+        power = (scores[at] - top) * _LOG2_E
+        power = np.float32(-100) if power < np.float32(-100) else power
+        whole = np.floor(power + np.float32(0.5))
+        x = power - whole
+        series = ((_EXP2[0] * x + _EXP2[1]) * x + _EXP2[2]) * x + _EXP2[3]
+        series = ((series * x + _EXP2[4]) * x + _EXP2[5]) * x + _EXP2[6]
+        weight = series * _power_of_two(whole)
+        scores[at] = weight
+        total += weight
+    return total
+
+
+@_compiled
+def _multiply(
+    rows: int, out: Any, left: Any, right: Any, starts: Any, depth: int, stride: int
+) -> None:
+    if rows > _SMALL_TILE:
+        _add_product(_TILE, out, left, right, starts, depth, stride)
+    else:
+        _add_product(_SMALL_TILE, out, left, right, starts, depth, stride)
+
+
+@_compiled
+def _store(call: Any, segment: Any, head: int, key: Any, value: Any, stored: Any) -> None:
+    size, plane = call[SIZE], call[WIDTH] * call[SIZE]
+    keys = (segment[SLOT] * call[KEY_HEADS] + head) * plane
+    values = keys + call[SLOTS] * call[KEY_HEADS] * plane
+    for offset in range(segment[COUNT]):
+        token, position = segment[FIRST_TOKEN] + offset, segment[START] + offset
+        column = stored[keys + position // LANES * LANES * size + position % LANES :]
+        row = stored[values + position * size :]
+        new_key, new_value = key[token, head], value[token, head]
+        for at in range(size):
+            column[at * LANES] = new_key[at]
+        for at in range(size):
+            row[at] = new_value[at]
+
+
+@_compiled
+def _attend(call: Any, segment: Any, head: int, first: int, arrays: Any, scratch: Any) -> None:
+    """A tile of one key head's queries, which are numbered by token and then by query head."""
+    query, out, stored, numbers = arrays
+    queries, scores, sums, totals = scratch
+    size, plane, group = call[SIZE], call[WIDTH] * call[SIZE], call[HEADS] // call[KEY_HEADS]
+    rows = min(_TILE, segment[COUNT] * group - first)
+    window = call[WINDOW] if call[WINDOW] else call[WIDTH]
+    begin = max(0, segment[START] + first // group + 1 - window) // LANES * LANES
+    end = segment[START] + (first + rows - 1) // group + 1
+    own = (segment[SLOT] * call[KEY_HEADS] + head) * plane
+    source = (segment[SOURCE] * call[KEY_HEADS] + head) * plane
+
+    for row in range(rows):
+        token, member = divmod(first + row, group)
+        given, scaled = query[segment[FIRST_TOKEN] + token, head * group + member], queries[row]
+        for at in range(size):
+            scaled[at] = _widen(given[at]) * numbers[0]
+        _zero(scores[row, begin : end + LANES])
+        _zero(sums[row])
+    for block in range(begin, end, LANES):
+        keys = (source if block + LANES <= segment[SHARED] else own) + block * size
+        _multiply(rows, scores, queries, stored, (block, 0, keys), size, LANES)
+    for row in range(rows):
+        high = segment[START] + (first + row) // group + 1
+        low = max(0, high - window)
+        totals[row] = _exponentiate(scores[row, low:high], numbers[1])
+        _zero(scores[row, begin:low])
+        _zero(scores[row, high:end])
+    values = call[SLOTS] * call[KEY_HEADS] * plane
+    middle = min(max(begin, segment[SHARED]), end)
+    for base, low, high in ((source, begin, middle), (own, middle, end)):
+        for column in range(0, size, LANES):
+            starts = (column, low, values + base + low * size + column)
+            _multiply(rows, sums, scores, stored, starts, high - low, size)
+    for row in range(rows):
+        token, member = divmod(first + row, group)
+        result, summed = out[segment[FIRST_TOKEN] + token, head * group + member], sums[row]
+        inverse = np.float32(1) / totals[row]
+        for at in range(size):
+            result[at] = _narrow(summed[at] * inverse, result)
+
+
+@_compiled
+def _zero(values: Any) -> None:
+    for at in range(len(values)):
+        values[at] = 0
+
+
+@_compiled
+def _work(call: Any, dtype: Any) -> None:
+    """One thread's part. All walk the same list of tasks, and do those that they claim."""
+    size, key_heads = call[SIZE], call[KEY_HEADS]
+    query = carray(_as_pointer(call[QUERY]), (call[TOKENS], call[HEADS], size), dtype)
+    out = carray(_as_pointer(call[OUT]), query.shape, dtype)
+    key = carray(_as_pointer(call[KEY]), (call[TOKENS], key_heads, size), dtype)
+    value = carray(_as_pointer(call[VALUE]), key.shape, dtype)
+    stored = carray(
+        _as_pointer(call[CACHE]), 2 * call[SLOTS] * key_heads * call[WIDTH] * size, dtype
+    )
+    table = carray(_as_pointer(call[TABLE]), (call[SEGMENTS], 6), np.int64)
+    arrays = query, out, stored, carray(_as_pointer(call[NUMBERS]), 2, np.float32)
+    scratch = (
+        np.zeros((_TILE, size), np.float32),
+        np.zeros((_TILE, call[WIDTH] + LANES), np.float32),
+        np.zeros((_TILE, size), np.float32),
+        np.zeros(_TILE, np.float32),
+    )
+
+    task, mine, leader = 0, _claim_task(call), 0
+    while leader < len(table):
+        end = leader + 1
+        while end < len(table) and table[end, SOURCE] == table[leader, SOURCE]:
+            end += 1
+        count = table[leader, COUNT] * (call[HEADS] // key_heads)
+        # A single token is stored by the task that attends from it, which saves a phase.
+        single = table[leader, COUNT] == 1
+        step = count if single or call[PHASE] == STORE else _QUERIES_PER_TASK
+        for head in range(key_heads):
+            for first in range(0, count, step):
+                if task == mine:
+                    for segment in table[leader:end]:
+                        if single == (call[PHASE] == ATTEND):
+                            _store(call, segment, head, key, value, stored)
+                        if call[PHASE] == ATTEND:
+                            for tile in range(first, min(count, first + step), _TILE):
+                                _attend(call, segment, head, tile, arrays, scratch)
+                    mine = _claim_task(call)
+                task += 1
+        leader = end
+
+
+def _work_bfloat16(call: Any) -> None:
+    _work(carray(call, WINDOW + 1, np.int64), np.uint16)
+
+
+def _work_float32(call: Any) -> None:
+    _work(carray(call, WINDOW + 1, np.int64), np.float32)
 
 
 def _intrinsic(typer: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,7 +291,7 @@ def _load_floats(builder: Any, pointer: Any, is_half: bool) -> Any:
 
 
 @_intrinsic
-def add_product(
+def _add_product(
     _: Any, rows: Any, out: Any, left: Any, right: Any, starts: Any, depth: Any, stride: Any
 ) -> Any:
     """out[:rows, o:o + LANES] += left[:rows, l:l + depth] @ R, where (o, l, r) = starts.
@@ -98,7 +338,7 @@ def add_product(
 
 
 @_intrinsic
-def widen(_: Any, stored: Any) -> Any:
+def _widen(_: Any, stored: Any) -> Any:
     """An array's element as a float32."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -110,7 +350,7 @@ def widen(_: Any, stored: Any) -> Any:
 
 
 @_intrinsic
-def narrow(_: Any, value: Any, like: Any) -> Any:
+def _narrow(_: Any, value: Any, like: Any) -> Any:
     """A float32 as an element of the array `like`, rounded to the nearest even."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -126,7 +366,7 @@ def narrow(_: Any, value: Any, like: Any) -> Any:
 
 
 @_intrinsic
-def power_of_two(_: Any, whole: Any) -> Any:
+def _power_of_two(_: Any, whole: Any) -> Any:
     """2 ** whole, for a whole float32 from -126 to 127."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -138,7 +378,7 @@ def power_of_two(_: Any, whole: Any) -> Any:
 
 
 @_intrinsic
-def largest(_: Any, first: Any, second: Any) -> Any:
+def _largest(_: Any, first: Any, second: Any) -> Any:
     """`max`, in the form that LLVM vectorises in a loop. It passes over NaN."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -151,7 +391,7 @@ def largest(_: Any, first: Any, second: Any) -> Any:
 
 
 @_intrinsic
-def take_ticket(_: Any, counter: Any) -> Any:
+def _claim_task(_: Any, counter: Any) -> Any:
     """counter[0], which goes up by one, atomically."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -162,250 +402,8 @@ def take_ticket(_: Any, counter: Any) -> Any:
 
 
 @_intrinsic
-def as_pointer(_: Any, address: Any) -> Any:
+def _as_pointer(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], cgutils.voidptr_t)
 
     return types.voidptr(types.int64), generate
-
-
-# Causal attention over ragged rows, in float32 whatever the cache holds.
-#
-# torch's CPU attention pads, and is slow for a single query. This kernel reads each row's own length
-# and nothing more. Keys are stored in blocks of [head size, LANES positions], so that scores and
-# outputs are the same small matrix product.
-
-# The columns of the table of segments. A segment's first SHARED positions are read from the slot
-# SOURCE, which holds the same prompt; those with one source are neighbours in the table, so that
-# the prompt comes from memory once.
-FIRST_TOKEN, COUNT, SLOT, START, SOURCE, SHARED = range(6)
-# The call is one array of integers, since OpenMP passes a thread one pointer.
-(TICKET, PHASE, QUERY, KEY, VALUE, OUT, CACHE, TABLE, NUMBERS) = range(9)
-(SEGMENTS, TOKENS, HEADS, KEY_HEADS, SIZE, SLOTS, WIDTH, WINDOW) = range(9, 17)
-STORE, ATTEND = 0, 1
-
-_TILE = 6
-_SMALL_TILE = 3
-_QUERIES_PER_TICKET = 8 * _TILE
-_LOG2_E = np.float32(math.log2(math.e))
-# Taylor's series of 2 ** x, highest power first: within float32's rounding for |x| <= 1/2.
-_EXP2 = tuple(np.float32(math.log(2) ** k / math.factorial(k)) for k in range(6, -1, -1))
-
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Sums may be reordered, so that they vectorise; NaN keeps its meaning."""
-    options: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
-    return cast(Callable[..., Any], numba.njit(**options)(function))
-
-
-@_compiled
-def _exponentiate(scores: Any, softcap: float) -> Any:
-    """Softmax in place, but for the division by the sum, which is returned."""
-    if softcap:
-        for at in range(len(scores)):
-            scores[at] = math.tanh(scores[at] / softcap) * softcap
-    top = np.float32(-3e38)
-    for at in range(len(scores)):
-        top = largest(top, scores[at])
-    total = np.float32(0)
-    for at in range(len(scores)):
-        power = (scores[at] - top) * _LOG2_E
-        power = np.float32(-100) if power < np.float32(-100) else power
-        whole = np.floor(power + np.float32(0.5))
-        x = power - whole
-        series = ((_EXP2[0] * x + _EXP2[1]) * x + _EXP2[2]) * x + _EXP2[3]
-        series = ((series * x + _EXP2[4]) * x + _EXP2[5]) * x + _EXP2[6]
-        weight = series * power_of_two(whole)
-        scores[at] = weight
-        total += weight
-    return total
-
-
-@_compiled
-def _multiply(
-    rows: int, out: Any, left: Any, right: Any, starts: Any, depth: int, stride: int
-) -> None:
-    if rows > _SMALL_TILE:
-        add_product(_TILE, out, left, right, starts, depth, stride)
-    else:
-        add_product(_SMALL_TILE, out, left, right, starts, depth, stride)
-
-
-@_compiled
-def _store(call: Any, segment: Any, head: int, key: Any, value: Any, stored: Any) -> None:
-    size, plane = call[SIZE], call[WIDTH] * call[SIZE]
-    keys = (segment[SLOT] * call[KEY_HEADS] + head) * plane
-    values = keys + call[SLOTS] * call[KEY_HEADS] * plane
-    for offset in range(segment[COUNT]):
-        token, position = segment[FIRST_TOKEN] + offset, segment[START] + offset
-        column = stored[keys + position // LANES * LANES * size + position % LANES :]
-        row = stored[values + position * size :]
-        new_key, new_value = key[token, head], value[token, head]
-        for at in range(size):
-            column[at * LANES] = new_key[at]
-        for at in range(size):
-            row[at] = new_value[at]
-
-
-@_compiled
-def _attend(call: Any, segment: Any, head: int, first: int, arrays: Any, scratch: Any) -> None:
-    """A tile of one key head's queries, which are numbered by token and then by query head."""
-    query, out, stored, numbers = arrays
-    queries, scores, sums, totals = scratch
-    size, plane, group = call[SIZE], call[WIDTH] * call[SIZE], call[HEADS] // call[KEY_HEADS]
-    rows = min(_TILE, segment[COUNT] * group - first)
-    window = call[WINDOW] if call[WINDOW] else call[WIDTH]
-    begin = max(0, segment[START] + first // group + 1 - window) // LANES * LANES
-    end = segment[START] + (first + rows - 1) // group + 1
-    own = (segment[SLOT] * call[KEY_HEADS] + head) * plane
-    source = (segment[SOURCE] * call[KEY_HEADS] + head) * plane
-
-    for row in range(rows):
-        token, member = divmod(first + row, group)
-        given, scaled = query[segment[FIRST_TOKEN] + token, head * group + member], queries[row]
-        for at in range(size):
-            scaled[at] = widen(given[at]) * numbers[0]
-        _zero(scores[row, begin : end + LANES])
-        _zero(sums[row])
-    for block in range(begin, end, LANES):
-        keys = (source if block + LANES <= segment[SHARED] else own) + block * size
-        _multiply(rows, scores, queries, stored, (block, 0, keys), size, LANES)
-    for row in range(rows):
-        high = segment[START] + (first + row) // group + 1
-        low = max(0, high - window)
-        totals[row] = _exponentiate(scores[row, low:high], numbers[1])
-        _zero(scores[row, begin:low])
-        _zero(scores[row, high:end])
-    values = call[SLOTS] * call[KEY_HEADS] * plane
-    middle = min(max(begin, segment[SHARED]), end)
-    for base, low, high in ((source, begin, middle), (own, middle, end)):
-        for column in range(0, size, LANES):
-            starts = (column, low, values + base + low * size + column)
-            _multiply(rows, sums, scores, stored, starts, high - low, size)
-    for row in range(rows):
-        token, member = divmod(first + row, group)
-        result, summed = out[segment[FIRST_TOKEN] + token, head * group + member], sums[row]
-        inverse = np.float32(1) / totals[row]
-        for at in range(size):
-            result[at] = narrow(summed[at] * inverse, result)
-
-
-@_compiled
-def _zero(values: Any) -> None:
-    for at in range(len(values)):
-        values[at] = 0
-
-
-@_compiled
-def _work(call: Any, dtype: Any) -> None:
-    """One thread's part. All walk the same list of tasks, and do those whose ticket they draw."""
-    size, key_heads = call[SIZE], call[KEY_HEADS]
-    query = carray(as_pointer(call[QUERY]), (call[TOKENS], call[HEADS], size), dtype)
-    out = carray(as_pointer(call[OUT]), query.shape, dtype)
-    key = carray(as_pointer(call[KEY]), (call[TOKENS], key_heads, size), dtype)
-    value = carray(as_pointer(call[VALUE]), key.shape, dtype)
-    stored = carray(
-        as_pointer(call[CACHE]), 2 * call[SLOTS] * key_heads * call[WIDTH] * size, dtype
-    )
-    table = carray(as_pointer(call[TABLE]), (call[SEGMENTS], 6), np.int64)
-    arrays = query, out, stored, carray(as_pointer(call[NUMBERS]), 2, np.float32)
-    scratch = (
-        np.zeros((_TILE, size), np.float32),
-        np.zeros((_TILE, call[WIDTH] + LANES), np.float32),
-        np.zeros((_TILE, size), np.float32),
-        np.zeros(_TILE, np.float32),
-    )
-
-    task, mine, eldest = 0, take_ticket(call), 0
-    while eldest < len(table):
-        end = eldest + 1
-        while end < len(table) and table[end, SOURCE] == table[eldest, SOURCE]:
-            end += 1
-        count = table[eldest, COUNT] * (call[HEADS] // key_heads)
-        # A single token is stored by the task that attends from it, which saves a phase.
-        single = table[eldest, COUNT] == 1
-        step = count if single or call[PHASE] == STORE else _QUERIES_PER_TICKET
-        for head in range(key_heads):
-            for first in range(0, count, step):
-                if task == mine:
-                    for segment in table[eldest:end]:
-                        if single == (call[PHASE] == ATTEND):
-                            _store(call, segment, head, key, value, stored)
-                        if call[PHASE] == ATTEND:
-                            for tile in range(first, min(count, first + step), _TILE):
-                                _attend(call, segment, head, tile, arrays, scratch)
-                    mine = take_ticket(call)
-                task += 1
-        eldest = end
-
-
-def _work_bfloat16(call: Any) -> None:
-    _work(carray(call, WINDOW + 1, np.int64), np.uint16)
-
-
-def _work_float32(call: Any) -> None:
-    _work(carray(call, WINDOW + 1, np.int64), np.float32)
-
-
-@cache
-def thread_function(is_bfloat16: bool) -> Any:
-    """Compiled on first use, and kept on disk where a folder can be written."""
-    work, signature = _work_bfloat16 if is_bfloat16 else _work_float32, types.void(types.voidptr)
-    try:
-        return numba.cfunc(signature, cache=True)(work)
-    except RuntimeError:
-        return numba.cfunc(signature)(work)
-
-
-@cache
-def _in_parallel() -> Any:
-    """OpenMP's entry point in torch's library. A second pool of threads would fight torch's."""
-    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if function:
-        function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-        function.restype = None
-    return function
-
-
-def kernel_suits(head_size: int, dtype: torch.dtype) -> bool:
-    known = dtype in (torch.float32, torch.bfloat16)
-    return known and head_size % LANES == 0 and _in_parallel() is not None
-
-
-class KernelPlan:
-    """Reads prompts and takes steps alike. Its cache has a layout that no other plan can read."""
-
-    def __init__(self, segments: Sequence[SequenceSlice], cache: SlotCache) -> None:
-        # The kernel checks no index.
-        assert cache.width % LANES == 0
-        assert all(s.slot < cache.slots and s.start + s.count <= cache.width for s in segments)
-        self._cache = cache
-        cache.grain = LANES
-        firsts = accumulate((segment.count for segment in segments), initial=0)
-        rows = [
-            (first, s.count, s.slot, s.start, *(s.shares or (s.slot, 0)))
-            for first, s in zip(firsts, segments, strict=False)
-        ]
-        self._table = np.array(sorted(rows, key=lambda row: row[SOURCE]), np.int64)
-        self._tokens = sum(segment.count for segment in segments)
-
-    def attend(self, rule: LayerAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        stored = self._cache.layer(rule.layer, key)
-        _, heads, tokens, size = query.shape
-        assert tokens == self._tokens
-        assert size % LANES == 0
-        assert key.shape == value.shape == (1, stored.shape[2], tokens, stored.shape[4])
-        assert query.dtype == key.dtype == value.dtype == stored.dtype
-        query, key, value = (part.transpose(1, 2).contiguous() for part in (query, key, value))
-        out = torch.empty_like(query)
-        numbers = np.array([rule.scale, rule.softcap or 0], np.float32)
-        addresses = [tensor.data_ptr() for tensor in (query, key, value, out, stored)]
-        addresses += [self._table.ctypes.data, numbers.ctypes.data]
-        sizes = [len(self._table), tokens, heads, key.shape[2], size]
-        sizes += [self._cache.slots, self._cache.width, rule.window or 0]
-        work = thread_function(query.dtype == torch.bfloat16).address
-        only_steps = tokens == len(self._table)
-        for phase in (ATTEND,) if only_steps else (STORE, ATTEND):
-            call = np.array([0, phase, *addresses, *sizes], np.int64)
-            _in_parallel()(work, call.ctypes.data, torch.get_num_threads(), 0)
-        return out

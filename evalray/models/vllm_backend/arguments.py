@@ -1,4 +1,4 @@
-"""evalray's settings as vLLM's engine arguments."""
+"""evalray's settings as vLLM's engine arguments, and the adapters and scores that vLLM allows."""
 
 import json
 import math
@@ -59,6 +59,20 @@ _REFUSED = {
     **dict.fromkeys(("masked_token_ids", "watermark_config"), _UNTOUCHED),
 }
 
+ADVICE = "Use --backend torch, or merge the adapter into its base model."
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_PLAIN_LORA = re.compile(r".*\.lora_[AB]\.weight")
+# With any other start, such as PiSSA's, PEFT changes the base model as it loads the adapter.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "lora_ga")
+_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "arrow_config"),
+    *("kasa_config", "layer_replication", "target_parameters", "trainable_token_indices"),
+)
+
+_MOST_TOP_K = 256
+# Further tokens that are asked for, to see those that tie with the k-th.
+_TIES = 18
+
 
 def check_engine_args(settings: ModelSettings) -> dict[str, Any]:
     """The user's engine arguments, typed. Unknown names are found later, where vLLM is."""
@@ -115,19 +129,6 @@ def _typed(value: Any) -> Any:
         return value
 
 
-# PEFT adapters, as far as vLLM applies them in full.
-
-ADVICE = "Use --backend torch, or merge the adapter into its base model."
-_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_PLAIN_LORA = re.compile(r".*\.lora_[AB]\.weight")
-# With any other start, such as PiSSA's, PEFT changes the base model as it loads the adapter.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "lora_ga")
-_VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "arrow_config"),
-    *("kasa_config", "layer_replication", "target_parameters", "trainable_token_indices"),
-)
-
-
 @dataclass(frozen=True)
 class Adapter:
     folder: Path
@@ -167,14 +168,8 @@ def _beyond_plain_lora(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-# Which distributions vLLM can score exactly. It reports only the likeliest tokens, raw.
-
-_MOST_TOP_K = 256
-# Further tokens that are asked for, to see those that tie with the k-th.
-_TIES = 18
-
-
 def cannot_score(temperature: float, top_k: int) -> str | None:
+    """Why this distribution cannot be scored exactly from vLLM's likeliest tokens, if so."""
     if top_k > _MOST_TOP_K or (temperature != 1 and not top_k):
         return (
             "vLLM gives only the likeliest tokens' probabilities, so --temperature needs --top-k, "

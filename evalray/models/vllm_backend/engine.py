@@ -28,88 +28,7 @@ from evalray.models.vllm_backend.arguments import ADVICE, cannot_score, logprobs
 from evalray.models.vllm_backend.processor import TICKET
 from evalray.models.vllm_backend.sampler import Order, Pick, Verdict
 
-# Teacher-forced scoring as vLLM requests.
-
 _TIED = "Too many tokens tie for the last place of the top k for vLLM. Use --backend torch."
-
-
-def in_rounds(
-    score: Callable[[Sequence[ScoreRequest]], list[Score]], requests: Sequence[ScoreRequest]
-) -> list[Score]:
-    """A text with a floor is sent cut short, and again in full only if it is still above it."""
-    scores = [Score(error=cannot_score(one.temperature, one.top_k)) for one in requests]
-    looks = {
-        index: one if one.floor is None else replace(one, ids=one.ids[: one.start + FIRST_LOOK])
-        for index, one in enumerate(requests)
-        if not scores[index].error
-    }
-    while looks:
-        again = {}
-        for (index, look), found in zip(looks.items(), score(list(looks.values())), strict=True):
-            end = look.stops_after(found.logprobs)
-            scores[index] = Score(found.logprobs[:end], found.ranks[:end], found.error)
-            if end is None and not found.error and look != requests[index]:
-                again[index] = requests[index]
-        looks = again
-    return scores
-
-
-def scoring_params(request: ScoreRequest) -> Any:
-    """For the prompt `ids[:-1]`.
-
-    vLLM wants room for one new token, so the last id is forced as that token, and a text that
-    fills the whole context can be scored too.
-    """
-    count = logprobs_needed(request.top_k)
-    in_prompt = {"prompt_logprobs": count, "prompt_logprob_start": request.start - 1}
-    return SamplingParams(
-        temperature=0,
-        max_tokens=1,
-        allowed_token_ids=[request.ids[-1]],
-        logprobs=count,
-        detokenize=False,
-        # Only what comes before `start` is read from the cache.
-        skip_reading_prefix_cache=False,
-        **(in_prompt if request.start < len(request.ids) - 1 else {}),
-    )
-
-
-def read_score(request: ScoreRequest, output: Any) -> Score:
-    positions = [*(output.prompt_logprobs or [])[request.start :], *output.outputs[0].logprobs]
-    targets = request.ids[request.start :]
-    if any(math.isnan(entry.logprob) for top in positions if top for entry in top.values()):
-        return Score(error=NOT_A_NUMBER)
-    pairs = list(zip(targets, positions, strict=False))
-    if len(positions) != len(targets) or not all(top and token in top for token, top in pairs):
-        return Score(error="vLLM did not score every token.")
-    logprobs = []
-    for token, top in pairs:
-        if (logprob := _sampled(request, token, top)) is None:
-            return Score(error=_TIED)
-        logprobs.append(logprob)
-    return Score(tuple(logprobs), tuple(_rank(token, top) for token, top in pairs))
-
-
-def _sampled(request: ScoreRequest, token: int, top: dict[int, Any]) -> float | None:
-    """Raw log-probabilities are the logits less a constant, so the top k can be renormalised."""
-    own: float = top[token].logprob
-    if not request.top_k:
-        return own
-    values = sorted((entry.logprob for entry in top.values()), reverse=True)
-    last_kept = values[request.top_k - 1]
-    if own < last_kept:
-        return -math.inf
-    kept = [(value - values[0]) / request.temperature for value in values if value >= last_kept]
-    if len(kept) >= logprobs_needed(request.top_k):
-        return None
-    return float((own - values[0]) / request.temperature - math.log(sum(map(math.exp, kept))))
-
-
-def _rank(token: int, top: dict[int, Any]) -> int:
-    # vLLM counts equal logits against a token, and in half precision ties at the top are common.
-    is_best = all(top[token].logprob >= entry.logprob for entry in top.values())
-    return 1 if is_best else int(top[token].rank)
-
 
 _RANKS_DIFFER = (
     "The method chose differently on the GPUs of one engine. Its hooks must depend on their "
@@ -196,7 +115,7 @@ class VllmEngine:
         self._advance()
 
     def score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
-        return in_rounds(self._score, requests)
+        return _in_rounds(self._score, requests)
 
     def _score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
         """Takes the seats that come free before any waiting job; running jobs carry on."""
@@ -209,12 +128,12 @@ class VllmEngine:
                 index = waiting.popleft()
                 request = requests[index]
                 priority = next(self._numbers)
-                sent[self._send(request.ids[:-1], scoring_params(request), priority)] = index
+                sent[self._send(request.ids[:-1], _scoring_params(request), priority)] = index
             self._advance()
             while self._scored:
                 name, output = self._scored.popitem()
                 index = sent.pop(name)
-                scores[index] = read_score(requests[index], output)
+                scores[index] = _read_score(requests[index], output)
         return scores
 
     def close(self) -> None:
@@ -340,3 +259,81 @@ def _pickle_method(job: Job, known: dict[int, bytes]) -> bytes | None:
 
 def _token(verdict: Verdict) -> int | None:
     return verdict.token if isinstance(verdict, Pick) else None
+
+
+def _in_rounds(
+    score: Callable[[Sequence[ScoreRequest]], list[Score]], requests: Sequence[ScoreRequest]
+) -> list[Score]:
+    """A text with a floor is sent cut short, and again in full only if it is still above it."""
+    scores = [Score(error=cannot_score(one.temperature, one.top_k)) for one in requests]
+    looks = {
+        index: one if one.floor is None else replace(one, ids=one.ids[: one.start + FIRST_LOOK])
+        for index, one in enumerate(requests)
+        if not scores[index].error
+    }
+    while looks:
+        again = {}
+        for (index, look), found in zip(looks.items(), score(list(looks.values())), strict=True):
+            end = look.stops_after(found.logprobs)
+            scores[index] = Score(found.logprobs[:end], found.ranks[:end], found.error)
+            if end is None and not found.error and look != requests[index]:
+                again[index] = requests[index]
+        looks = again
+    return scores
+
+
+def _scoring_params(request: ScoreRequest) -> Any:
+    """For the prompt `ids[:-1]`.
+
+    vLLM wants room for one new token, so the last id is forced as that token, and a text that
+    fills the whole context can be scored too.
+    """
+    count = logprobs_needed(request.top_k)
+    in_prompt = {"prompt_logprobs": count, "prompt_logprob_start": request.start - 1}
+    return SamplingParams(
+        temperature=0,
+        max_tokens=1,
+        allowed_token_ids=[request.ids[-1]],
+        logprobs=count,
+        detokenize=False,
+        # Only what comes before `start` is read from the cache.
+        skip_reading_prefix_cache=False,
+        **(in_prompt if request.start < len(request.ids) - 1 else {}),
+    )
+
+
+def _read_score(request: ScoreRequest, output: Any) -> Score:
+    positions = [*(output.prompt_logprobs or [])[request.start :], *output.outputs[0].logprobs]
+    targets = request.ids[request.start :]
+    if any(math.isnan(entry.logprob) for top in positions if top for entry in top.values()):
+        return Score(error=NOT_A_NUMBER)
+    pairs = list(zip(targets, positions, strict=False))
+    if len(positions) != len(targets) or not all(top and token in top for token, top in pairs):
+        return Score(error="vLLM did not score every token.")
+    logprobs = []
+    for token, top in pairs:
+        if (logprob := _sampled(request, token, top)) is None:
+            return Score(error=_TIED)
+        logprobs.append(logprob)
+    return Score(tuple(logprobs), tuple(_rank(token, top) for token, top in pairs))
+
+
+def _sampled(request: ScoreRequest, token: int, top: dict[int, Any]) -> float | None:
+    """Raw log-probabilities are the logits less a constant, so the top k can be renormalised."""
+    own: float = top[token].logprob
+    if not request.top_k:
+        return own
+    values = sorted((entry.logprob for entry in top.values()), reverse=True)
+    last_kept = values[request.top_k - 1]
+    if own < last_kept:
+        return -math.inf
+    kept = [(value - values[0]) / request.temperature for value in values if value >= last_kept]
+    if len(kept) >= logprobs_needed(request.top_k):
+        return None
+    return float((own - values[0]) / request.temperature - math.log(sum(map(math.exp, kept))))
+
+
+def _rank(token: int, top: dict[int, Any]) -> int:
+    # vLLM counts equal logits against a token, and in half precision ties at the top are common.
+    is_best = all(top[token].logprob >= entry.logprob for entry in top.values())
+    return 1 if is_best else int(top[token].rank)

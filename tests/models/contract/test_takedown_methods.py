@@ -139,7 +139,7 @@ def test_a_method_that_raises_fails_its_own_row_alone(load, own_methods):
     first, raised, third, banned, raised_in_pair = subject.model.generate(requests)
 
     for failed in (raised, raised_in_pair):
-        assert failed.error == "KeyError: 'no such harbour'"
+        assert failed.error.startswith("KeyError: 'no such harbour' (")
     assert "banned every token" in banned.error
     for failed in (raised, banned, raised_in_pair):
         assert (failed.text, failed.token_ids, failed.finish_reason) == ("", (), "error")
