@@ -3,6 +3,7 @@
 import json
 import mmap
 import os
+import secrets
 import shutil
 import struct
 import sys
@@ -160,9 +161,8 @@ def place(source: Path, target: Path) -> None:
     """Give an unchanging file a second name, or copy it where that cannot be done."""
     if target.exists() and target.samefile(source):
         return
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    draft = target.with_name(f".{target.name}.{secrets.randbits(48)}.tmp")
     try:
-        draft.unlink(missing_ok=True)
         draft.hardlink_to(source)
         draft.replace(target)
     except OSError:

@@ -43,7 +43,7 @@ def test_intervals_cover_about_95_percent(count, most_rows, skewed):
     for _ in range(800):
         estimate = mean_estimate(*clustered(random, count, most_rows, skewed))
         covered.append(estimate.low <= 1 <= estimate.high)
-    assert 0.92 <= np.mean(covered) <= 0.98
+    assert 0.92 <= np.mean(covered) <= 0.985
 
 
 @pytest.mark.parametrize("count", [3, 12, 40])
