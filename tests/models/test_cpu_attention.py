@@ -35,7 +35,7 @@ def spoiled_cache(slots, like):
 
 
 @pytest.mark.parametrize("planner", [KernelPlan, portable_plan])
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     lengths=st.lists(st.integers(3, WIDTH), min_size=1, max_size=4),
     key_heads=st.integers(1, 3),

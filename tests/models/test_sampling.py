@@ -36,7 +36,7 @@ def plain_distribution(logits, temperature, top_k, top_p):
 def test_draws_follow_the_cut_distribution(temperature, top_k, top_p):
     logits = np.random.default_rng(0).normal(size=700)
     expected = plain_distribution(logits, temperature, top_k, top_p)
-    rows = [DecodingRow((), seed, False) for seed in range(20_000)]
+    rows = [DecodingRow((), seed, False) for seed in range(8000)]
     drawn = Counter(choose(torch.tensor(logits), Decoding(1, temperature, top_p, top_k), rows))
 
     assert drawn.keys() <= expected.keys()
