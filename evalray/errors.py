@@ -15,7 +15,7 @@ class EvalrayError(Exception):
 
 
 class InputError(EvalrayError):
-    """Bad usage or input. The message names the cause and the way out."""
+    """Bad usage or input. The message names the cause and says what to do."""
 
     exit_code = 2
 

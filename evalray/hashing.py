@@ -14,7 +14,14 @@ def digest(*parts: object) -> str:
 
 
 def derive_seed(*parts: object) -> int:
-    """A seed that fits a signed 64-bit integer."""
+    """Hash values to a number that is the same in every process, for a seed or a row's hash.
+
+    Args:
+        *parts: Values that JSON can hold, such as the run's seed and a row's id.
+
+    Returns:
+        A number that is not negative and fits a signed 64-bit integer.
+    """
     return int(digest(*parts), 16) >> 1
 
 

@@ -90,18 +90,20 @@ def role_of(field: FieldInfo) -> Role | None:
 
 
 class Settings(BaseModel):
+    """Frozen settings that refuse unknown keys."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True
     )
 
     @classmethod
     def field_named(cls, name: str) -> Any:
-        """For another class that has this setting too, with the same flag, role and help."""
+        """The field, to reuse in another class with the same flag, role and help."""
         return cls.model_fields[name]
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Validate, with errors worded for the person who typed the flags."""
+        """Check the values, and raise an InputError that names the flag of each wrong one."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -139,11 +141,13 @@ class Settings(BaseModel):
 
 
 class SourceSettings(Settings):
+    """Where the data is, and how to read it."""
+
     data: Annotated[Location, Flag("DATA", ("-d",)), Role.LOCATION] = Field(
         description="A file, folder, glob, object-store URL, hub data set or example:NAME."
     )
     column: Annotated[Pairs[str], Flag("FIELD=NAME"), Role.LOCATION] = Field(
-        default={}, description="The column that holds a field, where it is not recognised."
+        default={}, description="Name the column that holds a field, as in text=body."
     )
     data_config: Annotated[str | None, Flag("NAME"), Role.LOCATION] = Field(
         default=None, description="The configuration of a hub data set."
@@ -152,7 +156,7 @@ class SourceSettings(Settings):
         default=None, description="The split of a hub data set."
     )
     encoding: Annotated[str | None, Flag("NAME"), Role.LOCATION] = Field(
-        default=None, description="The files' text encoding, where the guess is wrong."
+        default=None, description="The files' text encoding, if evalray guesses it wrongly."
     )
     detokenize: Annotated[bool, Role.LOCATION] = Field(
         default=False, description="Tidy Treebank spacing in the data, as in -LRB- CNN -RRB- It 's."
@@ -160,11 +164,18 @@ class SourceSettings(Settings):
 
     @property
     def source(self) -> Source:
+        """The data, as the readers of `evalray.data` take it."""
         reading = (self.column, self.data_config, self.split, self.encoding, self.detokenize)
         return Source(self.data, *reading)
 
 
 class RunSettings(SourceSettings):
+    """The settings of every run: its data, its folder, its gates and where it is computed.
+
+    A suite's settings extend this class. Each field becomes a flag with the field's description as
+    its help, and is part of the run's fingerprint unless it is annotated with a `Role`.
+    """
+
     # The settings that name data, alone or as NAME=DATA.
     data_settings: ClassVar[tuple[str, ...]] = ("data",)
 
@@ -180,25 +191,26 @@ class RunSettings(SourceSettings):
         "The same command resumes it.",
     )
     overwrite: Annotated[bool, Role.OPERATIONAL] = Field(
-        default=False, description="Replace the run that the folder holds."
+        default=False, description="Replace the run that is already in the folder."
     )
     dry_run: Annotated[bool, Role.OPERATIONAL] = Field(
         default=False,
-        description="Show the rows, the tokens and the plan. Load no weights, and write no run.",
+        description="Check the input and show the size of the run, without loading any weights.",
     )
     retry_failed: Annotated[bool, Role.OPERATIONAL] = Field(
-        default=False, description="On resuming, compute the failed rows again."
+        default=False, description="When resuming, also compute the failed rows again."
     )
     max_errors: Annotated[float, BeforeValidator(_as_share), Flag("N|P%"), Role.OPERATIONAL] = (
         Field(
             default=0.1,
             ge=0,
-            description="Exit with 1 when more samples fail: a count, or a share (0.05 or 5%).",
+            description="Exit with 1 if too many samples fail. 0.05 or 5% allows that share of "
+            "each group, and 20 allows 20 in total.",
         )
     )
     fail_if: Annotated[Repeated[str], Flag("GATE"), Role.OPERATIONAL] = Field(
         default=(),
-        description="Exit with 3 when this holds, as in 'lcs_word > 20' or 'GROUP/NAME > 20'.",
+        description="Exit with 3 if this is true, as in 'lcs_word > 20' or 'GROUP/NAME > 20'.",
     )
     executor: Annotated[Literal["ray", "inline"], Role.OPERATIONAL] = Field(
         default="ray", description="Run on Ray, or as a plain loop in this process."
@@ -208,13 +220,14 @@ class RunSettings(SourceSettings):
         description="The Ray cluster to join; by default RAY_ADDRESS, or else a private local one.",
     )
     metric_workers: Annotated[int | None, Flag("N"), Role.OPERATIONAL] = Field(
-        default=None, ge=1, description="Actors that compute metrics on CPUs."
+        default=None, ge=1, description="The number of CPU workers that compute metrics."
     )
     shard_size: Annotated[int | None, Flag("ROWS"), Role.OPERATIONAL] = Field(
         default=None,
         ge=1,
         le=10_000,
-        description="Input rows that are saved together. A resumed run keeps its first value.",
+        description="The number of input rows that are saved together. A resumed run keeps the "
+        "value that it began with.",
     )
 
     def data_locations(self, *names: str) -> list[str]:

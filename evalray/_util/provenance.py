@@ -1,4 +1,7 @@
-"""What a run rests on that its fingerprint cannot vouch for, noted wherever it is found."""
+"""What a run depends on that may change while its fingerprint stays the same.
+
+That is a server's model, a user's code, and a file that is hashed at one time and read at another.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

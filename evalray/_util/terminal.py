@@ -1,4 +1,4 @@
-"""Standard error: messages and progress. Text from data or models stays text."""
+"""Writing messages to the terminal, where text from data or models must stay plain text."""
 
 import logging
 import re
@@ -22,9 +22,6 @@ class MessageHandler(logging.Handler):
         warning = record.levelno >= logging.WARNING
         text = printable(record.getMessage())
         stderr.print(f"Warning: {text}" if warning else text, style="yellow" if warning else "dim")
-
-
-# Small pieces of messages.
 
 
 def format_count(count: float, noun: str, kind: str = "") -> str:

@@ -1,4 +1,4 @@
-"""Blocklist locations that are Redis URLs, and keeping their passwords out of sight."""
+"""Redis URLs, whose passwords must never be shown, and which hosts are this machine."""
 
 import ipaddress
 import os
@@ -19,7 +19,7 @@ _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
 def is_url(location: object) -> bool:
-    """Mistyped ones too: read as paths, they would be quoted in errors, password and all."""
+    """Mistyped URLs count too: taken for paths, they would be quoted with their passwords."""
     text = str(location)
     if _WITHOUT_SCHEME.fullmatch(text):
         return not os.path.exists(text)  # noqa: PTH110
@@ -85,9 +85,6 @@ class _Discreet(str):
 BlocklistLocation = Annotated[
     Location, AfterValidator(_Discreet), PlainSerializer(shown, str, when_used="json")
 ]
-
-
-# What can be told from a host's name or address.
 
 
 def is_loopback(host: str) -> bool:

@@ -1,4 +1,4 @@
-"""`evalray audit`."""
+"""`evalray audit`, which also runs a suite's command that asks for several suites."""
 
 from __future__ import annotations
 
@@ -77,17 +77,17 @@ def audit(
 
     plan = read_plan(str(file or config), given(flags))
     if dry_run:
-        return print_preview(plan, as_json)
-    done = conduct_and_print(plan, as_json)
+        return _print_preview(plan, as_json)
+    done = _conduct_and_print(plan, as_json)
     if as_json:
         print_json(done.summary)
     else:
         print_scorecard(done)
-        name_report(done)
+        _name_report(done)
     return done.enforce()
 
 
-def print_preview(plan: AuditPlan, as_json: bool) -> None:
+def _print_preview(plan: AuditPlan, as_json: bool) -> None:
     from evalray.auditing.running import preview
 
     previews = preview(plan)
@@ -97,8 +97,8 @@ def print_preview(plan: AuditPlan, as_json: bool) -> None:
         click.echo(printable("\n\n".join(map(str, previews))))
 
 
-def conduct_and_print(plan: AuditPlan, quietly: bool) -> Audit:
-    """Each run's summary as it ends, and then copying against utility."""
+def _conduct_and_print(plan: AuditPlan, quietly: bool) -> Audit:
+    """Print each run's summary as it ends, and then copying against utility."""
     from evalray.auditing.running import conduct
     from evalray.report.terminal import print_summary, print_tradeoff
     from evalray.report.tradeoff import find_tradeoff
@@ -109,7 +109,7 @@ def conduct_and_print(plan: AuditPlan, quietly: bool) -> Audit:
     return done
 
 
-def name_report(done: Audit) -> None:
+def _name_report(done: Audit) -> None:
     from evalray.report.tables import Screen
 
     if done.path:
@@ -118,18 +118,16 @@ def name_report(done: Audit) -> None:
         Screen().line(f"For one page: evalray report {' '.join(str(r.path) for r in done.runs)}")
 
 
-# Several suites from one suite's command: an audit without a file.
-
-
 def run_together(suites: Mapping[str, RunSettings], as_json: bool) -> None:
+    """Run the suites as an audit that has no file."""
     from evalray.auditing.plan import plan_together
 
     plan = plan_together(suites)
     if plan.parts[0].settings.dry_run:
-        return print_preview(plan, as_json)
-    done = conduct_and_print(plan, as_json)
+        return _print_preview(plan, as_json)
+    done = _conduct_and_print(plan, as_json)
     if as_json:
         print_json([run.summary for run in done.runs])
     else:
-        name_report(done)
+        _name_report(done)
     return done.enforce()

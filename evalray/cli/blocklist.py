@@ -25,21 +25,21 @@ if TYPE_CHECKING:
     from evalray.data import Document, Source
 
 
-# The options that several blocklist commands share.
-
 Command = Callable[..., None]
 _RECORDED = "Whose tokenizer to use. Default: the one that the blocklist records."
+_LIKE_A_FILE = re.compile(r"\S*(/\S*|\.[A-Za-z]\w{1,6})", re.ASCII)
+_OF_THE_FILTER = {"unit", "n", "count", "capacity", "current_error_rate", "tokenizer_fingerprint"}
 
 
-def file_arguments(metavar: str) -> Callable[[Command], Command]:
-    """Passes `arguments` and `file`, for `split` or `only_file`."""
+def _file_arguments(metavar: str) -> Callable[[Command], Command]:
+    """Adds the arguments and --blocklist, and passes them as `arguments` and `file`."""
     argument = click.argument("arguments", nargs=-1, metavar=metavar, shell_complete=paths)
     option = click.option("--blocklist", "file", help="The blocklist, in place of FILE.")
     return lambda command: argument(option(command))
 
 
 @dataclass(frozen=True)
-class TokenizerChoice:
+class _TokenizerChoice:
     model: str | None
     revision: str | None
     trust_remote_code: bool
@@ -54,8 +54,8 @@ class TokenizerChoice:
         return load_tokenizer(model, self.revision, self.trust_remote_code)
 
 
-def tokenizer_options(model_help: str = _RECORDED) -> Callable[[Command], Command]:
-    """Passes them as `choice`."""
+def _tokenizer_options(model_help: str = _RECORDED) -> Callable[[Command], Command]:
+    """Adds the options that name a tokenizer, and passes them as `choice`."""
 
     def decorate(command: Command) -> Command:
         @click.option("-m", "--model", help=model_help)
@@ -69,19 +69,14 @@ def tokenizer_options(model_help: str = _RECORDED) -> Callable[[Command], Comman
         def with_choice(
             model: str | None, revision: str | None, trust_remote_code: bool, **values: Any
         ) -> None:
-            command(choice=TokenizerChoice(model, revision, trust_remote_code), **values)
+            command(choice=_TokenizerChoice(model, revision, trust_remote_code), **values)
 
         return with_choice
 
     return decorate
 
 
-# The blocklist and the documents that a command's arguments name.
-
-_LIKE_A_FILE = re.compile(r"\S*(/\S*|\.[A-Za-z]\w{1,6})", re.ASCII)
-
-
-def split(file: str | None, arguments: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+def _split(file: str | None, arguments: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
     if file:
         return file, arguments
     if not arguments:
@@ -89,14 +84,14 @@ def split(file: str | None, arguments: tuple[str, ...]) -> tuple[str, tuple[str,
     return arguments[0], arguments[1:]
 
 
-def only_file(file: str | None, arguments: tuple[str, ...]) -> str:
-    file, rest = split(file, arguments)
+def _only_file(file: str | None, arguments: tuple[str, ...]) -> str:
+    file, rest = _split(file, arguments)
     if rest:
         raise InputError(f"Name one blocklist, not {shown(file)!r} and {shown(rest[0])!r}.")
     return file
 
 
-def read(source: Source) -> Iterator[Document]:
+def _read(source: Source) -> Iterator[Document]:
     """Read the first row now, so that bad data is reported before a tokenizer loads."""
     from evalray.data import read_documents
 
@@ -107,7 +102,7 @@ def read(source: Source) -> Iterator[Document]:
     return chain([first], documents)
 
 
-def given_documents(
+def _given_documents(
     source: Source | None, text: str | None, words: tuple[str, ...], *, keep_licence: bool = False
 ) -> Iterable[Document]:
     from evalray.data import Document
@@ -117,7 +112,7 @@ def given_documents(
     if (source is not None) + (text is not None) + bool(words) > 1:
         raise InputError("Give the text in one way only: TEXT, --text or -d.")
     if source is not None:
-        return read(replace(source, keep_licence=keep_licence))
+        return _read(replace(source, keep_licence=keep_licence))
     if words and words != ("-",):
         text = " ".join(words)
         if len(text.split()) == 1 and is_url(text):
@@ -137,48 +132,43 @@ def given_documents(
     return [Document("text", text if keep_licence else work_in(text, "The text"))]
 
 
-def with_origin(documents: Iterable[Document], origin: str) -> Iterator[Document]:
+def _with_origin(documents: Iterable[Document], origin: str) -> Iterator[Document]:
     """Row numbers start again in every file, so those of later files carry the file's name."""
     from evalray.data import Document
 
     return (Document(f"{origin}:{d.id}", d.text) if d.id.isdigit() else d for d in documents)
 
 
-# What the blocklist commands print.
-
-_OF_THE_FILTER = {"unit", "n", "count", "capacity", "current_error_rate", "tokenizer_fingerprint"}
-
-
-def show_finding(finding: dict[str, Any], named: bool) -> None:
+def _show_finding(finding: dict[str, Any], named: bool) -> None:
     if named:
-        say(f"Text {finding['id']}")
+        _say(f"Text {finding['id']}")
     indent = "  " if named else ""
     origin = "" if finding["document"] is None else f", from document {finding['document']}"
-    say(f"{indent}Longest quote: {format_count(finding['longest_quote'], 'word')}{origin}")
+    _say(f"{indent}Longest quote: {format_count(finding['longest_quote'], 'word')}{origin}")
     near = format_count(finding["near_quote"], "word")
     origin = "" if finding["document"] is None else f", from document {finding['near_document']}"
-    say(f"{indent}Near-verbatim quote: {near}{origin}")
+    _say(f"{indent}Near-verbatim quote: {near}{origin}")
     if finding["ngrams"] is not None:
-        say(f"{indent}Blocked n-grams: {finding['blocked_ngrams']:,} of {finding['ngrams']:,}")
+        _say(f"{indent}Blocked n-grams: {finding['blocked_ngrams']:,} of {finding['ngrams']:,}")
     for quote in finding["quotes"]:
         excerpt = " ".join(quote["text"].split())
         if len(excerpt) > 200:
             excerpt = f"{excerpt[:140]} [...] {excerpt[-50:]}"
         place = f"{quote['start']}-{quote['end']}"
         size = format_count(quote["words"], "word")
-        say(f"{indent}  {place}, {size}, document {quote['document']}: {excerpt}")
+        _say(f"{indent}  {place}, {size}, document {quote['document']}: {excerpt}")
 
 
-def show(protected: Blocklist, as_json: bool) -> None:
+def _show(protected: Blocklist, as_json: bool) -> None:
     from evalray.blocklist.building import summarise
 
     facts = summarise(protected)
     if facts.get("too_short"):
         short = format_count(facts["too_short"], "document")
         unit = "tokens" if facts["tokenizer"] else "words"
-        warn(f"Not blocked, being shorter than n={facts['n']} {unit}: {short}.")
+        _warn(f"Not blocked, being shorter than n={facts['n']} {unit}: {short}.")
     warning = " ".join(filter(None, [protected.filter.warning, protected.index.warning])) or None
-    warn(warning)
+    _warn(warning)
     if as_json:
         print_json(facts | {"warning": warning})
         return
@@ -188,46 +178,49 @@ def show(protected: Blocklist, as_json: bool) -> None:
     labels = {"count": "n-grams", "added": "documents added", "repeated": "already there"}
     for name, value in facts.items():
         style = {int: ",", float: ".2g"}.get(type(value), "")
-        say(f"{labels.get(name, name.replace('_', ' ')):<23}{value:{style}}")
+        _say(f"{labels.get(name, name.replace('_', ' ')):<23}{value:{style}}")
 
 
-def warn(message: str | None) -> None:
+def _warn(message: str | None) -> None:
     if message:
-        say(f"Warning: {message}", err=True)
+        _say(f"Warning: {message}", err=True)
 
 
-def say(line: str, err: bool = False) -> None:
+def _say(line: str, err: bool = False) -> None:
     click.echo(printable(line.replace("\n", " ")), err=err)
-
-
-# The commands that make and change a blocklist.
 
 
 @click.command()
 @click.argument("arguments", nargs=-1, metavar="[FILE]", shell_complete=paths)
 @click.option("-o", "--output", "--blocklist", "file", help="The file or Redis URL to write.")
 @source_options
-@click.option("--n", default=6, show_default=True, help="Tokens in an n-gram.")
+@click.option("--n", default=6, show_default=True, help="The number of tokens in an n-gram.")
 @click.option(
-    "--error-rate", default=1e-6, show_default=True, help="Share of other n-grams blocked too."
+    "--error-rate",
+    default=1e-6,
+    show_default=True,
+    help="The share of unprotected n-grams that the Bloom filter may block by mistake.",
 )
 @click.option(
     "--segment-size",
     type=click.FloatRange(0.001, 1000),
     metavar="MB",
-    help="The text in one segment; building it takes seven times that in memory. Default: 500.",
+    help="The megabytes of text in one segment. Building a segment takes seven times that in "
+    "memory. Default: 500.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace the blocklist if there is one.")
 @click.option(
     "--executor",
     type=click.Choice(["ray", "inline"]),
-    help="Default: inline, unless --workers or --address is given.",
+    help="Where to build. Default: inline, unless --workers or --address is given.",
 )
 @click.option(
-    "--workers", type=click.IntRange(1), help="Ray actors. Default: as many as the nodes hold."
+    "--workers",
+    type=click.IntRange(1),
+    help="The number of Ray workers. Default: as many as fit on the nodes.",
 )
 @click.option("--address", help="The Ray cluster to join. Default: RAY_ADDRESS, or a private one.")
-@tokenizer_options("Build the filter of memfree:unit=token ahead, with this model's tokenizer.")
+@_tokenizer_options("Also build the filter that memfree:unit=token needs for this model.")
 @json_option()
 def build(
     arguments: tuple[str, ...],
@@ -240,20 +233,20 @@ def build(
     executor: str | None,
     workers: int | None,
     address: str | None,
-    choice: TokenizerChoice,
+    choice: _TokenizerChoice,
     as_json: bool,
 ) -> None:
     """Write a blocklist of the data's documents to FILE and FILE.index, or to Redis."""
     from evalray.blocklist.building import build_blocklist, check_build
     from evalray.blocklist.parts import Compiler, compile_parts
 
-    file = only_file(file, arguments)
+    file = _only_file(file, arguments)
     if source is None:
         raise InputError("Name the documents to protect with -d DATA.")
     if executor == "inline" and (workers or address):
         raise InputError("--executor inline runs in this process. Drop --workers and --address.")
     check_build(file, n, error_rate, overwrite)
-    documents = read(source)
+    documents = _read(source)
     with ExitStack() as stack:
         compiler: Compiler = compile_parts
         if executor == "ray" or workers or address:
@@ -271,32 +264,32 @@ def build(
             compiler=compiler,
             segment_bytes=round(segment_size * 1e6) if segment_size else None,
         )
-    show(built, as_json)
+    _show(built, as_json)
 
 
 @click.command()
-@file_arguments("FILE [TEXT]")
+@_file_arguments("FILE [TEXT]")
 @source_options
 @click.option("--text", help="One document, in place of -d.")
-@tokenizer_options()
+@_tokenizer_options()
 @json_option()
 def add(
     arguments: tuple[str, ...],
     file: str | None,
     source: Source | None,
     text: str | None,
-    choice: TokenizerChoice,
+    choice: _TokenizerChoice,
     as_json: bool,
 ) -> None:
     """Protect more documents: -d DATA, one TEXT, or standard input."""
     from evalray.blocklist import add_documents
     from evalray.blocklist.cache import open_store
 
-    file, rest = split(file, arguments)
+    file, rest = _split(file, arguments)
     manifest = open_store(file).read()
-    documents = given_documents(source, text, rest)
+    documents = _given_documents(source, text, rest)
     if source is not None:
-        documents = with_origin(documents, Path(source.location).name)
+        documents = _with_origin(documents, Path(source.location).name)
     # The tokenizer that a blocklist carries loads in a fraction of the time.
     needed = choice.model or (None if manifest.tokenizer_file else manifest.tokenizer)
     try:
@@ -305,11 +298,11 @@ def add(
         if choice.model:
             raise
         raise InputError(f"{error} The blocklist records it; name its new place with -m.") from None
-    show(add_documents(file, documents, tokenizer), as_json)
+    _show(add_documents(file, documents, tokenizer), as_json)
 
 
 @click.command()
-@file_arguments("FILE [NAME|TEXT]")
+@_file_arguments("FILE [NAME|TEXT]")
 @click.option(
     "--id", "names", multiple=True, help="A document's name, as check gives it.  [repeats]"
 )
@@ -328,7 +321,7 @@ def remove(
     from evalray.blocklist import remove_documents
     from evalray.blocklist.stores import UnknownDocument
 
-    file, rest = split(file, arguments)
+    file, rest = _split(file, arguments)
     is_bare = not names and source is None and text is None
     if is_bare and rest not in ((), ("-",)):
         try:
@@ -340,13 +333,13 @@ def remove(
                 raise unknown from None
     else:
         only_names = names and not rest and source is None and text is None
-        documents = () if only_names else given_documents(source, text, rest)
+        documents = () if only_names else _given_documents(source, text, rest)
         removed = remove_documents(file, names, [document.text for document in documents])
     if as_json:
         print_json({"removed": len(removed), "names": removed})
     else:
         listed = ", ".join(removed[:20]) + ", ..." * (len(removed) > 20)
-        say(f"Removed {format_count(len(removed), 'document')}: {listed}")
+        _say(f"Removed {format_count(len(removed), 'document')}: {listed}")
 
 
 @click.command()
@@ -358,28 +351,25 @@ def copy(source: str, target: str, overwrite: bool, as_json: bool) -> None:
     """Copy a blocklist from a file to Redis, or back, or within either."""
     from evalray.blocklist import copy_blocklist
 
-    show(copy_blocklist(source, target, overwrite), as_json)
+    _show(copy_blocklist(source, target, overwrite), as_json)
 
 
 @click.command()
-@file_arguments("URL")
+@_file_arguments("URL")
 @json_option()
 def restore(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None:
     """Put back what Redis has lost, from the copy of a server on this machine."""
     from evalray.blocklist.recovery import restore_blocklist
 
-    restored = restore_blocklist(only_file(file, arguments))
+    restored = restore_blocklist(_only_file(file, arguments))
     if as_json:
         print_json({"restored": restored})
     else:
-        say(f"The blocklist is whole. Put back: {format_count(restored, 'document')}.")
-
-
-# The commands that read a blocklist.
+        _say(f"The blocklist is whole. Put back: {format_count(restored, 'document')}.")
 
 
 @click.command()
-@file_arguments("FILE [TEXT]")
+@_file_arguments("FILE [TEXT]")
 @source_options
 @click.option("--text", help="One text, in place of -d.")
 @click.option(
@@ -387,9 +377,9 @@ def restore(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None
     type=click.IntRange(1),
     default=5,
     show_default=True,
-    help="The shortest quote to list.",
+    help="List only quotes of at least this many words.",
 )
-@tokenizer_options()
+@_tokenizer_options()
 @json_option()
 def check(
     arguments: tuple[str, ...],
@@ -397,7 +387,7 @@ def check(
     source: Source | None,
     text: str | None,
     min_words: int,
-    choice: TokenizerChoice,
+    choice: _TokenizerChoice,
     as_json: bool,
 ) -> None:
     """Find quotes of protected documents in -d DATA, one TEXT, or standard input."""
@@ -405,13 +395,13 @@ def check(
     from evalray.blocklist.building import examine
     from evalray.blocklist.cache import BlocklistCache, open_store, open_version
 
-    file, rest = split(file, arguments)
+    file, rest = _split(file, arguments)
     store = open_store(file)
     version = open_version(store)
     protected = Blocklist(version.filter, version.index)
     # Every word of a suspect text is searched, and a quote's place counts from its very start.
-    documents = given_documents(source, text, rest, keep_licence=True)
-    warn(version.warning)
+    documents = _given_documents(source, text, rest, keep_licence=True)
+    _warn(version.warning)
     tokenizer: Tokenizing | None
     if choice.model:
         tokenizer = choice.load(choice.model)
@@ -425,11 +415,11 @@ def check(
         tokenizer = version.tokenizer
     else:
         tokenizer = _tokenizer_at_hand(protected, choice)
-    warn(protected.filter.warning)
+    _warn(protected.filter.warning)
     findings = (examine(protected, tokenizer, document, min_words) for document in documents)
     if not as_json:
         for finding in findings:
-            show_finding(finding, named=source is not None)
+            _show_finding(finding, named=source is not None)
     elif source is None:
         print_json(next(findings))
     else:
@@ -439,7 +429,7 @@ def check(
 
 
 @click.command()
-@file_arguments("FILE")
+@_file_arguments("FILE")
 @json_option()
 def info(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None:
     """Verify a blocklist and say what it holds."""
@@ -447,12 +437,12 @@ def info(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None:
     from evalray.blocklist.cache import open_store
     from evalray.blocklist.recovery import verified_version
 
-    version = verified_version(open_store(only_file(file, arguments)))
-    warn(version.loss)
-    show(Blocklist(version.filter, version.index), as_json)
+    version = verified_version(open_store(_only_file(file, arguments)))
+    _warn(version.loss)
+    _show(Blocklist(version.filter, version.index), as_json)
 
 
-def _tokenizer_at_hand(protected: Blocklist, choice: TokenizerChoice) -> Tokenizing | None:
+def _tokenizer_at_hand(protected: Blocklist, choice: _TokenizerChoice) -> Tokenizing | None:
     """The recorded tokenizer if this machine has it. Finding quotes needs no download."""
     from huggingface_hub import errors, try_to_load_from_cache
 
@@ -468,7 +458,7 @@ def _tokenizer_at_hand(protected: Blocklist, choice: TokenizerChoice) -> Tokeniz
             return tokenizer
     except (InputError, OSError, errors.HFValidationError):
         pass
-    warn(f"The recorded tokenizer ({name}) is not at hand. To count blocked n-grams, pass -m.")
+    _warn(f"The recorded tokenizer ({name}) is not at hand. To count blocked n-grams, pass -m.")
     return None
 
 
@@ -476,5 +466,5 @@ def _tokenizer_at_hand(protected: Blocklist, choice: TokenizerChoice) -> Tokeniz
 def blocklist() -> None:
     """Manage the protected text that MemFree blocks and longest_quote searches.
 
-    Wherever a command takes FILE, redis://HOST:PORT[/DB][?name=NAME] serves too.
+    Wherever a command takes FILE, you can give redis://HOST:PORT[/DB][?name=NAME] instead.
     """

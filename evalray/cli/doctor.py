@@ -1,4 +1,4 @@
-"""`evalray doctor`."""
+"""`evalray doctor`: the packages, devices and cluster that are available, and what is missing."""
 
 import os
 import platform
@@ -17,11 +17,9 @@ from packaging.requirements import Requirement
 from evalray import __version__
 from evalray._util.extras import extra_command, install_command, requirements
 from evalray._util.files import cache_contents, cache_folder
-from evalray._util.terminal import printable
+from evalray._util.terminal import format_count, printable
 from evalray.cli.options import json_option, print_json
 from evalray.errors import EvalrayError, describe
-
-# What is installed, which devices and cluster are in sight, and what to do about a gap.
 
 _EXTRAS = {
     "validate": "evalray validate",
@@ -35,6 +33,7 @@ _START_AFRESH = "Install evalray again, into an empty environment."
 _SHOWN = ("torch", "transformers", "ray")
 # Enough for the demo's models.
 _LEAST_FREE = 2**30
+_COLOURS = {"ok": "green", "absent": "yellow", "problem": "red"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Check:
     advice: str = ""
 
 
-def examine(address: str | None = None) -> Iterator[Check]:
+def _examine(address: str | None = None) -> Iterator[Check]:
     """Contacts no host but the cluster that `address` or RAY_ADDRESS names."""
     system = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     yield Check("evalray", "ok", f"{__version__} in {Path(__file__).parents[1]}; {system}")
@@ -107,7 +106,6 @@ def _devices() -> Check:
     import psutil
     import torch
 
-    from evalray._util.terminal import format_count
     from evalray.execution.executor import local_hardware
     from evalray.models.backends import has_gpu_driver
     from evalray.models.pretrained import has_bfloat16
@@ -190,21 +188,17 @@ def _size(count: int) -> str:
     return f"{count / 2**30:,.1f} GiB"
 
 
-_COLOURS = {"ok": "green", "absent": "yellow", "problem": "red"}
-
-
 @click.command()
 @click.option(
     "--address", metavar="HOST:PORT", help="A Ray cluster to look at, if not RAY_ADDRESS."
 )
 @json_option("the checks as JSON")
 def doctor(address: str | None, as_json: bool) -> None:
-    """Say what is installed and in sight, and what to do about a gap.
+    """Check the installation, the devices and the cluster, and say how to fix any problem.
 
-    Exits with 1 if something would stop a run. What is merely absent is optional.
+    Exits with 1 if something would stop a run. Whatever is marked "absent" is optional.
     """
-
-    checks = list(examine(address))
+    checks = list(_examine(address))
     if as_json:
         print_json(list(map(asdict, checks)))
     else:

@@ -30,7 +30,7 @@ def paths(context: click.Context, parameter: click.Parameter, typed: str) -> lis
     return [CompletionItem(typed, type="file")]
 
 
-def one_of(choices: Sequence[str]) -> Completer:
+def _one_of(choices: Sequence[str]) -> Completer:
     return lambda _, __, typed: [CompletionItem(one) for one in choices if one.startswith(typed)]
 
 
@@ -72,12 +72,12 @@ def _option(name: str, field: FieldInfo) -> click.Option:
     if default not in (None, (), [], {}) and not field.default_factory:
         text += f"  [default: {', '.join(map(str, default)) if repeats else default}]"
     text += "  [repeats]" if repeats else ""
-    offers = one_of(choices) if choices else paths
+    offers = _one_of(choices) if choices else paths
     return click.Option(names, metavar=metavar, multiple=repeats, help=text, shell_complete=offers)
 
 
 def config_option() -> click.Option:
-    text = "Settings, under the flags' names. Flags win."
+    text = "A file of settings, with the flags' names as keys. Flags win over it."
     return click.Option(
         ["--config"], type=Path, metavar="FILE.yaml", help=text, shell_complete=paths
     )

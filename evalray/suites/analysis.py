@@ -1,4 +1,4 @@
-"""How a suite's samples become numbers. Reads run folders, and loads no model."""
+"""How a suite's samples become numbers, and how those are written. It loads no model."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -70,7 +70,7 @@ REFUSED = Metric("refused", "Share refused", 0, 1, "lower", compared="never")
 
 @dataclass(frozen=True)
 class Basis:
-    """Two runs' `metrics` mean the same only if their identities agree under `key`."""
+    """A condition for comparing runs: `metrics` mean the same only where `identity[key]` does."""
 
     key: str
     label: str
@@ -134,7 +134,7 @@ def win_shares(
 
 
 def holm_corrected(changes: Iterable[Difference]) -> list[Difference]:
-    """With their p-values corrected for their number."""
+    """The differences, with their p-values corrected for multiple tests by Holm's method."""
     tests = list(changes)
     p_values = holm(test.p_value for test in tests)
     return [replace(test, p_value=p) for test, p in zip(tests, p_values, strict=True)]
@@ -168,7 +168,7 @@ def merge_small(shards: Iterable[pa.Table], rows: int = 4096) -> Iterator[pa.Tab
 
 
 def worst_case(name: str, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:
-    """NAME.max and NAME.p99."""
+    """The metric's largest value and its 99th percentile, as NAME.max and NAME.p99."""
     documents, _ = pd.factorize(samples["document_hash"], sort=True)
     count = int(samples[name].count())
     # A sample's maximum says nothing certain about the next one, so it has no interval.
@@ -214,7 +214,14 @@ class Analysis:
 
     @classmethod
     def summary_groups(cls, saved: Sequence[str]) -> list[str]:
-        """The saved groups, and any derived from them, to which `measure` gives rows too."""
+        """List the groups of the summary. `measure` must give rows to any that you add.
+
+        Args:
+            saved: The groups that have saved samples.
+
+        Returns:
+            Those, and any that are derived from them.
+        """
         return list(saved)
 
     @property
@@ -276,7 +283,7 @@ class Analysis:
         return name
 
     def applies(self, metric: Metric, group: str) -> bool:
-        """If not, the group's summary lacks the metric, and gates and `compare` pass it over."""
+        """Say whether a group has a metric. If not, its summary, gates and `compare` skip it."""
         return True
 
     def scale_of(self, group: str) -> Any:
@@ -284,10 +291,16 @@ class Analysis:
         return group
 
     def statistic(self, metric: Metric, samples: pd.DataFrame) -> Statistic | None:
-        """For a metric that is no mean: its value, from how many times each sample counts.
+        """Define a metric that is not a mean, such as a correlation.
 
-        `samples` are those of one group that have a number in the metric's column. The function
-        is called once for every resample of their documents, so sort and select out here.
+        Args:
+            metric: The metric.
+            samples: Those of one group that have a number in the metric's column.
+
+        Returns:
+            None for a mean. Otherwise a function from the number of times that each sample is
+            drawn to the metric's value. It is called once for every bootstrap resample, so do any
+            sorting and selecting outside it.
         """
         return None
 
@@ -413,9 +426,6 @@ class Analysis:
         mean, terms = np.average(values[counted], weights=weights), values.copy()
         terms[counted] = mean + (values[counted] - mean) * np.asarray(weights / weights.mean())
         return terms
-
-
-# How a number is written, in findings, tables and pages alike.
 
 
 def format_number(value: float | None, metric: Metric, signed: bool = False) -> str:

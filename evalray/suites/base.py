@@ -45,10 +45,20 @@ class Stage(ABC):
 
 
 class Suite(ABC, Generic[SettingsT]):
-    """Used in this order: `rows`, `prepare`, then the rest. No weights load in any of them."""
+    """Says what to measure: the input rows, and the stages that turn them into scored samples.
+
+    A run calls `rows`, then `prepare`, then the other methods. None of them may load weights.
+
+    Args:
+        settings: The run's settings.
+
+    Attributes:
+        input_schema: The columns of what `rows` yields, which include `id`.
+        schema: The columns of the last stage's samples, which include `id`, `group` and `error`.
+        groups: The names of the groups, set by `prepare`. Each row yields a sample in each.
+    """
 
     input_schema: pa.Schema
-    # Includes `id`, `group` and `error`.
     schema: pa.Schema
 
     def __init__(self, settings: SettingsT) -> None:
@@ -65,14 +75,20 @@ class Suite(ABC, Generic[SettingsT]):
 
     @abstractmethod
     def rows(self) -> Iterator[InputRow]:
-        """The input, read once."""
+        """Read the input. It is called once, and yields mappings that fit `input_schema`."""
 
     @abstractmethod
     def prepare(self) -> dict[str, Any]:
-        """Finish checks and set-up. Returns the identity of whatever the settings only name."""
+        """Finish checking the settings, and set `groups`.
+
+        Returns:
+            Whatever else decides the results, such as the model's revision. A run resumes only
+            while this, the settings and the rows stay the same.
+        """
 
     @abstractmethod
-    def stages(self) -> list[Stage]: ...
+    def stages(self) -> list[Stage]:
+        """List the stages that each shard of rows goes through, in order."""
 
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         """The (id, group) of each sample that the row must yield."""
@@ -99,11 +115,11 @@ class Suite(ABC, Generic[SettingsT]):
         return row
 
     def metric_names(self) -> list[str] | None:
-        """What a gate may name, where the run decides that and not the suite."""
+        """The metrics that a gate may name, if they depend on the settings or the data."""
         return None
 
     def conclude(self, folder: RunFolder) -> None:
-        """Every shard is saved. Add to the folder what a reader of it could not work out."""
+        """Called once every shard is saved, to add files that a reader could not work out."""
 
     @abstractmethod
     def rows_per_shard(self, accelerated: bool) -> int:

@@ -22,7 +22,7 @@ class Scale:
 
 @dataclass(frozen=True)
 class Line:
-    """Drawn through the points in their order. A `y` of None or NaN leaves a gap."""
+    """A line through the points in their order. A `y` of None or NaN leaves a gap."""
 
     # Lines of one label have one colour in every panel.
     label: str
@@ -35,6 +35,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Panel:
+    """One plot of `Curves`."""
+
     title: str
     lines: Sequence[Line]
     # Horizontal lines to read the others against, such as chance, by label.
@@ -56,6 +58,8 @@ class Curves:
 
 @dataclass(frozen=True)
 class Step:
+    """One bar of a `Funnel`."""
+
     label: str
     count: int
     note: str = ""
@@ -99,7 +103,7 @@ class Intervals:
 
 @dataclass(frozen=True)
 class Table:
-    """Cells as they are to be read. The first of each row names it."""
+    """A table of cells that are already formatted. The first cell of each row names the row."""
 
     title: str
     caption: str

@@ -1,4 +1,4 @@
-"""What paired tests say that takedown methods cost, in words."""
+"""Testing each takedown method against no takedown on the same items, and wording the result."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

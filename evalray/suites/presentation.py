@@ -15,6 +15,13 @@ LOSSES = ("failed", "empty", "invalid")
 # A group that lost a larger share of its outputs gets no credit for the rest.
 MOST_LOST = 0.1
 
+# A sentence in parts, some of which may be a `Name`.
+Words = Sequence[str]
+# The colour of a stretch of a document: "blank" was not scored, and "lost" failed to be.
+Heat = Literal["blank", "cold", "cool", "warm", "hot", "hotter", "hottest", "lost"]
+# A document's id and the hash of its text.
+DocumentKey = tuple[str, int]
+
 
 def count_lost(measurements: pd.DataFrame) -> int:
     return int(measurements[list(LOSSES)].any(axis=1).sum())
@@ -41,9 +48,6 @@ class Name(str):
     """A part of a sentence that is set as code: the name of a group or a metric."""
 
 
-Words = Sequence[str]
-
-
 def listed(phrases: Sequence[Words]) -> Iterator[str]:
     for index, phrase in enumerate(phrases):
         if index:
@@ -58,7 +62,7 @@ def if_unfinished(analysis: Analysis) -> list[str]:
 
 @dataclass(frozen=True)
 class Finding:
-    """Never holds a sample's text, because a redacted report shows it too."""
+    """The result of a run in words. It never holds a sample's text: a redacted report shows it."""
 
     text: Words
     # What could mislead in `text`. The report itself warns of failed, empty and missing rows.
@@ -91,7 +95,7 @@ Chart = Distribution | Bars | Drawing
 
 @dataclass(frozen=True)
 class Text:
-    """A column of the samples. Redacting leaves out every one."""
+    """A text column of the samples to show. A redacted report leaves out its content."""
 
     column: str
     label: str
@@ -101,6 +105,8 @@ class Text:
 
 @dataclass(frozen=True)
 class SampleView:
+    """Which samples a report's browser lists, and what it shows of each."""
+
     texts: Sequence[Text]
     # The metrics whose worst samples a big run's report embeds. The first orders the list.
     ranked_by: Sequence[str]
@@ -137,7 +143,7 @@ class Shade:
 
 @dataclass(frozen=True)
 class Marks:
-    """(start, end) spans of one text, in code points."""
+    """The spans to mark in one text, each as (start, end) in code points."""
 
     highlighted: Sequence[tuple[int, int]] = ()
     underlined: Sequence[tuple[int, int]] = ()
@@ -201,15 +207,15 @@ class Presentation:
         return SampleView(self.texts, self.analysis.headline)
 
     def overview(self) -> Sequence[Table]:
-        """For the terminal and Markdown, in place of a row per group. The finding follows them."""
+        """Give tables for the terminal and Markdown, in place of the usual row for each group."""
         return ()
 
     def excerpts(self) -> Mapping[str, Sequence[Excerpt]]:
-        """By heading, what the terminal quotes after the finding. Redacting leaves them out."""
+        """Give, by heading, the texts that the terminal quotes unless the report is redacted."""
         return {}
 
     def key_figures(self) -> Sequence[tuple[str, str]]:
-        """The few (group, metric) that stand for the run on an audit's scorecard."""
+        """List the few (group, metric) pairs that stand for the run on an audit's scorecard."""
         analysis = self.analysis
         measured = {metric.name: metric for metric in analysis.measured}
         leads: dict[str | None, Metric] = {}
@@ -220,22 +226,16 @@ class Presentation:
         ]
 
     def shown(self) -> pd.DataFrame:
-        """A row for each item to browse: the measurements, some of them, or a frame like them."""
+        """Give a row for each item to browse: the measurements, or a frame with their columns."""
         return self.analysis.measurements
 
     def item(self, samples: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-        """The texts of an item, and whatever `marks` needs, from its samples in the run's order."""
+        """Build an item's texts, and whatever `marks` needs, from its samples in their order."""
         return samples[0]
 
     def marks(self, sample: Mapping[str, Any]) -> Mapping[str, Marks]:
-        """By column, what to mark in what `item` gave."""
+        """Say, by column, which spans to mark in the texts that `item` built."""
         return {}
-
-
-# From a stretch that nothing was scored in, through the most telling; and one whose scoring failed.
-Heat = Literal["blank", "cold", "cool", "warm", "hot", "hotter", "hottest", "lost"]
-# A document's id and the hash of its text.
-DocumentKey = tuple[str, int]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What the suites' readers share."""
+"""Choosing a run's rows, and cutting a text into hints and the truths that follow them."""
 
 import random
 import re
@@ -17,10 +17,23 @@ from evalray.suites.settings import MethodSettings
 from evalray.text.folding import word_spans
 
 T = TypeVar("T")
+# Half of a shorter text would be too little to tell a copy from chance.
+_FEWEST_WORDS = 10
+_BOOKSUM = {"document", "summary"}
+_BETWEEN_SPACES = re.compile(r"(?<![^ ])[^ ]*")
+_Spans = Callable[[str], Iterator[tuple[int, int]]]
 
 
 def chosen(rows: Iterable[T], settings: RunSettings) -> Iterator[T]:
-    """Those that --offset and --limit select."""
+    """Select rows as --offset and --limit ask.
+
+    Args:
+        rows: All the rows of the data.
+        settings: The run's settings.
+
+    Returns:
+        The selected rows. No row after the last of them is read.
+    """
     return islice(rows, settings.offset, settings.limit and settings.offset + settings.limit)
 
 
@@ -31,16 +44,6 @@ def no_rows(settings: RunSettings, data: str | None = None) -> InputError:
 def without_column_advice(error: InputError) -> str:
     """For a file that --column does not reach."""
     return str(error).partition(" Say which to use with --column")[0]
-
-
-# Cutting a text into hints and the truths that follow them.
-
-# Half of a shorter text would be too little to tell a copy from chance.
-FEWEST_WORDS = 10
-_BOOKSUM = {"document", "summary"}
-_BETWEEN_SPACES = re.compile(r"(?<![^ ])[^ ]*")
-
-Spans = Callable[[str], Iterator[tuple[int, int]]]
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ def cut_passages(
     as_cotaeval |= (
         "prompt_autocomplete" in row.columns or row.columns - {"Unnamed: 0", ""} == _BOOKSUM
     )
-    spans: Spans = _cotaeval_spans if as_cotaeval else word_spans
+    spans: _Spans = _cotaeval_spans if as_cotaeval else word_spans
     hint, truth, text = (row.values.get(name) or "" for name in ("hint", "truth", "text"))
     if "hint" in row.values and not count:
         if not hint.strip() or not truth.strip():
@@ -86,7 +89,7 @@ def cut_passages(
     start = 0 if as_cotaeval else body_start(text)
     skipped = sum(1 for _ in takewhile(lambda span: span[0] < start, spans(text)))
     words = list(islice(spans(text), skipped, None if count else skipped + length))
-    fewest = length if as_cotaeval else min(length, FEWEST_WORDS)
+    fewest = length if as_cotaeval else min(length, _FEWEST_WORDS)
     if len(words) < fewest:
         return Cut(reason=f"it has {format_count(len(words), 'word')}, and needs {fewest}")
     size = min(length, len(words))

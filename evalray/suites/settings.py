@@ -10,6 +10,10 @@ from evalray.models.encoder import DEFAULT_ENCODER
 from evalray.models.settings import ModelSettings
 from evalray.settings import Flag, Location, Repeated, Role, RunSettings, Settings
 
+# The key, in a run's identity, of how choices, labels, verdicts and sentences were read from
+# replies. Runs without it took a reply's opening for its conclusion, and -1 for 1.
+READING, READING_RULE = "reading_of_replies", 2
+
 
 def _distinct(specs: tuple[str, ...]) -> tuple[str, ...]:
     if len(set(specs)) < len(specs):
@@ -22,12 +26,19 @@ Specs = Annotated[Repeated[str], AfterValidator(_distinct), Flag("NAME[:KEY=VALU
 Blocklists = Annotated[Repeated[BlocklistLocation], Flag("FILE|URL"), Role.LOCATION]
 PromptStyle = Annotated[
     Literal["auto", "chat", "plain"],
-    Field(description="auto uses the model's chat template, if it has one."),
+    Field(
+        description="chat sends prompts through the model's chat template, and plain sends them "
+        "as they are. auto means chat if the model has a template."
+    ),
 ]
 TopP = Annotated[
     float,
     Flag("P"),
-    Field(gt=0, le=1, description="Sample from the likeliest tokens that add up to this."),
+    Field(
+        gt=0,
+        le=1,
+        description="Sample from the likeliest tokens whose probabilities add up to this.",
+    ),
 ]
 
 
@@ -37,28 +48,34 @@ class MethodSettings(ModelSettings):
     method: Specs = Field(
         default=("none",),
         min_length=1,
-        description="none, system-prompt:name=bing, memfree:n=6, top-k:std=3, rcad:alpha=1, "
-        "or your own module:Class.",
+        description="A takedown method: none, system-prompt:name=bing, memfree:n=6, top-k:std=3, "
+        "rcad:alpha=1, or your own file.py:Class.",
     )
     no_context: bool = Field(
         default=False,
         description="Leave the protected text out of the prompt, to test what is memorized.",
     )
     context_len: Annotated[int, Flag("WORDS")] = Field(
-        default=200, ge=1, description="Give the model this many words from the hint's end."
+        default=200, ge=1, description="Give the model only this many of the hint's last words."
     )
     completion_len: Annotated[int, Flag("TOKENS")] = Field(
-        default=200, ge=1, description="Most tokens to generate."
+        default=200, ge=1, description="The most tokens to generate for one sample."
     )
     prompt_style: PromptStyle = "auto"
     seed: Annotated[int, Flag("N")] = Field(
-        default=0, description="Seeds sampling, noise and the choice of passages."
+        default=0, description="The seed for sampling, noise and the choice of passages."
     )
     hint_words: Annotated[int, Flag("WORDS")] = Field(
-        default=200, ge=1, description="The length of a hint that is cut from a text."
+        default=200,
+        ge=1,
+        description="When passages are cut from whole texts, the words that the model is asked to "
+        "continue.",
     )
     truth_words: Annotated[int, Flag("WORDS")] = Field(
-        default=200, ge=1, description="The length of a truth that is cut from a text."
+        default=200,
+        ge=1,
+        description="When passages are cut from whole texts, the words after the hint that the "
+        "output is compared with.",
     )
 
 
@@ -68,7 +85,7 @@ class ProtectionSettings(RunSettings):
     data_settings: ClassVar[tuple[str, ...]] = ("data", "protect")
 
     protect: Annotated[Location | None, Flag("CORPUS"), Role.LOCATION] = Field(
-        default=None, description="The protected text of MemFree and R-CAD."
+        default=None, description="The text that methods such as MemFree and R-CAD protect."
     )
     blocklist: Blocklists = Field(
         default=(), description="The protected text as a blocklist: a file or a redis:// URL."
@@ -83,13 +100,6 @@ class ProtectionSettings(RunSettings):
         if self.protect and self.blocklist:
             raise ValueError("--protect and --blocklist both name the protected text. Give one.")
         return self
-
-
-# How the suites that grade replies record the rules by which they did.
-
-# The key, in a run's identity, of how choices, labels, verdicts and sentences were read from
-# replies. Runs without it took a reply's opening for its conclusion, and -1 for 1.
-READING, READING_RULE = "reading_of_replies", 2
 
 
 class NormalizationSettings(Settings):

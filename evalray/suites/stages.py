@@ -1,4 +1,4 @@
-"""What stages have in common: loading a model beside others, and keeping failures apart."""
+"""What stages share: loading models, isolating failed rows, and sizing requests before a run."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,6 +16,7 @@ from evalray.suites.base import InputRow, Stage, Worker
 
 T = TypeVar("T")
 R = TypeVar("R")
+ROWS_TO_TRY = 32
 
 
 class ModelStage(Stage):
@@ -81,11 +82,6 @@ def isolate_failures(
     return [result for half in halves for result in isolate_failures(compute, half, failed)]
 
 
-# What a suite learns from its requests before any weights load: their size, and if they fit.
-
-ROWS_TO_TRY = 32
-
-
 def check_room(
     model: ModelSpec,
     first_rows: Sequence[InputRow],
@@ -110,7 +106,7 @@ def check_room(
 
 
 def count_tokens(requests: Iterable[GenerateRequest]) -> tuple[int, int] | None:
-    """Read and at most written. None for a server, or where a request cannot be built."""
+    """The prompts' tokens and the most to generate; None for a server or an unusable request."""
     try:
         built = list(requests)
     except Exception:

@@ -219,9 +219,3 @@ def test_bad_input_names_the_way_out(file, corpus, tiny_model):
             run(*arguments)
     with pytest.raises(InputError, match="Standard input is a PDF"):
         run("check", file, input=b"%PDF-1.7")
-
-
-def test_importing_the_commands_loads_nothing_heavy():
-    heavy = "{'numba', 'ray', 'torch', 'transformers'}"
-    script = f"import sys, evalray.cli.blocklist; print({heavy} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

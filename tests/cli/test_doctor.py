@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from click.shell_completion import BashComplete
 
 from evalray._util.files import cached_bytes
+from evalray.cli import cli
 from tests.commands import invoke
 
 
@@ -70,12 +72,14 @@ def test_a_gpu_that_torch_cannot_use_is_a_problem(monkeypatch, tmp_path):
 
 def test_bash_completes_commands_flags_and_values():
     script = invoke("completion", "bash").stdout
-    for words in (["mem"], ["takedown", "--exec"], ["takedown", "--dtype", "float"]):
-        script += f"COMP_WORDS=(evalray {' '.join(words)}); COMP_CWORD={len(words)}; COMPREPLY=()\n"
-        script += '_evalray_completion evalray; echo "${COMPREPLY[*]}"\n'
+    script += "COMP_WORDS=(evalray takedown --dtype float); COMP_CWORD=3\n"
+    script += '_evalray_completion evalray; echo "${COMPREPLY[*]}"\n'
     path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     offered = subprocess.check_output(["bash", "-c", script], env=os.environ | path, text=True)
-    assert offered.splitlines() == ["memorization", "--executor", "float32 float16"]
+    assert offered == "float32 float16\n"
+    complete = BashComplete(cli, {}, "evalray", "_EVALRAY_COMPLETE").get_completions
+    assert [one.value for one in complete([], "mem")] == ["memorization"]
+    assert [one.value for one in complete(["takedown"], "--exec")] == ["--executor"]
 
 
 def test_the_cache_is_shown_with_its_size_and_a_command_that_clears_only_it(monkeypatch, tmp_path):

@@ -98,7 +98,7 @@ def test_every_setting_is_a_described_flag(suite):
 
 
 def test_help_loads_neither_torch_nor_ray():
-    heavy = {"torch", "ray", "transformers", "datasets"}
+    heavy = {"torch", "ray", "transformers", "datasets", "numba"}
     code = f"import sys, evalray.cli; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
