@@ -22,7 +22,8 @@ from evalray.report.gates import gate_names, parse_gates
 from evalray.report.html import is_report, write_report
 from evalray.runs import RunFolder
 from evalray.runs.location import check_writable, numbered_outputs, resolve_output
-from evalray.runs.writer import discard, lock_for, unwritable
+from evalray.runs.lock import locked
+from evalray.runs.writer import discard
 from evalray.suites import suite_for
 
 logger = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ def conduct(
         folder = _folder_of(plan)
         outcomes = [_pending(part) for part in plan.parts]
         if folder:
-            stack.enter_context(_holding(folder))
+            stack.enter_context(locked(folder))
             RunFolder(folder).report_path.unlink(missing_ok=True)
             # All at once, or an audit that is interrupted would go on with the last one's runs.
             for part in (part for part in plan.parts if part.settings.overwrite):
@@ -174,19 +175,6 @@ def _check_folder(folder: AnyPath) -> None:
         raise InputError(f"-o {folder} holds a run or a report.html of its own. Give another -o.")
     if (folder / NAME).exists() and not holds_audit(folder):
         raise InputError(f"{folder / NAME} is not from evalray. Move it, or give another -o.")
-
-
-@contextmanager
-def _holding(folder: AnyPath) -> Iterator[None]:
-    lock = lock_for(folder)
-    try:
-        lock.acquire()
-    except OSError as error:
-        raise unwritable(folder, error.strerror) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Self
 
 import pyarrow as pa
@@ -19,7 +18,6 @@ from evalray.data.filesystem import AnyPath, StoreError, writing
 from evalray.errors import EvalrayError, InputError
 from evalray.runs.folder import REQUESTS_AT_ONCE, STAMP, RunFolder
 from evalray.runs.lock import Lease, locked
-from evalray.runs.lock import unwritable as unwritable
 from evalray.runs.manifest import VERDICT_SETTINGS, Manifest, now
 
 # Rows that were computed with other values of these must not be mixed.
@@ -225,8 +223,3 @@ def discard(folder: RunFolder) -> None:
     """Remove the run that the folder holds, as --overwrite would. Anything else is left to that."""
     with suppress(InputError), RunWriter(folder, folder.read_manifest(), overwrite=True):
         folder.manifest_path.unlink()
-
-
-def lock_for(folder: AnyPath) -> Any:
-    held = ExitStack()
-    return SimpleNamespace(acquire=lambda: held.enter_context(locked(folder)), release=held.close)
