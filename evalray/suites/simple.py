@@ -10,6 +10,7 @@ import threading
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache
 from typing import Annotated, Any, ClassVar, Self
@@ -60,6 +61,17 @@ class _RowError(Exception):
     """Fails one row, with a message that needs no exception's name before it."""
 
 
+@contextmanager
+def _stopping_the_run(culprit: str, kind: type[EvalrayError]) -> Iterator[None]:
+    """For an exception that is not one row's fault."""
+    try:
+        yield
+    except EvalrayError:
+        raise
+    except Exception as error:
+        raise kind(f"{culprit} failed: {describe(error)}") from error
+
+
 class _Scores:
     """Batches the requests of many threads: those that come while the model works go next."""
 
@@ -76,7 +88,7 @@ class _Scores:
                     scores = self._model.score([request for request, _ in batch])
                     for (_, waiting), score in zip(batch, scores, strict=True):
                         waiting.set_result(score)
-                except Exception as error:
+                except BaseException as error:
                     for _, waiting in batch:
                         waiting.set_exception(error)
         return result.result()
@@ -128,7 +140,8 @@ class RowModel:
         self._calls += 1
         seed, recorded = derive_seed(self._seed, self._calls), self._recorded
         recorded.update(sent=sent.text, output=None)
-        (reply,) = self._model.generate([GenerateRequest(sent, decoding, seed)])
+        with _stopping_the_run("The model", EvalrayError):
+            (reply,) = self._model.generate([GenerateRequest(sent, decoding, seed)])
         if error := error_of(reply, "max_tokens"):
             raise _RowError(error)
         refused = is_refused(reply.finish_reason, reply.text, message.user)
@@ -156,7 +169,8 @@ class RowModel:
         shared = (at for at, pair in enumerate(zip(ids, before, strict=False)) if len({*pair}) > 1)
         start = max(1, next(shared, len(before)))
         end = None if max_tokens is None else start + max_tokens
-        score = self._scores.score(ScoreRequest(ids[:end], start))
+        with _stopping_the_run("The model", EvalrayError):
+            score = self._scores.score(ScoreRequest(ids[:end], start))
         if score.error:
             raise _RowError(score.error)
         return list(score.logprobs)
@@ -302,20 +316,16 @@ class ScoringSuite(Suite[SimpleSuite]):
     def rows(self) -> Iterator[InputRow]:
         settings, ids = self.settings, set()
         hook = f"{type(settings).__name__}.rows()"
-        try:
+        with _stopping_the_run(hook, InputError):
             for row in chosen(settings.rows(), settings):
+                if missing := {"id", *settings.inputs} - row.keys():
+                    raise InputError(f"{hook} gave a row without '{min(missing)}'.")
                 name, texts = str(row["id"]), {key: row[key] for key in settings.inputs}
                 if name in ids:
                     raise InputError(f"{hook} gave the id '{name}' twice. Make the ids unique.")
                 ids.add(name)
                 texts = {key: None if text is None else str(text) for key, text in texts.items()}
                 yield {"id": name, **texts, "row_hash": derive_seed(*texts.values())}
-        except EvalrayError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"{hook} failed: {describe(error)}. A row needs id, {', '.join(settings.inputs)}."
-            ) from error
         if not ids:
             raise no_rows(settings)
 
@@ -336,7 +346,7 @@ class ScoringSuite(Suite[SimpleSuite]):
         return [self._stage]
 
     def rows_per_shard(self, accelerated: bool) -> int:
-        return 1024 if accelerated else 12
+        return 8192 if accelerated else 96
 
 
 class _ScoringStage(ModelStage):
@@ -344,13 +354,8 @@ class _ScoringStage(ModelStage):
         self._own, self._spec, self._style, self._schema = own, spec, style, schema
 
     def _load(self, worker: Worker) -> None:
-        try:
+        with _stopping_the_run(f"{type(self._own).__name__}.prepare()", InputError):
             self._own.prepare()
-        except EvalrayError:
-            raise
-        except Exception as error:
-            name = type(self._own).__name__
-            raise InputError(f"{name}.prepare() failed: {describe(error)}") from error
         self._load_model(self._spec, worker)
         self._scores = _Scores(self._model)
         self._threads = ThreadPoolExecutor(max(_THREADS, self._own.batch_size or 0))
@@ -365,8 +370,8 @@ class _ScoringStage(ModelStage):
         model = RowModel(self._model, self._scores, self._prompter, self._style, seed)
         texts = {name: row[name] for name in ("id", *self._own.inputs)}
         try:
-            for name in (name for name, text in texts.items() if text is None):
-                raise _RowError(f"The row has no {name}.")
+            if missing := [name for name, text in texts.items() if text is None]:
+                raise _RowError(f"The row has no {missing[0]}.")
             outcome: Mapping[str, Any] = self._checked(self._own.score(texts, model))
         except EvalrayError:
             raise
