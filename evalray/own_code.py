@@ -66,7 +66,8 @@ def code_of(own: Any) -> str:
     Returns:
         A short hash, or the qualified name where there is no source file, as in a notebook.
     """
-    return _code_of_module(own if hasattr(own, "__qualname__") else type(own))
+    named: Any = own if hasattr(own, "__qualname__") else type(own)
+    return _code_of_module(named)
 
 
 def files_named(settings: Iterable[tuple[str, Any]]) -> dict[str, str | None]:

@@ -90,7 +90,8 @@ class Registry(MutableMapping[str, T]):
             found: T = resolve_name(ours) if isinstance(ours, str) else ours
             return found
         if target := self._installed().get(name):
-            return self._load(name, target)
+            found = self._load(name, target)
+            return found
         raise _UnknownNameError(
             f"There is no {self.kind} '{name}'.{did_you_mean(name, self)} Choose from "
             f"{', '.join(self)}, or name your own class as module:Class or file.py:Class."
@@ -177,7 +178,7 @@ def check_hooks(cls: type, base: type) -> None:
 
 def _methods(kind: type) -> dict[str, CodeType]:
     """The code of each function and property in the body of the class."""
-    functions = {
+    functions: dict[str, Any] = {
         name: getattr(member, "fget", None) or getattr(member, "func", member)
         for name, member in vars(kind).items()
         if inspect.isroutine(member) or isinstance(member, property)

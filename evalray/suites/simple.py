@@ -346,7 +346,7 @@ class ScoringSuite(Suite[SimpleSuite]):
         return [self._stage]
 
     def rows_per_shard(self, accelerated: bool) -> int:
-        return 8192 if accelerated else 96
+        return 1024 if accelerated else 96
 
 
 class _ScoringStage(ModelStage):
