@@ -2,6 +2,9 @@
 
 import pickle
 import re
+import runpy
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -11,7 +14,7 @@ from evalray.errors import InputError
 from evalray.suites.selfcheck.schema import depends_on_samples
 from evalray.suites.selfcheck.scorers import ModelCache, Passage, kind_of, parse_scorer
 from tests import manual, tiny
-from tests.commands import invoke
+from tests.commands import install, invoke, write_rows
 from tests.conftest import ROOT
 
 PAGE = ROOT / "docs/guides/extending.md"
@@ -92,3 +95,36 @@ def test_the_dimension(tmp_path):
     assert variants.example.nunique() == 3
     assert (variants.variant != variants.text).all()
     assert (variants.variant.str.lower() == variants.text.str.lower()).all()
+
+
+def test_the_suite(tiny_model):
+    run("surprise.py:Surprise", *INLINE, MODEL=tiny_model)
+    surprise = evalray.open_run("runs/surprise")
+    (metric,) = surprise.summary["metrics"]
+    assert (metric["n"], surprise.manifest.settings["tokens"]) == (12, 64)
+    assert metric["low"] < metric["value"] < metric["high"]
+    finding = f"Surprise per token: {metric['value']:.1f}"
+    assert finding in Path("runs/surprise/report.html").read_text()
+    assert f"{metric['value']:.1f}" in run("report").stdout
+
+
+def test_the_suite_that_generates_and_the_audit(tiny_model):
+    write_rows(Path("questions.jsonl"), [{"question": "Who?", "answer": one} for one in ("", "Qz")])
+    run("trivia.py:Trivia", *INLINE, MODEL=tiny_model)
+    assert list(evalray.open_run("runs/trivia").samples().correct) == [1, 0]
+    run("audit", *INLINE, "-n", 1, MODEL=tiny_model)
+    _, terse = evalray.open_audit("runs/audit").runs
+    assert "Answer in one word." in terse.samples().sent[0]
+
+
+def test_the_suite_from_python_and_from_a_package(tiny_model, monkeypatch, tmp_path):
+    project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
+    ((group, points),) = project["entry-points"].items()
+    install(monkeypatch, tmp_path, f"[{group}]\nsurprise = {points['surprise']}")
+    program = Path("measure.py").read_text()
+    Path("measure.py").write_text(program.replace('"MODEL"', f"'{tiny_model}', executor='inline'"))
+    measured = runpy.run_path("measure.py")["run"].samples().nats
+    run("surprise", *INLINE, "--tokens", 64, MODEL=tiny_model)
+    del sys.modules["surprise"]
+    installed = evalray.open_run("runs/installed").samples().nats
+    assert list(installed) == pytest.approx(list(measured[:2]), abs=1e-4)

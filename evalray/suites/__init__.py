@@ -103,10 +103,6 @@ SUITES = _Suites(
 )
 
 
-def find_suite(name: str) -> SuiteClasses:
-    return SUITES[name]
-
-
 def suite_for(settings: RunSettings) -> SuiteClasses:
     """The suite that takes these settings."""
     from evalray.suites.simple import SimpleSuite
