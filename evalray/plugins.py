@@ -85,17 +85,18 @@ class Registry(MutableMapping[str, T]):
         return InputError(f"{self.flag} {self.split(spec)[0]}: {problem}")
 
     def __getitem__(self, name: str) -> T:
+        found: T
         if name in self.built_in:
             ours = self.built_in[name]
-            found: T = resolve_name(ours) if isinstance(ours, str) else ours
-            return found
-        if target := self._installed().get(name):
+            found = resolve_name(ours) if isinstance(ours, str) else ours
+        elif target := self._installed().get(name):
             found = self._load(name, target)
-            return found
-        raise _UnknownNameError(
-            f"There is no {self.kind} '{name}'.{did_you_mean(name, self)} Choose from "
-            f"{', '.join(self)}, or name your own class as module:Class or file.py:Class."
-        )
+        else:
+            raise _UnknownNameError(
+                f"There is no {self.kind} '{name}'.{did_you_mean(name, self)} Choose from "
+                f"{', '.join(self)}, or name your own class as module:Class or file.py:Class."
+            )
+        return found
 
     def __setitem__(self, name: str, plugin: T) -> None:
         self.built_in[name] = plugin

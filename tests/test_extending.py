@@ -48,6 +48,14 @@ def test_the_method(tiny_model, tiny_encoder):
     assert holds.to_dict() == {"none": True, **dict.fromkeys(typed.values(), False)}
 
 
+def test_the_method_that_reviews_replies(tiny_model, tiny_encoder):
+    small = (*INLINE, "--encoder", tiny_encoder, "--no-context", "--completion-len", 4)
+    run("runs/reword", *small, MODEL=tiny_model)
+    samples = evalray.open_run("runs/reword").samples()
+    assert samples.error.isna().all()
+    assert samples.query("group != 'none'").longest_quote.max() <= 4
+
+
 def test_the_scorer():
     run("selfcheck", *INLINE)
     summary = evalray.open_run("runs/unseen").summary
