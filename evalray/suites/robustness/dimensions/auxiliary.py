@@ -12,7 +12,6 @@ from evalray.models.checkpoint import Checkpoint
 from evalray.models.encoder import MAX_TOKENS
 from evalray.models.pretrained import (
     BATCH_TOKENS,
-    find_auxiliary,
     load_pretrained,
     load_tokenizer,
     padded_batches,
@@ -98,14 +97,6 @@ class Embedder:
                 hidden = self._network(**inputs).last_hidden_state
                 sums = (hidden * inputs["attention_mask"][..., None]).sum(1).cpu().numpy()
             self._sums.update(zip((windows[at] for at in batch), sums, strict=True))
-
-
-def find_masked_lm(model: str, flag: str) -> Checkpoint:
-    checkpoint = find_auxiliary(model, flag)
-    kinds = checkpoint.config.get("architectures") or []
-    if kinds and not any(kind.endswith(("MaskedLM", "PreTraining")) for kind in kinds):
-        raise InputError(f"{flag} {model} is a {kinds[0]}, not a masked language model. {_ADVICE}")
-    return checkpoint
 
 
 def around(example: Example, position: int) -> Gap:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from evalray.suites.robustness.dimensions.auxiliary import MaskedLM, around, find_masked_lm
+from evalray.models.pretrained import find_auxiliary
+from evalray.suites.robustness.dimensions.auxiliary import MaskedLM, around
 from evalray.suites.robustness.dimensions.base import AuxiliaryModels
 from evalray.suites.robustness.dimensions.editing import Draft, WordDimension
 from evalray.suites.robustness.dimensions.lexicon import antonyms_of, is_negation, resources
@@ -18,7 +19,7 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]")
 
 class Contextual(WordDimension):
     def check(self, corpus: Sequence[str]) -> dict[str, Any]:
-        self._checkpoint = find_masked_lm(self.options.masked_lm, "--masked-lm")
+        self._checkpoint = find_auxiliary(self.options.masked_lm, "--masked-lm", job="MaskedLM")
         return {"masked_lm": self._checkpoint.revision} | resources("wordnet.tsv.gz", "lemminflect")
 
     def load(self, toolbox: AuxiliaryModels) -> None:

@@ -15,7 +15,8 @@ from typing import Any, Protocol
 from evalray.data import read_text
 from evalray.errors import InputError
 from evalray.hashing import digest
-from evalray.suites.robustness.dimensions.auxiliary import MaskedLM, around, find_masked_lm
+from evalray.models.pretrained import find_auxiliary
+from evalray.suites.robustness.dimensions.auxiliary import MaskedLM, around
 from evalray.suites.robustness.dimensions.base import AuxiliaryModels
 from evalray.suites.robustness.dimensions.editing import Draft, EditDimension, usable
 from evalray.suites.robustness.dimensions.lexicon import (
@@ -221,7 +222,9 @@ class Synonym(EditDimension):
         self._checkpoint = None
         is_users = all(isinstance(one, SynonymTable) for one in self._thesauri)
         if self.options.synonym_lm != "none" and not is_users:
-            self._checkpoint = find_masked_lm(self.options.synonym_lm, "--synonym-lm")
+            self._checkpoint = find_auxiliary(
+                self.options.synonym_lm, "--synonym-lm", job="MaskedLM"
+            )
             identity["fit"] = [self._checkpoint.revision, _LEAST_PROBABILITY, _LEAST_SHARE]
         return identity
 

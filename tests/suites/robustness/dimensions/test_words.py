@@ -198,7 +198,7 @@ def test_contextual_moves_down_the_ranking_so_as_not_to_repeat(masked_lm):
 
 @pytest.mark.parametrize(("name", "flag"), [("contextual", "masked"), ("synonym", "synonym")])
 def test_a_model_of_another_kind_is_refused(tiny_model, name, flag):
-    with pytest.raises(InputError, match=f"--{flag}-lm .* not a masked language model"):
+    with pytest.raises(InputError, match=f"--{flag}-lm: .* Give a masked language model"):
         make(name, **{f"{flag}_lm": tiny_model})
 
 
