@@ -44,7 +44,7 @@ def read_yaml(path: Path, what: str) -> Any:
         if (root := yaml.compose(content, yaml.SafeLoader)) is None:
             return None
         _check_limits(root, 1, {})
-        return _Constructor().construct_document(_as_written(root))  # type: ignore[no-untyped-call]
+        return _Constructor().construct_document(_as_written(root))
     except InputError as error:
         raise InputError(f"{path}, {error}") from None
     except RecursionError:

@@ -257,7 +257,7 @@ def _explained(verb: str, path: S3Path) -> Iterator[None]:
         cause: BaseException | None = error
         while cause and not isinstance(cause, exceptions.ClientError):
             cause = cause.__cause__
-        if cause:
+        if isinstance(cause, exceptions.ClientError):
             raise _refusal(verb, path, cause.response) from None
         if isinstance(error, FileNotFoundError):
             raise FileNotFoundError(2, "No such object", str(path)) from None
