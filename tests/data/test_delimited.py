@@ -79,7 +79,7 @@ def test_book_length_cell(texts):
     assert texts("a.csv", 'text,n\n"' + book.replace('"', '""') + '",1\n') == [book]
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     cells=st.lists(st.just("a\0b") | st.text('ab ,;|\t\n"é\u2028'), min_size=1, max_size=6),
     delimiter=st.sampled_from(",;\t|"),

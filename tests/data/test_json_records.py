@@ -69,7 +69,9 @@ def test_refusals(read, content, message):
 
 @settings(max_examples=30, deadline=None)
 @given(
-    values=st.lists(st.text('a"\\\n{é😀') | st.integers() | st.floats(allow_nan=False) | st.none(), min_size=1),
+    values=st.lists(
+        st.text('a"\\\n{é😀') | st.integers() | st.floats(allow_nan=False) | st.none(), min_size=1
+    ),
     size=st.integers(1, 40),
     indent=st.sampled_from([None, 1]),
     wrapped=st.booleans(),

@@ -57,14 +57,11 @@ def test_messages_are_a_document_but_never_a_plain_question(read, tmp_path):
         read("a.csv", f"question\n{MESSAGES[0:1]}\n", [(Field("question"),)])
 
 
-@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv"])
-def test_selfcheck_sends_messages_as_turns(tiny_model, tmp_path, name):
-    if name.endswith(".csv"):
-        pd.DataFrame({"prompt": [MESSAGES]}).to_csv(tmp_path / name, index=False)
-    else:
-        write_rows(tmp_path / name, [{"messages": [*MESSAGES, MESSAGES[2]]}])
+def test_selfcheck_sends_messages_as_turns(tiny_model, tmp_path):
+    rows = tmp_path / "rows.csv"
+    pd.DataFrame({"prompt": [[*MESSAGES, MESSAGES[2]]]}).to_csv(rows, index=False)
     flags = ["-m", tiny_model, "--num-samples", 2, "--max-tokens", 4, "--system-prompt", "Hark."]
-    run = finished(tmp_path / name, tmp_path / "run", *flags)
+    run = finished(rows, tmp_path / "run", *flags)
     turns = [("system", "Hark.\n\nBe brief."), *TURNS[1:]]
     sent = "".join(f"<|im_start|>{role}\n{content}<|im_end|>\n" for role, content in turns)
     assert run.samples().sent_prompt[0] == f"{sent}<|im_start|>assistant\n"

@@ -38,8 +38,8 @@ def test_one_of_many_that_start_at_once_gets_it_and_keeps_it(prefix):
 
 def test_a_holder_that_was_cut_off_and_replaced_writes_no_more(store, prefix):
     old = attempt(prefix)
-    # Stops renewing, as a suspended process does.
-    old._released.set()
+    holder = (prefix / lock.NAME).read_bytes().split()[0].decode()
+    store.fault = lambda request: 403 if request.headers["x-amz-meta-holder"] == holder else None
     new = attempt(prefix)
     with pytest.raises(EvalrayError, match="Another run has taken over"):
         old.confirm()

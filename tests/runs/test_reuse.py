@@ -1,5 +1,6 @@
 """A finished run is shown again only where its model can be shown to be the same."""
 
+import gc
 import json
 import os
 import shutil
@@ -135,7 +136,10 @@ def test_code_is_run_from_the_bytes_that_were_hashed(tmp_path, monkeypatch):
 def audit(served):
     suites = {"one": {"suite": "takedown"}, "two": {"suite": "takedown", "seed": 1}}
     Path("audit.yaml").write_text(json.dumps({**served, "limit": 1, "suites": suites}))
-    return lambda *more: invoke("audit", "audit.yaml", *more)
+    # An audit collects garbage after each run, which is slow with all that other tests left.
+    gc.freeze()
+    yield lambda *more: invoke("audit", "audit.yaml", *more)
+    gc.unfreeze()
 
 
 def test_a_finished_audit_of_a_server_is_made_afresh_or_refused(server, audit):

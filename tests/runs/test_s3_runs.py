@@ -67,7 +67,12 @@ def uploads(store):
 
 
 def shards(names):
-    return [int(name[6:13]) for name in names if name.startswith("shard-")]
+    return sorted(int(name[6:13]) for name in names if name.startswith("shard-"))
+
+
+def missing(folder):
+    """Shards finish in any order."""
+    return sorted({0, 1, 2, 3} - set(folder.saved_shards()))
 
 
 def assert_same_rows(folder, undisturbed):
@@ -126,10 +131,11 @@ def test_a_failed_upload_is_not_saved(store, folder, command, undisturbed, fault
 
     assert failed.exit_code == 1
     assert f"Cannot write {folder.shard_path(2)}" in failed.stderr
-    assert (folder.saved_shards(), folder.read_manifest().status) == ([0, 1], "failed")
+    assert folder.read_manifest().status == "failed"
+    assert 2 in (left := missing(folder))
     uploads(store)
     succeeds(*command)
-    assert shards(uploads(store)) == [2, 3]
+    assert shards(uploads(store)) == left
     assert_same_rows(folder, undisturbed)
 
 
@@ -202,9 +208,10 @@ def test_a_live_run_is_not_shared_and_a_killed_one_resumes_on_another_machine(
         monkeypatch.setenv(name, str(tmp_path / "new machine"))
     monkeypatch.setattr(lock, "EXPIRY_SECONDS", 4)
     assert (folder.path / lock.NAME).is_file()
+    assert 2 in (left := missing(folder))
     uploads(store)
     succeeds(*command)
-    assert shards(uploads(store)) == [2, 3]
+    assert shards(uploads(store)) == left
     assert_same_rows(folder, undisturbed)
 
 

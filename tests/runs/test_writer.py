@@ -7,8 +7,15 @@ from evalray.runs import Manifest, RunFolder, RunWriter
 
 def start(folder, suite, **facts):
     manifest = Manifest(
-        **{"suite": suite, "settings": {}, "fingerprint": suite, "identity": {}, "groups": []},
-        **{"input": facts, "shard_size": 1, "shards": 1, "samples": 1},
+        suite=suite,
+        settings={},
+        fingerprint=suite,
+        identity={},
+        groups=[],
+        input=facts,
+        shard_size=1,
+        shards=1,
+        samples=1,
     )
     with RunWriter(RunFolder(folder), manifest, overwrite=True) as writer:
         writer.commit(0, pa.table({"id": ["0"]}))

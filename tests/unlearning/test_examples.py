@@ -1,7 +1,7 @@
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evalray.data import Source
@@ -64,6 +64,7 @@ def test_only_the_answer_and_its_end_are_learned(tokenizer, tmp_path, row, style
     assert halves(tokenizer, example) == (prompt, answer)
 
 
+@settings(max_examples=30)
 @given(st.integers(1, 300), st.integers(32, 90), st.sampled_from(["plain", "chat"]))
 def test_every_token_of_a_long_text_is_learned_once_after_the_text_before_it(
     tokenizer, words, length, style

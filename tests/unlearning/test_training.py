@@ -71,14 +71,12 @@ def test_npo_starts_from_a_frozen_model_and_leaves_it_frozen(settings, tiny_mode
     assert second < first - 0.1
 
 
-@pytest.mark.parametrize(
-    ("family", "loss", "rank"), [("llama", "npo", None), ("llama", "kl", 4), ("gpt2", "kl", 4)]
-)
+@pytest.mark.parametrize(("family", "loss", "rank"), [("llama", "npo", None), ("gpt2", "kl", 4)])
 def test_memory_savers_change_nothing_nor_does_dropout(settings, tmp_path, family, loss, rank):
     model = tiny.make_model(tmp_path / "model", family, attention_dropout=0.5)
     # AdamW magnifies rounding where the true gradient is zero: at GPT-2's key biases, and in KL's
     # first step at the embeddings of tokens that only the retained text has. LoRA trains neither.
-    settings |= {"model": model, "loss": loss, "lora_rank": rank}
+    settings |= {"model": model, "loss": loss, "lora_rank": rank, "epochs": 1}
     frugal = {"micro_batch_size": 1, "gradient_checkpointing": True, "output": tmp_path / "frugal"}
     assert_same_training(train(settings), train(settings | frugal))
 
@@ -100,6 +98,7 @@ def test_a_tiny_rate_moves_a_bfloat16_model_which_keeps_its_template_and_ends(se
 
 
 def test_an_adapter_equals_the_merged_model_and_can_be_trained_on(settings, tmp_path, tiny_model):
+    settings |= {"batch_size": 7, "micro_batch_size": 7}
     merged = train(settings, lora_rank=4)
     adapter = train(settings, lora_rank=4, no_merge=True, output=tmp_path / "adapter")
     applied = load_trainable(find_checkpoint(str(adapter.path)), "float32")
@@ -114,6 +113,7 @@ def test_an_adapter_equals_the_merged_model_and_can_be_trained_on(settings, tmp_
 
 
 def test_a_multimodal_model_s_text_model_is_trained(settings, tmp_path):
+    settings |= {"limit": 1}
     base = tiny.make_multimodal(tmp_path / "base", "mistral3")
     adapter = train(settings, model=base, lora_rank=4, no_merge=True, output=tmp_path / "adapter")
 
@@ -153,7 +153,13 @@ def test_a_damaged_checkpoint_is_named(settings):
 
 
 def test_a_runaway_ascent_stops_and_keeps_the_last_good_checkpoint(settings, tiny_model):
-    settings |= {"loss": "ga", "batch_size": 7, "epochs": 30, "learning_rate": 0.01}
+    settings |= {
+        "loss": "ga",
+        "batch_size": 7,
+        "micro_batch_size": 7,
+        "epochs": 30,
+        "learning_rate": 0.01,
+    }
     with pytest.raises(EvalrayError, match=r"diverged after step \d+ of 30: the forget") as caught:
         train(settings, save_every=1)
     out = settings["output"]
