@@ -125,7 +125,7 @@ def test_reading_pages_needs_only_its_extra(installed):
     # Not through --fetch-pages, which refuses every server that a test can start.
     text = "It is said that the keeper of the lamp was on the quay for all of the winter. " * 4
     page = f"<a href=/>Home</a><p>{text}</p>".encode()
-    code = f"from evalray.data import pages as p; print(p._main_text(p.Page({page}, True, None)))"
+    code = f"from evalray.data import web as p; print(p._main_text(p.Page({page}, True, None)))"
     installed.keep_only("conflicts")
     assert installed.run("python", "-c", code) == text.strip()
 
