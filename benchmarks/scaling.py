@@ -126,9 +126,8 @@ def commits(base, options):
     _, saved = run(base, shards=shards, size=size, words=200, methods=METHODS, workers=2)
     rate = shards / saved[-1]
     print(f"The driver commits {rate:.1f} shards a second, each {size * len(METHODS):,} samples.")
-    print(
-        f"At {SHARDS_A_MINUTE} a minute from each, that feeds {60 * rate / SHARDS_A_MINUTE:,.0f} GPUs."
-    )
+    gpus = 60 * rate / SHARDS_A_MINUTE
+    print(f"At {SHARDS_A_MINUTE} a minute from each, that feeds {gpus:,.0f} GPUs.")
 
 
 def peaks(base, rows):

@@ -88,7 +88,7 @@ class InlineExecutor:
         return f"a plain loop in this process, with {format_count(self.threads, 'CPU')}{gpus}"
 
     def run(self, work: Work) -> None:
-        shards = ((shard, work.fetch(shard)) for shard in work.shards)
+        shards: Iterator[Shard] = ((shard, work.fetch(shard)) for shard in work.shards)
         with ExitStack() as stack:
             for stage in work.stages:
                 shards = self._through(stage, shards, work, stack)
@@ -115,7 +115,7 @@ class InlineExecutor:
             with window.turn():
                 return shard[0], stage(shard[1])
 
-        return _as_completed(map(partial(threads.submit, compute), shards), most)
+        return _as_completed((threads.submit(compute, shard) for shard in shards), most)
 
 
 def _as_completed(futures: Iterator[Future[Shard]], most: int) -> Iterator[Shard]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import pyarrow as pa
 import ray
 import ray.data
 
@@ -25,9 +26,9 @@ def run_pipeline(work: Work, plan: Plan, todo: Pass) -> dict[int, int]:
     specs = _stage_specs(work, plan, todo)
     with monitoring(work, plan, todo, specs) as watcher:
         dataset = build_dataset(todo.count, specs, watcher.monitor)
-        for samples in dataset.iter_batches(
-            batch_size=None, batch_format="pyarrow", prefetch_batches=0
-        ):
+        options: dict[str, Any] = {"batch_size": None, "prefetch_batches": 0}
+        samples: pa.Table
+        for samples in dataset.iter_batches(batch_format="pyarrow", **options):
             with watcher.up_to_date():
                 todo.deliver(samples[BLOCK][0].as_py(), samples.drop_columns(BLOCK))
         with watcher.up_to_date():

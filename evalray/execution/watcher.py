@@ -36,7 +36,9 @@ def monitoring(
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     # Every worker that waits holds one of the monitor's calls open.
     calls = 1000 + sum(spec.pool.most * spec.open_blocks[1] for spec in specs)
-    actor: Any = ray.remote(num_cpus=0, scheduling_strategy=here, max_concurrency=calls)(Monitor)
+    actor: Any = ray.remote(Monitor).options(
+        num_cpus=0, scheduling_strategy=here, max_concurrency=calls
+    )
     with ExitStack() as stack:
         try:
             # The file loses its name once the monitor has opened it, so `kill -9` leaves no text.

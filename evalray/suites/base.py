@@ -17,28 +17,52 @@ InputRow = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Worker:
-    """What a stage gets from the place where it runs."""
+    """What a stage gets from the process that it runs in.
+
+    Attributes:
+        device: Where to put a model, "cpu" or "cuda".
+        threads: How many CPU cores the stage may use.
+        progress: Call it with the samples, or parts of one, that were just done.
+    """
 
     device: Device
     threads: int
-    # Report work in samples, or parts of one, ahead of the shard's end.
     progress: Callable[[float], None]
 
 
 class Stage(ABC):
-    """Made in the driver, where it must stay small, then sent to workers and loaded there."""
+    """One step of a suite, which maps a shard's Arrow table to another.
 
-    # The stage that runs the model under test gets the accelerators. It is called from several
-    # threads at once, one shard each, so that the model never waits between shards.
+    A stage is made in the driver and sent to each worker, so it must stay small until it is loaded.
+
+    Attributes:
+        runs_model: Whether it runs the model under test. Such a stage gets the GPUs. It is called
+            from several threads at once, each with a shard, so that the model's batch stays full.
+    """
+
     runs_model: ClassVar[bool] = False
 
     @abstractmethod
     def load(self, worker: Worker) -> dict[str, str]:
-        """Load once per worker. Returns facts for the manifest."""
+        """Load models and tables. Called once in each worker.
+
+        Args:
+            worker: The device and the cores to use.
+
+        Returns:
+            Facts for the run's manifest, such as the precision that was chosen.
+        """
 
     @abstractmethod
     def __call__(self, batch: pa.Table) -> pa.Table:
-        """A row that fails keeps its place and gets an `error`. An exception stops the run."""
+        """Compute one shard. An exception ends the run.
+
+        Args:
+            batch: The suite's input rows, or what the previous stage returned.
+
+        Returns:
+            The samples, in order. One that fails keeps its place, and gets an `error`.
+        """
 
     def close(self) -> None:  # noqa: B027
         """Free what `load` took."""
@@ -121,6 +145,10 @@ class Suite(ABC, Generic[SettingsT]):
     def conclude(self, folder: RunFolder) -> None:
         """Called once every shard is saved, to add files that a reader could not work out."""
 
-    @abstractmethod
     def rows_per_shard(self, accelerated: bool) -> int:
-        """At most about a minute's work."""
+        """About how many rows a worker computes in a minute. Shards are a fraction of that.
+
+        Args:
+            accelerated: Whether the model runs on a GPU.
+        """
+        return 1024 if accelerated else 96

@@ -345,9 +345,6 @@ class ScoringSuite(Suite[SimpleSuite]):
     def stages(self) -> list[Stage]:
         return [self._stage]
 
-    def rows_per_shard(self, accelerated: bool) -> int:
-        return 1024 if accelerated else 96
-
 
 class _ScoringStage(ModelStage):
     def __init__(self, own: SimpleSuite, spec: ModelSpec, style: Style, schema: pa.Schema) -> None:
