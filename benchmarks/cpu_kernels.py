@@ -9,11 +9,10 @@ from decoding import requests
 from evalray.methods import Method
 from evalray.models import ModelSettings, load_model
 
-CPU = "evalray.models.torch_backend.cpu"
 WITHOUT = {
     "nothing": [],
-    "the attention kernel": [f"{CPU}.attention.kernel_suits"],
-    "packed weights": [f"{CPU}.linear.pack_linear_layers"],
+    "the attention kernel": ["evalray.models.torch_backend.cpu_attention.kernel_suits"],
+    "packed weights": ["evalray.models.torch_backend.cpu.linear.pack_linear_layers"],
 }
 
 
