@@ -12,7 +12,7 @@ from evalray.models import ModelSettings, load_model
 WITHOUT = {
     "nothing": [],
     "the attention kernel": ["evalray.models.torch_backend.cpu_attention.kernel_suits"],
-    "packed weights": ["evalray.models.torch_backend.cpu.linear.pack_linear_layers"],
+    "packed weights": ["evalray.models.torch_backend.packed_linear.pack_linear_layers"],
 }
 
 

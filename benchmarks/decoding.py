@@ -19,7 +19,7 @@ from evalray.methods.memfree import MemFree
 from evalray.models import Decoding, ModelSettings, load_model
 from evalray.models.backends import ModelSpec
 from evalray.models.pretrained import choose_dtype
-from evalray.models.torch_backend.cpu.linear import PackedLinear
+from evalray.models.torch_backend.packed_linear import PackedLinear
 from evalray.suites.methods import ContinuationTask
 
 SWEEPS = {

@@ -13,7 +13,7 @@ from evalray.blocklist.index import QuoteIndex, check_text
 from evalray.blocklist.ingest import Ingestion, NewSegments
 from evalray.blocklist.manifest import BlocklistManifest
 from evalray.blocklist.migration import MigratingStore
-from evalray.blocklist.parts import NO_TOKENIZER, Compiler, compile_parts, save_tokenizer
+from evalray.blocklist.segment_files import NO_TOKENIZER, Compiler, compile_segments, save_tokenizer
 from evalray.blocklist.stores import Store
 from evalray.data import Document
 from evalray.errors import InputError
@@ -48,7 +48,7 @@ def build_blocklist(
     error_rate: float = 1e-6,
     *,
     overwrite: bool = False,
-    compiler: Compiler = compile_parts,
+    compiler: Compiler = compile_segments,
     segment_bytes: int | None = None,
 ) -> Blocklist:
     """Write a new blocklist. If a build is stopped, the next keeps its finished segments.

@@ -16,7 +16,7 @@ from evalray.blocklist import migration
 from evalray.blocklist.filter import FILTER_FILE, NgramFilter, Tokenizing, header_of
 from evalray.blocklist.index import QuoteIndex
 from evalray.blocklist.manifest import BlocklistManifest, SegmentInfo
-from evalray.blocklist.parts import (
+from evalray.blocklist.segment_files import (
     KINDS,
     Record,
     SavedTokenizer,

@@ -16,8 +16,8 @@ from evalray.blocklist.cache import CachedVersion, open_version
 from evalray.blocklist.filter import Tokenizing
 from evalray.blocklist.ingest import DocumentRegistry, Ingestion, NewSegments
 from evalray.blocklist.manifest import BlocklistManifest, SegmentInfo
-from evalray.blocklist.parts import Record, save_tokenizer, write_segment
 from evalray.blocklist.segment import SEGMENT_BYTES, Segment, hash_text
+from evalray.blocklist.segment_files import Record, save_tokenizer, write_segment
 from evalray.blocklist.storage import unpack
 from evalray.blocklist.stores import Store, UnknownDocument
 from evalray.data import Document

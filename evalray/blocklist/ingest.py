@@ -14,16 +14,16 @@ from numpy.typing import NDArray
 from evalray._util.jit import kernel
 from evalray.blocklist.filter import Tokenizing
 from evalray.blocklist.manifest import BlocklistManifest
-from evalray.blocklist.parts import (
+from evalray.blocklist.segment import Segment, batches, hash_text
+from evalray.blocklist.segment_files import (
     NO_TOKENIZER,
     Compiler,
     Record,
     Texts,
-    compile_parts,
+    compile_segments,
     count_ids,
     write_text,
 )
-from evalray.blocklist.segment import Segment, batches, hash_text
 from evalray.blocklist.storage import decode, encode, pack, unpack
 from evalray.data import Document
 from evalray.data.notices import warn
@@ -61,7 +61,7 @@ class NewSegments:
         stored: Sequence[Segment],
         documents: Iterable[Document],
         tokenizer: Tokenizing = NO_TOKENIZER,
-        compiler: Compiler = compile_parts,
+        compiler: Compiler = compile_segments,
         segment_bytes: int | None = None,
     ) -> None:
         self.base, self._folder = base, folder

@@ -18,7 +18,7 @@ from evalray.blocklist.filter import Tokenizing
 from evalray.blocklist.ingest import DocumentRegistry, Ingestion
 from evalray.blocklist.manifest import BlocklistManifest
 from evalray.blocklist.protected import ProtectedText
-from evalray.blocklist.recovery import restore
+from evalray.blocklist.restore import restore
 from evalray.blocklist.segment import hash_text, key_of
 from evalray.blocklist.stores import RESTORE, Lost, Store, Unavailable, Unreachable, lost_file
 from evalray.data import Document

@@ -20,7 +20,6 @@ from pydantic import BaseModel, Field
 from evalray._util.files import cache_folder, cached, cached_bytes
 from evalray.blocklist.filter import FILTER_FILE
 from evalray.blocklist.manifest import BlocklistManifest, FileName, Name, SegmentInfo, index_of
-from evalray.blocklist.parts import KINDS, Record, write_segment
 from evalray.blocklist.segment import (
     SEGMENT_FILE,
     TEXT_HASH_BYTES,
@@ -28,6 +27,7 @@ from evalray.blocklist.segment import (
     Segment,
     batches,
 )
+from evalray.blocklist.segment_files import KINDS, Record, write_segment
 from evalray.blocklist.storage import MISSHAPEN, REBUILD, FileKind, place, unpack
 from evalray.blocklist.stores import Store
 from evalray.errors import InputError

@@ -26,7 +26,7 @@ from evalray.blocklist.changes import rebuild
 from evalray.blocklist.filter import NgramFilter
 from evalray.blocklist.index import QuoteIndex
 from evalray.blocklist.manifest import FORMAT, BlocklistManifest
-from evalray.blocklist.parts import Record
+from evalray.blocklist.segment_files import Record
 from evalray.data import Document
 from evalray.errors import InputError
 from evalray.hashing import digest

@@ -238,7 +238,7 @@ def build(
 ) -> None:
     """Write a blocklist of the data's documents to FILE and FILE.index, or to Redis."""
     from evalray.blocklist.building import build_blocklist, check_build
-    from evalray.blocklist.parts import Compiler, compile_parts
+    from evalray.blocklist.segment_files import Compiler, compile_segments
 
     file = _only_file(file, arguments)
     if source is None:
@@ -248,7 +248,7 @@ def build(
     check_build(file, n, error_rate, overwrite)
     documents = _read(source)
     with ExitStack() as stack:
-        compiler: Compiler = compile_parts
+        compiler: Compiler = compile_segments
         if executor == "ray" or workers or address:
             from evalray.execution.blocklist import ray_compiler
 
@@ -359,7 +359,7 @@ def copy(source: str, target: str, overwrite: bool, as_json: bool) -> None:
 @json_option()
 def restore(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None:
     """Put back what Redis has lost, from the copy of a server on this machine."""
-    from evalray.blocklist.recovery import restore_blocklist
+    from evalray.blocklist.restore import restore_blocklist
 
     restored = restore_blocklist(_only_file(file, arguments))
     if as_json:
@@ -435,7 +435,7 @@ def info(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None:
     """Verify a blocklist and say what it holds."""
     from evalray.blocklist import Blocklist
     from evalray.blocklist.cache import open_store
-    from evalray.blocklist.recovery import verified_version
+    from evalray.blocklist.restore import verified_version
 
     version = verified_version(open_store(_only_file(file, arguments)))
     _warn(version.loss)

@@ -14,7 +14,7 @@ import pyarrow as pa
 from evalray._util.files import atomic_write
 from evalray.blocklist import Tokenizing
 from evalray.blocklist.manifest import BlocklistManifest, SegmentInfo
-from evalray.blocklist.parts import Compiler, SavedTokenizer, compile_parts
+from evalray.blocklist.segment_files import Compiler, SavedTokenizer, compile_segments
 from evalray.errors import InputError
 from evalray.execution.executor import RayExecutor, local_hardware
 from evalray.execution.hardware import Hardware
@@ -48,7 +48,7 @@ class SegmentStage(Stage):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             (folder / part.text_file).write_bytes(text["content"])
-            compile_parts(folder, self._manifest, [part], self._tokenizer)
+            compile_segments(folder, self._manifest, [part], self._tokenizer)
             made = [name for name in self._manifest.files_of(part) if name != part.text_file]
             return _read(folder, made)
 

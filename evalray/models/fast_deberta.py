@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from evalray.models.torch_backend.cpu.linear import pack_linear_layers
+from evalray.models.torch_backend.packed_linear import pack_linear_layers
 
 
 def suits(network: Any) -> bool:

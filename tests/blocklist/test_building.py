@@ -14,7 +14,7 @@ from evalray.blocklist import (
     add_documents,
     build_blocklist,
 )
-from evalray.blocklist.parts import compile_parts
+from evalray.blocklist.segment_files import compile_segments
 from evalray.data import Document
 from evalray.errors import InputError
 
@@ -142,7 +142,7 @@ def test_a_stopped_build_resumes(location, numbers, documents, tmp_path, cache, 
     def build(where, last=None):
         def compiler(folder, manifest, parts, tokenizer):
             compiled.append(len(parts))
-            compile_parts(folder, manifest, parts[:last], tokenizer)
+            compile_segments(folder, manifest, parts[:last], tokenizer)
             if last:
                 raise stop
 

@@ -14,7 +14,7 @@ from evalray.blocklist import (
 )
 from evalray.blocklist.live import LiveBlocklist, protect
 from evalray.blocklist.protected import ProtectedText
-from evalray.blocklist.recovery import restore_blocklist
+from evalray.blocklist.restore import restore_blocklist
 from evalray.blocklist.stores import Unavailable
 from evalray.data import Document
 from evalray.errors import InputError

@@ -11,7 +11,7 @@ import redis
 from evalray._util.urls import RedisUrl, shown
 from evalray.blocklist import Blocklist, add_documents, build_blocklist, remove_documents
 from evalray.blocklist.cache import open_store
-from evalray.blocklist.recovery import verified_version
+from evalray.blocklist.restore import verified_version
 from evalray.blocklist.stores import Unavailable, Unreachable
 from evalray.errors import InputError
 from tests.redis_server import RedisServer, free_port

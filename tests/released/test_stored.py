@@ -17,9 +17,9 @@ from evalray.blocklist import Blocklist, QuoteIndex
 from evalray.blocklist.cache import BlocklistCache, open_store
 from evalray.blocklist.live import LiveBlocklist
 from evalray.blocklist.manifest import LIST_FILE
-from evalray.blocklist.recovery import restore_blocklist
+from evalray.blocklist.restore import restore_blocklist
 from evalray.data import Document
-from evalray.report.html.rendering import command_for
+from evalray.report.html.command import command_for
 from tests.commands import invoke
 from tests.redis_server import redis_server  # noqa: F401
 

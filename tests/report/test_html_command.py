@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from evalray.cli import cli
 from evalray.cli.options import given as given_flags
-from evalray.report.html.rendering import command_for
+from evalray.report.html.command import command_for
 from evalray.runs import Manifest
 from evalray.suites import SUITES
 

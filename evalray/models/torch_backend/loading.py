@@ -96,8 +96,8 @@ def _batched(model: Any, settings: ModelSettings, device: Device) -> BatchedRunn
         budget = Budget(room // token_bytes, settings.batch_size or 256, read_tokens=8192)
         return BatchedRunner(model, budget, portable_plan)
 
-    from evalray.models.torch_backend.cpu.linear import pack_linear_layers
     from evalray.models.torch_backend.cpu_attention import KernelPlan, kernel_suits
+    from evalray.models.torch_backend.packed_linear import pack_linear_layers
 
     pack_linear_layers(model, dtype)
     room = min(_CPU_CACHE_BYTES, psutil.virtual_memory().available // 3)

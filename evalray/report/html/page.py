@@ -13,7 +13,7 @@ from evalray.report.audit import Audit
 from evalray.report.entries import Group, RunEntry, families, metrics_of
 from evalray.report.gates import Gate, check_all, check_gates
 from evalray.report.html.charts import Drawings, Figure, figures, interval_axis, sketch
-from evalray.report.html.rendering import command_for, format_setting
+from evalray.report.html.command import command_for, format_setting
 from evalray.report.html.samples import (
     BUDGET_BYTES,
     DocumentList,

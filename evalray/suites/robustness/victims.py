@@ -156,7 +156,7 @@ def _take_shortcuts(network: Any, needs_gradients: bool) -> None:
     # The head reads the first token only, so the last layer's feed-forward part needs no other.
     after_attention.register_forward_pre_hook(lambda _, inputs: tuple(one[:, :1] for one in inputs))
     if network.device.type == "cpu" and not needs_gradients:
-        from evalray.models.torch_backend.cpu.linear import pack_linear_layers
+        from evalray.models.torch_backend.packed_linear import pack_linear_layers
 
         pack_linear_layers(network, network.dtype)
 

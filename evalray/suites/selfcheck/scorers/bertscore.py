@@ -59,7 +59,7 @@ class TokenEncoder:
         if shelf.device == "cpu" and checkpoint.config["model_type"].endswith(("bert", "roberta")):
             import torch
 
-            from evalray.models.torch_backend.cpu.linear import pack_linear_layers
+            from evalray.models.torch_backend.packed_linear import pack_linear_layers
 
             pack_linear_layers(self._network, torch.float32)
         self._lock = threading.Lock()

@@ -164,7 +164,7 @@ def write_text(
     return segment
 
 
-def compile_parts(
+def compile_segments(
     folder: Path,
     manifest: BlocklistManifest,
     segments: Sequence[SegmentInfo],
@@ -189,7 +189,7 @@ def write_segment(
 ) -> SegmentInfo:
     """All the files of one segment. Records that come with their ids need no tokenizer."""
     segment = write_text(folder, manifest, records, rate)
-    compile_parts(folder, manifest, [segment], tokenizer)
+    compile_segments(folder, manifest, [segment], tokenizer)
     return segment
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from evalray.blocklist import changes
 from evalray.blocklist.cache import BlocklistCache, CachedVersion, open_store, open_version
 from evalray.blocklist.manifest import BlocklistManifest
-from evalray.blocklist.parts import KINDS, Record
+from evalray.blocklist.segment_files import KINDS, Record
 from evalray.blocklist.stores import Lost, Store, Unavailable, lost_file
 from evalray.data import Document
 from evalray.errors import InputError

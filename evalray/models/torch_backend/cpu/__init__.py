@@ -1,1 +1,0 @@
-"""What makes the batched path fast on a CPU: packed weights and an attention kernel."""
