@@ -1,12 +1,15 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from evalray._util.process import collect_garbage_rarely
 from evalray.models.hub import quiet_libraries
 from tests import tiny
 
+collect_garbage_rarely()
 quiet_libraries()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -55,3 +58,8 @@ def small_run(tmp_path, tiny_model, tiny_encoder):
         *("--hint-words", 20, "--truth-words", 20, "--completion-len", 12),
         *("--executor", "inline"),
     ]
+
+
+def pytest_collection_finish():
+    # What the imports made stays to the end, and each collection would walk through all of it.
+    gc.freeze()
