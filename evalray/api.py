@@ -164,6 +164,8 @@ def _finish(suite: Suite[Any], writer: RunWriter) -> Run:
     analysis.save_findings()
     writer.finish(analysis.summarise())
     finished = Run(folder.path)
+    # The report needs the same measurements, and reading every shard again would be slow.
+    finished.analysis, analysis.manifest = analysis, finished.manifest
     write_report([finished], folder.report_path)
     return finished
 

@@ -108,7 +108,8 @@ class Registry(MutableMapping[str, T]):
         return name in self.built_in or name in self._installed()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.built_in | self._installed())
+        yield from self.built_in
+        yield from (name for name in self._installed() if name not in self.built_in)
 
     def __len__(self) -> int:
         return len(self.built_in | self._installed())

@@ -12,16 +12,19 @@ from enum import Enum
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     StringConstraints,
     ValidationError,
     model_validator,
 )
 from pydantic.fields import FieldInfo
 
+from evalray._util.urls import DiscreetText, shown
 from evalray.data import Source
 from evalray.errors import InputError, did_you_mean
 
@@ -75,6 +78,12 @@ def _as_share(value: Any) -> Any:
 Repeated = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
 Pairs = Annotated[dict[str, T], BeforeValidator(_as_mapping)]
 Location = Annotated[str, StringConstraints(min_length=1), BeforeValidator(_as_text)]
+
+
+# Its value keeps the password; its repr and its JSON do not.
+BlocklistLocation = Annotated[
+    Location, AfterValidator(DiscreetText), PlainSerializer(shown, str, when_used="json")
+]
 
 
 def holds_credentials(location: str) -> bool:

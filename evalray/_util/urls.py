@@ -3,13 +3,9 @@
 import ipaddress
 import os
 import re
-from typing import Annotated
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
-from pydantic import AfterValidator, PlainSerializer
-
 from evalray.errors import InputError
-from evalray.settings import Location
 
 PASSWORD_VARIABLE = "EVALRAY_REDIS_PASSWORD"
 _FORM = "redis://[USER:PASSWORD@]HOST[:PORT][/DB][?name=NAME], or rediss:// for TLS"
@@ -76,15 +72,9 @@ def shown(location: object) -> str:
         return "(a malformed URL)"
 
 
-class _Discreet(str):
+class DiscreetText(str):
     def __repr__(self) -> str:
         return repr(shown(self))
-
-
-# The type of a setting. Its value keeps the password; its repr and its JSON do not.
-BlocklistLocation = Annotated[
-    Location, AfterValidator(_Discreet), PlainSerializer(shown, str, when_used="json")
-]
 
 
 def is_loopback(host: str) -> bool:

@@ -131,7 +131,7 @@ def _as_completed(futures: Iterator[Future[Shard]], most: int) -> Iterator[Shard
 
 def local_hardware() -> Hardware:
     gpus = local_gpus()
-    return Hardware((_usable_cores(),), (gpus,), gpus)
+    return Hardware.of_machine(_usable_cores(), gpus)
 
 
 def _usable_cores() -> int:

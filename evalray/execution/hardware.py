@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from evalray._util.terminal import format_count
 
@@ -30,47 +31,38 @@ class Node:
 
 @dataclass(frozen=True)
 class Hardware:
-    """What each node has now, and the GPUs that an autoscaler could grow the whole to."""
+    """The nodes that are up, and those that an autoscaler can add."""
 
-    node_cpus: tuple[int, ...]
-    node_gpus: tuple[int, ...]
-    most_gpus: int
-    is_cluster: bool = False
-    # The same in detail, where a cluster tells it.
-    nodes: tuple[Node, ...] = ()
-    addable: tuple[Node, ...] = ()
+    live: Sequence[Node]
+    addable: Sequence[Node] = ()
+    is_cluster: bool = True
     # Nodes may come, and nothing says of what kind.
     open_ended: bool = False
 
     @classmethod
-    def of_cluster(
-        cls, nodes: Sequence[Node], addable: Sequence[Node] = (), open_ended: bool = False
-    ) -> "Hardware":
-        cpus, gpus = tuple(node.cpus for node in nodes), tuple(node.gpus for node in nodes)
-        most_gpus = sum(gpus) + sum(node.gpus * node.count for node in addable)
-        return cls(cpus, gpus, most_gpus, True, tuple(nodes), tuple(addable), open_ended)
+    def of_machine(cls, cpus: int, gpus: int = 0) -> Self:
+        return cls([Node("", cpus, gpus)], is_cluster=False)
 
     @property
     def cpus(self) -> int:
-        return sum(self.node_cpus)
+        return sum(node.cpus for node in self.live)
 
     @property
-    def live(self) -> tuple[Node, ...]:
-        sizes = zip(self.node_cpus, self.node_gpus, strict=True)
-        return self.nodes or tuple(Node("", cpus, gpus) for cpus, gpus in sizes)
+    def gpus(self) -> int:
+        return sum(node.gpus for node in self.live)
 
     @property
-    def possible(self) -> tuple[Node, ...]:
-        further = self.most_gpus - sum(self.node_gpus)
-        addable = self.addable or (Node("", 0, further),)
-        return tuple(
-            node for node in (*self.live, *addable) if node.count and node.cpus + node.gpus
-        )
+    def most_gpus(self) -> int:
+        return sum(node.gpus * node.count for node in self.possible)
+
+    @property
+    def possible(self) -> list[Node]:
+        nodes = (*self.live, *self.addable)
+        return [node for node in nodes if node.count and node.cpus + node.gpus]
 
     @property
     def can_grow(self) -> bool:
-        further = any(node.count for node in self.addable) or self.most_gpus > sum(self.node_gpus)
-        return self.open_ended or further
+        return self.open_ended or any(node.count for node in self.addable)
 
     def seats(self, gpus: float, accelerator: str | None = None) -> tuple[int, int]:
         """Actors with this many GPUs, all on one node, that fit now and at most."""
@@ -87,7 +79,7 @@ class Hardware:
         now = f"{format_count(len(working), 'working node')}"
         if working:
             kinds = frozenset().union(*(node.accelerators for node in working))
-            now += f" ({Node('', self.cpus, sum(self.node_gpus), kinds)} in all)"
+            now += f" ({Node('', self.cpus, self.gpus, kinds)} in all)"
         addable = [f"{node.count} of '{node.name}' ({node})" for node in self.addable if node.count]
         more = f", which can add {' and '.join(addable)}" if addable else ""
         return f"a cluster of {now}{', which may grow' if self.open_ended else more}"

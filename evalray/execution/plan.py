@@ -212,7 +212,7 @@ def _without_gpus(hardware: Hardware) -> list[Node]:
 
 
 def _off_gpu_nodes(hardware: Hardware) -> dict[str, str]:
-    kinds = {"ray.io/node-id": hardware.nodes, NODE_GROUP: hardware.addable}
+    kinds = {"ray.io/node-id": hardware.live, NODE_GROUP: hardware.addable}
     names = {key: [node.name for node in nodes if node.gpus] for key, nodes in kinds.items()}
     return {key: f"!in({','.join(found)})" for key, found in names.items() if found}
 

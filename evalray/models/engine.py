@@ -59,6 +59,7 @@ class EngineModel(Model):
         self._inbox: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._open: list[Job] = []
         self._broken: BaseException | None = None
+        self._is_closed = False
         self._thread = threading.Thread(target=self._serve, name="evalray-engine", daemon=True)
         self._thread.start()
         try:
@@ -115,8 +116,11 @@ class EngineModel(Model):
         return [Score(error=problem) if problem else next(scores) for problem in problems]
 
     def close(self) -> None:
-        if self._thread.is_alive():
-            self._call(self._shut_down, even_if_broken=True)
+        if not self._is_closed:
+            shut_down = self._post(self._shut_down, even_if_broken=True)
+            # Before the thread ends, or another thread's request could wait for it for ever.
+            self._is_closed = True
+            shut_down.result()
             self._inbox.put(None)
             self._thread.join()
 
@@ -137,7 +141,7 @@ class EngineModel(Model):
                 raise self._broken
             return work()
 
-        if not self._thread.is_alive():
+        if self._is_closed:
             raise EvalrayError("The model is closed.")
         result: Future[T] = Future()
         self._inbox.put((checked, result))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal, Self
 
@@ -33,6 +34,7 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
+@cache
 def _versions() -> dict[str, str]:
     found = {"evalray": __version__, "python": platform.python_version()}
     for name in _PACKAGES:
@@ -79,7 +81,7 @@ class Manifest(BaseModel):
     samples: int
     # What `auto` came to on the workers: backend, device, dtype.
     runtime: dict[str, str] = {}
-    versions: dict[str, str] = Field(default_factory=_versions)
+    versions: dict[str, str] = Field(default_factory=lambda: dict(_versions()))
     timings: Timings = Field(default_factory=Timings)
 
     @model_validator(mode="after")

@@ -36,7 +36,7 @@ def run_server(settings: CommandSettings, on_ready: Callable[[str], None]) -> No
         hardware = cluster or local_hardware()
         blueprint = ReplicaSpec.check(settings, hardware)
         logger.info("Starting Ray Serve and loading the model")
-        session.start(hardware.cpus, sum(hardware.node_gpus))
+        session.start(hardware.cpus, hardware.gpus)
         if cluster:
             # A private Ray takes a half-started application with it, and a cluster does not.
             cleanup.callback(_withdraw)

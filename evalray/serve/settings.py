@@ -4,11 +4,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from evalray._util.urls import BlocklistLocation
 from evalray.data import Source
 from evalray.models.encoder import DEFAULT_ENCODER
 from evalray.models.settings import ModelSettings
-from evalray.settings import Flag, Location, Repeated, RunSettings, SourceSettings, flag_of
+from evalray.settings import (
+    BlocklistLocation,
+    Flag,
+    Location,
+    Repeated,
+    RunSettings,
+    SourceSettings,
+    flag_of,
+)
 from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, ScorerSettings
 from evalray.suites.settings import Specs
 

@@ -4,11 +4,18 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from evalray._util.urls import BlocklistLocation
 from evalray.metrics.answers import Normalization
 from evalray.models.encoder import DEFAULT_ENCODER
 from evalray.models.settings import ModelSettings
-from evalray.settings import Flag, Location, Repeated, Role, RunSettings, Settings
+from evalray.settings import (
+    BlocklistLocation,
+    Flag,
+    Location,
+    Repeated,
+    Role,
+    RunSettings,
+    Settings,
+)
 
 # The key, in a run's identity, of how choices, labels, verdicts and sentences were read from
 # replies. Runs without it took a reply's opening for its conclusion, and -1 for 1.

@@ -37,7 +37,7 @@ def place(settings: UnlearnSettings, hardware: Hardware) -> Placement:
     """Checked first, since Ray Train would wait for ever."""
     one_worker = ModelSettings(model=settings.model, device=settings.device, workers="1")
     on_gpus = plan_model(one_worker, hardware).accelerated
-    now = sum(hardware.node_gpus) if on_gpus else hardware.cpus
+    now = hardware.gpus if on_gpus else hardware.cpus
     workers = settings.workers or (max(1, now) if on_gpus and settings.executor != "inline" else 1)
     if settings.shard and workers == 1:
         raise InputError("--shard divides a model among several workers. Add --workers N.")

@@ -16,22 +16,22 @@ def plan(hardware, **settings):
 
 
 def test_a_laptop_reserves_nothing_and_gives_the_model_every_core():
-    made = plan(Hardware((2,), (0,), 0))
+    made = plan(Hardware.of_machine(2, 0))
     assert (made.model.cpus, made.metrics.cpus, made.model.threads, made.model.most) == (0, 0, 2, 1)
 
 
 def test_gpus_are_filled_and_each_is_reserved_once():
-    made = plan(Hardware((32, 32), (4, 4), 8, is_cluster=True), tp_size=2)
+    made = plan(Hardware([Node("n0", 32, 4), Node("n1", 32, 4)]), tp_size=2)
     assert (made.model.device, made.model.least, made.model.gpus) == ("cuda", 4, 2)
     assert (made.metrics.device, made.metrics.gpus) == ("cpu", 0)
 
 
 def test_a_worker_does_not_span_nodes():
-    assert plan(Hardware((32, 32), (3, 3), 6, is_cluster=True), tp_size=2).model.most == 2
+    assert plan(Hardware([Node("n0", 32, 3), Node("n1", 32, 3)]), tp_size=2).model.most == 2
 
 
 def test_a_cluster_scaled_to_zero_still_gets_its_gpus():
-    made = plan(Hardware((0,), (0,), 16, is_cluster=True), workers="1:4")
+    made = plan(Hardware([Node("n0", 0, 0)], [Node("gpu", 0, 16)]), workers="1:4")
     assert (made.model.device, made.model.most, made.model.gpus, made.metrics.cpus) == (
         "cuda",
         4,
@@ -42,7 +42,7 @@ def test_a_cluster_scaled_to_zero_still_gets_its_gpus():
 
 def test_a_cluster_without_gpus_is_told_so(caplog, monkeypatch):
     monkeypatch.setattr("evalray.execution.plan.logger.handlers", [caplog.handler])
-    assert plan(Hardware((8,), (0,), 0, is_cluster=True)).model.device == "cpu"
+    assert plan(Hardware([Node("n0", 8, 0)])).model.device == "cpu"
     assert "shows no GPU" in caplog.text
 
 
@@ -51,14 +51,14 @@ def test_a_cluster_without_gpus_is_told_so(caplog, monkeypatch):
 )
 def test_an_impossible_plan_fails_at_once(settings, told):
     with pytest.raises(InputError, match=told):
-        plan(Hardware((32, 32), (4, 4), 8, is_cluster=True), **settings)
+        plan(Hardware([Node("n0", 32, 4), Node("n1", 32, 4)]), **settings)
 
 
 @given(
     st.integers(1, 4), st.integers(1, 64), st.integers(0, 8), st.integers(1, 9), st.integers(1, 9)
 )
 def test_no_plan_reserves_more_cpus_than_a_fixed_cluster_has(nodes, cores, gpus, workers, scorers):
-    hardware = Hardware((cores,) * nodes, (gpus,) * nodes, nodes * gpus, is_cluster=True)
+    hardware = Hardware([Node(str(at), cores, gpus) for at in range(nodes)])
     made = plan(hardware, workers=min(workers, nodes * gpus or workers), metric_workers=scorers)
     assert sum(pool.cpus * pool.least for pool in (made.model, made.metrics)) <= hardware.cpus
     assert made.model.least <= nodes * (cores // made.model.cpus)
@@ -67,8 +67,8 @@ def test_no_plan_reserves_more_cpus_than_a_fixed_cluster_has(nodes, cores, gpus,
 HEAD = Node("head", 0, 0)
 L4, CPU = Node("l4", 8, 1, frozenset({"L4"}), count=4), Node("cpu", 8, 0, count=2)
 H100 = Node("h100", 64, 8, frozenset({"H100"}))
-FROM_ZERO = Hardware.of_cluster([HEAD], [L4, H100, CPU])
-UNKNOWN = Hardware.of_cluster([HEAD], open_ended=True)
+FROM_ZERO = Hardware([HEAD], [L4, H100, CPU])
+UNKNOWN = Hardware([HEAD], open_ended=True)
 
 
 @pytest.mark.parametrize(
@@ -94,9 +94,9 @@ def test_a_range_grows_to_what_the_node_types_hold(settings, workers):
         (FROM_ZERO, {"accelerator_type": "A100"}, "Choose from H100, L4"),
         (FROM_ZERO, {"accelerator_type": "L4", "gpus_per_worker": 2}, "the 0 that fit"),
         (FROM_ZERO, {"accelerator_type": "L4", "device": "cpu"}, "L4 needs GPUs"),
-        (Hardware.of_cluster([HEAD], [CPU]), {"device": "cuda"}, "no GPU"),
-        (Hardware((8,), (0,), 0), {"gpus_per_worker": 0.5}, "0.5 needs GPUs"),
-        (Hardware((8,), (1,), 1), {"accelerator_type": "L4"}, "nodes of a cluster"),
+        (Hardware([HEAD], [CPU]), {"device": "cuda"}, "no GPU"),
+        (Hardware.of_machine(8, 0), {"gpus_per_worker": 0.5}, "0.5 needs GPUs"),
+        (Hardware.of_machine(8, 1), {"accelerator_type": "L4"}, "nodes of a cluster"),
         (UNKNOWN, {}, "Give --device cuda or --device cpu"),
     ],
 )
@@ -111,7 +111,7 @@ def test_unknown_nodes_are_asked_for_and_the_metrics_cannot_crowd_the_model_out(
 
 
 def test_workers_without_a_shard_are_not_announced_and_leave_their_cores():
-    told = plan(Hardware((18,), (0,), 0), workers="1:8").describe([Model(), Metrics()], shards=2)
+    told = plan(Hardware.of_machine(18, 0), workers="1:8").describe([Model(), Metrics()], shards=2)
     assert told.startswith("1 to 2 model workers, each with 8 CPUs (no more than there are shards")
 
 
@@ -121,7 +121,7 @@ def test_a_refused_value_is_not_shown_if_it_holds_a_password():
 
 
 def test_a_small_cpu_node_does_not_hold_back_many_gpus():
-    made = plan(Hardware.of_cluster([Node("small", 2, 0), H100]))
+    made = plan(Hardware([Node("small", 2, 0), H100]))
     assert (made.metrics.most, made.metrics.labels) == (32, {})
 
 
@@ -133,7 +133,7 @@ def test_a_small_cpu_node_does_not_hold_back_many_gpus():
 )
 def test_each_stage_gets_a_worker_whatever_the_order_of_placing(sizes, most, scorers, random):
     nodes = [HEAD, *(Node(f"n{at}", *size) for at, size in enumerate(sizes))]
-    made = plan(Hardware.of_cluster(nodes), workers=f"1:{most}", metric_workers=scorers)
+    made = plan(Hardware(nodes), workers=f"1:{most}", metric_workers=scorers)
     free, placed = {node.name: [node.cpus, node.gpus] for node in nodes}, set()
     actors = [made.model] * made.model.most + [made.metrics] * made.metrics.most
     for pool in random.sample(actors, len(actors)):

@@ -161,18 +161,26 @@ def test_two_trainings_cannot_share_a_folder(settings):
 @pytest.mark.parametrize(
     ("hardware", "changes", "expected"),
     [
-        (Hardware((8,), (0,), 0), {}, Placement(1, "cpu", 8)),
-        (Hardware((1,), (0,), 0), {"workers": 2}, Placement(2, "cpu", 1)),
-        (Hardware((8,), (4,), 4), {}, Placement(4, "cuda", 2)),
-        (Hardware((8,), (4,), 4), {"executor": "inline"}, Placement(1, "cuda", 8)),
-        (Hardware((0, 3, 3), (0, 0, 0), 0, True), {"workers": 3}, Placement(3, "cpu", 1)),
-        (Hardware((0,), (0,), 8, True), {"workers": 8}, Placement(8, "cuda", 1)),
-        (Hardware.of_cluster([HEAD], [SMALL]), {"workers": 2}, Placement(2, "cpu", 2)),
-        (Hardware.of_cluster([HEAD], [SMALL]), {"workers": 7}, "only 6"),
-        (Hardware.of_cluster([HEAD], open_ended=True), {"device": "cuda"}, Placement(1, "cuda", 1)),
-        (Hardware((8,), (2,), 2), {"workers": 3}, "needs a GPU each"),
-        (Hardware((0, 2), (0, 0), 0, True), {"workers": 3}, "needs a CPU each"),
-        (Hardware((8,), (0,), 0), {"device": "cuda"}, "no GPU"),
+        (Hardware.of_machine(8, 0), {}, Placement(1, "cpu", 8)),
+        (Hardware.of_machine(1, 0), {"workers": 2}, Placement(2, "cpu", 1)),
+        (Hardware.of_machine(8, 4), {}, Placement(4, "cuda", 2)),
+        (Hardware.of_machine(8, 4), {"executor": "inline"}, Placement(1, "cuda", 8)),
+        (
+            Hardware([Node("n0", 0, 0), Node("n1", 3, 0), Node("n2", 3, 0)]),
+            {"workers": 3},
+            Placement(3, "cpu", 1),
+        ),
+        (
+            Hardware([Node("n0", 0, 0)], [Node("gpu", 0, 8)]),
+            {"workers": 8},
+            Placement(8, "cuda", 1),
+        ),
+        (Hardware([HEAD], [SMALL]), {"workers": 2}, Placement(2, "cpu", 2)),
+        (Hardware([HEAD], [SMALL]), {"workers": 7}, "only 6"),
+        (Hardware([HEAD], open_ended=True), {"device": "cuda"}, Placement(1, "cuda", 1)),
+        (Hardware.of_machine(8, 2), {"workers": 3}, "needs a GPU each"),
+        (Hardware([Node("n0", 0, 0), Node("n1", 2, 0)]), {"workers": 3}, "needs a CPU each"),
+        (Hardware.of_machine(8, 0), {"device": "cuda"}, "no GPU"),
     ],
 )
 def test_workers_are_placed_where_they_fit(settings, hardware, changes, expected):
