@@ -114,7 +114,7 @@ def _devices() -> Check:
     half = "with" if has_bfloat16("cpu") else "without"
     memory = _size(psutil.virtual_memory().total)
     cores = f"{format_count(hardware.cpus, 'usable core')} {half} bfloat16, {memory}"
-    cards = map(torch.cuda.get_device_properties, range(hardware.most_gpus))
+    cards = map(torch.cuda.get_device_properties, range(hardware.max_gpus))
     if gpus := [f"{card.name} ({_size(card.total_memory)})" for card in cards]:
         return Check("devices", "ok", f"{cores}; {', '.join(gpus)}")
     if not has_gpu_driver() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
@@ -136,7 +136,7 @@ def _cluster(address: str | None) -> Check:
     if hardware is None:
         found = "none named, so each run starts a private Ray on this machine"
         return Check("cluster", "absent", found, "To use one, give --address or set RAY_ADDRESS.")
-    if hardware.possible or hardware.open_ended:
+    if hardware.possible or hardware.node_types_unknown:
         return Check("cluster", "ok", str(hardware))
     return Check("cluster", "problem", str(hardware), "Add a worker node; see `ray status`.")
 

@@ -32,7 +32,7 @@ def describe_cluster() -> Hardware:
     # KubeRay sets the variable in its pods.
     managed = any(groups) or "RAY_CLUSTER_NAME" in os.environ
     idle = not any(node.cpus or node.gpus for node in nodes)
-    return Hardware(nodes, addable, open_ended=not types and (managed or idle))
+    return Hardware(nodes, addable, node_types_unknown=not types and (managed or idle))
 
 
 def _node(name: str, resources: Mapping[str, float], count: int = 1) -> Node:

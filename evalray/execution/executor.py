@@ -73,8 +73,8 @@ class RayExecutor:
     def _whole_gpus(self) -> int:
         model = self.plan.model
         if model and 0 < model.gpus < 1:
-            return math.ceil(model.most / per_gpu(model.gpus))
-        return int(model.most * model.gpus) if model else 0
+            return math.ceil(model.max_size / per_gpu(model.gpus))
+        return int(model.max_size * model.gpus) if model else 0
 
 
 @dataclass(frozen=True)

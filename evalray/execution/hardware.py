@@ -17,7 +17,7 @@ class Node:
     accelerators: frozenset[str] = frozenset()
     count: int = 1
 
-    def seats(self, gpus: float, accelerator: str | None = None) -> int:
+    def worker_capacity(self, gpus: float, accelerator: str | None = None) -> int:
         """Workers that fit. One spans no nodes, and a fraction spans no GPUs."""
         if accelerator and accelerator not in self.accelerators:
             return 0
@@ -37,7 +37,7 @@ class Hardware:
     addable: Sequence[Node] = ()
     is_cluster: bool = True
     # Nodes may come, and nothing says of what kind.
-    open_ended: bool = False
+    node_types_unknown: bool = False
 
     @classmethod
     def of_machine(cls, cpus: int, gpus: int = 0) -> Self:
@@ -52,7 +52,7 @@ class Hardware:
         return sum(node.gpus for node in self.live)
 
     @property
-    def most_gpus(self) -> int:
+    def max_gpus(self) -> int:
         return sum(node.gpus * node.count for node in self.possible)
 
     @property
@@ -62,12 +62,12 @@ class Hardware:
 
     @property
     def can_grow(self) -> bool:
-        return self.open_ended or any(node.count for node in self.addable)
+        return self.node_types_unknown or any(node.count for node in self.addable)
 
-    def seats(self, gpus: float, accelerator: str | None = None) -> tuple[int, int]:
+    def worker_capacity(self, gpus: float, accelerator: str | None = None) -> tuple[int, int]:
         """Actors with this many GPUs, all on one node, that fit now and at most."""
         now, most = (
-            sum(node.seats(gpus, accelerator) for node in nodes)
+            sum(node.worker_capacity(gpus, accelerator) for node in nodes)
             for nodes in (self.live, self.possible)
         )
         return now, most
@@ -82,7 +82,7 @@ class Hardware:
             now += f" ({Node('', self.cpus, self.gpus, kinds)} in all)"
         addable = [f"{node.count} of '{node.name}' ({node})" for node in self.addable if node.count]
         more = f", which can add {' and '.join(addable)}" if addable else ""
-        return f"a cluster of {now}{', which may grow' if self.open_ended else more}"
+        return f"a cluster of {now}{', which may grow' if self.node_types_unknown else more}"
 
 
 def per_gpu(fraction: float) -> int:

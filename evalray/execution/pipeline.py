@@ -52,10 +52,10 @@ def build_dataset(blocks: int, specs: Sequence[StageSpec], monitor: Any) -> ray.
             # All the work is known, so all the actors are asked for at once. Those that wait for
             # room make the autoscaler add nodes, and work begins with the first that starts.
             compute=ray.data.ActorPoolStrategy(
-                size=pool.most,
+                size=pool.max_size,
                 # That first actor must leave the others their share.
                 max_tasks_in_flight_per_actor=min(
-                    max(at_once, SHARDS_A_MINUTE), -(-blocks // pool.most)
+                    max(at_once, SHARDS_A_MINUTE), -(-blocks // pool.max_size)
                 ),
                 max_concurrent_calls_per_actor=at_once,
                 enable_true_multi_threading=True,
@@ -78,7 +78,7 @@ def _configure(context: ray.data.DataContext, specs: Sequence[StageSpec]) -> Non
     # Waiting for a node, or one shard of a large model on CPUs, may take longer than Ray's limit.
     context.execution_no_progress_timeout_s = -1
     # A node may go while its workers load.
-    context.max_consecutive_actor_init_deaths = 2 * max(spec.pool.most for spec in specs)
+    context.max_consecutive_actor_init_deaths = 2 * max(spec.pool.max_size for spec in specs)
 
 
 def _stage_specs(work: Work, plan: Plan, todo: Pass) -> list[StageSpec]:

@@ -23,8 +23,8 @@ _METRIC_WORKERS_PER_GPU = 4
 
 @dataclass(frozen=True)
 class Pool:
-    least: int
-    most: int
+    min_size: int
+    max_size: int
     device: Device = "cpu"
     threads: int = 1
     # What each actor reserves.
@@ -32,7 +32,7 @@ class Pool:
     gpus: float = 0
     memory: int = 0
     # It shares its cores with the model, which goes first.
-    yields: bool = False
+    low_priority: bool = False
     accelerator: str | None = None
     # A Ray label selector that keeps the actors off the GPU nodes.
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -47,13 +47,15 @@ class Pool:
         return format_count(self.threads, "CPU") + memory + where
 
     def at_most(self, count: int) -> "Pool":
-        return replace(self, least=min(self.least, count), most=min(self.most, count))
+        return replace(self, min_size=min(self.min_size, count), max_size=min(self.max_size, count))
 
     def describe(self, role: str) -> str:
-        least = f"{self.least} to " if self.least < self.most else ""
-        each = ", each" if self.most > 1 else ""
+        least = f"{self.min_size} to " if self.min_size < self.max_size else ""
+        each = ", each" if self.max_size > 1 else ""
         idle = ", computing on the CPU" if self.gpus and self.device == "cpu" else ""
-        return f"{least}{format_count(self.most, role + ' worker')}{each} with {self.needs}{idle}"
+        return (
+            f"{least}{format_count(self.max_size, role + ' worker')}{each} with {self.needs}{idle}"
+        )
 
 
 @dataclass(frozen=True)
@@ -78,15 +80,15 @@ class Plan:
         model = self.model and self.model.at_most(shards)
         if self.model and model and self.hardware and not (self.on_cluster or model.gpus):
             # Their cores go to the others.
-            cores = min(self.model.threads * self.model.most, self.hardware.cpus)
-            threads = max(model.threads, min(cores // model.most, _MOST_THREADS))
+            cores = min(self.model.threads * self.model.max_size, self.hardware.cpus)
+            threads = max(model.threads, min(cores // model.max_size, _MOST_THREADS))
             model = replace(model, threads=threads)
         return replace(self, model=model, metrics=self.metrics.at_most(shards))
 
     def describe(self, stages: Sequence[Stage], shards: int) -> str:
         fitted = self.for_shards(shards)
         pools = (fitted.pool_for(stage).describe(role_of(stage)) for stage in stages)
-        capped = self.model and self.model.most > shards
+        capped = self.model and self.model.max_size > shards
         why = " (no more than there are shards to do; see --shard-size)"
         first, *others = pools
         return "; ".join([first + why if capped else first, *others, f"on {self.hardware}"])
@@ -130,9 +132,9 @@ def _on_gpus(
     settings: ModelSettings, hardware: Hardware, device: Device, metric_workers: int | None
 ) -> tuple[Pool, Pool]:
     gpus, kind = settings.gpus_per_worker or settings.tp_size, settings.accelerator_type
-    now, fit = hardware.seats(gpus, kind)
+    now, fit = hardware.worker_capacity(gpus, kind)
     least, most = settings.worker_range or (max(1, now),) * 2
-    if not hardware.open_ended:
+    if not hardware.node_types_unknown:
         if fit < least:
             raise _too_few_gpus(settings, hardware, Pool(least, least, gpus=gpus, accelerator=kind))
         most = min(most, fit)
@@ -142,14 +144,15 @@ def _on_gpus(
     # A few CPUs, as on a small head, must not hold back many GPUs.
     apart = spare >= (metric_workers or max(1, gpus * most))
     room = spare if apart else _cpus(hardware.possible) - threads * most
-    unknown = hardware.open_ended or not _cpus(hardware.possible)
+    unknown = hardware.node_types_unknown or not _cpus(hardware.possible)
     scorers = metric_workers or (wanted if unknown else max(1, min(wanted, room)))
     labels = _off_gpu_nodes(hardware) if apart and not unknown else {}
     if not hardware.is_cluster:
         cpus = share = 0.0
     elif labels:
         roomy = all(
-            node.cpus * node.count >= threads * node.seats(gpus) for node in hardware.possible
+            node.cpus * node.count >= threads * node.worker_capacity(gpus)
+            for node in hardware.possible
         )
         cpus, share = threads if roomy else 0, 1
     elif hardware.can_grow:
@@ -160,7 +163,7 @@ def _on_gpus(
         share = _TOKEN_CPU
     return (
         Pool(least, most, device, threads, cpus, gpus, accelerator=kind),
-        Pool(scorers, scorers, cpus=share, yields=not labels, labels=labels),
+        Pool(scorers, scorers, cpus=share, low_priority=not labels, labels=labels),
     )
 
 
@@ -177,7 +180,7 @@ def _on_cpus(
     if hardware.is_cluster:
         # Wherever the metrics land, one of the largest nodes still has room.
         largest -= scorers // max(1, sum(node.count for node in nodes if node.cpus == largest))
-        if not hardware.open_ended:
+        if not hardware.node_types_unknown:
             most = max(least, min(most, free))
     threads = max(1, min(free // most, largest, _MOST_THREADS))
     threads = threads if settings.computes_locally else 1
@@ -186,7 +189,7 @@ def _on_cpus(
     share = _reserve(1, most * threads + scorers, hardware)
     return (
         Pool(least, most, "cpu", threads, threads if share == 1 else share),
-        Pool(scorers, scorers, cpus=share, yields=not hardware.is_cluster),
+        Pool(scorers, scorers, cpus=share, low_priority=not hardware.is_cluster),
     )
 
 
@@ -228,8 +231,8 @@ def _too_few_gpus(settings: ModelSettings, hardware: Hardware, wanted: Pool) -> 
         )
     flag = "--tp-size" if settings.gpus_per_worker is None else "--gpus-per-worker"
     return InputError(
-        f"The plan has {format_count(wanted.least, 'worker')}, each with {wanted.needs} "
-        f"on one node: more than the {hardware.seats(wanted.gpus, kind)[1]} that fit on "
+        f"The plan has {format_count(wanted.min_size, 'worker')}, each with {wanted.needs} "
+        f"on one node: more than the {hardware.worker_capacity(wanted.gpus, kind)[1]} that fit on "
         f"{hardware}. Lower --workers or {flag}."
     )
 
@@ -238,7 +241,9 @@ def _choose_device(settings: ModelSettings, hardware: Hardware) -> Device:
     if not settings.computes_locally:
         return "cpu"
     asked = settings.gpu_flag
-    has_gpus = hardware.most_gpus or (hardware.open_ended and (asked or settings.device == "cuda"))
+    has_gpus = hardware.max_gpus or (
+        hardware.node_types_unknown and (asked or settings.device == "cuda")
+    )
     if has_gpus and settings.device != "cpu":
         return "cuda"
     if has_gpus and settings.gpus_per_worker and settings.tp_size == 1:

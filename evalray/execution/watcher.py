@@ -35,7 +35,7 @@ def monitoring(
     """Starts the monitor, ends it with all the workers, and turns Ray's errors into ours."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     # Every worker that waits holds one of the monitor's calls open.
-    calls = 1000 + sum(spec.pool.most * spec.open_blocks[1] for spec in specs)
+    calls = 1000 + sum(spec.pool.max_size * spec.open_blocks[1] for spec in specs)
     actor: Any = ray.remote(Monitor).options(
         num_cpus=0, scheduling_strategy=here, max_concurrency=calls
     )
@@ -51,7 +51,7 @@ def monitoring(
                     roles=[role_of(stage) for stage in work.stages],
                     is_proven=todo.is_proven,
                     unchecked_stages={s.index for s in specs if s.stage.models and plan.on_cluster},
-                    max_backlog=SHARDS_A_MINUTE * (plan.model or plan.metrics).most,
+                    max_backlog=SHARDS_A_MINUTE * (plan.model or plan.metrics).max_size,
                 )
                 stack.callback(_stop, monitor)
                 ray.get(monitor.suspects.remote())
@@ -119,7 +119,7 @@ class Watcher:
         if time.monotonic() < self._next_notice:
             return
         for spec in self._awaited:
-            if (missing := spec.pool.least - live[spec.index]) > 0:
+            if (missing := spec.pool.min_size - live[spec.index]) > 0:
                 workers = format_count(missing, f"{role_of(self._work.stages[spec.index])} worker")
                 logger.info(
                     "Waiting for %s with %s. `ray status` shows whether a node is on its way.",

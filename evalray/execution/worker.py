@@ -49,7 +49,7 @@ class StageWorker:
         context, host = ray.get_runtime_context(), ray.util.get_node_ip_address()
         self._id, node = context.get_actor_id(), context.get_node_id()
         ray.get(monitor.started.remote(self._id, context.current_actor, spec.index, node, host))
-        if spec.pool.yields and hasattr(os, "nice"):
+        if spec.pool.low_priority and hasattr(os, "nice"):
             os.nice(_LOW_PRIORITY)
         # Ray would start a failed constructor again. The first block raises the error instead.
         try:

@@ -34,12 +34,12 @@ def application(
 ) -> serve.Application:
     """Replicas append their messages to `log`, or else write them to Ray's logs."""
     settings, pool = blueprint.settings, blueprint.pool
-    if pool.least == pool.most:
-        options["num_replicas"] = pool.least
+    if pool.min_size == pool.max_size:
+        options["num_replicas"] = pool.min_size
     else:
         options["autoscaling_config"] = {
-            "min_replicas": pool.least,
-            "max_replicas": pool.most,
+            "min_replicas": pool.min_size,
+            "max_replicas": pool.max_size,
             "target_ongoing_requests": settings.target_requests or settings.max_requests / 4,
         }
     wishes = {"accelerator_type": pool.accelerator, "label_selector": dict(pool.labels)}

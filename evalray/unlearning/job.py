@@ -45,8 +45,8 @@ def place(settings: UnlearnSettings, hardware: Hardware) -> Placement:
     waits = workers > now and (on_gpus or hardware.is_cluster)
     nodes = hardware.possible if waits else hardware.live
     if waits:
-        most = hardware.most_gpus if on_gpus else sum(node.cpus * node.count for node in nodes)
-        if workers > most and not hardware.open_ended:
+        most = hardware.max_gpus if on_gpus else sum(node.cpus * node.count for node in nodes)
+        if workers > most and not hardware.node_types_unknown:
             raise InputError(
                 f"--workers {workers} needs a {'GPU' if on_gpus else 'CPU'} each, and there are "
                 f"only {most} on {hardware}. Lower it."

@@ -17,22 +17,27 @@ def plan(hardware, **settings):
 
 def test_a_laptop_reserves_nothing_and_gives_the_model_every_core():
     made = plan(Hardware.of_machine(2, 0))
-    assert (made.model.cpus, made.metrics.cpus, made.model.threads, made.model.most) == (0, 0, 2, 1)
+    assert (made.model.cpus, made.metrics.cpus, made.model.threads, made.model.max_size) == (
+        0,
+        0,
+        2,
+        1,
+    )
 
 
 def test_gpus_are_filled_and_each_is_reserved_once():
     made = plan(Hardware([Node("n0", 32, 4), Node("n1", 32, 4)]), tp_size=2)
-    assert (made.model.device, made.model.least, made.model.gpus) == ("cuda", 4, 2)
+    assert (made.model.device, made.model.min_size, made.model.gpus) == ("cuda", 4, 2)
     assert (made.metrics.device, made.metrics.gpus) == ("cpu", 0)
 
 
 def test_a_worker_does_not_span_nodes():
-    assert plan(Hardware([Node("n0", 32, 3), Node("n1", 32, 3)]), tp_size=2).model.most == 2
+    assert plan(Hardware([Node("n0", 32, 3), Node("n1", 32, 3)]), tp_size=2).model.max_size == 2
 
 
 def test_a_cluster_scaled_to_zero_still_gets_its_gpus():
     made = plan(Hardware([Node("n0", 0, 0)], [Node("gpu", 0, 16)]), workers="1:4")
-    assert (made.model.device, made.model.most, made.model.gpus, made.metrics.cpus) == (
+    assert (made.model.device, made.model.max_size, made.model.gpus, made.metrics.cpus) == (
         "cuda",
         4,
         1,
@@ -60,15 +65,15 @@ def test_an_impossible_plan_fails_at_once(settings, told):
 def test_no_plan_reserves_more_cpus_than_a_fixed_cluster_has(nodes, cores, gpus, workers, scorers):
     hardware = Hardware([Node(str(at), cores, gpus) for at in range(nodes)])
     made = plan(hardware, workers=min(workers, nodes * gpus or workers), metric_workers=scorers)
-    assert sum(pool.cpus * pool.least for pool in (made.model, made.metrics)) <= hardware.cpus
-    assert made.model.least <= nodes * (cores // made.model.cpus)
+    assert sum(pool.cpus * pool.min_size for pool in (made.model, made.metrics)) <= hardware.cpus
+    assert made.model.min_size <= nodes * (cores // made.model.cpus)
 
 
 HEAD = Node("head", 0, 0)
 L4, CPU = Node("l4", 8, 1, frozenset({"L4"}), count=4), Node("cpu", 8, 0, count=2)
 H100 = Node("h100", 64, 8, frozenset({"H100"}))
 FROM_ZERO = Hardware([HEAD], [L4, H100, CPU])
-UNKNOWN = Hardware([HEAD], open_ended=True)
+UNKNOWN = Hardware([HEAD], node_types_unknown=True)
 
 
 @pytest.mark.parametrize(
@@ -83,9 +88,9 @@ UNKNOWN = Hardware([HEAD], open_ended=True)
 )
 def test_a_range_grows_to_what_the_node_types_hold(settings, workers):
     made = plan(FROM_ZERO, workers="1:99", **settings)
-    assert (made.model.device, made.model.least, made.model.most) == ("cuda", 1, workers)
+    assert (made.model.device, made.model.min_size, made.model.max_size) == ("cuda", 1, workers)
     assert made.metrics.labels == {"ray.io/node-group": "!in(l4,h100)"}
-    assert made.metrics.most * made.metrics.cpus <= 16
+    assert made.metrics.max_size * made.metrics.cpus <= 16
 
 
 @pytest.mark.parametrize(
@@ -107,7 +112,12 @@ def test_what_the_hardware_cannot_give_is_refused(hardware, settings, told):
 
 def test_unknown_nodes_are_asked_for_and_the_metrics_cannot_crowd_the_model_out():
     made = plan(UNKNOWN, device="cuda", workers="2:6")
-    assert (made.model.most, made.model.gpus, made.model.cpus, made.metrics.cpus) == (6, 1, 0, 1)
+    assert (made.model.max_size, made.model.gpus, made.model.cpus, made.metrics.cpus) == (
+        6,
+        1,
+        0,
+        1,
+    )
 
 
 def test_workers_without_a_shard_are_not_announced_and_leave_their_cores():
@@ -122,7 +132,7 @@ def test_a_refused_value_is_not_shown_if_it_holds_a_password():
 
 def test_a_small_cpu_node_does_not_hold_back_many_gpus():
     made = plan(Hardware([Node("small", 2, 0), H100]))
-    assert (made.metrics.most, made.metrics.labels) == (32, {})
+    assert (made.metrics.max_size, made.metrics.labels) == (32, {})
 
 
 @given(
@@ -135,7 +145,7 @@ def test_each_stage_gets_a_worker_whatever_the_order_of_placing(sizes, most, sco
     nodes = [HEAD, *(Node(f"n{at}", *size) for at, size in enumerate(sizes))]
     made = plan(Hardware(nodes), workers=f"1:{most}", metric_workers=scorers)
     free, placed = {node.name: [node.cpus, node.gpus] for node in nodes}, set()
-    actors = [made.model] * made.model.most + [made.metrics] * made.metrics.most
+    actors = [made.model] * made.model.max_size + [made.metrics] * made.metrics.max_size
     for pool in random.sample(actors, len(actors)):
         barred = "".join(pool.labels.values())
         room = [name for name, (c, g) in free.items() if c >= pool.cpus and g >= pool.gpus]

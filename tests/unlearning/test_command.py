@@ -177,7 +177,7 @@ def test_two_trainings_cannot_share_a_folder(settings):
         ),
         (Hardware([HEAD], [SMALL]), {"workers": 2}, Placement(2, "cpu", 2)),
         (Hardware([HEAD], [SMALL]), {"workers": 7}, "only 6"),
-        (Hardware([HEAD], open_ended=True), {"device": "cuda"}, Placement(1, "cuda", 1)),
+        (Hardware([HEAD], node_types_unknown=True), {"device": "cuda"}, Placement(1, "cuda", 1)),
         (Hardware.of_machine(8, 2), {"workers": 3}, "needs a GPU each"),
         (Hardware([Node("n0", 0, 0), Node("n1", 2, 0)]), {"workers": 3}, "needs a CPU each"),
         (Hardware.of_machine(8, 0), {"device": "cuda"}, "no GPU"),
