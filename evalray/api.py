@@ -254,6 +254,7 @@ def _work(
         on_facts=on_facts,
         on_progress=bar.advance,
         failed_samples=shards.failed_samples,
+        is_resumed=shards.saved_samples > 0,
         min_open_shards=_min_open_shards(suite.settings, writer.manifest),
     )
 

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from evalray._util.urls import is_url
 from evalray.blocklist import changes
@@ -17,15 +16,12 @@ from evalray.blocklist.cache import BlocklistCache, CachedVersion, open_store, o
 from evalray.blocklist.filter import Tokenizing
 from evalray.blocklist.ingest import DocumentRegistry, Ingestion
 from evalray.blocklist.manifest import BlocklistManifest
-from evalray.blocklist.protected import ProtectedText
+from evalray.blocklist.protected import ModelTokenizer, ProtectedText
 from evalray.blocklist.restore import restore
 from evalray.blocklist.segment import hash_text, key_of
 from evalray.blocklist.stores import RESTORE, Lost, Store, Unavailable, Unreachable, lost_file
 from evalray.data import Document
 from evalray.errors import InputError, describe
-
-if TYPE_CHECKING:
-    from evalray.models.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +53,7 @@ class LiveBlocklist:
         tokenizer: The tokenizer for which `current` gives token filters.
     """
 
-    def __init__(self, location: str | Path, tokenizer: "Tokenizer | None" = None) -> None:
+    def __init__(self, location: str | Path, tokenizer: ModelTokenizer | None = None) -> None:
         self._location, self._tokenizer = location, tokenizer
         self._store = open_store(location)
         self._cache = BlocklistCache(self._store)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from evalray._util.files import cached
 from evalray._util.provenance import changed_meanwhile
@@ -23,7 +23,7 @@ from evalray.blocklist.cache import (
     open_version,
 )
 from evalray.blocklist.changes import rebuild
-from evalray.blocklist.filter import NgramFilter
+from evalray.blocklist.filter import NgramFilter, Tokenizing
 from evalray.blocklist.index import QuoteIndex
 from evalray.blocklist.manifest import FORMAT, BlocklistManifest
 from evalray.blocklist.segment_files import Record
@@ -31,12 +31,19 @@ from evalray.data import Document
 from evalray.errors import InputError
 from evalray.hashing import digest
 
-if TYPE_CHECKING:
-    from evalray.models.tokenizer import Tokenizer
-
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+class ModelTokenizer(Tokenizing, Protocol):
+    """What the takedown methods need of a tokenizer, beyond what a blocklist does."""
+
+    transformers: Any
+
+    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str: ...
+
+    def starts(self, output: str) -> set[int]: ...
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class ProtectedText:
         self,
         paths: Sequence[str],
         documents: Callable[[], Iterable[Document]],
-        tokenizer: "Tokenizer | None" = None,
+        tokenizer: ModelTokenizer | None = None,
         pins: Sequence[Mapping[str, Any]] = (),
     ) -> None:
         """`pins`, from an earlier object over the same blocklists, brings back its versions."""
@@ -81,7 +88,7 @@ class ProtectedText:
             self._warn(version.warning)
 
     @classmethod
-    def of(cls, version: CachedVersion, tokenizer: "Tokenizer | None") -> "ProtectedText":
+    def of(cls, version: CachedVersion, tokenizer: ModelTokenizer | None) -> "ProtectedText":
         protected = cls((), tuple, tokenizer)
         protected._given[version.manifest.n] = version
         protected._is_served = True
@@ -126,7 +133,7 @@ class ProtectedText:
         return self._corpus_hash
 
     @property
-    def codec(self) -> "Tokenizer":
+    def codec(self) -> ModelTokenizer:
         if self._tokenizer is None:
             raise InputError("A method needs the model's tokenizer, which a server does not offer.")
         return self._tokenizer

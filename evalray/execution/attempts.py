@@ -31,7 +31,15 @@ class _Worker:
 class Attempts:
     """The record of one pass. A block that a worker dies on becomes a suspect, and is skipped."""
 
-    def __init__(self, roles: Sequence[str], is_proven: bool, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        roles: Sequence[str],
+        is_proven: bool,
+        one_at_a_time: bool,
+        warn: Callable[[str], None],
+    ) -> None:
+        # Such a pass may hold nothing but deadly rows, and ends by itself.
+        self._expects_deaths = is_proven and one_at_a_time
         self._roles, self._warn = roles, warn
         self._proven = set(range(len(roles)) if is_proven else ())
         self._workers: dict[str, _Worker] = {}
@@ -50,7 +58,9 @@ class Attempts:
         who = f"A {self._roles[stage]} worker on {earlier.host}"
         if not earlier.is_loaded and deaths >= _WHILE_LOADING:
             raise EvalrayError(f"{who} keeps dying while it loads. {ADVICE}")
-        if deaths >= (_AFTER_SOME_ROWS if stage in self._proven else _BEFORE_ANY_ROW):
+        if self._expects_deaths and earlier.computing:
+            self._workers[worker].deaths = 0
+        elif deaths >= (_AFTER_SOME_ROWS if stage in self._proven else _BEFORE_ANY_ROW):
             raise EvalrayError(f"{who} keeps dying, whichever rows it gets. {ADVICE}")
         later = f" Its {format_count(len(earlier.computing), 'shard')} will be computed last."
         self._warn(f"{who} died.{later if earlier.computing else ''}")
@@ -85,5 +95,11 @@ class Attempts:
         """How many each stage has."""
         return Counter(own.stage for own in self._workers.values() if not own.is_lost)
 
-    def is_busy(self, stage: int) -> bool:
-        return any(own.computing for own in self._workers.values() if own.stage == stage)
+    def is_idle(self, stage: int) -> bool:
+        """Whether the stage has workers that are ready, and none of them is computing."""
+        ready = [
+            own
+            for own in self._workers.values()
+            if own.stage == stage and own.is_loaded and not own.is_lost
+        ]
+        return bool(ready) and not any(own.computing for own in ready)

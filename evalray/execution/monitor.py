@@ -39,12 +39,13 @@ class Monitor:
         files: Collection[Path],
         roles: Sequence[str],
         is_proven: bool,
+        one_at_a_time: bool,
         unchecked_stages: set[int],
         max_backlog: int,
     ) -> None:
         self._input = pa.ipc.open_file(pa.OSFile(staged_input))
         self._files, self._hash, self._hashing = frozenset(files), cache(file_hash), asyncio.Lock()
-        self._news, self._attempts = News(), Attempts(roles, is_proven, self._warn)
+        self._news, self._attempts = News(), Attempts(roles, is_proven, one_at_a_time, self._warn)
         self._roles, self._unchecked, self._max_backlog = roles, unchecked_stages, max_backlog
         self._handles: dict[str, Any] = {}
         self._failure: EvalrayError | None = None
@@ -67,8 +68,9 @@ class Monitor:
             await asyncio.sleep(_POLL_SECONDS)
         return not self._failure
 
-    async def loaded(self, worker: str, facts: Mapping[str, str]) -> None:
+    async def loaded(self, worker: str, stage: int, facts: Mapping[str, str]) -> None:
         self._attempts.loaded(worker)
+        self._last_begun[stage] = time.monotonic()
         self._news.facts.append(facts)
 
     async def begin(self, worker: str, stage: int, block: int) -> bool:
@@ -138,8 +140,8 @@ class Monitor:
         A stage that is idle holds nothing back: it may be waiting for a block that Ray has lost.
         """
         began_lately = time.monotonic() - self._last_begun[stage] < _IDLE_SECONDS
-        is_working = began_lately or self._attempts.is_busy(stage)
-        return len(self._backlog) > self._max_backlog and is_working
+        is_idle = self._attempts.is_idle(stage) and not began_lately
+        return len(self._backlog) > self._max_backlog and not is_idle
 
     def _notice_losses(self) -> None:
         self._attempts.notice_losses({node["NodeID"] for node in ray.nodes() if node["Alive"]})

@@ -52,7 +52,7 @@ class Recovery:
         self._work, self._run_pass = work, run_pass
         # For a shard that was cut, the samples of each of its parts that has ended.
         self._parts: defaultdict[int, dict[range, pa.Table]] = defaultdict(dict)
-        self._is_proven = False
+        self._is_proven = work.is_resumed
 
     def run(self) -> None:
         blocks = self._compute([_Block(shard) for shard in self._work.shards], one_at_a_time=False)

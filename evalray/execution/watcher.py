@@ -50,6 +50,7 @@ def monitoring(
                     files=[path for spec in specs for path in spec.stage.files],
                     roles=[role_of(stage) for stage in work.stages],
                     is_proven=todo.is_proven,
+                    one_at_a_time=todo.one_at_a_time,
                     unchecked_stages={s.index for s in specs if s.stage.models and plan.on_cluster},
                     max_backlog=SHARDS_A_MINUTE * (plan.model or plan.metrics).max_size,
                 )
@@ -110,9 +111,11 @@ class Watcher:
             while not self._stopped.wait(1):
                 with self.up_to_date():
                     self._tell_of_missing_workers()
-        except Exception:
+        except Exception as error:
             # The workers refuse their next block, which wakes the main thread.
             self.monitor.fail.remote(EvalrayError("The run has stopped."))
+            if not self._stopped.wait(_SECONDS_BEFORE_WAITING_IS_TOLD):
+                logger.warning("The run has failed, and waits for its workers to end: %s", error)
 
     def _tell_of_missing_workers(self) -> None:
         live = ray.get(self.monitor.live_workers.remote()) if self._awaited else {}

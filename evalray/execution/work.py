@@ -28,6 +28,8 @@ class Work:
     failed_samples: Callable[[pa.Table, str], pa.Table] | None = None
     # The fewest shards that a model works on at once. While one ends, another fills the batch.
     min_open_shards: int = 2
+    # Whether an earlier start has saved some rows, which shows that not every row kills a worker.
+    is_resumed: bool = False
 
     def open_shards(self, stage: Stage) -> tuple[int, int]:
         """The fewest and the most shards that one worker of the stage computes at once."""

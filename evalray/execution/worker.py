@@ -58,7 +58,7 @@ class StageWorker:
             if ray.get(monitor.checked.remote(spec.index)):
                 self._stage = spec.stage.open(_DriverFiles(monitor))
                 facts = self._stage.load(Worker(spec.pool.device, spec.pool.threads, self._advance))
-                ray.get(monitor.loaded.remote(self._id, facts))
+                ray.get(monitor.loaded.remote(self._id, spec.index, facts))
         except Exception as error:
             self._report(error)
 

@@ -59,7 +59,7 @@ class EngineModel(Model):
         self._inbox: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._open: list[Job] = []
         self._broken: BaseException | None = None
-        self._is_closed = False
+        self._is_closed, self._posting = False, threading.RLock()
         self._thread = threading.Thread(target=self._serve, name="evalray-engine", daemon=True)
         self._thread.start()
         try:
@@ -116,13 +116,16 @@ class EngineModel(Model):
         return [Score(error=problem) if problem else next(scores) for problem in problems]
 
     def close(self) -> None:
-        if not self._is_closed:
+        with self._posting:
+            if self._is_closed:
+                return
+            # Requests that are still queued end at once, and none can come after the thread's end.
+            self._broken = self._broken or EvalrayError("The model is closed.")
             shut_down = self._post(self._shut_down, even_if_broken=True)
-            # Before the thread ends, or another thread's request could wait for it for ever.
             self._is_closed = True
-            shut_down.result()
             self._inbox.put(None)
-            self._thread.join()
+        shut_down.result()
+        self._thread.join()
 
     def _cannot_score(self, request: ScoreRequest) -> str | None:
         if not 0 < request.start < len(request.ids):
@@ -141,10 +144,11 @@ class EngineModel(Model):
                 raise self._broken
             return work()
 
-        if self._is_closed:
-            raise EvalrayError("The model is closed.")
         result: Future[T] = Future()
-        self._inbox.put((checked, result))
+        with self._posting:
+            if self._is_closed:
+                raise EvalrayError("The model is closed.")
+            self._inbox.put((checked, result))
         return result
 
     def _submit(self, jobs: list[Job]) -> None:

@@ -69,9 +69,9 @@ class Exchange:
                 case None:
                     return result
                 case AskAgain(Message()):
-                    return _refusal("")
+                    return _refusal("", result)
                 case Refuse(str(text)):
-                    return _refusal(text)
+                    return _refusal(text, result)
             raise wrong_result(method, "review", verdict, "None, AskAgain(Message) or Refuse(str)")
         except Exception as error:
             return Generation(error=describe(error))
@@ -118,6 +118,9 @@ def _report_scaled(report: Progress, scale: float, done: float) -> None:
     report(scale * done)
 
 
-def _refusal(text: str) -> Generation:
-    """It has none of the withheld reply's thinking, token ids or log-probabilities."""
-    return Generation(text, finish_reason="content_filter", is_withheld=True)
+def _refusal(text: str, withheld: Generation) -> Generation:
+    """It has none of the withheld reply's thinking, token ids or log-probabilities.
+
+    A reply that ran out of tokens while thinking keeps its error, so that a suite fails its row.
+    """
+    return Generation(text, finish_reason="content_filter", error=withheld.error, is_withheld=True)

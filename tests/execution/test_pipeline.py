@@ -46,7 +46,6 @@ def test_the_model_does_not_run_far_ahead_and_ray_counts_the_real_rows(
 ):
     def commit(shard, samples):
         work.commit(shard, samples)
-        # The metrics may start last, and hold nothing back until then.
         unsaved.append(len(list(tmp_path.iterdir())) // 2 - len(ledger.saved))
 
     monkeypatch.setenv("EVALRAY_DEBUG", "1")
@@ -57,7 +56,7 @@ def test_the_model_does_not_run_far_ahead_and_ray_counts_the_real_rows(
     executor.run(replace(work, commit=commit))
 
     ledger.assert_each_row_once()
-    assert max(unsaved) <= max(unsaved[0] + 8, 25)
+    assert max(unsaved) <= 25
     assert ledger.loads == 2
     assert "MapBatches(Metrics): 80 tasks executed" in caplog.text
     assert "2 min, 2 max, 2 mean, 160 total" in caplog.text

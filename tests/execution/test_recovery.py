@@ -22,7 +22,9 @@ class Simulation:
         Recovery(ledger.work(Model(), Metrics()), self.run_pass).run()
 
     def run_pass(self, todo):
-        self.attempts = Attempts(["model", "metrics"], todo.is_proven, self.warnings.append)
+        self.attempts = Attempts(
+            ["model", "metrics"], todo.is_proven, todo.one_at_a_time, self.warnings.append
+        )
         self.nodes = [0, 1]
         self.waiting, self.running = [list(range(todo.count)), []], [[], []]
         for stage in (0, 1):
@@ -90,6 +92,12 @@ def test_neighbouring_deadly_rows_do_not_stop_the_run():
     assert list(ledger.failed) == list(range(10))
 
 
+def test_many_deadly_rows_are_all_set_aside():
+    ledger, deadly = Ledger(400, 2), range(5, 800, 20)
+    Simulation(ledger, deadly={(0, row) for row in deadly})
+    assert list(ledger.failed) == list(deadly)
+
+
 @pytest.mark.parametrize("size", [1, 50])
 @pytest.mark.parametrize("stage", [0, 1])
 def test_a_stage_that_dies_on_every_row_stops_the_run_with_nothing_blamed(stage, size):
@@ -112,7 +120,7 @@ def test_a_block_that_vanishes_stops_the_run():
 
 
 def test_a_worker_that_keeps_dying_while_it_loads_stops_the_run():
-    attempts = Attempts(["model"], is_proven=True, warn=print)
+    attempts = Attempts(["model"], is_proven=True, one_at_a_time=True, warn=print)
     for _ in range(3):
         attempts.started("worker", 0, "node", "host")
     with pytest.raises(EvalrayError, match="model worker on host keeps dying while it loads"):

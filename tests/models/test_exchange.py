@@ -77,11 +77,15 @@ def test_a_failure_never_releases_the_draft_or_reads_as_a_refusal():
     assert begin(Refuses()).review(Generation(error="Down.")) == Generation(error="Down.")
 
 
-def test_a_refusal_keeps_nothing_of_the_reply_and_thinking_is_reviewed():
+def test_a_refusal_keeps_only_the_error_of_the_reply_and_thinking_is_reviewed():
     assert begin(Filter(word="raft")).review(DRAFT) == DRAFT
-    assert begin(Filter(word="thought", rounds=0)).review(DRAFT) == REFUSAL
+    assert begin(Filter(word="thought", rounds=0)).review(DRAFT) == replace(
+        REFUSAL, error="Thinking."
+    )
     unfinished = replace(DRAFT, text="", finish_reason="unfinished_thinking", error="Thinking.")
-    assert begin(Filter(word="thought", rounds=0)).review(unfinished) == REFUSAL
+    assert begin(Filter(word="thought", rounds=0)).review(unfinished) == replace(
+        REFUSAL, error="Thinking."
+    )
 
 
 @pytest.mark.parametrize("verdict", [False, "a boat", Message("a"), AskAgain("a"), Refuse(None)])
