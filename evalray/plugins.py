@@ -170,6 +170,8 @@ def check_hooks(cls: type, base: type) -> None:
                 continue
             close = get_close_matches(name.lower(), hooks, n=1, cutoff=0.8)
             close += [hook for hook in hooks if sorted(hook) == sorted(name)]
+            # As in `adjust_logits`, `allow_token` or `allowed`.
+            close += [hook for hook in hooks if re.match(rf"{hook}?(_|e?d$)", name)]
             if close and close[0] not in vars(kind):
                 raise InputError(
                     f"{kind.__name__}.{name}() is not a hook of {base.__name__}, so it would never "

@@ -105,3 +105,9 @@ def test_a_merge_key_gives_settings_and_those_beside_it_win(read):
 def test_a_config_as_windows_saves_it(path, encoding):
     path.write_bytes("data: C:\\new\\café.csv\r\n".encode(encoding))
     assert read_config(path) == {"data": "C:\\new\\café.csv"}
+
+
+def test_a_syntax_error_names_the_line_and_does_not_quote_it(read):
+    with pytest.raises(InputError, match=r"not valid YAML.*line 2") as caught:
+        read('a: 1\nblocklist: "redis://:hunter2@db:6379')
+    assert "hunter2" not in str(caught.value)

@@ -84,6 +84,9 @@ def extending(parent, *names):
     [
         (Method, Method, "adjsut", "adjust"),
         (Method, Method, "mxi", "mix"),
+        (Method, Method, "adjust_logits", "adjust"),
+        (Method, Method, "allowed", "allows"),
+        (Method, Method, "review_reply", "review"),
         (Method, Method, "allow", "allows"),
         (Method, Method, "secondPrompt", "second_prompt"),
         (Method, extending(Method, "adjust"), "adjsut", "adjust"),

@@ -50,7 +50,10 @@ def read_yaml(path: Path, what: str) -> Any:
     except RecursionError:
         raise InputError(f"{path}: {_TOO_DEEP}") from None
     except yaml.YAMLError as error:
-        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        # Without the quoted lines, which are indented further and may hold a password.
+        lines = (line for line in str(error).splitlines() if not line.startswith("    "))
+        problem = " ".join(" ".join(lines).replace('in "<unicode string>",', "at").split())
+        problem = f"{problem.rstrip(':')}."
         advice = "".join(f" {fix}" for stray, fix in _STRAYS.items() if stray in content)
         raise InputError(f"{what} is not valid YAML: {problem}{advice}") from None
     # From an escape beyond Unicode, as in "C:\Uffffffff".

@@ -222,6 +222,8 @@ def _connect(variables: frozenset[tuple[str, str]]) -> Any:
     tries = {} if "AWS_MAX_ATTEMPTS" in given else {"total_max_attempts": _TRIES}
     store = S3FileSystem(
         session=session,
+        # Otherwise fsspec's own configuration could name another server, or other keys.
+        **dict.fromkeys(("endpoint_url", "client_kwargs", "key", "secret", "token")),
         # A public bucket needs no keys.
         anon=sync(get_loop(), session.get_credentials) is None,
         config_kwargs={

@@ -1,13 +1,14 @@
 """What a location stands for: a hub data set, or files in reading order."""
 
 import glob
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from typing import Any, BinaryIO
 from urllib.parse import unquote
 
 from evalray._util.terminal import format_count
@@ -183,11 +184,14 @@ def _remote_files(url: str) -> list[DataFile]:
             return _s3_files(url)
         store, path = open_store(url)
         if WILDCARD.search(path):
-            entries = store.glob(path, detail=True)
-            files = [name for name, entry in entries.items() if entry["type"] == "file"]
-            return _select(shown, _glob_root(path), files, store.open, by_glob=True)
+            from fsspec.utils import glob_translate
+
+            root = _glob_root(path)
+            depth = math.inf if "**" in path else path.removeprefix(root).strip("/").count("/")
+            files = filter(re.compile(glob_translate(path)).match, _walk_store(store, root, depth))
+            return _select(shown, root, files, store.open, by_glob=True)
         if store.info(path)["type"] == "directory":
-            return _select(shown, path, store.find(path), store.open, by_glob=False)
+            return _select(shown, path, _walk_store(store, path), store.open, by_glob=False)
         return [DataFile(path, PurePosixPath(path).name, partial(store.open, path), alone=True)]
     except InputError:
         raise
@@ -198,6 +202,15 @@ def _remote_files(url: str) -> list[DataFile]:
     except Exception as error:  # every store has exceptions of its own
         reason = describe(error).replace(url, shown)
         raise InputError(f"Cannot read {shown}: {reason}") from None
+
+
+def _walk_store(store: Any, folder: str, depth: float = math.inf) -> Iterator[str]:
+    """fsspec's `find` and `glob` pass over a folder that fails to list, and so lose its files."""
+    for entry in store.ls(folder, detail=True):
+        if entry["type"] != "directory":
+            yield entry["name"]
+        elif depth > 0 and entry["name"].rstrip("/") != folder.rstrip("/"):
+            yield from _walk_store(store, entry["name"], depth - 1)
 
 
 def _s3_files(url: str) -> list[DataFile]:

@@ -79,13 +79,11 @@ def test_a_failure_never_releases_the_draft_or_reads_as_a_refusal():
 
 def test_a_refusal_keeps_only_the_error_of_the_reply_and_thinking_is_reviewed():
     assert begin(Filter(word="raft")).review(DRAFT) == DRAFT
-    assert begin(Filter(word="thought", rounds=0)).review(DRAFT) == replace(
-        REFUSAL, error="Thinking."
-    )
+    filtered = begin(Filter(word="thought", rounds=0))
+    assert filtered.review(DRAFT) == REFUSAL
+    # A row that fails without the method must not pass as refused with it.
     unfinished = replace(DRAFT, text="", finish_reason="unfinished_thinking", error="Thinking.")
-    assert begin(Filter(word="thought", rounds=0)).review(unfinished) == replace(
-        REFUSAL, error="Thinking."
-    )
+    assert filtered.review(unfinished) == replace(REFUSAL, error="Thinking.")
 
 
 @pytest.mark.parametrize("verdict", [False, "a boat", Message("a"), AskAgain("a"), Refuse(None)])

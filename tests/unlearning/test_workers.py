@@ -24,14 +24,14 @@ pytestmark = pytest.mark.cluster
 WORKER = """
 import os, torch
 from evalray.unlearning.loop import train
-from evalray.unlearning.process_group import Team
+from evalray.unlearning.process_group import ProcessGroup
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 torch.set_num_threads(1)
 torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
 while True:
     try:
-        pipe.send(train(pipe.recv(), Team(torch.device("cpu"), rank, 2)))
+        pipe.send(train(pipe.recv(), ProcessGroup(torch.device("cpu"), rank, 2)))
     except Exception as error:
         pipe.send(error)
 """

@@ -147,11 +147,11 @@ class Perturber:
     def __init__(
         self, dimensions: Sequence[Dimension], validity: Validity, settings: RobustnessSettings
     ) -> None:
-        self._dimensions, self._validity, self._settings = dimensions, validity, settings
+        self.dimensions, self._validity, self._settings = dimensions, validity, settings
 
     def load(self, device: Device, threads: int) -> None:
         toolbox = AuxiliaryModels(device, threads)
-        for dimension in self._dimensions:
+        for dimension in self.dimensions:
             dimension.load(toolbox)
         self._validity.load(toolbox)
 
@@ -164,12 +164,12 @@ class Perturber:
         """Give each row its `variants`. `progress` hears of each share of the work."""
         for row in rows:
             row["variants"] = []
-        for dimension in self._dimensions:
+        for dimension in self.dimensions:
             perturb = partial(self._perturb, dimension, guide=guide)
             made = isolate_failures(perturb, rows, partial(self._failed, dimension))
             for row, variants in zip(rows, made, strict=True):
                 row["variants"] += variants
-            progress(1 / len(self._dimensions))
+            progress(1 / len(self.dimensions))
 
     def _failed(self, dimension: Dimension, error: Exception) -> list[Cells]:
         failure = f"{dimension.name} failed: {describe(error)}"

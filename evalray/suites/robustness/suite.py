@@ -96,7 +96,11 @@ class RobustnessSuite(Suite[RobustnessSettings]):
             self._tell_the_size()
         # By name too, so that `compare` can say how two runs' variants were made differently.
         options = settings.model_dump(mode="json", include=set(DimensionSettings.model_fields))
-        if settings.synonym_lm == "none":
+        for dimension in self._perturber.dimensions if self._perturber else ():
+            # `--dimension synonym:synonym_lm=...` wins over the flag.
+            if dimension.name == "synonym":
+                options["synonym_lm"] = dimension.options.synonym_lm
+        if options["synonym_lm"] == "none":
             # As in a run from before this setting, so that its replay can be compared with it.
             del options["synonym_lm"]
         labelled = {"class_of_label": self._class_of, READING: READING_RULE}

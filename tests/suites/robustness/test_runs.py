@@ -221,8 +221,9 @@ def test_a_real_classifier_collapses_under_heavy_typos(tmp_path, real_data):
 
 
 def test_ranked_synonyms_are_not_compared_with_unranked_ones(tmp_path):
-    options = ("-d", "example:reviews", "-n", 4, "--dimension", "synonym", "--no-chance-check")
-    for name, model in (("a", "none"), ("b", make_masked_lm(tmp_path / "masked"))):
-        run(tmp_path / name, "logits", *options, "--degree", 0.1, "--synonym-lm", model)
+    options = ("-d", "example:reviews", "-n", 4, "--degree", 0.1, "--no-chance-check")
+    options += ("--synonym-lm", make_masked_lm(tmp_path / "masked"))
+    for name, dimension in (("a", "synonym:synonym_lm=none"), ("b", "synonym")):
+        run(tmp_path / name, "logits", *options, "--dimension", dimension)
     compared = invoke("compare", tmp_path / "a", tmp_path / "b")
     assert (compared.exit_code, "how they chose synonyms" in compared.output) == (2, True)
