@@ -1,7 +1,7 @@
 """Applying a method to a conversation. Every suite and the server do it here, and nowhere else."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Literal
 
 from evalray.methods.base import Message, Method
@@ -69,6 +69,11 @@ def apply_method(
 def wrong_result(method: Method, hook: str, result: object, wanted: str) -> TypeError:
     """The error for a hook that has already returned, so that no line of it can be blamed."""
     name, found = type(method).__name__, type(result).__name__
+    # Only types are named, since the values may hold protected text.
+    if isinstance(result, type):
+        found = f"the class {result.__name__} itself"
+    elif is_dataclass(result):
+        found += f"({', '.join(type(part).__name__ for part in vars(result).values())})"
     return TypeError(f"{name}.{hook}() must return {wanted}, not {found}")
 
 

@@ -150,6 +150,12 @@ def paired_difference(a: ArrayLike, b: ArrayLike, documents: ArrayLike) -> Diffe
         # So few documents leave the bootstrap's far tail, which a correction needs, much too
         # heavy. It says whether there is a change, and the exact test says how surely.
         flipped = _sign_flip_p_value(changed)
+        if flipped < LEVEL <= p_value and sizes.max() == 1 and (np.abs(changed) == 1).all():
+            # For answers of yes or no it is McNemar's exact test, which needs no second opinion.
+            shares = _exact_interval(int((changed > 0).sum()), len(changed))
+            least, most = ((2 * share - 1) * len(changed) / len(sizes) for share in shares)
+            low, high = (least, high) if value > 0 else (low, most)
+            p_value = flipped
         p_value = flipped if p_value < LEVEL else max(p_value, flipped)
     if p_value >= LEVEL:
         low, high = min(low, 0.0), max(high, 0.0)

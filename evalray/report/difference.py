@@ -163,8 +163,8 @@ def _texts(run: Run, column: str, ids: Sequence[str]) -> dict[tuple[str, str], s
 
 
 def _with_excerpts(row: ChangedRow, a: str | None, b: str | None) -> ChangedRow:
-    # A row that sums up several samples has no text.
-    if a is None or b is None:
+    # A row that sums up several samples has no text, nor has one that was only scored.
+    if a is None or b is None or a == b == "":
         return row
     a, b = " ".join(a.split()), " ".join(b.split())
     shared = 0 if a == b else Prefix.similarity(a, b)

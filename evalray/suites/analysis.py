@@ -388,7 +388,8 @@ class Analysis:
         if shares:
             each = (f"{one['value']:.1%} under {one['group']}" for one in shares)
             yield (
-                "The model or its server refused some requests, and whatever text came is scored: "
+                "Some requests were refused by the model, its server or the method, and whatever "
+                "text came is scored: "
                 f"{'; '.join(each)}."
             )
 

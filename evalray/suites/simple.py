@@ -277,7 +277,6 @@ def _readers(
     class DeclaredAnalysis(Analysis):
         metrics = (*declared, REFUSED)
         headline = tuple(metric.name for metric in declared)
-        shown_column = inputs[0]
 
     class DeclaredPresentation(Presentation):
         title = name
@@ -369,7 +368,7 @@ class _ScoringStage(ModelStage):
         try:
             if missing := [name for name, text in texts.items() if text is None]:
                 raise _RowError(f"The row has no {missing[0]}.")
-            outcome: Mapping[str, Any] = self._checked(self._own.score(texts, model))
+            outcome: Mapping[str, Any] = self._checked(self._own.score(texts, model), row["id"])
         except EvalrayError:
             raise
         except Exception as error:
@@ -377,7 +376,7 @@ class _ScoringStage(ModelStage):
         self._progress(1.0)
         return {**row, "group": _GROUP, **model._recorded, **outcome}
 
-    def _checked(self, scores: Any) -> dict[str, float | None]:
+    def _checked(self, scores: Any, row: str) -> dict[str, float | None]:
         hook, metrics = f"{type(self._own).__name__}.score()", self._own.metrics
         names = [metric.name for metric in metrics]
         if not isinstance(scores, Mapping) or set(scores) != set(names):
@@ -386,7 +385,8 @@ class _ScoringStage(ModelStage):
             )
             raise InputError(
                 f"{hook} must return a dict with the keys {', '.join(names)}, and None where a "
-                f"metric does not apply.{''.join(did_you_mean(str(one), names) for one in unknown)}"
+                f"metric does not apply. For the row {row} it gave {scores!r:.80}."
+                f"{''.join(did_you_mean(str(one), names) for one in unknown)}"
             )
         for metric in metrics:
             value = scores[metric.name]

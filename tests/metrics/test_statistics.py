@@ -213,3 +213,11 @@ def test_an_example_that_one_method_lacks_scores_for_none():
 def test_bad_input(function, arguments, message):
     with pytest.raises(InputError, match=message):
         function(*arguments)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_seven_of_eight_answers_that_flip_are_a_change(sign):
+    found = paired_difference([0] * 8, [sign] * 7 + [0], range(8))
+    assert found.p_value == pytest.approx(2 / 2**7)
+    near, far = sorted((sign * found.low, sign * found.high))
+    assert 0 < near < 7 / 8 <= far
