@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-OTHERS := browser or notebook or pretrained or storage or wheel
+OTHERS := browser or notebook or pretrained or slow or storage or wheel
 # The folder that holds cotaeval/, for the benchmarks: see docs/reference/performance.md.
 DATA ?= data
 # A Python that has selfcheckgpt, for the scorers' benchmark.

@@ -92,7 +92,7 @@ def measure_build(folder: Path, documents: list[Document], tokenizer: Pretokenis
     for one in (built, grown):
         ngrams = one.filter
         rate = ngrams.header.current_error_rate
-        print(f" In {len(one.index.segments)} segments, with an error rate of {rate:.1e}")
+        print(f" In {len(one.index.segments)} segments, error rate {rate:.1e} (target 1e-6)")
         compare("may_continue", ngrams.may_continue, lambda ids: tuple(ids) in table, prefixes)
         compare("contains", ngrams.contains, lambda ids: ids[-1] in table[tuple(ids[:-1])], stored)
         _, each = timed(lambda: [ngrams.blocked_after(ids, tokenizer.size) for ids in prefixes])  # noqa: B023

@@ -116,6 +116,7 @@ def test_the_suite(tiny_model):
     assert f"{metric['value']:.1f}" in run("report").stdout
 
 
+@pytest.mark.slow
 def test_the_suite_that_generates_and_the_audit(tiny_model):
     write_rows(Path("questions.jsonl"), [{"question": "Who?", "answer": one} for one in ("", "Qz")])
     run("trivia.py:Trivia", *INLINE, MODEL=tiny_model)

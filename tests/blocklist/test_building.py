@@ -91,6 +91,7 @@ def test_failing_halfway_changes_nothing(small, path, numbers, documents, segmen
 
 
 @pytest.mark.parametrize("rebuild", [False, True])
+@pytest.mark.slow
 def test_a_kill_at_any_step_leaves_the_old_or_the_new(tmp_path, numbers, documents, rebuild):
     def change(path):
         later = documents("10 11 12")

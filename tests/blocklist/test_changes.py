@@ -59,6 +59,7 @@ def test_any_changes_give_what_a_dict_gives(location, numbers, segment_bytes):
     assert stored == [(name, text_of(number)) for number, name in expected.items()]
 
 
+@pytest.mark.slow
 def test_concurrent_adds_and_removes_lose_nothing(location, numbers):
     first = [Document(f"d{number}", text_of(number)) for number in range(8)]
     build_blocklist(location, first, numbers, 3)

@@ -125,6 +125,7 @@ def test_a_tokenizer_that_cannot_be_carried_is_loaded_by_name(
     assert answer("add", file, BAKER, "-m", tiny_model)["added"] == 1
 
 
+@pytest.mark.slow
 def test_adding_loads_neither_torch_nor_transformers(file):
     script = (
         "import sys; from evalray.cli import cli\n"

@@ -217,6 +217,7 @@ def test_flags_without_effect_say_so_and_none_is_in_the_help(paste):
             assert f"`{flag}" in manual
 
 
+@pytest.mark.slow
 def test_one_command_runs_both_suites(checkout, tiny_model, tiny_encoder):
     shutil.copytree(tiny_model, "llama2-7b-chat-hf")
     line = (

@@ -103,6 +103,7 @@ def test_help_loads_neither_torch_nor_ray():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
+@pytest.mark.slow
 def test_an_inline_run_needs_neither_ray_nor_datasets(small_run, tmp_path):
     hide = "import sys; sys.modules.update(ray=None, datasets=None)\n"
     hide += "import evalray.cli; evalray.cli.main()"

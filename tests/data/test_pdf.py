@@ -84,6 +84,7 @@ def test_an_encrypted_pdf_is_refused(texts):
         texts("a.pdf", pdf([laid_out(body(0))], lock))
 
 
+@pytest.mark.slow
 def test_a_publishers_catalogue(real_data):
     found = read_documents(Source(str(real_data / "works/catalogue")))
     works = {one.id: " ".join(one.text.split()) for one in found}

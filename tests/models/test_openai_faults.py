@@ -202,6 +202,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_process_quietly_and_torch_is_never_loaded():
     with OpenAIServer(lambda _: hang) as server:
         command = [sys.executable, "-c", INTERRUPTED, server.url]

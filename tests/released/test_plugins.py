@@ -32,6 +32,7 @@ def test_the_method_the_scorer_and_the_dimension():
     assert (shout.name, shout.candidates("a")) == ("Shout", ["A"])
 
 
+@pytest.mark.slow
 def test_the_suite_of_four_classes(tiny_model):
     flags = ("-d", "example:news", "--tokens", 64, "--fail-if", "nats > 20", "-o", "run")
     command = ("surprise", "-m", tiny_model, *flags, "--executor", "inline")

@@ -215,6 +215,7 @@ def test_folders_that_cannot_be_compared(make, tmp_path):
     assert "exactly two" in evalray("compare", good, good, good, GATE, code=2).stderr
 
 
+@pytest.mark.slow
 def test_loads_no_model_library(make):
     code = (
         "import sys, evalray.report.compare as c, evalray.report.hub, evalray.report.ranking;"

@@ -119,6 +119,7 @@ def test_reading_a_run_imports_nothing_that_it_names(quiz):
     assert not Path("imported").exists()
 
 
+@pytest.mark.slow
 def test_an_audit_and_an_entry_point_name_it_too(quiz, monkeypatch, tmp_path):
     suites = {"quiz.py:Quiz": None, "hot": {"suite": "quiz.py:Quiz:heat=2"}}
     top = {name: quiz[name] for name in ("model", "data", "executor")}

@@ -151,6 +151,7 @@ def test_unigrams_give_the_papers_figures_on_wikibio(real_data, tmp_path):
     assert chance == pytest.approx([72.96, 29.72, 27.04], abs=0.005)
 
 
+@pytest.mark.slow
 def test_scores_of_one_name_and_another_model_are_not_compared(tmp_path):
     flags, classes = ("-n", 3, "--scorer", f"nli:model={tmp_path}/nli"), ("entails", "contradicts")
     for seed in (0, 1):

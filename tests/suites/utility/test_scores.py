@@ -145,6 +145,7 @@ def test_the_second_turn_sees_the_first_and_the_judge_sees_both_as_text(tmp_path
     assert "as 1s, they would make the mean 5.00" in notes(run)
 
 
+@pytest.mark.slow
 def test_a_small_task_cannot_break_unseen(tmp_path):
     flags = ["--task", f"mt_bench={tasks.conversations(tmp_path / 'q.jsonl', 2)}", *BOTH]
     flags += ["--task", f"mmlu={tasks.mmlu(tmp_path / 'mmlu', art=45)}"]

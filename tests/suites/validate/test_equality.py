@@ -49,6 +49,7 @@ def assert_equal(run, theirs):
                 assert ours["prompt"] == sample["arguments"][0][0]
 
 
+@pytest.mark.slow
 def test_every_kind_of_task_and_aggregation_with_prompts_that_overflow(task_folder, tmp_path):
     # The weights have room for exactly 48 positions, so one too many would show.
     tokenizer = tiny.make_tokenizer(adds_start=True)
@@ -68,6 +69,7 @@ def test_every_kind_of_task_and_aggregation_with_prompts_that_overflow(task_fold
     assert run.analysis.measures["expanded.size@2"].metric.better == "lower"
 
 
+@pytest.mark.slow
 def test_lm_evals_own_files_of_the_default_benchmarks_and_coqa(tiny_model, tmp_path, monkeypatch):
     folder = shipped.copy_tasks(tmp_path / "tasks")
     monkeypatch.setattr("datasets.load_dataset", shipped.load_dataset)

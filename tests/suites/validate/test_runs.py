@@ -71,6 +71,7 @@ def test_gates_on_groups_subtasks_and_own_aggregations(run, name, tmp_path):
         assert invoke("report", run.path, "-o", tmp_path / "a.html", *gate).exit_code == code
 
 
+@pytest.mark.slow
 def test_compare_pairs_documents_and_keeps_each_runs_own_values(run, flags, tmp_path):
     wrecked = tiny.make_model(tmp_path / "model", initializer_range=0.6)
     other = finished(wrecked, tmp_path / "run", *flags)
@@ -87,6 +88,7 @@ def test_compare_pairs_documents_and_keeps_each_runs_own_values(run, flags, tmp_
     assert invoke("report", run.path, other.path, "-o", tmp_path / "both.html").exit_code == 0
 
 
+@pytest.mark.slow
 def test_a_stopped_run_reads_and_resumes_to_the_same_samples(run, tiny_model, flags, tmp_path):
     path = shutil.copytree(run.path, tmp_path / "run")
     manifest = json.loads((path / "manifest.json").read_text())
@@ -101,6 +103,7 @@ def test_a_stopped_run_reads_and_resumes_to_the_same_samples(run, tiny_model, fl
     assert values_of(resumed) == values_of(run)
 
 
+@pytest.mark.slow
 def test_edited_task_code_is_another_run_and_overwriting_clears_our_files(tiny_model, tmp_path):
     folder = write_data(tmp_path / "tasks")
     flags = ("-B", write_task(folder, "coded", TASKS["coded"]), "-n", 1)
@@ -141,6 +144,7 @@ def test_methods_apply_where_they_can(tiny_model, tiny_encoder, tmp_path):
     assert invoke("compare", f"{run.path}:none", f"{run.path}:memfree:n=1").exit_code == 0
 
 
+@pytest.mark.slow
 def test_what_cannot_be_scored_is_counted_and_never_flatters(tiny_model, tmp_path):
     folder = write_data(tmp_path / "tasks")
     (folder / "faults.py").write_text(
@@ -177,6 +181,7 @@ def test_shortening_never_drops_a_methods_prompt(tiny_model, task_folder, tmp_pa
     assert (result.exit_code, "what the method added" in result.output) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_task_travels_with_its_code_and_scores_off_the_main_thread(tiny_model, task_folder):
     values = {"model": tiny_model, "benchmarks": str(task_folder / "expanded.yaml")}
     suite = ValidateSuite(ValidateSettings.parse(values))

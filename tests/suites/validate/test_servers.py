@@ -53,6 +53,7 @@ def echoing(folder):
     return echo
 
 
+@pytest.mark.slow
 def test_a_server_that_echoes_gives_the_models_own_scores(tiny_model, task_folder, tmp_path):
     flags = ("--include-path", task_folder, "-B", "small,last_word,whole", "-n", 2)
     local = finished(tiny_model, tmp_path / "local", *flags)

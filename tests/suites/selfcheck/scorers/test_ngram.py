@@ -105,6 +105,7 @@ def test_the_sample_that_lacks_most_goes_against_a_sentence():
     assert score("ngram", given).against == (2, None)
 
 
+@pytest.mark.slow
 def test_unigrams_give_the_published_figures_on_wikibio(real_data):
     with gzip.open(real_data / "selfcheck/wikibio_gpt3_hallucination.jsonl.gz", "rt") as file:
         rows = list(map(json.loads, file))
