@@ -63,7 +63,7 @@ class RankedScores:
         return self._scores[occurs], np.cumsum(hits[occurs]), np.cumsum(misses[occurs])
 
 
-class Verdicts:
+class FlaggedCases:
     """Cases that were flagged or not."""
 
     def __init__(self, is_flagged: ArrayLike, is_positive: ArrayLike) -> None:

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from evalray.metrics.ranking import Correlation, RankedScores, Verdicts
+from evalray.metrics.ranking import Correlation, FlaggedCases, RankedScores
 
 CASES = st.lists(
     st.tuples(st.integers(-3, 3).map(lambda n: n / 10), st.booleans(), st.integers(0, 3)),
@@ -56,7 +56,7 @@ def test_areas_and_thresholds_follow_their_definitions(weighted):
         return
     best = max(balanced(cases, level) for level in levels[1:])
     assert balanced(cases, cut) == pytest.approx(best)
-    assert Verdicts(scores > cut, labels).balanced_accuracy(weights) == pytest.approx(best)
+    assert FlaggedCases(scores > cut, labels).balanced_accuracy(weights) == pytest.approx(best)
 
 
 @settings(max_examples=40)
@@ -81,7 +81,7 @@ def test_a_constant_score_beats_chance_only_by_the_trapezoid():
 
 
 def test_precision_and_recall_count_the_flags():
-    verdicts = Verdicts([1, 1, 1, 0, 0], [1, 0, 0, 1, 0])
+    verdicts = FlaggedCases([1, 1, 1, 0, 0], [1, 0, 0, 1, 0])
 
     assert (verdicts.precision(), verdicts.recall()) == (1 / 3, 1 / 2)
-    assert math.isnan(Verdicts([0, 0], [1, 0]).precision())
+    assert math.isnan(FlaggedCases([0, 0], [1, 0]).precision())

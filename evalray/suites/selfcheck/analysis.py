@@ -18,7 +18,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from evalray._util.terminal import format_count
-from evalray.metrics.ranking import Correlation, RankedScores, Verdicts
+from evalray.metrics.ranking import Correlation, FlaggedCases, RankedScores
 from evalray.metrics.resampling import Statistic
 from evalray.metrics.statistics import Estimate, Floats
 from evalray.runs import Manifest
@@ -136,7 +136,7 @@ class Labelled:
             above = None if cut is None else task.scores > cut
             if (flags := self._held_out if kind == "heldout" else above) is None:
                 return lambda _: math.nan
-            verdicts = Verdicts(flags, task.is_positive)
+            verdicts = FlaggedCases(flags, task.is_positive)
             measure = verdicts.balanced_accuracy if kind == "balanced" else getattr(verdicts, part)
         return lambda weights: 100 * float(measure(weights[task.owners]))
 
