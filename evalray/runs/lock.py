@@ -49,7 +49,13 @@ class Lease:
         self._keeper = threading.Thread(target=self._keep, daemon=True)
 
     def acquire(self) -> None:
-        self._replace(self._await_expiry())
+        seen = self._await_expiry()
+        try:
+            self._replace(seen)
+        except StoreError:
+            # A store may answer the loser of a race with an internal error.
+            if (current := self._read()) is None or (seen and current.etag == seen.etag):
+                raise
         # Reading back also serves a store that ignores conditions, and a reply that was lost.
         if not self._is_ours(self._read()):
             raise _taken(self._folder)

@@ -72,7 +72,7 @@ def test_a_gpu_pool_after_another_stage_gets_whole_shards(executor):
 
 
 def test_a_row_that_kills_either_stage_is_set_aside_alone(executor):
-    ledger = Ledger(12, size=2)
+    ledger = Ledger(24)
     executor.run(ledger.work(Model(0.1, deadly={1}), Metrics(deadly={21})))
 
     ledger.assert_each_row_once()
