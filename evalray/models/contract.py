@@ -79,6 +79,7 @@ class GenerateRequest:
             others are called by `evalray.models.exchange`.
         second_prompt: The prompt of the method's second stream.
         lead_in: A caller's own words, without chat markers, whose end MemFree is to count.
+        likely: Text outside the prompt that the output may copy. It affects only the speed.
     """
 
     prompt: Prompt
@@ -87,6 +88,7 @@ class GenerateRequest:
     method: Method = field(default_factory=Method)
     second_prompt: Prompt | None = None
     lead_in: str = ""
+    likely: str = ""
 
 
 @dataclass(frozen=True)

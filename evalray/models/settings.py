@@ -86,6 +86,11 @@ class ModelSettings(Settings):
         ge=1,
         description="Most sequences that a worker decodes at once; by default, what memory allows.",
     )
+    drafting: Annotated[bool, Role.OPERATIONAL] = Field(
+        default=True,
+        description="Check several tokens at once where the model is likely to copy. "
+        "It saves time and leaves the outputs as they are.",
+    )
     workers: Annotated[str | None, Flag("N|MIN:MAX"), Role.OPERATIONAL] = Field(
         default=None,
         description="Model actors; by default as many as the GPUs hold, or one. "
