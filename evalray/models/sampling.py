@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,13 +23,23 @@ NOT_A_NUMBER = "the model's logits are not finite numbers; try --dtype float32 o
 
 @dataclass(frozen=True)
 class Choice:
-    """One token to choose, from row `at` of the logits and, with a second stream, `second_at`."""
+    """Tokens to choose, from row `at` of the logits and, with a second stream, `second_at`.
+
+    The rows after each of those hold the logits after one, two and more tokens of the draft.
+    """
 
     row: DecodingRow
     method: Method
     decoding: Decoding
     at: int
     second_at: int | None = None
+    draft: Sequence[int] = ()
+
+
+class Pick(NamedTuple):
+    token: int
+    logprob: float | None = None
+    top: dict[int, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -37,8 +48,36 @@ class Chooser:
     vocabulary_size: int
     end_ids: Collection[int]
 
-    def choose(self, logits: Tensor, choices: Sequence[Choice]) -> list[int | str]:
-        """A token for each choice, or why there is none. `logits` is left as it is."""
+    def choose(self, logits: Tensor, choices: Sequence[Choice]) -> list[list[Pick | str]]:
+        """For each choice, the tokens that follow its draft and then the first that does not.
+
+        A list holds at least one item. It ends early with an end token, at the token limit, or with
+        the reason why there is no token. The logits and the rows' tokens are left as they are.
+        """
+        picks: list[list[Pick | str]] = [[] for _ in choices]
+        going = dict(enumerate(choices))
+        while going:
+            now, going = going, {}
+            tokens = self._choose_next(logits, list(now.values()))
+            for (index, choice), token in zip(now.items(), tokens, strict=True):
+                if isinstance(token, str):
+                    picks[index].append(token)
+                    continue
+                row, decoding = choice.row, choice.decoding
+                found = () if decoding.logprobs is None else _logprobs(logits, [choice], [token])[0]
+                picks[index].append(Pick(token, *found))
+                is_last = token in self.end_ids or len(row.generated) + 1 >= decoding.max_new_tokens
+                if not is_last and list(choice.draft[:1]) == [token]:
+                    going[index] = replace(
+                        choice,
+                        row=replace(row, generated=[*row.generated, token]),
+                        at=choice.at + 1,
+                        second_at=None if choice.second_at is None else choice.second_at + 1,
+                        draft=choice.draft[1:],
+                    )
+        return picks
+
+    def _choose_next(self, logits: Tensor, choices: Sequence[Choice]) -> list[int | str]:
         alike: dict[tuple[int, Decoding, bool], list[int]] = defaultdict(list)
         for index, choice in enumerate(choices):
             alike[id(choice.method), choice.decoding, choice.second_at is None].append(index)
@@ -90,7 +129,7 @@ class Chooser:
         return scores
 
 
-def read_logprobs(
+def _logprobs(
     logits: Tensor, choices: Sequence[Choice], tokens: Sequence[int]
 ) -> list[tuple[float, dict[int, float]]]:
     """Each token's raw log-probability, and as many of the likeliest as its choice asks for."""

@@ -19,7 +19,8 @@ from evalray.models.sampling import Choice, Chooser
 def choose(logits, decoding, rows, method=None):
     method = method or Method()
     choices = [Choice(row, method, decoding, 0) for row in rows]
-    return Chooser(logits.shape[0], [0]).choose(logits[None], choices)
+    picks = Chooser(logits.shape[0], [0]).choose(logits[None], choices)
+    return [pick if isinstance(pick, str) else pick.token for [pick] in picks]
 
 
 def plain_distribution(logits, temperature, top_k, top_p):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from evalray.models.contract import Score, ScoreRequest
 from evalray.models.job import Job
-from evalray.models.sampling import NOT_A_NUMBER, Choice, Chooser, read_logprobs
+from evalray.models.sampling import NOT_A_NUMBER, Choice, Chooser
 from evalray.models.torch_backend.runner import Runner, Stream
 from evalray.models.torch_backend.shared_prefixes import common_length, widest_first
 
@@ -150,14 +150,11 @@ class TorchEngine:
             )
             for job in jobs
         ]
-        tokens = self._chooser.choose(logits, choices)
-        for job, choice, token in zip(jobs, choices, tokens, strict=True):
-            if isinstance(token, str):
-                job.fail(token)
-            elif choice.decoding.logprobs is None:
-                job.add(token)
+        for job, [pick] in zip(jobs, self._chooser.choose(logits, choices), strict=True):
+            if isinstance(pick, str):
+                job.fail(pick)
             else:
-                job.add(token, *read_logprobs(logits, [choice], [token])[0])
+                job.add(*pick)
             if job.done:
                 for stream in self._running.pop(job):
                     self.runner.release(stream)

@@ -22,11 +22,11 @@ from evalray.errors import EvalrayError, InputError, describe
 from evalray.methods import Method
 from evalray.models.contract import FIRST_LOOK, Score, ScoreRequest
 from evalray.models.job import Job
-from evalray.models.sampling import NOT_A_NUMBER, Chooser
+from evalray.models.sampling import NOT_A_NUMBER, Chooser, Pick
 from evalray.models.tokenizer import Tokenizer
 from evalray.models.vllm_backend.arguments import ADVICE, cannot_score, logprobs_needed
 from evalray.models.vllm_backend.processor import TICKET
-from evalray.models.vllm_backend.sampler import Order, Pick, Verdict
+from evalray.models.vllm_backend.sampler import Order, Verdict
 
 _TIED = "Too many tokens tie for the last place of the top k for vLLM. Use --backend torch."
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
-from evalray.models.vllm_backend.sampler import Pick, Place, Sampler, Verdict
+from evalray.models.sampling import Pick
+from evalray.models.vllm_backend.sampler import Place, Sampler, Verdict
 
 # The key in a request's `extra_args` that holds (job, stream).
 TICKET = "evalray"

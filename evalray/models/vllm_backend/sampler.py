@@ -16,7 +16,7 @@ from torch import Tensor
 from evalray.errors import describe
 from evalray.methods import DecodingRow, Method
 from evalray.models.contract import Decoding
-from evalray.models.sampling import Choice, Chooser, read_logprobs
+from evalray.models.sampling import Choice, Chooser, Pick
 
 # vLLM sets no memory aside for the copies that choosing makes.
 _ROWS_AT_ONCE = 256
@@ -39,12 +39,6 @@ class Place(NamedTuple):
     stream: int
     length: int
     at: int
-
-
-class Pick(NamedTuple):
-    token: int
-    logprob: float | None = None
-    top: dict[int, float] | None = None
 
 
 # The next token; or why the job failed; or None while one stream waits for the other.
@@ -118,18 +112,8 @@ class Sampler:
 
     def _choose(self, logits: Tensor, choices: Sequence[Choice]) -> list[Verdict]:
         verdicts: list[Verdict] = []
-        curious: dict[int, int] = {}
-        for choice, token in zip(choices, self.chooser.choose(logits, choices), strict=True):
-            if isinstance(token, str):
-                verdicts.append(token)
-                continue
-            choice.row.generated.append(token)
-            if choice.decoding.logprobs is not None:
-                curious[len(verdicts)] = token
-            verdicts.append(Pick(token))
-        if curious:
-            # Computed here, since vLLM's own would describe a placeholder where a stream was held.
-            found = read_logprobs(logits, [choices[i] for i in curious], list(curious.values()))
-            for (index, token), own in zip(curious.items(), found, strict=True):
-                verdicts[index] = Pick(token, *own)
+        for choice, [pick] in zip(choices, self.chooser.choose(logits, choices), strict=True):
+            if isinstance(pick, Pick):
+                choice.row.generated.append(pick.token)
+            verdicts.append(pick)
         return verdicts

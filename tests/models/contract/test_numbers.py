@@ -9,7 +9,7 @@ import pytest
 
 from evalray.methods import DecodingRow
 from evalray.models import Prompt, ScoreRequest
-from evalray.models.sampling import NOT_A_NUMBER, Choice, Chooser
+from evalray.models.sampling import NOT_A_NUMBER, Choice, Chooser, Pick
 from tests import tiny
 from tests.models.contract import reference, zoo
 
@@ -182,7 +182,7 @@ def test_a_sample_is_the_same_on_every_back_end(load, cut):
                 request.prompt.ids, request.seed, False, list(result.token_ids[:step])
             )
             choice = Choice(row, request.method, request.decoding, step)
-            assert chooser.choose(logits, [choice]) == [token]
+            assert chooser.choose(logits, [choice]) == [[Pick(token)]]
 
 
 def test_padding_ids_are_never_chosen(load):
