@@ -120,6 +120,9 @@ def read_weights(
     if job == "CausalLM" and _needs_multimodal_class(checkpoint):
         auto_class = transformers.AutoModelForMultimodalLM
     transformers.logging.disable_progress_bar()
+    # Every network is read here. Recent GPUs would get cuDNN's attention, which makes a new plan
+    # for each shape, and the shape changes with every step and every batch.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         network, found = auto_class.from_pretrained(
             checkpoint.weights.location,

@@ -1,6 +1,7 @@
 """A checkpoint runs as it was saved, with all that matters of it, or is refused."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -19,8 +20,11 @@ from tests.models.contract import reference, zoo
 
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
 QWEN_SIGHT = {"depth": 1, "num_heads": 2, "embed_dim": 16, "out_hidden_size": 32}
+# As Gemma 3 has them from 4B up.
+GEMMA = {"sliding_window": 4, "sliding_window_pattern": 2}
+GEMMA |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 MULTIMODAL = {
-    "gemma3": ("batched", {"sliding_window": 4}, {}),
+    "gemma3": ("batched", GEMMA, {}),
     "mistral3": ("batched", {"model_type": "mistral"}, {"model_type": "pixtral"}),
     "llava": ("batched", {}, {}),
     "qwen2_vl": ("stepwise", MROPE, QWEN_SIGHT),
@@ -58,6 +62,13 @@ def test_a_multimodal_checkpoint_runs_its_text_model(tmp_path, family):
 
     for request, result in zip(requests, results, strict=True):
         reference.assert_greedy(stock, prompter.tokenizer, request, result)
+
+
+def test_reading_any_network_turns_off_cudnn_attention_for_every_thread(tiny_encoder):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(read, tiny_encoder, "").result()
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_a_processor_s_template_that_reads_only_parts_gets_the_text(tmp_path):
