@@ -1,6 +1,7 @@
 """All that is known of a model before its weights load."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ MODEL_ALIASES = {
 }
 _ADAPTER_CONFIG = "adapter_config.json"
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float32"}
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,9 @@ class Checkpoint:
 
     @property
     def dtype(self) -> str:
-        return str(self.text_config.get("dtype") or self.config.get("torch_dtype") or "float32")
+        """The precision that the config names, or else that of the weights, which it fetches."""
+        declared = self.text_config.get("dtype") or self.config.get("torch_dtype")
+        return str(declared or _saved_dtype(self.weights))
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -162,6 +166,22 @@ def _with_adapter(
     except InputError as error:
         raise InputError(f"The adapter '{model}' needs its base model. {error}") from None
     return replace(checkpoint, name=model, adapter=adapter, adapter_config=config)
+
+
+def _saved_dtype(weights: Repository) -> str:
+    """By the first safetensors file. float32 holds any mixture, and whatever cannot be told."""
+    from safetensors import SafetensorError, safe_open
+
+    file = weights.find("model.safetensors", "model.safetensors.index.json")
+    if file and file.suffix == ".json":
+        file = weights.find(*sorted(set(read_json(file).get("weight_map", {}).values())))
+    if file:
+        # Loading reports a damaged file.
+        with suppress(SafetensorError, OSError), safe_open(file, "pt") as tensors:
+            saved = {tensors.get_slice(name).get_dtype() for name in list(tensors.keys())}
+            if len(floats := {_FLOATS[one] for one in saved & _FLOATS.keys()}) == 1:
+                return floats.pop()
+    return "float32"
 
 
 def _needs_remote_code(config: dict[str, Any]) -> bool:
