@@ -20,7 +20,8 @@ from evalray.settings import Flag, Location, Role, Settings, flag_of
 # The settings of the model under test that hold for the judge too.
 _SHARED = {"trust_remote_code", "concurrency", "timeout", "retries"}
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w+)\}")
-_MODEL_FLAG = re.compile(r"--(?:model|(backend|base-url|api-key-env|extra-body))(?![\w-])")
+_MODEL_FLAG = re.compile(r"--(?:model|(backend|base-url|api-key-env|extra-body|gpu-mem))(?![\w-])")
+_DTYPE_ADVICE = re.compile(r"Or use --dtype .*")
 # A reply gets the room that its prompt leaves, but a verdict needs this many tokens.
 _SHORTEST_REPLY = 64
 
@@ -141,4 +142,5 @@ def _about_the_judge() -> Iterator[None]:
 def _reword(message: str) -> str:
     """A back end's message names the flags of the model under test."""
     flags = _MODEL_FLAG.sub(lambda flag: f"--judge-{flag[1]}" if flag[1] else "--judge", message)
-    return f"The judge failed. {flags}"
+    # A judge has no flag for its precision.
+    return f"The judge failed. {_DTYPE_ADVICE.sub('Or use CPUs, with --judge-gpu-mem 0.', flags)}"
