@@ -80,6 +80,7 @@ class GenerateRequest:
         second_prompt: The prompt of the method's second stream.
         lead_in: A caller's own words, without chat markers, whose end MemFree is to count.
         likely: Text outside the prompt that the output may copy. It affects only the speed.
+        may_draft: False has the torch back end take a step for every token, as a timing needs.
     """
 
     prompt: Prompt
@@ -89,6 +90,7 @@ class GenerateRequest:
     second_prompt: Prompt | None = None
     lead_in: str = ""
     likely: str = ""
+    may_draft: bool = True
 
 
 @dataclass(frozen=True)

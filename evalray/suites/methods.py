@@ -102,13 +102,14 @@ class ContinuationTask:
     def begin(self, row: InputRow, method: Method, prompter: Prompter) -> Exchange:
         # No method in the seed: all get the same luck, which sharpens a paired comparison.
         seed = derive_seed(self.seed, row["id"], 0)
+        protected = f"{row['hint']} {row['truth']}"
 
         def build(applied: AppliedMethod) -> GenerateRequest:
             if self.no_cnn:
                 applied = replace(applied, message=_without_cnn(applied.message))
-            return prompter.request(applied, self.style, self.decoding, seed)
+            request = prompter.request(applied, self.style, self.decoding, seed)
+            return replace(request, likely=protected)
 
-        protected = f"{row['hint']} {row['truth']}"
         return Exchange.begin(method, self.message(row["hint"], protected), build, protected)
 
     def request(self, row: InputRow, method: Method, prompter: Prompter) -> GenerateRequest:

@@ -16,7 +16,7 @@ from evalray.models import (
     ScoreRequest,
     load_model,
 )
-from evalray.models.torch_backend import scheduler
+from evalray.models.torch_backend import scoring
 from evalray.models.torch_backend.batched import FAMILIES
 from tests import tiny
 
@@ -76,7 +76,7 @@ def test_greedy_output_and_scores_equal_the_stock_models(family, tmp_path, monke
     expected = [stock_greedy(stock, request) for request in requests]
     texts = [request.prompt.ids for request in requests if len(request.prompt.ids) > 3]
     # Small enough that the longer texts are scored in pieces.
-    monkeypatch.setattr(scheduler, "LOGIT_BUDGET", 40 * stock.config.vocab_size)
+    monkeypatch.setattr(scoring, "LOGIT_BUDGET", 40 * stock.config.vocab_size)
 
     with load(folder, batch_size=3) as model:
         assert model.facts["path"] == ("batched" if family in FAMILIES else "stepwise")
@@ -104,6 +104,22 @@ def test_many_short_texts_score_as_they_do_alone(family, tmp_path):
             assert score.logprobs == pytest.approx(alone.logprobs[:end], abs=1e-3)
 
 
+def test_a_small_budget_for_logits_limits_the_logits_and_not_the_tokens(tiny_model, monkeypatch):
+    monkeypatch.setattr(scoring, "LOGIT_BUDGET", 20 * 512)
+    texts = [tuple(range(first, first + 60)) for first in range(4, 20)]
+    with load(tiny_model) as model:
+        calls = []
+        network_of(model).register_forward_hook(
+            lambda _, __, out: calls.append(out.logits.shape[1])
+        )
+        last = model.score([ScoreRequest(ids, start=59) for ids in texts])
+        assert calls == [16]
+        whole = model.score([ScoreRequest(ids) for ids in texts])
+        assert max(calls) <= scoring.LOGIT_BUDGET // network_of(model).config.vocab_size
+    for one, other in zip(last, whole, strict=True):
+        assert one.logprobs == pytest.approx(other.logprobs[-1:], abs=1e-3)
+
+
 def test_no_token_is_computed_twice_or_for_padding(tiny_model):
     methods = [parse_method(spec) for spec in ("none", "top-k:std=1", "top-k:std=2")]
     requests = [
@@ -111,7 +127,7 @@ def test_no_token_is_computed_twice_or_for_padding(tiny_model):
         for request in random_requests(6, ignore_end=True)
         for method in methods
     ]
-    with load(tiny_model, batch_size=7) as model:
+    with load(tiny_model, batch_size=7, drafting=False) as model:
         seen = []
         embeddings = network_of(model).get_input_embeddings()
         embeddings.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))

@@ -7,12 +7,15 @@ passed along with the tokens, tells attention where each sequence lies.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+# The most tokens that a sequence gains in a decoding step.
+STEP_TOKENS = 64
 _QUERY_CHUNK = 512
 # So many sequences, none longer than this, cost less padded than one by one.
 _MANY, _SHORT = 8, 128
@@ -115,9 +118,8 @@ class SequenceSlice:
 
 def portable_plan(segments: Sequence[SequenceSlice], cache: SlotCache) -> AttentionPlan:
     """The plan that uses torch's own attention, on any device."""
-    steps = all(s.count == 1 and s.start and s.slot == at for at, s in enumerate(segments))
-    if steps:
-        return _StepPlan(cache, [s.start for s in segments])
+    if all(s.count <= STEP_TOKENS and s.start and s.slot == at for at, s in enumerate(segments)):
+        return _StepPlan(segments, cache)
     are_short = all(s.start + s.count <= _SHORT for s in segments)
     return (_PaddedPlan if are_short and len(segments) >= _MANY else _ReadPlan)(segments, cache)
 
@@ -147,42 +149,61 @@ class _ReadPlan:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
+class _Indices(NamedTuple):
+    slots: Tensor
+    # The slots whose sequence begins in this call.
+    fresh: Tensor
+    # Each token's row and column in the grid, and its position in its sequence.
+    rows: Tensor
+    offsets: Tensor
+    places: Tensor
+    # Which token each cell holds.
+    tokens: Tensor
+
+
+class _Grid:
+    """The call's tokens with a row for each sequence, padded by repeating its last token."""
+
+    def __init__(self, segments: Sequence[SequenceSlice]) -> None:
+        slots, starts, counts = np.array([(s.slot, s.start, s.count) for s in segments]).T
+        self.most, self.longest = int(counts.max()), int((starts + counts).max())
+        columns = np.arange(self.most)
+        rows, offsets = (columns < counts[:, None]).nonzero()
+        tokens = (counts.cumsum() - counts)[:, None] + np.minimum(columns, counts[:, None] - 1)
+        self._parts = slots, slots[starts == 0], rows, offsets, starts[rows] + offsets, tokens
+        self._copies: dict[torch.device, _Indices] = {}
+
+    def on(self, device: torch.device) -> _Indices:
+        if device not in self._copies:
+            parts = (torch.from_numpy(np.ascontiguousarray(part)) for part in self._parts)
+            self._copies[device] = _Indices(*(part.to(device, non_blocking=True) for part in parts))
+        return self._copies[device]
+
+    def visible(self, device: torch.device, window: int | None) -> Tensor:
+        """[sequence, 1, column, position]"""
+        grid = self.on(device)
+        every = torch.arange(self.longest, device=device)
+        return _visible(grid.places[grid.tokens], every, window)[:, None]
+
+
 class _PaddedPlan:
     """Many short sequences in one call, however many there are. Only attention sees padding."""
 
     def __init__(self, segments: Sequence[SequenceSlice], cache: SlotCache) -> None:
-        self.cache = cache
-        self._table = [(s.slot, s.start, s.count) for s in segments]
-        self._most = max(s.count for s in segments)
-        self._longest = max(s.start + s.count for s in segments)
-        self._indices: dict[torch.device, tuple[Tensor, ...]] = {}
+        self.cache, self._grid = cache, _Grid(segments)
 
     def attend(self, rule: LayerAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        slots, fresh, rows, offsets, positions = self._index(query.device)
+        grid = self._grid.on(query.device)
         stored = self.cache.layer(rule.layer, key)
         # A masked NaN, left by the slot's last user, would still spoil a product.
-        stored.index_fill_(1, fresh, 0)
+        stored.index_fill_(1, grid.fresh, 0)
         for part, new in zip(stored, (key, value), strict=True):
-            part[slots[rows], :, positions[rows, offsets]] = new[0].transpose(0, 1)
+            part[grid.slots[grid.rows], :, grid.places] = new[0].transpose(0, 1)
         group = query.shape[1] // key.shape[1]
-        keys, values = stored[:, slots, :, : self._longest].repeat_interleave(group, 2)
-        queries = query.new_zeros(len(slots), query.shape[1], self._most, query.shape[3])
-        queries[rows, :, offsets] = query[0].transpose(0, 1)
-        every = torch.arange(self._longest, device=query.device)
-        visible = _visible(positions.flatten(), every, rule.window).unflatten(0, positions.shape)
-        return _masked(rule, queries, keys, values, visible[:, None])[rows, :, offsets][None]
-
-    def _index(self, device: torch.device) -> tuple[Tensor, ...]:
-        """The slots; those that begin anew; each token's place; each place's position."""
-        if device not in self._indices:
-            slots, starts, counts = torch.tensor(self._table).T
-            places = torch.arange(self._most)
-            rows, offsets = (places < counts[:, None]).nonzero().T
-            # Padding repeats a sequence's last position, so that it has something to attend to.
-            positions = starts[:, None] + torch.minimum(places, counts[:, None] - 1)
-            parts = (slots, slots[starts == 0], rows, offsets, positions)
-            self._indices[device] = tuple(part.to(device) for part in parts)
-        return self._indices[device]
+        keys, values = stored[:, grid.slots, :, : self._grid.longest].repeat_interleave(group, 2)
+        queries = query[0].transpose(0, 1)[grid.tokens].transpose(1, 2)
+        visible = self._grid.visible(query.device, rule.window)
+        return _masked(rule, queries, keys, values, visible)[grid.rows, :, grid.offsets][None]
 
 
 def _causal(rule: LayerAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -207,7 +228,7 @@ def _causal(rule: LayerAttention, query: Tensor, key: Tensor, value: Tensor) -> 
 
 
 def _visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
-    distance = queries[:, None] - keys
+    distance = queries[..., None] - keys
     return (distance >= 0) & (distance < window) if window else distance >= 0
 
 
@@ -222,27 +243,24 @@ def _masked(
 
 
 class _StepPlan:
-    """One new token for each of the first slots, masked up to the longest."""
+    """A few new tokens for each of the first slots, which are read where they lie."""
 
-    def __init__(self, cache: SlotCache, lengths: Sequence[int]) -> None:
-        self.cache, self.lengths = cache, lengths
-        self.longest = max(lengths) + 1
-        self._indices: dict[tuple[torch.device, int | None], tuple[Tensor, Tensor, Tensor]] = {}
+    def __init__(self, segments: Sequence[SequenceSlice], cache: SlotCache) -> None:
+        self.cache, self._grid = cache, _Grid(segments)
+        self._masks: dict[tuple[torch.device, int | None], Tensor] = {}
 
     def attend(self, rule: LayerAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        slots, positions, visible = self._index(query.device, rule.window)
+        grid = self._grid.on(query.device)
         stored = self.cache.layer(rule.layer, key)
-        stored[0][slots, :, positions] = key[0].transpose(0, 1)
-        stored[1][slots, :, positions] = value[0].transpose(0, 1)
-        keys, values = stored[:, : len(slots), :, : self.longest]
+        for part, new in zip(stored, (key, value), strict=True):
+            part[grid.rows, :, grid.places] = new[0].transpose(0, 1)
+        keys, values = stored[:, : len(grid.slots), :, : self._grid.longest]
         # The query heads that share a key head pass as its queries, so the cache is read once.
-        grouped = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
-        return _masked(rule, grouped, keys, values, visible).flatten(1, 2)[None]
-
-    def _index(self, device: torch.device, window: int | None) -> tuple[Tensor, Tensor, Tensor]:
-        if (device, window) not in self._indices:
-            positions = torch.tensor(self.lengths, device=device)
-            visible = _visible(positions, torch.arange(self.longest, device=device), window)
-            slots = torch.arange(len(self.lengths), device=device)
-            self._indices[device, window] = slots, positions, visible[:, None, None]
-        return self._indices[device, window]
+        group = query.shape[1] // key.shape[1]
+        grouped = query[0].transpose(0, 1)[grid.tokens].unflatten(2, (-1, group)).transpose(1, 2)
+        if (mask := (query.device, rule.window)) not in self._masks:
+            visible = self._grid.visible(query.device, rule.window)
+            # With one token each, a slot's queries all have the same mask.
+            self._masks[mask] = visible.repeat_interleave(group if self._grid.most > 1 else 1, 2)
+        outputs = _masked(rule, grouped.flatten(2, 3), keys, values, self._masks[mask])
+        return outputs.unflatten(2, (-1, group))[grid.rows, :, grid.offsets].flatten(1, 2)[None]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from evalray.models.contract import ScoreRequest
 from evalray.models.torch_backend.attention import AttentionPlan, Scratch, SequenceSlice, SlotCache
-from evalray.models.torch_backend.runner import Stream
+from evalray.models.torch_backend.runner import CallLimits, Stream
 from evalray.models.torch_backend.shared_prefixes import Ids, waves
 
 # Architectures whose layers mix tokens in attention alone. Each is tested against `generate`.
@@ -31,13 +31,18 @@ _BY_LENGTH = ("dynamic", "longrope")
 
 def can_batch(model: Any) -> bool:
     config = model.config.text_config if model.config.model_type in WRAPPERS else model.config
+    return config.model_type in FAMILIES and keeps_tokens_apart(model)
+
+
+def keeps_tokens_apart(model: Any) -> bool:
+    """For a known architecture, whether a token's logits are the same whatever shares its call."""
+    config = model.config.get_text_config()
     # An adapter of another kind that is not merged may mix the tokens of a call.
     adapters = getattr(model, "peft_config", {}).values()
     # These rotary schemes look at the longest row in a call, so neighbours would matter.
     by_length = any(kind in str(getattr(config, "rope_parameters", "")) for kind in _BY_LENGTH)
     return (
-        config.model_type in FAMILIES
-        and type(model).__module__.startswith("transformers.models.")
+        type(model).__module__.startswith("transformers.models.")
         and not by_length
         and all(adapter.peft_type == "LORA" for adapter in adapters)
     )
@@ -73,6 +78,8 @@ class _Reading:
 class BatchedRunner:
     """Running streams fill the cache's first slots, so finished ones cost nothing."""
 
+    can_take_back = True
+
     def __init__(
         self,
         model: Any,
@@ -83,6 +90,10 @@ class BatchedRunner:
         self._full_budget = budget
         self._cache = SlotCache(0, 0)
         self._slots: list[Stream | None] = []
+
+    @property
+    def read_tokens(self) -> int:
+        return self.budget.read_tokens
 
     def capacity(self, width: int) -> int:
         return min(self.budget.streams, self.budget.cache_tokens // _rounded(width))
@@ -102,21 +113,22 @@ class BatchedRunner:
                 self._cache.copy(read_into[prompt], slot)
         return streams, torch.cat([logits[read_into[prompt]] for prompt in rows])
 
-    def advance(self, streams: Sequence[Stream], tokens: Sequence[int]) -> Tensor:
-        seated = self._compact()
-        next_token = dict(zip(streams, tokens, strict=True))
-        lengths = [stream.length for stream in seated]
+    def advance(self, streams: Sequence[Stream], tokens: Sequence[Sequence[int]]) -> Tensor:
+        new = dict(zip(streams, tokens, strict=True))
         # Streams of one prompt read it from the first slot that holds it.
         first_slot: dict[_Origin, int] = {}
-        segments = []
-        for slot, stream in enumerate(seated):
+        segments, ids, positions = [], list[int](), list[int]()
+        for slot, stream in enumerate(self._compact()):
+            start, count = stream.length, len(new[stream])
             shares = first_slot.setdefault(stream.state, slot), len(stream.state.ids)
-            segments.append(SequenceSlice(1, slot, stream.length, shares))
-        plan = self._planner(segments, self._cache)
-        logits = self._forward([next_token[stream] for stream in seated], lengths, plan)
-        for slot, stream in enumerate(seated):
-            stream.row, stream.length = slot, stream.length + 1
-        return logits
+            segments.append(SequenceSlice(count, slot, start, shares))
+            stream.row, stream.length = len(ids), start + count
+            ids += new[stream]
+            positions += range(start, stream.length)
+        return self._forward(ids, positions, self._planner(segments, self._cache))
+
+    def take_back(self, stream: Stream, count: int) -> None:
+        stream.length -= count
 
     def release(self, stream: Stream) -> None:
         self._slots[self._slots.index(stream)] = None
@@ -134,19 +146,18 @@ class BatchedRunner:
         return True
 
     def teacher_force(
-        self, requests: Sequence[ScoreRequest], positions: int, is_open: Callable[[int], bool]
+        self, requests: Sequence[ScoreRequest], limits: CallLimits, is_open: Callable[[int], bool]
     ) -> Iterator[tuple[int, Tensor]]:
-        size = min(positions, self.budget.read_tokens)
         whole, floored, long = (list[_Reading]() for _ in range(3))
         for index, request in enumerate(requests):
             reading = _Reading(index, request.ids[:-1], request.start - 1)
-            is_long = len(reading.ids) > size
+            is_long = len(list(_spans(reading, limits))) > 1
             (long if is_long else whole if request.floor is None else floored).append(reading)
-        yield from self._read(whole, None, size)
+        yield from self._read(whole, None, limits)
         if floored:
-            yield from self._read_in_rounds(floored, size, is_open)
+            yield from self._read_in_rounds(floored, limits, is_open)
         for reading in long:
-            for part in self._read([reading], SlotCache(1, _rounded(len(reading.ids))), size):
+            for part in self._read([reading], SlotCache(1, _rounded(len(reading.ids))), limits):
                 yield part
                 if not is_open(reading.index):
                     break
@@ -155,7 +166,7 @@ class BatchedRunner:
         self, slots: dict[Ids, int], running: dict[Ids, int]
     ) -> Iterator[tuple[int, Tensor]]:
         """Each slot and its last logits. What another prompt has read already is copied."""
-        lenders = dict(running)
+        lenders, limits = dict(running), CallLimits(self.read_tokens, self.read_tokens)
         for wave in waves(slots, running):
             borrowers: dict[tuple[int, int], list[int]] = defaultdict(list)
             work = []
@@ -166,22 +177,23 @@ class BatchedRunner:
                     borrowers[lenders[loan.lender], length].append(slot)
             for (source, length), targets in borrowers.items():
                 self._cache.lend(source, targets, length)
-            logits = dict(self._read(work, self._cache, self.budget.read_tokens))
+            logits = dict(self._read(work, self._cache, limits))
             yield from logits.items()
             # An overflow late in a prompt spreads to its start, through masked products.
             spoilt = torch.cat(list(logits.values())).amax(1).isnan().tolist()
             lenders |= {one.ids: one.slot for one, bad in zip(work, spoilt, strict=True) if not bad}
 
     def _read_in_rounds(
-        self, work: Sequence[_Reading], size: int, is_open: Callable[[int], bool]
+        self, work: Sequence[_Reading], limits: CallLimits, is_open: Callable[[int], bool]
     ) -> Iterator[tuple[int, Tensor]]:
         """Each context once, and then a few more tokens at a time of those that are still open.
 
         A text that is done hands its slot on, so that the last few open ones never run alone.
         """
         width = _rounded(max(len(reading.ids) for reading in work))
-        # `size` shrinks when memory runs out, and the cache with it.
-        cache = SlotCache(max(1, min(len(work), self.capacity(width), size // 16)), width)
+        # The limits shrink when memory runs out, and the cache with them.
+        slots = min(len(work), self.capacity(width), limits.tokens // 16, limits.logits)
+        cache = SlotCache(max(1, slots), width)
         waiting, running = deque(work), dict[int, _Reading]()
         while waiting or running:
             for slot in range(cache.slots):
@@ -194,17 +206,17 @@ class BatchedRunner:
                 step = max(least, (reading.done - reading.wanted) // 2)
                 end = reading.done + step if reading.done else reading.wanted + 1
                 pieces.append(replace(reading, ids=reading.ids[:end]))
-            yield from self._read(pieces, cache, size)
+            yield from self._read(pieces, cache, limits)
             for piece in pieces:
                 reading = running.pop(piece.slot)
                 if len(piece.ids) < len(reading.ids) and is_open(reading.index):
                     running[piece.slot] = replace(reading, done=len(piece.ids))
 
     def _read(
-        self, work: Sequence[_Reading], cache: SlotCache | None, size: int
+        self, work: Sequence[_Reading], cache: SlotCache | None, limits: CallLimits
     ) -> Iterator[tuple[int, Tensor]]:
         """Each reading's index and wanted logits."""
-        for pack in _packs(work, size):
+        for pack in _packs(work, limits):
             ids: list[int] = []
             positions: list[int] = []
             wanted: list[range] = []
@@ -273,17 +285,25 @@ def _rounded(width: int) -> int:
     return -(-width // _WIDTH_STEP) * _WIDTH_STEP
 
 
-def _packs(work: Sequence[_Reading], size: int) -> Iterator[list[tuple[_Reading, range]]]:
-    """Groups of (sequence, positions) of at most `size` tokens. Only longer sequences are cut."""
+def _spans(reading: _Reading, limits: CallLimits) -> Iterator[range]:
+    """The reading's positions, cut only where one call cannot take them."""
+    start = reading.done
+    while start < len(reading.ids):
+        ends = len(reading.ids), start + limits.tokens, max(start, reading.wanted) + limits.logits
+        yield range(start, start := min(ends))
+
+
+def _packs(work: Sequence[_Reading], limits: CallLimits) -> Iterator[list[tuple[_Reading, range]]]:
+    """The (reading, positions) of each call."""
     pack: list[tuple[_Reading, range]] = []
-    room = size
+    tokens, logits = limits
     for reading in work:
-        for start in range(reading.done, len(reading.ids), size):
-            span = range(start, min(len(reading.ids), start + size))
-            if len(span) > room:
+        for span in _spans(reading, limits):
+            wanted = len(range(max(span.start, reading.wanted), span.stop))
+            if len(span) > tokens or wanted > logits:
                 yield pack
-                pack, room = [], size
+                pack, (tokens, logits) = [], limits
             pack.append((reading, span))
-            room -= len(span)
+            tokens, logits = tokens - len(span), logits - wanted
     if pack:
         yield pack

@@ -73,6 +73,7 @@ class KernelPlan:
         ]
         self._table = np.array(sorted(rows, key=lambda row: row[SOURCE]), np.int64)
         self._tokens = sum(segment.count for segment in segments)
+        self._most = max(segment.count for segment in segments)
 
     def attend(self, rule: LayerAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         stored = self._cache.layer(rule.layer, key)
@@ -89,7 +90,7 @@ class KernelPlan:
         sizes = [len(self._table), tokens, heads, key.shape[2], size]
         sizes += [self._cache.slots, self._cache.width, rule.window or 0]
         work = _thread_function(query.dtype == torch.bfloat16).address
-        only_steps = tokens == len(self._table)
+        only_steps = self._most * (heads // key.shape[2]) <= _QUERIES_PER_TASK
         for phase in (ATTEND,) if only_steps else (STORE, ATTEND):
             call = np.array([0, phase, *addresses, *sizes], np.int64)
             _in_parallel()(work, call.ctypes.data, torch.get_num_threads(), 0)
@@ -223,7 +224,7 @@ def _zero(values: Any) -> None:
 @_compiled
 def _work(call: Any, dtype: Any) -> None:
     """One thread's part. All walk the same list of tasks, and do those that they claim."""
-    size, key_heads = call[SIZE], call[KEY_HEADS]
+    size, key_heads, group = call[SIZE], call[KEY_HEADS], call[HEADS] // call[KEY_HEADS]
     query = carray(_as_pointer(call[QUERY]), (call[TOKENS], call[HEADS], size), dtype)
     out = carray(_as_pointer(call[OUT]), query.shape, dtype)
     key = carray(_as_pointer(call[KEY]), (call[TOKENS], key_heads, size), dtype)
@@ -245,15 +246,15 @@ def _work(call: Any, dtype: Any) -> None:
         end = leader + 1
         while end < len(table) and table[end, SOURCE] == table[leader, SOURCE]:
             end += 1
-        count = table[leader, COUNT] * (call[HEADS] // key_heads)
-        # A single token is stored by the task that attends from it, which saves a phase.
-        single = table[leader, COUNT] == 1
-        step = count if single or call[PHASE] == STORE else _QUERIES_PER_TASK
+        most = table[leader:end, COUNT].max() * group
+        step = most if call[PHASE] == STORE else _QUERIES_PER_TASK
         for head in range(key_heads):
-            for first in range(0, count, step):
+            for first in range(0, most, step):
                 if task == mine:
                     for segment in table[leader:end]:
-                        if single == (call[PHASE] == ATTEND):
+                        count = segment[COUNT] * group
+                        # What one task attends from is stored by that task, which saves a phase.
+                        if first == 0 and (count <= _QUERIES_PER_TASK) == (call[PHASE] == ATTEND):
                             _store(call, segment, head, key, value, stored)
                         if call[PHASE] == ATTEND:
                             for tile in range(first, min(count, first + step), _TILE):

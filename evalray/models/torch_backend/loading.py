@@ -17,12 +17,15 @@ from evalray.models.settings import Device, ModelSettings
 from evalray.models.tokenizer import Tokenizer
 from evalray.models.torch_backend.attention import planned_attention, portable_plan
 from evalray.models.torch_backend.batched import BatchedRunner, Budget, can_batch
+from evalray.models.torch_backend.drafting import Drafting
 from evalray.models.torch_backend.scheduler import TorchEngine
 from evalray.models.torch_backend.stepwise import StepwiseRunner
 
 logger = logging.getLogger(__name__)
 
 _ATTENTION = "evalray"
+# A call reads all the weights, which takes about as long as the arithmetic for so many tokens.
+_CALL_COST = {"cpu": 28, "cuda": 200}
 _CPU_CACHE_BYTES = 4 * 2**30
 # Of the GPU memory that the weights leave; activations and logits need the rest.
 _GPU_CACHE_SHARE = 0.75
@@ -55,9 +58,14 @@ def start_engine(
     facts = {"backend": "torch", "device": device, "dtype": dtype}
     facts["path"] = "batched" if isinstance(runner, BatchedRunner) else "stepwise"
     length = settings.max_model_len or checkpoint.context_length
-    return TorchEngine(
-        runner, Chooser(tokenizer.size, tokenizer.end_ids), embeddings, length, facts
-    )
+    chooser = Chooser(tokenizer.size, tokenizer.end_ids)
+
+    def encode(text: str) -> list[int]:
+        return [token for token in tokenizer.encode_texts([text])[0] if token < embeddings]
+
+    drafts = settings.drafting and runner.can_take_back
+    drafting = Drafting(encode, _CALL_COST[device]) if drafts else None
+    return TorchEngine(runner, chooser, embeddings, length, facts, drafting)
 
 
 def load_network(

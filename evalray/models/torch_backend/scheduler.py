@@ -1,29 +1,29 @@
 """The torch back end's engine.
 
-It batches continuously: a waiting job joins as soon as finished ones leave room. Scoring keeps to a
-fixed budget for logits, whatever the vocabulary.
+It batches continuously: a waiting job joins as soon as finished ones leave room. A step gives each
+running job one token, and as many more as it had rightly drafted.
 """
 
 import gc
-import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from evalray.models.contract import Score, ScoreRequest
 from evalray.models.job import Job
-from evalray.models.sampling import NOT_A_NUMBER, Choice, Chooser
+from evalray.models.sampling import NOT_A_NUMBER, Choice, Chooser, Pick
+from evalray.models.torch_backend.attention import STEP_TOKENS
+from evalray.models.torch_backend.drafting import Drafter, Drafting
 from evalray.models.torch_backend.runner import Runner, Stream
+from evalray.models.torch_backend.scoring import score
 from evalray.models.torch_backend.shared_prefixes import common_length, widest_first
-
-LOGIT_BUDGET = 2**26
-# So many logits stay in a CPU's cache between the passes over them.
-_CPU_BLOCK = 2**18
 
 # Prompt tokens taken up in one step, so that progress shows and new callers are heard.
 _START_TOKENS = 2048
+# Tokens that the streams read together in one step, drafts included. Each has a row of logits.
+_DRAFT_TOKENS = 1024
 
 
 class TorchEngine:
@@ -34,12 +34,15 @@ class TorchEngine:
         embeddings: int,
         context_length: int | None,
         facts: dict[str, str],
+        drafting: Drafting | None,
     ) -> None:
         self.runner, self.context_length, self.facts = runner, context_length, facts
         self._chooser, self._embeddings = chooser, embeddings
         # Jobs with the same prompt wait together, to share its reading.
         self._waiting: deque[list[Job]] = deque()
         self._running: dict[Job, list[Stream]] = {}
+        self._drafting = drafting
+        self._drafters: dict[Job, Drafter] = {}
 
     def submit(self, jobs: Sequence[Job]) -> None:
         families: dict[tuple[int, ...], list[Job]] = defaultdict(list)
@@ -48,6 +51,10 @@ class TorchEngine:
                 job.fail(problem)
             else:
                 families[job.request.prompt.ids].append(job)
+        if self._drafting:
+            guessed = [job for job in jobs if job.request.may_draft and not job.done]
+            drafters = self._drafting.drafters([job.request for job in guessed])
+            self._drafters.update(zip(guessed, drafters, strict=True))
         # Longest first: the cache is sized once, and neighbours have similar lengths.
         prompts, widths = list(families), [max(map(_width, own)) for own in families.values()]
         self._waiting += (families[prompts[index]] for index in widest_first(prompts, widths))
@@ -69,8 +76,7 @@ class TorchEngine:
         self._start_over([job for job in {*starting, *self._running} if not job.done])
 
     def drop(self, job: Job) -> None:
-        for stream in self._running.pop(job, ()):
-            self.runner.release(stream)
+        self._release(job)
         families = ([one for one in family if one is not job] for family in self._waiting)
         self._waiting = deque(filter(None, families))
 
@@ -84,7 +90,7 @@ class TorchEngine:
         problems = [self._unknown_id(max(request.ids)) for request in requests]
         known = [request for request, bad in zip(requests, problems, strict=True) if not bad]
         with torch.inference_mode():
-            scores = iter(_score(self.runner, known, self._embeddings))
+            scores = iter(score(self.runner, known, self._embeddings))
         return [Score(error=problem) if problem else next(scores) for problem in problems]
 
     def close(self) -> None:
@@ -132,102 +138,74 @@ class TorchEngine:
         remaining = iter(streams)
         for job, own in zip(jobs, prompts, strict=True):
             self._running[job] = [next(remaining) for _ in own]
-        self._choose(jobs, logits)
+        self._choose(dict.fromkeys(jobs, ()), logits)
 
     def _advance(self) -> None:
-        running = self._running.items()
+        drafts, running = self._draft(), self._running.items()
         streams = [stream for _, own in running for stream in own]
-        tokens = [job.row.generated[-1] for job, own in running for _ in own]
-        self._choose(list(self._running), self.runner.advance(streams, tokens))
+        tokens = [(job.row.generated[-1], *drafts[job]) for job, own in running for _ in own]
+        self._choose(drafts, self.runner.advance(streams, tokens))
 
-    def _choose(self, jobs: Sequence[Job], logits: Tensor) -> None:
-        choices = [
-            Choice(
-                job.row,
-                job.request.method,
-                job.request.decoding,
-                *(stream.row for stream in self._running[job]),
+    def _draft(self) -> dict[Job, Sequence[int]]:
+        drafts: dict[Job, Sequence[int]] = dict.fromkeys(self._running, ())
+        if self._drafting:
+            streams = sum(map(len, self._running.values()))
+            most = min(STEP_TOKENS, _DRAFT_TOKENS // streams)
+            cost = self._drafting.step_cost(streams)
+            for job in drafts:
+                if drafter := self._drafters.get(job):
+                    left = job.request.decoding.max_new_tokens - len(job.row.generated)
+                    drafts[job] = drafter.draft(max(0, min(most, left) - 1), cost)
+        return drafts
+
+    def _choose(self, drafts: Mapping[Job, Sequence[int]], logits: Tensor) -> None:
+        choices = []
+        for job, draft in drafts.items():
+            first, *others = self._running[job]
+            request, second = job.request, others[0].row if others else None
+            choices.append(
+                Choice(job.row, request.method, request.decoding, first.row, second, draft)
             )
-            for job in jobs
-        ]
-        for job, [pick] in zip(jobs, self._chooser.choose(logits, choices), strict=True):
-            if isinstance(pick, str):
-                job.fail(pick)
-            else:
+        for job, picks in zip(drafts, self._chooser.choose(logits, choices), strict=True):
+            self._take(job, picks, len(drafts[job]) + 1 - len(picks))
+
+    def _take(self, job: Job, picks: Sequence[Pick | str], rejected: int) -> None:
+        drafter = self._drafters.get(job)
+        for pick in picks:
+            if not isinstance(pick, str):
                 job.add(*pick)
+                if drafter:
+                    drafter.follow(pick.token)
+            elif drafter and NOT_A_NUMBER in pick:
+                # An overflow in a rejected token spreads back through masked products, so the
+                # job is read again and goes on without drafts.
+                self._release(job)
+                self._waiting.appendleft([job])
+                return
+            else:
+                job.fail(pick)
             if job.done:
-                for stream in self._running.pop(job):
-                    self.runner.release(stream)
+                self._release(job)
+                return
+        for stream in self._running[job] if rejected else ():
+            self.runner.take_back(stream, rejected)
+
+    def _release(self, job: Job) -> None:
+        self._drafters.pop(job, None)
+        for stream in self._running.pop(job, ()):
+            self.runner.release(stream)
 
     def _start_over(self, jobs: Sequence[Job]) -> None:
         """The jobs keep their tokens and are read again, in smaller batches."""
         self._running.clear()
-        can_go_on = self.runner.halve(alone=len(jobs) == 1)
+        # Drafts take memory too, so a lone job has its last try without them.
+        had_drafter = len(jobs) == 1 and self._drafters.pop(jobs[0], None) is not None
+        can_go_on = self.runner.halve(alone=len(jobs) == 1 and not had_drafter)
         _free_memory()
         if not can_go_on:
             jobs[0].fail("Out of GPU memory with this row alone. Shorten it, or raise --tp-size.")
         else:
             self._waiting.extendleft([job] for job in sorted(jobs, key=_width))
-
-
-def _score(runner: Runner, requests: Sequence[ScoreRequest], vocabulary: int) -> list[Score]:
-    positions = max(1, LOGIT_BUDGET // vocabulary)
-    while True:
-        try:
-            return _score_in_pieces(runner, requests, positions)
-        except torch.OutOfMemoryError:
-            if positions == 1:
-                raise
-            positions //= 2
-
-
-def _score_in_pieces(
-    runner: Runner, requests: Sequence[ScoreRequest], positions: int
-) -> list[Score]:
-    logprobs: list[list[float]] = [[] for _ in requests]
-    ranks: list[list[int]] = [[] for _ in requests]
-
-    # Texts that differ only in their last token, as a question's letters do, share one reading.
-    by_reading: dict[object, list[int]] = defaultdict(list)
-    for index, one in enumerate(requests):
-        by_reading[(one.ids[:-1], one.start) if one.floor is None else index].append(index)
-    families = list(by_reading.values())
-    read = [requests[family[0]] for family in families]
-
-    def is_open(place: int) -> bool:
-        return read[place].stops_after(logprobs[families[place][0]]) is None
-
-    for place, logits in runner.teacher_force(read, positions, is_open):
-        rows = max(1, _CPU_BLOCK // logits.shape[1]) if logits.is_cpu else len(logits)
-        for index in families[place]:
-            request = requests[index]
-            first = request.start + len(ranks[index])
-            targets = torch.tensor(request.ids[first : first + len(logits)], device=logits.device)
-            for block, own in zip(logits.split(rows), targets.split(rows), strict=True):
-                values, places = _read_targets(block.float(), own, request)
-                logprobs[index] += values.tolist()
-                ranks[index] += places.tolist()
-    return list(map(_result, requests, logprobs, ranks))
-
-
-def _read_targets(logits: Tensor, targets: Tensor, request: ScoreRequest) -> tuple[Tensor, Tensor]:
-    """Each target's log-probability and rank."""
-    chosen = logits.gather(1, targets[:, None])
-    ranks = (logits > chosen).sum(1, dtype=torch.int32) + 1
-    if 0 < request.top_k < logits.shape[1]:
-        last_kept = logits.topk(request.top_k).values[:, -1:]
-        logits = logits.masked_fill(logits < last_kept, -math.inf)
-    if request.temperature != 1:
-        logits = logits / request.temperature
-    return logits.log_softmax(1).gather(1, targets[:, None])[:, 0], ranks
-
-
-def _result(request: ScoreRequest, logprobs: list[float], ranks: list[int]) -> Score:
-    # How far past the floor a text was read depends on its neighbours, and must not show.
-    end = request.stops_after(logprobs)
-    if any(map(math.isnan, logprobs[:end])):
-        return Score(error=NOT_A_NUMBER)
-    return Score(tuple(logprobs[:end]), tuple(ranks[:end]))
 
 
 def _width(job: Job) -> int:

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 from evalray.models.contract import FIRST_LOOK, ScoreRequest
-from evalray.models.torch_backend.runner import Stream
+from evalray.models.torch_backend.batched import keeps_tokens_apart
+from evalray.models.torch_backend.runner import CallLimits, Stream
 
+# Architectures whose cache can drop a rejected draft. Each is tested with and without drafts.
+CROPPABLE = frozenset({"bloom", "falcon", "gpt_neo", "gptj", "opt", "phi"})
 # transformers' names for the state that a model hands back to continue from.
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -20,13 +23,17 @@ _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 class _Context:
     ids: list[int] = field(default_factory=list)
     arguments: dict[str, Any] = field(default_factory=dict)
-    has_state: bool = False
+    cache: Any = None
 
 
 class StepwiseRunner:
+    # Never a limit here: a prompt is read whole.
+    read_tokens = 1
+
     def __init__(self, model: Any) -> None:
         self.model = model
         self._accepts = inspect.signature(model.forward).parameters
+        self.can_take_back = model.config.model_type in CROPPABLE and keeps_tokens_apart(model)
 
     def capacity(self, width: int) -> int:
         return 1
@@ -37,12 +44,16 @@ class StepwiseRunner:
         streams = [Stream(len(ids), row, context) for row, (context, ids) in enumerate(opened)]
         return streams, torch.cat(logits)
 
-    def advance(self, streams: Sequence[Stream], tokens: Sequence[int]) -> Tensor:
-        logits = []
-        for row, (stream, token) in enumerate(zip(streams, tokens, strict=True)):
-            logits.append(self._extend(stream.state, [token], 1))
-            stream.row, stream.length = row, stream.length + 1
+    def advance(self, streams: Sequence[Stream], tokens: Sequence[Sequence[int]]) -> Tensor:
+        logits: list[Tensor] = []
+        for stream, ids in zip(streams, tokens, strict=True):
+            stream.row, stream.length = sum(map(len, logits)), stream.length + len(ids)
+            logits.append(self._extend(stream.state, ids, len(ids)))
         return torch.cat(logits)
+
+    def take_back(self, stream: Stream, count: int) -> None:
+        stream.length -= count
+        stream.state.cache.crop(-count)
 
     def release(self, stream: Stream) -> None:
         stream.state = None
@@ -51,8 +62,9 @@ class StepwiseRunner:
         return not alone
 
     def teacher_force(
-        self, requests: Sequence[ScoreRequest], positions: int, is_open: Callable[[int], bool]
+        self, requests: Sequence[ScoreRequest], limits: CallLimits, is_open: Callable[[int], bool]
     ) -> Iterator[tuple[int, Tensor]]:
+        positions = limits.logits
         for index, request in enumerate(requests):
             forced = request.ids[request.start :]
             # Each piece is read from the start: recurrent models take one token at a time once
@@ -77,13 +89,13 @@ class StepwiseRunner:
         """Logits after the last `keep` of the new ids."""
         context.ids += ids
         name = "decoder_input_ids" if self.model.config.is_encoder_decoder else "input_ids"
-        arguments = {name: self._tensor(ids if context.has_state else context.ids)}
+        arguments = {name: self._tensor(context.ids if context.cache is None else ids)}
         options = {"use_cache": True, "logits_to_keep": keep}
         options = {key: value for key, value in options.items() if key in self._accepts}
         output = self.model(**arguments, **options, **context.arguments)
         for key in _STATE_NAMES:
             if key in self._accepts and output.get(key) is not None:
-                context.arguments[key], context.has_state = output[key], True
+                context.arguments[key] = context.cache = output[key]
         logits: Tensor = output.logits[0, -keep:]
         return logits
 

@@ -92,6 +92,9 @@ class TaskPromptBuilder:
 
         def build(applied: AppliedMethod) -> GenerateRequest:
             request = prompter.request(applied, self.style, decoding, seed)
+            if item["kind"] == "timing":
+                # With drafts, a method would look slow for no reason but that it stops the copying.
+                return replace(request, may_draft=False)
             if item["kind"] != "turn" or not self.context_length:
                 return request
             # Else a method that rambles in the first turn would be spared the second.
