@@ -172,7 +172,7 @@ def memfree(options, path):
     model, prompter = load_model(ModelSettings(model=options.model, device="cpu"))
     methods = {name: parse_method(name) for name in ("none", "memfree")}
     methods["memfree"].prepare(ProtectedText([str(path)], tuple, prompter.tokenizer))
-    checks, seconds = time_calls(MemFree, "allows_each"), {name: [] for name in methods}
+    checks, seconds = time_calls(MemFree, "count_allowed"), {name: [] for name in methods}
     with model:
         model.generate(list(requests(options, prompter, methods.values(), 8))[:2])
         checks[0] = 0.0

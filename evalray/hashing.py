@@ -3,9 +3,14 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+# Of each hash, as many bits as a float64 can hold with a half added.
+BITS = 52
 
 
 def digest(*parts: object) -> str:
@@ -25,14 +30,6 @@ def derive_seed(*parts: object) -> int:
     return int(digest(*parts), 16) >> 1
 
 
-def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The SplitMix64 output function."""
-    values = values + np.uint64(0x9E3779B97F4A7C15)
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
-
-
 def keyed_uniform(
     seeds: Sequence[int], steps: Sequence[int], keys: NDArray[np.int64], purpose: str
 ) -> NDArray[np.float64]:
@@ -40,7 +37,39 @@ def keyed_uniform(
 
     `keys` has one row per seed, or one row for all.
     """
-    state = _scramble(np.array(seeds, dtype=np.uint64) ^ np.uint64(derive_seed(purpose)))
-    state = _scramble(state ^ np.array(steps, dtype=np.uint64))
-    bits = _scramble(state[:, None] ^ _scramble(keys.astype(np.uint64)))
-    return ((bits >> np.uint64(12)).astype(np.float64) + 0.5) / 2.0**52
+    bits = keyed_bits(keyed_states(seeds, steps, purpose), keys.astype(np.int64, copy=False))
+    return (bits + 0.5) / 2.0**BITS
+
+
+def keyed_states(seeds: Sequence[int], steps: Sequence[int], purpose: str) -> NDArray[np.int64]:
+    """The part of `keyed_uniform` that does not depend on the keys, as a column."""
+    state = _scramble(np.array(seeds, np.uint64).view(np.int64) ^ _salt(purpose))
+    return _scramble(state ^ np.array(steps, np.int64))[:, None]
+
+
+def keyed_bits(states: Any, keys: Any) -> Any:
+    """The rest of `keyed_uniform`, as integers of `BITS` bits, in NumPy's int64 or in torch's."""
+    return _shifted(_scramble(states ^ _scramble(keys)), 64 - BITS)
+
+
+@cache
+def _salt(purpose: str) -> int:
+    return derive_seed(purpose)
+
+
+def _scramble(values: Any) -> Any:
+    """The SplitMix64 output function, with its constants as signed numbers."""
+    values = values + (0x9E3779B97F4A7C15 - 2**64)
+    values ^= _shifted(values, 30)
+    values *= 0xBF58476D1CE4E5B9 - 2**64
+    values ^= _shifted(values, 27)
+    values *= 0x94D049BB133111EB - 2**64
+    values ^= _shifted(values, 31)
+    return values
+
+
+def _shifted(values: Any, bits: int) -> Any:
+    """Shifted to the right as unsigned numbers are."""
+    if isinstance(values, np.ndarray):
+        return (values.view(np.uint64) >> bits).view(np.int64)
+    return (values >> bits) & (2 ** (64 - bits) - 1)

@@ -117,13 +117,19 @@ _pointer = cast(Callable[[int], Any], intrinsic(_as_pointer))
 
 
 @helper
+def _read(table: Any, length: int, context: np.uint64, number: int) -> Any:
+    """One probe's bit for each of the 64 lanes."""
+    index, rotation = _probe(length, context, number)
+    word = table[index]
+    return (word >> rotation) | (word << ((np.uint64(64) - rotation) & _LANE))
+
+
+@helper
 def _present(layout: Layout, row: int, first: int, context: np.uint64, lanes: np.uint64) -> Any:
     """Those of the bits in `lanes` whose keys are in the table whose columns begin at `first`."""
     table, length = _pointer(layout[row, first]), layout[row, first + 1]
     for number in range(layout[row, first + 2]):
-        index, rotation = _probe(length, context, number)
-        word = table[index]
-        lanes &= (word >> rotation) | (word << ((np.uint64(64) - rotation) & _LANE))
+        lanes &= _read(table, length, context, number)
         if lanes == _ZERO:
             break
     return lanes
@@ -153,24 +159,60 @@ def _count_windows(layout: Layout, ids: Ids, n: int) -> int:
 
 
 @kernel
-def _completions(layout: Layout, ids: Ids, size: int) -> Ids:
-    if not _has_prefix(layout, ids):
-        return np.empty(0, np.int64)
-    prefix, groups = _hash(ids, 0, len(ids)), np.zeros((size + 63) >> 6, np.uint64)
-    for row in range(len(layout)):
-        if _present(layout, row, _PREFIXES, prefix, _ONE):
-            for group in range(len(groups)):
-                groups[group] |= _present(layout, row, _NGRAMS, _mix(prefix, group), ~_ZERO)
-    found, count = np.empty(size, np.int64), 0
-    for group in range(len(groups)):
-        token, lanes = group << 6, groups[group]
-        while lanes != _ZERO and token < size:
-            if lanes & _ONE:
-                found[count] = token
-                count += 1
-            lanes >>= _ONE
-            token += 1
-    return found[:count].copy()
+def _count_in_spans(layout: Layout, ids: Ids, starts: Ids, ends: Ids, n: int) -> Ids:
+    counts = np.empty(len(starts), np.int64)
+    for span in range(len(starts)):
+        counts[span] = _count_windows(layout, ids[starts[span] : ends[span]], n)
+    return counts
+
+
+@helper
+def _add_lanes(layout: Layout, row: int, prefix: np.uint64, groups: Table, room: Table) -> None:
+    """What `_present` gives for each group of 64 ids after the prefix, joined to `groups`.
+
+    It makes one probe for all groups that are still in doubt at a time, and without branches, so
+    that their cache misses overlap.
+    """
+    table, length = _pointer(layout[row, _NGRAMS]), layout[row, _NGRAMS + 1]
+    count = len(groups)
+    for group in range(count):
+        room[group, 0], room[group, 1], room[group, 2] = group, _mix(prefix, group), ~_ZERO
+    for number in range(layout[row, _NGRAMS + 2]):
+        kept = 0
+        for at in range(count):
+            own, context = room[at, 0], room[at, 1]
+            lanes = room[at, 2] & _read(table, length, context, number)
+            slot = np.uint64(kept)
+            room[slot, 0], room[slot, 1], room[slot, 2] = own, context, lanes
+            kept += lanes != _ZERO
+        count = kept
+    for at in range(count):
+        groups[room[at, 0]] |= room[at, 2]
+
+
+@kernel
+def _completions(layout: Layout, ids: Ids, ends: Ids, n: int, size: int) -> Ids:
+    groups = np.zeros((size + 63) >> 6, np.uint64)
+    room = np.empty((len(groups), 3), np.uint64)
+    found = [0][:0]
+    for index, end in enumerate(ends):
+        start = end
+        while start > max(end - n + 1, 0) and ids[start - 1] >= 0:
+            start -= 1
+        prefix, is_known = _hash(ids, start, end), False
+        for row in range(len(layout) if end - start == n - 1 else 0):
+            if _present(layout, row, _PREFIXES, prefix, _ONE):
+                _add_lanes(layout, row, prefix, groups, room)
+                is_known = True
+        for group in range(len(groups) if is_known else 0):
+            token, lanes, groups[group] = group << 6, groups[group], _ZERO
+            while lanes != _ZERO and token < size:
+                if lanes & _ONE:
+                    found.append(index)
+                    found.append(token)
+                lanes >>= _ONE
+                token += 1
+    return np.array(found)
 
 
 class BloomTables:
@@ -193,6 +235,10 @@ class BloomTables:
         """How many windows of n ids are stored."""
         return _count_windows(self._layout, ids, n)
 
-    def completions(self, ids: Ids, size: int) -> Ids:
-        """The ids below `size` that complete the prefix `ids`, in ascending order."""
-        return _completions(self._layout, ids, size)
+    def count_in_spans(self, ids: Ids, starts: Ids, ends: Ids, n: int) -> Ids:
+        """What `count_windows` gives for each span of the ids."""
+        return _count_in_spans(self._layout, ids, starts, ends, n)
+
+    def completions(self, ids: Ids, ends: Ids, n: int, size: int) -> Ids:
+        """Each index in `ends` with each id below `size` that completes the n-1 ids before it."""
+        return _completions(self._layout, ids, ends, n, size).reshape(-1, 2)

@@ -19,6 +19,7 @@ from evalray.blocklist.manifest import LIST_FILE, BlocklistManifest
 from evalray.blocklist.segment import Segment
 from evalray.blocklist.storage import Arrays, FileKind
 from evalray.errors import InputError
+from evalray.text.letters import Letters, code_points
 
 _SUMMED = ("count", "capacity", "current_error_rate")
 _PROBES = ("probes", "prefix_probes")
@@ -146,10 +147,24 @@ class NgramFilter:
         Returns:
             An array of ids in ascending order, which is empty if nothing is blocked.
         """
-        ids = _last(prefix, self.n - 1)
-        if ids is None:
-            return np.empty(0, np.int64)
-        return self._tables.completions(ids, vocabulary_size)
+        ids = prefix[-self.n :]
+        return self.blocked_after_each(ids, [len(ids)], vocabulary_size)[:, 1]
+
+    def blocked_after_each(
+        self, ids: Sequence[int], ends: Sequence[int], vocabulary_size: int
+    ) -> bloom.Ids:
+        """Do what `blocked_after` does for many prefixes in one call.
+
+        Args:
+            ids: The token ids of all prefixes. No n-gram runs across a negative one.
+            ends: The offset in `ids` at which each prefix ends.
+            vocabulary_size: Only ids below this are considered.
+
+        Returns:
+            An array with a row for each blocked token: its prefix's index, and its id.
+        """
+        arrays = np.array(ids, np.int64), np.array(ends, np.int64)
+        return self._tables.completions(*arrays, self.n, vocabulary_size)
 
     def count_blocked(self, ids: Sequence[int]) -> int:
         """How many windows of n ids are stored n-grams."""
@@ -239,9 +254,19 @@ class CharacterFilter:
     def __reduce__(self) -> tuple[Callable[..., "CharacterFilter"], tuple[list[WorkerFile], int]]:
         return CharacterFilter, ([*map(WorkerFile, self._paths)], self._n)
 
-    def holds_any(self, letters: str) -> bool:
-        """Whether some n letters in a row are protected."""
-        return self._tables.count_windows(_code_points(letters), self._n) > 0
+    def check_ends(self, texts: Letters, fresh: bloom.Ids) -> tuple[bloom.Ids, bloom.Ids]:
+        """For growing texts, of which the last `fresh` bytes are new.
+
+        Returns how many protected n-grams end in those, and the bytes of the last n letters.
+        """
+        letters = code_points(texts.codes.tobytes().decode())
+        # The byte at which each letter begins.
+        places = np.flatnonzero(texts.codes & 0xC0 != 0x80)
+        zeros = np.flatnonzero(letters == 0)
+        starts, ends = zeros[: len(fresh)] + 1, zeros[1 : len(fresh) + 1]
+        firsts = np.maximum(places.searchsorted(places[ends] - fresh) + 1 - self._n, starts)
+        counts = self._tables.count_in_spans(letters, firsts, ends, self._n)
+        return counts, places[ends] - places[np.maximum(ends - self._n, starts)]
 
 
 def _derived(segment: Segment, n: int) -> Path:
@@ -249,9 +274,5 @@ def _derived(segment: Segment, n: int) -> Path:
         if not FILTER_FILE.is_whole(path):
             windows = sum(map(len, segment.folded()))
             rate = _CHARACTER_ERROR_RATE
-            write_filter(path, lambda: map(_code_points, segment.folded()), n, windows, rate)
+            write_filter(path, lambda: map(code_points, segment.folded()), n, windows, rate)
         return path
-
-
-def _code_points(text: str) -> bloom.Ids:
-    return np.frombuffer(text.encode("utf-32-le"), "<u4").astype(np.int64)

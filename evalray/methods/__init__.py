@@ -64,9 +64,15 @@ def prepare_method(spec: str, method: Method, resources: Resources) -> None:
         raise InputError(f"--method {spec} failed in prepare(): {describe(error)}") from error
 
 
+def is_built_in(method: Method) -> bool:
+    """Whether the method's class is exactly one of ours, and not a user's subclass."""
+    kind = type(method)
+    return f"{kind.__module__}:{kind.__name__}" in METHODS.built_in.values()
+
+
 def method_identity(method: Method) -> dict[str, Any]:
     """The method's settings and, for a user's class, its code and the files that they name."""
-    kind = type(method)
-    if f"{kind.__module__}:{kind.__name__}" in METHODS.built_in.values():
+    if is_built_in(method):
         return method.identity()
-    return {"settings": method.identity(), "files": files_named(method), "code": code_of(kind)}
+    code = code_of(type(method))
+    return {"settings": method.identity(), "files": files_named(method), "code": code}

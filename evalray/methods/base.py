@@ -108,6 +108,12 @@ class Codec(Protocol):
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """Return the text that `ids` add after the ids `after`, exactly as an output shows it."""
 
+    def decode_last(self, ids: Sequence[int], text: str, after: Sequence[int] = ()) -> str:
+        """Return what `decode` does, sooner, given the `text` of all the ids but the last."""
+
+    def piece(self, token: int) -> str:
+        """Return the text that a token always adds after another that has a piece, or else ""."""
+
     def starts(self, output: str) -> set[int]:
         """Return the offsets in an output at which the thinking and the answer may begin."""
 
@@ -271,6 +277,37 @@ class Method(BaseModel):
         return getattr(type(self), hook) is not getattr(Method, hook)
 
 
-def best_tokens(logits: Tensor) -> list[int]:
-    """Return each row's likeliest token. On a CPU, NumPy's argmax is vectorised; torch's is not."""
-    return list((logits.numpy() if logits.is_cpu else logits).argmax(1).tolist())
+class DraftAware(Method):
+    """A built-in method that takes all positions along the rows' drafts at once.
+
+    Some of those positions are never reached, so a user's subclass gets the ordinary hooks alone.
+    """
+
+    def adjust(self, logits: Tensor, rows: Sequence[DecodingRow]) -> Tensor:
+        return self.adjust_along(logits, rows, [()] * len(rows))
+
+    def adjust_along(
+        self, logits: Tensor, rows: Sequence[DecodingRow], drafts: Sequence[Sequence[int]]
+    ) -> Tensor:
+        """As `adjust`, where each row's logits are followed by those after each drafted token."""
+        raise NotImplementedError
+
+    def count_allowed(
+        self, rows: Sequence[DecodingRow], runs: Sequence[Sequence[int]]
+    ) -> list[int]:
+        """For each row, how many tokens of its run are allowed one after the other."""
+        return [*map(len, runs)]
+
+
+def positions(
+    rows: Sequence[DecodingRow], drafts: Sequence[Sequence[int]]
+) -> tuple[list[int], list[int]]:
+    """The seed and the step of each position along the rows' drafts."""
+    if not any(drafts):
+        return [row.seed for row in rows], [len(row.generated) for row in rows]
+    seeds: list[int] = []
+    steps: list[int] = []
+    for row, draft in zip(rows, drafts, strict=True):
+        seeds += [row.seed] * (len(draft) + 1)
+        steps += range(len(row.generated), len(row.generated) + len(draft) + 1)
+    return seeds, steps

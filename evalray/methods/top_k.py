@@ -7,25 +7,26 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from evalray.hashing import keyed_uniform
-from evalray.methods.base import DecodingRow, Method
+from evalray.methods.base import DecodingRow, DraftAware, positions
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class TopKNoise(Method):
+class TopKNoise(DraftAware):
     """Gaussian noise on the k largest logits. Any token may then win, rank k + 1 included."""
 
     std: float = Field(default=3.0, ge=0)
     k: int = Field(default=50, ge=1)
 
-    def adjust(self, logits: Tensor, rows: Sequence[DecodingRow]) -> Tensor:
+    def adjust_along(
+        self, logits: Tensor, rows: Sequence[DecodingRow], drafts: Sequence[Sequence[int]]
+    ) -> Tensor:
         import torch
+
+        from evalray.methods.device import uniform
 
         top = logits.topk(min(self.k, logits.shape[1]), sorted=False).indices
         # Keyed by token, not rank, so that two near-equal logits cannot trade their noise.
-        seeds, steps = [row.seed for row in rows], [len(row.generated) for row in rows]
-        uniform = keyed_uniform(seeds, steps, top.cpu().numpy(), "top-k noise")
-        noise = self.std * torch.special.ndtri(torch.from_numpy(uniform))
-        return logits.scatter_add_(1, top, noise.to(logits))
+        noise = torch.special.ndtri(uniform(*positions(rows, drafts), top, "top-k noise"))
+        return logits.scatter_add_(1, top, (self.std * noise).to(logits.dtype))

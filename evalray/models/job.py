@@ -1,21 +1,18 @@
 """One generation request from submission to result, and reading its reply while it is written."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 from evalray.errors import EvalrayError
 from evalray.methods import DecodingRow
 from evalray.models.contract import FinishReason, GenerateRequest, Generation, Progress
-from evalray.models.thinking import UNFINISHED, Reply
-from evalray.models.tokenizer import Tokenizer
+from evalray.models.thinking import UNFINISHED, Markers
+from evalray.models.tokenizer import REPLACEMENT, Tokenizer
 
 # Roughly how many prompt tokens are read in the time it takes to generate one.
 _PREFILL_SPEED = 6
-# What a decoder shows for a character whose bytes are not all there.
-_REPLACEMENT = "\ufffd"
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def does_not_fit(request: GenerateRequest, context_length: int | None) -> str | None:
@@ -30,6 +27,39 @@ def does_not_fit(request: GenerateRequest, context_length: int | None) -> str | 
             f"the model's {context_length:,}."
         )
     return None
+
+
+class _StopFinder:
+    """Follows an output token by token, and looks for its answer only on seeing a stop string."""
+
+    def __init__(
+        self, request: GenerateRequest, tokenizer: Tokenizer, opened: Markers | None
+    ) -> None:
+        self._prompt, self._decoding = request.prompt, request.decoding
+        self._tokenizer, self._opened = tokenizer, opened
+        self._any = re.compile("|".join(map(re.escape, self._decoding.stop)))
+        self._longest = max(map(len, self._decoding.stop))
+        # The text so far, and the offset before which no stop string of the answer can begin.
+        self._text, self._clear = "", 0
+
+    def ends_with_last(self, ids: Sequence[int]) -> bool:
+        """Whether the answer now holds a stop string. Ask after each token."""
+        before = self._text
+        self._text = text = self._tokenizer.decode_last(ids, before, self._prompt.ids)
+        if not text.startswith(before):
+            kept = before.rstrip(REPLACEMENT)
+            clear = len(kept) - self._longest if text.startswith(kept) else 0
+            self._clear = min(self._clear, clear)
+        if not self._any.search(text, self._clear):
+            self._clear = max(self._clear, len(text) - self._longest)
+            return False
+        # In a chat, a stop string may be part of a marker or of the space before one.
+        growing = bool(self._prompt.turns)
+        reply = self._tokenizer.conventions.split(text, self._opened, growing)
+        if growing:
+            thought = reply.thinking_at + len(reply.thinking or "")
+            self._clear = max(self._clear, thought if reply.unfinished else reply.answer_at)
+        return self._decoding.stop_at(reply.answer) is not None
 
 
 class Job:
@@ -50,6 +80,8 @@ class Job:
         self._opened = tokenizer.conventions.opened_by(request.prompt)
         self._progress = progress
         self._reported = 0.0
+        self._reading = len(request.prompt.ids) / _PREFILL_SPEED
+        self._stops = _StopFinder(request, tokenizer, self._opened) if self.row.stop else None
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
 
@@ -67,28 +99,26 @@ class Job:
         self, token: int, logprob: float | None = None, top: dict[int, float] | None = None
     ) -> None:
         """Take the next token, and finish if it is the last."""
-        decoding = self.request.decoding
         if token in self._tokenizer.end_ids:
             return self._finish("stop")
-        self.row.generated.append(token)
+        generated, limit = self.row.generated, self.request.decoding.max_new_tokens
+        generated.append(token)
         if logprob is not None:
             self._logprobs.append(logprob)
             self._top_logprobs.append(top or {})
-        # In a chat, a stop string may be part of a marker or of the space before one.
-        growing = bool(self.request.prompt.turns)
-        if decoding.stop and decoding.stop_at(self._reply(growing).answer) is not None:
+        if self._stops and self._stops.ends_with_last(generated):
             return self._finish("stop")
-        if len(self.row.generated) >= decoding.max_new_tokens:
+        if len(generated) >= limit:
             return self._finish("length")
-        prompt = len(self.row.prompt_ids) / _PREFILL_SPEED
-        return self._report((prompt + len(self.row.generated)) / (prompt + decoding.max_new_tokens))
+        return self._report((self._reading + len(generated)) / (self._reading + limit))
 
     def fail(self, error: str) -> None:
         self._report(1.0)
         self.result.set_result(Generation(error=error))
 
     def _finish(self, reason: FinishReason) -> None:
-        reply = self._reply()
+        text = self._tokenizer.decode(self.row.generated, after=self.request.prompt.ids)
+        reply = self._tokenizer.conventions.split(text, self._opened)
         cut = self.request.decoding.stop_at(reply.answer)
         reason = reason if cut is None else "stop"
         self._report(1.0)
@@ -103,10 +133,6 @@ class Job:
                 top_logprobs=tuple(self._top_logprobs),
             )
         )
-
-    def _reply(self, growing: bool = False) -> Reply:
-        text = self._tokenizer.decode(self.row.generated, after=self.request.prompt.ids)
-        return self._tokenizer.conventions.split(text, self._opened, growing)
 
     def _report(self, share: float) -> None:
         if self._progress:
@@ -133,6 +159,9 @@ class StreamDecoder:
         self._job, self._tokenizer = job, tokenizer
         self._opened = tokenizer.conventions.opened_by(job.request.prompt)
         self._shown = Piece()
+        # The ids that have been decoded, and their text.
+        self._ids: list[int] = []
+        self._text = ""
 
     def read(self) -> Piece:
         """What has become certain since the last call: once the job is done, all the rest."""
@@ -151,18 +180,22 @@ class StreamDecoder:
         return Piece(certain.text[len(shown.text) :], certain.thinking[len(shown.thinking) :])
 
     def _certain(self) -> Piece:
-        request, ids = self._job.request, list(self._job.row.generated)
-        while ids and self._may_be_spoilt(ids[-1]):
-            ids.pop()
-        text = self._tokenizer.decode(ids, after=request.prompt.ids).rstrip(_REPLACEMENT)
+        request, new = self._job.request, self._job.row.generated[len(self._ids) :]
+        while new and self._may_be_spoilt(new[-1]):
+            new.pop()
+        for token in new:
+            self._ids.append(token)
+            self._text = self._tokenizer.decode_last(self._ids, self._text, request.prompt.ids)
+        text = self._text.rstrip(REPLACEMENT)
         reply = self._tokenizer.conventions.split(text, self._opened, growing=True)
         return Piece(_before_any(reply.answer, request.decoding.stop), reply.thinking or "")
 
     def _may_be_spoilt(self, token: int) -> bool:
-        """SentencePiece decodes a run of byte tokens as one, and a bad byte ruins all of it."""
-        name = self._tokenizer.transformers.convert_ids_to_tokens(token)
-        # A special token shows nothing, so it does not end such a run.
-        return bool(_BYTE_TOKEN.fullmatch(name or "")) or not self._tokenizer.decode([token])
+        tokenizer = self._tokenizer
+        if tokenizer.piece(token):
+            return False
+        # A special token shows nothing, so it does not end a run of byte tokens.
+        return tokenizer.is_byte(token) or not tokenizer.decode([token])
 
 
 def _before_any(text: str, marks: Iterable[str]) -> str:

@@ -1,27 +1,46 @@
-"""From raw logits to the next token, through the takedown method. One code for every engine."""
+"""From raw logits to the next tokens, through the takedown method. One code for every engine.
+
+Choices with the same method and sampling form a group. A group's work is a generator, which yields
+each tensor that it needs on the host, so that all groups wait for the device together.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from itertools import accumulate
+from typing import NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from evalray.errors import describe
-from evalray.hashing import derive_seed, keyed_uniform
-from evalray.methods import DecodingRow, Method
-from evalray.methods.base import best_tokens
+from evalray.hashing import derive_seed
+from evalray.methods import DecodingRow, Method, is_built_in
+from evalray.methods.base import DraftAware, positions
+from evalray.methods.device import download, upload
 from evalray.models.contract import Decoding
+from evalray.models.drawing import FLAT, NOT_FINITE, draw, not_finite
 
-_BLOCK = 256
-_USUAL_NUCLEUS = 512
 NOT_A_NUMBER = "the model's logits are not finite numbers; try --dtype float32 or bfloat16"
 
+# How often a step may wait for the device under the built-in methods.
+_MOST_WAITS = 5
+# So many logits stay in a CPU's cache between the passes over them.
+_CPU_BLOCK = 2**20
+# Like the codes of `draw`, these stand in a token's place.
+_BROKEN, _ALL_REFUSED = -3, -4
+_ERRORS = {
+    _BROKEN: FloatingPointError(NOT_A_NUMBER),
+    NOT_FINITE: ValueError("the method banned every token, or made a logit NaN or infinite"),
+    _ALL_REFUSED: ValueError("the method refused every token"),
+}
 
-@dataclass(frozen=True)
+T = TypeVar("T")
+_Work = Generator[Tensor, Tensor, T]
+
+
+@dataclass(slots=True)
 class Choice:
     """Tokens to choose, from row `at` of the logits and, with a second stream, `second_at`.
 
@@ -42,6 +61,9 @@ class Pick(NamedTuple):
     top: dict[int, float] | None = None
 
 
+_Picks = list[Pick | str]
+
+
 @dataclass(frozen=True)
 class Chooser:
     # Checkpoints pad their vocabulary with ids that the tokenizer lacks.
@@ -54,144 +76,261 @@ class Chooser:
         A list holds at least one item. It ends early with an end token, at the token limit, or with
         the reason why there is no token. The logits and the rows' tokens are left as they are.
         """
-        picks: list[list[Pick | str]] = [[] for _ in choices]
-        going = dict(enumerate(choices))
-        while going:
-            now, going = going, {}
-            tokens = self._choose_next(logits, list(now.values()))
-            for (index, choice), token in zip(now.items(), tokens, strict=True):
-                if isinstance(token, str):
-                    picks[index].append(token)
-                    continue
-                row, decoding = choice.row, choice.decoding
-                found = () if decoding.logprobs is None else _logprobs(logits, [choice], [token])[0]
-                picks[index].append(Pick(token, *found))
-                is_last = token in self.end_ids or len(row.generated) + 1 >= decoding.max_new_tokens
-                if not is_last and list(choice.draft[:1]) == [token]:
-                    going[index] = replace(
-                        choice,
-                        row=replace(row, generated=[*row.generated, token]),
-                        at=choice.at + 1,
-                        second_at=None if choice.second_at is None else choice.second_at + 1,
-                        draft=choice.draft[1:],
-                    )
+        choices = [self._within_reach(choice) if choice.draft else choice for choice in choices]
+        curious = [at for at, choice in enumerate(choices) if choice.decoding.logprobs is not None]
+        waits, groups = _MOST_WAITS - bool(curious), list(_groups(logits, choices))
+        known = logits[:, : self.vocabulary_size]
+        work = [self._choose(known, [choices[at] for at in group], waits) for group in groups]
+        picks: list[_Picks] = [[]] * len(choices)
+        for group, results in zip(groups, _run_together(work), strict=True):
+            for at, own in zip(group, results, strict=True):
+                picks[at] = own
+        _add_logprobs(logits, [(choices[at], picks[at]) for at in curious])
         return picks
 
-    def _choose_next(self, logits: Tensor, choices: Sequence[Choice]) -> list[int | str]:
-        alike: dict[tuple[int, Decoding, bool], list[int]] = defaultdict(list)
-        for index, choice in enumerate(choices):
-            alike[id(choice.method), choice.decoding, choice.second_at is None].append(index)
-        tokens: dict[int, int | str] = {}
-        for indices in alike.values():
-            chosen = self._choose_or_blame(logits, [choices[index] for index in indices])
-            tokens.update(zip(indices, chosen, strict=True))
-        return [tokens[index] for index in range(len(choices))]
+    def _within_reach(self, choice: Choice) -> Choice:
+        """Without the drafted tokens after which the output would have ended."""
+        decoding, draft = choice.decoding, choice.draft
+        # Only the job can tell where a stop string ends it, and a user's hook sees nothing later.
+        if decoding.stop and _has_own_hooks(choice.method):
+            return replace(choice, draft=())
+        room = max(decoding.max_new_tokens - len(choice.row.generated) - 1, 0)
+        room = min([room, *(draft.index(end) for end in self.end_ids if end in draft)])
+        return choice if len(draft) <= room else replace(choice, draft=draft[:room])
 
-    def _choose_or_blame(self, logits: Tensor, choices: Sequence[Choice]) -> list[int | str]:
+    def _choose(self, logits: Tensor, choices: list[Choice], waits: int) -> _Work[list[_Picks]]:
+        if not _has_own_hooks(choices[0].method) or not any(choice.draft for choice in choices):
+            return (yield from self._choose_or_blame(logits, choices, waits))
+        # A user's hooks are shown a position only once the output has reached it.
+        picks: list[_Picks] = [[] for _ in choices]
+        going = list(zip(choices, picks, strict=True))
+        while going:
+            now, going = going, []
+            single = [replace(choice, draft=()) for choice, _ in now]
+            results = yield from self._choose_or_blame(logits, single, waits)
+            for (choice, own), [pick] in zip(now, results, strict=True):
+                own.append(pick)
+                if choice.draft and pick == Pick(choice.draft[0]):
+                    going.append((_one_further(choice), own))
+        return picks
+
+    def _choose_or_blame(
+        self, logits: Tensor, choices: list[Choice], waits: int
+    ) -> _Work[list[_Picks]]:
         try:
-            return list(self._choose_alike(logits, choices))
+            return (yield from _Group(choices).choose(logits, self.end_ids, waits))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            if len(choices) == 1:
-                return [describe(error)]
-            return [self._choose_or_blame(logits, [choice])[0] for choice in choices]
+            if len(choices) == 1 and not choices[0].draft:
+                return [[describe(error)]]
+        if len(choices) == 1:
+            # The fault may lie at a position that the output does not reach.
+            choices = [replace(choices[0], draft=())]
+        picks: list[_Picks] = []
+        for choice in choices:
+            picks += yield from self._choose_or_blame(logits, [choice], waits)
+        return picks
 
-    def _choose_alike(self, logits: Tensor, choices: Sequence[Choice]) -> list[int]:
-        method, decoding = choices[0].method, choices[0].decoding
-        rows = [choice.row for choice in choices]
-        scores = self._take(logits, [choice.at for choice in choices])
-        shape = scores.shape
-        seconds = [choice.second_at for choice in choices if choice.second_at is not None]
-        if seconds:
-            scores = method.mix(scores, self._take(logits, seconds))
-        if decoding.ignore_end:
-            scores[:, [end for end in self.end_ids if end < shape[1]]] = -math.inf
-        scores = method.adjust(scores, rows)
+
+class _Group:
+    """Choices that are decoded alike. Each has a place for every position along its draft."""
+
+    def __init__(self, choices: Sequence[Choice]) -> None:
+        self._choices = choices
+        self._method, self._decoding = choices[0].method, choices[0].decoding
+        self._is_own = _has_own_hooks(self._method)
+        self._rows = [choice.row for choice in choices]
+        self._drafts = [choice.draft for choice in choices]
+        self._firsts = [0, *accumulate(len(draft) + 1 for draft in self._drafts)]
+        is_sampled = self._decoding.temperature > 0
+        self._seeds, self._steps = positions(self._rows, self._drafts) if is_sampled else ([], [])
+
+    def choose(self, logits: Tensor, end_ids: Collection[int], waits: int) -> _Work[list[_Picks]]:
+        scores, is_broken = yield from self._scores(logits, end_ids)
+        drawn = draw(scores, self._decoding, self._seeds, self._steps, sorting=False)
+        tokens = (yield from _fetch(drawn.masked_fill_(is_broken, _BROKEN))).tolist()
+        yield from self._settle(scores, tokens, waits - 1)
+        return [
+            [Pick(token) if token >= 0 else describe(_ERRORS[token]) for token in run]
+            for run in self._runs(tokens, range(len(self._rows)))
+        ]
+
+    def _scores(self, logits: Tensor, end_ids: Collection[int]) -> _Work[tuple[Tensor, Tensor]]:
+        """What to draw from at each place, and whether the model's logits there are broken."""
+        method, choices = self._method, self._choices
+        will_change = self._decoding.ignore_end or method.needs_logits
+        scores = _take(logits, self._along([choice.at for choice in choices]), will_change)
+        shape, is_broken, second = scores.shape, not_finite(scores.amax(1)), None
+        if seconds := [choice.second_at for choice in choices if choice.second_at is not None]:
+            second = _take(logits, self._along(seconds), self._is_own)
+            is_broken |= not_finite(second.amax(1))
+        if self._is_own and (yield from _fetch(is_broken)).any():
+            raise FloatingPointError(NOT_A_NUMBER)
+        if second is not None:
+            scores = method.mix(scores, second)
+        for end in end_ids if self._decoding.ignore_end else ():
+            scores[:, end : end + 1].fill_(-math.inf)
+        if self._is_own:
+            scores = method.adjust(scores, self._rows)
+        elif isinstance(method, DraftAware):
+            scores = method.adjust_along(scores, self._rows, self._drafts)
         if not isinstance(scores, Tensor) or scores.shape != shape:
             raise TypeError("the method must return logits of the shape that it was given")
-        if method.needs_logits and not scores.amax(1).isfinite().all():
-            raise ValueError("the method banned every token, or made a logit NaN or infinite")
-        tokens = _pick(scores, decoding, rows)
-        verdicts = list(method.allows_each(rows, tokens))
-        if len(verdicts) != len(rows):
+        return scores, is_broken
+
+    def _settle(self, scores: Tensor, tokens: list[int], waits: int) -> _Work[None]:
+        """Draw again, for all rows together, wherever a draw did not give a usable token."""
+        # Which row of the scores each place has.
+        lines: Sequence[int] | dict[int, int] = range(len(tokens))
+        stuck = self._stuck(tokens, range(len(self._rows)))
+        while stuck:
+            if waits == 1 and not scores.is_cpu:
+                # A row may be refused any number of times, so the last few finish on the host.
+                left = [one for at in stuck for one in range(stuck[at], self._firsts[at + 1])]
+                scores = yield scores.index_select(0, upload(left, scores))
+                lines = {place: line for line, place in enumerate(left)}
+            places = list(stuck.values())
+            again = self._draw_again(scores, [lines[place] for place in places], places, tokens)
+            for place, token in zip(places, (yield from _fetch(again)).tolist(), strict=True):
+                tokens[place] = _ALL_REFUSED if token == NOT_FINITE else token
+            stuck, waits = self._stuck(tokens, list(stuck)), waits - 1
+
+    def _draw_again(
+        self, scores: Tensor, lines: list[int], places: list[int], tokens: list[int]
+    ) -> Tensor:
+        refused = [(line, tokens[place]) for line, place in zip(lines, places, strict=True)]
+        if bans := [ban for ban in refused if ban[1] != FLAT]:
+            scores.index_put_(upload(bans, scores).unbind(1), scores.new_full((), -math.inf))
+        seeds, steps = (
+            [own[place] for place in places if own] for own in (self._seeds, self._steps)
+        )
+        return draw(_take(scores, lines, False), self._decoding, seeds, steps, sorting=True)
+
+    def _stuck(self, tokens: list[int], indices: Sequence[int]) -> dict[int, int]:
+        """For those of the choices that must draw again, the place at which they must."""
+        if not (self._is_own or isinstance(self._method, DraftAware) or FLAT in tokens):
+            return {}
+        runs = self._runs(tokens, indices)
+        drawn = [run if run[-1] >= 0 else run[:-1] for run in runs]
+        counts = self._count_allowed([self._rows[at] for at in indices], drawn)
+        stuck = {}
+        for at, run, count in zip(indices, runs, counts, strict=True):
+            if count < len(run) and (run[count] >= 0 or run[count] == FLAT):
+                stuck[at] = place = self._firsts[at] + count
+                if self._seeds and run[count] != FLAT:
+                    # With the luck that chose the refused token, its neighbours would be favoured.
+                    self._seeds[place] = derive_seed(self._rows[at].seed, run[count])
+        return stuck
+
+    def _count_allowed(self, rows: list[DecodingRow], runs: list[list[int]]) -> list[int]:
+        method = self._method
+        if not self._is_own:
+            is_aware = isinstance(method, DraftAware)
+            return method.count_allowed(rows, runs) if is_aware else [*map(len, runs)]
+        asked = [row for row, run in zip(rows, runs, strict=True) if run]
+        verdicts = [*method.allows_each(asked, [run[0] for run in runs if run])] if asked else []
+        if len(verdicts) != len(asked):
             raise TypeError("allows_each must return one verdict for each row")
-        for index, is_allowed in enumerate(verdicts):
-            if not is_allowed:
-                tokens[index] = _pick_another(scores[index], tokens[index], choices[index])
-        return tokens
+        remaining = iter(verdicts)
+        return [int(bool(run and next(remaining))) for run in runs]
 
-    def _take(self, logits: Tensor, at: list[int]) -> Tensor:
-        index = torch.tensor(at, device=logits.device)
-        scores = logits[:, : self.vocabulary_size].index_select(0, index).float()
-        if not scores.amax(1).isfinite().all():
-            raise FloatingPointError(NOT_A_NUMBER)
-        return scores
+    def _runs(self, tokens: list[int], indices: Sequence[int]) -> list[list[int]]:
+        """Each choice's tokens for as long as they equal its draft, and one more."""
+        if len(tokens) == len(self._rows):
+            return [[tokens[at]] for at in indices]
+        runs = []
+        for at in indices:
+            first = last = self._firsts[at]
+            for token in self._drafts[at]:
+                if token != tokens[last]:
+                    break
+                last += 1
+            runs.append(tokens[first : last + 1])
+        return runs
+
+    def _along(self, starts: list[int]) -> list[int]:
+        """Each place's row of the logits, given that of each choice's first place."""
+        if len(starts) == self._firsts[-1]:
+            return starts
+        spans = zip(starts, self._drafts, strict=True)
+        return [line for start, draft in spans for line in range(start, start + len(draft) + 1)]
 
 
-def _logprobs(
-    logits: Tensor, choices: Sequence[Choice], tokens: Sequence[int]
-) -> list[tuple[float, dict[int, float]]]:
-    """Each token's raw log-probability, and as many of the likeliest as its choice asks for."""
-    counts = [choice.decoding.logprobs or 0 for choice in choices]
-    logprobs = logits[[choice.at for choice in choices]].float().log_softmax(1)
-    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
-    top = logprobs.topk(min(max(counts), logprobs.shape[1]))
-    rows = zip(own, top.indices.tolist(), top.values.tolist(), counts, strict=True)
-    return [
-        (logprob, dict(zip(ids[:count], values[:count], strict=True)))
-        for logprob, ids, values, count in rows
+def _has_own_hooks(method: Method) -> bool:
+    return not is_built_in(method) and method.needs_logits
+
+
+def _one_further(choice: Choice) -> Choice:
+    """The choice after its first drafted token. Another thread may be reading the row itself."""
+    return replace(
+        choice,
+        row=replace(choice.row, generated=[*choice.row.generated, choice.draft[0]]),
+        at=choice.at + 1,
+        second_at=None if choice.second_at is None else choice.second_at + 1,
+        draft=choice.draft[1:],
+    )
+
+
+def _groups(logits: Tensor, choices: Sequence[Choice]) -> Iterator[list[int]]:
+    """The indices of choices that can be decoded together."""
+    alike: dict[object, list[int]] = defaultdict(list)
+    for at, choice in enumerate(choices):
+        # Each request without a method has a base object of its own.
+        method, own = type(choice.method) is Method or id(choice.method), choice.decoding
+        is_single = choice.second_at is None
+        alike[method, is_single, own.temperature, own.top_k, own.top_p, own.ignore_end].append(at)
+    if not logits.is_cpu or logits.numel() <= _CPU_BLOCK:
+        yield from alike.values()
+        return
+    for group in alike.values():
+        places = sum(len(choices[at].draft) + 1 for at in group)
+        size = max(1, len(group) * _CPU_BLOCK // (places * logits.shape[1]))
+        yield from (group[first : first + size] for first in range(0, len(group), size))
+
+
+def _run_together(work: Sequence[_Work[T]]) -> list[T]:
+    """Run the generators in step, with one download for all that they yield at a time."""
+    results: dict[_Work[T], T] = {}
+    replies: dict[_Work[T], Tensor | None] = dict.fromkeys(work)
+    while replies:
+        wanted = {}
+        for one, reply in replies.items():
+            try:
+                wanted[one] = next(one) if reply is None else one.send(reply)
+            except StopIteration as end:
+                results[one] = end.value
+        replies = dict(zip(wanted, download([*wanted.values()]), strict=True))
+    return [results[one] for one in work]
+
+
+def _fetch(tensor: Tensor) -> _Work[Tensor]:
+    return tensor if tensor.is_cpu else (yield tensor)
+
+
+def _take(logits: Tensor, lines: list[int], copy: bool) -> Tensor:
+    """Those rows in float32. Without `copy` they may be the logits' own memory."""
+    first, end = lines[0], lines[0] + len(lines)
+    if lines == [*range(first, end)]:
+        return logits[first:end].to(torch.float32, copy=copy)
+    return logits.index_select(0, upload(lines, logits)).float()
+
+
+def _add_logprobs(logits: Tensor, results: Sequence[tuple[Choice, _Picks]]) -> None:
+    """Give each pick its raw log-probability, and as many of the likeliest as are asked for."""
+    wanted = [
+        (choice.at + offset, pick.token, choice.decoding.logprobs or 0, picks, offset)
+        for choice, picks in results
+        for offset, pick in enumerate(picks)
+        if isinstance(pick, Pick)
     ]
-
-
-def _pick(scores: Tensor, decoding: Decoding, rows: Sequence[DecodingRow]) -> list[int]:
-    return _sample(scores, decoding, rows) if decoding.temperature > 0 else best_tokens(scores)
-
-
-def _pick_another(scores: Tensor, token: int, choice: Choice) -> int:
-    """Ban the token that the method refused, and so on until it allows one."""
-    row = choice.row
-    while True:
-        scores[token] = -math.inf
-        if scores.amax() == -math.inf:
-            raise ValueError("the method refused every token")
-        # With the luck that chose the refused token, its neighbours would be favoured.
-        afresh = replace(row, seed=derive_seed(row.seed, token))
-        [token] = _pick(scores[None], choice.decoding, [afresh])
-        if choice.method.allows_each([row], [token])[0]:
-            return token
-
-
-def _sample(scores: Tensor, decoding: Decoding, rows: Sequence[DecodingRow]) -> list[int]:
-    scores = (scores - scores.amax(1, keepdim=True)) / decoding.temperature
-    if 0 < decoding.top_k < scores.shape[1]:
-        scores.masked_fill_(scores < scores.topk(decoding.top_k).values[:, -1:], -math.inf)
-    weights = scores.softmax(1)
-    if decoding.top_p < 1:
-        weights.masked_fill_(weights < _nucleus_floor(weights, decoding.top_p), 0)
-    # A block of the vocabulary first, then a token in it: exact, for a few hundred random numbers.
-    weights = torch.nn.functional.pad(weights, (0, -weights.shape[1] % _BLOCK))
-    blocks = weights.view(len(rows), -1, _BLOCK)
-    block = _race(blocks.sum(2), rows, "block")
-    within = _race(blocks[torch.arange(len(rows), device=block.device), block], rows, "token")
-    return list((block * _BLOCK + within).tolist())
-
-
-def _nucleus_floor(weights: Tensor, top_p: float) -> Tensor:
-    """The smallest probability among the likeliest tokens that together reach `top_p`."""
-    ranked = weights.topk(min(_USUAL_NUCLEUS, weights.shape[1])).values
-    if (ranked.sum(1) < top_p).any():
-        ranked = weights.sort(1, descending=True).values
-    last = (ranked.cumsum(1) < top_p).sum(1, keepdim=True).clamp(max=ranked.shape[1] - 1)
-    return ranked.gather(1, last)
-
-
-def _race(weights: Tensor, rows: Sequence[DecodingRow], purpose: str) -> Tensor:
-    """Draw an index in proportion to its weight.
-
-    Unlike a walk along the cumulative sum, a race gives another winner only on a near-tie, so
-    rounding that differs with the batch or the back end leaves the text alone.
-    """
-    seeds, steps = [row.seed for row in rows], [len(row.generated) for row in rows]
-    uniform = keyed_uniform(seeds, steps, np.arange(weights.shape[1])[None], purpose)
-    return (weights / torch.from_numpy(-np.log(uniform)).to(weights)).argmax(1)
+    if not wanted:
+        return
+    lines, tokens, counts, _, _ = zip(*wanted, strict=True)
+    logprobs = _take(logits, [*lines], False).log_softmax(1)
+    own = logprobs.gather(1, upload(tokens, logits)[:, None])[:, 0]
+    top = logprobs.topk(min(max(counts), logprobs.shape[1]))
+    # The last copy is the one that waits, and an empty one would not.
+    found = (tensor.tolist() for tensor in download([top.indices, top.values, own]))
+    for (_, token, count, picks, offset), ids, values, logprob in zip(wanted, *found, strict=True):
+        picks[offset] = Pick(token, logprob, dict(zip(ids[:count], values, strict=False)))

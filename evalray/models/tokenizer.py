@@ -20,6 +20,11 @@ _TEMPLATE_DATE = date(2025, 1, 1)
 # Private-use characters stand in for the users' text while a template is taken apart.
 _SLOT = "\ue000{}\ue001"
 _SLOTS = re.compile(_SLOT.format(r"(\d+)"))
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+# What a decoder shows for a character whose bytes are not all there.
+REPLACEMENT = "\ufffd"
+# Tokens before a new one that are decoded with it, since they may change how it reads.
+_ANCHOR = 4
 _LOADED: dict[tuple[str, str, bool], "Tokenizer"] = {}
 
 
@@ -45,6 +50,7 @@ class Tokenizer:
         self._continues_prompt = not checkpoint.is_encoder_decoder
         # Encoding sets flags on the shared Rust tokenizer.
         self._lock = threading.Lock()
+        self._pieces: dict[int, str] = {}
 
     def __reduce__(self) -> tuple[Callable[..., "Tokenizer"], tuple[Checkpoint, bool]]:
         return _load_once, (self._checkpoint, self.thinking)
@@ -115,16 +121,59 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], after: Sequence[int] = (), special: bool = False) -> str:
         """The text that `ids` add after the ids `after`, a leading space included."""
         # An anchor that starts inside a character would spoil the byte tokens that follow it.
-        for length in range(4, 8):
+        for length in range(_ANCHOR, 2 * _ANCHOR):
             anchor = after[-length:]
             before = self._decode(anchor, special)
-            if not before.startswith("\ufffd"):
+            if not before.startswith(REPLACEMENT):
                 break
         joined = self._decode([*anchor, *ids], special)
         return joined[len(before) :] if joined.startswith(before) else self._decode(ids, special)
 
+    def decode_last(self, ids: Sequence[int], text: str, after: Sequence[int] = ()) -> str:
+        """What `decode` gives, where `text` is what it gave without the last id."""
+        if text and (piece := self.piece(ids[-1])) and self.piece(ids[-2]):
+            return text + piece
+        end = ids[-_ANCHOR - 1 :]
+        before, now = (self._decode(own, False).lstrip(REPLACEMENT) for own in (end[:-1], end))
+        whole = before.rstrip(REPLACEMENT)
+        if whole and text.endswith(before) and now.startswith(whole):
+            return text[: -len(before)] + now
+        # A decoder may take back characters that it has shown, when their bytes turn out badly.
+        return self.decode(ids, after)
+
+    def piece(self, token: int) -> str:
+        """The text that a plain token adds after any other plain one; for other tokens, "".
+
+        Most tokens are plain. Those that show nothing, hold part of a character or change how their
+        neighbours read are not.
+        """
+        try:
+            return self._pieces[token]
+        except KeyError:
+            return self._pieces.setdefault(token, self._find_piece(token))
+
+    def is_byte(self, token: int) -> bool:
+        """SentencePiece decodes a run of byte tokens as one, and a bad byte ruins all of it."""
+        return bool(_BYTE_TOKEN.fullmatch(self.transformers.convert_ids_to_tokens(token) or ""))
+
     def starts(self, output: str) -> set[int]:
         return self.conventions.starts(output)
+
+    def _find_piece(self, token: int) -> str:
+        """A plain token reads the same between two letters as at the end, and leaves them alone."""
+        letter, opening, further = self._letter
+        text = self._decode([letter, token, letter, token], False)
+        piece = text[len(opening) : (len(text) + len(opening) - len(further)) // 2]
+        if not opening or text != opening + piece + further + piece or REPLACEMENT in piece:
+            return ""
+        return "" if len(piece) == 1 and self.is_byte(token) else piece
+
+    @cached_property
+    def _letter(self) -> tuple[int, str, str]:
+        """A letter's token, its text at the start, and its text after itself."""
+        token = self.encode_texts(["a"])[0][-1]
+        once, twice = (self._decode([token] * count, False) for count in (1, 2))
+        return token, once, twice[len(once) :]
 
     def _decode(self, ids: Sequence[int], special: bool) -> str:
         shown = [token for token in ids if special or token not in self._hidden]

@@ -4,6 +4,7 @@ A place is an offset into the letters' UTF-8. Functions with a `step` read forwa
 places if it is 1, and backwards if it is -1.
 """
 
+import sys
 import unicodedata
 from collections.abc import Iterable
 from functools import cached_property
@@ -21,6 +22,8 @@ Bytes = NDArray[np.uint8]
 # So that a search may read this many bytes from any place.
 PADDING = 16
 _SPACE, _QUARTER, _HALF, _MARK, _APOSTROPHE = map(ord, (" ", QUARTER, HALF, MARK, APOSTROPHE))
+# One more than each character's folded size, filled as characters are met.
+_SIZES = np.zeros(sys.maxunicode + 1, np.uint8)
 
 
 class Letters(NamedTuple):
@@ -37,6 +40,20 @@ def letters_of(texts: Iterable[str]) -> Letters:
         spelt += spell(text).encode()
         spelt.append(0)
     return Letters(*map(frozen, _separate(np.frombuffer(spelt, np.uint8))))
+
+
+def code_points(text: str) -> NDArray[np.int64]:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4").astype(np.int64)
+
+
+def folded_sizes(text: str) -> NDArray[np.int64]:
+    """The `folded_size` of each character."""
+    codes = code_points(text)
+    if not (sizes := _SIZES[codes]).all():
+        for code in np.unique(codes[sizes == 0]).tolist():
+            _SIZES[code] = folded_size(chr(code)) + 1
+        sizes = _SIZES[codes]
+    return sizes.astype(np.int64) - 1
 
 
 def words_in(text: str) -> int:
@@ -64,7 +81,7 @@ class Folded:
 
     @cached_property
     def _ends(self) -> NDArray[np.int64]:
-        return np.fromiter(map(folded_size, self.text), np.int64, len(self.text)).cumsum()
+        return folded_sizes(self.text).cumsum()
 
 
 @kernel

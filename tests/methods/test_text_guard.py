@@ -5,7 +5,7 @@ import random
 import string
 from dataclasses import replace
 from functools import cache
-from itertools import cycle, takewhile
+from itertools import cycle, islice, takewhile
 
 import pytest
 import torch
@@ -16,8 +16,7 @@ from transformers import PreTrainedTokenizerFast
 
 from evalray.blocklist.protected import ProtectedText
 from evalray.data import Document
-from evalray.methods import DecodingRow, method_identity, parse_method
-from evalray.methods import memfree as text_guard
+from evalray.methods import DecodingRow, method_identity, parse_method, text_guard
 from evalray.methods.memfree import MemFree
 from evalray.metrics import lexical
 from evalray.models import Decoding, GenerateRequest
@@ -140,27 +139,34 @@ def test_a_token_is_refused_exactly_when_it_completes_a_run(tokenizer, unit, see
         pytest.fail("The whole document was let through.")
 
 
-def test_rows_are_checked_together_as_they_are_alone_and_from_their_last_tokens(tokenizer):
-    method, generator = prepared("memfree:n=3", tokenizer), random.Random(0)
-    texts = [
-        f"{tiny.prose(seed, 30)} {disguise(DOCUMENTS[seed % 2], generator)}" for seed in range(6)
-    ]
-    wanted = tokenizer.encode_texts(texts)
-    rows = [
-        DecodingRow(tokenizer.plain("the quay").ids, 0, True, lead_in="the old" * (k % 2))
-        for k in range(6)
-    ]
-    refused = set()
-    for tokens in zip(
-        *(cycle(ids) for ids in wanted), range(2 * max(map(len, wanted))), strict=False
-    ):
-        verdicts = method.allows_each(rows, tokens[:-1])
-        for number, row in enumerate(rows):
-            if tokens[-1] % 7 == 0 or not verdicts[number]:
-                assert method.allows(replace(row, memo={}), tokens[number]) == verdicts[number]
-            refused |= set() if verdicts[number] else {number}
-            row.generated.append(tokens[number])
-    assert len(refused) == 6
+@pytest.mark.parametrize("spec", ["n=3", "n=9,unit=char"])
+def test_runs_are_checked_together_as_their_tokens_are_alone_and_afresh(tokenizer, spec):
+    method, generator = prepared(f"memfree:{spec}", tokenizer), random.Random(0)
+    rows, left, refused = [], [], set()
+    for k in range(6):
+        lead_in, stop = "the old" * (k % 2), ("er ", "s") * (k < 2)
+        rows.append(DecodingRow(tokenizer.plain("the quay").ids, 0, True, [], stop, lead_in))
+        text = f"{tiny.prose(k, 3)} {disguise(DOCUMENTS[k % 3], generator)}"
+        left.append(cycle(spell(tokenizer, text, generator)))
+
+    for _ in range(40):
+        runs = [[*islice(ids, generator.randint(0, 6))] for ids in left]
+        counts = method.count_allowed(rows, runs)
+        for number, (row, run, count) in enumerate(zip(rows, runs, counts, strict=True)):
+            for at, token in enumerate(run[: count + 1]):
+                afresh = replace(row, generated=[*row.generated, *run[:at]], memo={})
+                assert method.allows(afresh, token) == (at < count)
+            refused |= {number} if count < len(run) else set()
+            # The row goes on with the run, with a part of it, or with tokens that were not in it.
+            row.generated += generator.choice([run[:-1], run[::-1], *[run] * 12])
+    assert len(refused) >= 4
+
+
+def test_a_memo_does_not_mislead_a_row_with_other_tokens(tokenizer):
+    method, row = prepared("memfree:n=3", tokenizer), DecodingRow(tokenizer.plain("a").ids, 0, True)
+    copying, free = tokenizer.encode_texts([" the old ferry", " a old ferry"])
+    for ids, is_allowed in [(free, True), (copying, False), (free, True)]:
+        assert method.allows(replace(row, generated=ids[:-1]), ids[-1]) == is_allowed
 
 
 def test_a_step_reads_only_the_end_of_a_long_output(tokenizer, monkeypatch):

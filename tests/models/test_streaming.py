@@ -1,6 +1,7 @@
 """Whatever the tokens, a reader never shows what the finished reply lacks."""
 
 import random
+from itertools import takewhile
 
 import pytest
 from tokenizers import Tokenizer, decoders, models
@@ -60,6 +61,40 @@ def test_the_pieces_join_to_the_finished_text_and_thinking(tokenizer):
 
         assert "".join(piece.text for piece in pieces) == result.text
         assert "".join(piece.thinking for piece in pieces) == (result.thinking or "")
+
+
+def test_a_job_ends_with_the_first_token_that_puts_a_stop_string_in_its_answer(tokenizer):
+    generator, conventions = random.Random(1), tokenizer.conventions
+    spellings = [*tokenizer.encode_texts([*FRAGMENTS, "<|channel|>", "final"]), [0]]
+    for _ in range(300):
+        chosen = generator.choices(spellings, k=generator.randint(1, 14))
+        ids = [token for one in chosen for token in one if generator.random() > 0.05] or [0]
+        stop = generator.sample([*STOPS, "\n", " ", ">", "k>a"], generator.randint(1, 2))
+        decoding = Decoding(len(ids) + 1, stop=tuple(stop))
+        turns = generator.choice([(), ({"role": "user", "content": "a"},)])
+        prompt = Prompt(generator.choice(["a", "<think>"]), tokenizer.plain("a").ids, turns)
+        job = Job(GenerateRequest(prompt, decoding), tokenizer)
+
+        for token in takewhile(lambda _: not job.done, ids):  # noqa: B023
+            job.add(token)
+            text = tokenizer.decode(job.row.generated, prompt.ids)
+            answer = conventions.split(text, conventions.opened_by(prompt), bool(turns)).answer
+            assert job.done == any(one in answer for one in stop), (text, stop)
+
+
+def test_plain_tokens_are_added_and_read_without_decoding(tokenizer, monkeypatch):
+    ids = tokenizer.encode_texts(["think"])[0] * 20
+    job = Job(GenerateRequest(tokenizer.plain("a"), Decoding(999, stop=("ab",))), tokenizer)
+    reader = StreamDecoder(job, tokenizer)
+    for token in ids:
+        job.add(token)
+    first = reader.read()
+
+    monkeypatch.setattr(tokenizer.transformers, "decode", None)
+    for token in ids:
+        job.add(token)
+
+    assert first.text == reader.read().text == "think" * 20
 
 
 def test_text_is_held_back_only_while_it_may_begin_a_stop_string(tokenizer):

@@ -1,5 +1,7 @@
 """Tokenizers whose habits would change a prompt or an output unseen."""
 
+import random
+
 import pytest
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import PreTrainedTokenizerFast
@@ -47,3 +49,34 @@ def test_earlier_turns_keep_their_order_and_the_system_text(tmp_path, has_system
     assert prompt.text.endswith(
         "quay<|im_end|>\n<|im_start|>user\nnoon<|im_end|>\n<|im_start|>assistant\n"
     )
+
+
+@pytest.mark.parametrize(
+    "decoder",
+    [
+        decoders.ByteLevel(),
+        decoders.Metaspace(),
+        decoders.WordPiece(),
+        decoders.BPEDecoder(),
+        decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]),
+    ],
+    ids=lambda decoder: type(decoder).__name__,
+)
+def test_decoding_token_by_token_gives_the_text_of_all_at_once(tmp_path, decoder):
+    names = ["<s>", "</s>", "a", "b", " ", ".", "▁", "▁b", "Ġ", "Ġb", "##b", "b</w>", "Ã", "©"]
+    names += ["<0x0A>", "<0xC3>", "<0xA9>"]
+    core = Tokenizer(models.BPE({name: k for k, name in enumerate(names)}, []))
+    core.decoder = decoder
+    saved = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    saved.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
+    (tmp_path / "model.safetensors").touch()
+    tokenizer, generator = load_tokenizer(str(tmp_path)), random.Random(0)
+
+    for _ in range(150):
+        prompt, *ids = generator.choices(range(len(names)), k=10)
+        text = ""
+        for count in range(1, len(ids) + 1):
+            text = tokenizer.decode_last(ids[:count], text, [prompt])
+            assert text == tokenizer.decode(ids[:count], [prompt])
+    assert tokenizer.piece(names.index("b")).endswith("b")

@@ -1,0 +1,81 @@
+"""Drawing a token from each row of scores, without waiting for the device that holds them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evalray.methods.device import uniform
+from evalray.models.contract import Decoding
+
+_BLOCK = 256
+_USUAL_NUCLEUS = 512
+# In a token's place: the row's largest score is not finite, or the row must be drawn `sorting`.
+NOT_FINITE, FLAT = -1, -2
+
+
+def draw(
+    scores: Tensor, decoding: Decoding, seeds: Sequence[int], steps: Sequence[int], sorting: bool
+) -> Tensor:
+    """A token for each row. On a GPU, top-p looks past a few hundred only with `sorting`."""
+    if decoding.temperature == 0:
+        best, tokens = _largest(scores)
+        return tokens.masked_fill_(not_finite(best), NOT_FINITE)
+    best = scores.amax(1)
+    scores = (scores - best[:, None]).div_(decoding.temperature)
+    if 0 < decoding.top_k < scores.shape[1]:
+        scores.masked_fill_(scores < scores.topk(decoding.top_k).values[:, -1:], -math.inf)
+    weights = scores.softmax(1)
+    is_flat = _keep_nucleus(weights, decoding.top_p, sorting) if decoding.top_p < 1 else None
+    # A block of the vocabulary first, then a token in it: exact, for a few hundred random numbers.
+    if padding := -weights.shape[1] % _BLOCK:
+        weights = torch.nn.functional.pad(weights, (0, padding))
+    blocks = weights.view(len(weights), -1, _BLOCK)
+    block = _race(blocks.sum(2), seeds, steps, "block")
+    chosen = blocks[torch.arange(len(blocks), device=block.device), block]
+    tokens = block * _BLOCK + _race(chosen, seeds, steps, "token")
+    if is_flat is not None:
+        tokens.masked_fill_(is_flat, FLAT)
+    return tokens.masked_fill_(not_finite(best), NOT_FINITE)
+
+
+def not_finite(values: Tensor) -> Tensor:
+    """The opposite of `isfinite`, in two kernels where that takes five."""
+    return (values * 0).isnan()
+
+
+def _largest(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's largest score, or a NaN, and its first place."""
+    if not scores.is_cpu:
+        return scores.max(1)
+    # NumPy's argmax is vectorised, and torch's is not.
+    places = torch.from_numpy(scores.numpy().argmax(1, keepdims=True))
+    return scores.gather(1, places)[:, 0], places[:, 0]
+
+
+def _keep_nucleus(weights: Tensor, top_p: float, sorting: bool) -> Tensor | None:
+    """Keep the likeliest tokens that together reach `top_p`. Marks the rows that need sorting."""
+    if weights.is_cpu:
+        # NumPy sorts a whole row in less time than torch finds its largest.
+        ranked = torch.from_numpy(np.sort(weights.numpy())).flip(1)
+    elif sorting or weights.shape[1] <= _USUAL_NUCLEUS:
+        ranked = weights.sort(1, descending=True).values
+    else:
+        ranked = weights.topk(_USUAL_NUCLEUS).values
+    is_short = ranked.cumsum(1) < top_p
+    last = is_short.sum(1, keepdim=True).clamp(max=ranked.shape[1] - 1)
+    weights.masked_fill_(weights < ranked.gather(1, last), 0)
+    return is_short[:, -1] if ranked.shape != weights.shape else None
+
+
+def _race(weights: Tensor, seeds: Sequence[int], steps: Sequence[int], purpose: str) -> Tensor:
+    """Draw an index in proportion to its weight.
+
+    Unlike a walk along the cumulative sum, a race gives another winner only on a near-tie, so
+    rounding that differs with the batch or the back end leaves the text alone.
+    """
+    keys = torch.arange(weights.shape[1], device=weights.device)[None]
+    times = uniform(seeds, steps, keys, purpose).log_().neg_()
+    return (weights / times.to(weights.dtype)).argmax(1)
