@@ -1,6 +1,8 @@
 """What the torch back end decides for a GPU, whose memory is stood in for."""
 
+import json
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,6 +13,9 @@ from evalray.models import ModelSettings, backends
 from evalray.models.backends import ModelSpec
 from evalray.models.judge import JudgeSettings, JudgeSpec
 from evalray.models.torch_backend import loading
+from evalray.suites.base import Worker
+from evalray.suites.selfcheck.settings import SelfcheckSettings
+from evalray.suites.selfcheck.suite import SelfcheckSuite
 from evalray.suites.stages import leave_room
 from tests import tiny
 
@@ -118,3 +123,32 @@ def test_a_model_that_does_not_fit_gets_advice_that_its_gpu_can_follow(
         ModelSpec.find(settings).load("cuda")
     with pytest.raises(EvalrayError, match=r"--tp-size\. Or use CPUs, with --judge-gpu-mem 0\.$"):
         JudgeSpec.find(JudgeSettings(judge=tiny_model), settings).load("cuda", 1)
+
+
+@pytest.mark.parametrize(
+    ("data", "lengths", "settings", "share"),
+    [
+        pytest.param({}, [5], {}, 0.3, id="beside a model"),
+        pytest.param({}, [5], {"gpus_per_worker": 0.5}, 0.15, id="on half a GPU"),
+        pytest.param({}, [5, 9], {}, 0.15, id="beside another judge"),
+        pytest.param({}, ["5,gpu_mem=0.2"], {}, 0.2, id="with a share of its own"),
+        pytest.param({"response": "Yes.", "samples": ["No."]}, [5], {}, 0.9, id="alone"),
+    ],
+)
+def test_a_selfcheck_judge_keeps_to_the_share_that_the_model_leaves(
+    tiny_model, tmp_path, monkeypatch, data, lengths, settings, share
+):
+    Gpus(monkeypatch, 80)
+    (path := tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "Who?"} | data))
+    scorers = [f"prompt:model={tiny_model},max_tokens={length}" for length in lengths]
+    given = {"model": tiny_model, "backend": "torch", "data": str(path), "scorer": scorers}
+    suite = SelfcheckSuite(SelfcheckSettings.parse(given | settings))
+    list(suite.rows())
+    suite.prepare()
+    (stage,) = suite.stages()
+    monkeypatch.setattr(loading, "load_network", load := Mock(wraps=loading.load_network))
+
+    stage.load(Worker("cuda", 1, print))
+    stage.close()
+
+    assert load.call_args_list[0].args[-1].gpu_mem == pytest.approx(share)

@@ -25,6 +25,7 @@ from evalray.suites.selfcheck.scorers import (
     require_spacy,
 )
 from evalray.suites.selfcheck.scorers.base import format_range
+from evalray.suites.selfcheck.scorers.llm_judge import PromptScorer
 from evalray.suites.selfcheck.settings import ScorerSettings
 from evalray.suites.stages import leave_room
 
@@ -142,7 +143,11 @@ class Checker:
         return leave_room(spec, device, {"--scorer-gpu-mem": self.gpu_mem})
 
     def load(self, device: Device, threads: int, loaded: ExitStack) -> dict[str, Compute]:
-        shelf = ModelCache(device if self.gpu_mem else "cpu", threads)
+        judges = sum(
+            isinstance(scorer, PromptScorer) and scorer.wants_accelerator
+            for scorer in self.scorers.values()
+        )
+        shelf = ModelCache(device if self.gpu_mem else "cpu", threads, self.gpu_mem / (judges or 1))
         loaded.callback(shelf.close)
         return {group: scorer.load(shelf) for group, scorer in self.scorers.items()}
 

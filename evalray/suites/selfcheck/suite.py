@@ -298,7 +298,11 @@ class SelfcheckSuite(Suite[SelfcheckSettings]):
         }
 
     def stages(self) -> list[Stage]:
-        return [SelfcheckStage(self._checker, self._writer, self.settings.seed)]
+        checker, writer = self._checker, self._writer
+        if checker.gpu_mem and not (writer and writer.spec.checkpoint):
+            # No model shares the GPU with the scorers.
+            checker = replace(checker, gpu_mem=self.settings.gpu_mem)
+        return [SelfcheckStage(checker, writer, self.settings.seed)]
 
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         ids = [sentence_id(row["passage"], at) for at in range(planned_sentences(row))]

@@ -121,10 +121,13 @@ class ModelCache:
     Attributes:
         device: Where to load a model: "cpu" or "cuda".
         threads: How many CPU threads a model may use, or None for no limit.
+        gpu_mem: The share of the worker's GPU memory that a local judge may use.
     """
 
-    def __init__(self, device: Device = "cpu", threads: int | None = None) -> None:
-        self.device, self.threads = device, threads
+    def __init__(
+        self, device: Device = "cpu", threads: int | None = None, gpu_mem: float = 0.9
+    ) -> None:
+        self.device, self.threads, self.gpu_mem = device, threads, gpu_mem
         self._loaded: dict[Hashable, Any] = {}
 
     def get(self, key: Hashable, load: Callable[[], T]) -> T:

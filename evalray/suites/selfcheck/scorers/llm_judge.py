@@ -6,7 +6,7 @@ import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Literal, Protocol, Self
 
@@ -192,7 +192,7 @@ class PromptScorer(Scorer):
     max_tokens: int = Field(default=5, ge=1)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     backend: Literal["torch", "vllm"] = "torch"
-    gpu_mem: float = Field(default=0.9, gt=0, le=1)
+    gpu_mem: float | None = Field(default=None, gt=0, le=1)
 
     _spec: ModelSpec = PrivateAttr()
     _template: str = PrivateAttr(TEMPLATE)
@@ -246,7 +246,9 @@ class PromptScorer(Scorer):
             self._spec = self._find_local() if self.wants_accelerator else self._find_server()
 
     def _find_local(self) -> ModelSpec:
-        values = self.model_dump(include={"model", "dtype", "backend", "gpu_mem"})
+        values = self.model_dump(include={"model", "dtype", "backend"})
+        if (beside := self._access.beside) and beside.tp_size == 1:
+            values["gpus_per_worker"] = beside.gpus_per_worker
         values |= {"device": "auto", "trust_remote_code": self._access.trust_remote_code}
         return ModelSpec.find(ModelSettings.parse(values))
 
@@ -274,7 +276,9 @@ class PromptScorer(Scorer):
 
     def _start(self, shelf: ModelCache) -> Model:
         if self._spec.checkpoint:
-            return self._spec.load(shelf.device, shelf.threads)[0]
+            share = {"gpu_mem": self.gpu_mem or shelf.gpu_mem}
+            spec = replace(self._spec, settings=self._spec.settings.model_copy(update=share))
+            return spec.load(shelf.device, shelf.threads)[0]
         from evalray.models.openai_backend import OpenAIModel
 
         return OpenAIModel(self._spec.settings, self._access.api_key)
@@ -293,6 +297,7 @@ class PromptScorer(Scorer):
             message = re.sub(r"\w+_API_KEY", "api_key", message)
         for theirs, ours in (
             (" and --prompt-style", ""),
+            ("Raise --tp-size", "Choose a smaller model"),
             ("--completion-len", "max_tokens"),
             ("--extra-body", "reasoning_effort"),
         ):
