@@ -2,6 +2,7 @@
 # The image's build steps, which the tests run too. From the project's root:
 #   install.sh system cpu|cuda
 #   install.sh packages cpu|cuda [UV OPTIONS]
+#   install.sh kernels cpu|cuda
 #   install.sh evalray cpu|cuda
 set -eu
 
@@ -36,6 +37,18 @@ case $step in
         fi
         # shellcheck disable=SC2086 # several words
         install --requirement pyproject.toml --extra all --extra aws $extras "$@"
+        ;;
+    kernels)
+        [ "$variant" = cuda ] || exit 0
+        # What `vllm download-kernels` runs. That command itself does not start without a GPU.
+        python -m flashinfer download-kernels
+        # Other kernels are compiled at first use. FlashInfer and DeepGEMM look for nvcc in
+        # /usr/local/cuda, and link by names that NVIDIA's Python packages lack.
+        toolkit=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13
+        ln -s "$toolkit" /usr/local/cuda
+        ln -s lib "$toolkit/lib64"
+        for library in "$toolkit"/lib/*.so.*; do ln -sf "$library" "${library%.so.*}.so"; done
+        /usr/local/cuda/bin/nvcc --version
         ;;
     evalray)
         install --no-deps .
