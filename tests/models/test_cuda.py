@@ -1,6 +1,7 @@
 """What only a GPU shows. The contract tests in `contract/` run on it too."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -81,9 +82,7 @@ def test_vllm_starts_with_the_batch_limits_that_it_gives_this_card(load):
 def test_drafting_changes_no_token_in_float32(load, family):
     def generate(drafting):
         model, tokenizer = load(family, drafting=drafting)
-        passes = []
         with model:
-            model._engine.runner.model.register_forward_hook(lambda *_: passes.append(1))
             rows = [*requests_for(tokenizer, 60), *requests_for(tokenizer, 60, temperature=0.3)]
             copied = [Document(str(k), one.text) for k, one in enumerate(model.generate(rows))]
             requests = [replace(row, method=parse_method("rcad:alpha=0.1")) for row in rows]
@@ -92,11 +91,12 @@ def test_drafting_changes_no_token_in_float32(load, family):
                 method = parse_method(spec)
                 method.prepare(ProtectedText([], lambda: copied, tokenizer))
                 requests += [replace(row, method=method) for row in rows]
+            runner = model._engine.runner
+            runner.advance = Mock(wraps=runner.advance)
             results = model.generate(requests)
         assert not any(result.error for result in results)
-        return [result.token_ids for result in results], len(passes)
+        longest = max(len(fed) for call in runner.advance.call_args_list for fed in call.args[1])
+        assert (longest > 1) == drafting
+        return [result.token_ids for result in results]
 
-    (plain, plain_passes), (drafted, drafted_passes) = generate(False), generate(True)
-
-    assert drafted == plain
-    assert drafted_passes < plain_passes
+    assert generate(drafting=True) == generate(drafting=False)
