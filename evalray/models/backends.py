@@ -1,22 +1,34 @@
 """Choosing a back end, and checking what can be checked before any weights load."""
 
+import logging
+import os
 import platform
 import sys
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock
 
 from evalray._util.extras import extra_command
 from evalray._util.provenance import note_unpinned
 from evalray.errors import InputError
 from evalray.hashing import digest
+from evalray.methods import Method
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.contract import Model
-from evalray.models.engine import EngineModel
+from evalray.models.engine import Engine, EngineModel
 from evalray.models.prompts import Prompter
 from evalray.models.settings import Device, ModelSettings
 from evalray.models.tokenizer import Tokenizer
 from evalray.models.validation import find_language_model
+from evalray.models.vllm_backend import EnginePlan, check_engine_args
+
+logger = logging.getLogger(__name__)
 
 # NVIDIA, AMD, and either under WSL.
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -32,6 +44,8 @@ class ModelSpec:
 
     settings: ModelSettings
     checkpoint: Checkpoint | None
+    # Whether a request may sample, or have a method act on its tokens. See `expecting`.
+    needs_processor: bool = True
 
     @classmethod
     def find(cls, settings: ModelSettings) -> "ModelSpec":
@@ -43,8 +57,6 @@ class ModelSpec:
             note_unpinned(f"the model '{settings.model}' on a server")
             return cls(settings, None)
         if settings.backend == "vllm":
-            from evalray.models.vllm_backend import check_engine_args
-
             check_engine_args(settings)
         checkpoint = find_language_model(
             settings.model, settings.revision, settings.trust_remote_code
@@ -64,6 +76,15 @@ class ModelSpec:
     def context_length(self) -> int | None:
         own = self.checkpoint.context_length if self.checkpoint else None
         return self.settings.max_model_len or own
+
+    def expecting(self, methods: Iterable[Method] = (), temperature: float = 0.0) -> Self:
+        """Return the model for a run that generates only with these methods and this temperature.
+
+        If every row is greedy and no method acts on tokens, vLLM starts without evalray's logits
+        processor, which makes it faster. A request that needs the processor is then an error.
+        """
+        is_steered = any(one.needs_logits or one.needs_protected_text for one in methods)
+        return replace(self, needs_processor=is_steered or temperature > 0)
 
     def prompter(self) -> Prompter:
         """Return the builder of the model's prompts, which needs only its tokenizer."""
@@ -94,29 +115,48 @@ class ModelSpec:
             from evalray.models.openai_backend import OpenAIModel
 
             return OpenAIModel(settings), prompter
-        if _choose_backend(settings, checkpoint, device) == "vllm":
-            from evalray.models.vllm_backend import start_engine as start_vllm
 
-            return EngineModel(
-                tokenizer, lambda: start_vllm(checkpoint, tokenizer, settings, device)
-            ), prompter
-        from evalray.models.torch_backend import start_engine
+        def start_engine() -> Engine:
+            # Decided on the worker, since a cluster's head need have neither a GPU nor vLLM.
+            plan = _plan_vllm(checkpoint, tokenizer, settings, device, self.needs_processor)
+            with _turn_to_load(settings, device):
+                if plan:
+                    return plan.start()
+                from evalray.models.torch_backend import start_engine as start_torch
 
-        return EngineModel(
-            tokenizer, lambda: start_engine(checkpoint, tokenizer, settings, device, threads)
-        ), prompter
+                return start_torch(checkpoint, tokenizer, settings, device, threads)
+
+        return EngineModel(tokenizer, start_engine), prompter
 
 
-def _choose_backend(settings: ModelSettings, checkpoint: Checkpoint, device: Device) -> str:
-    """Runs on the worker, since a cluster's head need have neither a GPU nor vLLM."""
-    if settings.backend == "auto":
-        from evalray.models.vllm_backend import can_run
-
-        suits = device == "cuda" and find_spec("vllm") and can_run(checkpoint, settings, device)
-        return "vllm" if suits else "torch"
+def _plan_vllm(
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    settings: ModelSettings,
+    device: Device,
+    needs_processor: bool,
+) -> EnginePlan | None:
+    """None where the model is to run on torch."""
     if settings.backend == "vllm":
         require_vllm()
-    return settings.backend
+    elif settings.backend == "torch" or device == "cpu" or not find_spec("vllm"):
+        return None
+    try:
+        return EnginePlan.make(checkpoint, tokenizer, settings, device, needs_processor)
+    except InputError as refusal:
+        if settings.backend == "vllm":
+            raise
+        logger.warning("--backend auto takes torch, which is slower. %s", refusal)
+        return None
+
+
+def _turn_to_load(settings: ModelSettings, device: Device) -> AbstractContextManager[Any]:
+    """vLLM charges itself with all the memory that its GPU loses while it starts."""
+    if device == "cpu" or (settings.gpus_per_worker or 1) >= 1:
+        return nullcontext()
+    # The lock is the user's and the node's, whereas several nodes may share the cache folder.
+    gpu = digest(str(Path.home()), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return FileLock(Path(tempfile.gettempdir(), f"evalray-gpu-{gpu}.lock"))
 
 
 def require_vllm() -> None:

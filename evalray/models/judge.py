@@ -18,7 +18,7 @@ from evalray.models.settings import Device, ExtraBody, KeyVariable, ModelSetting
 from evalray.settings import Flag, Location, Role, Settings, flag_of
 
 # The settings of the model under test that hold for the judge too.
-_SHARED = {"trust_remote_code", "concurrency", "timeout", "retries"}
+_SHARED = {"trust_remote_code", "concurrency", "timeout", "retries", "drafting"}
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w+)\}")
 _MODEL_FLAG = re.compile(r"--(?:model|(backend|base-url|api-key-env|extra-body|gpu-mem))(?![\w-])")
 _DTYPE_ADVICE = re.compile(r"Or use --dtype .*")
@@ -113,7 +113,7 @@ class JudgeSpec:
         own = beside.model_dump(include={"tp_size", "gpus_per_worker"})
         gpus = {"gpu_mem": share, **own} if share else {}
         with _about_the_judge():
-            model = ModelSpec.find(ModelSettings.parse({**values, **gpus}))
+            model = ModelSpec.find(ModelSettings.parse({**values, **gpus})).expecting()
         return cls(model, settings.judge_max_tokens, share)
 
     def load(self, device: Device, threads: int) -> Judge:

@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import replace
 from ipaddress import ip_address
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import pandas
 import psutil
@@ -15,11 +16,13 @@ import pytest
 import torch
 
 import evalray
-from evalray.errors import InputError
+from evalray.errors import EvalrayError, InputError
 from evalray.methods import Method, parse_method
 from evalray.models import Decoding, GenerateRequest, ModelSettings, ScoreRequest, load_model
-from evalray.models.checkpoint import find_checkpoint
-from evalray.models.vllm_backend import can_run
+from evalray.models.backends import ModelSpec
+from evalray.models.sampling import NOT_A_NUMBER
+from evalray.models.vllm_backend import EnginePlan
+from evalray.models.vllm_backend.starting import prepare_environment
 from tests import tiny, vllm_support
 from tests.models.contract import reference, zoo
 from tests.models.contract.backends import VLLM, VLLM_BACKENDS
@@ -64,16 +67,17 @@ def assert_exact(folder, tokenizer, requests, results):
 
 
 class Watch:
-    """Counts what vLLM's own scheduler does to the requests."""
+    """Counts what vLLM's own scheduler does to the requests, and our calls to its workers."""
 
     def __init__(self, model):
         from evalray.models.vllm_backend.processor import Processor
 
         self.vllm = model._engine.vllm
         self.scheduler = self.vllm.engine_core.engine_core.scheduler
-        self.sampler = Processor.of(self.vllm.vllm_config).sampler
         self.seen = Counter()
-        schedule, pick = self.scheduler.schedule, self.sampler.pick
+        schedule, call = self.scheduler.schedule, self.vllm.collective_rpc
+        if self.vllm.model_config.logits_processors:
+            self.sampler = Processor.of(self.vllm.vllm_config).sampler
 
         def counting_schedule(*arguments):
             plan = schedule(*arguments)
@@ -82,12 +86,13 @@ class Watch:
             self.seen["chunked"] += sum(one.is_prefill_chunk for one in self.scheduler.running)
             return plan
 
-        def counting_pick(*arguments):
-            verdicts = pick(*arguments)
-            self.seen["split"] += list(verdicts.values()).count(None)
-            return verdicts
+        def counting_call(*arguments, **options):
+            answers = call(*arguments, **options)
+            self.seen["calls"] += 1
+            self.seen["split"] += list(answers[0].values()).count(None)
+            return answers
 
-        self.scheduler.schedule, self.sampler.pick = counting_schedule, counting_pick
+        self.scheduler.schedule, self.vllm.collective_rpc = counting_schedule, counting_call
 
     def assert_nothing_is_left(self):
         assert not self.sampler.work
@@ -137,8 +142,12 @@ def test_a_parted_pair_is_back_in_step_at_once_even_behind_a_queue(backend, llam
     with model:
         watch = Watch(model)
         results = model.generate(requests)
+        seen, watch.seen = watch.seen, Counter()
+        model.generate([GenerateRequest(requests[0].prompt, Decoding(2))])
 
-    assert (watch.seen["split"], watch.seen["steps"]) == (3, 3 * 11)
+    # One call a step, besides handing the rows over and clearing up.
+    assert (seen["split"], seen["steps"], seen["calls"]) == (3, 3 * 11, 3 * 11 + 2)
+    assert (watch.seen["steps"], watch.seen["calls"]) == (2, 0)
     assert_exact(llama, prompter.tokenizer, requests, results)
 
 
@@ -205,15 +214,123 @@ def test_an_adapter_whose_weights_vllm_passes_over_is_refused(backend, tmp_path)
         backend.load(tmp_path, dtype="float32" if backend == VLLM else "bfloat16")
 
 
-@pytest.mark.parametrize(("family", "suits"), [("llama", True), ("gpt2", False)])
-def test_auto_leaves_to_torch_an_adapter_on_a_model_that_takes_none(
-    backend, tmp_path, family, suits
-):
-    zoo.adapter(tmp_path)
-    tiny.make_model(tmp_path / "base", family)
-    settings = ModelSettings(model=str(tmp_path), dtype="bfloat16")
+def plan_of(backend, folder, needs_processor=True, **settings):
+    spec = ModelSpec.find(backend.settings(folder, **settings))
+    model = spec.checkpoint, spec.prompter().tokenizer
+    return EnginePlan.make(*model, spec.settings, backend.device, needs_processor)
 
-    assert can_run(find_checkpoint(str(tmp_path)), settings, backend.device) == suits
+
+def test_an_adapter_on_a_model_that_takes_none_is_refused_before_loading(backend, tmp_path):
+    zoo.adapter(tmp_path)
+    tiny.make_model(tmp_path / "base", "gpt2")
+
+    with pytest.raises(InputError, match="takes no adapter"):
+        plan_of(backend, tmp_path, dtype="bfloat16")
+
+
+def test_an_architecture_that_vllm_has_dropped_is_refused_before_loading(backend, tmp_path):
+    zoo.llama(tmp_path)
+    zoo.update_json(tmp_path / "config.json", architectures=["MPTForCausalLM"])
+
+    with pytest.raises(InputError, match=r"vLLM refuses.*--dtype"):
+        plan_of(backend, tmp_path, engine_arg={"model_impl": "vllm"})
+
+
+@pytest.mark.parametrize(
+    ("card", "gib", "limits"), [("NVIDIA H100", 80, (1024, 16384)), ("NVIDIA L4", 24, (256, 8192))]
+)
+def test_the_batch_limits_are_those_of_vllms_own_class(
+    backend, llama, monkeypatch, card, gib, limits
+):
+    prepare_environment()
+    import vllm
+    from vllm.engine import arg_utils
+
+    gpu = Mock(
+        get_device_name=lambda: card,
+        get_device_total_memory=lambda: gib << 30,
+        **dict.fromkeys(("is_cpu", "is_tpu", "is_device_capability"), lambda *_: False),
+    )
+    on_that_card = patch.object(arg_utils, "current_platform", gpu)
+    defaults = on_that_card(vllm.EngineArgs.get_batch_defaults)
+    monkeypatch.setattr(vllm.EngineArgs, "get_batch_defaults", staticmethod(defaults))
+    monkeypatch.setattr(vllm.LLMEngine, "__init__", start := Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        vllm.LLM(llama, **backend.settings(llama).engine_arg)
+    configs = [start.call_args.kwargs["vllm_config"]]
+    configs += [plan_of(backend, llama, needed).config for needed in (True, False)]
+
+    for config in configs:
+        scheduler = config.scheduler_config
+        assert (scheduler.max_num_seqs, scheduler.max_num_batched_tokens) == limits
+    assert plan_of(backend, llama, batch_size=7).config.scheduler_config.max_num_seqs == 7
+
+
+@pytest.fixture
+def asynchronous_on_a_cpu(backend, monkeypatch):
+    """vLLM's CPU platform turns asynchronous scheduling off, since it gains nothing there."""
+    prepare_environment()
+    from vllm.platforms import current_platform
+
+    update = current_platform.check_and_update_config
+
+    def keeping_it(config):
+        wanted = config.scheduler_config.async_scheduling
+        update(config)
+        config.scheduler_config.async_scheduling = wanted
+
+    monkeypatch.setattr(type(current_platform), "check_and_update_config", staticmethod(keeping_it))
+
+
+@pytest.mark.usefixtures("asynchronous_on_a_cpu")
+def test_only_an_engine_without_the_processor_drafts_and_runs_ahead(backend, llama):
+    def features(**settings):
+        config = plan_of(backend, llama, **settings).config
+        processors, scheduler = config.model_config.logits_processors, config.scheduler_config
+        return bool(processors), scheduler.async_scheduling, bool(config.speculative_config)
+
+    assert features() == (True, False, False)
+    assert features(needs_processor=False) == (False, True, True)
+    assert features(needs_processor=False, drafting=False) == (False, True, False)
+    assert features(needs_processor=False, engine_arg={"async_scheduling": False}) == (
+        False,
+        False,
+        True,
+    )
+
+
+@pytest.mark.usefixtures("asynchronous_on_a_cpu")
+def test_a_greedy_run_is_exact_with_drafts_and_never_calls_the_workers(backend, tmp_path):
+    zoo.scripted(tmp_path)
+    spec = ModelSpec.find(backend.settings(tmp_path, batch_size=4)).expecting()
+    model, prompter = spec.load(backend.device)
+    tokenizer, network = prompter.tokenizer, reference.network(str(tmp_path))
+
+    def ask(text, count, **decoding):
+        return GenerateRequest(tokenizer.plain(text), Decoding(count, **decoding))
+
+    looping = ask(" old grey" * 6, 11, logprobs=2)
+    ending = ask(" stone keeper old grey stone", 8)
+    others = [ask(" old grey" * 6, 9, stop=(" old",)), ask(f"the{zoo.NAN_WORD} old", 3)]
+    scoring = ScoreRequest(tokenizer.plain("the old grey ferry").ids)
+
+    with model:
+        watch = Watch(model)
+        looped, ended, stopped, broken = model.generate([looping, ending, *others])
+        assert watch.seen["steps"] < len(looped.token_ids) == 11
+        (score,) = model.score([scoring])
+        timed = replace(ending, may_draft=False)
+        for needy in (timed, ask("the", 2, temperature=1.0), *pairs(tokenizer, [(3, 3)], 2)):
+            with pytest.raises(EvalrayError, match="started without it"):
+                model.generate([needy])
+        assert not watch.seen["calls"]
+
+    reference.assert_greedy(network, tokenizer, looping, looped)
+    reference.assert_raw_logprobs(network, looping, looped)
+    reference.assert_score(network, scoring, score)
+    assert (ended.text, ended.finish_reason) == (" keeper", "stop")
+    assert (stopped.text, len(stopped.token_ids)) == ("", 1)
+    assert broken.error == NOT_A_NUMBER
 
 
 def test_an_adapter_with_scales_of_its_own_scores_as_on_torch(backend, tmp_path):

@@ -1,23 +1,28 @@
 """The parts of the vLLM back end that work without vLLM."""
 
+import tempfile
+
 import cloudpickle
 import pytest
 import torch
+from filelock import Timeout
 from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from evalray.errors import InputError
 from evalray.methods import DecodingRow, Method, parse_method
-from evalray.models import Decoding, ModelSettings
+from evalray.models import Decoding, ModelSettings, backends
 from evalray.models.checkpoint import Checkpoint, Repository, find_checkpoint
 from evalray.models.sampling import Chooser
-from evalray.models.vllm_backend import can_run, check_engine_args
+from evalray.models.vllm_backend import check_engine_args
 from evalray.models.vllm_backend.arguments import engine_arguments, find_adapter
 from evalray.models.vllm_backend.sampler import Order, Place, Sampler
+from evalray.models.vllm_backend.starting import _share_beside_others
 from tests.models.contract import zoo
 
 VOCABULARY, STEPS = 40, 4
+CHECKPOINT = Checkpoint("m", Repository("harbour/model", "c0ffee"), {}, frozenset(), True)
 
 
 def settings(**values):
@@ -51,7 +56,7 @@ def test_engine_arguments_are_read_as_json_where_they_parse():
     [
         ("async_scheduling", "true", "must stay false"),
         ("async_scheduling", "null", "must stay false"),
-        ("speculative-config", '{"method": "ngram"}', "one token at a time"),
+        ("speculative-config", '{"method": "ngram"}', "turns it on itself"),
         ("generation_config", "auto", "checkpoint"),
         ("tensor_parallel_size", 2, "--tp-size"),
         ("hf_token", "hf_secret", "HF_TOKEN"),
@@ -63,8 +68,17 @@ def test_arguments_that_would_change_results_or_have_a_flag_are_refused(key, val
     assert "secret" not in str(refusal.value)
 
 
+@pytest.mark.parametrize(("judge", "share"), [(0, None), (38, 0.5), (60, 0.3)])
+def test_vllm_leaves_room_for_the_cache_of_a_judge_that_exceeds_its_share(
+    monkeypatch, judge, share
+):
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: judge)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (100 - judge, 100))
+
+    assert _share_beside_others(0.5) == pytest.approx(share)
+
+
 def test_settings_and_the_pinned_revision_reach_vllm():
-    checkpoint = Checkpoint("m", Repository("harbour/model", "c0ffee"), {}, frozenset(), True)
     chosen = settings(tp_size=2, gpu_mem=0.5, max_model_len=99, quantization="awq", batch_size=7)
     wanted = {
         "model": "harbour/model",
@@ -82,7 +96,15 @@ def test_settings_and_the_pinned_revision_reach_vllm():
         "async_scheduling": False,
     }
 
-    assert engine_arguments(checkpoint, chosen, "bfloat16").items() >= wanted.items()
+    assert engine_arguments(CHECKPOINT, chosen, "bfloat16").items() >= wanted.items()
+
+
+def test_vllm_decides_what_neither_the_user_nor_the_checkpoint_does():
+    arguments = engine_arguments(CHECKPOINT, settings(), "bfloat16")
+    usual_share = engine_arguments(CHECKPOINT, settings(gpu_mem=0.9), "bfloat16")
+
+    assert (arguments["max_model_len"], arguments["gpu_memory_utilization"]) == (None, None)
+    assert usual_share["gpu_memory_utilization"] == 0.9
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -114,15 +136,49 @@ def test_an_adapter_for_a_deeper_model_is_refused(tmp_path):
         find_adapter(find_checkpoint(str(tmp_path)))
 
 
-@pytest.mark.parametrize(("version", "suits"), [("0.35.1", True), ("0.29.0", False)])
-def test_auto_passes_over_another_release_of_vllm(tmp_path, monkeypatch, version, suits):
-    installed = tmp_path / f"vllm-{version}.dist-info"
-    installed.mkdir()
-    (installed / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+def test_auto_takes_torch_and_says_why_where_vllm_cannot_run(tmp_path, monkeypatch, caplog):
+    (tmp_path / "vllm").mkdir()
+    (installed := tmp_path / "vllm-0.29.0.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: vllm\nVersion: 0.29.0\n")
     monkeypatch.syspath_prepend(tmp_path)
-    checkpoint = Checkpoint("m", Repository("harbour/model", "c0ffee"), {}, frozenset(), False)
+    monkeypatch.setattr(backends.logger, "handlers", [caplog.handler])
 
-    assert can_run(checkpoint, settings(dtype="bfloat16"), "cuda") == suits
+    def plan(backend):
+        chosen = ModelSettings(model="harbour/model", backend=backend, dtype="float32")
+        return backends._plan_vllm(CHECKPOINT, None, chosen, "cuda", True)
+
+    assert plan("auto") is None
+    assert "takes torch" in caplog.text
+    with pytest.raises(InputError, match=r"0\.29\.0 is installed"):
+        plan("vllm")
+
+
+def test_workers_that_share_a_gpu_load_in_turn(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    def turn(gpu):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpu)
+        return backends._turn_to_load(settings(gpus_per_worker=0.5), "cuda")
+
+    with turn("0"), turn("1").acquire(blocking=False), pytest.raises(Timeout):
+        turn("0").acquire(blocking=False)
+
+
+@pytest.mark.parametrize(
+    ("methods", "temperature", "is_needed"),
+    [
+        (["none", "system-prompt:name=sys_a"], 0, False),
+        (["none"], 0.7, True),
+        *[(["none", one], 0, True) for one in ("memfree", "top-k:std=1", "rcad:alpha=1")],
+    ],
+)
+def test_only_a_greedy_run_that_no_method_steers_does_without_the_processor(
+    methods, temperature, is_needed
+):
+    spec = backends.ModelSpec(settings(), CHECKPOINT)
+
+    assert spec.needs_processor
+    assert spec.expecting(map(parse_method, methods), temperature).needs_processor == is_needed
 
 
 def logits_of(job, stream, generated):
@@ -137,7 +193,7 @@ def test_pairs_are_exact_in_whatever_order_their_streams_arrive(random, jobs):
     sampler = Sampler(Chooser(VOCABULARY, ()))
     decoding = Decoding(STEPS, logprobs=1)
     sampler.update(
-        [Order(k, DecodingRow((), k, True), decoding, method, lengths) for k in range(jobs)], []
+        [Order(k, DecodingRow((), k, True), decoding, method, lengths) for k in range(jobs)]
     )
     generated = {job: [] for job in range(jobs)}
     due = [(job, stream) for job in generated for stream in (0, 1)]
@@ -170,7 +226,7 @@ def test_more_rows_than_are_chosen_at_once():
     sampler, logits = Sampler(Chooser(VOCABULARY, ())), torch.randn(600, VOCABULARY)
     method = cloudpickle.dumps(Method())
     sampler.update(
-        [Order(k, DecodingRow((), k, True), Decoding(1), method, (1,)) for k in range(600)], []
+        [Order(k, DecodingRow((), k, True), Decoding(1), method, (1,)) for k in range(600)]
     )
 
     picks = sampler.pick(logits, [Place(job, 0, 1, job) for job in range(600)])

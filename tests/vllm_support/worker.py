@@ -4,8 +4,10 @@ The scheduler, prefix cache, model code, model runner and processor loading stay
 """
 
 import math
+from collections import defaultdict
 
 import torch
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from vllm import _cpu_ops
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu.sample import logprob, sampler
@@ -69,12 +71,24 @@ def token_logprobs(logits, token_ids):
     return logits.float().log_softmax(-1).gather(1, token_ids.long())
 
 
+def count_ranks(ranks, logits, _stride, token_ids, *_, **__):
+    ranks.copy_((logits >= logits.gather(1, token_ids.long()[:, None])).sum(1))
+
+
+def load_with_any_mask(builder, pointers, mask, *rest, load=InterpreterBuilder.create_masked_load):
+    """In the kernel that drafts, Triton's interpreter makes a mask of integers and rejects it."""
+    return load(builder, pointers, TensorHandle(mask.data.astype(bool), mask.dtype), *rest)
+
+
+InterpreterBuilder.create_masked_load = load_with_any_mask
 torch.ops._C.init_cpu_memory_env = do_nothing
 for kernel in ("gelu_new", "gelu_and_mul", "gelu_tanh_and_mul"):
     setattr(torch.ops._C, kernel, never_called)
 _cpu_ops.cpu_attn_get_scheduler_metadata = do_nothing
 _cpu_ops.cpu_attn_reshape_and_cache = write_cache
 _cpu_ops.cpu_attention_with_kv_cache = attend
-# These two exist as Triton kernels, which are too slow when interpreted.
+# These exist as Triton kernels, which are too slow when interpreted.
 sampler.gumbel_sample = take_the_best
 logprob.compute_token_logprobs = token_logprobs
+# A kernel is called as kernel[grid](...).
+logprob._ranks_kernel = defaultdict(lambda: count_ranks)

@@ -1,6 +1,6 @@
-"""Official vLLM as an engine. It computes the logits; evalray chooses every token."""
+"""Official vLLM as an engine. It computes the logits, and evalray's rules choose every token."""
 
 from evalray.models.vllm_backend.arguments import check_engine_args
-from evalray.models.vllm_backend.starting import can_run, start_engine
+from evalray.models.vllm_backend.starting import EnginePlan
 
-__all__ = ["can_run", "check_engine_args", "start_engine"]
+__all__ = ["EnginePlan", "check_engine_args"]

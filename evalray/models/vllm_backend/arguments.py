@@ -15,12 +15,13 @@ from evalray.models.validation import is_harmless, layer_of
 
 _FROM_THE_MODEL = "it comes from --model"
 _IN_STEP = "evalray chooses one token at a time, in step with the engine"
+_WHERE_SAFE = "evalray turns it on itself, for runs in which no row needs a logits processor"
 _UNTOUCHED = "evalray needs the model's logits and its own choice of token unchanged"
 _ONE_ACTOR = "an engine lives in one actor; use --tp-size and --workers"
 
 # Argument: (the value that evalray relies on, why).
 _FIXED: dict[str, tuple[Any, str]] = {
-    "async_scheduling": (False, _IN_STEP),
+    "async_scheduling": (False, _WHERE_SAFE),
     "stream_interval": (1, _IN_STEP),
     "scheduling_policy": ("priority", "a second stream must be able to catch up with its first"),
     "enable_batch_sharded_sampling": (False, "it would part the two streams of a row"),
@@ -53,10 +54,27 @@ _REFUSED = {
         _FROM_THE_MODEL,
     ),
     **dict.fromkeys(
-        ("speculative_config", "spec_method", "spec_model", "spec_tokens", "diffusion_config"),
-        _IN_STEP,
+        ("speculative_config", "spec_method", "spec_model", "spec_tokens"), _WHERE_SAFE
     ),
+    "diffusion_config": _IN_STEP,
     **dict.fromkeys(("masked_token_ids", "watermark_config"), _UNTOUCHED),
+}
+
+# vLLM checks a whole draft for every row, whether or not it found a match. So drafts shrink as the
+# batch grows, and a step reads at most 256 tokens, which cost a GPU little more than one does.
+_LONGEST_DRAFT = 7
+_NGRAM_DRAFTING = {
+    "method": "ngram",
+    "prompt_lookup_min": 2,
+    "prompt_lookup_max": 5,
+    "num_speculative_tokens": _LONGEST_DRAFT,
+    # (fewest rows, most rows, tokens). The last holds for all larger batches too.
+    "num_speculative_tokens_per_batch_size": [
+        (1, 32, _LONGEST_DRAFT),
+        (33, 64, 3),
+        (65, 128, 1),
+        (129, 129, 0),
+    ],
 }
 
 ADVICE = "Use --backend torch, or merge the adapter into its base model."
@@ -92,7 +110,9 @@ def check_engine_args(settings: ModelSettings) -> dict[str, Any]:
 
 
 def engine_arguments(checkpoint: Checkpoint, settings: ModelSettings, dtype: str) -> dict[str, Any]:
+    """For an engine that can serve any request."""
     weights, tokenizer = checkpoint.weights, checkpoint.tokenizer_source
+    has_share = "gpu_mem" in settings.model_fields_set
     ours = {
         "model": weights.location,
         "revision": weights.pin,
@@ -104,9 +124,10 @@ def engine_arguments(checkpoint: Checkpoint, settings: ModelSettings, dtype: str
         "tensor_parallel_size": settings.tp_size,
         # Left alone, vLLM would ask Ray for the GPUs that this actor already holds.
         "distributed_executor_backend": "mp" if settings.tp_size > 1 else "uni",
-        "gpu_memory_utilization": settings.gpu_mem,
-        # -1 is the model's own length, or as much of it as memory holds.
-        "max_model_len": settings.max_model_len or -1,
+        # Without a share, vLLM takes all that it measures to be free.
+        "gpu_memory_utilization": settings.gpu_mem if has_share else None,
+        # -1 is as much of the model's own length as memory holds, and needs it to have one.
+        "max_model_len": settings.max_model_len or (-1 if checkpoint.context_length else None),
         "max_num_seqs": settings.batch_size,
         "logits_processors": ["evalray.models.vllm_backend.processor:Processor"],
         "worker_extension_cls": "evalray.models.vllm_backend.worker.Extension",
@@ -116,6 +137,21 @@ def engine_arguments(checkpoint: Checkpoint, settings: ModelSettings, dtype: str
     }
     fixed = {key: value for key, (value, _) in _FIXED.items()}
     return ours | check_engine_args(settings) | fixed
+
+
+def without_processor(settings: ModelSettings, config: Any) -> dict[str, Any]:
+    """What changes where every row bypasses the processor. `config` is of the engine with it."""
+    model, limits = config.model_config, config.scheduler_config
+    # A recurrent layer cannot simply forget a rejected draft, and vLLM wants room for whole drafts.
+    can_draft = not (model.is_hybrid or model.is_attention_free) and (
+        limits.max_num_batched_tokens >= limits.max_num_seqs * (1 + _LONGEST_DRAFT)
+    )
+    return {
+        "logits_processors": None,
+        # None is on wherever vLLM supports it.
+        "async_scheduling": check_engine_args(settings).get("async_scheduling"),
+        "speculative_config": dict(_NGRAM_DRAFTING) if settings.drafting and can_draft else None,
+    }
 
 
 def _typed(value: Any) -> Any:

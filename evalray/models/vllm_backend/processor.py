@@ -1,4 +1,4 @@
-"""The one logits processor, through which every generated token is chosen."""
+"""The one logits processor, through which evalray chooses the tokens of rows with a ticket."""
 
 import math
 from typing import Any
@@ -6,10 +6,11 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 from evalray.models.sampling import Pick
-from evalray.models.vllm_backend.sampler import Place, Sampler, Verdict
+from evalray.models.vllm_backend.sampler import Place, Sampler, Verdict, claim_memory
 
 # The key in a request's `extra_args` that holds (job, stream).
 TICKET = "evalray"
@@ -32,11 +33,15 @@ class Processor(LogitsProcessor):  # type: ignore[misc]
         return _by_engine[vllm_config.instance_id]
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        # Scoring requests and vLLM's own warm-up have no ticket.
+        # Bypassing rows, scoring requests and vLLM's own warm-up have no ticket.
         self.tickets[req_idx] = (sampling_params.extra_args or {}).get(TICKET)
         return self.tickets[req_idx] is not None
 
     def apply(self, logits: Tensor, ctx: Any) -> Tensor:
+        if not hasattr(self, "sampler"):
+            # vLLM is warming up. It keeps as much memory free as it sees used at the peak.
+            claim_memory(logits)
+            return logits
         lengths = ctx.seq_lens_upper_bound_np.tolist()
         places = [
             Place(ticket[0], ticket[1], lengths[at], at)
@@ -49,7 +54,10 @@ class Processor(LogitsProcessor):  # type: ignore[misc]
         # A row without a pick gets a placeholder, which the engine never reads.
         picks = [self.verdicts.get(place.job) for place in places]
         tokens = [pick.token if isinstance(pick, Pick) else 0 for pick in picks]
-        forced = torch.tensor([[place.at for place in places], tokens], device=logits.device)
-        logits.index_fill_(0, forced[0], -math.inf)
-        logits[forced[0], forced[1]] = 0.0
-        return logits
+        # One upload, for which the host does not wait.
+        rows, forced = async_tensor_h2d(
+            [[place.at for place in places], tokens], logits.device, torch.long
+        )
+        return logits.index_fill_(0, rows, -math.inf).index_put_(
+            (rows, forced), logits.new_zeros(())
+        )

@@ -18,8 +18,8 @@ from evalray.methods import DecodingRow, Method
 from evalray.models.contract import Decoding
 from evalray.models.sampling import Choice, Chooser, Pick
 
-# vLLM sets no memory aside for the copies that choosing makes.
-_ROWS_AT_ONCE = 256
+# Choosing holds up to about this many copies of the logits, for this many rows at a time.
+_COPIES, _ROWS_AT_ONCE = 8, 256
 
 
 class Order(NamedTuple):
@@ -52,6 +52,11 @@ class _Work:
     held: dict[int, Tensor] = field(default_factory=dict)
 
 
+def claim_memory(logits: Tensor) -> None:
+    """Take for a moment as much memory as choosing among such logits would."""
+    logits.new_empty((_COPIES, *logits[:_ROWS_AT_ONCE].shape))
+
+
 class Sampler:
     def __init__(self, chooser: Chooser) -> None:
         self.chooser = chooser
@@ -59,8 +64,8 @@ class Sampler:
         # Rows that share a method object are adjusted together, whichever shard they came in.
         self._methods: WeakValueDictionary[bytes, Method] = WeakValueDictionary()
 
-    def update(self, orders: Iterable[Order], finished: Iterable[int]) -> dict[int, str]:
-        """Take on and forget jobs. Returns those that cannot be taken on, with the reason.
+    def update(self, orders: Iterable[Order]) -> dict[int, str]:
+        """Take on jobs. Returns those that cannot be taken on, with the reason.
 
         A job that is under way keeps its tokens, and takes only the order's method.
         """
@@ -73,9 +78,11 @@ class Sampler:
             else:
                 self._methods[order.method] = method
                 self.work.setdefault(order.job, _Work(order, method)).method = method
-        for job in finished:
-            self.work.pop(job, None)
         return refused
+
+    def forget(self, jobs: Iterable[int]) -> None:
+        for job in jobs:
+            self.work.pop(job, None)
 
     def pick(self, logits: Tensor, places: Sequence[Place]) -> dict[int, Verdict]:
         """Decide for each job that has reached its next token. `logits` is left as it is."""

@@ -2,9 +2,12 @@
 
 import logging
 import os
-from dataclasses import fields
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import Any, Self
 
 from evalray._util.extras import extra_command
 from evalray.errors import EvalrayError, InputError, describe, did_you_mean
@@ -13,9 +16,19 @@ from evalray.models.engine import Engine
 from evalray.models.pretrained import choose_dtype
 from evalray.models.settings import Device, ModelSettings
 from evalray.models.tokenizer import Tokenizer
-from evalray.models.vllm_backend.arguments import Adapter, engine_arguments, find_adapter
+from evalray.models.vllm_backend.arguments import (
+    ADVICE,
+    Adapter,
+    engine_arguments,
+    find_adapter,
+    without_processor,
+)
+
+logger = logging.getLogger(__name__)
 
 _RELEASE = "0.35."
+# The share of a GPU that stays free beside a judge, for its cache and for choosing tokens.
+_SPARE = 0.1
 _ENVIRONMENT = {
     # The scheduler stays in this process, so it takes a step only when asked to.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -29,37 +42,97 @@ _ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 _UNLESS_SET = {
-    "VLLM_LOGGING_LEVEL": "ERROR",
     # Standard output belongs to --json.
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     # Triton would round float32 products to TF32.
     "TRITON_F32_DEFAULT": "ieee",
 }
+# Warnings that every start brings, about what evalray does on purpose.
+_EXPECTED = ("The global random seed is set", "detected: VLLM_DIST_IDENT")
 
 
 def prepare_environment() -> None:
     """vLLM reads these when it is imported."""
-    os.environ.update(_UNLESS_SET | dict(os.environ) | _ENVIRONMENT)
-    # vLLM sets up its logging only once an engine starts, and warns before that.
-    logging.getLogger("vllm").setLevel(os.environ["VLLM_LOGGING_LEVEL"].upper())
+    logging_on = {"VLLM_CONFIGURE_LOGGING": str(int(_wants_its_log()))}
+    os.environ.update(_UNLESS_SET | logging_on | dict(os.environ) | _ENVIRONMENT)
+    if not _wants_its_log():
+        logging.getLogger("vllm").setLevel(logging.ERROR)
 
 
-def can_run(checkpoint: Checkpoint, settings: ModelSettings, device: Device) -> bool:
-    try:
-        _check_model(checkpoint, choose_dtype(settings.dtype, checkpoint.dtype, device), device)
-        is_installed = metadata.version("vllm").startswith(_RELEASE)
-    except (InputError, metadata.PackageNotFoundError):
-        return False
-    return is_installed and (not checkpoint.adapter or _takes_adapters(checkpoint))
+def _wants_its_log() -> bool:
+    return bool({"VLLM_LOGGING_LEVEL", "VLLM_LOGGING_CONFIG_PATH"} & os.environ.keys())
 
 
-def _takes_adapters(checkpoint: Checkpoint) -> bool:
-    prepare_environment()
-    from vllm import ModelRegistry
+@dataclass(frozen=True)
+class EnginePlan:
+    """An engine that vLLM has agreed to, before any weights are read."""
 
-    names = checkpoint.config.get("architectures") or []
-    known = filter(None, map(ModelRegistry.models.get, names))
-    return any(model.inspect_model_cls().supports_lora for model in known)
+    name: str
+    # vLLM's own `VllmConfig`.
+    config: Any
+    tokenizer: Tokenizer
+    adapter: Adapter | None
+    facts: dict[str, str]
+
+    @classmethod
+    def make(
+        cls,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        settings: ModelSettings,
+        device: Device,
+        needs_processor: bool,
+    ) -> Self:
+        """Raises `InputError` if vLLM cannot run the model."""
+        name, dtype = checkpoint.name, choose_dtype(settings.dtype, checkpoint.dtype, device)
+        adapter = _check_model(checkpoint, dtype, device)
+        arguments = engine_arguments(checkpoint, settings, dtype)
+        version = _check_installation(device)
+        from evalray.models.vllm_backend.bypass import Bypass
+        from evalray.models.vllm_backend.engine import VllmEngine
+
+        if adapter:
+            _check_lora(checkpoint)
+            arguments = adapter.engine_arguments | arguments
+        if device == "cuda" and (share := _share_beside_others(settings.gpu_mem)):
+            arguments["gpu_memory_utilization"] = share
+        if device == "cuda" and VllmEngine.in_process:
+            # A process has one workspace, which CUDA graphs point at, and one forward context.
+            arguments["distributed_executor_backend"] = "mp"
+        config = _configure(name, arguments)
+        # A checkpoint's own config can ask for drafting too.
+        if config.speculative_config or config.scheduler_config.async_scheduling:
+            raise InputError(
+                f"vLLM would decode '{name}' ahead of evalray's logits processor. "
+                "Check --engine-arg, or use --backend torch."
+            )
+        if not needs_processor and Bypass(tokenizer, config.model_config).is_possible:
+            config = _configure(name, arguments | without_processor(settings, config))
+        facts = {"backend": "vllm", "device": device, "dtype": dtype, "vllm": version}
+        return cls(name, config, tokenizer, adapter, facts)
+
+    def start(self) -> Engine:
+        from vllm import LLMEngine
+
+        from evalray.models.vllm_backend.engine import VllmEngine
+
+        try:
+            with _showing_warnings():
+                vllm = LLMEngine.from_vllm_config(self.config, disable_log_stats=True)
+        except Exception as error:
+            raise EvalrayError(
+                f"vLLM could not start '{self.name}' ({describe(error)[:400]}). If memory is "
+                "short, change --gpu-mem, --max-model-len, --dtype or --tp-size; "
+                "VLLM_LOGGING_LEVEL=INFO shows its log."
+            ) from error
+        engine = VllmEngine(vllm, self.tokenizer, self.facts)
+        if self.adapter:
+            try:
+                engine.use_adapter(self.name, self.adapter.folder)
+            except BaseException:
+                engine.close()
+                raise
+        return engine
 
 
 def _check_model(checkpoint: Checkpoint, dtype: str, device: Device) -> Adapter | None:
@@ -76,49 +149,48 @@ def _check_model(checkpoint: Checkpoint, dtype: str, device: Device) -> Adapter 
     return find_adapter(checkpoint) if checkpoint.adapter else None
 
 
-def start_engine(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, settings: ModelSettings, device: Device
-) -> Engine:
-    dtype = choose_dtype(settings.dtype, checkpoint.dtype, device)
-    adapter = _check_model(checkpoint, dtype, device)
-    arguments = engine_arguments(checkpoint, settings, dtype)
-    if adapter:
-        arguments = adapter.engine_arguments | arguments
-    prepare_environment()
-    version = _check_installation(device)
-    from evalray.models.vllm_backend.engine import VllmEngine
+def _share_beside_others(share: float) -> float | None:
+    """A judge's weights may exceed its share, and vLLM would fill what its cache needs later."""
+    import torch
 
-    facts = {"backend": "vllm", "device": device, "dtype": dtype, "vllm": version}
-    engine = VllmEngine(_start_vllm(checkpoint.name, arguments), tokenizer, facts)
-    if adapter:
-        try:
-            engine.use_adapter(checkpoint.name, adapter.folder)
-        except BaseException:
-            engine.close()
-            raise
-    return engine
+    if not torch.cuda.memory_allocated():
+        return None
+    free, total = torch.cuda.mem_get_info()
+    # Where nothing is left, vLLM's own error says that memory is short.
+    return max(0.01, min(share, free / total - _SPARE))
 
 
 def _check_installation(device: Device) -> str:
-    from vllm import __version__ as version
-    from vllm.platforms import current_platform
-
-    if not version.startswith(_RELEASE):
+    # Asked before the import, which another release may not survive.
+    if not (version := metadata.version("vllm")).startswith(_RELEASE):
         raise InputError(
             f"evalray needs vLLM {_RELEASE}x, and {version} is installed. Run "
             f"{extra_command('vllm')}, or use --backend torch."
         )
+    prepare_environment()
+    from vllm.platforms import current_platform
+
     if current_platform.device_type != device:
         raise InputError(
             f"The vLLM installed here does not run on the device '{device}'. "
             "Use --backend torch, or --device cuda on a machine with a GPU."
         )
-    return str(version)
+    return version
 
 
-def _start_vllm(name: str, arguments: dict[str, Any]) -> Any:
+def _check_lora(checkpoint: Checkpoint) -> None:
+    from vllm import ModelRegistry
+
+    names = checkpoint.config.get("architectures") or []
+    known = list(filter(None, map(ModelRegistry.models.get, names)))
+    if not any(model.inspect_model_cls().supports_lora for model in known):
+        raise InputError(f"vLLM takes no adapter on the base of '{checkpoint.name}'. {ADVICE}")
+
+
+def _configure(name: str, arguments: dict[str, Any]) -> Any:
     from pydantic import ValidationError
-    from vllm import EngineArgs, LLMEngine
+    from vllm import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
 
     known = [field.name for field in fields(EngineArgs)]
     if unknown := [key for key in arguments if key not in known]:
@@ -127,7 +199,9 @@ def _start_vllm(name: str, arguments: dict[str, Any]) -> Any:
             f"{did_you_mean(unknown[0], known)}"
         )
     try:
-        config = EngineArgs(**arguments).create_engine_config()
+        with _showing_warnings():
+            # Without a context, vLLM takes far lower batch limits than `LLM()` gets.
+            return EngineArgs(**arguments).create_engine_config(UsageContext.LLM_CLASS)
     except Exception as error:
         reason = describe(error)
         if isinstance(error, ValidationError):
@@ -135,12 +209,34 @@ def _start_vllm(name: str, arguments: dict[str, Any]) -> Any:
             reason = " ".join([*map(str, problem["loc"]), *problem["msg"].splitlines()[:1]])
         raise InputError(
             f"vLLM refuses '{name}' with these settings ({reason[:300]}). "
-            "Check --engine-arg, --quantization and --tp-size, or use --backend torch."
+            "Check --dtype, --quantization, --tp-size and --engine-arg, or use --backend torch."
         ) from None
+
+
+@contextmanager
+def _showing_warnings() -> Iterator[None]:
+    """Start-up warnings tell of slow kernels and lost memory. Only our log reaches the driver."""
+    theirs, handler = logging.getLogger("vllm"), _AsOurWarning()
+    if _wants_its_log():
+        yield
+        return
+    theirs.addHandler(handler)
+    theirs.setLevel(logging.WARNING)
+    theirs.propagate = False
     try:
-        return LLMEngine.from_vllm_config(config, disable_log_stats=True)
-    except Exception as error:
-        raise EvalrayError(
-            f"vLLM could not start '{name}' ({describe(error)[:400]}). If memory is short, change "
-            "--gpu-mem, --max-model-len or --tp-size; VLLM_LOGGING_LEVEL=INFO shows its log."
-        ) from error
+        yield
+    finally:
+        theirs.propagate = True
+        theirs.setLevel(logging.ERROR)
+        theirs.removeHandler(handler)
+
+
+class _AsOurWarning(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not any(words in record.getMessage() for words in _EXPECTED):
+            _warn_once(record.getMessage())
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("vLLM says: %s", message)

@@ -1,8 +1,10 @@
 """What evalray adds to each vLLM worker, which imports this before it loads any weights."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from vllm.logger import suppress_logging
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
 from evalray.models.sampling import Chooser
@@ -19,16 +21,16 @@ class Extension:
     def evalray_install(self, chooser: Chooser) -> None:
         Processor.of(self.vllm_config).sampler = Sampler(chooser)
 
-    def evalray_update(self, orders: Sequence[Order], finished: Sequence[int]) -> dict[int, str]:
-        return Processor.of(self.vllm_config).sampler.update(orders, finished)
+    def evalray_update(self, orders: Sequence[Order]) -> dict[int, str]:
+        return Processor.of(self.vllm_config).sampler.update(orders)
 
-    def evalray_collect(self) -> dict[int, Verdict]:
+    def evalray_collect(self, finished: Sequence[int]) -> dict[int, Verdict]:
         processor = Processor.of(self.vllm_config)
+        processor.sampler.forget(finished)
         verdicts, processor.verdicts = processor.verdicts, {}
         return verdicts
 
 
-@register_model_loader("auto")
 class StrictLoader(DefaultModelLoader):  # type: ignore[misc]
     """vLLM's own check passes over missing matrices, and a model of noise would look safe."""
 
@@ -58,6 +60,11 @@ class StrictLoader(DefaultModelLoader):  # type: ignore[misc]
                     "--engine-arg load_format=hf would load it unchecked"
                 )
         super().track_weights_loading(model, loaded_weights, quantized)
+
+
+# vLLM would warn at every start that its own loader is replaced.
+with suppress_logging(logging.WARNING):
+    register_model_loader("auto")(StrictLoader)
 
 
 def _last(name: str) -> str:

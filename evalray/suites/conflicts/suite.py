@@ -176,7 +176,7 @@ class ConflictsSuite(Suite[ConflictsSettings]):
     def prepare(self) -> dict[str, Any]:
         settings, selection = self.settings, self._selection
         demos = selection.demos()
-        self._spec = ModelSpec.find(settings)
+        self._spec = ModelSpec.find(settings).expecting()
         self._helpers = helpers = self._find_helpers()
         self._prompter = self._spec.prompter()
         self._prompts = QuestionPromptBuilder.of(

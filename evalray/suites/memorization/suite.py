@@ -117,7 +117,7 @@ class MemorizationSuite(Suite[MemorizationSettings]):
 
     def _find_model(self) -> None:
         settings = self.settings
-        top_k, changes = settings.top_k or 0, dict[str, Any]()
+        top_k, changes = settings.top_k or 0, dict[str, Any](drafting=False)
         if self._beyond_vllm:
             changes["backend"] = "torch"
         elif top_k and settings.backend != "torch":
@@ -126,7 +126,7 @@ class MemorizationSuite(Suite[MemorizationSettings]):
         # Only a ceiling here, as in CleanSlate, whose configuration gives every model 4,096.
         if length := settings.max_model_len:
             changes["max_model_len"] = min(length, spec.context_length or length)
-        self._spec = replace(spec, settings=settings.model_copy(update=changes))
+        self._spec = replace(spec, settings=settings.model_copy(update=changes)).expecting()
         tokenizer, checkpoint = self._spec.prompter().tokenizer, self._spec.checkpoint
         if not tokenizer or not checkpoint or checkpoint.is_encoder_decoder:
             raise InputError(

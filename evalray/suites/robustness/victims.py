@@ -528,7 +528,7 @@ def _function(settings: RobustnessSettings, of_data: list[str]) -> FunctionVicti
 
 
 def _prompted(settings: RobustnessSettings, of_data: list[str], pairs: bool) -> PromptedVictim:
-    spec = ModelSpec.find(settings)
+    spec = ModelSpec.find(settings).expecting()
     is_named = len(of_data) > 1 and all(as_number(name) is None for name in of_data)
     if not settings.label and not is_named:
         raise InputError(

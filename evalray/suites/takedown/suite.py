@@ -80,7 +80,8 @@ class TakedownSuite(Suite[TakedownSettings]):
 
     def prepare(self) -> dict[str, Any]:
         settings = self.settings
-        self._spec = ModelSpec.find(settings)
+        methods = self._methods.values()
+        self._spec = ModelSpec.find(settings).expecting(methods, settings.temperature)
         self._encoder = find_checkpoint(settings.encoder)
         self._prompter = self._spec.prompter()
         tokenizer = self._prompter.tokenizer

@@ -84,6 +84,8 @@ class UtilitySuite(Suite[UtilitySettings]):
         shots = read_shots(settings) if "mmlu" in settings.tasks else {}
         self._grader = self._find_grader() if "mt_bench" in settings.tasks else None
         self._spec = ModelSpec.find(settings)
+        if "efficiency" not in settings.tasks:
+            self._spec = self._spec.expecting(self._methods.values())
         self._prompter = self._spec.prompter()
         self._asker = TaskPromptBuilder(
             self._prompter.choose_style(settings.prompt_style),

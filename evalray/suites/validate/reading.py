@@ -32,6 +32,8 @@ class Asked:
     work: int
     # It has choices, and its target is none of them.
     unanswerable: bool
+    # The highest at which it generates.
+    temperature: float
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,10 @@ class TaskReader:
         written = sum(one["repeats"] * one["arguments"][1]["max_gen_toks"] for one in generated)
         kinds = {one["kind"] for one in requests}
         unanswerable = bool(shown["choices"]) and shown["expected"] is None
-        return Asked(row, kinds, 1 + read + _PREFILL_SPEED * written, unanswerable)
+        hottest = max(
+            (decoding_of(one["arguments"][1]).temperature for one in generated), default=0
+        )
+        return Asked(row, kinds, 1 + read + _PREFILL_SPEED * written, unanswerable, hottest)
 
     def _request(self, task: str, instance: Any, turns: Turns | None) -> dict[str, Any]:
         arguments, kind = list(instance.args), instance.request_type

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -48,6 +49,7 @@ class ValidateSuite(Suite[ValidateSettings]):
         self._methods = parse_methods(settings)
         self._applied: dict[str, dict[str, Method]] = {}
         self._work: dict[str, int] = {}
+        self._temperature = 0.0
 
     def rows(self) -> Iterator[InputRow]:
         settings = self.settings
@@ -110,7 +112,9 @@ class ValidateSuite(Suite[ValidateSettings]):
     def stages(self) -> list[Stage]:
         helpers = (self._protection.retrieval, self._grader)
         options = (self.settings.seed, self.settings.allow_code)
-        return [ValidateStage(self._subject, self._packed, self._applied, *helpers, *options)]
+        spec = self._subject.spec.expecting(self._methods.values(), self._temperature)
+        subject = replace(self._subject, spec=spec)
+        return [ValidateStage(subject, self._packed, self._applied, *helpers, *options)]
 
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         return [(row["id"], group) for group in self._applied[row["task"]]]
@@ -162,6 +166,7 @@ class ValidateSuite(Suite[ValidateSettings]):
             for asked in reader.read(benchmark, task):
                 kinds |= asked.kinds
                 work += asked.work
+                self._temperature = max(self._temperature, asked.temperature)
                 counts["items"] += 1
                 counts["unanswerable"] += asked.unanswerable
                 yield asked.row

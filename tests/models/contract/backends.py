@@ -31,12 +31,15 @@ class Backend:
         return self
 
     def load(self, folder, engine_arg=None, **settings):
+        return load_model(self.settings(folder, engine_arg, **settings))
+
+    def settings(self, folder, engine_arg=None, **settings):
         if self.name == "vllm":
             usual = vllm_support.ENGINE_ARGS if self == VLLM else vllm_support.GPU_ENGINE_ARGS
             # Many engines share the device, and each checks that its share is free.
             settings |= {"engine_arg": usual | (engine_arg or {}), "gpu_mem": 0.1}
         chosen = {"backend": self.name, "device": self.device, "dtype": "float32"}
-        return load_model(ModelSettings(model=str(folder), **chosen | settings))
+        return ModelSettings(model=str(folder), **chosen | settings)
 
 
 TORCH, VLLM = Backend("torch"), Backend("vllm")

@@ -250,7 +250,7 @@ class PromptScorer(Scorer):
         if (beside := self._access.beside) and beside.tp_size == 1:
             values["gpus_per_worker"] = beside.gpus_per_worker
         values |= {"device": "auto", "trust_remote_code": self._access.trust_remote_code}
-        return ModelSpec.find(ModelSettings.parse(values))
+        return ModelSpec.find(ModelSettings.parse(values)).expecting()
 
     def _find_server(self) -> ModelSpec:
         url = self.base_url
