@@ -113,7 +113,11 @@ class ModelSettings(Settings):
         description="GPUs per model actor: tensor parallel on vllm, layer by layer on torch.",
     )
     gpu_mem: Annotated[float, Flag("SHARE"), Role.OPERATIONAL] = Field(
-        default=0.9, gt=0, le=1, description="The share of the worker's GPU memory to use."
+        default=0.9,
+        gt=0,
+        le=1,
+        description="The share of the worker's GPU memory to use. If it is not given, a model "
+        "that is alone on vLLM takes all that is free.",
     )
     max_model_len: Annotated[int | None, Flag("TOKENS")] = Field(
         default=None, ge=2, description="Most tokens in prompt plus output; by default the model's."

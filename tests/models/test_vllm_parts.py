@@ -14,12 +14,13 @@ from evalray.errors import InputError
 from evalray.methods import DecodingRow, Method, parse_method
 from evalray.models import Decoding, ModelSettings, backends
 from evalray.models.checkpoint import Checkpoint, Repository, find_checkpoint
-from evalray.models.sampling import Chooser
+from evalray.models.sampling import Choice, Chooser
 from evalray.models.vllm_backend import check_engine_args
 from evalray.models.vllm_backend.arguments import engine_arguments, find_adapter
-from evalray.models.vllm_backend.sampler import Order, Place, Sampler
+from evalray.models.vllm_backend.sampler import Order, Place, Sampler, force
 from evalray.models.vllm_backend.starting import _share_beside_others
 from tests.models.contract import zoo
+from tests.pretend_gpu import OnGpu, PretendGpu
 
 VOCABULARY, STEPS = 40, 4
 CHECKPOINT = Checkpoint("m", Repository("harbour/model", "c0ffee"), {}, frozenset(), True)
@@ -220,6 +221,28 @@ def test_pairs_are_exact_in_whatever_order_their_streams_arrive(random, jobs):
 
     assert [len(tokens) for tokens in generated.values()] == [STEPS] * jobs
     assert not any(work.held for work in sampler.work.values())
+
+
+def test_a_step_of_256_rows_waits_for_the_gpu_only_where_the_chooser_does():
+    chooser, method = Chooser(VOCABULARY, ()), parse_method("rcad:alpha=2")
+    sampler, decoding = Sampler(chooser), Decoding(2, temperature=0.8, top_p=0.9, logprobs=2)
+    pickled, jobs = cloudpickle.dumps(method), range(256)
+    sampler.update([Order(k, DecodingRow((), k, False), decoding, pickled, (1, 1)) for k in jobs])
+    choices = [Choice(DecodingRow((), k, False), method, decoding, 2 * k, 2 * k + 1) for k in jobs]
+    early, *places = (Place(at // 2, at % 2, 1, at) for at in range(512))
+    logits = torch.randn(512, VOCABULARY)
+
+    with PretendGpu() as alone:
+        expected = chooser.choose(logits.as_subclass(OnGpu), choices)
+    with PretendGpu() as gpu:
+        for arrived in ([early], places):
+            on_gpu = logits.clone().as_subclass(OnGpu)
+            forced = force(on_gpu, arrived, sampler.pick(on_gpu, arrived))
+
+    assert gpu.waits == alone.waits <= 6
+    assert forced[1:].isfinite().nonzero().tolist() == [
+        [place.at - 1, expected[place.job][0].token] for place in places
+    ]
 
 
 def test_more_rows_than_are_chosen_at_once():

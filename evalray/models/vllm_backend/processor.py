@@ -1,16 +1,12 @@
 """The one logits processor, through which evalray chooses the tokens of rows with a ticket."""
 
-import math
 from typing import Any
 from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor
-from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
-from evalray.models.sampling import Pick
-from evalray.models.vllm_backend.sampler import Place, Sampler, Verdict, claim_memory
+from evalray.models.vllm_backend.sampler import Place, Sampler, Verdict, claim_memory, force
 
 # The key in a request's `extra_args` that holds (job, stream).
 TICKET = "evalray"
@@ -51,13 +47,4 @@ class Processor(LogitsProcessor):  # type: ignore[misc]
         if not places:
             return logits
         self.verdicts = self.sampler.pick(logits, places)
-        # A row without a pick gets a placeholder, which the engine never reads.
-        picks = [self.verdicts.get(place.job) for place in places]
-        tokens = [pick.token if isinstance(pick, Pick) else 0 for pick in picks]
-        # One upload, for which the host does not wait.
-        rows, forced = async_tensor_h2d(
-            [[place.at for place in places], tokens], logits.device, torch.long
-        )
-        return logits.index_fill_(0, rows, -math.inf).index_put_(
-            (rows, forced), logits.new_zeros(())
-        )
+        return force(logits, places, self.verdicts)

@@ -4,6 +4,7 @@ A job is one request to vLLM per stream. The scheduler knows nothing of pairs, s
 reach a step before the other. Its logits are then held until the other arrives.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from evalray.errors import describe
 from evalray.methods import DecodingRow, Method
+from evalray.methods.device import upload
 from evalray.models.contract import Decoding
 from evalray.models.sampling import Choice, Chooser, Pick
 
@@ -55,6 +57,14 @@ class _Work:
 def claim_memory(logits: Tensor) -> None:
     """Take for a moment as much memory as choosing among such logits would."""
     logits.new_empty((_COPIES, *logits[:_ROWS_AT_ONCE].shape))
+
+
+def force(logits: Tensor, places: Sequence[Place], verdicts: dict[int, Verdict]) -> Tensor:
+    """Leave one token in each place's row: its pick, or a placeholder that nothing reads."""
+    picks = [verdicts.get(place.job) for place in places]
+    tokens = [pick.token if isinstance(pick, Pick) else 0 for pick in picks]
+    rows, forced = upload([[place.at for place in places], tokens], logits)
+    return logits.index_fill_(0, rows, -math.inf).index_put_((rows, forced), logits.new_zeros(()))
 
 
 class Sampler:

@@ -93,6 +93,23 @@ def test_faults_in_a_task(refusal, tmp_path, body, message):
     assert message in refusal("--include-path", folder)
 
 
+@pytest.mark.parametrize("is_sampled", [False, True])
+def test_a_task_that_samples_keeps_vllms_logits_processor(
+    tiny_model, tmp_path, monkeypatch, is_sampled
+):
+    def load(spec, *_):
+        raise InputError(f"needs_processor={spec.needs_processor}")
+
+    monkeypatch.setattr(ModelSpec, "load", load)
+    folder = write_data(tmp_path / "tasks")
+    decoding = "do_sample: true, temperature: 0.5" if is_sampled else "do_sample: false"
+    write_task(folder, "mine", WRITING.replace("do_sample: false", decoding))
+
+    result = validate(tiny_model, tmp_path / "run", "--include-path", folder, "-B", "mine")
+
+    assert f"needs_processor={is_sampled}" in result.output
+
+
 def test_a_task_that_runs_code_is_not_even_loaded_without_the_flag(refusal, tiny_model, tmp_path):
     folder = write_data(tmp_path / "tasks")
     (folder / "marking.py").write_text(MARKING)
