@@ -23,7 +23,9 @@ from tests.models.contract import zoo
 from tests.pretend_gpu import OnGpu, PretendGpu
 
 VOCABULARY, STEPS = 40, 4
-CHECKPOINT = Checkpoint("m", Repository("harbour/model", "c0ffee"), {}, frozenset(), True)
+CHECKPOINT = Checkpoint(
+    "m", Repository("harbour/model", "c0ffee"), {"dtype": "float32"}, frozenset(), True
+)
 
 
 def settings(**values):
@@ -149,7 +151,7 @@ def test_auto_takes_torch_and_says_why_where_vllm_cannot_run(tmp_path, monkeypat
         return backends._plan_vllm(CHECKPOINT, None, chosen, "cuda", True)
 
     assert plan("auto") is None
-    assert "takes torch" in caplog.text
+    assert "takes torch, which is slower. evalray needs vLLM" in caplog.text
     with pytest.raises(InputError, match=r"0\.29\.0 is installed"):
         plan("vllm")
 
