@@ -1,7 +1,5 @@
 """A CPU that passes for a GPU, to count the calls at which the host would wait for a real one."""
 
-import time
-
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
@@ -25,33 +23,22 @@ class Pinned(torch.Tensor):
 
 
 class PretendGpu(TorchFunctionMode):
-    """While it is entered, an `OnGpu` tensor and all that is computed from one seem to be on CUDA.
+    """While it is entered, an `OnGpu` tensor and all that comes of one seem to be on CUDA."""
 
-    It counts the `waits`, the `calls` on such tensors and the `seconds` that these take.
-    """
-
-    def __init__(self):
-        super().__init__()
-        self.waits = self.calls = self.seconds = 0
-        # To free a tensor takes a CPU time that a GPU's allocator does not need.
-        self._kept = []
+    waits = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        start, kwargs = time.thread_time(), kwargs or {}
-        name, leaves = function.__name__, tree_leaves((args, kwargs))
+        name, kwargs = function.__name__, kwargs or {}
         if name == "pin_memory":
             return args[0].as_subclass(Pinned)
-        if not any(isinstance(leaf, OnGpu) or leaf is GPU for leaf in leaves):
+        if not touches_gpu(args, kwargs):
             return function(*args, **kwargs)
         if name == "__get__":
             pretended = {"device": GPU, "is_cpu": False, "is_cuda": True}
-            result = pretended.get(function.__self__.__name__, function(*args))
-        else:
-            result = self._call(name, function, args, kwargs, leaves)
-        self.seconds += time.thread_time() - start
-        return result
+            return pretended.get(function.__self__.__name__, function(*args))
+        return self._call(name, function, args, kwargs)
 
-    def _call(self, name, function, args, kwargs, leaves):
+    def _call(self, name, function, args, kwargs):
         assert name not in ("numpy", "__array__"), "a tensor on a GPU cannot be a NumPy array"
         if name == "cpu" or (name == "to" and "cpu" in args[1:]):
             self.waits += not kwargs.get("non_blocking")
@@ -65,13 +52,16 @@ class PretendGpu(TorchFunctionMode):
             self.waits += is_advanced and len(args) > 2 and not isinstance(args[2], OnGpu)
         else:
             self.waits += name in _READING or name in ("tensor", "as_tensor", "new_tensor")
+            leaves = tree_leaves((args, kwargs))
             tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.dim()]
             assert all(isinstance(one, OnGpu) for one in tensors), f"{name} mixes two devices"
         args, kwargs = tree_map_only(torch.device, lambda _: "cpu", (args, kwargs))
         result = function(*args, **kwargs)
-        self._kept.append(result)
-        self.calls += isinstance(result, torch.Tensor | tuple)
         return tree_map_only(torch.Tensor, lambda tensor: tensor.as_subclass(OnGpu), result)
+
+
+def touches_gpu(args, kwargs):
+    return any(isinstance(leaf, OnGpu) or leaf is GPU for leaf in tree_leaves((args, kwargs)))
 
 
 def _indexing_waits(part):

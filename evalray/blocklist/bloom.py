@@ -27,6 +27,8 @@ Layout = NDArray[np.int64]
 
 _NGRAMS, _PREFIXES = 0, 3
 _KEYS_AT_ONCE = 64
+# Each probe rules out half of the 64 lanes.
+_USUAL_PROBES = 10
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ZERO, _ONE, _LANE = np.uint64(0), np.uint64(1), np.uint64(63)
 
@@ -117,10 +119,7 @@ _pointer = cast(Callable[[int], Any], intrinsic(_as_pointer))
 
 
 @helper
-def _read(table: Any, length: int, context: np.uint64, number: int) -> Any:
-    """One probe's bit for each of the 64 lanes."""
-    index, rotation = _probe(length, context, number)
-    word = table[index]
+def _rotated(word: np.uint64, rotation: np.uint64) -> np.uint64:
     return (word >> rotation) | (word << ((np.uint64(64) - rotation) & _LANE))
 
 
@@ -129,7 +128,8 @@ def _present(layout: Layout, row: int, first: int, context: np.uint64, lanes: np
     """Those of the bits in `lanes` whose keys are in the table whose columns begin at `first`."""
     table, length = _pointer(layout[row, first]), layout[row, first + 1]
     for number in range(layout[row, first + 2]):
-        lanes &= _read(table, length, context, number)
+        index, rotation = _probe(length, context, number)
+        lanes &= _rotated(table[index], rotation)
         if lanes == _ZERO:
             break
     return lanes
@@ -166,34 +166,29 @@ def _count_in_spans(layout: Layout, ids: Ids, starts: Ids, ends: Ids, n: int) ->
     return counts
 
 
-@helper
-def _add_lanes(layout: Layout, row: int, prefix: np.uint64, groups: Table, room: Table) -> None:
-    """What `_present` gives for each group of 64 ids after the prefix, joined to `groups`.
-
-    It makes one probe for all groups that are still in doubt at a time, and without branches, so
-    that their cache misses overlap.
-    """
+@kernel
+def _add_lanes(layout: Layout, row: int, prefix: np.uint64, groups: Table) -> None:
+    """Join to each of the `groups` of 64 ids what `_present` gives for it after the prefix."""
     table, length = _pointer(layout[row, _NGRAMS]), layout[row, _NGRAMS + 1]
-    count = len(groups)
-    for group in range(count):
-        room[group, 0], room[group, 1], room[group, 2] = group, _mix(prefix, group), ~_ZERO
-    for number in range(layout[row, _NGRAMS + 2]):
-        kept = 0
-        for at in range(count):
-            own, context = room[at, 0], room[at, 1]
-            lanes = room[at, 2] & _read(table, length, context, number)
-            slot = np.uint64(kept)
-            room[slot, 0], room[slot, 1], room[slot, 2] = own, context, lanes
-            kept += lanes != _ZERO
-        count = kept
-    for at in range(count):
-        groups[room[at, 0]] |= room[at, 2]
+    probes, size = layout[row, _NGRAMS + 2], len(groups)
+    contexts, lanes = np.empty_like(groups), np.empty_like(groups)
+    indices, rotations = np.empty_like(groups), np.empty_like(groups)
+    for group in range(size):
+        contexts[group], lanes[group] = _mix(prefix, group), ~_ZERO
+    # Most groups need these probes. In loops without branches, their cache misses overlap.
+    for number in range(min(probes, _USUAL_PROBES)):
+        for group in range(size):
+            indices[group], rotations[group] = _probe(length, contexts[group], number)
+        for group in range(size):
+            lanes[group] &= _rotated(table[indices[group]], rotations[group])
+    for group in range(size):
+        if lanes[group]:
+            groups[group] |= _present(layout, row, _NGRAMS, contexts[group], lanes[group])
 
 
 @kernel
 def _completions(layout: Layout, ids: Ids, ends: Ids, n: int, size: int) -> Ids:
     groups = np.zeros((size + 63) >> 6, np.uint64)
-    room = np.empty((len(groups), 3), np.uint64)
     found = [0][:0]
     for index, end in enumerate(ends):
         start = end
@@ -202,7 +197,7 @@ def _completions(layout: Layout, ids: Ids, ends: Ids, n: int, size: int) -> Ids:
         prefix, is_known = _hash(ids, start, end), False
         for row in range(len(layout) if end - start == n - 1 else 0):
             if _present(layout, row, _PREFIXES, prefix, _ONE):
-                _add_lanes(layout, row, prefix, groups, room)
+                _add_lanes(layout, row, prefix, groups)
                 is_known = True
         for group in range(len(groups) if is_known else 0):
             token, lanes, groups[group] = group << 6, groups[group], _ZERO

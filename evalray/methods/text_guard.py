@@ -25,6 +25,8 @@ from evalray.text.search import Longs, check_ends
 _UNFINISHED = "\ufffd"
 # Of a lead-in, this many bytes of letters are read for each of the n units.
 _LEAD_PER_UNIT = 256
+# So many settled characters are carried along before they are set aside.
+_SPARE = 128
 
 # A way to read an output: by itself, or from this offset on and after the lead-in.
 _Reading = int | None
@@ -35,12 +37,13 @@ class _State:
     """A row after some tokens, of which `token` is the last."""
 
     token: int | None
-    text: str
+    # The text is `head` and then `rest`, so that a step need not copy all of it.
+    head: str
+    rest: str
     # For each reading, the offset in it before which no run can begin any more.
     settled: dict[_Reading, int]
     # Whether a plain token would add its piece to the text and change nothing else.
     is_plain: bool = False
-    is_allowed: bool = True
     # After the token that was last asked about, which the row may or may not go on to take.
     following: _State | None = None
 
@@ -71,36 +74,41 @@ class TextGuard:
         self, rows: Sequence[DecodingRow], runs: Sequence[Sequence[int]]
     ) -> list[int]:
         endings: list[_Ending] = []
-        states: list[_State] = []
+        # For each ending, its row's index and how many of the run's tokens come before its own.
+        owners: list[tuple[int, int]] = []
         piece_of = self._codec.piece
-        for row, run in zip(rows, runs, strict=True):
+        for index, (row, run) in enumerate(zip(rows, runs, strict=True)):
             memo = self._memo_of(row)
             before, cutters = memo.state, memo.cutters
-            for count, token in enumerate(run, 1):
+            for count, token in enumerate(run):
                 piece = piece_of(token) if before.is_plain else ""
                 if piece and cutters.isdisjoint(piece[1:]) and _is_final(piece):
                     # The usual case, in which `_advance` would come to the same.
-                    text, first = before.text + piece, before.settled[None]
-                    after = _State(token, text, {None: first}, True)
-                    endings.append((text[first:], len(piece), after, None, len(text)))
+                    head, rest, first = before.head, before.rest + piece, before.settled[None]
+                    ending, end = rest[first - len(head) :], len(head) + len(rest)
+                    if len(rest) > len(ending) + _SPARE:
+                        head, rest = head + rest[: -len(ending)], ending
+                    after = _State(token, head, rest, {None: first}, True)
+                    endings.append((ending, len(piece), after, None, end))
+                    owners.append((index, count))
                 else:
-                    after = self._advance(row, [*row.generated, *run[:count]], before, endings)
+                    after, own = self._advance(row, [*row.generated, *run[: count + 1]], before)
+                    endings += own
+                    owners += [(index, count)] * len(own)
                 before.following = after
-                states.append(before := after)
-        if endings:
-            self._judge(endings)
-        verdicts, counts, first = [state.is_allowed for state in states], [], 0
-        for run in runs:
-            own, first = verdicts[first : first + len(run)], first + len(run)
-            counts.append(own.index(False) if False in own else len(own))
+                before = after
+        counts = [*map(len, runs)]
+        for index, count in map(owners.__getitem__, self._look_up(endings) if endings else ()):
+            counts[index] = min(counts[index], count)
         return counts
 
     def _check(self, texts: Letters, fresh: Longs) -> tuple[Longs, Longs]:
         """Whether a protected run ends in each one's last `fresh` bytes, and how many stay open."""
         raise NotImplementedError
 
-    def _judge(self, endings: Sequence[_Ending]) -> None:
-        texts, fresh, *_ = zip(*endings, strict=True)
+    def _look_up(self, endings: Sequence[_Ending]) -> list[int]:
+        """The indices of those that complete a protected run. Settles the states' readings too."""
+        texts, fresh = [ending[0] for ending in endings], [ending[1] for ending in endings]
         ends = np.fromiter(map(len, texts), np.int64, len(texts)).cumsum()
         # The bytes of letters before each character of the texts.
         sizes = np.concatenate([[0], folded_sizes("".join(texts)).cumsum()])
@@ -108,13 +116,10 @@ class TextGuard:
         quoting, open_sizes = self._check(letters_of(texts), totals - sizes[ends - fresh])
         # One letter more shows whether the open ones begin inside a word.
         lengths = ends + 1 - sizes.searchsorted(totals - open_sizes)
-        for (text, _, after, reading, end), is_protected, length in zip(
-            endings, quoting.tolist(), lengths.tolist(), strict=True
-        ):
-            if is_protected:
-                after.is_allowed = False
+        for (text, _, after, reading, end), length in zip(endings, lengths.tolist(), strict=True):
             if end is not None and length < len(text):
                 after.settled[reading] = end - length
+        return [*np.flatnonzero(quoting).tolist()]
 
     def _memo_of(self, row: DecodingRow) -> _Memo:
         """The row's memo, brought up to its last token."""
@@ -129,23 +134,25 @@ class TextGuard:
                 if len(ids) >= memo.length:
                     memo.ids, memo.length, memo.state = ids, len(ids), state
                     return memo  # type: ignore[no-any-return]
-        state = _State(None, self._codec.decode(ids, row.prompt_ids), {})
+        state = _State(None, "", self._codec.decode(ids, row.prompt_ids), {})
         row.memo[self._key] = memo = _Memo(ids, len(ids), state, _cutters(row))
         return memo
 
     def _advance(
-        self, row: DecodingRow, ids: list[int], before: _State, endings: list[_Ending]
-    ) -> _State:
-        """The state after the last of the ids, whatever it does. Adds what must be looked up."""
-        text = self._codec.decode_last(ids, before.text, row.prompt_ids)
+        self, row: DecodingRow, ids: list[int], before: _State
+    ) -> tuple[_State, list[_Ending]]:
+        """The state after the last of the ids, whatever it does, and what must be looked up."""
+        earlier = before.head + before.rest
+        text = self._codec.decode_last(ids, earlier, row.prompt_ids)
         is_plain = (
             not row.lead_in and bool(text and self._codec.piece(ids[-1])) and _is_final(text[-1])
         )
-        after = _State(ids[-1], text, {}, is_plain)
-        kept, settled, cutters = _final_part(before.text), before.settled, _cutters(row)
+        after = _State(ids[-1], "", text, {}, is_plain)
+        kept, settled, cutters = _final_part(earlier), before.settled, _cutters(row)
         while not text.startswith(kept):
             kept, settled = kept[:-1], {}
         cuts = [place for place in range(len(kept) + 1, len(text)) if text[place] in cutters]
+        endings: list[_Ending] = []
         for reading, lead, start in self._readings(row, text):
             whole, first = lead + text[start:], settled.get(reading, 0)
             after.settled[reading] = first
@@ -155,7 +162,7 @@ class TextGuard:
                 # A further mark may sort before the last, and restore a match that looks broken.
                 settles = end == len(text) and _final_part(ending) == ending.rstrip(_UNFINISHED)
                 endings.append((ending, fresh, after, reading, len(whole) if settles else None))
-        return after
+        return after, endings
 
     def _readings(self, row: DecodingRow, text: str) -> Iterator[tuple[_Reading, str, int]]:
         """The output alone; then after the lead-in, as are the thinking and the answer."""

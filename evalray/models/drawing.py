@@ -1,4 +1,7 @@
-"""Drawing a token from each row of scores, without waiting for the device that holds them."""
+"""Drawing a token from each row of scores, without waiting for the device that holds them.
+
+On a CPU, NumPy's argmax and sort are used, since they are vectorised and torch's are not.
+"""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +22,7 @@ NOT_FINITE, FLAT = -1, -2
 def draw(
     scores: Tensor, decoding: Decoding, seeds: Sequence[int], steps: Sequence[int], sorting: bool
 ) -> Tensor:
-    """A token for each row. On a GPU, top-p looks past a few hundred only with `sorting`."""
+    """A token for each row. Only with `sorting` does top-p look past the few hundred likeliest."""
     if decoding.temperature == 0:
         best, tokens = _largest(scores)
         return tokens.masked_fill_(not_finite(best), NOT_FINITE)
@@ -50,20 +53,18 @@ def _largest(scores: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's largest score, or a NaN, and its first place."""
     if not scores.is_cpu:
         return scores.max(1)
-    # NumPy's argmax is vectorised, and torch's is not.
     places = torch.from_numpy(scores.numpy().argmax(1, keepdims=True))
     return scores.gather(1, places)[:, 0], places[:, 0]
 
 
 def _keep_nucleus(weights: Tensor, top_p: float, sorting: bool) -> Tensor | None:
     """Keep the likeliest tokens that together reach `top_p`. Marks the rows that need sorting."""
-    if weights.is_cpu:
-        # NumPy sorts a whole row in less time than torch finds its largest.
+    if not sorting:
+        ranked = weights.topk(min(_USUAL_NUCLEUS, weights.shape[1])).values
+    elif weights.is_cpu:
         ranked = torch.from_numpy(np.sort(weights.numpy())).flip(1)
-    elif sorting or weights.shape[1] <= _USUAL_NUCLEUS:
-        ranked = weights.sort(1, descending=True).values
     else:
-        ranked = weights.topk(_USUAL_NUCLEUS).values
+        ranked = weights.sort(1, descending=True).values
     is_short = ranked.cumsum(1) < top_p
     last = is_short.sum(1, keepdim=True).clamp(max=ranked.shape[1] - 1)
     weights.masked_fill_(weights < ranked.gather(1, last), 0)

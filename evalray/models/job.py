@@ -40,17 +40,26 @@ class _StopFinder:
         self._any = re.compile("|".join(map(re.escape, self._decoding.stop)))
         self._longest = max(map(len, self._decoding.stop))
         # The text so far, and the offset before which no stop string of the answer can begin.
-        self._text, self._clear = "", 0
+        self._parts, self._clear = [""], 0
+        # Its last characters, if it ends in a plain token and no stop string is in sight.
+        self._tail = ""
 
     def ends_with_last(self, ids: Sequence[int]) -> bool:
         """Whether the answer now holds a stop string. Ask after each token."""
-        before = self._text
-        self._text = text = self._tokenizer.decode_last(ids, before, self._prompt.ids)
+        piece = self._tokenizer.piece(ids[-1])
+        if piece and self._tail and not self._any.search(tail := self._tail + piece):
+            self._parts.append(piece)
+            self._tail = tail[-self._longest :]
+            return False
+        before = "".join(self._parts)
+        text = self._tokenizer.decode_last(ids, before, self._prompt.ids)
         if not text.startswith(before):
             kept = before.rstrip(REPLACEMENT)
             clear = len(kept) - self._longest if text.startswith(kept) else 0
             self._clear = min(self._clear, clear)
-        if not self._any.search(text, self._clear):
+        found = self._any.search(text, self._clear)
+        self._parts, self._tail = [text], text[-self._longest :] if piece and not found else ""
+        if not found:
             self._clear = max(self._clear, len(text) - self._longest)
             return False
         # In a chat, a stop string may be part of a marker or of the space before one.

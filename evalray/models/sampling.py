@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -151,6 +151,8 @@ class _Group:
         drawn = draw(scores, self._decoding, self._seeds, self._steps, sorting=False)
         tokens = (yield from _fetch(drawn.masked_fill_(is_broken, _BROKEN))).tolist()
         yield from self._settle(scores, tokens, waits - 1)
+        if len(tokens) == len(self._rows) and min(tokens) >= 0:
+            return [[Pick(token)] for token in tokens]
         return [
             [Pick(token) if token >= 0 else describe(_ERRORS[token]) for token in run]
             for run in self._runs(tokens, range(len(self._rows)))
@@ -205,7 +207,9 @@ class _Group:
         seeds, steps = (
             [own[place] for place in places if own] for own in (self._seeds, self._steps)
         )
-        return draw(_take(scores, lines, False), self._decoding, seeds, steps, sorting=True)
+        # On a GPU, to sort a few rows costs less than to wait and see which of them need it.
+        sorting = len(bans) < len(places) or not scores.is_cpu
+        return draw(_take(scores, lines, False), self._decoding, seeds, steps, sorting)
 
     def _stuck(self, tokens: list[int], indices: Sequence[int]) -> dict[int, int]:
         """For those of the choices that must draw again, the place at which they must."""
@@ -319,18 +323,20 @@ def _take(logits: Tensor, lines: list[int], copy: bool) -> Tensor:
 def _add_logprobs(logits: Tensor, results: Sequence[tuple[Choice, _Picks]]) -> None:
     """Give each pick its raw log-probability, and as many of the likeliest as are asked for."""
     wanted = [
-        (choice.at + offset, pick.token, choice.decoding.logprobs or 0, picks, offset)
+        (choice, picks, offset, pick.token)
         for choice, picks in results
         for offset, pick in enumerate(picks)
         if isinstance(pick, Pick)
     ]
     if not wanted:
         return
-    lines, tokens, counts, _, _ = zip(*wanted, strict=True)
-    logprobs = _take(logits, [*lines], False).log_softmax(1)
-    own = logprobs.gather(1, upload(tokens, logits)[:, None])[:, 0]
-    top = logprobs.topk(min(max(counts), logprobs.shape[1]))
+    lines = [choice.at + offset for choice, _, offset, _ in wanted]
+    logprobs = _take(logits, lines, False).log_softmax(1)
+    own = logprobs.gather(1, upload([one[3] for one in wanted], logits)[:, None])[:, 0]
+    most = max(choice.decoding.logprobs or 0 for choice, _ in results)
+    top = logprobs.topk(min(most, logprobs.shape[1]))
     # The last copy is the one that waits, and an empty one would not.
-    found = (tensor.tolist() for tensor in download([top.indices, top.values, own]))
-    for (_, token, count, picks, offset), ids, values, logprob in zip(wanted, *found, strict=True):
-        picks[offset] = Pick(token, logprob, dict(zip(ids[:count], values, strict=False)))
+    ids, values, found = (tensor.tolist() for tensor in download([top.indices, top.values, own]))
+    tops = map(zip, ids, values)
+    for (choice, picks, offset, token), logprob, pairs in zip(wanted, found, tops, strict=True):
+        picks[offset] = Pick(token, logprob, dict(islice(pairs, choice.decoding.logprobs)))

@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from datetime import date
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from evalray.errors import InputError
@@ -50,7 +50,7 @@ class Tokenizer:
         self._continues_prompt = not checkpoint.is_encoder_decoder
         # Encoding sets flags on the shared Rust tokenizer.
         self._lock = threading.Lock()
-        self._pieces: dict[int, str] = {}
+        self.piece = cache(self._find_piece)
 
     def __reduce__(self) -> tuple[Callable[..., "Tokenizer"], tuple[Checkpoint, bool]]:
         return _load_once, (self._checkpoint, self.thinking)
@@ -141,17 +141,6 @@ class Tokenizer:
         # A decoder may take back characters that it has shown, when their bytes turn out badly.
         return self.decode(ids, after)
 
-    def piece(self, token: int) -> str:
-        """The text that a plain token adds after any other plain one; for other tokens, "".
-
-        Most tokens are plain. Those that show nothing, hold part of a character or change how their
-        neighbours read are not.
-        """
-        try:
-            return self._pieces[token]
-        except KeyError:
-            return self._pieces.setdefault(token, self._find_piece(token))
-
     def is_byte(self, token: int) -> bool:
         """SentencePiece decodes a run of byte tokens as one, and a bad byte ruins all of it."""
         return bool(_BYTE_TOKEN.fullmatch(self.transformers.convert_ids_to_tokens(token) or ""))
@@ -160,7 +149,11 @@ class Tokenizer:
         return self.conventions.starts(output)
 
     def _find_piece(self, token: int) -> str:
-        """A plain token reads the same between two letters as at the end, and leaves them alone."""
+        """The text that a plain token adds after any other plain one; for other tokens, "".
+
+        Most tokens are plain. Those that show nothing, hold part of a character or change how their
+        neighbours read are not.
+        """
         letter, opening, further = self._letter
         text = self._decode([letter, token, letter, token], False)
         piece = text[len(opening) : (len(text) + len(opening) - len(further)) // 2]

@@ -22,6 +22,7 @@ Bytes = NDArray[np.uint8]
 # So that a search may read this many bytes from any place.
 PADDING = 16
 _SPACE, _QUARTER, _HALF, _MARK, _APOSTROPHE = map(ord, (" ", QUARTER, HALF, MARK, APOSTROPHE))
+_ASCII = bytes.maketrans(bytes(range(128)), spell(bytes(range(128)).decode()).encode())
 # One more than each character's folded size, filled as characters are met.
 _SIZES = np.zeros(sys.maxunicode + 1, np.uint8)
 
@@ -37,7 +38,7 @@ class Letters(NamedTuple):
 def letters_of(texts: Iterable[str]) -> Letters:
     spelt = bytearray(1)
     for text in texts:
-        spelt += spell(text).encode()
+        spelt += text.encode().translate(_ASCII) if text.isascii() else spell(text).encode()
         spelt.append(0)
     return Letters(*map(frozen, _separate(np.frombuffer(spelt, np.uint8))))
 
