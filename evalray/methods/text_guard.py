@@ -30,38 +30,29 @@ _SPARE = 128
 
 # A way to read an output: by itself, or from this offset on and after the lead-in.
 _Reading = int | None
-
-
-@dataclass(slots=True)
-class _State:
-    """A row after some tokens, of which `token` is the last."""
-
-    token: int | None
-    # The text is `head` and then `rest`, so that a step need not copy all of it.
-    head: str
-    rest: str
-    # For each reading, the offset in it before which no run can begin any more.
-    settled: dict[_Reading, int]
-    # Whether a plain token would add its piece to the text and change nothing else.
-    is_plain: bool = False
-    # After the token that was last asked about, which the row may or may not go on to take.
-    following: _State | None = None
+# For each reading, the offset in it before which no run can begin any more.
+_Settled = dict[_Reading, int]
+# A row after some tokens: its text in two parts, so that a step need not copy the first; what is
+# settled; and whether a plain token would add its piece to the text and change nothing else.
+_State = tuple[str, str, _Settled, bool]
+# The end of a text that somebody could be shown, and how many of its characters a token has added;
+# then where to note what it settles, for which reading, and that reading's length if it may.
+_Ending = tuple[str, int, _Settled, _Reading, int | None]
 
 
 @dataclass(slots=True)
 class _Memo:
-    """The state after the first `length` of the tokens `ids`, a list that only grows."""
+    """What a row keeps from one step to the next."""
 
+    # The row's tokens, a list that only grows, and how many it had.
     ids: list[int]
     length: int
-    state: _State
+    # The tokens that were then asked about, which it may or may not have gone on to take.
+    run: list[int]
+    # Before that run, and after each of its tokens.
+    states: list[_State]
     # A stop string can cut the text inside a token, before one of these characters.
     cutters: frozenset[str]
-
-
-# The end of a text that somebody could be shown; how many of its characters a token has added; the
-# state after that token; and the reading that may be settled by it, with that reading's length.
-_Ending = tuple[str, int, _State, _Reading, int | None]
 
 
 class TextGuard:
@@ -79,24 +70,24 @@ class TextGuard:
         piece_of = self._codec.piece
         for index, (row, run) in enumerate(zip(rows, runs, strict=True)):
             memo = self._memo_of(row)
-            before, cutters = memo.state, memo.cutters
-            for count, token in enumerate(run):
-                piece = piece_of(token) if before.is_plain else ""
-                if piece and cutters.isdisjoint(piece[1:]) and _is_final(piece):
+            head, rest, settled, is_plain = memo.states[0]
+            for token in run:
+                piece = piece_of(token) if is_plain else ""
+                if piece and memo.cutters.isdisjoint(piece[1:]) and _is_final(piece):
                     # The usual case, in which `_advance` would come to the same.
-                    head, rest, first = before.head, before.rest + piece, before.settled[None]
-                    ending, end = rest[first - len(head) :], len(head) + len(rest)
+                    rest, settled = rest + piece, settled.copy()
+                    ending = rest[settled[None] - len(head) :]
+                    endings.append((ending, len(piece), settled, None, len(head) + len(rest)))
+                    owners.append((index, len(memo.run)))
                     if len(rest) > len(ending) + _SPARE:
                         head, rest = head + rest[: -len(ending)], ending
-                    after = _State(token, head, rest, {None: first}, True)
-                    endings.append((ending, len(piece), after, None, end))
-                    owners.append((index, count))
                 else:
-                    after, own = self._advance(row, [*row.generated, *run[: count + 1]], before)
+                    ids = [*row.generated, *memo.run, token]
+                    (head, rest, settled, is_plain), own = self._advance(row, ids, memo.states[-1])
                     endings += own
-                    owners += [(index, count)] * len(own)
-                before.following = after
-                before = after
+                    owners += [(index, len(memo.run))] * len(own)
+                memo.states.append((head, rest, settled, is_plain))
+                memo.run.append(token)
         counts = [*map(len, runs)]
         for index, count in map(owners.__getitem__, self._look_up(endings) if endings else ()):
             counts[index] = min(counts[index], count)
@@ -110,59 +101,53 @@ class TextGuard:
         """The indices of those that complete a protected run. Settles the states' readings too."""
         texts, fresh = [ending[0] for ending in endings], [ending[1] for ending in endings]
         ends = np.fromiter(map(len, texts), np.int64, len(texts)).cumsum()
-        # The bytes of letters before each character of the texts.
-        sizes = np.concatenate([[0], folded_sizes("".join(texts)).cumsum()])
+        # The bytes of letters before each character of the texts, and after the last.
+        sizes = folded_sizes("".join(["\0", *texts])).cumsum()
         totals = sizes[ends]
         quoting, open_sizes = self._check(letters_of(texts), totals - sizes[ends - fresh])
         # One letter more shows whether the open ones begin inside a word.
         lengths = ends + 1 - sizes.searchsorted(totals - open_sizes)
-        for (text, _, after, reading, end), length in zip(endings, lengths.tolist(), strict=True):
+        for (text, _, settled, reading, end), length in zip(endings, lengths.tolist(), strict=True):
             if end is not None and length < len(text):
-                after.settled[reading] = end - length
+                settled[reading] = end - length
         return [*np.flatnonzero(quoting).tolist()]
 
     def _memo_of(self, row: DecodingRow) -> _Memo:
-        """The row's memo, brought up to its last token."""
-        ids, memo = row.generated, row.memo.get(self._key)
+        """The row's memo, with an empty run after its last token."""
+        ids = row.generated
+        memo: _Memo | None = row.memo.get(self._key)
         if memo and (ids is memo.ids or ids[: memo.length] == memo.ids[: memo.length]):
-            state = memo.state
-            for token in ids[memo.length :]:
-                state = state.following
-                if not state or state.token != token:
-                    break
-            else:
-                if len(ids) >= memo.length:
-                    memo.ids, memo.length, memo.state = ids, len(ids), state
-                    return memo  # type: ignore[no-any-return]
-        state = _State(None, "", self._codec.decode(ids, row.prompt_ids), {})
-        row.memo[self._key] = memo = _Memo(ids, len(ids), state, _cutters(row))
+            taken = len(ids) - memo.length
+            if taken >= 0 and ids[memo.length :] == memo.run[:taken]:
+                memo.ids, memo.length = ids, len(ids)
+                memo.run, memo.states = [], [memo.states[taken]]
+                return memo
+        state: _State = ("", self._codec.decode(ids, row.prompt_ids), {}, False)
+        row.memo[self._key] = memo = _Memo(ids, len(ids), [], [state], _cutters(row))
         return memo
 
     def _advance(
         self, row: DecodingRow, ids: list[int], before: _State
     ) -> tuple[_State, list[_Ending]]:
         """The state after the last of the ids, whatever it does, and what must be looked up."""
-        earlier = before.head + before.rest
-        text = self._codec.decode_last(ids, earlier, row.prompt_ids)
-        is_plain = (
-            not row.lead_in and bool(text and self._codec.piece(ids[-1])) and _is_final(text[-1])
-        )
-        after = _State(ids[-1], "", text, {}, is_plain)
-        kept, settled, cutters = _final_part(earlier), before.settled, _cutters(row)
+        head, rest, earlier, _ = before
+        text = self._codec.decode_last(ids, head + rest, row.prompt_ids)
+        kept, cutters = _final_part(head + rest), _cutters(row)
         while not text.startswith(kept):
-            kept, settled = kept[:-1], {}
+            kept, earlier = kept[:-1], {}
         cuts = [place for place in range(len(kept) + 1, len(text)) if text[place] in cutters]
+        settled: _Settled = {}
         endings: list[_Ending] = []
         for reading, lead, start in self._readings(row, text):
-            whole, first = lead + text[start:], settled.get(reading, 0)
-            after.settled[reading] = first
+            whole, settled[reading] = lead + text[start:], earlier.get(reading, 0)
             for end in (len(text), *(cut for cut in cuts if cut > start)):
-                ending = whole[first : len(lead) + end - start]
+                ending = whole[settled[reading] : len(lead) + end - start]
                 fresh = min(max(end - max(len(kept), start), 0), len(ending))
                 # A further mark may sort before the last, and restore a match that looks broken.
                 settles = end == len(text) and _final_part(ending) == ending.rstrip(_UNFINISHED)
-                endings.append((ending, fresh, after, reading, len(whole) if settles else None))
-        return after, endings
+                endings.append((ending, fresh, settled, reading, len(whole) if settles else None))
+        is_plain = bool(text and self._codec.piece(ids[-1])) and _is_final(text[-1])
+        return ("", text, settled, is_plain and not row.lead_in), endings
 
     def _readings(self, row: DecodingRow, text: str) -> Iterator[tuple[_Reading, str, int]]:
         """The output alone; then after the lead-in, as are the thinking and the answer."""

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import accumulate, islice
 from typing import NamedTuple, TypeVar
 
@@ -62,6 +63,8 @@ class Pick(NamedTuple):
 
 
 _Picks = list[Pick | str]
+# To look one up is quicker than to make it.
+_bare_pick = cache(Pick)
 
 
 @dataclass(frozen=True)
@@ -152,9 +155,9 @@ class _Group:
         tokens = (yield from _fetch(drawn.masked_fill_(is_broken, _BROKEN))).tolist()
         yield from self._settle(scores, tokens, waits - 1)
         if len(tokens) == len(self._rows) and min(tokens) >= 0:
-            return [[Pick(token)] for token in tokens]
+            return [[pick] for pick in map(_bare_pick, tokens)]
         return [
-            [Pick(token) if token >= 0 else describe(_ERRORS[token]) for token in run]
+            [_bare_pick(token) if token >= 0 else describe(_ERRORS[token]) for token in run]
             for run in self._runs(tokens, range(len(self._rows)))
         ]
 

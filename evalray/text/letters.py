@@ -50,7 +50,7 @@ def code_points(text: str) -> NDArray[np.int64]:
 def folded_sizes(text: str) -> NDArray[np.int64]:
     """The `folded_size` of each character."""
     codes = code_points(text)
-    if not (sizes := _SIZES[codes]).all():
+    if not (sizes := _SIZES.take(codes)).all():
         for code in np.unique(codes[sizes == 0]).tolist():
             _SIZES[code] = folded_size(chr(code)) + 1
         sizes = _SIZES[codes]
