@@ -119,7 +119,7 @@ class Bench:
         jobs = []
         for row, ids in enumerate(texts):
             request = GenerateRequest(prompt, decoding, row, methods[row % len(methods)])
-            jobs.append(job := Job(request, self._tokenizer))
+            jobs.append(job := Job(request, self._tokenizer, lambda share: None))
             for token in ids[:TOKENS_IN]:
                 # A stray token now and then, so that the rows do not all meet a veto in one step.
                 job.add(token if generator.random() > 0.15 else generator.choice(ids))

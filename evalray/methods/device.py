@@ -31,5 +31,5 @@ def uniform(seeds: Sequence[int], steps: Sequence[int], keys: Tensor, purpose: s
     """The numbers of `keyed_uniform`, computed on the device that holds the keys."""
     if keys.is_cpu:
         return torch.from_numpy(keyed_uniform(seeds, steps, keys.numpy(), purpose))
-    bits = keyed_bits(upload(keyed_states(seeds, steps, purpose), keys), keys)
+    bits: Tensor = keyed_bits(upload(keyed_states(seeds, steps, purpose), keys), keys)
     return (bits.double() + 0.5) / 2.0**BITS

@@ -76,8 +76,9 @@ class Chooser:
     def choose(self, logits: Tensor, choices: Sequence[Choice]) -> list[list[Pick | str]]:
         """For each choice, the tokens that follow its draft and then the first that does not.
 
-        A list holds at least one item. It ends early with an end token, at the token limit, or with
-        the reason why there is no token. The logits and the rows' tokens are left as they are.
+        A list holds at least one item. It ends early with an end token, at the token limit, with the
+        reason why there is no token, or at once unless `takes_drafts`. The logits and the rows'
+        tokens are left as they are.
         """
         choices = [self._within_reach(choice) if choice.draft else choice for choice in choices]
         curious = [at for at, choice in enumerate(choices) if choice.decoding.logprobs is not None]
@@ -94,8 +95,7 @@ class Chooser:
     def _within_reach(self, choice: Choice) -> Choice:
         """Without the drafted tokens after which the output would have ended."""
         decoding, draft = choice.decoding, choice.draft
-        # Only the job can tell where a stop string ends it, and a user's hook sees nothing later.
-        if decoding.stop and _has_own_hooks(choice.method):
+        if not takes_drafts(choice.method, decoding):
             return replace(choice, draft=())
         room = max(decoding.max_new_tokens - len(choice.row.generated) - 1, 0)
         room = min([room, *(draft.index(end) for end in self.end_ids if end in draft)])
@@ -233,8 +233,9 @@ class _Group:
     def _count_allowed(self, rows: list[DecodingRow], runs: list[list[int]]) -> list[int]:
         method = self._method
         if not self._is_own:
-            is_aware = isinstance(method, DraftAware)
-            return method.count_allowed(rows, runs) if is_aware else [*map(len, runs)]
+            if isinstance(method, DraftAware):
+                return method.count_allowed(rows, runs)
+            return [*map(len, runs)]
         asked = [row for row, run in zip(rows, runs, strict=True) if run]
         verdicts = [*method.allows_each(asked, [run[0] for run in runs if run])] if asked else []
         if len(verdicts) != len(asked):
@@ -262,6 +263,11 @@ class _Group:
             return starts
         spans = zip(starts, self._drafts, strict=True)
         return [line for start, draft in spans for line in range(start, start + len(draft) + 1)]
+
+
+def takes_drafts(method: Method, decoding: Decoding) -> bool:
+    """A user's hook sees nothing past a stop string, and only the job can tell where that is."""
+    return not (decoding.stop and _has_own_hooks(method))
 
 
 def _has_own_hooks(method: Method) -> bool:
