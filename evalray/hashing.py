@@ -37,14 +37,17 @@ def keyed_uniform(
 
     `keys` has one row per seed, or one row for all.
     """
-    bits = keyed_bits(keyed_states(seeds, steps, purpose), keys.astype(np.int64, copy=False))
+    bits = keyed_bits(keyed_states(seeds, steps, [purpose])[0], keys.astype(np.int64))
     return np.asarray((bits + 0.5) / 2.0**BITS)
 
 
-def keyed_states(seeds: Sequence[int], steps: Sequence[int], purpose: str) -> NDArray[np.int64]:
-    """The part of `keyed_uniform` that does not depend on the keys, as a column."""
-    state = _scramble(np.array(seeds, np.uint64).view(np.int64) ^ _salt(purpose))
-    return np.asarray(_scramble(state ^ np.array(steps, np.int64)))[:, None]
+def keyed_states(
+    seeds: Sequence[int], steps: Sequence[int], purposes: Sequence[str]
+) -> NDArray[np.int64]:
+    """The part of `keyed_uniform` that needs no keys, of shape [purposes, seeds, 1]."""
+    salts = np.array([[_salt(purpose)] for purpose in purposes], np.int64)
+    state = _scramble(np.array(seeds, np.uint64).view(np.int64) ^ salts)
+    return np.asarray(_scramble(state ^ np.array(steps, np.int64)))[:, :, None]
 
 
 def keyed_bits(states: Any, keys: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from evalray.hashing import BITS, keyed_bits, keyed_states, keyed_uniform
+from evalray.hashing import BITS, keyed_bits, keyed_states
 
 
 def upload(integers: ArrayLike, beside: Tensor) -> Tensor:
@@ -27,9 +27,11 @@ def download(tensors: Sequence[Tensor]) -> list[Tensor]:
     return early + [tensor.cpu() for tensor in tensors[-1:]]
 
 
-def uniform(seeds: Sequence[int], steps: Sequence[int], keys: Tensor, purpose: str) -> Tensor:
-    """The numbers of `keyed_uniform`, computed on the device that holds the keys."""
+def uniform(seeds: Sequence[int], steps: Sequence[int], keys: Tensor, *purposes: str) -> Tensor:
+    """For each purpose the numbers of `keyed_uniform`, made on the device that holds the keys."""
+    states = keyed_states(seeds, steps, purposes)
     if keys.is_cpu:
-        return torch.from_numpy(keyed_uniform(seeds, steps, keys.numpy(), purpose))
-    bits: Tensor = keyed_bits(upload(keyed_states(seeds, steps, purpose), keys), keys)
-    return (bits.double() + 0.5) / 2.0**BITS
+        bits = torch.from_numpy(keyed_bits(states, keys.numpy()))
+    else:
+        bits = keyed_bits(upload(states, keys), keys)
+    return bits.double().add_(0.5).div_(2.0**BITS)

@@ -28,5 +28,5 @@ class TopKNoise(DraftAware):
 
         top = logits.topk(min(self.k, logits.shape[1]), sorted=False).indices
         # Keyed by token, not rank, so that two near-equal logits cannot trade their noise.
-        noise = torch.special.ndtri(uniform(*positions(rows, drafts), top, "top-k noise"))
+        noise = torch.special.ndtri(uniform(*positions(rows, drafts), top, "top-k noise")[0])
         return logits.scatter_add_(1, top, (self.std * noise).to(logits.dtype))

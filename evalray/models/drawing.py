@@ -32,13 +32,7 @@ def draw(
         scores.masked_fill_(scores < scores.topk(decoding.top_k).values[:, -1:], -math.inf)
     weights = scores.softmax(1)
     is_flat = _keep_nucleus(weights, decoding.top_p, sorting) if decoding.top_p < 1 else None
-    # A block of the vocabulary first, then a token in it: exact, for a few hundred random numbers.
-    if padding := -weights.shape[1] % _BLOCK:
-        weights = torch.nn.functional.pad(weights, (0, padding))
-    blocks = weights.view(len(weights), -1, _BLOCK)
-    block = _race(blocks.sum(2), seeds, steps, "block")
-    chosen = blocks[torch.arange(len(blocks), device=block.device), block]
-    tokens = block * _BLOCK + _race(chosen, seeds, steps, "token")
+    tokens = _race(weights, seeds, steps)
     if is_flat is not None:
         tokens.masked_fill_(is_flat, FLAT)
     return tokens.masked_fill_(not_finite(best), NOT_FINITE)
@@ -71,12 +65,19 @@ def _keep_nucleus(weights: Tensor, top_p: float, sorting: bool) -> Tensor | None
     return is_short[:, -1] if ranked.shape != weights.shape else None
 
 
-def _race(weights: Tensor, seeds: Sequence[int], steps: Sequence[int], purpose: str) -> Tensor:
+def _race(weights: Tensor, seeds: Sequence[int], steps: Sequence[int]) -> Tensor:
     """Draw an index in proportion to its weight.
 
     Unlike a walk along the cumulative sum, a race gives another winner only on a near-tie, so
     rounding that differs with the batch or the back end leaves the text alone.
     """
-    keys = torch.arange(weights.shape[1], device=weights.device)[None]
-    times = uniform(seeds, steps, keys, purpose).log_().neg_()
-    return (weights / times.to(weights.dtype)).argmax(1)
+    # A block of the vocabulary first, then a token in it: exact, for a few hundred random numbers.
+    if padding := -weights.shape[1] % _BLOCK:
+        weights = torch.nn.functional.pad(weights, (0, padding))
+    rows, count = len(weights), weights.shape[1] // _BLOCK
+    blocks = weights.view(rows, count, _BLOCK)
+    keys = torch.arange(max(count, _BLOCK), device=weights.device)
+    times = uniform(seeds, steps, keys, "block", "token").log_().neg_().to(weights.dtype)
+    block = (blocks.sum(2) / times[0, :, :count]).argmax(1)
+    chosen = blocks[torch.arange(rows, device=weights.device), block]
+    return block * _BLOCK + (chosen / times[1, :, :_BLOCK]).argmax(1)

@@ -76,8 +76,8 @@ class Chooser:
     def choose(self, logits: Tensor, choices: Sequence[Choice]) -> list[list[Pick | str]]:
         """For each choice, the tokens that follow its draft and then the first that does not.
 
-        A list holds at least one item. It ends early with an end token, at the token limit, with the
-        reason why there is no token, or at once unless `takes_drafts`. The logits and the rows'
+        A list holds at least one item. It ends early with an end token, at the token limit, with
+        the reason why there is no token, or at once unless `takes_drafts`. The logits and the rows'
         tokens are left as they are.
         """
         choices = [self._within_reach(choice) if choice.draft else choice for choice in choices]

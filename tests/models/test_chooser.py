@@ -260,9 +260,10 @@ def test_the_random_numbers_are_splitmix64_on_every_device():
     bits = [[scramble(state ^ scramble(key)) for key in keys[0].tolist()] for state in states]
     expected = [[((one >> 12) + 0.5) / 2**52 for one in own] for own in bits]
 
-    assert uniform(seeds, steps, keys, "token").tolist() == expected
+    assert keyed_uniform(seeds, steps, keys.numpy(), "token").tolist() == expected
+    assert uniform(seeds, steps, keys, "block", "token")[1].tolist() == expected
     with PretendGpu():
-        assert uniform(seeds, steps, keys.as_subclass(OnGpu), "token").tolist() == expected
+        assert uniform(seeds, steps, keys.as_subclass(OnGpu), "token").tolist() == [expected]
 
 
 def test_the_pretend_gpu_counts_each_way_to_wait():
