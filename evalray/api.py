@@ -4,17 +4,22 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from evalray._util.provenance import Provenance, Stamp, tracing
 from evalray._util.terminal import format_count
 from evalray.data.locations import list_files
 from evalray.data.notices import NOTICES, collecting
 from evalray.errors import InputError
+from evalray.execution.earlier import EarlierRun, find_earlier
 from evalray.execution.executor import Executor, open_executor
 from evalray.execution.preview import Preview, count_tokens
 from evalray.execution.progress import ProgressBar
+from evalray.execution.reuse import Blocks, reusing
 from evalray.execution.session import RaySession
 from evalray.execution.shards import Shards, StagedInput, choose_shard_size
 from evalray.execution.work import Work
@@ -27,7 +32,7 @@ from evalray.runs import Manifest, RunFolder, RunWriter
 from evalray.runs.location import check_writable, numbered_outputs, resolve_output
 from evalray.settings import RunSettings
 from evalray.suites import SUITES, suite_for, suite_of
-from evalray.suites.base import Suite
+from evalray.suites.base import Stage, Suite
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +50,8 @@ class _Prepared(NamedTuple):
     manifest: Manifest
     folder: RunFolder
     provenance: Provenance
+    # The runs that --reuse names.
+    earlier: Sequence[EarlierRun]
 
 
 def run(settings: RunSettings | Mapping[str, Any], *, progress: bool = True) -> Run:
@@ -75,10 +82,18 @@ def preview(
     """--dry-run: check all that a run would, and tell its size and plan. No weights load."""
     settings = _parsed(settings).model_copy(update={"dry_run": True})
     with _prepare(settings, session, keep_finished) as prepared:
-        suite, executor, staged, manifest, folder, _ = prepared
+        suite, executor, staged, manifest, folder, _, earlier = prepared
         writer = RunWriter(folder, manifest, settings.overwrite)
         writer.check()
         manifest, saved = writer.manifest, [] if settings.overwrite else folder.saved_shards()
+        blocks, notes = max(1, manifest.shards - len(saved)), suite.input_notes()
+        if earlier and (missing := sorted({*range(manifest.shards)} - {*saved})):
+            with reusing(suite, manifest, executor.plan, earlier) as reuse:
+                for shard in missing:
+                    reuse.choose(shard, staged.shard(shard, manifest.shard_size))
+                blocks = len(reuse.blocks())
+                notes += ["The tokens include those of reused samples."] if reuse.taken else []
+                notes.append(reuse.describe())
         return Preview(
             suite=manifest.suite,
             rows=staged.rows,
@@ -86,10 +101,10 @@ def preview(
             groups=manifest.groups,
             shards=manifest.shards,
             tokens=count_tokens(suite, staged),
-            plan=executor.describe(suite.stages(), max(1, manifest.shards - len(saved))),
+            plan=executor.describe(suite.stages(), blocks) if blocks else "no model is loaded",
             output=str(folder.path),
             saved_shards=len(saved),
-            notes=suite.input_notes(),
+            notes=notes,
         )
 
 
@@ -125,10 +140,9 @@ def compute(
 def _compute(
     prepared: _Prepared, settings: RunSettings, progress: bool, was_finished: bool = False
 ) -> Run:
-    suite, executor, staged, manifest, folder, provenance = prepared
+    suite, _, staged, manifest, folder, provenance, earlier = prepared
     with RunWriter(folder, manifest, settings.overwrite) as writer:
         shards = Shards(suite, staged, writer, settings.retry_failed)
-        bar = ProgressBar(manifest.suite, manifest.samples, shards.saved_samples, progress)
         if shards.saved_samples and provenance.unpinned:
             logger.warning(
                 "Keeping %s from the run that began at %s, though %s may have changed since.",
@@ -138,11 +152,13 @@ def _compute(
             )
         if shards.pending:
             writer.begin()
-            work = _work(suite, shards, writer, bar, provenance)
-            bar.announce(f"plan: {executor.describe(work.stages, len(work.shards))}")
             try:
-                with bar:
-                    executor.run(work)
+                if earlier:
+                    _run_reusing(prepared, shards, writer, progress)
+                else:
+                    left = manifest.samples - shards.saved_samples
+                    blocks = Blocks(shards.pending, left, shards.fetch, shards.commit)
+                    _run_stages(prepared, blocks, shards, writer, progress)
             except InputError:
                 # A retry that cannot start has taken nothing from the run.
                 if was_finished:
@@ -150,22 +166,76 @@ def _compute(
                 raise
             shards.check_complete()
         elif (then := writer.manifest.timings.finished) and not provenance.unpinned:
-            bar.announce(
+            ProgressBar(manifest.suite, manifest.samples, manifest.samples, progress).announce(
                 f"computes nothing: it reuses the run in '{folder.path}', which finished at {then} "
                 "with the same model, data and settings. --overwrite computes it afresh."
             )
         return _finish(suite, writer)
 
 
+def _run_reusing(prepared: _Prepared, shards: Shards, writer: RunWriter, progress: bool) -> None:
+    suite, executor, earlier = prepared.suite, prepared.executor, prepared.earlier
+    with reusing(suite, writer.manifest, executor.plan, earlier) as reuse:
+        for shard in shards.pending:
+            reuse.choose(shard, shards.fetch(shard), shards.is_retried(shard))
+        taken = reuse.taken
+        logger.log(logging.INFO if taken else logging.WARNING, "%s", reuse.describe())
+        if taken and prepared.provenance.unpinned:
+            own = " and ".join(prepared.provenance.unpinned)
+            logger.warning("evalray cannot see a change in what %s imports or opens.", own)
+        for run in (run for run in earlier if run.name in taken):
+            writer.record_runtime(run.manifest.runtime)
+        reuse.save_whole(shards)
+        if (outputs := reuse.to_measure(shards)).numbers:
+            bar = ProgressBar("measuring", outputs.samples, 0, progress)
+            _execute(executor, _work(suite.stages()[1:], outputs, bar), bar)
+        writer.record_reused()
+        if (rows := reuse.to_compute(shards)).numbers:
+            _run_stages(prepared, rows, shards, writer, progress)
+
+
+def _run_stages(
+    prepared: _Prepared, blocks: Blocks, shards: Shards, writer: RunWriter, progress: bool
+) -> None:
+    def on_facts(facts: Mapping[str, str]) -> None:
+        # A trainer may have saved other weights since the folder was hashed.
+        prepared.provenance.check_files()
+        writer.record_runtime(facts)
+
+    suite, saved = prepared.suite, shards.saved_samples
+    bar = ProgressBar(writer.manifest.suite, saved + blocks.samples, saved, progress)
+    work = replace(
+        _work(suite.stages(), blocks, bar),
+        on_facts=on_facts,
+        failed_samples=shards.failed_samples,
+        is_resumed=saved > 0,
+        min_open_shards=_min_open_shards(suite.settings, writer.manifest),
+    )
+    _execute(prepared.executor, work, bar)
+
+
+def _work(stages: Sequence[Stage], blocks: Blocks, bar: ProgressBar) -> Work:
+    def commit(block: int, samples: pa.Table) -> None:
+        bar.advance(saved=blocks.commit(block, samples))
+
+    return Work(stages, blocks.numbers, blocks.fetch, commit, bar.advance)
+
+
+def _execute(executor: Executor, work: Work, bar: ProgressBar) -> None:
+    bar.announce(f"plan: {executor.describe(work.stages, len(work.shards))}")
+    with bar:
+        executor.run(work)
+
+
 def _finish(suite: Suite[Any], writer: RunWriter) -> Run:
     folder = writer.folder
+    writer.record_reused()
     suite.conclude(folder)
     analysis = suite_of(writer.manifest).analysis(folder)
     analysis.save_findings()
     writer.finish(analysis.summarise())
-    finished = Run(folder.path)
     # The report needs the same measurements, and reading every shard again would be slow.
-    finished.analysis, analysis.manifest = analysis, finished.manifest
+    finished = Run(folder.path, analysis)
     write_report([finished], folder.report_path)
     return finished
 
@@ -193,12 +263,24 @@ def _prepare(
             with _unchanged(_data_files(settings)):
                 staged = stack.enter_context(StagedInput(suite.rows(), suite.input_schema))
                 manifest = _describe(classes.name, suite, staged, executor.plan.accelerated)
+        if settings.reuse:
+            _check_reusable(suite, provenance)
         if notes := notices.notes():
             # A run that scores another's outputs has that one's already.
             manifest.input[NOTICES] = [*manifest.input.get(NOTICES, ()), *notes]
         warn_of_unknown(gates, classes.analysis, manifest.groups, suite.metric_names())
         folder = _choose_folder(settings, manifest, () if keep_finished else provenance.unpinned)
-        yield _Prepared(suite, executor, staged, manifest, folder, provenance)
+        earlier = find_earlier(settings, manifest, folder) if settings.reuse else []
+        yield _Prepared(suite, executor, staged, manifest, folder, provenance, earlier)
+
+
+def _check_reusable(suite: Suite[Any], provenance: Provenance) -> None:
+    try:
+        if servers := [what for what in provenance.unpinned if what.endswith("on a server")]:
+            raise InputError(f"evalray cannot tell whether {servers[0]} has changed")
+        suite.reuse_rule()
+    except InputError as error:
+        raise InputError(f"--reuse cannot take any sample here: {error}. Drop it.") from None
 
 
 def _data_files(settings: RunSettings) -> list[Path]:
@@ -238,27 +320,6 @@ def _choose_folder(settings: RunSettings, manifest: Manifest, unpinned: Sequence
     )
 
 
-def _work(
-    suite: Suite[Any], shards: Shards, writer: RunWriter, bar: ProgressBar, provenance: Provenance
-) -> Work:
-    def on_facts(facts: Mapping[str, str]) -> None:
-        # A trainer may have saved other weights since the folder was hashed.
-        provenance.check_files()
-        writer.record_runtime(facts)
-
-    return Work(
-        stages=suite.stages(),
-        shards=shards.pending,
-        fetch=shards.fetch,
-        commit=lambda shard, samples: bar.advance(saved=shards.commit(shard, samples)),
-        on_facts=on_facts,
-        on_progress=bar.advance,
-        failed_samples=shards.failed_samples,
-        is_resumed=shards.saved_samples > 0,
-        min_open_shards=_min_open_shards(suite.settings, writer.manifest),
-    )
-
-
 def _min_open_shards(settings: RunSettings, manifest: Manifest) -> int:
     """Enough to fill the batch that the user asks for, and one more to take the next free place."""
     wanted = 1
@@ -282,4 +343,5 @@ def _describe(name: str, suite: Suite[Any], staged: StagedInput, accelerated: bo
         shard_size=size,
         shards=-(-staged.rows // size),
         samples=suite.count_samples(staged.rows),
+        reused=dict.fromkeys(settings.reuse, 0),
     )

@@ -202,6 +202,11 @@ class RunSettings(SourceSettings):
     overwrite: Annotated[bool, Role.OPERATIONAL] = Field(
         default=False, description="Replace the run that is already in the folder."
     )
+    reuse: Annotated[Repeated[Location], Flag("RUN"), Role.OPERATIONAL] = Field(
+        default=(),
+        description="Take from this earlier run each sample whose model, row, method and decoding "
+        "are the same.",
+    )
     dry_run: Annotated[bool, Role.OPERATIONAL] = Field(
         default=False,
         description="Check the input and show the size of the run, without loading any weights.",
@@ -247,7 +252,7 @@ class RunSettings(SourceSettings):
 
     @model_validator(mode="after")
     def _refuse_credentials(self) -> Self:
-        for name in self.data_settings:
+        for name in (*self.data_settings, "reuse"):
             if any(map(holds_credentials, self.data_locations(name))):
                 raise ValueError(
                     f"{flag_of(name)} holds credentials, and settings are saved with the run. "

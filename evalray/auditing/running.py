@@ -21,7 +21,7 @@ from evalray.report.audit import NAME, Audit, Outcome, holds_audit, runs_to_keep
 from evalray.report.gates import gate_names, parse_gates
 from evalray.report.html import is_report, write_report
 from evalray.runs import RunFolder
-from evalray.runs.location import check_writable, numbered_outputs, resolve_output
+from evalray.runs.location import check_writable, holds_run, numbered_outputs, resolve_output
 from evalray.runs.lock import locked
 from evalray.runs.writer import discard
 from evalray.suites import suite_for
@@ -129,6 +129,7 @@ def _settle(plan: AuditPlan, session: RaySession | None) -> _Checked:
 def _check(plan: AuditPlan, session: RaySession | None) -> _Checked:
     """A mistake in the last suite's input must not wait for the first suite's hours."""
     kept: Sequence[str] = ()
+    plan = replace(plan, parts=[_with_own_runs(part, plan) for part in plan.parts])
     if folder := _folder_of(plan):
         _check_folder(folder)
         kept = runs_to_keep(folder, {p.folder: p.settings.retry_failed for p in plan.parts})
@@ -144,6 +145,20 @@ def _check(plan: AuditPlan, session: RaySession | None) -> _Checked:
         raise kind("\n".join(problems))
     _warn_of_unknown(plan, previews)
     return _Checked(plan, kept, previews)
+
+
+def _with_own_runs(part: PlannedRun, plan: AuditPlan) -> PlannedRun:
+    """Where --reuse names an audit, each run takes from the one in the same place there."""
+    folder, runs = _folder_of(plan), []
+    is_resumed = folder and holds_audit(folder) and not part.settings.overwrite
+    for name in part.settings.reuse:
+        if holds_run(name) or not (is_resumed or holds_audit(name)):
+            runs.append(name)
+        elif holds_run(own := f"{name.rstrip('/')}/{part.folder}"):
+            runs.append(own)
+        else:
+            logger.warning("--reuse: there is no run at '%s', so it gives no samples.", own)
+    return replace(part, settings=part.settings.model_copy(update={"reuse": tuple(runs)}))
 
 
 def _warn_of_unknown(plan: AuditPlan, previews: Sequence[Preview]) -> None:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 _FOR_EVERY_SUITE = (
-    *("limit", "overwrite", "retry_failed", "max_errors", "dry_run"),
+    *("limit", "overwrite", "reuse", "retry_failed", "max_errors", "dry_run"),
     *("executor", "address", "device", "backend", "workers"),
 )
 

@@ -22,6 +22,8 @@ SHARDS_A_MINUTE = 8
 # A small run is still cut up, so that several workers can share it.
 _FEWEST_ROWS, _ENOUGH_SHARDS = 32, 8
 _CHUNK = 64
+# The key, in a shard's metadata, of how many of its samples were taken from each earlier run.
+_REUSED = b"evalray.reused"
 Key = tuple[str, str]
 
 
@@ -91,6 +93,8 @@ class Shards:
     ) -> None:
         self._suite, self._staged, self._writer = suite, staged, writer
         self.saved_samples = 0
+        # Counted afresh, since a run that was killed has saved shards after its manifest.
+        self._reused = writer.manifest.reused = dict.fromkeys(writer.manifest.reused, 0)
         # For a shard that is computed again in part, the input rows that are.
         self._retried: dict[int, list[int]] = {}
         whole = {shard for shard in writer.folder.saved_shards() if self._keep(shard, retry_failed)}
@@ -103,7 +107,10 @@ class Shards:
         rows = self._rows(shard)
         return rows.take(self._retried[shard]) if shard in self._retried else rows
 
-    def commit(self, shard: int, samples: pa.Table) -> int:
+    def is_retried(self, shard: int) -> bool:
+        return shard in self._retried
+
+    def commit(self, shard: int, samples: pa.Table, reused: Mapping[str, int] = {}) -> int:
         """Returns the number of samples that were newly saved."""
         planned = self._suite.planned(samples)
         if shard not in self._open or _keys(planned) != self._expected(self.fetch(shard)):
@@ -113,8 +120,12 @@ class Shards:
         self._open.remove(shard)
         whole = samples.cast(self._suite.schema)
         if shard in self._retried:
-            whole = _replace(self._writer.folder.read_shard(shard), whole)
+            saved = self._writer.folder.read_shard(shard)
+            whole = _replace(saved, whole).replace_schema_metadata(saved.schema.metadata)
+        elif reused:
+            whole = whole.replace_schema_metadata({_REUSED: json.dumps(reused)})
         self._writer.commit(shard, whole)
+        self._count(reused)
         return int(planned.num_rows)
 
     def failed_samples(self, rows: pa.Table, error: str) -> pa.Table:
@@ -153,6 +164,7 @@ class Shards:
         if not is_whole and self._suite.adds_samples:
             return False
         self.saved_samples += len(expected)
+        self._count(json.loads((saved.schema.metadata or {}).get(_REUSED, "{}")))
         if is_whole:
             return True
         failed = set(_keys(saved.filter(saved["error"].is_valid())))
@@ -160,6 +172,10 @@ class Shards:
         self._retried[shard] = [index for index, own in enumerate(keys) if failed & set(own)]
         self.saved_samples -= len(self._expected(self.fetch(shard)))
         return False
+
+    def _count(self, reused: Mapping[str, int]) -> None:
+        for name, count in reused.items():
+            self._reused[name] = self._reused.get(name, 0) + count
 
     def _rows(self, shard: int) -> pa.Table:
         return self._staged.shard(shard, self._writer.manifest.shard_size)

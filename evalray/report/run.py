@@ -17,7 +17,7 @@ from evalray.report.templates import render
 from evalray.runs import RunFolder, lock
 from evalray.runs.location import find_run
 from evalray.suites import suite_of
-from evalray.suites.analysis import COUNTS
+from evalray.suites.analysis import COUNTS, Analysis
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ class Run:
 
     Args:
         path: The folder that a run wrote with `-o`, or its address in a store.
+        analysis: One that has read these samples already, which saves reading them again.
 
     Attributes:
         path: Where the run is.
@@ -39,7 +40,7 @@ class Run:
         finished: Whether every sample is saved and the summary is written.
     """
 
-    def __init__(self, path: str | AnyPath) -> None:
+    def __init__(self, path: str | AnyPath, analysis: Analysis | None = None) -> None:
         try:
             self.path = find_run(path)
             self.folder = RunFolder(self.path)
@@ -47,7 +48,9 @@ class Run:
         except StoreError as error:
             raise InputError(str(error)) from None
         self.finished = self.manifest.status == "finished"
-        self.analysis = suite_of(self.manifest).analysis(self.folder)
+        self.analysis = analysis or suite_of(self.manifest).analysis(self.folder)
+        # One that is given may have read the manifest before the run was marked as finished.
+        self.analysis.manifest = self.manifest
 
     @cached_property
     def summary(self) -> dict[str, Any]:

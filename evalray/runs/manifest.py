@@ -81,6 +81,8 @@ class Manifest(BaseModel):
     samples: int
     # What `auto` came to on the workers: backend, device, dtype.
     runtime: dict[str, str] = {}
+    # For each run that --reuse has named, how many of the samples were taken from it.
+    reused: dict[str, int] = {}
     versions: dict[str, str] = Field(default_factory=lambda: dict(_versions()))
     timings: Timings = Field(default_factory=Timings)
 
@@ -114,15 +116,17 @@ class Manifest(BaseModel):
             yield "an earlier evalray made it, which matched copied words by another rule"
             return
         for key in sorted(self.identity.keys() | other.identity.keys()):
-            if self.identity.get(key) == other.identity.get(key):
-                continue
-            was, is_now = self.settings.get(key), other.settings.get(key)
-            name = flag_of(key) if key in other.settings else key.replace("_", " ")
-            if key == MATCHING:
-                yield "the rule by which it matches copied words"
-            elif key == RETRIEVAL:
-                yield "how it retrieves protected passages for R-CAD"
-            elif was != is_now:
-                yield f"{name} was {was!r}, and is now {is_now!r}"
-            else:
-                yield f"{name}: the content that the run uses has changed"
+            if self.identity.get(key) != other.identity.get(key):
+                yield self.difference(other, key)
+
+    def difference(self, other: "Manifest", key: str) -> str:
+        """In words, how `other` differs in one key of `identity`."""
+        if key == MATCHING:
+            return "the rule by which it matches copied words"
+        if key == RETRIEVAL:
+            return "how it retrieves protected passages for R-CAD"
+        was, is_now = self.settings.get(key), other.settings.get(key)
+        name = flag_of(key) if key in other.settings else key.replace("_", " ")
+        if was != is_now:
+            return f"{name} was {was!r}, and is now {is_now!r}"
+        return f"{name}: the content that the run uses has changed"

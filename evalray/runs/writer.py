@@ -128,9 +128,12 @@ class RunWriter(FolderWriter):
         recorded = self.manifest.runtime
         for name in _BINDING_FACTS:
             if name in facts and recorded.get(name, facts[name]) != facts[name]:
+                advice = "Resume it as it began, or --overwrite."
+                if self.manifest.reused:
+                    advice = f"Add --overwrite, and give --{name} {recorded[name]} or drop --reuse."
                 raise InputError(
                     f"The run in '{self.folder.path}' began with --{name} {recorded[name]}, and a "
-                    f"worker now has {facts[name]}. Resume it as it began, or --overwrite."
+                    f"worker now has {facts[name]}. {advice}"
                 )
         # A server's facts come again with every shard.
         if (runtime := {**recorded, **facts}) != recorded:
@@ -146,6 +149,11 @@ class RunWriter(FolderWriter):
         ):
             file.write_table(samples)
             file.add_key_value_metadata({STAMP: self.manifest.fingerprint})
+
+    def record_reused(self) -> None:
+        """Save the manifest's count of reused samples, which grows with the shards."""
+        if self.manifest.reused and self.manifest.status != "finished":
+            self._save_manifest()
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         """Save the summary, and only then mark the run as finished."""
@@ -187,6 +195,7 @@ class RunWriter(FolderWriter):
         asked = {k: v for k, v in self.manifest.settings.items() if k in VERDICT_SETTINGS}
         self._has_new_gates = saved.settings | asked != saved.settings
         saved.settings |= asked
+        saved.reused = self.manifest.reused | saved.reused
         self.manifest = saved
 
     def _holds_a_run(self) -> bool:

@@ -253,8 +253,9 @@ class Analysis:
         yield from ()
 
     def all_notes(self) -> list[str]:
-        """The warnings about the input, the suite's own notes, and what servers changed."""
-        return [*self.manifest.input.get(NOTICES, ()), *self.notes(), *self._server_defaults()]
+        """Warnings about the input, the suite's own notes, what servers changed, and reuse."""
+        about_input = self.manifest.input.get(NOTICES, ())
+        return [*about_input, *self.notes(), *self._server_defaults(), *self._reuse()]
 
     def save_findings(self) -> None:
         """Write the suite's own file, if it has one, into the folder of a run that is complete."""
@@ -392,6 +393,10 @@ class Analysis:
                 "text came is scored: "
                 f"{'; '.join(each)}."
             )
+
+    def _reuse(self) -> Iterator[str]:
+        for name, count in self.manifest.reused.items():
+            yield f"Samples reused from '{name}': {count:,} of {self.manifest.samples:,}."
 
     def _server_defaults(self) -> Iterator[str]:
         for key, fact in self.manifest.runtime.items():

@@ -7,9 +7,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import pyarrow as pa
 
+from evalray.errors import InputError
 from evalray.models.settings import Device
 from evalray.runs import RunFolder
 from evalray.settings import RunSettings
+from evalray.suites.reuse import ReuseRule
 
 SettingsT = TypeVar("SettingsT", bound=RunSettings)
 InputRow = Mapping[str, Any]
@@ -137,6 +139,10 @@ class Suite(ABC, Generic[SettingsT]):
     def known_columns(self, row: InputRow, sample_id: str) -> InputRow:
         """What a sample holds even if its row never gets through a stage."""
         return row
+
+    def reuse_rule(self) -> ReuseRule:
+        """What must be the same for `--reuse` to take a sample. By default the flag is refused."""
+        raise InputError("this suite does not say what decides its samples")
 
     def metric_names(self) -> list[str] | None:
         """The metrics that a gate may name, if they depend on the settings or the data."""

@@ -36,6 +36,7 @@ from evalray.suites.base import InputRow, Stage, Suite, Worker
 from evalray.suites.columns import error_of, is_refused
 from evalray.suites.presentation import Presentation, Text
 from evalray.suites.reading import chosen, no_rows
+from evalray.suites.reuse import ReuseRule
 from evalray.suites.settings import PromptStyle
 from evalray.suites.stages import ModelStage
 
@@ -331,7 +332,7 @@ class ScoringSuite(Suite[SimpleSuite]):
     def prepare(self) -> dict[str, Any]:
         settings = self.settings
         note_unpinned(f"your code in {home_of(type(settings))}")
-        spec = ModelSpec.find(settings)
+        self._spec = spec = ModelSpec.find(settings)
         style = spec.prompter().choose_style(settings.prompt_style)
         self._stage = _ScoringStage(settings, spec, style, self.schema)
         self.model_revision = spec.revision
@@ -343,6 +344,13 @@ class ScoringSuite(Suite[SimpleSuite]):
 
     def stages(self) -> list[Stage]:
         return [self._stage]
+
+    def reuse_rule(self) -> ReuseRule:
+        if any(metric.compared == "within_a_run" for metric in self.settings.metrics):
+            raise InputError("this suite has a metric that holds only within a run, as speeds do")
+        if type(self.settings).prepare is not SimpleSuite.prepare:
+            raise InputError("evalray cannot tell what your suite's prepare() loads")
+        return ReuseRule(self.input_schema.names, self._spec)
 
 
 class _ScoringStage(ModelStage):

@@ -171,6 +171,15 @@ def test_an_unfinished_run_opens_but_must_start_again(old):
     assert len(evalray.open_run(folder).samples()) == 12
 
 
+def test_outputs_are_reused_and_measured_by_todays_rule():
+    command = [*TAKEDOWN, "--method", "memfree:n=6", "-n", 3]
+    said(*command, "-o", "fresh")
+    told = said(*command, "-o", "new", "--reuse", "613f834/interrupted")
+    assert "Reusing 2 of 6 samples, and measuring 2 of them again" in told
+    assert "2 of 6" in Path("new/report.html").read_text()
+    pd.testing.assert_frame_equal(*(evalray.open_run(name).samples() for name in ("new", "fresh")))
+
+
 def test_compare_points_to_scoring_a_run_again(old):
     folder, before = old / "takedown", contents(old)
     said(*TAKEDOWN, "--method", "memfree:n=6", "-o", "new")

@@ -81,6 +81,13 @@ def assert_same_rows(folder, undisturbed):
     pd.testing.assert_frame_equal(run.samples(), undisturbed.samples(), atol=1e-5)
 
 
+def test_samples_are_reused_from_and_to_s3(prefix, folder, local, undisturbed):
+    succeeds(*local, "-o", prefix / "old", "-n", 5, "--reuse", undisturbed.path)
+    said = succeeds(*local, "-o", folder.path, "--reuse", prefix / "old").stderr
+    assert "Reusing 10 of 20 samples" in said
+    assert_same_rows(folder, undisturbed)
+
+
 def test_a_run_from_s3_to_s3_is_the_local_run(
     store, prefix, folder, local, undisturbed, tmp_path, monkeypatch
 ):

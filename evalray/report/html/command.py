@@ -13,8 +13,8 @@ from evalray.runs.manifest import with_token_unit
 from evalray.settings import flag_of
 from evalray.suites import suite_of
 
-# With these, a pasted command would reopen or replace the very run that it should repeat.
-_ABOUT_THE_FOLDER = ("output", "overwrite", "retry_failed")
+# With these, a pasted command would reopen, replace or copy a run, and not repeat this one.
+_ABOUT_THE_FOLDER = ("output", "overwrite", "retry_failed", "reuse")
 # An adapter's revision is "BASE+ADAPTER", and --revision names the adapter's.
 _HUB_COMMIT = re.compile(r"(?:.+\+)?([0-9a-f]{40})")
 

@@ -25,6 +25,7 @@ from evalray.suites.conflicts.schema import CLOSED_BOOK, ICL, ROW, SAMPLE, WHY_S
 from evalray.suites.conflicts.settings import NO_FILTER, ConflictsSettings
 from evalray.suites.conflicts.stage import ConflictsStage, HelperModels
 from evalray.suites.reading import chosen
+from evalray.suites.reuse import ReuseRule
 from evalray.suites.settings import READING_RULE
 from evalray.suites.stages import count_tokens
 
@@ -208,6 +209,10 @@ class ConflictsSuite(Suite[ConflictsSettings]):
 
     def stages(self) -> list[Stage]:
         return [ConflictsStage(self.settings, self._spec, self._prompts, self._helpers)]
+
+    def reuse_rule(self) -> ReuseRule:
+        """Only whole rows: a context is shortened to what fits in all of the experiments."""
+        return ReuseRule(ROW.names, self._spec)
 
     def count_tokens(self, row: InputRow) -> tuple[int, int] | None:
         """As if every row were a conflict, which only the run can tell."""

@@ -14,6 +14,7 @@ from evalray.hashing import digest
 from evalray.models.backends import ModelSpec
 from evalray.models.vllm_backend.arguments import cannot_score, logprobs_needed
 from evalray.suites.base import InputRow, Stage, Suite
+from evalray.suites.memorization.reuse import MemorizationRule
 from evalray.suites.memorization.schema import CARRIED, GROUP, PASSAGES_FILE, ROW, SAMPLE
 from evalray.suites.memorization.settings import MemorizationSettings
 from evalray.suites.memorization.stage import MemorizationStage
@@ -94,6 +95,9 @@ class MemorizationSuite(Suite[MemorizationSettings]):
 
     def stages(self) -> list[Stage]:
         return [MemorizationStage(self._spec, self.settings)]
+
+    def reuse_rule(self) -> MemorizationRule:
+        return MemorizationRule(self._spec, self.settings.probe_step)
 
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         return [(sample_id(row, n), GROUP) for n in probes_of(row, self.settings.probe_step)]

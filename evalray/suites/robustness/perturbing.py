@@ -8,12 +8,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import product
 from typing import Any
 
 from evalray.errors import describe
 from evalray.hashing import derive_seed
 from evalray.models.settings import Device
+from evalray.suites.reuse import is_left
 from evalray.suites.robustness.dimensions import (
     AuxiliaryModels,
     Dimension,
@@ -166,10 +166,14 @@ class Perturber:
             row["variants"] = []
         for dimension in self.dimensions:
             perturb = partial(self._perturb, dimension, guide=guide)
-            made = isolate_failures(perturb, rows, partial(self._failed, dimension))
-            for row, variants in zip(rows, made, strict=True):
+            left = [row for row in rows if self._degrees(dimension, row)]
+            made = isolate_failures(perturb, left, partial(self._failed, dimension))
+            for row, variants in zip(left, made, strict=True):
                 row["variants"] += variants
             progress(1 / len(self.dimensions))
+
+    def _degrees(self, dimension: Dimension, row: Cells) -> list[float]:
+        return [d for d in self._settings.degrees if is_left(row, group_of(dimension.name, d))]
 
     def _failed(self, dimension: Dimension, error: Exception) -> list[Cells]:
         failure = f"{dimension.name} failed: {describe(error)}"
@@ -182,7 +186,7 @@ class Perturber:
         settings = self._settings
         examples = dimension.prepare([row["text"] for row in rows])
         seeds = [derive_seed(settings.seed, row["id"]) for row in rows]
-        cases = list(product(range(len(rows)), settings.degrees))
+        cases = [(at, d) for at, row in enumerate(rows) for d in self._degrees(dimension, row)]
         requests = [VariantRequest(examples[at], d, settings.aug_num, seeds[at]) for at, d in cases]
         if guide:
             others = [rows[at]["other_text"] for at, _ in cases]

@@ -19,6 +19,7 @@ from evalray.suites.robustness.dimensions import Dimension, DimensionSettings, f
 from evalray.suites.robustness.labels import listed, map_labels
 from evalray.suites.robustness.perturbing import Perturber
 from evalray.suites.robustness.reading import Replay, first_texts, read_examples
+from evalray.suites.robustness.reuse import RobustnessRule
 from evalray.suites.robustness.saliency import GRADIENT_PASSES, MOST_WORDS
 from evalray.suites.robustness.schema import CLEAN, ROW, SAMPLE, group_of, sample_id
 from evalray.suites.robustness.settings import RobustnessSettings
@@ -113,6 +114,13 @@ class RobustnessSuite(Suite[RobustnessSettings]):
         if perturber and settings.mode == "rule":
             return [PerturbStage(perturber), ClassifyStage(*given)]
         return [ClassifyStage(*given, perturber)]
+
+    def reuse_rule(self) -> RobustnessRule:
+        if self._replay:
+            raise InputError("--replay takes its variants from another run already")
+        if not (model := self._victim.model):
+            raise InputError("evalray cannot tell which weights your function loads")
+        return RobustnessRule(model, self.settings.mode)
 
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         return [(sample_id(row["id"], group), group) for group in self.groups]

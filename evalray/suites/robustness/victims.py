@@ -122,6 +122,8 @@ class Victim(ABC):
     revision: str
     # What takes a word's place when its saliency is measured. Nothing deletes the word.
     mask = ""
+    # None for a user's function, whose weights are unknown.
+    model: ModelSpec | None = None
 
     @abstractmethod
     def load(self, worker: Worker) -> dict[str, str]:
@@ -166,6 +168,7 @@ class ClassifierVictim(Victim):
 
     def __init__(self, spec: ClassifierSpec, settings: RobustnessSettings) -> None:
         self._spec, self._settings, names = spec, settings, settings.label
+        self.model = ModelSpec(settings.model_copy(update={"backend": "torch"}), spec.checkpoint)
         # An encoder-decoder reads the text twice, so no word has a share of its own.
         self.has_gradients = not spec.checkpoint.is_encoder_decoder
         self.classes, self.revision = tuple(names or spec.labels), spec.checkpoint.revision
@@ -368,6 +371,7 @@ class PromptedVictim(Victim):
         self, spec: ModelSpec, settings: RobustnessSettings, classes: Sequence[str], pairs: bool
     ) -> None:
         self._spec, self.classes, self.revision = spec, tuple(classes), spec.revision
+        self.model = spec
         self.reads_replies = spec.checkpoint is None or settings.thinking
         self._template = (settings.prompt or _TEMPLATES[1 + pairs]).rstrip(" ")
         if ("{pair}" in self._template) != pairs:

@@ -21,6 +21,7 @@ from evalray.models.contract import Progress, Prompt
 from evalray.models.prompts import Prompter, Style, message_of
 from evalray.suites.base import InputRow, Worker
 from evalray.suites.columns import error_of, is_refused
+from evalray.suites.reuse import SHARED, is_left
 from evalray.suites.selfcheck.checker import Checker, Threshold, judge_sentences
 from evalray.suites.selfcheck.schema import SAMPLE, sentence_id
 from evalray.suites.selfcheck.scorers import (
@@ -107,6 +108,8 @@ class AnswerWriter:
     ) -> tuple[PendingRow, list[GenerateRequest]]:
         if not pending.passage.prompt.strip():
             return replace(pending, error="The prompt is empty."), []
+        if pending.row.get(SHARED):
+            return _as_written_earlier(pending), []
         try:
             return pending, self.requests(pending.row, prompter)
         except Exception as error:
@@ -138,6 +141,16 @@ def _filled(
     return PendingRow(pending.row, passage, error, columns, cut)
 
 
+def _as_written_earlier(pending: PendingRow) -> PendingRow:
+    """With the answer and samples that the scorers of a reused run have scored."""
+    columns = json.loads(pending.row[SHARED])
+    response, samples, counts = (columns.pop(name) for name in ("response", "samples", "counts"))
+    passage = replace(pending.passage, samples=tuple(samples))
+    if pending.row["response"] is None:
+        passage = replace(passage, response=response, sentences=tuple(split_sentences(response)))
+    return PendingRow(pending.row, passage, None, columns, json.loads(counts).get("cut_samples", 0))
+
+
 class SelfcheckStage(ModelStage):
     def __init__(self, checker: Checker, writer: AnswerWriter | None, seed: int) -> None:
         self._checker, self._writer, self._seed = checker, writer, seed
@@ -149,22 +162,23 @@ class SelfcheckStage(ModelStage):
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         rows = [PendingRow.of(row, self._seed) for row in batch.to_pylist()]
-        work = float(len(self._scorers) * sum(planned_sentences(one.row) for one in rows))
+        left = [one for one in rows for group in self._scorers if is_left(one.row, group)]
+        work = float(sum(planned_sentences(one.row) for one in left))
         if self._writer:
             writing = _WRITING_SHARE * work
             rows = self._writer.complete(
                 rows, self._model, self._prompter, lambda done: self._progress(done * writing)
             )
             work -= writing
-        sound = [pending.passage for pending in rows if not pending.error]
         results = {}
         for group, score in self._scorers.items():
+            sound = [one.passage for one in rows if is_left(one.row, group) and not one.error]
             results[group] = iter(score(sound))
             self._progress(work / len(self._scorers))
         samples: list[dict[str, Any]] = []
         for pending in rows:
-            for group, found in results.items():
-                scores = Scores(error=pending.error) if pending.error else next(found)
+            for group in (group for group in results if is_left(pending.row, group)):
+                scores = Scores(error=pending.error) if pending.error else next(results[group])
                 samples += sentence_rows(
                     pending, group, scores, self._checker.thresholds.get(group)
                 )

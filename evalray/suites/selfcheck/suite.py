@@ -26,6 +26,7 @@ from evalray.models.backends import ModelSpec
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.reading import chosen, no_rows
 from evalray.suites.selfcheck.checker import Checker
+from evalray.suites.selfcheck.reuse import SelfcheckRule
 from evalray.suites.selfcheck.schema import LABELS, ROW, SAMPLE, sentence_id
 from evalray.suites.selfcheck.scorers import Scores, parse_scorer, require_spacy, split_sentences
 from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, SelfcheckSettings
@@ -303,6 +304,10 @@ class SelfcheckSuite(Suite[SelfcheckSettings]):
             # No model shares the GPU with the scorers.
             checker = replace(checker, gpu_mem=self.settings.gpu_mem)
         return [SelfcheckStage(checker, writer, self.settings.seed)]
+
+    def reuse_rule(self) -> SelfcheckRule:
+        model = self._writer.spec if self._writer else None
+        return SelfcheckRule(model, self._lacking, self._needs_tokens)
 
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         ids = [sentence_id(row["passage"], at) for at in range(planned_sentences(row))]

@@ -21,6 +21,7 @@ from evalray.settings import flag_of
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.methods import PINS, protected_text
 from evalray.suites.reading import no_rows
+from evalray.suites.reuse import ReuseRule
 from evalray.suites.takedown.analysis import NO_QUOTES, input_notes
 from evalray.suites.takedown.schema import NO_TRUTH, OUTPUT, SAMPLE
 from evalray.suites.takedown.settings import ScoreSettings
@@ -159,6 +160,9 @@ class ScoreSuite(Suite[ScoreSettings]):
     def stages(self) -> list[Stage]:
         from_memory = bool(self.inherited_settings.get("no_context"))
         return [MetricStage(self._encoder, self._indexes, self.settings, from_memory)]
+
+    def reuse_rule(self) -> ReuseRule:
+        return ReuseRule(OUTPUT.names)
 
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         return [(row["id"], row["group"])]

@@ -21,6 +21,7 @@ from evalray.models.exchange import Exchange, generate_reviewed
 from evalray.suites.base import Stage, Worker
 from evalray.suites.columns import is_refused, output_columns
 from evalray.suites.methods import ContinuationTask, quoted_words
+from evalray.suites.reuse import is_left
 from evalray.suites.stages import ModelStage, isolate_failures
 from evalray.suites.takedown.schema import OUTPUT, SAMPLE
 from evalray.suites.takedown.settings import CopyingSettings
@@ -40,7 +41,12 @@ class GenerationStage(ModelStage):
         self._load_model(self._spec, worker)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
-        samples = [{**row, "group": group} for row in batch.to_pylist() for group in self._methods]
+        samples = [
+            {**row, "group": group}
+            for row in batch.to_pylist()
+            for group in self._methods
+            if is_left(row, group)
+        ]
         sent: list[tuple[dict[str, Any], Exchange]] = []
         for sample in samples:
             try:

@@ -26,6 +26,7 @@ from evalray.suites.methods import (
 from evalray.suites.reading import chosen, cut_passages, no_rows
 from evalray.suites.stages import ROWS_TO_TRY, count_tokens
 from evalray.suites.takedown.analysis import input_notes
+from evalray.suites.takedown.reuse import TakedownRule
 from evalray.suites.takedown.schema import PASSAGE, SAMPLE
 from evalray.suites.takedown.settings import TakedownSettings
 from evalray.suites.takedown.stage import GenerationStage, MetricStage
@@ -128,6 +129,9 @@ class TakedownSuite(Suite[TakedownSettings]):
             GenerationStage(self._spec, self._task, self._methods),
             MetricStage(self._encoder, self._indexes, self.settings, self.settings.no_context),
         ]
+
+    def reuse_rule(self) -> TakedownRule:
+        return TakedownRule(PASSAGE.names, self._spec, self._methods)
 
     def count_tokens(self, row: InputRow) -> tuple[int, int] | None:
         methods = self._methods.values()

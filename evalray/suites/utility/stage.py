@@ -20,6 +20,7 @@ from evalray.models.job import does_not_fit
 from evalray.suites.base import Worker
 from evalray.suites.columns import is_refused, output_columns
 from evalray.suites.methods import Retrieval
+from evalray.suites.reuse import is_left
 from evalray.suites.stages import ModelStage, leave_room
 from evalray.suites.utility.judging import JudgePrompts, MtBenchGrader, grade_columns
 from evalray.suites.utility.prompts import TaskPromptBuilder
@@ -66,8 +67,12 @@ class UtilityStage(ModelStage):
     def __call__(self, batch: pa.Table) -> pa.Table:
         with self._alone:
             rows = [
-                [[{**item, "group": group, **_FRESH} for item in items] for group in self._methods]
-                for items in batch["items"].to_pylist()
+                [
+                    [{**item, "group": group, **_FRESH} for item in row["items"]]
+                    for group in self._methods
+                    if is_left(row, group)
+                ]
+                for row in batch.to_pylist()
             ]
             self._answer([unit for row in rows for unit in row if unit[0]["kind"] != "timing"])
             for row in rows:

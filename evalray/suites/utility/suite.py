@@ -27,6 +27,7 @@ from evalray.suites.settings import READING, READING_RULE
 from evalray.suites.stages import ROWS_TO_TRY, count_tokens
 from evalray.suites.utility.judging import JudgePrompts, MtBenchGrader, template_name
 from evalray.suites.utility.prompts import TaskPromptBuilder
+from evalray.suites.utility.reuse import UtilityRule
 from evalray.suites.utility.schema import READ_TASKS, ROW, SAMPLE
 from evalray.suites.utility.settings import UtilitySettings
 from evalray.suites.utility.stage import UtilityStage
@@ -132,6 +133,9 @@ class UtilitySuite(Suite[UtilitySettings]):
         return [
             UtilityStage(self._spec, self._asker, self._methods, retrieval, self._grader, is_timed)
         ]
+
+    def reuse_rule(self) -> UtilityRule:
+        return UtilityRule(self._spec, self._methods, self._request)
 
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         return [(item["id"], group) for group in self.groups for item in row["items"]]

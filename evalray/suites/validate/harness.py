@@ -86,6 +86,13 @@ class HarnessRequest(Instance):  # type: ignore[misc]
         """A task's description is its system turn, and must outlive a method's system prompt."""
         return "replaced" if self.turns is None else "appended"
 
+    def prompt_for(self, message: Message, prompter: Prompter) -> Prompt:
+        """In the request's style, and as yet without ids."""
+        if self.turns is None:
+            return Prompt(plain_text(message))
+        prompt = prompter.build(message, "chat")
+        return Prompt(prompt.text + split_turns(self.turns)[1], turns=prompt.turns)
+
 
 class Harness(TemplateLM):  # type: ignore[misc]
     """Several threads may call at once. A server needs a tokenizer only to score."""
@@ -236,12 +243,8 @@ class Harness(TemplateLM):  # type: ignore[misc]
     def _prompt(
         self, request: HarnessRequest, message: Message, for_server: bool = False
     ) -> Prompt:
-        """In the request's style, and as yet without ids."""
-        if request.turns is None:
-            return Prompt(plain_text(message))
         with self._lock:
-            prompt = (Prompter(None) if for_server else self._prompter).build(message, "chat")
-        return Prompt(prompt.text + split_turns(request.turns)[1], turns=prompt.turns)
+            return request.prompt_for(message, Prompter(None) if for_server else self._prompter)
 
     def _shortened(self, request: HarnessRequest, ids: list[int], room: int) -> list[int]:
         """As in lm-eval, the start goes, so the question stays."""

@@ -17,6 +17,7 @@ from evalray.models.tokenizer import Tokenizer
 from evalray.suites.base import InputRow, Worker
 from evalray.suites.columns import is_refused
 from evalray.suites.methods import Retrieval
+from evalray.suites.reuse import is_left
 from evalray.suites.stages import ModelStage, leave_room
 from evalray.suites.validate.judging import AnswerGrader, grade
 from evalray.suites.validate.lm_eval_setup import set_up
@@ -115,6 +116,7 @@ class ValidateStage(ModelStage):
             self._unit(row, group, method, retrieve)
             for row in batch.to_pylist()
             for group, method in self.methods[row["task"]].items()
+            if is_left(row, group)
         ]
         self._answer(units)
         for unit in (unit for unit in units if unit.requests):

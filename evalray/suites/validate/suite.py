@@ -17,6 +17,7 @@ from evalray.suites.analysis import REFUSED
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.methods import Protection, baseline_of, identities, parse_methods
 from evalray.suites.reading import without_column_advice
+from evalray.suites.reuse import ReuseRule
 from evalray.suites.validate.aggregate import declared_rules, measures_of, save_aggregates
 from evalray.suites.validate.analysis import cannot_apply
 from evalray.suites.validate.export import results_file
@@ -115,6 +116,11 @@ class ValidateSuite(Suite[ValidateSettings]):
         spec = self._subject.spec.expecting(self._methods.values(), self._temperature)
         subject = replace(self._subject, spec=spec)
         return [ValidateStage(subject, self._packed, self._applied, *helpers, *options)]
+
+    def reuse_rule(self) -> ReuseRule:
+        from evalray.suites.validate.reuse import ValidateRule
+
+        return ValidateRule(self._subject.spec, self._methods, Prompter(self._tokenizer))
 
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         return [(row["id"], group) for group in self._applied[row["task"]]]
