@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
+from unittest.mock import patch
 
 from evalray.errors import EvalrayError, InputError, describe
 from evalray.execution.hardware import Hardware
@@ -33,6 +34,9 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # By default any other program, Ray's own monitors included, would starve the model.
     "RAY_worker_niceness": "0",
+    # These workers would never be used, since they lack the runtime environment.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
 }
 _OBJECT_STORE_BYTES = 2**29
 # Socket paths inside Ray's folder may have about 100 bytes, of which Ray takes 70.
@@ -92,7 +96,7 @@ class RaySession:
         inherited = {_HOME: str(folder), "PYTHONUSERBASE": site.getuserbase()}
         for_workers = {_HOME: str(Path.home())}
         try:
-            with _environment(inherited):
+            with _environment(inherited), _without_idle_parts():
                 self._init(
                     address="local",
                     num_cpus=cpus,
@@ -153,6 +157,19 @@ def _relay(notice: Mapping[str, Any], ignore_prefix: bool) -> None:
     for text in notice["lines"]:
         if "memory pressure" in text or os.environ.get("EVALRAY_DEBUG"):
             logger.warning("Ray says: %s", text.partition("\n")[0])
+
+
+@contextmanager
+def _without_idle_parts() -> Iterator[None]:
+    """These take seconds to start and have no work here, but `ray.init` has no option for them."""
+    with (
+        patch("ray._private.node.Node.start_api_server"),
+        patch("ray._private.node.Node.start_monitor"),
+        patch("ray._private.node.Node.start_log_monitor"),
+        # As in a Ray without the dashboard's packages, the node's agent gathers no statistics.
+        patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
+    ):
+        yield
 
 
 @contextmanager
