@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import ray
@@ -28,14 +28,15 @@ class News:
     progress: float = 0.0
     warnings: list[str] = field(default_factory=list)
     facts: list[Mapping[str, str]] = field(default_factory=list)
+    # The blocks whose rows a worker waits for.
+    wanted: list[int] = field(default_factory=list)
 
 
 class Monitor:
-    """Runs on the driver's node, so it also reads rows and files for workers on other disks."""
+    """Runs on the driver's node, and passes its rows and files on to workers on other disks."""
 
     def __init__(
         self,
-        staged_input: str,
         files: Collection[Path],
         roles: Sequence[str],
         is_proven: bool,
@@ -43,17 +44,19 @@ class Monitor:
         unchecked_stages: set[int],
         max_backlog: int,
     ) -> None:
-        self._input = pa.ipc.open_file(pa.OSFile(staged_input))
         self._files, self._hash, self._hashing = frozenset(files), cache(file_hash), asyncio.Lock()
         self._news, self._attempts = News(), Attempts(roles, is_proven, one_at_a_time, self._warn)
         self._roles, self._unchecked, self._max_backlog = roles, unchecked_stages, max_backlog
-        self._handles: dict[str, Any] = {}
+        # They stay pickled, since opening one would import all of Ray Data.
+        self._handles: dict[str, bytes] = {}
+        self._awaited: dict[int, asyncio.Future[pa.Table]] = {}
+        self._is_urgent = asyncio.Event()
         self._failure: EvalrayError | None = None
         # The blocks that a model has computed, and that the stage after it has not begun.
         self._backlog: set[int] = set()
         self._last_begun = [0.0] * len(roles)
 
-    async def started(self, worker: str, handle: Any, stage: int, node: str, host: str) -> None:
+    async def started(self, worker: str, handle: bytes, stage: int, node: str, host: str) -> None:
         self._handles[worker] = handle
         self._notice_losses()
         try:
@@ -97,9 +100,17 @@ class Monitor:
 
     async def fail(self, error: EvalrayError) -> None:
         self._failure = self._failure or error
+        while self._awaited:
+            self._awaited.popitem()[1].set_exception(self._failure)
+
+    async def wait(self, seconds: float) -> None:
+        """Returns early if a worker waits for rows."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._is_urgent.wait(), seconds)
 
     async def news(self) -> tuple[News, EvalrayError | None]:
         news, self._news = self._news, News()
+        self._is_urgent.clear()
         return news, self._failure
 
     async def live_workers(self) -> Counter[int]:
@@ -109,13 +120,22 @@ class Monitor:
     async def suspects(self) -> dict[int, int]:
         return self._attempts.suspects
 
-    async def end_workers(self) -> None:
-        """Ray Data lets them finish their blocks after Ctrl-C, and hold their GPUs meanwhile."""
-        for handle in self._handles.values():
-            ray.kill(handle)
+    async def handles(self) -> list[bytes]:
+        return list(self._handles.values())
 
     async def rows(self, block: int) -> pa.Table:
-        return pa.Table.from_batches([self._input.get_batch(block)])
+        """Only the driver can read the input, whose file has no name."""
+        if self._failure:
+            raise self._failure
+        if block not in self._awaited:
+            self._awaited[block] = asyncio.Future()
+            self._news.wanted.append(block)
+            self._is_urgent.set()
+        return await self._awaited[block]
+
+    async def supply(self, block: int, rows: pa.Table) -> None:
+        if block in self._awaited:
+            self._awaited.pop(block).set_result(rows)
 
     async def hash_of(self, path: Path) -> str:
         # All the workers ask at once, and the file is read for the first.

@@ -1,16 +1,14 @@
 """The driver's side of the monitor: starting it, and passing on what the workers tell it."""
 
 import logging
-import tempfile
+import pickle
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import ray
-import ray.data
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from evalray._util.terminal import format_count
@@ -19,12 +17,13 @@ from evalray.execution.monitor import Monitor
 from evalray.execution.no_spare_nodes import no_spare_nodes
 from evalray.execution.plan import Plan, role_of
 from evalray.execution.recovery import Pass
-from evalray.execution.shards import SHARDS_A_MINUTE, write_tables
+from evalray.execution.shards import SHARDS_A_MINUTE
 from evalray.execution.work import Work
 from evalray.execution.worker import StageSpec
 
 logger = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_NEWS = 1
 _SECONDS_BEFORE_WAITING_IS_TOLD, _SECONDS_BETWEEN_REPEATS = 10, 90
 
 
@@ -41,25 +40,20 @@ def monitoring(
     )
     with ExitStack() as stack:
         try:
-            # The file loses its name once the monitor has opened it, so `kill -9` leaves no text.
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                staged = Path(folder, "input.arrow")
-                write_tables(str(staged), todo.rows(0).schema, map(todo.rows, range(todo.count)))
-                monitor = actor.remote(
-                    staged_input=str(staged),
-                    files=[path for spec in specs for path in spec.stage.files],
-                    roles=[role_of(stage) for stage in work.stages],
-                    is_proven=todo.is_proven,
-                    one_at_a_time=todo.one_at_a_time,
-                    unchecked_stages={s.index for s in specs if s.stage.models and plan.on_cluster},
-                    max_backlog=SHARDS_A_MINUTE * (plan.model or plan.metrics).max_size,
-                )
-                stack.callback(_stop, monitor)
-                ray.get(monitor.suspects.remote())
-            if plan.on_cluster:
-                stack.enter_context(no_spare_nodes())
-            watcher = Watcher(monitor, work, specs if plan.on_cluster else ())
+            monitor = actor.remote(
+                files=[path for spec in specs for path in spec.stage.files],
+                roles=[role_of(stage) for stage in work.stages],
+                is_proven=todo.is_proven,
+                one_at_a_time=todo.one_at_a_time,
+                unchecked_stages={s.index for s in specs if s.stage.models and plan.on_cluster},
+                max_backlog=SHARDS_A_MINUTE * (plan.model or plan.metrics).max_size,
+            )
+            watcher = Watcher(monitor, work, todo, specs if plan.on_cluster else ())
             stack.callback(watcher.stop)
+            if plan.on_cluster:
+                # No node is asked for until Ray has shown that it can run evalray's code.
+                ray.get(monitor.suspects.remote())
+                stack.enter_context(no_spare_nodes())
             try:
                 yield watcher
             except ray.exceptions.RayError:
@@ -71,10 +65,10 @@ def monitoring(
 
 
 class Watcher:
-    """Passes the monitor's news to the driver, each second and before each commit."""
+    """Passes the monitor's news to the driver, and the driver's rows to the monitor."""
 
-    def __init__(self, monitor: Any, work: Work, awaited: Sequence[StageSpec]) -> None:
-        self.monitor, self._work, self._awaited = monitor, work, awaited
+    def __init__(self, monitor: Any, work: Work, todo: Pass, awaited: Sequence[StageSpec]) -> None:
+        self.monitor, self._work, self._todo, self._awaited = monitor, work, todo, awaited
         self._failure: Exception | None = None
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._next_notice = time.monotonic() + _SECONDS_BEFORE_WAITING_IS_TOLD
@@ -95,6 +89,8 @@ class Watcher:
                     raise failure
                 for facts in news.facts:
                     self._work.on_facts(facts)
+                for block in news.wanted:
+                    self.monitor.supply.remote(block, self._todo.rows(block))
                 if news.progress:
                     self._work.on_progress(news.progress)
             except Exception as error:
@@ -103,14 +99,23 @@ class Watcher:
             yield
 
     def stop(self) -> None:
+        """Ray Data would let the workers finish their blocks after Ctrl-C, and hold their GPUs."""
         self._stopped.set()
+        with suppress(ray.exceptions.RayError):
+            for handle in ray.get(self.monitor.handles.remote(), timeout=10):
+                ray.kill(pickle.loads(handle))
+        ray.kill(self.monitor)
         self._thread.join(timeout=10)
 
     def _watch(self) -> None:
+        next_count = 0.0
         try:
-            while not self._stopped.wait(1):
+            while not self._stopped.is_set():
+                ray.get(self.monitor.wait.remote(_SECONDS_BETWEEN_NEWS))
                 with self.up_to_date():
-                    self._tell_of_missing_workers()
+                    if (now := time.monotonic()) >= next_count:
+                        self._tell_of_missing_workers()
+                        next_count = now + _SECONDS_BETWEEN_NEWS
         except Exception as error:
             # The workers refuse their next block, which wakes the main thread.
             self.monitor.fail.remote(EvalrayError("The run has stopped."))
@@ -129,12 +134,6 @@ class Watcher:
                     *(workers, spec.pool.needs),
                 )
                 self._next_notice = time.monotonic() + _SECONDS_BETWEEN_REPEATS
-
-
-def _stop(monitor: Any) -> None:
-    with suppress(ray.exceptions.RayError):
-        ray.get(monitor.end_workers.remote(), timeout=10)
-    ray.kill(monitor)
 
 
 def _explained(error: Exception) -> EvalrayError:

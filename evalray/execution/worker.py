@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import threading
 import time
 import traceback
@@ -48,7 +49,8 @@ class StageWorker:
         logging.getLogger("evalray").addHandler(_ToDriver(monitor))
         context, host = ray.get_runtime_context(), ray.util.get_node_ip_address()
         self._id, node = context.get_actor_id(), context.get_node_id()
-        ray.get(monitor.started.remote(self._id, context.current_actor, spec.index, node, host))
+        handle = pickle.dumps(context.current_actor)
+        ray.get(monitor.started.remote(self._id, handle, spec.index, node, host))
         if spec.pool.low_priority and hasattr(os, "nice"):
             os.nice(_LOW_PRIORITY)
         # Ray would start a failed constructor again. The first block raises the error instead.

@@ -95,3 +95,11 @@ def test_facts_that_the_driver_refuses_stop_the_run_before_any_row_is_saved(exec
     with pytest.raises(InputError, match="float16"):
         executor.run(replace(ledger.work(Telling()), on_facts=refuse))
     assert not ledger.saved
+
+
+def test_rows_that_the_driver_cannot_read_stop_the_run_with_its_own_error(executor):
+    def fetch(shard):
+        raise InputError("The disk has gone.")
+
+    with pytest.raises(InputError, match="The disk has gone"):
+        executor.run(replace(Ledger(4).work(Model()), fetch=fetch))
