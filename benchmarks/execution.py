@@ -1,5 +1,6 @@
 """Whole commands, as a user runs them.
 
+startup   when each process of a tiny run begins and ends, and the CPU time that it takes
 overhead  what Ray costs over a plain loop, and how soon progress shows, with a ready blocklist
 memory    whether memory stays flat as the rows grow, with a tiny model
 demo      `evalray demo`
@@ -13,7 +14,9 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 from common import EVALRAY, MODEL, NEWS, make_parser, run_parts
@@ -38,6 +41,38 @@ def timed_run(arguments):
     if process.returncode:
         sys.exit(f"{''.join(said)}evalray {arguments[0]} exited with {process.returncode}.")
     return time.perf_counter() - start, first
+
+
+def timeline(arguments):
+    """Prints a line for each process that the command starts, and for the whole."""
+    start, seen = time.perf_counter(), {}
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(timed_run, arguments)
+        while not run.done():
+            now = time.perf_counter() - start
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    born = seen.get(process.pid, [now])[0]
+                    if words := process.cmdline():
+                        name = " ".join(Path(word).name for word in words[:3])[:50]
+                        seen[process.pid] = born, now, sum(process.cpu_times()[:2]), name
+            time.sleep(0.1)
+    for born, last, cpu, name in seen.values():
+        print(f"  {born:4.1f} to {last:4.1f} s, CPU {cpu:4.1f} s: {name}")
+    (seconds, first), cpu = run.result(), sum(one[2] for one in seen.values())
+    print(f"  first progress at {first:.1f} s, the end at {seconds:.1f} s, CPU {cpu:.1f} s in all")
+
+
+def startup(_, folder):
+    model, encoder = tiny.make_model(folder / "model"), tiny.make_encoder(folder / "encoder")
+    arguments = ["takedown", "-m", model, "--encoder", encoder, "-d", "example:news", "-n", "2"]
+    arguments += ["--no-context", "--completion-len", "8", "--device", "cpu"]
+    arguments += ["--method", "none", "--method", "memfree:n=6"]
+    # Compiles the kernels, which happens once per installation.
+    timed_run([*arguments, "--executor", "inline", "-o", folder / "warm"])
+    for executor in ("inline", "ray"):
+        print(f"{executor}:")
+        timeline([*arguments, "--executor", executor, "-o", folder / executor])
 
 
 def overhead(options, folder):
@@ -103,7 +138,7 @@ def audit(_, folder):
 
 
 def main():
-    parts = (overhead, memory, demo, audit)
+    parts = (startup, overhead, memory, demo, audit)
     parser = make_parser(__doc__, data=NEWS, model=MODEL, parts=parts)
     parser.add_argument("--rows", type=int, default=64, help="about five minutes on two cores")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1_000, 100_000])
