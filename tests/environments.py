@@ -30,6 +30,14 @@ def _borrow_bytecode(venv):
             shutil.copytree(compiled, Path(folder, "__pycache__"), copy_function=_link_or_copy)
 
 
+def borrow_kernels(package):
+    """Gives a copy of evalray what numba has compiled so far, which takes half a minute."""
+    for kernel in (ROOT / "evalray").rglob("*.nb[ci]"):
+        copy = package / kernel.relative_to(ROOT / "evalray")
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copy(kernel, copy)
+
+
 def _link_or_copy(source, destination):
     try:
         os.link(source, destination)
@@ -54,6 +62,7 @@ class Installation:
         options = ["--python", self.venv, "--exact", "--constraint", ROOT / "constraints.txt"]
         subprocess.run([*UV, "pip", "install", *options, target], check=True)
         _borrow_bytecode(self.venv)
+        borrow_kernels(*self.venv.glob("lib/*/site-packages/evalray"))
         self._target = target
 
     def run(self, program, *arguments, exit_code=0):

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.environments import borrow_kernels
 from tests.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -84,12 +85,13 @@ class Cluster:
 
     `hidden` names further folders that workers see empty. With `node_types` (a name to its
     `resources` and `max_workers`), the real autoscaler adds nodes, inside the head's namespaces.
+    Only with `takes_jobs` does it start the dashboard, which is a dozen processes.
     """
 
-    def __init__(self, folder, hidden=(), head_cpus=0, node_types=None):
+    def __init__(self, folder, hidden=(), head_cpus=0, node_types=None, takes_jobs=False):
         self.folder, self.home = Path(folder), Path(folder) / "home"
         self._hidden, self._head_cpus, self._node_types = hidden, head_cpus, node_types
-        self._nodes = []
+        self._takes_jobs, self._nodes = takes_jobs, []
 
     def __enter__(self):
         # Ray's socket paths must be short.
@@ -153,11 +155,14 @@ class Cluster:
     def submit(self, project, *command):
         """`ray job submit`, on the head. The process prints the job's log."""
         submit = ["ray", "job", "submit", "--address", "http://127.0.0.1:8265"]
-        return self.head.spawn(*submit, "--working-dir", ".", "--", *command, cwd=project)
+        # The kernels lie in __pycache__, which Ray would leave out.
+        env = {"RAY_OVERRIDE_RUNTIME_ENV_DEFAULT_EXCLUDES": ""}
+        return self.head.spawn(*submit, "--working-dir", ".", "--", *command, cwd=project, env=env)
 
     def _start_head(self):
         self.head = self.add_machine(self.home.name)
         options, environment = ["--head", "--num-cpus", self._head_cpus, "--num-gpus", 0], {}
+        options += ["--include-dashboard", self._takes_jobs]
         if self._node_types:
             # Where `ray up` puts it.
             config = self.home / "ray_bootstrap_config.yaml"
@@ -206,6 +211,7 @@ def copy_project(destination):
         shutil.copytree(
             ROOT / name, destination / name, ignore=shutil.ignore_patterns("__pycache__")
         )
+    borrow_kernels(destination / "evalray")
     return destination
 
 

@@ -1,17 +1,15 @@
-import json
 import pickle
 from dataclasses import replace
 
 import pytest
 
-from evalray.blocklist import Blocklist, build_blocklist
+from evalray.blocklist import build_blocklist
 from evalray.data import Source, read_documents
 from evalray.execution.blocklist import ray_compiler
 from evalray.execution.executor import InlineExecutor
 from evalray.models.tokenizer import load_tokenizer
 from tests import tiny
-from tests.commands import EVALRAY, write_rows
-from tests.execution.cluster import HEAD_ADDRESS, Cluster
+from tests.commands import write_rows
 
 SEGMENT_BYTES = 2000
 
@@ -45,19 +43,3 @@ def test_a_pickled_stage_makes_the_same_files(build, monkeypatch):
     monkeypatch.setattr("evalray.execution.executor.RayExecutor.run", run)
     with ray_compiler() as compiler:
         assert content(build("staged", compiler=compiler)) == content(build("plain"))
-
-
-@pytest.mark.cluster
-def test_a_cluster_without_a_shared_disk_makes_the_same_files(tmp_path, data, build, tiny_model):
-    plain = build("plain")
-    with Cluster(tmp_path / "cluster", hidden=[tiny_model]) as cluster:
-        cluster.add_worker("worker")
-        built = cluster.home / "list"
-        arguments = ["-d", data, "-m", tiny_model, "-o", built, "--address", HEAD_ADDRESS, "--json"]
-        said = cluster.head.run(
-            *EVALRAY, "blocklist", "build", *arguments, "--segment-size", SEGMENT_BYTES / 1e6
-        )
-    facts = json.loads(said[said.index("{") :])
-    assert (facts["digest"], facts["repeated"]) == (plain.filter.digest, 5)
-    assert facts["segments"] > 3
-    assert content(Blocklist.open(built)) == content(plain)

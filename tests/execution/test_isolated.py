@@ -10,8 +10,9 @@ import pytest
 
 import evalray
 from tests import tiny
-from tests.commands import EVALRAY, write_corpus
+from tests.commands import EVALRAY, write_corpus, write_rows
 from tests.suites.robustness.dimensions.making import make_masked_lm
+from tests.suites.test_simple import QUIZ, ROWS
 from tests.suites.validate.tasks import write_tasks
 
 pytestmark = pytest.mark.cluster
@@ -37,6 +38,8 @@ def audit(tmp_path_factory, tiny_model, tiny_encoder):
     lengths = {"hint-words": 20, "truth-words": 20, "completion-len": 12}
     noise = {"dimension": ["typo", "synonym"], "degree": [0.2], "aug-num": 2}
     noise["synonym-lm"] = make_masked_lm(folder / "masked")
+    (folder / "quiz.py").write_text(QUIZ)
+    questions = str(write_rows(folder / "quiz.jsonl", ROWS))
     suites = {
         "takedown": {"data": corpus, "encoder": tiny_encoder, **lengths},
         "memorization": {"data": corpus, "prefix-len": 30, "suffix-len": 30, "stride": 40},
@@ -45,6 +48,7 @@ def audit(tmp_path_factory, tiny_model, tiny_encoder):
         | {"scorer": ["ngram", f"nli:model={nli}"]},
         "conflicts": {"data": "example:conflicts", "filter": nli, "shots": 2},
         "robustness": {"model": victim, "data": "example:reviews", "no-chance-check": True} | noise,
+        "own": {"suite": f"{folder}/quiz.py:Quiz:heat=1", "data": questions},
     }
     content = {"model": tiny_model, "device": "cpu", "limit": 4, "shard-size": 2, "suites": suites}
     (folder / "audit.yaml").write_text(json.dumps(content))
@@ -60,8 +64,9 @@ def test_a_local_audit_contacts_nothing_but_loopback(audit):
     assert {"127.0.0.1"} <= addresses <= {"127.0.0.1", "::1"}
 
 
-def test_every_suite_gives_on_ray_what_it_gives_inline(audit):
+def test_every_suite_gives_on_ray_what_it_gives_inline(audit, monkeypatch):
     folder, content = audit
+    monkeypatch.chdir(folder)
     inline = evalray.audit(content | {"executor": "inline"}, output=str(folder / "inline")).runs
     on_ray = evalray.open_audit(folder / "ray").runs
     assert len(on_ray) == len(content["suites"])

@@ -1,14 +1,17 @@
 """`ray job submit` on a head that offers nothing, and workers that cannot see its disk."""
 
 import json
+import shutil
 import sys
 from itertools import islice
 
 import pandas as pd
 import pytest
 
-from tests.commands import invoke, write_corpus
+from evalray.blocklist import Blocklist
+from tests.commands import EVALRAY, invoke, write_corpus
 from tests.execution.cluster import HEAD_ADDRESS, ROOT, Cluster, copy_project, wait_for
+from tests.execution.test_blocklist import SEGMENT_BYTES, build, content, data  # noqa: F401
 
 pytestmark = pytest.mark.cluster
 
@@ -66,7 +69,8 @@ assert not ledger.failed
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("cluster"), hidden=[ROOT / "tests"]) as started:
+    folder = tmp_path_factory.mktemp("cluster")
+    with Cluster(folder, hidden=[ROOT / "tests"], takes_jobs=True) as started:
         started.cpu = started.add_worker("cpu", cpus=1)
         started.gpu = started.add_worker("gpu", cpus=1, gpus=1)
         yield started
@@ -81,15 +85,15 @@ def signals(tmp_path_factory):
 def project(cluster, signals, tiny_model, tiny_encoder):
     """The data and the user's code lie outside the working directory, on the head alone."""
     project, own = copy_project(cluster.home / "project"), cluster.home / "own"
-    data = write_corpus(cluster.home / "corpus.jsonl", 24)
-    starts = [json.loads(line)["text"][:60] for line in data.read_text().splitlines()]
+    rows = write_corpus(cluster.home / "corpus.jsonl", 24)
+    starts = [json.loads(line)["text"][:60] for line in rows.read_text().splitlines()]
     (own / "own_helpers").mkdir(parents=True)
     (own / "signalled.py").write_text(OWN)
     (own / "own_helpers/__init__.py").touch()
     (own / "own_helpers/rows.py").write_text(ROWS.format(starts))
     (own / "own_helpers/places.py").write_text(f"SIGNALS = {str(signals)!r}")
     methods = [f"{own}/signalled.py:Signalled", "memfree:n=2", "memfree:n=2,unit=token", "rcad"]
-    settings = {"model": tiny_model, "encoder": tiny_encoder, "data": str(data), "method": methods}
+    settings = {"model": tiny_model, "encoder": tiny_encoder, "data": str(rows), "method": methods}
     settings |= {"hint-words": 20, "truth-words": 20, "completion-len": 12, "temperature": 0.8}
     settings |= {"device": "cpu", "gpus-per-worker": 1, "shard-size": 4, "dtype": "float32"}
     # All six shards are open at once, so that those which are held do not stop the others.
@@ -118,6 +122,19 @@ def test_a_model_folder_that_only_the_head_has_is_reported_before_any_stage_load
         f"InputError: The node {cluster.cpu.address} cannot see the model folder {folder}." in said
     )
     assert "A stage has loaded." not in said
+
+
+def test_a_blocklist_that_the_nodes_compile_has_the_same_files(cluster, data, build, tiny_model):  # noqa: F811
+    plain, built = build("plain"), cluster.home / "list"
+    model = shutil.copytree(tiny_model, cluster.home / "model")
+    arguments = ["-d", data, "-m", model, "-o", built, "--address", HEAD_ADDRESS, "--json"]
+    arguments += ["--segment-size", SEGMENT_BYTES / 1e6]
+    said = cluster.head.run(*EVALRAY, "blocklist", "build", *arguments)
+
+    facts = json.loads(said[said.index("{") :])
+    assert (facts["digest"], facts["repeated"]) == (plain.filter.digest, 5)
+    assert facts["segments"] > 3
+    assert content(Blocklist.open(built)) == content(plain)
 
 
 def test_a_job_loses_an_actor_a_node_and_its_driver_but_no_row(cluster, project, signals, tmp_path):

@@ -4,14 +4,15 @@ import json
 import os
 import shutil
 import signal
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pandas as pd
 import psutil
 import pytest
 
-from tests.commands import invoke, spawn, write_corpus
+from tests.commands import invoke, spawn, write_corpus, write_rows
 from tests.execution.cluster import wait_for
+from tests.models.openai_server import OpenAIServer
 
 pytestmark = pytest.mark.cluster
 
@@ -29,6 +30,20 @@ class Held(Method):
             time.sleep(0.1)
         return message
 """
+# The same for a model behind a server, where no process needs seconds to import torch.
+SERVED = """
+import os, time
+from evalray import Metric, SimpleSuite
+
+class Held(SimpleSuite):
+    inputs = ("text",)
+    metrics = [Metric("size", "Size", 0, None, "lower")]
+
+    def score(self, row, model):
+        while row["id"] == "17" and os.path.exists("{folder}/hold"):
+            time.sleep(0.1)
+        return {{"size": len(row["text"])}}
+"""
 
 
 @pytest.fixture
@@ -39,6 +54,16 @@ def command(small_run, tmp_path):
     methods = [f"{tmp_path}/own.py:Held:folder={tmp_path}", "memfree:n=2", "top-k", "rcad"]
     flags = [part for method in methods for part in ("--method", method)]
     return [*small_run, *flags, "--temperature", 0.8, "--shard-size", 4, "--executor", "ray"]
+
+
+@pytest.fixture
+def served(tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"id": row, "text": "a"} for row in range(24)])
+    (tmp_path / "own.py").write_text(SERVED.format(folder=tmp_path))
+    with OpenAIServer() as server:
+        flags = ["--backend", "openai", "--base-url", server.url, "-m", "served"]
+        flags += ["-d", data, "-o", tmp_path / "run"]
+        yield ["run", f"{tmp_path}/own.py:Held", *flags, "--shard-size", 4, "--executor", "ray"]
 
 
 def saved(tmp_path):
@@ -57,7 +82,7 @@ def stage_workers(family):
     return [process for process in alive(family) if "MapWorker" in " ".join(process.cmdline())]
 
 
-@pytest.fixture
+@contextmanager
 def held(command, tmp_path):
     """A run with every shard saved but one, and the processes that it started."""
     (tmp_path / "hold").touch()
@@ -83,11 +108,11 @@ def assert_equals_an_undisturbed_inline_run(command, tmp_path):
     pd.testing.assert_frame_equal(rows, expected, atol=1e-5)
 
 
-def test_a_run_resumes_after_kill_9_with_other_workers_and_is_quiet(command, held, tmp_path):
-    driver, family = held
-    workers = stage_workers(family)
-    driver.kill()
-    wait_for(lambda: not alive(workers))
+def test_a_run_resumes_after_kill_9_with_other_workers_and_is_quiet(command, tmp_path):
+    with held(command, tmp_path) as (driver, family):
+        workers = stage_workers(family)
+        driver.kill()
+        wait_for(lambda: not alive(workers))
     before = saved(tmp_path)
     (tmp_path / "hold").unlink()
     (tmp_path / "run/samples" / min(before)).unlink()
@@ -106,20 +131,21 @@ def test_a_run_resumes_after_kill_9_with_other_workers_and_is_quiet(command, hel
 
 
 @pytest.mark.parametrize(
-    ("send", "stop"),
-    [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)],
+    ("send", "stop", "kind"),
+    [(os.killpg, signal.SIGINT, "command"), (os.kill, signal.SIGTERM, "served")],
 )
-def test_ctrl_c_keeps_what_is_finished_and_leaves_no_process(held, tmp_path, send, stop):
-    driver, family = held
-    listening = [c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"]
-    send(driver.pid, stop)
-    _, messages = driver.communicate(timeout=400)
+def test_ctrl_c_keeps_what_is_finished_and_leaves_no_process(request, tmp_path, send, stop, kind):
+    with held(request.getfixturevalue(kind), tmp_path) as (driver, family):
+        sockets = [one for process in family for one in process.net_connections()]
+        listening = [one.laddr.ip for one in sockets if one.status == "LISTEN"]
+        send(driver.pid, stop)
+        _, messages = driver.communicate(timeout=400)
+        # Ray does not wait for the workers that it kills.
+        wait_for(lambda: not alive(family), seconds=30)
 
     assert driver.returncode == 130
     assert messages.splitlines()[-1].startswith("Interrupted")
     assert "Traceback" not in messages
-    # Ray does not wait for the workers that it kills.
-    wait_for(lambda: not alive(family), seconds=30)
     assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
     assert len(saved(tmp_path)) == 5
     assert json.loads((tmp_path / "run/manifest.json").read_text())["status"] == "interrupted"

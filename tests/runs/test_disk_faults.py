@@ -88,8 +88,8 @@ def test_a_run_survives_a_full_disk_and_then_a_shard_cut_short(command, undistur
     cut = folder / "samples" / kept.popitem()[0]
     cut.write_bytes(cut.read_bytes()[:-100])
     assert f"{cut} is damaged" in invoke("report", folder).stderr
-    resumed = disk.run(*command)
-    assert resumed.returncode == 0, resumed.stderr
+    resumed = invoke(*command, "-o", folder, "--executor", "inline")
+    assert resumed.exit_code == 0, resumed.stderr
     assert f"{cut.name} is damaged, and is computed again" in resumed.stderr
     assert kept.items() < stamps(folder).items()
     assert_same_run(folder, undisturbed)

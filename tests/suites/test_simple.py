@@ -14,7 +14,7 @@ import evalray
 from evalray.errors import EvalrayError, InputError
 from evalray.models.engine import EngineModel
 from tests import tiny
-from tests.commands import install, invoke, spawn, write_rows
+from tests.commands import install, invoke, write_rows
 
 QUIZ = '''
 from evalray import Metric, SimpleSuite
@@ -137,17 +137,6 @@ def test_a_broken_model_stops_the_run_and_fails_no_row(quiz, monkeypatch):
     with pytest.raises(EvalrayError, match="The model failed: ZeroDivisionError"):
         evalray.run(quiz)
     assert not list(Path("run").rglob("*.parquet"))
-
-
-@pytest.mark.cluster
-def test_on_ray_it_gives_the_same_samples(quiz, tiny_model):
-    flags = ("-m", tiny_model, "-d", "quiz.jsonl", "--device", "cpu", "--shard-size", 3)
-    process = spawn("run", "quiz.py:Quiz", *flags, "--heat", 1, "-o", "ray")
-    _, said = process.communicate()
-    assert process.returncode == 0, said
-    inline, ray = evalray.run(quiz | {"heat": 1}).samples(), evalray.open_run("ray").samples()
-    assert list(ray.output) == list(inline.output)
-    assert list(ray.logprob) == pytest.approx(list(inline.logprob), abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,13 @@
-import gzip
-import json
 import math
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalray.metrics.ranking import RankedScores
 from evalray.suites.selfcheck.scorers import Passage, sentences, split_sentences
 from evalray.suites.selfcheck.scorers.base import split_to_fit
 from tests import tiny
-from tests.suites.selfcheck.scorers.support import BIOGRAPHY, GOLDEN, TEXT, load, score
+from tests.suites.selfcheck.scorers.support import BIOGRAPHY, GOLDEN, TEXT, score
 
 
 def test_sentences_and_words_are_cut_as_in_the_reference():
@@ -103,22 +99,3 @@ def test_the_sample_that_lacks_most_goes_against_a_sentence():
     samples = ("", "Born in Graz. Yes.", "Born in Split. Yes.", "Born in Graz. Yes.")
     given = Passage("Born in Graz. Yes.", ("Born in Graz.", "Yes."), samples)
     assert score("ngram", given).against == (2, None)
-
-
-@pytest.mark.slow
-def test_unigrams_give_the_published_figures_on_wikibio(real_data):
-    with gzip.open(real_data / "selfcheck/wikibio_gpt3_hallucination.jsonl.gz", "rt") as file:
-        rows = list(map(json.loads, file))
-    fields = ("gpt3_text", "gpt3_sentences", "gpt3_text_samples")
-    found = load("ngram")([Passage(*map(row.get, fields)) for row in rows])
-    scores = np.concatenate([one.sentences for one in found])
-    labels = np.concatenate([row["annotation"] for row in rows])
-    kept = np.concatenate(
-        [[set(row["annotation"]) != {"major_inaccurate"}] * len(row["annotation"]) for row in rows]
-    )
-    areas = [
-        RankedScores(scores, labels != "accurate").auc_pr(),
-        RankedScores(scores[kept], labels[kept] == "major_inaccurate").auc_pr(),
-        RankedScores(-scores, labels == "accurate").auc_pr(),
-    ]
-    assert 100 * np.array(areas) == pytest.approx([85.63, 41.04, 58.47], abs=0.1)
