@@ -38,12 +38,14 @@ test-cluster: $(READY)
 	$(BIN)/pytest --durations 10 -m "cluster and not vllm"
 
 test-others: $(READY)
-	$(BIN)/pytest -m "($(OTHERS)) and not cluster"
+	$(BIN)/pytest --durations 10 -m "($(OTHERS)) and not cluster"
 
-# ONLY narrows it by a further marker expression.
+# ONLY narrows it by a further marker expression. Its numba is older, and two versions that share
+# a cache keep replacing each other's kernels.
 test-vllm:
 	tests/vllm_support/setup.sh .venv-vllm
-	PYTHONDONTWRITEBYTECODE= .venv-vllm/bin/python -m pytest -m "vllm and not cuda$(if $(ONLY), and $(ONLY))"
+	PYTHONDONTWRITEBYTECODE= NUMBA_CACHE_DIR="$(CURDIR)/.venv-vllm/kernels" \
+		.venv-vllm/bin/python -m pytest -m "vllm and not cuda$(if $(ONLY), and $(ONLY))"
 
 test-cuda: $(READY)
 	$(BIN)/pytest -m cuda
@@ -70,7 +72,7 @@ benchmark: $(READY)
 	$(BENCH)/perturbing.py --data $(DATA)
 	$(BENCH)/blocklist.py --data $(DATA)
 	$(BENCH)/library.py --data $(DATA) $(if $(INFINI_GRAM),--peer $(INFINI_GRAM))
-	$(BENCH)/execution.py --data $(DATA) --only overhead demo audit --rows 64
+	$(BENCH)/execution.py --data $(DATA) --only startup overhead demo audit --rows 64
 	$(BENCH)/scaling.py
 	$(BENCH)/execution.py --data $(DATA) --only memory --sizes 1000 20000
 	$(BENCH)/memorization.py memory
