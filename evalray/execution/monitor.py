@@ -54,6 +54,7 @@ class Monitor:
         self._failure: EvalrayError | None = None
         # The blocks that a model has computed, and that the stage after it has not begun.
         self._backlog: set[int] = set()
+        self._said: set[str] = set()
         self._last_begun = [0.0] * len(roles)
 
     async def started(self, worker: str, handle: bytes, stage: int, node: str, host: str) -> None:
@@ -96,7 +97,10 @@ class Monitor:
         self._news.progress += amount
 
     async def warn(self, message: str) -> None:
-        self._warn(message)
+        # Every worker of a stage gives the same warnings as it loads its model.
+        if message not in self._said:
+            self._said.add(message)
+            self._warn(message)
 
     async def fail(self, error: EvalrayError) -> None:
         self._failure = self._failure or error
