@@ -2,7 +2,9 @@
 
 import logging
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
@@ -24,7 +26,7 @@ def run_pipeline(work: Work, plan: Plan, todo: Pass) -> dict[int, int]:
     """Deliver each block's samples. Returns the blocks that a worker died on, with its stage."""
     plan = plan.for_shards(todo.count)
     specs = _stage_specs(work, plan, todo)
-    with monitoring(work, plan, todo, specs) as watcher:
+    with _awaiting_readers(), monitoring(work, plan, todo, specs) as watcher:
         dataset = build_dataset(todo.count, specs, watcher.monitor)
         options: dict[str, Any] = {"batch_size": None, "prefetch_batches": 0}
         samples: pa.Table
@@ -35,6 +37,21 @@ def run_pipeline(work: Work, plan: Plan, todo: Pass) -> dict[int, int]:
             if os.environ.get("EVALRAY_DEBUG"):
                 logger.info("%s", dataset.stats())
             return dict(ray.get(watcher.monitor.suspects.remote()))
+
+
+@contextmanager
+def _awaiting_readers() -> Iterator[None]:
+    """After a failure or Ctrl-C, Ray Data's thread that reads ahead runs on for a moment.
+
+    If Ray has shut down by then, that thread ends the whole process without a word.
+    """
+    others = set(threading.enumerate())
+    try:
+        yield
+    finally:
+        for thread in set(threading.enumerate()) - others:
+            if thread.name == "iter_threaded":
+                thread.join(timeout=10)
 
 
 def build_dataset(blocks: int, specs: Sequence[StageSpec], monitor: Any) -> ray.data.Dataset:
