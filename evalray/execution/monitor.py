@@ -47,9 +47,9 @@ class Monitor:
         self._files, self._hash, self._hashing = frozenset(files), cache(file_hash), asyncio.Lock()
         self._news, self._attempts = News(), Attempts(roles, is_proven, one_at_a_time, self._warn)
         self._roles, self._unchecked, self._max_backlog = roles, unchecked_stages, max_backlog
-        # They stay pickled, since opening one would import all of Ray Data.
+        # Workers' handles and blocks' rows stay pickled, since either would import all of Ray Data.
         self._handles: dict[str, bytes] = {}
-        self._awaited: dict[int, asyncio.Future[pa.Table]] = {}
+        self._awaited: dict[int, asyncio.Future[bytes]] = {}
         self._is_urgent = asyncio.Event()
         self._failure: EvalrayError | None = None
         # The blocks that a model has computed, and that the stage after it has not begun.
@@ -127,7 +127,7 @@ class Monitor:
     async def handles(self) -> list[bytes]:
         return list(self._handles.values())
 
-    async def rows(self, block: int) -> pa.Table:
+    async def rows(self, block: int) -> bytes:
         """Only the driver can read the input, whose file has no name."""
         if self._failure:
             raise self._failure
@@ -137,7 +137,7 @@ class Monitor:
             self._is_urgent.set()
         return await self._awaited[block]
 
-    async def supply(self, block: int, rows: pa.Table) -> None:
+    async def supply(self, block: int, rows: bytes) -> None:
         if block in self._awaited:
             self._awaited.pop(block).set_result(rows)
 

@@ -166,8 +166,6 @@ def _without_idle_parts() -> Iterator[None]:
         patch("ray._private.node.Node.start_api_server"),
         patch("ray._private.node.Node.start_monitor"),
         patch("ray._private.node.Node.start_log_monitor"),
-        # As in a Ray without the dashboard's packages, the node's agent gathers no statistics.
-        patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
     ):
         yield
 

@@ -34,7 +34,7 @@ def choose_shard_size(rows: int, rows_a_minute: int) -> int:
     return -(-rows // -(-rows // size))
 
 
-def write_tables(file: str | IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+def _write_tables(file: IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     """Write a temporary Arrow file with a record batch for each table."""
     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
     try:
@@ -63,7 +63,7 @@ class StagedInput:
         # It has no name, so not even `kill -9` leaves it behind.
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         try:
-            write_tables(self._file, schema, chunks())
+            _write_tables(self._file, schema, chunks())
         except BaseException:
             self._file.close()
             raise

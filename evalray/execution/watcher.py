@@ -90,7 +90,7 @@ class Watcher:
                 for facts in news.facts:
                     self._work.on_facts(facts)
                 for block in news.wanted:
-                    self.monitor.supply.remote(block, self._todo.rows(block))
+                    self.monitor.supply.remote(block, pickle.dumps(self._todo.rows(block)))
                 if news.progress:
                     self._work.on_progress(news.progress)
             except Exception as error:

@@ -82,7 +82,7 @@ class StageWorker:
 
     def _rows_of(self, batch: pa.Table, block: int) -> pa.Table:
         if self._spec.index == 0:
-            return ray.get(self._monitor.rows.remote(block))
+            return pickle.loads(ray.get(self._monitor.rows.remote(block)))
         if self._spec.pool.gpus:
             return pa.Table.from_struct_array(batch["rows"][0].values)
         return batch.drop_columns(BLOCK)
