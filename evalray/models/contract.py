@@ -80,7 +80,8 @@ class GenerateRequest:
         second_prompt: The prompt of the method's second stream.
         lead_in: A caller's own words, without chat markers, whose end MemFree is to count.
         likely: Text outside the prompt that the output may copy. It affects only the speed.
-        may_draft: False has the torch back end take a step for every token, as a timing needs.
+        may_draft: False has every token take a step and the same path under any method, as a
+            timing needs.
     """
 
     prompt: Prompt

@@ -9,10 +9,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from evalray.errors import EvalrayError
-from evalray.models import ModelSettings, backends
+from evalray.models import Decoding, GenerateRequest, ModelSettings, Prompt, backends
 from evalray.models.backends import ModelSpec
 from evalray.models.judge import JudgeSettings, JudgeSpec
-from evalray.models.torch_backend import loading
+from evalray.models.torch_backend import batched, loading
 from evalray.suites.base import Worker
 from evalray.suites.selfcheck.settings import SelfcheckSettings
 from evalray.suites.selfcheck.suite import SelfcheckSuite
@@ -89,6 +89,16 @@ def test_weights_over_their_share_still_get_a_cache_within_the_free_memory(
     Gpus(monkeypatch, gib)
     model, _ = ModelSpec.find(settings_for(tiny_model, gpu_mem=share)).load("cuda")
     assert cache_tokens(model) == pytest.approx(tokens, abs=100)
+
+
+@pytest.mark.parametrize(("batch_size", "warnings"), [(None, 1), (2, 0)])
+def test_a_cache_that_holds_few_rows_says_so_once(tiny_model, monkeypatch, batch_size, warnings):
+    # Three rows of 64 tokens.
+    monkeypatch.setattr(loading, "_CPU_CACHE_BYTES", 3 * 64 * 256)
+    monkeypatch.setattr(batched.logger, "warning", warn := Mock())
+    with ModelSpec.find(settings_for(tiny_model, batch_size=batch_size)).load("cpu")[0] as model:
+        model.generate([GenerateRequest(Prompt("", (5 + k, 9)), Decoding(2)) for k in range(9)])
+    assert ["only 3 at a time" in call.args[0] for call in warn.call_args_list] == [True] * warnings
 
 
 def test_a_model_that_cannot_be_batched_says_so_on_a_gpu_alone(tmp_path, monkeypatch, caplog):

@@ -263,4 +263,5 @@ class _StepPlan:
             # With one token each, a slot's queries all have the same mask.
             self._masks[mask] = visible.repeat_interleave(group if self._grid.most > 1 else 1, 2)
         outputs = _masked(rule, grouped.flatten(2, 3), keys, values, self._masks[mask])
-        return outputs.unflatten(2, (-1, group))[grid.rows, :, grid.offsets].flatten(1, 2)[None]
+        by_token = torch.unflatten(outputs, 2, (-1, group))[grid.rows, :, grid.offsets]
+        return by_token.flatten(1, 2)[None]

@@ -1,5 +1,6 @@
 """The fast path: every running stream advances in one call of the stock model."""
 
+import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,8 @@ from evalray.models.torch_backend.attention import AttentionPlan, Scratch, Seque
 from evalray.models.torch_backend.runner import CallLimits, Stream
 from evalray.models.torch_backend.shared_prefixes import Ids, waves
 
+logger = logging.getLogger(__name__)
+
 # Architectures whose layers mix tokens in attention alone. Each is tested against `generate`.
 FAMILIES = frozenset(
     {
@@ -24,6 +27,7 @@ FAMILIES = frozenset(
 # Multimodal architectures that hand text, as it is, to a model of one of those families.
 WRAPPERS = frozenset({"gemma3", "llava", "mistral3"})
 _WIDTH_STEP = 64
+_FEW_ROWS = 8
 # A call with fewer tokens than this costs about as much, since it reads all the weights.
 _FULL_ROUND = 32
 _BY_LENGTH = ("dynamic", "longrope")
@@ -87,7 +91,7 @@ class BatchedRunner:
         planner: Callable[[Sequence[SequenceSlice], SlotCache], AttentionPlan],
     ) -> None:
         self.model, self.budget, self._planner = model, budget, planner
-        self._full_budget = budget
+        self._full_budget, self._has_warned = budget, False
         self._cache = SlotCache(0, 0)
         self._slots: list[Stream | None] = []
 
@@ -258,11 +262,22 @@ class BatchedRunner:
         return logits
 
     def _reserve(self, more: int, width: int) -> None:
+        self._warn_if_few_fit(width)
         cache = self._cache
         needed = more + sum(stream is not None for stream in self._slots)
         # Whole slots are cleared and copied, so one long prompt must not leave them wide for good.
         if needed > cache.slots or not width <= cache.width < 4 * width:
             cache.resize(max(needed, self.capacity(width)), width, len(self._compact()))
+
+    def _warn_if_few_fit(self, width: int) -> None:
+        rows = max(1, self.capacity(width))
+        if rows < min(_FEW_ROWS, self._full_budget.streams) and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                f"Memory holds rows of {width:,} tokens for '{self.model.name_or_path}' only "
+                f"{rows} at a time, which is slow. Shorter rows help. On a GPU, so does more for "
+                "this model of --gpu-mem, --judge-gpu-mem or --scorer-gpu-mem, or --tp-size."
+            )
 
     def _seat(self, stream: Stream) -> int:
         if None not in self._slots:

@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from evalray.models.contract import Score, ScoreRequest
+from evalray.models.contract import GenerateRequest, Score, ScoreRequest
 from evalray.models.job import Job
-from evalray.models.sampling import NOT_A_NUMBER, Choice, Chooser, Pick
+from evalray.models.sampling import NOT_A_NUMBER, Choice, Chooser, Pick, takes_drafts
 from evalray.models.torch_backend.attention import STEP_TOKENS
 from evalray.models.torch_backend.drafting import Drafter, Drafting
 from evalray.models.torch_backend.runner import Runner, Stream
@@ -52,7 +52,7 @@ class TorchEngine:
             else:
                 families[job.request.prompt.ids].append(job)
         if self._drafting:
-            guessed = [job for job in jobs if job.request.may_draft and not job.done]
+            guessed = [job for job in jobs if not job.done and _gains_from_drafts(job.request)]
             drafters = self._drafting.drafters([job.request for job in guessed])
             self._drafters.update(zip(guessed, drafters, strict=True))
         # Longest first: the cache is sized once, and neighbours have similar lengths.
@@ -206,6 +206,10 @@ class TorchEngine:
             jobs[0].fail("Out of GPU memory with this row alone. Shorten it, or raise --tp-size.")
         else:
             self._waiting.extendleft([job] for job in sorted(jobs, key=_width))
+
+
+def _gains_from_drafts(request: GenerateRequest) -> bool:
+    return request.may_draft and takes_drafts(request.method, request.decoding)
 
 
 def _width(job: Job) -> int:
