@@ -149,7 +149,10 @@ def vllm(options, draft):
     dtype, prompts = dtype_and_prompts(options)
     work = {"model": options.model, "dtype": dtype, "prompts": prompts, "tokens": options.tokens}
     work = json.dumps(work | {"draft": draft, "eager": options.eager})
-    command = [options.vllm, Path(__file__).with_name("vllm_peer.py")]
+    # vLLM's manual asks for these two libraries, above all with drafting.
+    preload = f"libtcmalloc_minimal.so.4:{Path(options.vllm).parents[1]}/lib/libiomp5.so"
+    script = Path(__file__).with_name("vllm_peer.py")
+    command = ["env", f"LD_PRELOAD={preload}", options.vllm, script]
     done = subprocess.run(command, input=work, text=True, capture_output=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return float(re.findall("^seconds: (.+)", done.stdout, re.MULTILINE)[-1]) / len(prompts)

@@ -182,7 +182,7 @@ class _Group:
             scores = method.adjust_along(scores, self._rows, self._drafts)
         if not isinstance(scores, Tensor) or scores.shape != shape:
             raise TypeError("the method must return logits of the shape that it was given")
-        return scores, is_broken
+        return scores.to(is_broken.device), is_broken
 
     def _settle(self, scores: Tensor, tokens: list[int], waits: int) -> _Work[None]:
         """Draw again, for all rows together, wherever a draw did not give a usable token."""

@@ -41,7 +41,7 @@ class TorchEngine:
         # Jobs with the same prompt wait together, to share its reading.
         self._waiting: deque[list[Job]] = deque()
         self._running: dict[Job, list[Stream]] = {}
-        self._drafting = drafting
+        self._drafting, self._step_tokens = drafting, _DRAFT_TOKENS
         self._drafters: dict[Job, Drafter] = {}
 
     def submit(self, jobs: Sequence[Job]) -> None:
@@ -150,7 +150,7 @@ class TorchEngine:
         drafts: dict[Job, Sequence[int]] = dict.fromkeys(self._running, ())
         if self._drafting:
             streams = sum(map(len, self._running.values()))
-            most = min(STEP_TOKENS, _DRAFT_TOKENS // streams)
+            most = min(STEP_TOKENS, self._step_tokens // streams)
             cost = self._drafting.step_cost(streams)
             for job in drafts:
                 if drafter := self._drafters.get(job):
@@ -201,6 +201,7 @@ class TorchEngine:
         # Drafts take memory too, so a lone job has its last try without them.
         had_drafter = len(jobs) == 1 and self._drafters.pop(jobs[0], None) is not None
         can_go_on = self.runner.halve(alone=len(jobs) == 1 and not had_drafter)
+        self._step_tokens = self._step_tokens // 2 if can_go_on else _DRAFT_TOKENS
         _free_memory()
         if not can_go_on:
             jobs[0].fail("Out of GPU memory with this row alone. Shorten it, or raise --tp-size.")
