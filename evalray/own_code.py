@@ -14,6 +14,8 @@ from typing import Any
 
 import cloudpickle
 
+from pydantic import BaseModel
+
 from evalray._util.provenance import note_unpinned
 from evalray.errors import InputError, describe, did_you_mean, is_ours
 from evalray.hashing import digest
@@ -71,8 +73,26 @@ def code_of(own: Any) -> str:
 
 
 def files_named(settings: Iterable[tuple[str, Any]]) -> dict[str, str | None]:
-    """For each setting that is a text or a path, the hash of the file that it names, if any."""
-    return {name: _content(value) for name, value in settings if isinstance(value, str | Path)}
+    """For each setting that is a text or a path, the hash of the file that it names, if any.
+
+    The files that a list, a mapping or a nested model names are there too.
+    """
+    found: dict[str, str | None] = {}
+    for name, value in settings:
+        if isinstance(value, str | Path):
+            found[name] = _content(value)
+        else:
+            inner = files_named((f"{name}.{key}", part) for key, part in _parts(value))
+            found |= {key: content for key, content in inner.items() if content}
+    return found
+
+
+def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, dict | BaseModel):
+        return dict(value).items()
+    if isinstance(value, set | frozenset):
+        return enumerate(sorted(value, key=str))
+    return enumerate(value) if isinstance(value, list | tuple) else ()
 
 
 def _content(setting: str | Path) -> str | None:

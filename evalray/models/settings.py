@@ -89,7 +89,7 @@ class ModelSettings(Settings):
     drafting: Annotated[bool, Role.OPERATIONAL] = Field(
         default=True,
         description="Check several tokens at once where the model is likely to copy. "
-        "It saves time and leaves the outputs as they are.",
+        "It saves time, and is on unless you pass --no-drafting.",
     )
     workers: Annotated[str | None, Flag("N|MIN:MAX"), Role.OPERATIONAL] = Field(
         default=None,

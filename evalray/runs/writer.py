@@ -58,9 +58,10 @@ class FolderWriter(ABC):
 
     def _refuse_another(self, kind: str, path: AnyPath, saved: Manifest) -> None:
         if listed := "".join(f"\n  - {one}" for one in saved.differences(self.manifest)):
+            reuse = " With another -o, --reuse takes the samples that still hold." * (kind == "run")
             raise InputError(
                 f"'{path}' holds another {kind}:{listed}\n"
-                "Give another -o, or pass --overwrite to replace it."
+                f"Give another -o, or pass --overwrite to replace it.{reuse}"
             )
 
     def _mark_running(self) -> None:

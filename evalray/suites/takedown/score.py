@@ -140,12 +140,16 @@ class ScoreSuite(Suite[ScoreSettings]):
                 "data",
                 "metrics_mode",
                 "refusal_phrases",
+                "quotes",
                 *filter(settings.is_changed, ("limit", "offset")),
             }
             identity |= {k: v for k, v in earlier.manifest.identity.items() if k not in own}
             self.input["warnings"] = earlier.other_ways(self._encoder.revision)
         if earlier and not settings.blocklist:
             return identity
+        if earlier:
+            # Without --blocklist the earlier run's is inherited, though no quote is measured.
+            identity["quotes"] = True
         protected = protected_text(settings.blocklist, settings, self.input, self._documents)
         self._indexes = protected.quote_indexes()
         self.input["warnings"] = [*self.input.get("warnings", ()), *protected.warnings]
