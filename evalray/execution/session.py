@@ -14,7 +14,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
-from unittest.mock import patch
 
 from evalray.errors import EvalrayError, InputError, describe
 from evalray.execution.hardware import Hardware
@@ -96,7 +95,7 @@ class RaySession:
         inherited = {_HOME: str(folder), "PYTHONUSERBASE": site.getuserbase()}
         for_workers = {_HOME: str(Path.home())}
         try:
-            with _environment(inherited), _without_idle_parts():
+            with _environment(inherited):
                 self._init(
                     address="local",
                     num_cpus=cpus,
@@ -157,17 +156,6 @@ def _relay(notice: Mapping[str, Any], ignore_prefix: bool) -> None:
     for text in notice["lines"]:
         if "memory pressure" in text or os.environ.get("EVALRAY_DEBUG"):
             logger.warning("Ray says: %s", text.partition("\n")[0])
-
-
-@contextmanager
-def _without_idle_parts() -> Iterator[None]:
-    """These take seconds to start and have no work here, but `ray.init` has no option for them."""
-    with (
-        patch("ray._private.node.Node.start_api_server"),
-        patch("ray._private.node.Node.start_monitor"),
-        patch("ray._private.node.Node.start_log_monitor"),
-    ):
-        yield
 
 
 @contextmanager
