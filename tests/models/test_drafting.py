@@ -177,7 +177,7 @@ def test_a_copy_takes_few_steps_and_fresh_text_gets_almost_no_drafts(source):
     # As in a language, a few words are so common that short matches abound.
     weights = [1 / rank for rank in range(1, 2001)]
     passage, fresh = (draw.choices(range(2000), weights, k=400) for _ in range(2))
-    drafting = Drafting(lambda text: passage if text else [], call_cost=0)
+    drafting = Drafting(lambda text: passage if text else [], call_cost=0, cache_cost=0)
     prompt = Prompt("", tuple(passage) if source == "prompt" else (5,))
     request = GenerateRequest(prompt, Decoding(400), likely="passage" * (source == "likely"))
 

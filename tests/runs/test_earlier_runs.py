@@ -10,7 +10,7 @@ import pytest
 
 import evalray
 from evalray.errors import InputError
-from evalray.methods import METHODS, Method
+from evalray.methods import METHODS, Method, method_identity
 from evalray.models.engine import EngineModel
 from evalray.report.html.command import command_for
 from evalray.runs import RunWriter
@@ -222,6 +222,25 @@ def test_an_audit_takes_from_the_same_places_in_another(takedown, monkeypatch):
     evalray.audit(plan, output="old", progress=False)
     said = invoke("audit", "audit.yaml", "--reuse", "old", "-n", 3, "--dry-run").stdout
     assert "Reusing 1 of 3 samples" in said
+
+
+def test_a_runs_scores_without_quotes_are_not_taken_once_a_blocklist_is_given(takedown):
+    run(takedown, "first", blocklist="corpus.jsonl", limit=2)
+    settings = {"suite": "score", "data": "first", "executor": "inline"}
+    run(settings | {"encoder": takedown["encoder"]}, "old")
+    new = run(settings, "new", encoder=takedown["encoder"], blocklist="corpus.jsonl", reuse="old")
+    assert new.samples()["longest_quote"].notna().all()
+
+
+def test_a_method_is_another_once_a_file_in_its_list_has_changed():
+    class Listed(Method):
+        lists: dict[str, list[Path]]
+
+    method, identities = Listed(lists={"english": ["words.txt"]}), []
+    for words in ("ferry", "ferry", "lamp"):
+        Path("words.txt").write_text(words)
+        identities.append(method_identity(method))
+    assert identities[0] == identities[1] != identities[2]
 
 
 def test_scores_are_taken_while_the_protected_text_is_the_same(tiny_encoder):

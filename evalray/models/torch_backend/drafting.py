@@ -18,7 +18,7 @@ _LONG = 24
 # Matches are classed by length. The short ones differ most, and MemFree ends a copy among them.
 _CLASS_OF = [*range(12), *[12] * (_LONG - 12), 13]
 # How many guesses a record's starting estimate counts for.
-_PRIOR = 4
+_PRIOR = 12
 
 
 @dataclass(eq=False)
@@ -102,10 +102,12 @@ class Drafter:
 
 @dataclass(frozen=True)
 class Drafting:
-    """`encode` gives only ids that the model has. A call of it costs `call_cost` tokens more."""
+    """`encode` gives only ids that the model has. The costs are in units of one drafted token."""
 
     encode: Callable[[str], Sequence[int]]
+    # Of reading the weights, which a call does once, and of reading a stream's cache.
     call_cost: float
+    cache_cost: float
 
     def drafters(self, requests: Sequence[GenerateRequest]) -> list[Drafter]:
         """Only requests that come together share anything, so a server's callers share nothing."""
@@ -130,5 +132,5 @@ class Drafting:
         ]
 
     def step_cost(self, streams: int) -> float:
-        """A stream's share of the call, its token, and about as much again to read its cache."""
-        return self.call_cost / streams + 2
+        """A stream's share of the call, its cache and its token."""
+        return self.call_cost / streams + self.cache_cost + 1
