@@ -13,7 +13,6 @@ from types import ModuleType
 from typing import Any
 
 import cloudpickle
-
 from pydantic import BaseModel
 
 from evalray._util.provenance import note_unpinned

@@ -225,10 +225,11 @@ def test_an_audit_takes_from_the_same_places_in_another(takedown, monkeypatch):
 
 
 def test_a_runs_scores_without_quotes_are_not_taken_once_a_blocklist_is_given(takedown):
-    run(takedown, "first", blocklist="corpus.jsonl", limit=2)
+    assert invoke("blocklist", "build", "-d", "corpus.jsonl", "-o", "list").exit_code == 0
+    run(takedown, "first", blocklist="list", limit=2)
     settings = {"suite": "score", "data": "first", "executor": "inline"}
     run(settings | {"encoder": takedown["encoder"]}, "old")
-    new = run(settings, "new", encoder=takedown["encoder"], blocklist="corpus.jsonl", reuse="old")
+    new = run(settings, "new", encoder=takedown["encoder"], blocklist="list", reuse="old")
     assert new.samples()["longest_quote"].notna().all()
 
 
