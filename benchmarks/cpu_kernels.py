@@ -17,10 +17,11 @@ WITHOUT = {
 
 
 def seconds_per_row(options, switched_off):
+    settings = ModelSettings(model=options.model, device="cpu", drafting=False)
     with ExitStack() as stack:
         for name in switched_off:
             stack.enter_context(patch(name, return_value=False))
-        model, prompter = load_model(ModelSettings(model=options.model, device="cpu"))
+        model, prompter = load_model(settings)
     with model:
         model.generate(list(requests(options, prompter, [Method()], 2))[:1])
         model.forget_prompts()

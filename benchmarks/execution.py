@@ -79,7 +79,7 @@ def overhead(options, folder):
     data, blocklist = options.data / NEWS, folder / "news.blocklist"
     build_blocklist(data, options.model, blocklist)
     arguments = ["takedown", "-m", options.model, "-d", data, "--blocklist", blocklist]
-    arguments += ["--device", "cpu"]
+    arguments += ["--device", "cpu", "--no-drafting"]
     arguments += ["--prompt-style", "plain", "--method", "none", "--method", "memfree:n=6"]
     # Downloads the models and compiles the kernels, which happens once per installation.
     brief = ["-n", "1", "--completion-len", "8", "--executor", "inline"]

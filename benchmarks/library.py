@@ -169,7 +169,8 @@ def memfree(options, path):
     from evalray.methods.memfree import MemFree
     from evalray.models import ModelSettings, load_model
 
-    model, prompter = load_model(ModelSettings(model=options.model, device="cpu"))
+    # Drafts would speed up `none` alone, and hide what the check costs.
+    model, prompter = load_model(ModelSettings(model=options.model, device="cpu", drafting=False))
     methods = {name: parse_method(name) for name in ("none", "memfree")}
     methods["memfree"].prepare(ProtectedText([str(path)], tuple, prompter.tokenizer))
     checks, seconds = time_calls(MemFree, "count_allowed"), {name: [] for name in methods}

@@ -63,7 +63,9 @@ def prompts(count, words):
 
 
 def throughput(options, _):
-    with serving("-m", options.model, "--method", METHOD, "--dtype", "float32") as (server, _):
+    # Without drafts, so that the ratio shows what batching gains.
+    flags = ["--method", METHOD, "--dtype", "float32", "--no-drafting"]
+    with serving("-m", options.model, *flags) as (server, _):
         rates = {}
         for clients in (1, 16):
             before = server.metric("tokens_total", kind="completion")
