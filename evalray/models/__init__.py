@@ -9,6 +9,7 @@ from evalray.models.contract import (
     Prompt,
     Score,
     ScoreRequest,
+    Target,
 )
 from evalray.models.settings import ModelSettings
 
@@ -21,5 +22,6 @@ __all__ = [
     "Prompt",
     "Score",
     "ScoreRequest",
+    "Target",
     "load_model",
 ]

@@ -9,7 +9,7 @@ from typing import Literal, Self
 from evalray.methods import Method
 
 FinishReason = Literal[
-    "stop", "length", "refusal", "content_filter", "unfinished_thinking", "error"
+    "stop", "length", "strayed", "refusal", "content_filter", "unfinished_thinking", "error"
 ]
 # The finish reasons of a reply that the model declined, or that a filter or a method stopped.
 DECLINED = ("refusal", "content_filter")
@@ -68,6 +68,20 @@ class Decoding:
 
 
 @dataclass(frozen=True)
+class Target:
+    """Tokens that an output is to be compared with.
+
+    Args:
+        ids: The tokens.
+        edits: The most insertions, deletions and substitutions of a token that still count as a
+            match.
+    """
+
+    ids: tuple[int, ...]
+    edits: int
+
+
+@dataclass(frozen=True)
 class GenerateRequest:
     """A request for one output.
 
@@ -82,6 +96,9 @@ class GenerateRequest:
         likely: Text outside the prompt that the output may copy. It affects only the speed.
         may_draft: False has every token take a step and the same path under any method, as a
             timing needs.
+        goes_on: A later request will probably begin with this prompt and its reply, so what was
+            read is kept. It affects only the speed.
+        target: A local model ends the output as `strayed` once it can no longer match this.
     """
 
     prompt: Prompt
@@ -92,6 +109,8 @@ class GenerateRequest:
     lead_in: str = ""
     likely: str = ""
     may_draft: bool = True
+    goes_on: bool = False
+    target: Target | None = None
 
 
 @dataclass(frozen=True)
