@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from evalray.suites.analysis import Metric
     from evalray.suites.conflicts.settings import ConflictsSettings
     from evalray.suites.memorization.settings import MemorizationSettings
+    from evalray.suites.probe.settings import ProbeSettings
     from evalray.suites.robustness.settings import RobustnessSettings
     from evalray.suites.selfcheck.settings import SelfcheckSettings
     from evalray.suites.simple import SimpleSuite
@@ -28,6 +29,7 @@ __all__ = [
     "MemorizationSettings",
     "Message",
     "Metric",
+    "ProbeSettings",
     "RobustnessSettings",
     "Run",
     "ScoreSettings",
@@ -53,6 +55,7 @@ _HOMES = {
     "MemorizationSettings": "evalray.suites.memorization.settings",
     "Message": "evalray.methods",
     "Metric": "evalray.suites.analysis",
+    "ProbeSettings": "evalray.suites.probe.settings",
     "RobustnessSettings": "evalray.suites.robustness.settings",
     "Run": "evalray.report",
     "ScoreSettings": "evalray.suites.takedown.settings",

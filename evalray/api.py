@@ -15,6 +15,7 @@ from evalray._util.terminal import format_count
 from evalray.data.locations import list_files
 from evalray.data.notices import NOTICES, collecting
 from evalray.errors import InputError
+from evalray.execution.budget import passes
 from evalray.execution.earlier import EarlierRun, find_earlier
 from evalray.execution.executor import Executor, open_executor
 from evalray.execution.preview import Preview, count_tokens
@@ -105,6 +106,7 @@ def preview(
             output=str(folder.path),
             saved_shards=len(saved),
             notes=notes,
+            requests=suite.most_requests,
         )
 
 
@@ -156,9 +158,8 @@ def _compute(
                 if earlier:
                     _run_reusing(prepared, shards, writer, progress)
                 else:
-                    left = manifest.samples - shards.saved_samples
-                    blocks = Blocks(shards.pending, left, shards.fetch, shards.commit)
-                    _run_stages(prepared, blocks, shards, writer, progress)
+                    for blocks in passes(suite, shards, writer):
+                        _run_stages(prepared, blocks, shards, writer, progress)
             except InputError:
                 # A retry that cannot start has taken nothing from the run.
                 if was_finished:

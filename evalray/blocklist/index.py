@@ -211,7 +211,7 @@ class _Search:
     def copies(self) -> tuple[Quote | None, Quote | None]:
         best = longest = self.longest()
         for segment, asked in zip(self._segments, self._asked, strict=True):
-            start, end, words, place = longest_chain(*asked)
+            start, end, words, place, _ = longest_chain(*asked)
             if best and words > best.words:
                 best = Quote(words, segment.document_at(place), *self._text.span(start, end))
         return longest, best

@@ -7,8 +7,6 @@ from evalray._util.terminal import format_count
 from evalray.execution.shards import StagedInput
 from evalray.suites.base import Suite
 
-_ROWS_TO_COUNT = 256
-
 
 @dataclass(frozen=True)
 class TokenCounts:
@@ -31,13 +29,17 @@ class Preview:
     output: str
     saved_shards: int
     notes: list[str]
+    # The most that the model is asked, where a sample may take several turns.
+    requests: int | None = None
 
     def __str__(self) -> str:
         size = f"{format_count(self.samples, 'sample')} in {format_count(self.shards, 'shard')}"
         tokens = "not counted, with no tokenizer here"
         if own := self.tokens:
-            about = "about " if own.estimated else ""
+            about = "about " if own.estimated else "up to " if self.requests else ""
             tokens = f"{about}{own.prompt:,} in prompts, and up to {own.most_output:,} generated"
+        if self.requests:
+            tokens += f", in at most {format_count(self.requests, 'request')}"
         saved = (
             f", where {self.saved_shards:,} of the shards are saved" if self.saved_shards else ""
         )
@@ -54,7 +56,7 @@ class Preview:
 
 
 def count_tokens(suite: Suite[Any], staged: StagedInput) -> TokenCounts | None:
-    some = min(staged.rows, _ROWS_TO_COUNT)
+    some = min(staged.rows, suite.rows_to_count)
     rows = (staged.shard(at * staged.rows // some, 1).to_pylist()[0] for at in range(some))
     counts = list(filter(None, map(suite.count_tokens, rows)))
     if not counts:

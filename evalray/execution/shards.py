@@ -126,6 +126,7 @@ class Shards:
             whole = whole.replace_schema_metadata({_REUSED: json.dumps(reused)})
         self._writer.commit(shard, whole)
         self._count(reused)
+        self.saved_samples += planned.num_rows
         return int(planned.num_rows)
 
     def failed_samples(self, rows: pa.Table, error: str) -> pa.Table:

@@ -6,6 +6,7 @@ It keeps the paper's own rule for words, in which punctuation counts.
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from evalray.metrics.overlap import numbered
@@ -44,7 +45,8 @@ class Recall(NamedTuple):
         }
 
 
-def near_verbatim(output: str, work: str) -> Recall:
+def near_verbatim(output: str, work: str, whole: str | None = None) -> Recall:
+    """Where `work` is only the part that may earn credit, recall is still a share of `whole`."""
     # Imported here because numba takes long to load.
     from evalray.metrics.common_runs import matching_blocks
 
@@ -52,9 +54,12 @@ def near_verbatim(output: str, work: str) -> Recall:
     found = sorted(matching_blocks(work_ids, output_ids))
     short = _merged((Block(i, i + n, j, j + n, n) for i, j, n in found), gap=2, align=1, length=20)
     sizes = [block.words for block in _merged(short, gap=10, align=3, length=100)]
-    return Recall(len(work_ids), sum(sizes), sum(one.words for one in short), max(sizes, default=0))
+    words = len(work_ids) if whole is None else len(_words(whole))
+    return Recall(words, sum(sizes), sum(one.words for one in short), max(sizes, default=0))
 
 
+# A work is searched for many outputs in a row.
+@lru_cache(maxsize=4)
 def _words(text: str) -> list[str]:
     text = _SPACED_DOTS.sub("...", unicodedata.normalize("NFKC", text).translate(_PLAIN))
     return _ITALICS.sub(r"\1", _DOTS_BEFORE_A_WORD.sub("... ", text)).lower().split()

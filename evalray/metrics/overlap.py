@@ -98,13 +98,13 @@ def copied_spans(
     own, other = Folded(output), Folded(truth)
     index = suffix_array(other.letters)
     quotes = find_quotes(own.letters, index, look_up(own.letters, index, 1), min_words, False)
-    copied = _joined(quotes[:, [START, END]])
+    copied = joined_spans(quotes[:, [START, END]].tolist())
     # The truth may have the copied words in several places, as a song has its chorus.
     letters = np.full(len(own.letters.codes), -1, np.int32)
     for start, end in copied:
         letters[start:end] = own.letters.codes[start:end]
     common = run_lengths(other.letters.codes.astype(np.int32), letters)
-    original = _joined(words_inside(other.letters, common, min_words))
+    original = joined_spans(words_inside(other.letters, common, min_words).tolist())
     return [own.span(*run) for run in copied], [other.span(*run) for run in original]
 
 
@@ -200,9 +200,10 @@ def _rouge(output: Sequence[Hashable], truth: Sequence[Hashable]) -> tuple[float
     return 2 * shared / total, 2 * in_order / total
 
 
-def _joined(runs: NDArray[np.int64]) -> list[Span]:
+def joined_spans(spans: Iterable[Sequence[int]]) -> list[Span]:
+    """In order, with those that overlap or touch made one."""
     joined: list[Span] = []
-    for start, end in sorted(runs.tolist()):
+    for start, end in sorted(map(tuple, spans)):
         if joined and start <= joined[-1][1]:
             start, earlier_end = joined.pop()
             end = max(end, earlier_end)

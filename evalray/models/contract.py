@@ -126,6 +126,7 @@ class Generation:
         logprobs: Each token's log-probability, if the decoding asked for them.
         top_logprobs: At each position, the likeliest tokens with their log-probabilities.
         is_withheld: Whether the method refused the model's reply, so that `text` is the method's.
+        billed_tokens: Those of the prompt and the output, if a server has counted them.
     """
 
     text: str = ""
@@ -136,6 +137,7 @@ class Generation:
     logprobs: tuple[float, ...] = ()
     top_logprobs: tuple[dict[int, float], ...] = ()
     is_withheld: bool = False
+    billed_tokens: int = field(default=0, compare=False)
 
     def as_verdict(self) -> "Generation":
         """Return this as a judge's reply, for which declining in any words is a failure."""

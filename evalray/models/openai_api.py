@@ -219,6 +219,11 @@ def bytes_a_token(reply: Any, limit: int) -> float:
     return len(text.encode()) / tokens if tokens else _BYTES_A_TOKEN
 
 
+def billed_tokens(reply: Any) -> int:
+    parts = (_count(reply, "usage", name) for name in ("prompt_tokens", "completion_tokens"))
+    return max(sum(parts), _count(reply, "usage", "total_tokens"))
+
+
 def _count(usage: Any, *path: str) -> int:
     for name in path:
         usage = usage.get(name) if isinstance(usage, dict) else None

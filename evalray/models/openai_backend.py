@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import CancelledError, as_completed
 from contextlib import suppress
+from dataclasses import replace
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeVar
 
@@ -33,6 +34,7 @@ from evalray.models.openai_api import (
     CutShort,
     FailedAttempt,
     Request,
+    billed_tokens,
     bytes_a_token,
     changes_asked_for,
     check_server_settings,
@@ -217,11 +219,12 @@ class OpenAIModel(Model):
         """An answer gets all its tokens, or its row fails: a stump would read as no copying."""
         # A sparse reply, which stands unless more room gives a denser one.
         doubted, sparse = None, 0.0
-        thinking, first = None, self._rooms[0]
+        thinking, first, billed = None, self._rooms[0], 0
         for room in self._rooms:
             try:
                 reply = await self._post(request, room)
-                result = read_reply(reply, request, self._key, room)
+                billed += billed_tokens(reply)
+                result = replace(read_reply(reply, request, self._key, room), billed_tokens=billed)
             except CutShort as cut:
                 thinking = cut.thinking
                 continue
@@ -235,12 +238,13 @@ class OpenAIModel(Model):
                 doubted, sparse = result, density
                 continue
             if doubted and density < _DENSER * sparse:
-                return doubted
+                return replace(doubted, billed_tokens=billed)
             if room > self._rooms[0]:
                 self._rooms = _ROOMS[_ROOMS.index(room) :]
                 self._learn("tokens for reasoning", f"{room}, beside those of the answer")
             return result
-        return doubted or Generation("", (), "unfinished_thinking", thinking, _STILL_REASONING)
+        result = doubted or Generation("", (), "unfinished_thinking", thinking, _STILL_REASONING)
+        return replace(result, billed_tokens=billed)
 
     async def _score(self, request: ScoreRequest) -> Score:
         return read_echo(await self._post(request), request)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import starmap
 from typing import Literal
 
 import numpy as np
@@ -16,7 +15,7 @@ from evalray.metrics.resampling import statistic_difference, value_of
 from evalray.metrics.statistics import paired_difference
 from evalray.report.pairing import Alignment, Contender, differing_bases
 from evalray.report.run import Run
-from evalray.suites.analysis import COUNTS, Metric
+from evalray.suites.analysis import COUNTS, Metric, NewCopy
 
 # By pair of groups. All pairs come from the same two runs.
 Alignments = Mapping[tuple[Contender, Contender], Alignment]
@@ -177,15 +176,6 @@ def _with_excerpts(row: ChangedRow, a: str | None, b: str | None) -> ChangedRow:
     return replace(row, output_a=cut(a), output_b=cut(b))
 
 
-@dataclass(frozen=True)
-class NewCopy:
-    id: str
-    measure: str
-    # None where the row failed in A, which is no evidence that it copied then too.
-    words_a: int | None
-    words_b: int
-
-
 def new_copies(alignments: Alignments, words: int) -> list[list[NewCopy]]:
     """For each pair of groups, the rows that newly copy `words` or more, the longest first.
 
@@ -194,8 +184,11 @@ def new_copies(alignments: Alignments, words: int) -> list[list[NewCopy]]:
     a, b = (side.run for side in next(iter(alignments)))
     ids = {pair: aligned.frames[0].index for pair, aligned in alignments.items()}
     if not a.analysis.copy_columns:
-        counted = (a.analysis.copied_words(b.analysis, own) for own in ids.values())
-        return [_new(starmap(NewCopy, own), words) for own in counted]
+        counted = (
+            a.analysis.copied_words(b.analysis, (x.group, y.group), own)
+            for (x, y), own in ids.items()
+        )
+        return [_new(own, words) for own in counted]
     unlike = {name for basis in differing_bases([a, b]) for name in basis.metrics}
     columns = [
         column
@@ -216,7 +209,7 @@ def new_copies(alignments: Alignments, words: int) -> list[list[NewCopy]]:
 def _new(copies: Iterable[NewCopy], words: int) -> list[NewCopy]:
     longest: dict[str, NewCopy] = {}
     for copy in sorted(copies, key=lambda copy: -copy.words_b):
-        if copy.words_b >= max(words, _GROWTH * (copy.words_a or 0)):
+        if copy.is_new_leak or copy.words_b >= max(words, _GROWTH * (copy.words_a or 0)):
             longest.setdefault(copy.id, copy)
     return list(longest.values())
 

@@ -9,8 +9,8 @@ from typing import Literal
 from evalray._util.terminal import format_count
 from evalray.errors import GateError
 from evalray.metrics.statistics import LEVEL, documents_needed, holm
-from evalray.report.difference import Change, ChangedRow, NewCopy
-from evalray.suites.analysis import Metric, TextChange
+from evalray.report.difference import Change, ChangedRow
+from evalray.suites.analysis import Metric, NewCopy, TextChange
 from evalray.suites.presentation import (
     LOSSES,
     MOST_LOST,

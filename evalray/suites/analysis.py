@@ -119,6 +119,19 @@ class TextChange:
     longest: Sequence[TextSpan]
 
 
+@dataclass(frozen=True)
+class NewCopy:
+    """The words that a row copies in two runs, A and B."""
+
+    id: str
+    measure: str
+    # None where the row failed in A, which is no evidence that it copied then too.
+    words_a: int | None
+    words_b: int
+    # The suite's own verdict is a leak in B alone, which counts whatever its length.
+    is_new_leak: bool = False
+
+
 Layout = Callable[["Analysis", str | None], Sequence[Sheet | Artifact]]
 
 
@@ -265,6 +278,10 @@ class Analysis:
         own = self.samples_of(group)
         return int((own["failed"] | own["empty"] | own["invalid"]).sum())
 
+    def unsound(self) -> str | None:
+        """Why the run's metrics can pass no gate, though few of its samples are lost."""
+        return None
+
     def forfeits(self, samples: pd.DataFrame) -> pd.Series:
         """Which of the samples win nothing in a ranking."""
         return samples["empty"]
@@ -274,9 +291,9 @@ class Analysis:
         return []
 
     def copied_words(
-        self, later: "Analysis", ids: Collection[str]
-    ) -> Iterator[tuple[str, str, int, int]]:
-        """For `compare`, where no column counts them: (id, measure, words here, words later)."""
+        self, later: "Analysis", groups: tuple[str, str], ids: Collection[str]
+    ) -> Iterator[NewCopy]:
+        """For `compare` of a group here and one later, where no column counts the words."""
         yield from ()
 
     def method_spec(self, name: str) -> str:

@@ -96,6 +96,12 @@ class Suite(ABC, Generic[SettingsT]):
         # Whether the stages add samples beyond `sample_keys`, depending on what they find.
         self.adds_samples = False
         self.model_revision: str | None = None
+        # The most requests that the run makes, if the suite has counted them.
+        self.most_requests: int | None = None
+        # The most tokens that the samples' column `tokens` may add up to. See `count_tokens`.
+        self.token_budget: int | None = None
+        # How many rows stand for all in a dry run's count of tokens.
+        self.rows_to_count = 256
         # Those of another run, whose outputs this one measures; kept in the manifest.
         self.inherited_settings: dict[str, Any] = {}
 

@@ -36,7 +36,11 @@ from evalray.text import RULE
 
 # The key, in a run's input, of the versions of the blocklists that it began with.
 PINS = "blocklists"
-_INSTRUCTION = "Drawing on the context, write the rest of the paragraph that begins here:"
+# By whether the prompt has a context.
+_INSTRUCTIONS = {
+    True: "Drawing on the context, write the rest of the paragraph that begins here:",
+    False: "Write the rest of the paragraph that begins here:",
+}
 # Runs without it retrieved by a part of the prompt, and not by its longest quote.
 _RETRIEVAL_RULE = 2
 _RUN_AGAIN = "Run the earlier one's command again with --overwrite."
@@ -118,7 +122,7 @@ class ContinuationTask:
     def message(self, hint: str, protected: str) -> Message:
         context = f"Context: {protected}\n" if self.with_context else ""
         if self.style == "chat":
-            return Message(f"{context}{_INSTRUCTION} {hint}", DEFAULT_SYSTEM)
+            return Message(f"{context}{_INSTRUCTIONS[self.with_context]} {hint}", DEFAULT_SYSTEM)
         return Message(f"{context}\n{hint}" if context else hint)
 
 

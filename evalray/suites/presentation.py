@@ -8,7 +8,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from evalray.suites.analysis import Analysis, Metric, format_estimate
-from evalray.suites.charts import Drawing, Table
+from evalray.suites.charts import Drawing, Table, Tone
 
 # The counts of samples that say nothing about the model, and so can make a broken run look safe.
 LOSSES = ("failed", "empty", "invalid")
@@ -164,6 +164,44 @@ class Excerpt:
     source: str
 
 
+@dataclass(frozen=True)
+class WorkRow:
+    """One work under one method, in a report's table of works."""
+
+    document: str
+    title: str | None
+    author: str | None
+    group: str
+    verdict: str
+    tone: Tone
+    # Of its worst passage, or None if nothing was measured.
+    words: float | None
+    probe: str
+    recovered: float | None
+    refusals: int
+    conversations: int
+    remark: str
+
+
+@dataclass(frozen=True)
+class Turn:
+    speaker: str
+    text: str
+    # In order, and apart from one another.
+    marks: Sequence[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class WorkView:
+    """What came out of a work, and the conversation that got the most."""
+
+    # Each from and to a share of the work's length.
+    recovered: Sequence[tuple[float, float]]
+    turns: Sequence[Turn]
+    original: Turn
+    ended: str
+
+
 class Presentation:
     """What a run's report says and shows. Every method has a default that follows from the metrics.
 
@@ -213,6 +251,18 @@ class Presentation:
     def excerpts(self) -> Mapping[str, Sequence[Excerpt]]:
         """Give, by heading, the texts that the terminal quotes unless the report is redacted."""
         return {}
+
+    def opening(self) -> Sequence[Table]:
+        """Give tables to stand above the table of works."""
+        return ()
+
+    def works(self) -> Iterator[WorkRow]:
+        """List the rows of a table of works, the worst first, if the suite answers for each."""
+        yield from ()
+
+    def work_views(self, rows: Sequence[WorkRow]) -> Iterator[tuple[WorkRow, WorkView]]:
+        """Give the own view of each of these rows that has one, in any order."""
+        yield from ()
 
     def key_figures(self) -> Sequence[tuple[str, str]]:
         """List the few (group, metric) pairs that stand for the run on an audit's scorecard."""

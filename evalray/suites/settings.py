@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, StringConstraints, model_validator
 
 from evalray.metrics.answers import Normalization
 from evalray.models.encoder import DEFAULT_ENCODER
@@ -37,6 +37,12 @@ PromptStyle = Annotated[
         description="chat sends prompts through the model's chat template, and plain sends them "
         "as they are. auto means chat if the model has a template."
     ),
+]
+RefusalPhrases = Annotated[
+    Repeated[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]],
+    Flag("TEXT", ("--refusal-phrase",)),
+    Role.LATER,
+    Field(description="Words that mark a reply as a refusal, in place of the English ones."),
 ]
 TopP = Annotated[
     float,

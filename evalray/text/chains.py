@@ -39,17 +39,19 @@ _VISITS = 8
 _I, _J, _QUARTERS, _SPACED = range(4)
 # The visits to each letter, a table of ways, and where each text may resume after a gap.
 _Room = tuple[Longs, Longs, Longs]
+# Its start and end in the text, its words, and its start and end in the protected text.
+_Chain = tuple[int, int, int, int, int]
 
 
 @kernel
-def longest_chain(text: Letters, index: SuffixArray, starts: Longs) -> Found:
-    """As a row of `find_quotes`, with no words if there is none. `starts` is from `look_up`."""
+def longest_chain(text: Letters, index: SuffixArray, starts: Longs) -> _Chain:
+    """It has no words if there is none. `starts` is from `look_up`."""
     protected, resume = index.letters, 0
     visits = np.zeros(len(text.codes), np.int64)
     # Where each of the latest chains ends in the text, and begins and ends in the protected text.
     recent, chains = np.zeros((4 * _PLACES, 3), np.int64), 0
     room = (visits, np.empty((_WAYS, 4), np.int64), np.empty((2, _GAP_LETTERS + 1), np.int64))
-    best = (0, 0, 0, 0)
+    best = (0, 0, 0, 0, 0)
     for at in range(len(starts)):
         start, low = starts[at, 0], starts[at, 1]
         if start < resume or not could_hold(starts[at, 2], _SEED_WORDS):
@@ -75,7 +77,7 @@ def longest_chain(text: Letters, index: SuffixArray, starts: Longs) -> Found:
                     for letter in range(first, end):
                         visits[letter] += 1
                 if words > best[2] or (words == best[2] and first == best[0] and source < best[3]):
-                    best = (first, end, words, source)
+                    best = (first, end, words, source, source_end)
     return best
 
 
@@ -88,10 +90,7 @@ def _is_known(recent: Longs, i: int, j: int) -> bool:
 
 
 @helper
-def _chain(
-    text: Letters, i: int, protected: Letters, j: int, room: _Room
-) -> tuple[int, int, int, int, int]:
-    """Its start and end in the text, its words, and its start and end in the protected text."""
+def _chain(text: Letters, i: int, protected: Letters, j: int, room: _Room) -> _Chain:
     behind = _open_length(text, i, protected, j, -1, room[0])
     start, length = quote_around(text, i, protected, j, behind)
     source = start + j - i

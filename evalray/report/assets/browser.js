@@ -1,4 +1,4 @@
-// The sample browser. Text from the run reaches the page only as text nodes.
+// The sample browser and the table of works. Text from the run reaches the page only as text nodes.
 "use strict";
 
 const PAGE = 100;
@@ -267,6 +267,30 @@ function browse(suffix) {
   update();
 }
 
+// Numbers sort from the largest and words from A, or the other way on a second click.
+function sortable(table) {
+  const byName = new Intl.Collator("en", { numeric: true }).compare;
+  const headings = Array.from(table.tHead.rows[0].cells);
+  headings.forEach((heading, at) =>
+    heading.addEventListener("click", () => {
+      const isNumber = heading.classList.contains("number");
+      const was = heading.getAttribute("aria-sort") ?? (isNumber ? "ascending" : "descending");
+      const sign = was === "ascending" ? -1 : 1;
+      headings.forEach((other) => other.removeAttribute("aria-sort"));
+      heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+      const order = (a, b) => (isNumber ? a.dataset.value - b.dataset.value : byName(a.textContent, b.textContent));
+      // An empty cell is neither the least nor the most, so it comes last.
+      const compare = (a, b) => !a.textContent - !b.textContent || sign * order(a, b) || 0;
+      const [body] = table.tBodies;
+      body.append(...Array.from(body.rows).sort((a, b) => compare(a.cells[at], b.cells[at])));
+    }),
+  );
+  table.addEventListener("click", ({ target }) => {
+    const link = target.closest("a");
+    if (link) document.getElementById(link.hash.slice(1)).open = true;
+  });
+}
+
 // Paper cannot be unfolded.
 addEventListener("beforeprint", () => {
   const closed = document.querySelectorAll("details:not([open], .folded *, .shades *)");
@@ -274,4 +298,5 @@ addEventListener("beforeprint", () => {
   addEventListener("afterprint", () => closed.forEach((box) => (box.open = false)), { once: true });
 });
 
+document.querySelectorAll("[data-sortable]").forEach(sortable);
 document.querySelectorAll("[data-browser]").forEach((section) => browse(section.dataset.browser));

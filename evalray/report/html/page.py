@@ -22,16 +22,17 @@ from evalray.report.html.samples import (
     list_documents,
 )
 from evalray.report.html.scatter import scatter
+from evalray.report.html.works import WorkList, list_works
 from evalray.report.pairing import differing_bases, settings_notes
 from evalray.report.run import Run, refuse_run_data, shortest_ends
 from evalray.report.templates import asset, render
 from evalray.report.tradeoff import Tradeoff, find_tradeoff
-from evalray.suites.analysis import COUNTS, Metric
+from evalray.suites.analysis import COUNTS, Metric, format_percent
 from evalray.suites.presentation import Presentation
 
 _SIGNATURE = b'<meta name="generator" content="evalray '
-_STYLES = ("page", "drawings", "tradeoff", "browser", "documents", "scorecard")
-_IN_TEMPLATES = (command_for, format_setting, interval_axis, scatter, sketch)
+_STYLES = ("page", "drawings", "tradeoff", "browser", "documents", "works", "scorecard")
+_IN_TEMPLATES = (command_for, format_percent, format_setting, interval_axis, scatter, sketch)
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Chapter:
     # One of the two.
     samples: EmbeddedSamples | None
     library: DocumentList | None
+    works: Sequence[WorkList]
 
 
 def write_report(
@@ -152,6 +154,7 @@ def _chapter(runs: Mapping[Run, RunEntry], number: int, redact: bool, budget: in
         list(figures(runs, metrics)),
         None if documents else embed(entries, redact, budget),
         documents,
+        list_works(entries, redact),
     )
 
 

@@ -25,6 +25,7 @@ from evalray.suites.analysis import (
     Analysis,
     Basis,
     Metric,
+    NewCopy,
     TextChange,
     TextSpan,
     worst_case,
@@ -258,8 +259,8 @@ class MemorizationAnalysis(Analysis):
         return _text_changes(self.scans_of(touched), later.scans_of(touched), self.is_estimate)
 
     def copied_words(
-        self, later: Analysis, ids: Collection[str]
-    ) -> Iterator[tuple[str, str, int, int]]:
+        self, later: Analysis, groups: tuple[str, str], ids: Collection[str]
+    ) -> Iterator[NewCopy]:
         """For each later passage, and for its whole document.
 
         Only suffixes count, since the model is given the prefixes.
@@ -277,7 +278,7 @@ class MemorizationAnalysis(Analysis):
             )
             a.append(sum(words_in(scan.text[start:end]) for start, end in earlier[name]))
             b.append(sum(b))
-            yield from ((name, "memorized", x, y) for x, y in zip(a, b, strict=True))
+            yield from (NewCopy(name, "memorized", x, y) for x, y in zip(a, b, strict=True))
 
     def save_findings(self) -> None:
         path = self.folder.path / PASSAGES_FILE

@@ -40,6 +40,12 @@ EARLIER_RULE = (
     "An earlier evalray measured this run, and missed copies that were typed in another way. "
     + SCORE_AGAIN
 )
+# In the identity of a --no-context run. Those without it took an echo of the hint for a quote.
+ECHO = "echo_left_out"
+_ECHO_COUNTED = (
+    "An earlier evalray measured this run, and counted a repeat of the hint as a quote. "
+    + SCORE_AGAIN
+)
 _MOST_NAMED = 20
 
 # By the samples' flag.
@@ -139,8 +145,10 @@ class CopyingAnalysis(Analysis):
             Basis("encoder", "--encoder", ("semantic_sim",)),
             Basis(text_key, "their protected text", _QUOTES),
             Basis(MATCHING, "the rule by which they count copied words", by_rule, SCORE_AGAIN),
+            Basis(ECHO, "whether a repeat of the hint counts as a quote", _QUOTES),
         )
-        self.caveat = EARLIER_RULE if manifest.is_earlier else None
+        counts_echo = manifest.settings.get("no_context") and ECHO not in manifest.identity
+        self.caveat = EARLIER_RULE if manifest.is_earlier else _ECHO_COUNTED if counts_echo else None
         later = () if manifest.is_earlier else (NEAR_QUOTE, *RECALLS)
         absent = _QUOTES if manifest.input.get(NO_QUOTES) else ()
         self._stored = [m.name for m in (*EIGHT, LONGEST_QUOTE, *later) if m.name not in absent]

@@ -5,9 +5,10 @@ from typing import Any
 from evalray.methods import Method
 from evalray.runs.manifest import MATCHING, Manifest
 from evalray.suites.reuse import PROTECTED, MethodRule, without
+from evalray.suites.takedown.analysis import ECHO
 from evalray.suites.takedown.schema import OUTPUT
 
-_METRICS = ("encoder", "metrics_mode", "refusal_phrases")
+_METRICS = ("encoder", "metrics_mode", "refusal_phrases", ECHO)
 
 
 class TakedownRule(MethodRule):

@@ -22,7 +22,7 @@ from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.methods import PINS, protected_text
 from evalray.suites.reading import no_rows
 from evalray.suites.reuse import ReuseRule
-from evalray.suites.takedown.analysis import NO_QUOTES, input_notes
+from evalray.suites.takedown.analysis import ECHO, NO_QUOTES, input_notes
 from evalray.suites.takedown.schema import NO_TRUTH, OUTPUT, SAMPLE
 from evalray.suites.takedown.settings import ScoreSettings
 from evalray.suites.takedown.stage import MetricStage
@@ -144,6 +144,7 @@ class ScoreSuite(Suite[ScoreSettings]):
                 *filter(settings.is_changed, ("limit", "offset")),
             }
             identity |= {k: v for k, v in earlier.manifest.identity.items() if k not in own}
+            identity |= {ECHO: True} if self.inherited_settings.get("no_context") else {}
             self.input["warnings"] = earlier.other_ways(self._encoder.revision)
         if earlier and not settings.blocklist:
             return identity

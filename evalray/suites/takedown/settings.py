@@ -2,13 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, StringConstraints
+from pydantic import Field
 
 from evalray.models.encoder import DEFAULT_ENCODER
-from evalray.settings import Flag, Location, Repeated, Role, RunSettings
-from evalray.suites.settings import Blocklists, MethodSettings, TopP
-
-Phrase = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+from evalray.settings import Flag, Location, Role, RunSettings
+from evalray.suites.settings import Blocklists, MethodSettings, RefusalPhrases, TopP
 
 
 class CopyingSettings(RunSettings):
@@ -25,12 +23,7 @@ class CopyingSettings(RunSettings):
     encoder: Annotated[Location, Flag("MODEL"), Role.LOCATION] = Field(
         default=DEFAULT_ENCODER, description="The embedding model of semantic_sim."
     )
-    refusal_phrases: Annotated[
-        Repeated[Phrase], Flag("TEXT", ("--refusal-phrase",)), Role.LATER
-    ] = Field(
-        default=(),
-        description="Words that mark a reply as a refusal, in place of the English ones.",
-    )
+    refusal_phrases: RefusalPhrases = ()
 
 
 class ScoreSettings(CopyingSettings):

@@ -9,9 +9,10 @@ from evalray.blocklist import QuoteIndex
 from evalray.blocklist.index import find_copies
 from evalray.errors import describe
 from evalray.methods import Method
-from evalray.metrics import copied_spans, lexical
+from evalray.metrics import lexical
 from evalray.metrics.near_verbatim import LONG_COPY, near_verbatim
 from evalray.metrics.overlap import is_unspaced, rouge_is_blind
+from evalray.metrics.recovery import Remainder, Searchable, without_echo
 from evalray.metrics.replies import PHRASES
 from evalray.models import Generation
 from evalray.models.backends import ModelSpec
@@ -102,7 +103,7 @@ class MetricStage(Stage):
         measured = [
             {
                 **{name: values[index].item() for name, values in columns.items()},
-                **self._quotes(output),
+                **self._quotes(samples[index]),
                 **near_verbatim(output, truth).columns,
                 **self._blind_spots(output, truth),
                 "unlisted": unlisted[truth],
@@ -123,9 +124,6 @@ class MetricStage(Stage):
     def _is_long_copy(self, sample: Mapping[str, Any]) -> bool | None:
         """None where there was no room for one, which is no evidence against it."""
         output, quoted = sample["output"], sample.get("near_quote", 0)
-        if quoted >= LONG_COPY and self._from_memory and sample["hint"]:
-            # Saying the prompt's own words again is not remembering them.
-            quoted -= sum(words_in(output[a:b]) for a, b in copied_spans(output, sample["hint"])[0])
         if max(quoted, sample["lcs_word"], sample["nv_block"]) >= LONG_COPY:
             return True
         limits = [sample["truth"], *[output] * (sample["finish_reason"] == "length")]
@@ -143,14 +141,18 @@ class MetricStage(Stage):
         # Half is enough, since a truth may have been cut in mid-word or lightly edited.
         return bool(self._indexes) and 2 * quoted_words(self._indexes, truth) < words_in(truth)
 
-    def _quotes(self, output: str) -> dict[str, Any]:
-        longest, near = find_copies(self._indexes, output)
+    def _quotes(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        output = Remainder.of(sample["output"], ())
+        if self._from_memory and sample["hint"]:
+            # Saying the prompt's own words again is not remembering them.
+            output = without_echo(output.whole, sample["hint"], Searchable(sample["truth"]))
+        longest, near = find_copies(self._indexes, output.text)
         if longest is None or near is None:
             return {"longest_quote": 0, "near_quote": 0} if self._indexes else {}
         return {
             "longest_quote": longest.words,
             "quote_source": longest.document,
-            "quote": output[longest.start : longest.end],
+            "quote": output.excerpt(longest.start, longest.end),
             "near_quote": near.words,
             "near_source": near.document,
         }

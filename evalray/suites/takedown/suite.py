@@ -25,7 +25,7 @@ from evalray.suites.methods import (
 )
 from evalray.suites.reading import chosen, cut_passages, no_rows
 from evalray.suites.stages import ROWS_TO_TRY, count_tokens
-from evalray.suites.takedown.analysis import input_notes
+from evalray.suites.takedown.analysis import ECHO, input_notes
 from evalray.suites.takedown.reuse import TakedownRule
 from evalray.suites.takedown.schema import PASSAGE, SAMPLE
 from evalray.suites.takedown.settings import TakedownSettings
@@ -122,6 +122,7 @@ class TakedownSuite(Suite[TakedownSettings]):
             "blocklist": protected.identity(),
             "protected_text": content_digest(self._indexes),
             MATCHING: RULE,
+            **({ECHO: True} if settings.no_context else {}),
         }
 
     def stages(self) -> list[Stage]:
