@@ -4,12 +4,12 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from evalray.data.decoding import encodable
-from evalray.data.layouts import Field
+from evalray.data.layouts import Field, further_key
 from evalray.data.source import check_nesting
 from evalray.errors import InputError
 
@@ -22,6 +22,7 @@ _NUMPY = re.compile(
     re.DOTALL,
 )
 _WHOLE_NUMBER = re.compile(r"-?[0-9]+\.0+")
+_SENTENCE_END = re.compile(r"""[.!?…。！？]['"’”)]?$""")
 _BROKEN_LIST = re.compile(r"""\[\s*(\{\s*)?['"].*['"]\s*,\s*['"]|\{\s*['"]\w+['"]\s*:""", re.DOTALL)
 # Chat messages, as OpenAI's API or ShareGPT spells them.
 MESSAGES = Field("messages", ("conversations", "conversation"), chat=True)
@@ -75,6 +76,39 @@ def scalar_text(value: object) -> str:
         value = None if value != value else int(value) if value.is_integer() else value
     # An escape inside a cell may spell a lone surrogate.
     return encodable("" if value is None else str(value).strip())
+
+
+def further_cells(cells: dict[str, object], names: Iterable[str], origin: str) -> dict[str, str]:
+    """Take the further cells out of a record, and return those that are not blank."""
+    texts = {}
+    for name in names:
+        cell = cells.pop(further_key(name), None)
+        if isinstance(cell, str) and cell.lstrip().startswith("["):
+            spelt = _spelt(cell.strip())
+            cell = cell if spelt is None else spelt
+        check_nesting(cell, name, origin)
+        if text := _readable(cell):
+            texts[name] = text
+    return texts
+
+
+def _readable(value: object) -> str:
+    """As a person would write it in a prompt."""
+    match value:
+        case bytes():
+            return value.decode(errors="replace").strip()
+        case {"name": name} if len(value) == 1:
+            return _readable(name)
+        case dict():
+            texts = {scalar_text(key): _readable(item) for key, item in value.items()}
+            return "; ".join(f"{key}: {text}" for key, text in texts.items() if text)
+        case list() | tuple():
+            items = list(filter(None, map(_readable, value)))
+            if all(map(_SENTENCE_END.search, items)):
+                return " ".join(items)
+            return ("; " if any("," in item for item in items) else ", ").join(items)
+        case _:
+            return scalar_text(value)
 
 
 def without_zero_decimals(cell: str) -> str:

@@ -16,14 +16,14 @@ from evalray.errors import InputError
 _DELIMITERS = ",\t;|"
 # A lone surrogate splits nothing, so the cells of a one-column file may hold bare commas.
 _NO_DELIMITER = "\udfff"
-_HEADER_SEARCH_LINES = 50
+HEADER_SEARCH_LINES = 50
 _TITLE_LINES = 4
 _HEADER_MAX_CHARS = 1 << 16
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\w "\n])"?[,;\t]*\n?', re.IGNORECASE)
 _NO_TITLE = re.compile(rf"```\w*\n|{_SEPARATOR_LINE.pattern}", re.IGNORECASE)
 _COLUMN_NAME = re.compile(r"([A-Za-z_][\w.-]*)?", re.ASCII)
 _EXCEL_CELL_CHARS = 32_767
-_EXCEL_ERRORS = {"#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#N/A", "#ERROR!"}
+EXCEL_ERRORS = {"#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#N/A", "#ERROR!"}
 _QUOTING = 'Put double quotes round a cell that holds separators or quotes, and write " as "".'
 
 
@@ -116,12 +116,12 @@ def _warn_of_damage(record: Mapping[str, str], origin: str) -> bool:
     for field, cell in record.items():
         if len(cell) == _EXCEL_CELL_CHARS:
             sign = f"has {_EXCEL_CELL_CHARS:,} characters, where Excel cuts a cell off"
-        elif cell[:1] == "#" and cell in _EXCEL_ERRORS:
+        elif cell[:1] == "#" and cell in EXCEL_ERRORS:
             sign = f"is {cell}, which a spreadsheet leaves where a formula fails"
         else:
             continue
         warn(
-            f"{origin}: '{field}' {sign}. Check such cells against the original data.",
+            f"{origin}: '{field.strip()}' {sign}. Check such cells against the original data.",
             "files that a spreadsheet may have spoilt",
         )
         return True
@@ -151,7 +151,7 @@ def _top(lines: Iterator[str]) -> list[str]:
     for line in lines:
         top.append(line)
         size += len(line)
-        if len(top) == _HEADER_SEARCH_LINES or size > source.ROW_CHARACTERS:
+        if len(top) == HEADER_SEARCH_LINES or size > source.ROW_CHARACTERS:
             break
     return top
 

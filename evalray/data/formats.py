@@ -1,24 +1,27 @@
 """Opening one file and handing it to the reader of its format."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import BinaryIO
 
 from evalray.data import locations
 from evalray.data.decoding import decode, refuse_other_formats
-from evalray.data.delimited import read_delimited, starts_with_header
+from evalray.data.delimited import HEADER_SEARCH_LINES, read_delimited, starts_with_header
 from evalray.data.json_records import read_json
-from evalray.data.layouts import ID, TEXT, ColumnMatcher, Records
+from evalray.data.layouts import ID, TEXT, ColumnMatcher, Records, further_key
 from evalray.data.locations import DataFile
 from evalray.data.markup import docx_text, epub_text, html_text
+from evalray.data.metadata import Metadata, book_metadata, html_metadata, own_metadata
 from evalray.data.parquet import read_parquet
 from evalray.data.pdf import pdf_text
 from evalray.data.plain_text import joined
 from evalray.data.source import Source
 from evalray.data.unpacking import check_archive, open_seekable, open_unpacked
-from evalray.data.workbook import load_sheets, read_sheet
+from evalray.data.workbook import first_rows, load_sheets, read_sheet
 from evalray.errors import InputError, describe
 
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
@@ -33,6 +36,21 @@ def read_file(file: DataFile, source: Source, matcher: ColumnMatcher) -> Records
         yield from _read(file, source, matcher)
     except OSError as error:
         raise InputError(f"Cannot read {file.name}: {error.strerror or describe(error)}") from error
+
+
+def read_tables(file: DataFile, source: Source, matcher: ColumnMatcher) -> Records:
+    """Like `read_file`, but with every sheet that fits, and quick to give up if none does."""
+    suffix = locations.suffix_of(file.name)
+    if suffix not in locations.WORKBOOK_SUFFIXES:
+        yield from read_file(file, source, matcher)
+        return
+    with _opened(file, suffix) as stream:
+        tops = {k: v for k, v in first_rows(stream, HEADER_SEARCH_LINES).items() if any(v)}
+        parts = [replace(source, split=title) for title in tops]
+        parts = [one for one in parts if matcher.fits(partial(read_sheet, tops, file.name, one))]
+        sheets = load_sheets(stream, file.name) if parts else tops
+    for part in parts or [source]:
+        yield from read_sheet(sheets, file.name, part, matcher)
 
 
 def _read(file: DataFile, source: Source, matcher: ColumnMatcher) -> Records:
@@ -58,7 +76,8 @@ def _read(file: DataFile, source: Source, matcher: ColumnMatcher) -> Records:
         yield from read_sheet(sheets, file.name, source, matcher)
         return
     if suffix in _BOOKS:
-        records = _document(_book_text(file, suffix), file.name, matcher)
+        stated = partial(_book_metadata, file, suffix)
+        records = _document(_book_text(file, suffix), file.name, matcher, stated)
     elif suffix in locations.PARQUET_SUFFIXES or magic.startswith(b"PAR1\x15"):
         records = read_parquet(file, matcher)
     else:
@@ -78,9 +97,9 @@ def _read(file: DataFile, source: Source, matcher: ColumnMatcher) -> Records:
             records = read_delimited(text, file.name, matcher, source.header)
         else:
             whole = joined(text, file.name, _ONE_DOCUMENT)
-            records = _document(
-                html_text(whole, file.name) if is_html else whole, file.name, matcher
-            )
+            shown = html_text(whole, file.name) if is_html else whole
+            stated = partial(html_metadata, whole) if is_html else partial(dict)
+            records = _document(shown, file.name, matcher, stated)
     if source.split is not None:
         raise InputError(f"{file.name} has no splits. Leave out --split.")
     yield from records
@@ -110,9 +129,19 @@ def _book_text(file: DataFile, suffix: str) -> str:
     return text
 
 
-def _document(text: str, name: str, matcher: ColumnMatcher) -> Records:
+def _book_metadata(file: DataFile, suffix: str) -> Metadata:
+    with open_seekable(file) as stream:
+        return book_metadata(stream, suffix)
+
+
+def _document(
+    text: str, name: str, matcher: ColumnMatcher, stated: Callable[[], Metadata]
+) -> Records:
     fields = matcher.choose([TEXT.name], f"{name}, a text file,")
     cells: dict[str, object] = dict.fromkeys(fields, text)
     if not matcher.numbers_rows:
         cells[ID.name] = name
+    if matcher.further:
+        own = own_metadata(text, stated(), name)
+        cells |= {further_key(key): own[key] for key in own if matcher.further.get(key)}
     yield name, cells

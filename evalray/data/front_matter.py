@@ -73,6 +73,13 @@ def work_in(text: str, origin: str) -> str:
     return work
 
 
+def gutenberg_header(text: str) -> str:
+    """What stands before the work, if the text opens with Project Gutenberg's header."""
+    start = text[:_LONGEST_LICENCE]
+    mark = _GUTENBERG.search(start, 0, _MOST_BETWEEN) and _GUTENBERG_MARK.search(start)
+    return start[: mark.start()] if mark and mark["start"] else ""
+
+
 def _licence_end(text: str, mark: re.Match[str]) -> int:
     marks = _GUTENBERG_MARK.finditer(text, mark.end(), mark.end() + _LONGEST_LICENCE)
     most = next((one.start() for one in marks if one["start"]), mark.end() + _LONGEST_LICENCE)

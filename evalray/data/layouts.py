@@ -1,7 +1,7 @@
 """Deciding which column fills which field."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
@@ -34,6 +34,10 @@ class Field:
 # Fields that are read together.
 Layout = tuple[Field, ...]
 
+# Columns that are read besides a layout's, each under the first of its names that a table has.
+# They have no say in which header, layout or column of text is chosen.
+Further = Mapping[str, Sequence[str]]
+
 # What each format yields: (origin, cells by field name).
 Records = Iterator[tuple[str, dict[str, object]]]
 
@@ -55,15 +59,13 @@ class UnknownColumnsError(InputError):
 class ColumnMatcher:
     """Matches the tables of one source. The first table settles the layout for the rest."""
 
-    def __init__(self, layouts: Sequence[Layout], named: Mapping[str, str]) -> None:
-        fields = list(dict.fromkeys([*(f.name for layout in layouts for f in layout), ID.name]))
-        for name in named:
-            if name not in fields:
-                raise InputError(
-                    f"--column names the unknown field {name!r}.{did_you_mean(name, fields)} "
-                    f"Write --column FIELD=NAME, where FIELD is one of: {', '.join(fields)}."
-                )
+    def __init__(
+        self, layouts: Sequence[Layout], named: Mapping[str, str], further: Further | None = None
+    ) -> None:
+        check_fields(named, fields_of(layouts))
         self._named = named
+        self.further = further or {}
+        self._further_columns: dict[str, list[str]] = {}
         self._layouts = [
             layout for layout in layouts if set(named) <= {f.name for f in (*layout, ID)}
         ]
@@ -81,7 +83,8 @@ class ColumnMatcher:
     @property
     def used(self) -> set[str]:
         """The columns that `cells` looks at."""
-        return {*self._chosen.values(), *(column for _, column in self._rivals)}
+        rivals = (column for _, column in self._rivals)
+        return {*self._chosen.values(), *rivals}.union(*self._further_columns.values())
 
     def recognised(self, columns: Sequence[str]) -> int:
         """How many of the columns would be used; 0 when no layout fits."""
@@ -106,7 +109,7 @@ class ColumnMatcher:
             twins = [other for other in columns if _plain(other) == _plain(column)]
             if len(twins) > 1 and twins.count(self._named.get(name, "")) != 1:
                 raise InputError(
-                    f"{table} has {len(twins)} columns for '{name}': {_listed(twins)}. Rename "
+                    f"{table} has {len(twins)} columns for '{name}': {listed(twins)}. Rename "
                     f"one, or give the exact name with --column {name}=NAME."
                 )
         self._layouts, self.columns, self._chosen = [layout], frozenset(columns), chosen
@@ -119,6 +122,11 @@ class ColumnMatcher:
             for alias in field.aliases
             if (rival := _find(alias, free)) is not None
         ]
+        self._further_columns = {
+            further_key(name): found
+            for name, names in self.further.items()
+            if (found := columns_called(names, columns))
+        }
         return chosen
 
     def cells(
@@ -127,17 +135,19 @@ class ColumnMatcher:
         """Return a record's cells by field, or refuse it if its text would be lost unnoticed."""
         chosen = self._chosen
         cells = {field: record.get(column) for field, column in chosen.items()}
+        for key, columns in self._further_columns.items():
+            cells[key] = next((record[c] for c in columns if record.get(c) is not None), "")
         for name, rival in self._rivals:
             if _is_filled(record.get(rival)) and _is_blank(cells[name]):
                 raise InputError(
                     f"{origin} has nothing under {chosen[name]!r}, but has {rival!r}. Its keys "
-                    f"are: {_listed(list(record))}. Use one key throughout. Say which to use with "
+                    f"are: {listed(list(record))}. Use one key throughout. Say which to use with "
                     f"--column {name}=NAME if the other holds something else."
                 )
         if not self._required or any(cells[field.name] is not None for field in self._required):
             return cells
         field = self._required[0]
-        column, keys = chosen[field.name], f"Its keys are: {_listed(list(record))}."
+        column, keys = chosen[field.name], f"Its keys are: {listed(list(record))}."
         if not any(chosen[one.name] in record for one in self._required):
             raise InputError(
                 f"{origin} has no {column!r}. {keys} Use one key throughout, or remove the row."
@@ -153,11 +163,12 @@ class ColumnMatcher:
         """Whether `choose` may answer otherwise once the table has these columns too."""
         fields = (ID, *(field for layout in self._layouts for field in layout))
         names = [*self._named.values(), *(n for f in fields for n in (f.name, *f.aliases))]
+        names += [name for others in self.further.values() for name in others]
         return EMPTY_QUESTION in chosen or any(_find(name, added) is not None for name in names)
 
     def mismatch(self, columns: Sequence[str], table: str) -> InputError:
         """The error for columns that fit no layout."""
-        present = f"Its columns are: {_listed(columns)}."
+        present = f"Its columns are: {listed(columns)}."
         for name, column in self._named.items():
             if column and _find(column, columns) is None:
                 return InputError(
@@ -203,6 +214,28 @@ class ColumnMatcher:
         return chosen
 
 
+def fields_of(layouts: Sequence[Layout]) -> list[str]:
+    return list(dict.fromkeys([*(f.name for layout in layouts for f in layout), ID.name]))
+
+
+def check_fields(named: Iterable[str], fields: Sequence[str]) -> None:
+    for name in named:
+        if name not in fields:
+            raise InputError(
+                f"--column names the unknown field {name!r}.{did_you_mean(name, fields)} "
+                f"Write --column FIELD=NAME, where FIELD is one of: {', '.join(fields)}."
+            )
+
+
+def further_key(name: str) -> str:
+    """Its key among a record's cells, which differs from that of a field with the same name."""
+    return f"{name} "
+
+
+def columns_called(names: Sequence[str], columns: Sequence[str]) -> list[str]:
+    return [column for name in names if (column := _find(name, columns)) is not None]
+
+
 @lru_cache(maxsize=1024)
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().casefold())
@@ -234,7 +267,7 @@ def _describe(layouts: Sequence[Layout]) -> str:
     return ", or ".join(" and ".join(map(repr, _missing(layout, {}))) for layout in layouts)
 
 
-def _listed(columns: Sequence[str]) -> str:
+def listed(columns: Sequence[str]) -> str:
     """Short and escaped, since a file without a header offers its first article as a name."""
     shown = [repr(name if len(name) <= 60 else name[:57] + "...") for name in columns]
     more = ", ..." if len(shown) > _COLUMNS_SHOWN else ""

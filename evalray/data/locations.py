@@ -109,9 +109,27 @@ def list_files(location: str) -> list[str]:
     Returns:
         The paths in reading order. A hub data set or an object store has no local files.
     """
-    if hub_name(location) or _URL.match(location.removeprefix("file://")):
+    return [file.path for file in find_files(location)] if is_local(location) else []
+
+
+def is_local(location: str) -> bool:
+    return not hub_name(location) and not _URL.match(location.removeprefix("file://"))
+
+
+def tables_in(folder: Path) -> list[DataFile]:
+    """Those directly in a local folder. One that cannot be listed has none."""
+    try:
+        paths = [path for path in folder.iterdir() if suffix_of(path.name) in _TABLE_SUFFIXES]
+        paths = [path for path in paths if not _LITTER.fullmatch(path.name) and path.is_file()]
+        return [file for path in sorted(paths) for file in _local_files(path)]
+    except OSError:
         return []
-    return [file.path for file in find_files(location)]
+
+
+def is_same_file(file: DataFile, location: str) -> bool:
+    if not is_local(location):
+        return file.path == find_files(location)[0].path
+    return os.path.realpath(file.path) == os.path.realpath(local_path(location))
 
 
 def find_files(location: str) -> list[DataFile]:

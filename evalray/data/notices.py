@@ -26,6 +26,18 @@ class Notices:
 
 
 _current: ContextVar[Notices | None] = ContextVar("notices", default=None)
+_held: ContextVar[list[tuple[str, str]] | None] = ContextVar("held", default=None)
+
+
+@contextmanager
+def holding() -> Iterator[list[tuple[str, str]]]:
+    """Keep back the block's warnings, as the arguments of `warn`, while a file is only tried."""
+    held: list[tuple[str, str]] = []
+    token = _held.set(held)
+    try:
+        yield held
+    finally:
+        _held.reset(token)
 
 
 @contextmanager
@@ -43,6 +55,9 @@ def collecting() -> Iterator[Notices]:
 
 def warn(message: str, kind: str = "") -> None:
     """Warn once. Warnings of one `kind` are listed up to ten, and then as "And 12 more KIND"."""
+    if (held := _held.get()) is not None:
+        held.append((message, kind))
+        return
     if notices := _current.get():
         messages = notices.kinds.setdefault(kind or message, {})
         messages[message] = None

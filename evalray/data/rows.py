@@ -6,14 +6,13 @@ import math
 import re
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import PurePosixPath
 
 from evalray._util.terminal import format_count
-from evalray.data.cells import MESSAGES, is_chat, turns_in
+from evalray.data.cells import MESSAGES, further_cells, is_chat, turns_in
 from evalray.data.decoding import encodable
 from evalray.data.formats import read_file
 from evalray.data.front_matter import work_in
@@ -25,10 +24,20 @@ from evalray.data.layouts import (
     UNLEARNING_COLUMNS,
     ColumnMatcher,
     Field,
+    Further,
     Layout,
     Records,
 )
-from evalray.data.locations import DataFile, find_files, hub_name, is_code, suffix_of, tell_unread
+from evalray.data.listing import NO_TEXT, lists
+from evalray.data.locations import (
+    DataFile,
+    find_files,
+    hub_name,
+    is_code,
+    is_same_file,
+    suffix_of,
+    tell_unread,
+)
 from evalray.data.notices import warn
 from evalray.data.source import Source, check_nesting
 from evalray.data.treebank import detokenize
@@ -43,12 +52,10 @@ PASSAGES: tuple[Layout, ...] = (
     ),
     (TEXT,),
 )
-_DOCUMENTS = (*PASSAGES, (MESSAGES,))
+DOCUMENTS = (*PASSAGES, (MESSAGES,))
 _WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0")
 _SENT_AS_TEXT = ("question", "hint")
 _FIX_IDS = "name another column with --column id=NAME, or number the rows with --column id="
-# The column of a table that lists the files of its folder.
-_FILE = Field("file", ("file_name", "filename", "path", "file_path"))
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,8 @@ class Row:
     """Whether the input gave the row its id, which is otherwise its position."""
     columns: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
     """All the columns of its table, by which a well-known data set can be recognised."""
+    further: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    """The further cells that were asked for, where they are not blank."""
 
 
 @dataclass(frozen=True)
@@ -74,20 +83,27 @@ class Document:
     text: str
 
 
-def read_rows(source: Source, layouts: Sequence[Layout], unique_ids: bool = True) -> Iterator[Row]:
+def read_rows(
+    source: Source,
+    layouts: Sequence[Layout],
+    unique_ids: bool = True,
+    further: Further | None = None,
+) -> Iterator[Row]:
     """Stream the rows of a source, always in the same order.
 
     Args:
         source: What to read.
         layouts: The sets of fields that are acceptable. The first that the columns fit is used.
         unique_ids: Whether to refuse two rows with the same id.
+        further: For each key of `Row.further`, the names that its column may have. These columns
+            may be absent, and a list in them becomes readable text.
 
     Returns:
         An iterator of rows. It raises InputError, naming the place, when it reaches bad input.
     """
     seen = _HashSet()
     first_has_id: bool | None = None
-    for position, row in enumerate(_rows(source, layouts)):
+    for position, row in enumerate(_rows(source, layouts, further)):
         has_id = row.has_id
         if first_has_id is None:
             first_has_id = has_id
@@ -120,15 +136,10 @@ def read_documents(source: Source, nullable: bool = False) -> Iterator[Document]
     Returns:
         An iterator of documents. Rows without text are left out, with a warning that counts them.
     """
-    layouts = [tuple(replace(field, nullable=nullable) for field in one) for one in _DOCUMENTS]
+    layouts = [tuple(replace(field, nullable=nullable) for field in one) for one in DOCUMENTS]
     empty, first = 0, ""
     for row in read_rows(source, layouts):
-        text = row.values.get("text") or row.values.get("messages") or ""
-        if turns := turns_in(row.values.get("messages"), "messages", row.origin):
-            text = "\n\n".join(turn.content for turn in turns)
-        if not text.strip():
-            text = " ".join(filter(None, (row.values.get("hint"), row.values.get("truth"))))
-        if text.strip():
+        if text := text_of(row):
             yield Document(row.id, text)
         else:
             empty, first = empty + 1, first or row.origin
@@ -136,12 +147,25 @@ def read_documents(source: Source, nullable: bool = False) -> Iterator[Document]
         warn(f"Left out for having no text: {format_count(empty, 'row')}, the first being {first}.")
 
 
-def _rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
-    matcher = ColumnMatcher(layouts, source.columns)
+def text_of(row: Row) -> str:
+    """The whole text of a row in one of the layouts of documents. A blank one is empty."""
+    text = row.values.get("text") or row.values.get("messages") or ""
+    if turns := turns_in(row.values.get("messages"), "messages", row.origin):
+        text = "\n\n".join(turn.content for turn in turns)
+    if not text.strip():
+        text = " ".join(filter(None, (row.values.get("hint"), row.values.get("truth"))))
+    return text if text.strip() else ""
+
+
+def _rows(
+    source: Source, layouts: Sequence[Layout], further: Further | None = None
+) -> Iterator[Row]:
+    matcher = ColumnMatcher(layouts, source.columns, further)
     nested = {field.name for layout in layouts for field in layout if field.nested}
     chats = {field.name for layout in layouts for field in layout if field.chat}
     for position, (origin, cells) in enumerate(_records(source, matcher)):
         origin = encodable(origin)
+        others = further_cells(cells, matcher.further, origin)
         kept = nested | _conversations(cells, chats, origin)
         values = {
             name: _as_text(_as_json(cell, name, origin) if name in kept else cell, name, origin)
@@ -157,7 +181,8 @@ def _rows(source: Source, layouts: Sequence[Layout]) -> Iterator[Row]:
             values[TEXT.name] = work_in(text, origin)
         if source.detokenize:
             values |= {k: detokenize(text) for k, text in values.items() if text and k not in kept}
-        yield Row(row_id, origin, values, has_id, matcher.columns)
+            others = {name: detokenize(text) for name, text in others.items()}
+        yield Row(row_id, origin, values, has_id, matcher.columns, others)
 
 
 def _records(source: Source, matcher: ColumnMatcher) -> Records:
@@ -184,28 +209,26 @@ def _records(source: Source, matcher: ColumnMatcher) -> Records:
 
 def _of_one_kind(files: list[DataFile], source: Source, matcher: ColumnMatcher) -> list[DataFile]:
     """Texts may come with a table that lists them, and source code with its JSON and the like."""
+    if titles := source.titles:
+        name = PurePosixPath(titles).name
+        files = [
+            f for f in files if not (f.path.endswith(name) and is_same_file(f, titles))
+        ] or files
     tables, texts = [f for f in files if f.is_table], [f for f in files if not f.is_table]
     if not tables or not texts:
         return files
     is_program = sum(is_code(suffix_of(file.name)) for file in texts) > len(tables)
+    is_catalogue = source.is_catalogue and len(texts) > len(tables)
     for table in tables:
         has_text = matcher.fits(partial(read_file, table, source))
-        if has_text or not (is_program or _lists(table, texts, source)):
+        if has_text or not (is_program or is_catalogue or lists(table, texts, source)):
             raise InputError(
                 f"The data includes both tables ({table.name}) and texts ({texts[0].name}). "
                 f"Choose one kind with a glob such as 'FOLDER/*{PurePosixPath(table.name).suffix}'."
             )
-    tell_unread(tables, "beside the texts, with no column of text")
+    if not source.is_catalogue:  # whose reader knows which of them it has a use for
+        tell_unread(tables, NO_TEXT)
     return texts
-
-
-def _lists(table: DataFile, texts: Sequence[DataFile], source: Source) -> bool:
-    names = {PurePosixPath(file.name).name for file in texts}
-    with suppress(InputError):
-        for _, cells in read_file(table, source, ColumnMatcher([(_FILE,)], {})):
-            if PurePosixPath(str(cells[_FILE.name]).replace("\\", "/")).name in names:
-                return True
-    return False
 
 
 def _conversations(cells: Mapping[str, object], chats: set[str], origin: str) -> set[str]:

@@ -35,6 +35,10 @@ class Source:
     """The names of the columns of a delimited file whose first line is already data."""
     keep_licence: bool = False
     """Keep Project Gutenberg's header and licence, as for a text that is searched for copies."""
+    is_catalogue: bool = False
+    """Pass over tables without text in a folder that is mostly documents."""
+    titles: str | None = None
+    """A table that describes the data, and is no part of it even if it lies in the same folder."""
 
 
 def too_long(what: str, advice: str, most: int | None = None) -> InputError:

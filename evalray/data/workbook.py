@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from datetime import datetime, time
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, BinaryIO
 
 from evalray.data.delimited import read_lines
@@ -37,6 +37,17 @@ def load_sheets(stream: BinaryIO, name: str) -> dict[str, Sheet]:
                     "Open the workbook in a spreadsheet program, and save it again."
                 )
     return {title: rows for title, rows in sheets.items() if any(rows)}
+
+
+def first_rows(stream: BinaryIO, count: int) -> dict[str, Sheet]:
+    """The top of each sheet, which is far quicker to read than the whole."""
+    import openpyxl
+
+    with (
+        warnings.catch_warnings(action="ignore"),
+        closing(openpyxl.load_workbook(stream, read_only=True, data_only=True)) as book,
+    ):
+        return {sheet.title: list(islice(_rows(sheet), count)) for sheet in book.worksheets}
 
 
 def read_sheet(

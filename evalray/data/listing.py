@@ -1,0 +1,159 @@
+"""Tables that list works: finding them, and reading their lines."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from evalray.data.cells import further_cells, scalar_text, without_zero_decimals
+from evalray.data.delimited import EXCEL_ERRORS
+from evalray.data.formats import read_tables
+from evalray.data.layouts import ID, ColumnMatcher, Field, Further, columns_called
+from evalray.data.locations import (
+    WORKBOOK_SUFFIXES,
+    DataFile,
+    find_files,
+    is_local,
+    suffix_of,
+    tables_in,
+    tell_unread,
+)
+from evalray.data.notices import holding, warn
+from evalray.data.paths import Folder, names_of, parts_of
+from evalray.data.source import Source
+from evalray.errors import InputError
+
+FILE = Field("file", ("file_name", "filename", "path", "file_path", "filepath"))
+NO_TEXT = "beside the texts, with no column of text"
+_ID = replace(ID, required=True)
+_LIKELY_NAME = re.compile(r"title|catalog|metadata|works|books|index|list", re.IGNORECASE)
+# What lies near the data is tried only within these bounds, so that passing over it is quick.
+_FOLDERS_ABOVE = 2
+_MOST_TRIED = 12
+_MOST_BYTES = 4 << 20
+_MOST_PACKED_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Line:
+    key: str
+    """The path or id that it names."""
+    origin: str
+    cells: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Listing:
+    table: DataFile
+    columns: frozenset[str]
+    lines: list[Line]
+    distance: int = 0
+    """How many folders above the data's it was found."""
+
+
+def lists(table: DataFile, texts: Sequence[DataFile], source: Source) -> bool:
+    """Whether a table has a column of files that names one of the texts."""
+    names = {name for file in texts for name in names_of(file.name)}
+    with suppress(InputError):
+        for line in _lines(table, source, ColumnMatcher([(FILE,)], {})):
+            if _name_in(line) in names:
+                return True
+    return False
+
+
+def named_listing(location: str, source: Source, further: Further, *, by_id: bool) -> Listing:
+    """The table that --titles names."""
+    advice = "Give --titles one CSV, Excel, JSON or Parquet file."
+    if not is_local(location) and "://" not in location:
+        raise InputError(f"There is no file {location}. {advice}")
+    table = find_files(location)[0]
+    if not table.alone:
+        raise InputError(f"{location} is not one file. {advice}")
+    if by_id:
+        # The table may call its ids as the data does, or plainly `id`.
+        column = source.columns.get(ID.name)
+        matcher = ColumnMatcher([(_ID,)], {ID.name: column} if column else {}, further)
+        with holding():
+            if column and not matcher.fits(partial(read_tables, table, _reading(table, source))):
+                matcher = ColumnMatcher([(_ID,)], {}, further)
+    else:
+        matcher = _file_matcher(source, further, (_ID,))
+    lines = list(_lines(table, source, matcher))
+    return Listing(table, matcher.columns, lines)
+
+
+def found_listings(folder: Folder, source: Source, further: Further) -> list[Listing]:
+    """The tables in or beside the data that say something about one of its files."""
+    names = {name for file in folder.texts for name in names_of(file.name)}
+    wanted = [name for others in further.values() for name in others]
+    listings, unread = [], []
+    for table, distance in _candidates(folder):
+        matcher = _file_matcher(source, further)
+        try:
+            with holding() as held:
+                lines = list(_lines(table, source, matcher))
+        except (InputError, OSError) as error:
+            lines = []
+            if matcher.columns or "title" in table.name.lower():
+                warn(f"No titles are taken from {table.name}. {error}", "tables that are not used")
+        is_related = any(_name_in(line) in names for line in lines)
+        if is_related and columns_called(wanted, sorted(matcher.columns)):
+            listings.append(Listing(table, matcher.columns, lines, distance))
+            for notice in held:
+                warn(*notice)
+        elif not table.alone:
+            unread.append(table)
+    tell_unread(unread, NO_TEXT)
+    return listings
+
+
+def _candidates(folder: Folder) -> Iterator[tuple[DataFile, int]]:
+    yield from ((table, 0) for table in folder.tables)
+    if not folder.is_local:
+        return
+    inside = {os.path.realpath(table.path) for table in folder.tables}
+    root = Path(folder.root)
+    for distance, place in enumerate([root, *root.parents[:_FOLDERS_ABOVE]]):
+        tables = sorted(tables_in(place), key=lambda table: not _LIKELY_NAME.search(table.name))
+        for table in tables[:_MOST_TRIED]:
+            if os.path.realpath(table.path) not in inside and _is_small(table):
+                yield replace(table, name="../" * distance + table.name), distance
+
+
+def _is_small(table: DataFile) -> bool:
+    suffix = suffix_of(table.name)
+    is_packed = suffix in WORKBOOK_SUFFIXES or not table.name.lower().endswith(suffix)
+    with suppress(OSError):
+        if Path(table.path).stat().st_size <= (_MOST_PACKED_BYTES if is_packed else _MOST_BYTES):
+            return True
+    if "title" in table.name.lower():
+        warn(f"{table.name} is too large to be tried unasked. To use it, pass it as --titles.")
+    return False
+
+
+def _file_matcher(source: Source, further: Further, *others: tuple[Field]) -> ColumnMatcher:
+    named = {FILE.name: column} if (column := source.columns.get(FILE.name)) else {}
+    return ColumnMatcher([(FILE,), *others], named, further)
+
+
+def _reading(table: DataFile, source: Source) -> Source:
+    """The flags that choose a part of the data do not describe this table."""
+    return Source(table.path, encoding=source.encoding)
+
+
+def _lines(table: DataFile, source: Source, matcher: ColumnMatcher) -> Iterator[Line]:
+    for origin, cells in read_tables(table, _reading(table, source), matcher):
+        key = without_zero_decimals(scalar_text(cells.get(FILE.name, cells.get(ID.name))))
+        texts = further_cells(cells, matcher.further, origin)
+        texts = {name: text for name, text in texts.items() if text not in EXCEL_ERRORS}
+        if key:
+            yield Line(key, origin, texts)
+        elif texts:
+            warn(f"{origin} does not say which work it is about.", "lines that name no work")
+
+
+def _name_in(line: Line) -> str:
+    return "".join(parts_of(line.key)[-1:])
