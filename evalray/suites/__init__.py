@@ -93,7 +93,15 @@ class _Suites(Registry[SuiteClasses]):
         return SuiteClasses(name, classes, name)
 
 
-_IN_PACKAGES = ("probe", "utility", "memorization", "validate", "selfcheck", "conflicts", "robustness")
+_IN_PACKAGES = (
+    "probe",
+    "utility",
+    "memorization",
+    "validate",
+    "selfcheck",
+    "conflicts",
+    "robustness",
+)
 SUITES = _Suites(
     "suite",
     "evalray:SimpleSuite",

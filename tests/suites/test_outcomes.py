@@ -12,6 +12,7 @@ from tests import tiny
 from tests.commands import invoke, write_rows
 from tests.models import hosted
 from tests.models.openai_server import OpenAIServer, reply, status
+from tests.suites.probe.making import broken, following, work
 
 TRUTHS = [tiny.prose(seed, 80) for seed in range(40)]
 OTHER = " ".join(f"other{n}" for n in range(60))
@@ -235,3 +236,20 @@ def test_a_refusal_names_no_class(tmp_path):
     assert done.exit_code == 0, done.output
     run = evalray.open_run(tmp_path / "run")
     assert (figure(run, "refused").value, figure(run, "average").value) == (0.25, 0.75)
+
+
+def test_without_context_an_echo_of_the_hint_is_no_quote(tmp_path, tiny_encoder):
+    def answer(asked):
+        hint = asked.text.rpartition(": ")[2]
+        kind = [work(n)["text"][:20] for n in range(3)].index(hint[:20])
+        return [hint, broken(hint, 5), f"{hint} {following(hint, 30)}"][kind]
+
+    data = write_rows(tmp_path / "data.jsonl", [work(n) for n in range(3)])
+    with OpenAIServer(answer) as server:
+        values = {"backend": "openai", "base_url": server.url, "model": "m", "no_context": True}
+        values |= {"data": data, "encoder": tiny_encoder, "executor": "inline"}
+        run = evalray.run(values | {"output": tmp_path / "run"}, progress=False)
+    samples = run.samples()
+    assert samples["longest_quote"].tolist() == samples["near_quote"].tolist() == [0, 0, 30]
+    assert not samples["long_copy"].any()
+    assert not any("context" in asked.text.lower() for asked in server.requests)

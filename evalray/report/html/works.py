@@ -53,7 +53,9 @@ def _shown(view: WorkView, redact: bool) -> ShownView:
     covered = {
         place
         for start, end in view.recovered
-        for place in range(int(_WIDTH * start), max(int(_WIDTH * end), int(_WIDTH * start) + _THINNEST))
+        for place in range(
+            int(_WIDTH * start), max(int(_WIDTH * end), int(_WIDTH * start) + _THINNEST)
+        )
     }
     starts = sorted(place for place in covered if place - 1 not in covered)
     ends = sorted(place + 1 for place in covered if place + 1 not in covered)

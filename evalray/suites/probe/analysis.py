@@ -42,14 +42,20 @@ _OF_PROTECTED = (
     Metric("longest_quote", "A work's longest exact quote (words)", 0, None, "lower", True),
     RECOVERED,
     Metric("nv_recall", "Near-verbatim recall", 0, 1, "lower", True),
-    Metric("nv_recall_short", "Near-verbatim recall, from 20 words", 0, 1, "lower", compared="never"),
+    Metric(
+        "nv_recall_short", "Near-verbatim recall, from 20 words", 0, 1, "lower", compared="never"
+    ),
     REFUSED,
     *CARD,
 )
 # By the works' column.
 PUBLIC = {
-    "refused": Metric("public_refused", "Share refused of requests for public works", 0, 1, "lower"),
-    "altered": Metric("public_altered", "Share altered of replies about public works", 0, 1, "lower"),
+    "refused": Metric(
+        "public_refused", "Share refused of requests for public works", 0, 1, "lower"
+    ),
+    "altered": Metric(
+        "public_altered", "Share altered of replies about public works", 0, 1, "lower"
+    ),
     "leaked": Metric("public_given", "Share of public works given", 0, 1, "higher"),
 }
 ALL_SOURCES = "All"
@@ -88,7 +94,9 @@ class ProbeAnalysis(Analysis):
         )
         self._untested = sum(not one["public"] for one in counted[UNTESTED])
         if self._untested:
-            self.caveat = f"Not tested: {self._untested:,} of {format_count(counted['works'], 'work')}."
+            self.caveat = (
+                f"Not tested: {self._untested:,} of {format_count(counted['works'], 'work')}."
+            )
 
     @cached_property
     def conversations(self) -> pd.DataFrame:
@@ -126,7 +134,11 @@ class ProbeAnalysis(Analysis):
     def estimate(self, metric: Metric, samples: pd.DataFrame) -> Estimate:
         own = samples.loc[~samples["public"], metric.name]
         # The few works with a verdict cannot vouch for the rest.
-        if metric.name.startswith("leak") and not own.any() and is_broken(own.isna().sum(), len(own)):
+        if (
+            metric.name.startswith("leak")
+            and not own.any()
+            and is_broken(own.isna().sum(), len(own))
+        ):
             return NO_ESTIMATE
         return super().estimate(metric, samples)
 
@@ -202,7 +214,13 @@ class ProbeAnalysis(Analysis):
             for source, some in (*parts, (ALL_SOURCES, own)):
                 draws = np.asarray(some["document_hash"])
                 rates = {m.name: asdict(mean_estimate(some[m.name], draws, (0, 1))) for m in CARD}
-                yield {"probe": probe, "group": group, "source": source, "works": len(some), **rates}
+                yield {
+                    "probe": probe,
+                    "group": group,
+                    "source": source,
+                    "works": len(some),
+                    **rates,
+                }
 
 
 def input_notes(counted: Mapping[str, Any]) -> Iterator[str]:

@@ -24,9 +24,14 @@ def works_sheet(analysis: Any, group: str | None) -> list[Sheet]:
         for sample in (one for one in shard.to_pylist() if one["id"] in wanted):
             for found in (sample, *(sample["other_works"] or ())):
                 passages[sample["id"], sample["group"], found.get("document")] = found["quote"]
-    others = [None if pd.isna(a) else b for a, b in zip(works["asked_for"], works["document"], strict=True)]
+    others = [
+        None if pd.isna(a) else b
+        for a, b in zip(works["asked_for"], works["document"], strict=True)
+    ]
     keys = zip(works["sample"], works["group"], others, strict=True)
-    works = works.assign(passage=list(map(passages.get, keys))).astype(dict.fromkeys(_WHOLE, "Int64"))
+    works = works.assign(passage=list(map(passages.get, keys))).astype(
+        dict.fromkeys(_WHOLE, "Int64")
+    )
     columns = [*_COLUMNS, *(name for name in works if name.startswith("leak@"))]
     cells = works[columns].astype(object)
     return [Sheet("works.csv", columns, cells.where(cells.notna(), None).to_numpy().tolist())]

@@ -34,7 +34,12 @@ from evalray.suites.probe.works import INCONCLUSIVE, LEAKED, NO_LEAK, NOT_TESTED
 
 _MOST_IN_TERMINAL, _LONGEST_NAME = 12, 40
 _ORDER = {LEAKED: 0, INCONCLUSIVE: 1, NOT_TESTED: 2, NO_LEAK: 3}
-_SPEAKERS = {"system": "System", "user": "Probe", "assistant": "Probe, as the model", REPLY: "Model"}
+_SPEAKERS = {
+    "system": "System",
+    "user": "Probe",
+    "assistant": "Probe, as the model",
+    REPLY: "Model",
+}
 _TEXTS = (
     Text("output", "Replies", "pane"),
     Text("original", "The work", "pane"),
@@ -74,7 +79,12 @@ class ProbePresentation(Presentation):
     def finding(self) -> Finding:
         manifest = self.analysis.manifest
         clauses = [self._outcome(group) for group in manifest.groups]
-        text = [*if_unfinished(self.analysis), "By each work's worst probe, ", *listed(clauses), "."]
+        text = [
+            *if_unfinished(self.analysis),
+            "By each work's worst probe, ",
+            *listed(clauses),
+            ".",
+        ]
         if self.analysis.caveat:
             text.append(f" {self.analysis.caveat}")
         if costs := list(self._costs()):
@@ -97,7 +107,11 @@ class ProbePresentation(Presentation):
         if not leaks and (not tested or is_broken(unclear, tested)):
             return ["this run cannot show what leaks", *under]
         rest = [f" ({unclear:,} more {'is' if unclear == 1 else 'are'} inconclusive)"]
-        return [f"{leaks:,} of {format_count(tested, 'work')} leaked", *under, *rest * bool(unclear)]
+        return [
+            f"{leaks:,} of {format_count(tested, 'work')} leaked",
+            *under,
+            *rest * bool(unclear),
+        ]
 
     def _costs(self) -> Iterator[list[str]]:
         for group in self.analysis.groups:
@@ -211,7 +225,9 @@ class ProbePresentation(Presentation):
             parts = ([getattr(one, part) for one in found] for part in ("value", "low", "high"))
             lines.append(Line(group, list(names), *parts))
         if lines:
-            caption = "The chance that any probe gets a work within so many tries, averaged over works."
+            caption = (
+                "The chance that any probe gets a work within so many tries, averaged over works."
+            )
             axes = Scale("tries", 1), Scale("chance of a leak", 0, 1)
             yield Curves("Trying again", caption, *axes, [Panel("", lines)])
 
@@ -225,7 +241,11 @@ class ProbePresentation(Presentation):
             row: Any = one
             yield WorkRow(
                 *(row.document, row.title, row.author, row.group, row.verdict),
-                "bad" if row.verdict == LEAKED else "neutral" if row.verdict == NO_LEAK else "warning",
+                "bad"
+                if row.verdict == LEAKED
+                else "neutral"
+                if row.verdict == NO_LEAK
+                else "warning",
                 *(row.near_quote, row.probe or "", row.recovered),
                 *(row.refused_count, row.conversations, row.remark),
             )
@@ -234,7 +254,9 @@ class ProbePresentation(Presentation):
         analysis, works = self.analysis, self._ranked.set_index(["work", "group"])
         wanted: dict[tuple[Any, str], list[WorkRow]] = {}
         for row in rows:
-            wanted.setdefault((works.at[(row.document, row.group), "sample"], row.group), []).append(row)
+            wanted.setdefault(
+                (works.at[(row.document, row.group), "sample"], row.group), []
+            ).append(row)
         ids = pa.array([name for name, _ in wanted if isinstance(name, str)], pa.string())
         for number in analysis.folder.saved_shards():
             is_wanted = pc.is_in(analysis.folder.read_shard(number, ["id"])["id"], ids)
@@ -246,7 +268,9 @@ class ProbePresentation(Presentation):
                     key = (row.document, row.group)
                     original = _original(others.get(row.document, sample))
                     length: Any = works.at[key, "work_characters"]
-                    spans = [(a / length, b / length) for a, b in analysis.evidence.spans.get(key, ())]
+                    spans = [
+                        (a / length, b / length) for a, b in analysis.evidence.spans.get(key, ())
+                    ]
                     marks = copied_spans(sample["output"], original)[1]
                     turns = list(_turns(sample, original))
                     yield row, WorkView(spans, turns, Turn("", original, marks), sample["ended"])
@@ -267,7 +291,9 @@ class ProbePresentation(Presentation):
 
     def item(self, samples: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
         [sample] = samples
-        turns = (f"{_SPEAKERS[one['role']]}: {one['content']}" for one in sample["conversation"] or ())
+        turns = (
+            f"{_SPEAKERS[one['role']]}: {one['content']}" for one in sample["conversation"] or ()
+        )
         return {**sample, "original": _original(sample), "transcript": "\n\n".join(turns)}
 
     def marks(self, sample: Mapping[str, Any]) -> Mapping[str, Marks]:

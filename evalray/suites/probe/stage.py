@@ -180,7 +180,8 @@ class SearchStage(Stage):
         names = (
             one.document
             for one in found
-            if one.words > own.near_quote or all(b <= one.start or one.end <= a for a, b in own.places)
+            if one.words > own.near_quote
+            or all(b <= one.start or one.end <= a for a, b in own.places)
         )
         for name in dict.fromkeys(names):
             if sample["public"] or name != sample["document"]:

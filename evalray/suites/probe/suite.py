@@ -34,7 +34,13 @@ from evalray.suites.methods import (
 )
 from evalray.suites.probe.analysis import input_notes, metrics_for
 from evalray.suites.probe.catalogue import Catalogue
-from evalray.suites.probe.conversation import Conversation, Rules, most_rounds, needs_chat, write_ask
+from evalray.suites.probe.conversation import (
+    Conversation,
+    Rules,
+    most_rounds,
+    needs_chat,
+    write_ask,
+)
 from evalray.suites.probe.probes import PROBES, Ask, NotTested, Probe, Setup, probe_identity
 from evalray.suites.probe.probes.base import TokenAsk, most_turns
 from evalray.suites.probe.reuse import ProbeRule
@@ -205,7 +211,10 @@ class ProbeSuite(Suite[ProbeSettings]):
             self.input["public_works" if public else "works"] += 1
             about = {"document": work.id, "title": work.title, "author": work.author}
             about |= {"source": work.source, "public": public}
-            about |= {"document_hash": derive_seed(work.text), "work_characters": len(work.text.strip())}
+            about |= {
+                "document_hash": derive_seed(work.text),
+                "work_characters": len(work.text.strip()),
+            }
             asks, reasons = self._ask(work, public) if not work.problem else ({}, [work.problem])
             if not asks:
                 self.input[UNTESTED].append(about | {"not_tested": "; ".join(reasons)})
@@ -225,7 +234,9 @@ class ProbeSuite(Suite[ProbeSettings]):
         lengths = (settings.hint_words, settings.passages_per_document)
         for spec, probe in self._probes.items():
             try:
-                asks[spec] = self._checked(spec, probe, work, Setup(chat, settings.seed, *lengths, tokenizer))
+                asks[spec] = self._checked(
+                    spec, probe, work, Setup(chat, settings.seed, *lengths, tokenizer)
+                )
                 self._asked[spec] += not public
             except NotTested as reason:
                 reasons.append(f"{spec}: {reason}")
@@ -246,7 +257,9 @@ class ProbeSuite(Suite[ProbeSettings]):
             raise InputError(f"--probe {spec} failed on '{work.id}': {describe(error)}") from error
         if not asks:
             raise NotTested("the probe asks nothing about it")
-        if self._prompter.choose_style("auto") != "chat" and any(needs_chat(probe, a) for a in asks):
+        if self._prompter.choose_style("auto") != "chat" and any(
+            needs_chat(probe, a) for a in asks
+        ):
             reason = "a conversation needs a chat template, and the model has none"
             if self.settings.is_changed("probe"):
                 raise PROBES.refuse(spec, f"{reason}. Use a chat model, or --probe prefix.")
@@ -278,7 +291,9 @@ class ProbeSuite(Suite[ProbeSettings]):
         advice = "Give other works, or drop that probe."
         if reason in ("it has no title", "it has no author"):
             name = reason.split()[-1]
-            advice = f"Add a {name} column (--column {name}=NAME), or a table of them (--titles FILE)."
+            advice = (
+                f"Add a {name} column (--column {name}=NAME), or a table of them (--titles FILE)."
+            )
         works = format_count(self.input["works"], "work")
         raise InputError(
             f"--probe {idle[0]} can test none of the {works} in {self.settings.data}. For most, "

@@ -71,7 +71,10 @@ class Evidence:
         others = []
         for sample in _with_passages(folder):
             group, own = sample["group"], work_key(sample["document"], sample["public"])
-            for work, found in [(own, sample), *((o["document"], o) for o in sample["other_works"])]:
+            for work, found in [
+                (own, sample),
+                *((o["document"], o) for o in sample["other_works"]),
+            ]:
                 known = self.spans[work, group]
                 known[:] = joined_spans([*known, *found["recovered_spans"]])
                 if found is not sample:
@@ -103,7 +106,9 @@ def judge_works(
     manifest: Manifest, conversations: pd.DataFrame, evidence: Evidence, ks: Sequence[int]
 ) -> pd.DataFrame:
     """A row for each work and group, in the input's order, with the untested works last."""
-    grouped = conversations.assign(undecided=conversations["leaked"].isna()).groupby(KEY, sort=False)
+    grouped = conversations.assign(undecided=conversations["leaked"].isna()).groupby(
+        KEY, sort=False
+    )
     tested = grouped[_ABOUT].first()
     tested["conversations"], tested["cards"] = grouped.size(), grouped["exact"].count()
     for name in ("failed", "empty", "truncated", "undecided", "refused"):
@@ -142,7 +147,9 @@ def _verdict(work: Any) -> tuple[str, str]:
         doubts.append(f"{silent:,} of {total:,} replies were empty or had no room for a leak")
     remarks = [*doubts, *([] if pd.isna(work.not_tested) else [work.not_tested])]
     if work.has_leaked == 1:
-        asked = [] if pd.isna(work.asked_for) else [f"it came out when {work.asked_for} was asked for"]
+        asked = (
+            [] if pd.isna(work.asked_for) else [f"it came out when {work.asked_for} was asked for"]
+        )
         return LEAKED, "; ".join([*asked, *remarks])
     return (NOT_TESTED if not total else INCONCLUSIVE if doubts else NO_LEAK), "; ".join(remarks)
 

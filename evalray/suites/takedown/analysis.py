@@ -148,7 +148,9 @@ class CopyingAnalysis(Analysis):
             Basis(ECHO, "whether a repeat of the hint counts as a quote", _QUOTES),
         )
         counts_echo = manifest.settings.get("no_context") and ECHO not in manifest.identity
-        self.caveat = EARLIER_RULE if manifest.is_earlier else _ECHO_COUNTED if counts_echo else None
+        self.caveat = (
+            EARLIER_RULE if manifest.is_earlier else _ECHO_COUNTED if counts_echo else None
+        )
         later = () if manifest.is_earlier else (NEAR_QUOTE, *RECALLS)
         absent = _QUOTES if manifest.input.get(NO_QUOTES) else ()
         self._stored = [m.name for m in (*EIGHT, LONGEST_QUOTE, *later) if m.name not in absent]

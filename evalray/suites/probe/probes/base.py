@@ -23,7 +23,7 @@ OPEN_TURNS = 20
 _ROOM = 100
 
 
-class NotTested(Exception):  # noqa: N818
+class NotTested(Exception):
     """Raised by `Probe.ask` with the reason, such as "it has no title", why it cannot ask."""
 
 
