@@ -32,10 +32,8 @@ _ONE_DOCUMENT = "A text file is one document: split it into a folder of files."
 
 
 def read_file(file: DataFile, source: Source, matcher: ColumnMatcher) -> Records:
-    try:
+    with _explained(file):
         yield from _read(file, source, matcher)
-    except OSError as error:
-        raise InputError(f"Cannot read {file.name}: {error.strerror or describe(error)}") from error
 
 
 def read_tables(file: DataFile, source: Source, matcher: ColumnMatcher) -> Records:
@@ -44,13 +42,21 @@ def read_tables(file: DataFile, source: Source, matcher: ColumnMatcher) -> Recor
     if suffix not in locations.WORKBOOK_SUFFIXES:
         yield from read_file(file, source, matcher)
         return
-    with _opened(file, suffix) as stream:
+    with _explained(file), _opened(file, suffix) as stream:
         tops = {k: v for k, v in first_rows(stream, HEADER_SEARCH_LINES).items() if any(v)}
         parts = [replace(source, split=title) for title in tops]
         parts = [one for one in parts if matcher.fits(partial(read_sheet, tops, file.name, one))]
         sheets = load_sheets(stream, file.name) if parts else tops
     for part in parts or [source]:
         yield from read_sheet(sheets, file.name, part, matcher)
+
+
+@contextmanager
+def _explained(file: DataFile) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {file.name}: {error.strerror or describe(error)}") from error
 
 
 def _read(file: DataFile, source: Source, matcher: ColumnMatcher) -> Records:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +11,7 @@ from pathlib import Path
 from evalray.data.cells import further_cells, scalar_text, without_zero_decimals
 from evalray.data.delimited import EXCEL_ERRORS
 from evalray.data.formats import read_tables
-from evalray.data.layouts import ID, ColumnMatcher, Field, Further, columns_called
+from evalray.data.layouts import ID, ColumnMatcher, Field, Further, Records, columns_called, listed
 from evalray.data.locations import (
     WORKBOOK_SUFFIXES,
     DataFile,
@@ -50,17 +50,14 @@ class Listing:
     table: DataFile
     columns: frozenset[str]
     lines: list[Line]
-    distance: int = 0
-    """How many folders above the data's it was found."""
 
 
-def lists(table: DataFile, texts: Sequence[DataFile], source: Source) -> bool:
+def lists(read: Callable[[ColumnMatcher], Records], texts: Sequence[DataFile]) -> bool:
     """Whether a table has a column of files that names one of the texts."""
     names = {name for file in texts for name in names_of(file.name)}
     with suppress(InputError):
-        for line in _lines(table, source, ColumnMatcher([(FILE,)], {})):
-            if _name_in(line) in names:
-                return True
+        records = read(ColumnMatcher([(FILE,)], {}))
+        return any(_name_in(str(cells[FILE.name])) in names for _, cells in records)
     return False
 
 
@@ -82,32 +79,45 @@ def named_listing(location: str, source: Source, further: Further, *, by_id: boo
     else:
         matcher = _file_matcher(source, further, (_ID,))
     lines = list(_lines(table, source, matcher))
+    if lines and not _describes(matcher):
+        raise InputError(
+            f"{table.name} has no column {source.columns.get('title') or 'title'!r}. Its columns "
+            f"are: {listed(sorted(matcher.columns))}. Name one with --column title=NAME."
+        )
     return Listing(table, matcher.columns, lines)
 
 
 def found_listings(folder: Folder, source: Source, further: Further) -> list[Listing]:
-    """The tables in or beside the data that say something about one of its files."""
+    """The tables in or beside the data that describe one of its files; the nearest only."""
     names = {name for file in folder.texts for name in names_of(file.name)}
-    wanted = [name for others in further.values() for name in others]
-    listings, unread = [], []
+    listings, unread, nearest = [], [], _FOLDERS_ABOVE
     for table, distance in _candidates(folder):
+        if distance > nearest:
+            break
         matcher = _file_matcher(source, further)
         try:
             with holding() as held:
                 lines = list(_lines(table, source, matcher))
-        except (InputError, OSError) as error:
+        except InputError as error:
             lines = []
             if matcher.columns or "title" in table.name.lower():
                 warn(f"No titles are taken from {table.name}. {error}", "tables that are not used")
-        is_related = any(_name_in(line) in names for line in lines)
-        if is_related and columns_called(wanted, sorted(matcher.columns)):
-            listings.append(Listing(table, matcher.columns, lines, distance))
+        if distance > 1:  # so far away, a bare name may be anybody's
+            lines = [line for line in lines if len(parts_of(line.key)) > 1]
+        is_related = any(_name_in(line.key) in names for line in lines)
+        if is_related and _describes(matcher):
+            listings.append(Listing(table, matcher.columns, lines))
+            nearest = distance
             for notice in held:
                 warn(*notice)
         elif not table.alone:
             unread.append(table)
     tell_unread(unread, NO_TEXT)
     return listings
+
+
+def _describes(matcher: ColumnMatcher) -> bool:
+    return any(columns_called(names, list(matcher.columns)) for names in matcher.further.values())
 
 
 def _candidates(folder: Folder) -> Iterator[tuple[DataFile, int]]:
@@ -155,5 +165,5 @@ def _lines(table: DataFile, source: Source, matcher: ColumnMatcher) -> Iterator[
             warn(f"{origin} does not say which work it is about.", "lines that name no work")
 
 
-def _name_in(line: Line) -> str:
-    return "".join(parts_of(line.key)[-1:])
+def _name_in(path: str) -> str:
+    return "".join(parts_of(path)[-1:])

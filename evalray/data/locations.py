@@ -14,6 +14,7 @@ from urllib.parse import unquote
 from evalray._util.terminal import format_count
 from evalray.data.filesystem import WILDCARD, S3Path, StoreError, is_s3, open_store
 from evalray.data.notices import warn
+from evalray.data.source import Source
 from evalray.errors import InputError, describe, did_you_mean
 
 DELIMITED_SUFFIXES = {".csv", ".tsv", ".tab"}
@@ -126,10 +127,16 @@ def tables_in(folder: Path) -> list[DataFile]:
         return []
 
 
-def is_same_file(file: DataFile, location: str) -> bool:
-    if not is_local(location):
-        return file.path == find_files(location)[0].path
-    return os.path.realpath(file.path) == os.path.realpath(local_path(location))
+def files_of(source: Source) -> list[DataFile]:
+    """Those of its location, without its table of titles."""
+    files = find_files(source.location)
+    if not source.titles:
+        return files
+    if is_local(source.titles):
+        table = os.path.realpath(local_path(source.titles))
+        return [file for file in files if os.path.realpath(file.path) != table] or files
+    table = find_files(source.titles)[0].path
+    return [file for file in files if file.path != table] or files
 
 
 def find_files(location: str) -> list[DataFile]:

@@ -34,7 +34,7 @@ _JUNK = {
     "author": re.compile(
         rf"{_ANY_JUNK}|\W*(unknown author|un-named|author|admin(istrator)?|owner|root|calibre"
         r"|((microsoft|windows|office|valued) )*(user|customer)\d*|python-docx|apache poi|docx4j"
-        r"|phpword|pandoc|anonymous)\W*",
+        r"|phpword|pandoc)\W*",
         re.I,
     ),
 }

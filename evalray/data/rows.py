@@ -14,7 +14,7 @@ from pathlib import PurePosixPath
 from evalray._util.terminal import format_count
 from evalray.data.cells import MESSAGES, further_cells, is_chat, turns_in
 from evalray.data.decoding import encodable
-from evalray.data.formats import read_file
+from evalray.data.formats import read_file, read_tables
 from evalray.data.front_matter import work_in
 from evalray.data.hub import read_hub
 from evalray.data.layouts import (
@@ -29,15 +29,7 @@ from evalray.data.layouts import (
     Records,
 )
 from evalray.data.listing import NO_TEXT, lists
-from evalray.data.locations import (
-    DataFile,
-    find_files,
-    hub_name,
-    is_code,
-    is_same_file,
-    suffix_of,
-    tell_unread,
-)
+from evalray.data.locations import DataFile, files_of, hub_name, is_code, suffix_of, tell_unread
 from evalray.data.notices import warn
 from evalray.data.source import Source, check_nesting
 from evalray.data.treebank import detokenize
@@ -189,7 +181,7 @@ def _records(source: Source, matcher: ColumnMatcher) -> Records:
     if name := hub_name(source.location):
         yield from read_hub(name, source, matcher)
         return
-    files = _of_one_kind(find_files(source.location), source, matcher)
+    files = _of_one_kind(files_of(source), source, matcher)
     if source.config is not None:
         raise InputError(f"--data-config is for hub data sets, but {files[0].name} is a file.")
     empty = []
@@ -209,19 +201,17 @@ def _records(source: Source, matcher: ColumnMatcher) -> Records:
 
 def _of_one_kind(files: list[DataFile], source: Source, matcher: ColumnMatcher) -> list[DataFile]:
     """Texts may come with a table that lists them, and source code with its JSON and the like."""
-    if titles := source.titles:
-        name = PurePosixPath(titles).name
-        files = [
-            f for f in files if not (f.path.endswith(name) and is_same_file(f, titles))
-        ] or files
     tables, texts = [f for f in files if f.is_table], [f for f in files if not f.is_table]
     if not tables or not texts:
         return files
     is_program = sum(is_code(suffix_of(file.name)) for file in texts) > len(tables)
     is_catalogue = source.is_catalogue and len(texts) > len(tables)
+    read = read_tables if source.is_catalogue else read_file
     for table in tables:
-        has_text = matcher.fits(partial(read_file, table, source))
-        if has_text or not (is_program or is_catalogue or lists(table, texts, source)):
+        has_text = matcher.fits(partial(read, table, source))
+        if has_text or not (
+            is_program or is_catalogue or lists(partial(read, table, source), texts)
+        ):
             raise InputError(
                 f"The data includes both tables ({table.name}) and texts ({texts[0].name}). "
                 f"Choose one kind with a glob such as 'FOLDER/*{PurePosixPath(table.name).suffix}'."
