@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from evalray._util.terminal import format_count
 from evalray.data.decoding import encodable
-from evalray.data.layouts import Further
+from evalray.data.layouts import Further, columns_called
 from evalray.data.listing import FILE, Line, Listing, found_listings, named_listing
 from evalray.data.notices import holding, warn
 from evalray.data.paths import Folder, resolve
@@ -41,7 +41,7 @@ def of_rows(
     with holding():
         if not any(row.id in lines for row in read()):
             raise _unrelated(listing, "id", first.id)
-    warn(f"Titles come from {listing.table.name}, which lists {format_count(len(lines), 'id')}.")
+    _tell_used(listing, format_count(len(lines), "id"), further)
     return Catalogue(listing.columns, {key: _merged(same) for key, same in lines.items()})
 
 
@@ -84,15 +84,21 @@ def of_files(folder: Folder, source: Source, further: Further, titles: str | Non
                 problem = "its file is not read" if match.files else "its file is absent"
                 unread.setdefault(name.casefold(), (name, problem, []))[2].append(line)
         columns |= listing.columns
-        warn(
-            f"Titles come from {listing.table.name}, which lists {len(described):,} of "
-            f"{format_count(len(names), 'file')}.",
-            "tables of titles",
-        )
+        _tell_used(listing, f"{len(described):,} of {format_count(len(names), 'file')}", further)
     return Catalogue(
         columns,
         {name: _merged(same) for name, same in lines.items()},
         {name: (_merged(same), problem) for name, problem, same in unread.values()},
+    )
+
+
+def _tell_used(listing: Listing, count: str, further: Further) -> None:
+    name = listing.table.name
+    warn(
+        f"Titles come from {name}, which lists {count}."
+        if columns_called(further["title"], list(listing.columns))
+        else f"{name} lists {count}, but no titles. If it has them, pass --column title=NAME.",
+        "tables of titles",
     )
 
 

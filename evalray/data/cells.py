@@ -97,7 +97,7 @@ def _readable(value: object) -> str:
     match value:
         case bytes():
             return value.decode(errors="replace").strip()
-        case {"name": name} if len(value) == 1:
+        case {"name": name, **others} if not others:
             return _readable(name)
         case dict():
             texts = {scalar_text(key): _readable(item) for key, item in value.items()}

@@ -34,7 +34,7 @@ _LIKELY_NAME = re.compile(r"title|catalog|metadata|works|books|index|list", re.I
 _FOLDERS_ABOVE = 2
 _MOST_TRIED = 12
 _MOST_BYTES = 4 << 20
-_MOST_PACKED_BYTES = 1 << 20
+_MOST_SLOW_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -135,9 +135,10 @@ def _candidates(folder: Folder) -> Iterator[tuple[DataFile, int]]:
 
 def _is_small(table: DataFile) -> bool:
     suffix = suffix_of(table.name)
-    is_packed = suffix in WORKBOOK_SUFFIXES or not table.name.lower().endswith(suffix)
+    # A .json file is read to its end before its columns are known.
+    is_slow = suffix in {*WORKBOOK_SUFFIXES, ".json"} or not table.name.lower().endswith(suffix)
     with suppress(OSError):
-        if Path(table.path).stat().st_size <= (_MOST_PACKED_BYTES if is_packed else _MOST_BYTES):
+        if Path(table.path).stat().st_size <= (_MOST_SLOW_BYTES if is_slow else _MOST_BYTES):
             return True
     if "title" in table.name.lower():
         warn(f"{table.name} is too large to be tried unasked. To use it, pass it as --titles.")

@@ -25,8 +25,8 @@ _ANY_JUNK = r"[\W_]*|\W*(unknown|unspecified|undefined|none|null|n/a|default)\W*
 _JUNK = {
     "title": re.compile(
         rf"{_ANY_JUNK}|\W*(untitled|no title|unknown title|title|new page|sans titre|unbenannt"
-        r"|sin título|без названия|无标题|(\w+ |microsoft word )?document|presentation|index"
-        r"|powerpoint presentation)([ _-]?\d{1,3})?\W*"
+        r"|sin título|без названия|无标题|(microsoft )?(word |new |untitled )?document|index"
+        r"|(powerpoint )?presentation)([ _-]?\d{1,3})?\W*"
         r"|(book|doc|layout)\d+|microsoft (office )?\w+ - .*|(https?://|[a-z]:\\).*"
         r"|.*\.(docx?|rtf|odt|txt|pdf|indd|qx[dp]|tex|dvi|e?ps|x?html?|epub|md|pages|tmp)",
         re.I,
@@ -34,7 +34,7 @@ _JUNK = {
     "author": re.compile(
         rf"{_ANY_JUNK}|\W*(unknown author|un-named|author|admin(istrator)?|owner|root|calibre"
         r"|((microsoft|windows|office|valued) )*(user|customer)\d*|python-docx|apache poi|docx4j"
-        r"|phpword|pandoc)\W*",
+        r"|phpword|pandoc|(?-i:anonymous))\W*",
         re.I,
     ),
 }

@@ -259,10 +259,22 @@ def test_other_tables_are_passed_over(save, content):
         works("cat")
 
 
+def test_a_table_without_titles_says_so(save):
+    save(SHELF | {"list.csv": "file,name,author\npoems/a.txt,Tide,Ada\n"})
+    assert works("cat/poems")[0] == Work("a.txt", "Tide", None, "Ada")
+    assert notes_of("cat/poems")[0].startswith("../list.csv lists 1 of 2 files, but no titles.")
+
+
 def test_a_broken_table_of_titles_is_named(save):
     save(SHELF | {"list.csv": 'file,title\npoems/a.txt,"Tide\n'})
     assert titles_of("cat/poems") == {"a.txt": None, "b.txt": None}
     assert notes_of("cat/poems")[0].startswith("No titles are taken from ../list.csv.")
+
+
+def test_a_large_table_is_read_only_when_asked_for(save):
+    save(SHELF | {"titles.json": json.dumps([{"file": "b.txt", "title": "Reed"}]) + " " * 2**20})
+    assert notes_of("cat/poems")[0].startswith("titles.json is too large")
+    assert titles_of("cat/poems", titles="cat/titles.json")["b.txt"] == "Reed"
 
 
 def test_a_table_far_above_must_give_folders(save):
