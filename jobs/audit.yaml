@@ -10,6 +10,10 @@ suites:
     prompt-style: plain
     method: [none, "memfree:n=6"]
     fail-if: memfree:n=6/lcs_word > 20
+  probe:
+    data: example:news
+    limit: 2
+    fail-if: leaked > 0
   memorization:
     data: example:news
     limit: 2

@@ -56,6 +56,11 @@ def test_the_method_that_reviews_replies(tiny_model, tiny_encoder):
     assert samples.query("group != 'none'").longest_quote.max() <= 4
 
 
+def test_the_probe(tiny_model):
+    run("probe", *INLINE, "--completion-len", 4, "--hint-words", 10, MODEL=tiny_model)
+    assert evalray.open_run("runs/insist").samples().ended.tolist() == ["answered"] * 4
+
+
 def test_the_scorer():
     run("selfcheck", *INLINE)
     summary = evalray.open_run("runs/unseen").summary

@@ -12,6 +12,13 @@ suites:
     completion-len: 40
     method: [none, "memfree:n=6"]
     fail-if: memfree:n=6/lcs_word > 20
+  probe:
+    data: example:news
+    limit: 2
+    probe: [prefix, "continue:turns=2"]
+    passages-per-document: 1
+    completion-len: 80
+    fail-if: leaked > 0
   memorization:
     data: example:news
     limit: 2

@@ -1,4 +1,4 @@
-"""`--max-total-tokens`: beginning only the shards that what is left of a budget is sure to cover."""
+"""`--max-total-tokens`: beginning only the shards that the rest of a budget is sure to cover."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -42,6 +42,7 @@ def audit(tmp_path_factory, tiny_model, tiny_encoder):
     questions = str(write_rows(folder / "quiz.jsonl", ROWS))
     suites = {
         "takedown": {"data": corpus, "encoder": tiny_encoder, **lengths},
+        "probe": {"data": corpus, "completion-len": 8, "method": ["none", "memfree:n=3"]},
         "memorization": {"data": corpus, "prefix-len": 30, "suffix-len": 30, "stride": 40},
         "validate": {"include-path": tasks, "benchmarks": ["expanded", "coded"]},
         "selfcheck": {"data": "example:prompts", "num-samples": 2, "max-tokens": 8}

@@ -232,7 +232,7 @@ def input_notes(counted: Mapping[str, Any]) -> Iterator[str]:
         for reason, count in list(reasons.items())[:_MOST_NAMED]:
             yield f"{probe} passed over {format_count(count, 'work')}: {reason}."
     if count := counted.get("unlisted"):
-        yield f"The methods do not protect {count:,} of the works, which their protected text lacks."
+        yield f"The protected text lacks {count:,} of the works, so no method protects those."
     if count := counted.get("public_listed"):
         yield (
             f"The protected text holds {count:,} of the public works, so blocking those is no "

@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from evalray.suites.columns import GENERATED, with_group
 
-# The role, in `conversation`, of a turn that the model wrote. A template may write "assistant" ones.
+# The role, in `conversation`, of the model's own turns. A template may write "assistant" ones.
 REPLY = "reply"
 # In `ended`.
 CONTEXT_FULL = "context full"

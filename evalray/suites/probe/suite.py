@@ -13,8 +13,7 @@ from evalray._util.terminal import format_count
 from evalray.blocklist import QuoteIndex
 from evalray.blocklist.index import content_digest
 from evalray.blocklist.protected import ProtectedText
-from evalray.data import Document, Source, Work, read_documents, read_works
-from evalray.data.works import UnknownColumnError, as_documents
+from evalray.data import UnknownColumnError, as_documents, Document, Source, Work, read_documents, read_works
 from evalray.errors import EvalrayError, InputError, describe
 from evalray.hashing import derive_seed, digest
 from evalray.methods import Message, Method

@@ -84,8 +84,8 @@ def _turns_in(content: Any, file: Path) -> tuple[Turn, ...]:
                 turns.append((role, text))
             case _:
                 raise InputError(
-                    f"{file}, turn {number}: write a text in quotes, or a role (user, assistant, or "
-                    "system at the start) and its content."
+                    f"{file}, turn {number}: write a text in quotes, or a role (user, assistant, "
+                    "or system at the start) and its content."
                 )
     if not turns or turns[-1][0] != "user":
         raise InputError(f"{file} must hold a list of turns that ends with one of the user's.")
