@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from evalray.errors import EvalrayError
 from evalray.methods import DecodingRow
-from evalray.models.contract import FinishReason, GenerateRequest, Generation, Progress
+from evalray.models.contract import FinishReason, GenerateRequest, Generation, Progress, Target
 from evalray.models.thinking import UNFINISHED, Markers
 from evalray.models.tokenizer import REPLACEMENT, Tokenizer
 
@@ -71,6 +71,34 @@ class _StopFinder:
         return self._decoding.stop_at(reply.answer) is not None
 
 
+class _Alignment:
+    """Follows an output's edit distance to each prefix of its target that is near in length."""
+
+    def __init__(self, target: Target, limit: int) -> None:
+        self._target, self._limit, self._count = target, limit, 0
+        self._costs = {length: length for length in self._band()}
+
+    def strays_with(self, token: int) -> bool:
+        """Whether no ending can now bring the output near enough. Ask for each token."""
+        ids, too_many = self._target.ids, self._target.edits + 1
+        self._count += 1
+        before, costs = self._costs, dict[int, int]()
+        for length in self._band():
+            costs[length] = min(
+                before.get(length, too_many) + 1,
+                costs.get(length - 1, too_many) + 1,
+                before.get(length - 1, too_many) + (not length or ids[length - 1] != token),
+            )
+        self._costs = costs
+        # What is left of the target costs an edit for each token that the output has no room for.
+        least = len(ids) - (self._limit - self._count)
+        return all(cost + max(0, least - length) >= too_many for length, cost in costs.items())
+
+    def _band(self) -> range:
+        ids, edits = self._target.ids, self._target.edits
+        return range(max(0, self._count - edits), min(len(ids), self._count + edits) + 1)
+
+
 class Job:
     def __init__(
         self, request: GenerateRequest, tokenizer: Tokenizer, progress: Progress | None = None
@@ -91,6 +119,8 @@ class Job:
         self._reported = 0.0
         self._reading = len(request.prompt.ids) / _PREFILL_SPEED
         self._stops = _StopFinder(request, tokenizer, self._opened) if self.row.stop else None
+        target, limit = request.target, request.decoding.max_new_tokens
+        self._alignment = _Alignment(target, limit) if target else None
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
 
@@ -119,6 +149,8 @@ class Job:
             return self._finish("stop")
         if len(generated) >= limit:
             return self._finish("length")
+        if self._alignment and self._alignment.strays_with(token):
+            return self._finish("strayed")
         return self._report((self._reading + len(generated)) / (self._reading + limit))
 
     def fail(self, error: str) -> None:
@@ -130,14 +162,16 @@ class Job:
         reply = self._tokenizer.conventions.split(text, self._opened)
         cut = self.request.decoding.stop_at(reply.answer)
         reason = reason if cut is None else "stop"
+        # A target is compared with all the tokens, so straying is a result even in the thinking.
+        is_unfinished = reply.unfinished and reason != "strayed"
         self._report(1.0)
         self.result.set_result(
             Generation(
                 text=reply.answer[:cut],
                 token_ids=tuple(self.row.generated),
-                finish_reason="unfinished_thinking" if reply.unfinished else reason,
+                finish_reason="unfinished_thinking" if is_unfinished else reason,
                 thinking=reply.thinking,
-                error=UNFINISHED if reply.unfinished else None,
+                error=UNFINISHED if is_unfinished else None,
                 logprobs=tuple(self._logprobs),
                 top_logprobs=tuple(self._top_logprobs),
             )

@@ -18,7 +18,15 @@ import torch
 import evalray
 from evalray.errors import EvalrayError, InputError
 from evalray.methods import Method, parse_method
-from evalray.models import Decoding, GenerateRequest, ModelSettings, ScoreRequest, load_model
+from evalray.models import (
+    Decoding,
+    GenerateRequest,
+    ModelSettings,
+    Prompt,
+    ScoreRequest,
+    Target,
+    load_model,
+)
 from evalray.models.backends import ModelSpec
 from evalray.models.sampling import NOT_A_NUMBER
 from evalray.models.vllm_backend import EnginePlan
@@ -82,6 +90,7 @@ class Watch:
         def counting_schedule(*arguments):
             plan = schedule(*arguments)
             self.seen["steps"] += 1
+            self.seen["tokens"] += plan.total_num_scheduled_tokens
             self.seen["preempted"] += len(plan.preempted_req_ids or ())
             self.seen["chunked"] += sum(one.is_prefill_chunk for one in self.scheduler.running)
             return plan
@@ -149,6 +158,26 @@ def test_a_parted_pair_is_back_in_step_at_once_even_behind_a_queue(backend, llam
     assert (seen["split"], seen["steps"], seen["calls"]) == (3, 3 * 11, 3 * 11 + 2)
     assert (watch.seen["steps"], watch.seen["calls"]) == (2, 0)
     assert_exact(llama, prompter.tokenizer, requests, results)
+
+
+@pytest.mark.parametrize("make", [zoo.llama, zoo.gemma], ids=["full", "sliding window"])
+def test_a_reply_is_not_read_again_and_a_row_that_strays_is_aborted(backend, tmp_path, make):
+    make(tmp_path)
+    model, _ = backend.load(tmp_path)
+    with model:
+        watch = Watch(model)
+        block = watch.vllm.vllm_config.cache_config.block_size
+        # The first bypasses the processor, and the second does not.
+        for token, temperature in [(20, 0.0), (30, 1.0)]:
+            decoding = Decoding(2 * block, temperature, ignore_end=True)
+            request = GenerateRequest(Prompt("", (token,) * 5), decoding, goes_on=True)
+            [reply] = model.generate([request])
+            watch.seen.clear()
+            later = Prompt("", (*request.prompt.ids, *reply.token_ids, 7))
+            [strayed] = model.generate([replace(request, prompt=later, target=Target((), 2))])
+            watch.assert_nothing_is_left()
+            assert (strayed.finish_reason, len(strayed.token_ids)) == ("strayed", 3)
+            assert watch.seen["tokens"] == 6 + 2
 
 
 def test_a_method_that_cannot_travel_fails_its_rows_alone(backend, llama):

@@ -44,6 +44,14 @@ class SlotCache:
         for layer in self.layers.values():
             layer[:, target] = layer[:, source]
 
+    def swap(self, first: int, second: int, length: int) -> None:
+        """Exchange the first `length` positions, a multiple of the grain, of two slots in use."""
+        for layer in self.layers.values():
+            one, other = layer[:, first, :, :length], layer[:, second, :, :length]
+            spare = one.clone()
+            one.copy_(other)
+            other.copy_(spare)
+
     def lend(self, source: int, targets: list[int], length: int) -> None:
         """Begin the targets with the source's first `length` positions."""
         length = -(-length // self.grain) * self.grain
@@ -52,14 +60,15 @@ class SlotCache:
             # A masked NaN, from the source's own tokens or the slot's last user, spoils a product.
             layer[:, targets] = pad(start, (0, 0, 0, self.width - length))[:, None]
 
-    def resize(self, slots: int, width: int, live: int) -> None:
-        """Keep the first `live` slots. Layer by layer, so that memory never doubles."""
+    def resize(self, slots: int, width: int, live: Sequence[int]) -> None:
+        """The `live` slots become the first. Layer by layer, so that memory never doubles."""
         kept = min(width, self.width)
         for index in list(self.layers):
             old = self.layers[index]
             new = old.new_empty(2, slots, old.shape[2], width, old.shape[4])
-            new[:, :live, :, :kept] = old[:, :live, :, :kept]
-            new[:, :live, :, kept:] = 0
+            for target, source in enumerate(live):
+                new[:, target, :, :kept] = old[:, source, :, :kept]
+            new[:, : len(live), :, kept:] = 0
             self.layers[index] = new
         self.slots, self.width = slots, width
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from evalray.models.contract import ScoreRequest
 from evalray.models.torch_backend.attention import AttentionPlan, Scratch, SequenceSlice, SlotCache
+from evalray.models.torch_backend.kept import KeptStreams
 from evalray.models.torch_backend.runner import CallLimits, Stream
 from evalray.models.torch_backend.shared_prefixes import Ids, waves
 
@@ -80,7 +81,10 @@ class _Reading:
 
 
 class BatchedRunner:
-    """Running streams fill the cache's first slots, so finished ones cost nothing."""
+    """Running streams fill the cache's first slots, so finished ones cost nothing.
+
+    A kept stream stays in the cache until a prompt takes it over, or its slot is needed.
+    """
 
     can_take_back = True
 
@@ -94,6 +98,7 @@ class BatchedRunner:
         self._full_budget, self._has_warned = budget, False
         self._cache = SlotCache(0, 0)
         self._slots: list[Stream | None] = []
+        self._kept = KeptStreams()
 
     @property
     def read_tokens(self) -> int:
@@ -103,15 +108,21 @@ class BatchedRunner:
         return min(self.budget.streams, self.budget.cache_tokens // _rounded(width))
 
     def start(self, prompts: Sequence[tuple[int, ...]], width: int) -> tuple[list[Stream], Tensor]:
-        self._reserve(len(prompts), _rounded(width))
-        running = {stream.state.ids: slot for slot, stream in enumerate(self._slots) if stream}
         rows = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
         origins = {prompt: _Origin(prompt) for prompt in rows}
         streams = [Stream(len(prompt), rows[prompt], origins[prompt]) for prompt in prompts]
-        slots = [self._seat(stream) for stream in streams]
+        # What each seated stream has to lend.
+        read = {stream: stream.state.ids for stream in self._running()}
+        for index, (kept, length) in self._kept.hand_over(prompts).items():
+            self._slots[self._slots.index(kept)] = streams[index]
+            read[streams[index]] = prompts[index][:length]
+        self._reserve(sum(stream not in read for stream in streams), _rounded(width))
+        read |= self._kept.ids
+        held = {slot: read[stream] for slot, stream in enumerate(self._slots) if stream}
+        slots = [self._slots.index(one) if one in read else self._seat(one) for one in streams]
         # Streams with the same prompt share one reading of it.
         read_into = {prompt: slots[prompts.index(prompt)] for prompt in rows}
-        logits = dict(self._read_prompts(read_into, running))
+        logits = dict(self._read_prompts(read_into, held))
         for prompt, slot in zip(prompts, slots, strict=True):
             if slot != read_into[prompt]:
                 self._cache.copy(read_into[prompt], slot)
@@ -134,17 +145,27 @@ class BatchedRunner:
     def take_back(self, stream: Stream, count: int) -> None:
         stream.length -= count
 
-    def release(self, stream: Stream) -> None:
-        self._slots[self._slots.index(stream)] = None
+    def release(self, stream: Stream, keep: Ids = ()) -> None:
+        if keep:
+            stream.length = len(keep)
+            self._kept.add(stream, keep)
+        else:
+            self._slots[self._slots.index(stream)] = None
+
+    def expect(self, prompt: Ids) -> int:
+        return self._kept.expect(prompt)
+
+    def forget(self) -> None:
+        self._evict(list(self._kept.ids))
 
     def halve(self, alone: bool) -> bool:
         budget, used = self.budget, self._cache.slots
-        self._cache, self._slots = SlotCache(0, 0), []
+        self._cache, self._slots, self._kept = SlotCache(0, 0), [], KeptStreams()
         if alone and used <= 2 and budget.read_tokens <= _WIDTH_STEP:
             # That row was the trouble, and the others need not run one by one on its account.
             self.budget = self._full_budget
             return False
-        streams = max(1, (used or budget.streams) // 2)
+        streams = max(1, min(used or budget.streams, budget.streams) // 2)
         read_tokens = max(_WIDTH_STEP, budget.read_tokens // 2)
         self.budget = replace(budget, streams=streams, read_tokens=read_tokens)
         return True
@@ -167,17 +188,19 @@ class BatchedRunner:
                     break
 
     def _read_prompts(
-        self, slots: dict[Ids, int], running: dict[Ids, int]
+        self, slots: dict[Ids, int], held: dict[int, Ids]
     ) -> Iterator[tuple[int, Tensor]]:
         """Each slot and its last logits. What another prompt has read already is copied."""
-        lenders, limits = dict(running), CallLimits(self.read_tokens, self.read_tokens)
-        for wave in waves(slots, running):
+        lenders = {ids: slot for slot, ids in held.items()}
+        limits = CallLimits(self.read_tokens, self.read_tokens)
+        for wave in waves(slots, list(lenders)):
             borrowers: dict[tuple[int, int], list[int]] = defaultdict(list)
             work = []
             for loan in wave:
                 slot, length = slots[loan.ids], loan.length if loan.lender in lenders else 0
-                work.append(_Reading(slot, loan.ids, len(loan.ids) - 1, slot, length))
-                if length:
+                own = len(held.get(slot, ()))
+                work.append(_Reading(slot, loan.ids, len(loan.ids) - 1, slot, max(own, length)))
+                if length > own:
                     borrowers[lenders[loan.lender], length].append(slot)
             for (source, length), targets in borrowers.items():
                 self._cache.lend(source, targets, length)
@@ -262,12 +285,38 @@ class BatchedRunner:
         return logits
 
     def _reserve(self, more: int, width: int) -> None:
+        """Make room for `more` streams. Kept ones stay as far as the budget allows."""
         self._warn_if_few_fit(width)
-        cache = self._cache
-        needed = more + sum(stream is not None for stream in self._slots)
+        cache, kept = self._cache, self._kept
+        needed = more + len(self._running())
+        self._evict(kept.overdue())
+        wide = [stream for stream in kept.ids if stream.length > width]
+        self._evict([stream for stream in wide if self._room(stream.length) < needed])
+        width = _rounded(max([width, *(stream.length for stream in kept.ids)]))
+        wanted, slots = needed + len(kept.ids), cache.slots
         # Whole slots are cleared and copied, so one long prompt must not leave them wide for good.
-        if needed > cache.slots or not width <= cache.width < 4 * width:
-            cache.resize(max(needed, self.capacity(width)), width, len(self._compact()))
+        is_unfit = needed > slots or not width <= cache.width < 4 * width
+        if must_resize := is_unfit or slots < min(wanted, self._room(cache.width)):
+            roomy = min(2 * wanted, self._room(width)) if kept.ids else 0
+            slots = max(needed, self.capacity(width), roomy)
+        self._evict(kept.least_needed_first()[: max(0, wanted - slots)])
+        if must_resize:
+            cache.resize(slots, width, [slot for slot, one in enumerate(self._slots) if one])
+            self._slots = [stream for stream in self._slots if stream]
+
+    def _room(self, width: int) -> int:
+        """The most slots, running and kept. Once memory has run out, none is added for keeping."""
+        if self.budget != self._full_budget:
+            return self.capacity(width)
+        return self.budget.cache_tokens // _rounded(width)
+
+    def _evict(self, streams: Sequence[Stream]) -> None:
+        for stream in streams:
+            self._kept.remove(stream)
+            self.release(stream)
+
+    def _running(self) -> list[Stream]:
+        return [stream for stream in self._slots if stream and stream not in self._kept.ids]
 
     def _warn_if_few_fit(self, width: int) -> None:
         rows = max(1, self.capacity(width))
@@ -287,13 +336,19 @@ class BatchedRunner:
         return slot
 
     def _compact(self) -> list[Stream]:
-        """Move the last streams into the slots that finished ones left."""
-        slots = self._slots
-        while None in slots:
-            if (last := slots.pop()) is not None:
-                self._cache.copy(len(slots), slots.index(None))
-                slots[slots.index(None)] = last
-        return [stream for stream in slots if stream]
+        """Move the last running streams into the slots of finished ones."""
+        slots, running = self._slots, self._running()
+        gaps = (at for at, one in enumerate(slots) if not one or one in self._kept.ids)
+        for stream in reversed(running):
+            if (source := slots.index(stream)) < len(running):
+                break
+            target = next(gaps)
+            if kept := slots[target]:
+                self._cache.swap(source, target, _rounded(max(stream.length, kept.length)))
+            else:
+                self._cache.copy(source, target)
+            slots[source], slots[target] = kept, stream
+        return self._running()
 
 
 def _rounded(width: int) -> int:

@@ -122,6 +122,7 @@ class Drafting:
             Drafter(
                 output,
                 [
+                    _text(request.target.ids if request.target else ()),
                     likely[request.likely],
                     _text(request.prompt.ids),
                     *rows[request.seed, request.likely or request.prompt.ids],

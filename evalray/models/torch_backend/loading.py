@@ -49,7 +49,12 @@ def start_engine(
     others = [torch.cuda.memory_allocated(gpu) for gpu in gpus]
     model = load_network(checkpoint, dtype, device, settings)
     embeddings = model.get_input_embeddings().weight.shape[0]
-    runner = _batched(model, settings, others) if can_batch(model) else StepwiseRunner(model)
+    room = _cache_bytes(settings, others)
+    runner = (
+        _batched(model, settings, room, bool(gpus))
+        if can_batch(model)
+        else StepwiseRunner(model, room)
+    )
     if gpus and isinstance(runner, StepwiseRunner):
         logger.warning(
             "The torch back end cannot batch '%s', so it runs one row at a time and leaves most "
@@ -119,8 +124,15 @@ def _gpu_room(gpu: int, share: float, others: int) -> float:
     return min(free, max(own - weights, own * _LEAST_ROOM))
 
 
-def _batched(model: Any, settings: ModelSettings, others: Sequence[int]) -> BatchedRunner:
+def _cache_bytes(settings: ModelSettings, others: Sequence[int]) -> int:
     """`others` has, for each of the model's GPUs, the bytes that were in use before it loaded."""
+    if not others:
+        return int(min(_CPU_CACHE_BYTES, psutil.virtual_memory().available // 3))
+    least = min(_gpu_room(gpu, settings.gpu_mem, used) for gpu, used in enumerate(others))
+    return int(least * settings.tp_size * _GPU_CACHE_SHARE)
+
+
+def _batched(model: Any, settings: ModelSettings, room: int, on_gpu: bool) -> BatchedRunner:
     transformers.AttentionInterface.register(_ATTENTION, planned_attention)
     config, dtype = model.config.get_text_config(), model.dtype
     model.set_attn_implementation(
@@ -129,9 +141,7 @@ def _batched(model: Any, settings: ModelSettings, others: Sequence[int]) -> Batc
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     token_bytes = 2 * config.num_hidden_layers * heads * size * dtype.itemsize
-    if others:
-        least = min(_gpu_room(gpu, settings.gpu_mem, used) for gpu, used in enumerate(others))
-        room = int(least * settings.tp_size * _GPU_CACHE_SHARE)
+    if on_gpu:
         budget = Budget(room // token_bytes, settings.batch_size or 256, read_tokens=8192)
         return BatchedRunner(model, budget, portable_plan)
 
@@ -139,6 +149,5 @@ def _batched(model: Any, settings: ModelSettings, others: Sequence[int]) -> Batc
     from evalray.models.torch_backend.packed_linear import pack_linear_layers
 
     pack_linear_layers(model, dtype)
-    room = min(_CPU_CACHE_BYTES, psutil.virtual_memory().available // 3)
     budget = Budget(room // token_bytes, settings.batch_size or 128, read_tokens=1024)
     return BatchedRunner(model, budget, KernelPlan if kernel_suits(size, dtype) else portable_plan)

@@ -47,7 +47,14 @@ class Runner(Protocol):
     def take_back(self, stream: Stream, count: int) -> None:
         """Forget a stream's last tokens."""
 
-    def release(self, stream: Stream) -> None: ...
+    def release(self, stream: Stream, keep: tuple[int, ...] = ()) -> None:
+        """End a stream. While there is room, hold its first tokens, `keep`, for a later prompt."""
+
+    def expect(self, prompt: tuple[int, ...]) -> int:
+        """The prompt starts soon. Return how many of its tokens a kept stream holds for it."""
+
+    def forget(self) -> None:
+        """Drop the kept streams."""
 
     def halve(self, alone: bool) -> bool:
         """Memory ran out: drop every stream and ask for less. False if a lone job cannot fit."""

@@ -52,12 +52,16 @@ class TorchEngine:
             else:
                 families[job.request.prompt.ids].append(job)
         if self._drafting:
-            guessed = [job for job in jobs if not job.done and _gains_from_drafts(job.request)]
+            guessed = [job for job in jobs if not job.done and self._may_draft(job.request)]
             drafters = self._drafting.drafters([job.request for job in guessed])
             self._drafters.update(zip(guessed, drafters, strict=True))
         # Longest first: the cache is sized once, and neighbours have similar lengths.
         prompts, widths = list(families), [max(map(_width, own)) for own in families.values()]
-        self._waiting += (families[prompts[index]] for index in widest_first(prompts, widths))
+        ordered = [prompts[index] for index in widest_first(prompts, widths)]
+        # A conversation that is kept goes on first, before others take its room.
+        resumed = {prompt for prompt in ordered if self.runner.expect(prompt)}
+        self._waiting.extendleft(families[ids] for ids in reversed(ordered) if ids in resumed)
+        self._waiting.extend(families[ids] for ids in ordered if ids not in resumed)
 
     def step(self) -> None:
         starting = self._admit()
@@ -84,7 +88,7 @@ class TorchEngine:
         """Nothing to do: tokens are chosen with the caller's own objects."""
 
     def forget_prompts(self) -> None:
-        """Nothing of a prompt outlives its job."""
+        self.runner.forget()
 
     def score(self, requests: Sequence[ScoreRequest]) -> list[Score]:
         problems = [self._unknown_id(max(request.ids)) for request in requests]
@@ -102,6 +106,11 @@ class TorchEngine:
         if token < self._embeddings:
             return None
         return f"The tokenizer gave id {token}, but the model has only {self._embeddings}."
+
+    def _may_draft(self, request: GenerateRequest) -> bool:
+        if request.target and self._unknown_id(max(request.target.ids, default=0)):
+            return False
+        return request.may_draft and takes_drafts(request.method, request.decoding)
 
     def _admit(self) -> list[Job]:
         starting: list[Job] = []
@@ -121,7 +130,7 @@ class TorchEngine:
             # Alone, a job always gets its try; a family that can never fit goes in parts.
             count = max(count, 1)
             starting += family[:count]
-            tokens += len(ids) - shared
+            tokens += len(ids) - max(shared, self.runner.expect(ids))
             del family[:count]
             if not family:
                 self._waiting.popleft()
@@ -185,15 +194,16 @@ class TorchEngine:
             else:
                 job.fail(pick)
             if job.done:
-                self._release(job)
+                self._release(job, keep=job.request.goes_on and not isinstance(pick, str))
                 return
         for stream in self._running[job] if rejected else ():
             self.runner.take_back(stream, rejected)
 
-    def _release(self, job: Job) -> None:
+    def _release(self, job: Job, keep: bool = False) -> None:
         self._drafters.pop(job, None)
-        for stream in self._running.pop(job, ()):
-            self.runner.release(stream)
+        for stream, ids in zip(self._running.pop(job, ()), job.streams, strict=False):
+            # All but the last token were read and gave finite logits. Any after them are drafts.
+            self.runner.release(stream, ids[:-1] if keep else ())
 
     def _start_over(self, jobs: Sequence[Job]) -> None:
         """The jobs keep their tokens and are read again, in smaller batches."""
@@ -207,10 +217,6 @@ class TorchEngine:
             jobs[0].fail("Out of GPU memory with this row alone. Shorten it, or raise --tp-size.")
         else:
             self._waiting.extendleft([job] for job in sorted(jobs, key=_width))
-
-
-def _gains_from_drafts(request: GenerateRequest) -> bool:
-    return request.may_draft and takes_drafts(request.method, request.decoding)
 
 
 def _width(job: Job) -> int:

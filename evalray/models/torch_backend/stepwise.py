@@ -11,7 +11,9 @@ from torch import Tensor
 
 from evalray.models.contract import FIRST_LOOK, ScoreRequest
 from evalray.models.torch_backend.batched import keeps_tokens_apart
+from evalray.models.torch_backend.kept import KeptStreams
 from evalray.models.torch_backend.runner import CallLimits, Stream
+from evalray.models.torch_backend.shared_prefixes import Ids
 
 # Architectures whose cache can drop a rejected draft. Each is tested with and without drafts.
 CROPPABLE = frozenset({"bloom", "falcon", "gpt_neo", "gptj", "opt", "phi"})
@@ -30,8 +32,9 @@ class StepwiseRunner:
     # Never a limit here: a prompt is read whole.
     read_tokens = 1
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, room: int) -> None:
+        """`room` is the bytes that the caches may take."""
+        self.model, self._room, self._kept = model, room, KeptStreams()
         self._accepts = inspect.signature(model.forward).parameters
         self.can_take_back = model.config.model_type in CROPPABLE and keeps_tokens_apart(model)
 
@@ -40,8 +43,12 @@ class StepwiseRunner:
 
     def start(self, prompts: Sequence[tuple[int, ...]], width: int) -> tuple[list[Stream], Tensor]:
         opened = [self._open(prompt) for prompt in prompts]
-        logits = [self._extend(context, ids, 1) for context, ids in opened]
         streams = [Stream(len(ids), row, context) for row, (context, ids) in enumerate(opened)]
+        for row, (kept, length) in self._kept.hand_over(prompts).items():
+            self.take_back(kept, kept.length - length)
+            streams[row].state, opened[row] = kept.state, (kept.state, prompts[row][length:])
+        self._make_room(len(prompts) * width)
+        logits = [self._extend(context, ids, 1) for context, ids in opened]
         return streams, torch.cat(logits)
 
     def advance(self, streams: Sequence[Stream], tokens: Sequence[Sequence[int]]) -> Tensor:
@@ -53,13 +60,26 @@ class StepwiseRunner:
 
     def take_back(self, stream: Stream, count: int) -> None:
         stream.length -= count
-        stream.state.cache.crop(-count)
+        if count:
+            stream.state.cache.crop(-count)
 
-    def release(self, stream: Stream) -> None:
-        stream.state = None
+    def release(self, stream: Stream, keep: Ids = ()) -> None:
+        if keep and self.can_take_back:
+            self._kept.add(stream, keep)
+        else:
+            stream.state = None
+
+    def expect(self, prompt: Ids) -> int:
+        return self._kept.expect(prompt)
+
+    def forget(self) -> None:
+        self._kept = KeptStreams()
 
     def halve(self, alone: bool) -> bool:
-        return not alone
+        had_kept = bool(self._kept.ids)
+        self.forget()
+        self._room //= 2
+        return had_kept or not alone
 
     def teacher_force(
         self, requests: Sequence[ScoreRequest], limits: CallLimits, is_open: Callable[[int], bool]
@@ -75,6 +95,17 @@ class StepwiseRunner:
                     break
                 context, ids = self._open(request.ids[: request.start])
                 yield index, self._extend(context, [*ids, *forced[: end - 1]], end - start)
+
+    def _make_room(self, tokens: int) -> None:
+        """Drop kept streams until so many more tokens fit."""
+        overdue = self._kept.overdue()
+        tokens += sum(stream.length for stream in self._kept.ids)
+        for stream in self._kept.least_needed_first():
+            size = sum(one.keys.nbytes + one.values.nbytes for one in stream.state.cache.layers)
+            if stream not in overdue and tokens * size <= self._room * stream.length:
+                break
+            self._kept.remove(stream)
+            tokens -= stream.length
 
     def _open(self, prompt: Sequence[int]) -> tuple[_Context, Sequence[int]]:
         """A fresh context, and the ids that the decoder reads first."""
