@@ -135,6 +135,9 @@ def engine_arguments(checkpoint: Checkpoint, settings: ModelSettings, dtype: str
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
     }
+    if checkpoint.text_config.get("sliding_window"):
+        # By default such layers cache only a prompt's end, so the next turn reads the reply again.
+        ours["prefix_cache_retention_interval"] = None
     fixed = {key: value for key, (value, _) in _FIXED.items()}
     return ours | check_engine_args(settings) | fixed
 
