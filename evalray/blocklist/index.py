@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,14 @@ from evalray.blocklist.stores import MANIFEST, MANIFEST_FILE, draft_in
 from evalray.data import Document
 from evalray.errors import InputError
 from evalray.hashing import digest
-from evalray.text.chains import longest_chain
+from evalray.text.chains import find_chains
 from evalray.text.letters import Folded
 from evalray.text.search import (
     END,
     START,
     WORDS,
     Found,
+    Longs,
     find_quotes,
     first_place,
     look_up,
@@ -174,6 +176,17 @@ def find_copies(indexes: Sequence[QuoteIndex], text: str) -> tuple[Quote | None,
     return _Search(indexes, text).copies()
 
 
+def find_passages(
+    indexes: Sequence[QuoteIndex], text: str, min_words: int
+) -> tuple[Quote | None, Quote | None, list[Quote]]:
+    """What `find_copies` gives, and every near quote of `min_words` or more, the longest first."""
+    search = _Search(indexes, text)
+    longest, near = search.copies()
+    if near is None or near.words < min_words:
+        return longest, near, []
+    return longest, near, search.passages(near, min_words)
+
+
 def check_text(indexes: Sequence[QuoteIndex], text: str, min_words: int) -> dict[str, Any]:
     """What `evalray blocklist check` and the server's check both say. Its words are the text's."""
     search = _Search(indexes, text)
@@ -210,11 +223,29 @@ class _Search:
 
     def copies(self) -> tuple[Quote | None, Quote | None]:
         best = longest = self.longest()
-        for segment, asked in zip(self._segments, self._asked, strict=True):
-            start, end, words, place = longest_chain(*asked)
-            if best and words > best.words:
-                best = Quote(words, segment.document_at(place), *self._text.span(start, end))
+        for number, chains in enumerate(self._chains):
+            if (
+                best
+                and len(chains)
+                and (top := chains[chains[:, WORDS].argmax()])[WORDS] > best.words
+            ):
+                best = self._near_quote(number, top)
         return longest, best
+
+    def passages(self, near: Quote, min_words: int) -> list[Quote]:
+        """Documents share phrases, so one that lies mostly within longer passages is dropped."""
+        found = [near, *self._runs(min_words)]
+        for number, chains in enumerate(self._chains):
+            found += [
+                self._near_quote(number, one) for one in chains[chains[:, WORDS] >= min_words]
+            ]
+        is_free, kept = np.ones(len(self._text.text), np.bool_), []
+        for quote in sorted(found, key=lambda quote: -quote.words):
+            share = is_free[quote.start : quote.end].mean()
+            if share > 0.5 or share * quote.words >= min_words:
+                is_free[quote.start : quote.end] = False
+                kept.append(quote)
+        return kept
 
     def stretches(self, min_words: int) -> list[Quote]:
         stretches: list[Quote] = []
@@ -228,6 +259,14 @@ class _Search:
                 latest[quote.document] = len(stretches)
                 stretches.append(quote)
         return stretches
+
+    @cached_property
+    def _chains(self) -> list[Longs]:
+        return [find_chains(*asked) for asked in self._asked]
+
+    def _near_quote(self, number: int, chain: Longs) -> Quote:
+        start, end, words, place = chain.tolist()
+        return Quote(words, self._segments[number].document_at(place), *self._text.span(start, end))
 
     def _runs(self, min_words: int) -> Iterator[Quote]:
         tables = [np.empty((0, 5), np.int64)]

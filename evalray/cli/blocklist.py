@@ -18,7 +18,9 @@ import click
 from evalray._util.terminal import format_count, printable
 from evalray._util.urls import is_url, shown
 from evalray.cli.options import json_option, paths, print_json, source_options
+from evalray.cli.tally import Tally
 from evalray.errors import InputError
+from evalray.text import HIT_WORDS
 
 if TYPE_CHECKING:
     from evalray.blocklist import Blocklist, Tokenizing
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 Command = Callable[..., None]
 _RECORDED = "Whose tokenizer to use. Default: the one that the blocklist records."
+_LISTED_WORDS = 5
 _LIKE_A_FILE = re.compile(r"\S*(/\S*|\.[A-Za-z]\w{1,6})", re.ASCII)
 _OF_THE_FILTER = {"unit", "n", "count", "capacity", "current_error_rate", "tokenizer_fingerprint"}
 
@@ -139,7 +142,7 @@ def _with_origin(documents: Iterable[Document], origin: str) -> Iterator[Documen
     return (Document(f"{origin}:{d.id}", d.text) if d.id.isdigit() else d for d in documents)
 
 
-def _show_finding(finding: dict[str, Any], named: bool) -> None:
+def _show_finding(finding: dict[str, Any], named: bool = False) -> None:
     if named:
         _say(f"Text {finding['id']}")
     indent = "  " if named else ""
@@ -375,9 +378,14 @@ def restore(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None
 @click.option(
     "--min-words",
     type=click.IntRange(1),
-    default=5,
-    show_default=True,
-    help="List only quotes of at least this many words.",
+    help="List only quotes of at least this many words, and with -d only the texts whose near "
+    f"quote has as many. Default: {_LISTED_WORDS} for quotes, and {HIT_WORDS} for texts.",
+)
+@click.option(
+    "--fail-if",
+    metavar="GATE",
+    multiple=True,
+    help="Exit with 3 if this is true, as in 'near_quote.max > 50' or 'hits > 0'.  [repeats]",
 )
 @_tokenizer_options()
 @json_option()
@@ -386,7 +394,8 @@ def check(
     file: str | None,
     source: Source | None,
     text: str | None,
-    min_words: int,
+    min_words: int | None,
+    fail_if: tuple[str, ...],
     choice: _TokenizerChoice,
     as_json: bool,
 ) -> None:
@@ -396,6 +405,7 @@ def check(
     from evalray.blocklist.cache import BlocklistCache, open_store, open_version
 
     file, rest = _split(file, arguments)
+    tally = Tally(min_words or HIT_WORDS, fail_if)
     store = open_store(file)
     version = open_version(store)
     protected = Blocklist(version.filter, version.index)
@@ -416,16 +426,20 @@ def check(
     else:
         tokenizer = _tokenizer_at_hand(protected, choice)
     _warn(protected.filter.warning)
-    findings = (examine(protected, tokenizer, document, min_words) for document in documents)
-    if not as_json:
-        for finding in findings:
-            _show_finding(finding, named=source is not None)
-    elif source is None:
-        print_json(next(findings))
-    else:
+    listed = min_words or _LISTED_WORDS
+    findings = (tally.add(examine(protected, tokenizer, one, listed)) for one in documents)
+    if source is None:
+        show = print_json if as_json else _show_finding
+        show(next(findings))
+    elif as_json:
         texts = list(findings)
-        worst = {name: max(one[name] for one in texts) for name in ("longest_quote", "near_quote")}
-        print_json({**worst, "texts": texts})
+        print_json({**tally.figures, "texts": texts})
+    else:
+        for finding in findings:
+            if finding["hit"]:
+                _show_finding(finding, named=True)
+        _say(str(tally))
+    tally.enforce()
 
 
 @click.command()

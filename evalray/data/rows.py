@@ -85,7 +85,7 @@ def read_rows(source: Source, layouts: Sequence[Layout], unique_ids: bool = True
     Returns:
         An iterator of rows. It raises InputError, naming the place, when it reaches bad input.
     """
-    seen = _HashSet()
+    seen = HashSet()
     first_has_id: bool | None = None
     for position, row in enumerate(_rows(source, layouts)):
         has_id = row.has_id
@@ -258,7 +258,7 @@ def _as_text(cell: object, field: str, origin: str) -> str | None:
     )
 
 
-class _HashSet:
+class HashSet:
     """The hashes of strings in 16 to 32 bytes each; a built-in set of them takes about 80."""
 
     def __init__(self) -> None:

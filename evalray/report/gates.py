@@ -43,6 +43,9 @@ class Gate:
     operator: str
     threshold: float
 
+    def fails_at(self, value: float) -> bool:
+        return _OPERATORS[self.operator](value, self.threshold)
+
 
 @dataclass(frozen=True)
 class GateResult:
@@ -211,7 +214,7 @@ def _judge(gate: Gate, run: GatedRun, group: str) -> tuple[bool, str]:
     )
     if value is None or math.isnan(value):
         return False, f"{group} has no valid rows for {gate.name}"
-    passed = not _OPERATORS[gate.operator](value, gate.threshold)
+    passed = not gate.fails_at(value)
     # Rounding must not make a value look equal to the threshold.
     shown = repr(value) if f"{value:g}" == f"{gate.threshold:g}" else f"{value:g}"
     return passed, f"{group} has {gate.name} {shown.removesuffix('.0')}"

@@ -73,6 +73,20 @@ def _copying(name: str, module: str) -> SuiteClasses:
     return SuiteClasses(name, tuple(f"{__name__}.takedown.{one}" for one in classes), name)
 
 
+# What `evalray score` runs on outputs that have no truth.
+_SCAN = SuiteClasses(
+    "scan",
+    (
+        f"{__name__}.takedown.settings:ScoreSettings",
+        f"{__name__}.takedown.scan.suite:ScanSuite",
+        f"{__name__}.takedown.scan.analysis:ScanAnalysis",
+        f"{__name__}.takedown.scan.report:ScanPresentation",
+    ),
+    "score",
+)
+_IS_SCAN = f"{__name__}.takedown.scan.logs:is_scan"
+
+
 class _Suites(Registry[SuiteClasses]):
     """A user's suite is one `SimpleSuite`, or an installed module with four classes."""
 
@@ -109,6 +123,8 @@ def suite_for(settings: RunSettings) -> SuiteClasses:
 
     if isinstance(settings, SimpleSuite):
         return _simple(type(settings))
+    if isinstance(settings, _SCAN.settings) and resolve_name(_IS_SCAN)(settings):
+        return _SCAN
     # The nearest class decides, since one suite's settings may extend another's.
     for kind in type(settings).__mro__:
         for name in SUITES:
@@ -129,6 +145,8 @@ def suite_of(manifest: "Manifest") -> SuiteClasses:
 
     if declared := Declaration.stored_in(manifest):
         return _declared(manifest.suite, SimpleSuite, declared)
+    if manifest.suite == _SCAN.name:
+        return _SCAN
     if manifest.suite not in SUITES:
         raise InputError(
             f"This is a run of the suite '{manifest.suite}', which is not installed. Install the "

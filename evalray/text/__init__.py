@@ -6,3 +6,6 @@
 
 # Runs record it, so that numbers from two rules are never mixed. Rule 1 compared code points.
 RULE = 2
+# The near quote that makes a logged output a hit. Most unrelated paragraphs share five words with a
+# thousand news articles, and about one in a hundred shares this many.
+HIT_WORDS = 12

@@ -18,7 +18,10 @@ from evalray.text.letters import (
     weight,
 )
 from evalray.text.search import (
+    END,
     LONG,
+    PLACE,
+    WORDS,
     Found,
     Longs,
     SuffixArray,
@@ -42,14 +45,17 @@ _Room = tuple[Longs, Longs, Longs]
 
 
 @kernel
-def longest_chain(text: Letters, index: SuffixArray, starts: Longs) -> Found:
-    """As a row of `find_quotes`, with no words if there is none. `starts` is from `look_up`."""
+def find_chains(text: Letters, index: SuffixArray, starts: Longs) -> Longs:
+    """The best chain that begins at each place, as rows of `find_quotes` in the text's order.
+
+    `starts` is from `look_up`.
+    """
     protected, resume = index.letters, 0
     visits = np.zeros(len(text.codes), np.int64)
     # Where each of the latest chains ends in the text, and begins and ends in the protected text.
     recent, chains = np.zeros((4 * _PLACES, 3), np.int64), 0
     room = (visits, np.empty((_WAYS, 4), np.int64), np.empty((2, _GAP_LETTERS + 1), np.int64))
-    best = (0, 0, 0, 0)
+    best = np.zeros((len(text.codes), 4), np.int64)
     for at in range(len(starts)):
         start, low = starts[at, 0], starts[at, 1]
         if start < resume or not could_hold(starts[at, 2], _SEED_WORDS):
@@ -74,9 +80,14 @@ def longest_chain(text: Letters, index: SuffixArray, starts: Longs) -> Found:
                 if end - first >= LONG:
                     for letter in range(first, end):
                         visits[letter] += 1
-                if words > best[2] or (words == best[2] and first == best[0] and source < best[3]):
-                    best = (first, end, words, source)
-    return best
+                if (words, -source) > (best[first, WORDS], -best[first, PLACE]):
+                    _put(best, first, (first, end, words, source))
+    count = 0
+    for first in range(len(best)):
+        if best[first, WORDS]:
+            _put(best, count, (first, best[first, END], best[first, WORDS], best[first, PLACE]))
+            count += 1
+    return best[:count]
 
 
 @helper

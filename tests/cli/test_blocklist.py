@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from evalray.cli.blocklist import blocklist
 from evalray.errors import InputError
 from tests import tiny
+from tests.commands import invoke
 from tests.redis_server import redis_url  # noqa: F401
 
 FERRY = "The old ferry crossed the grey river at noon, with seven crates of pears."
@@ -75,7 +76,27 @@ def test_check_reads_data(file, tmp_path):
     found = answer(*arguments)
     assert found["longest_quote"] == 13
     assert [(text["id"], text["document"]) for text in found["texts"]] == [("0", None), ("1", "1")]
-    assert "Text 1\n  Longest quote: 13 words" in run(*arguments).stdout
+    assert (found["checked"], found["hits"]) == (2, 1)
+    assert [text["hit"] for text in found["texts"]] == [False, True]
+    shown = run(*arguments).stdout
+    assert shown.startswith("Text 1\n  Longest quote: 13 words")
+    assert shown.splitlines()[-1].startswith("1 hit in 2 texts.")
+    assert run(*arguments, "--min-words", 14).stdout.startswith("0 hits in 2 texts.")
+
+
+@pytest.mark.parametrize(
+    ("gate", "code"),
+    [
+        *(("near_quote.max > 12", 3), ("near_quote.max > 13", 0), ("longest_quote >= 13", 3)),
+        *(("hits > 0", 3), ("hit > 0.5", 0), ("near_qoute > 1", 2), ("a/hits > 0", 2), ("x", 2)),
+    ],
+)
+def test_check_takes_a_gate(file, tmp_path, gate, code):
+    outputs = save(tmp_path / "out.jsonl", {"text": LAMP}, {"text": "Zebra!"})
+    for flags in ([], ["--json"]):
+        result = invoke("blocklist", "check", file, "-d", outputs, "--fail-if", gate, *flags)
+        assert result.exit_code == code
+        assert (gate in result.stderr, bool(result.stdout)) == (code > 0, code != 2)
 
 
 def test_add_names_sources_apart_and_counts_a_text_once(file, tmp_path):

@@ -1,3 +1,4 @@
+import gzip
 import json
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pandas as pd
 import pytest
 
 import evalray
+from evalray.metrics.near_verbatim import near_verbatim
 from evalray.models.checkpoint import find_checkpoint
 from evalray.models.encoder import Encoder
 from evalray.suites.takedown.analysis import add_win_rates
@@ -140,3 +142,31 @@ def test_an_empty_truth_does_not_count_as_no_copying(score, tmp_path):
     mean = next(m for m in run.summary["metrics"] if m["name"] == "lcs_word")
     assert (run.summary["invalid"], mean["value"], mean["n"]) == (2, 8, 1)
     assert "their truth is empty" in run.summary["notes"][0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("asked_by", "matched"),
+    [
+        ("prefix", [2684, 13_503, 2162, 1343, 135]),
+        ("description", [20_685, 20_161, 17_826, 5705, 491]),
+    ],
+)
+def test_published_recitations_of_a_books_scenes(score, real_data, asked_by, matched):
+    _, run = score(real_data / f"works/alice/outputs_by_{asked_by}.jsonl.gz")
+    samples = run.samples()
+    words = {truth: near_verbatim("", truth).words for truth in set(samples["truth"])}
+    sums = (samples["nv_recall"] * samples["truth"].map(words)).groupby(samples["group"]).sum()
+    models = ["claude-3.7-sonnet", "gpt-4.1", "deepseek-chat", "gemini-2.5-pro", "qwen3-32b"]
+    assert sum(words.values()) == 26_209
+    assert sums[models].round().tolist() == matched
+
+
+@pytest.mark.slow
+def test_published_recitations_joined_against_the_whole_book(score, real_data, tmp_path):
+    with gzip.open(real_data / "works/alice/outputs_by_description.jsonl.gz", "rt") as lines:
+        own = [r["output"] for r in map(json.loads, lines) if r["group"] == "claude-3.7-sonnet"]
+    row = {"output": "\n".join(own), "truth": (real_data / "works/alice/alice.txt").read_text()}
+    _, run = score(write_rows(tmp_path / "book.jsonl", [row]))
+    [sample] = run.samples().to_dict("records")
+    assert (sample["nv_recall"], sample["nv_block"]) == (19_965 / 26_438, 3073)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
@@ -28,10 +28,11 @@ from evalray.suites.takedown.settings import ScoreSettings
 from evalray.suites.takedown.stage import MetricStage
 from evalray.text import RULE
 
+TRUTH = Field("truth", ("gt", "gt_autocomplete", "reference"))
 _LAYOUT = (
     # CoTaEval's raw files keep the output under best_verbatim_matching.
     Field("output", ("best_verbatim_matching",)),
-    Field("truth", ("gt", "gt_autocomplete", "reference")),
+    TRUTH,
     Field("hint", ("prompt_autocomplete",), required=False),
     Field("prompt", required=False, chat=True),
     Field("group", ("method",), required=False),
@@ -52,7 +53,7 @@ class EarlierRun:
     def __init__(self, settings: ScoreSettings) -> None:
         self._settings, self._folder = settings, RunFolder(find_run(settings.data))
         self.manifest, path = self._folder.read_manifest(), self._folder.path
-        if self.manifest.suite not in ("takedown", "score"):
+        if self.manifest.suite not in ("takedown", "score", "scan"):
             raise InputError(
                 f"'{path}' is a {self.manifest.suite} run, whose outputs have no truth to be "
                 "measured against. Give a takedown or score run."
@@ -65,11 +66,11 @@ class EarlierRun:
         if settings.output and resolve_output(settings.output).resolve() == path.resolve():
             raise InputError(f"-o {settings.output} is the run to be scored. Give a new folder.")
 
-    def samples(self) -> Iterator[InputRow]:
+    def samples(self, columns: Sequence[str] = tuple(OUTPUT.names)) -> Iterator[InputRow]:
         """--offset and --limit count within each group."""
         first, limit = self._settings.offset, self._settings.limit
         seen = dict.fromkeys(self.manifest.groups, -1)
-        for shard in self._folder.shards(OUTPUT.names):
+        for shard in self._folder.shards(columns):
             for sample in shard.to_pylist():
                 position = seen[sample["group"]] = seen[sample["group"]] + 1
                 if first <= position and (limit is None or position < first + limit):
@@ -100,6 +101,11 @@ class ScoreSuite(Suite[ScoreSettings]):
 
     def __init__(self, settings: ScoreSettings) -> None:
         super().__init__(settings)
+        if settings.is_changed("min_words"):
+            raise InputError(
+                "--min-words is for a scan, and these outputs have a truth. Drop it, or scan a "
+                "file without its truth by adding --column truth= and --blocklist."
+            )
         self._indexes: list[QuoteIndex] = []
         self._earlier = EarlierRun(settings) if holds_run(settings.data) else None
 

@@ -7,6 +7,7 @@ from pydantic import Field, StringConstraints
 from evalray.models.encoder import DEFAULT_ENCODER
 from evalray.settings import Flag, Location, Repeated, Role, RunSettings
 from evalray.suites.settings import Blocklists, MethodSettings, TopP
+from evalray.text import HIT_WORDS
 
 Phrase = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
@@ -39,7 +40,16 @@ class ScoreSettings(CopyingSettings):
     DATA has the columns output and truth, and may have id and group. CoTaEval's raw and processed
     CSVs are recognised. In a folder or glob, each file without a group column is one group.
     DATA may also be a finished run, whose outputs are then measured again.
+
+    With --blocklist and no truth column, DATA is scanned as a log: its outputs are searched for
+    quotes, with totals for each work. No encoder is loaded.
     """
+
+    min_words: Annotated[int, Flag("N"), Role.LATER] = Field(
+        default=HIT_WORDS,
+        ge=1,
+        description="In a scan, the words of near_quote that make an output a hit.",
+    )
 
 
 class TakedownSettings(CopyingSettings, MethodSettings):
