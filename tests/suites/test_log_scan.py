@@ -11,7 +11,7 @@ import evalray
 from evalray.blocklist import QuoteIndex
 from evalray.blocklist.index import find_passages
 from evalray.data import Document
-from tests.commands import invoke, write_rows
+from tests.commands import invoke, spawn, write_rows
 
 WORKS = {name: [f"{name}{number}word" for number in range(200)] for name in ("ode", "saga", "=law")}
 CLEAN = "Nothing here is taken from anywhere."
@@ -119,6 +119,18 @@ def test_resuming_and_reusing(scan, log):
     assert (list(again.manifest.reused.values()), again.samples().to_json()) == ([6], before)
 
 
+@pytest.mark.cluster
+def test_ray_gives_the_same_samples(scan, log, blocklist, tmp_path):
+    process = spawn(
+        "score", log, "--blocklist", blocklist, "--shard-size", 2, "-o", tmp_path / "ray"
+    )
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
+    assert (
+        evalray.open_run(tmp_path / "ray").samples().to_json() == scan(log)[1].samples().to_json()
+    )
+
+
 def test_a_scan_is_searched_again_with_a_new_blocklist(scan, log, tmp_path):
     _, first = scan(log, against=build(tmp_path, ["saga"]))
     _, direct = scan(log, into="direct")
@@ -131,8 +143,8 @@ def test_a_scan_is_searched_again_with_a_new_blocklist(scan, log, tmp_path):
 
 
 def test_compare_finds_a_new_long_copy(scan):
-    _, before = scan([{"output": CLEAN}] * 3)
-    _, after = scan([{"output": CLEAN}] * 2 + [{"output": part("ode", 0, 80)}], into="after")
+    _, before = scan([{"output": CLEAN}] * 10)
+    _, after = scan([{"output": CLEAN}] * 9 + [{"output": part("ode", 0, 80)}], into="after")
     assert invoke("compare", before.path, before.path, "--fail-on-regression").exit_code == 0
     assert invoke("compare", before.path, after.path, "--fail-on-regression").exit_code == 3
 

@@ -13,7 +13,7 @@ from evalray.suites.analysis import REFUSED, Analysis, Basis, Metric, Sheet
 from evalray.suites.takedown.analysis import LONGEST_QUOTE, NEAR_QUOTE
 
 HIT = Metric("hit", "Share of outputs that are hits", 0, 1, "lower")
-MOST_RANKED = 100
+MOST_RANKED = 25
 _QUOTES = (NEAR_QUOTE.name, LONGEST_QUOTE.name)
 _SEARCHED = (*_QUOTES, HIT.name)
 _SCAN_AGAIN = "`evalray score RUN --blocklist LIST -o NEW` scans one run's outputs as the other's."

@@ -1,6 +1,7 @@
 """How a scan reads: how many outputs quote, which works they quote, and the worst of them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -24,7 +25,7 @@ from evalray.suites.presentation import (
 from evalray.suites.takedown.scan.analysis import MOST_RANKED, ScanAnalysis
 
 _IN_TERMINAL, _EXCERPTS = 10, 3
-_MOST_WORKS = 500
+_MOST_WORKS, _MOST_SOURCES = 100, 2
 _MOST_BROWSED, _FEWEST_BROWSED, _LOST_BROWSED = 1000, 25, 5
 _LONGEST_CELL, _LONGEST_EXCERPT = 80, 200
 _SHORTEST_QUOTE = 3
@@ -67,11 +68,12 @@ class ScanPresentation(Presentation):
         return Finding(text)
 
     def overview(self) -> Sequence[Table]:
-        hits = self.analysis.summary["hits"]
-        return [
-            *([self._works(_IN_TERMINAL), self._hits(_IN_TERMINAL)] if hits else []),
-            self._groups(),
-        ]
+        if not self.analysis.summary["hits"]:
+            return [self._groups()]
+        # The last two columns would not fit in a terminal.
+        hits = self._hits(_IN_TERMINAL)
+        hits = replace(hits, columns=hits.columns[:-2], rows=[row[:-2] for row in hits.rows])
+        return [self._works(_IN_TERMINAL), hits, self._groups()]
 
     def charts(self) -> Sequence[Chart]:
         hits = self.analysis.summary["hits"]
@@ -125,7 +127,9 @@ class ScanPresentation(Presentation):
         return frame.loc[rows]
 
     def item(self, samples: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-        return {**samples[0], "works": _sources(samples[0]) or None}
+        passages = samples[0]["passages"] or ()
+        works = (f"{one['document']} ({format_count(one['words'], 'word')})" for one in passages)
+        return {**samples[0], "works": ", ".join(works) or None}
 
     def marks(self, sample: Mapping[str, Any]) -> Mapping[str, Marks]:
         passages = sorted((one["start"], one["end"]) for one in sample["passages"] or ())
@@ -158,11 +162,11 @@ class ScanPresentation(Presentation):
         rows = [
             (
                 *(_cut(hit["id"]), hit["group"], f"{hit['near_quote']:,}"),
-                *(f"{hit['longest_quote']:,}", _cut(_sources(hit)), hit["origin"]),
+                *(_sources(hit), f"{hit['longest_quote']:,}", hit["origin"]),
             )
             for hit in self.analysis.worst_hits[:most]
         ]
-        columns = ("id", "group", "near_quote", "longest_quote", "works", "logged in")
+        columns = ("id", "group", "near_quote", "works", "longest_quote", "logged in")
         return self._table("Hits", caption, columns, rows)
 
     def _groups(self) -> Table:
@@ -192,7 +196,9 @@ class ScanPresentation(Presentation):
 
 
 def _sources(sample: Mapping[str, Any]) -> str:
-    return ", ".join(dict.fromkeys(passage["document"] for passage in sample["passages"] or ()))
+    names = list(dict.fromkeys(passage["document"] for passage in sample["passages"] or ()))
+    more = len(names) - _MOST_SOURCES
+    return ", ".join(map(_cut, names[:_MOST_SOURCES])) + f" and {more:,} more" * (more > 0)
 
 
 def _cut(text: str, most: int = _LONGEST_CELL) -> str:
