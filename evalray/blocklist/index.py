@@ -265,7 +265,7 @@ class _Search:
         return [find_chains(*asked) for asked in self._asked]
 
     def _near_quote(self, number: int, chain: Longs) -> Quote:
-        start, end, words, place = chain.tolist()
+        start, end, words, place, _ = chain.tolist()
         return Quote(words, self._segments[number].document_at(place), *self._text.span(start, end))
 
     def _runs(self, min_words: int) -> Iterator[Quote]:

@@ -38,6 +38,7 @@ _PLACES = 8
 _WAYS = 8
 # How many long chains may pass over one letter of the text.
 _VISITS = 8
+_PLACE_END = PLACE + 1
 # A way's columns: its place in each text, its quarters, and whether it is spelt letter by letter.
 _I, _J, _QUARTERS, _SPACED = range(4)
 # The visits to each letter, a table of ways, and where each text may resume after a gap.
@@ -48,14 +49,14 @@ _Room = tuple[Longs, Longs, Longs]
 def find_chains(text: Letters, index: SuffixArray, starts: Longs) -> Longs:
     """The best chain that begins at each place, as rows of `find_quotes` in the text's order.
 
-    `starts` is from `look_up`.
+    A fifth column has its end in the protected text. `starts` is from `look_up`.
     """
     protected, resume = index.letters, 0
     visits = np.zeros(len(text.codes), np.int64)
     # Where each of the latest chains ends in the text, and begins and ends in the protected text.
     recent, chains = np.zeros((4 * _PLACES, 3), np.int64), 0
     room = (visits, np.empty((_WAYS, 4), np.int64), np.empty((2, _GAP_LETTERS + 1), np.int64))
-    best = np.zeros((len(text.codes), 4), np.int64)
+    best = np.zeros((len(text.codes), 5), np.int64)
     for at in range(len(starts)):
         start, low = starts[at, 0], starts[at, 1]
         if start < resume or not could_hold(starts[at, 2], _SEED_WORDS):
@@ -82,10 +83,12 @@ def find_chains(text: Letters, index: SuffixArray, starts: Longs) -> Longs:
                         visits[letter] += 1
                 if (words, -source) > (best[first, WORDS], -best[first, PLACE]):
                     _put(best, first, (first, end, words, source))
+                    best[first, _PLACE_END] = source_end
     count = 0
     for first in range(len(best)):
         if best[first, WORDS]:
             _put(best, count, (first, best[first, END], best[first, WORDS], best[first, PLACE]))
+            best[count, _PLACE_END] = best[first, _PLACE_END]
             count += 1
     return best[:count]
 
