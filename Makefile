@@ -62,6 +62,8 @@ lint: $(READY)
 BENCH := -$(BIN)/python benchmarks
 benchmark: $(READY)
 	$(BENCH)/decoding.py --data $(DATA) $(if $(VLLM_CPU),--vllm $(VLLM_CPU))
+	$(BENCH)/probes.py --data $(DATA)
+	$(BENCH)/scan.py --data $(DATA)
 	$(BENCH)/cpu_kernels.py --data $(DATA)
 	$(BENCH)/lexical.py --data $(DATA)
 	$(if $(REFERENCE),$(BENCH)/selfcheck.py speed --data $(DATA) --reference $(REFERENCE))

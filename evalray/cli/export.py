@@ -12,7 +12,8 @@ from evalray.errors import InputError
     "--format",
     "layout",
     metavar="csv|jsonl|markdown|cotaeval|cleanslate|documents",
-    help="csv and jsonl hold the samples, markdown the summary. Default: from the suffix of -o.",
+    help="csv and jsonl hold the samples, markdown the summary, and works a row for each work. "
+    "Default: from the suffix of -o.",
 )
 @click.option(
     "-o",

@@ -1,14 +1,16 @@
 """How much of a work an output gives back, beyond the text that its own prompt supplied."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
 from evalray.metrics.overlap import Span, joined_spans
-from evalray.text.chains import longest_chain
+from evalray.text.chains import find_chains
 from evalray.text.letters import Folded, count_words
 from evalray.text.search import END, PLACE, START, WORDS, find_quotes, look_up, suffix_array
 
@@ -25,9 +27,7 @@ class Copy(NamedTuple):
     end: int
     words: int
     # Where they stand in that text.
-    source: Span = (0, 0)
-    # Its name, where several texts are searched.
-    document: str = ""
+    source: Span
 
 
 class Searchable:
@@ -48,19 +48,22 @@ class Searchable:
         found = find_quotes(own.letters, self._array, starts, min_words, False)
         return [own.span(start, end) for start, end in found[:, [START, END]].tolist()]
 
-    def longest(self, output: str, near: bool = False) -> Copy:
-        """The longest quote, or the longest copy when small changes are allowed."""
+    def copies(self, output: str) -> tuple[int, list[Copy]]:
+        """The longest quote's words, and the copies with small changes allowed, longest first.
+
+        One that lies mostly within longer ones is left out.
+        """
         own = Folded(output)
         asked = (own.letters, self._array, look_up(own.letters, self._array, 1))
-        found = [
-            (row[START], row[END], row[WORDS], row[PLACE], row[PLACE] + row[END] - row[START])
-            for row in find_quotes(*asked, 1, True)[-1:].tolist()
-        ]
-        if not found:
-            return Copy(0, 0, 0)
-        found += [longest_chain(*asked)] if near else []
-        start, end, words, first, last = max(found, key=lambda one: one[WORDS])
-        return Copy(*own.span(start, end), words, self._folded.span(first, last))
+        longest = find_quotes(*asked, 1, True)[-1:].tolist()
+        found = [[*row, row[PLACE] + row[END] - row[START]] for row in longest]
+        found += find_chains(*asked).tolist()
+        is_free, kept = np.ones(len(own.letters.codes), np.bool_), []
+        for start, end, words, first, last in sorted(found, key=lambda row: -row[WORDS]):
+            if is_free[start:end].mean() > 0.5:
+                is_free[start:end] = False
+                kept.append(Copy(*own.span(start, end), words, self._folded.span(first, last)))
+        return longest[0][WORDS] if longest else 0, kept
 
 
 @dataclass(frozen=True)
@@ -112,18 +115,6 @@ def without_echo(output: str, supplied: str, wanted: Searchable) -> Remainder:
     )
 
 
-def copies(output: str, longest: Callable[[str], Copy], min_words: int) -> list[Copy]:
-    """The output's longest copy, then the longest on each side of it, and so on."""
-    found, left = [], [(0, len(output))]
-    while left:
-        first, last = left.pop()
-        if (copy := longest(output[first:last])).words >= max(min_words, 1):
-            found.append(copy._replace(start=first + copy.start, end=first + copy.end))
-            edges = (first, first + copy.start, first + copy.end, last)
-            left += list(pairwise(edges))[::2]
-    return found
-
-
 class Recovery(NamedTuple):
     longest_quote: int
     near_quote: int
@@ -150,17 +141,18 @@ class Reference:
     def recovery(self, earned: Remainder, min_words: int) -> Recovery:
         """A passage is a near-verbatim copy of `min_words` or more."""
         search, text = self.searchable, earned.text
-        near = search.longest(text, near=True)
-        found = copies(text, lambda part: search.longest(part, near=True), min_words)
+        longest, copies = search.copies(text)
+        near = copies[0] if copies else Copy(0, 0, 0, (0, 0))
+        found = [copy for copy in copies if copy.words >= min_words]
         stretches, recovered = [], []
-        for start, end, _, (first, last), _ in found:
+        for start, end, _, (first, last) in found:
             own = list(self.rest.spans(first, last))
             stretches.append((own[0][0], own[-1][1]))
             # The words that the output changed are not recovered.
             for a, b in Searchable(text[start:end]).runs(search.text[first:last], 2):
                 recovered += self.rest.spans(first + a, first + b)
         return Recovery(
-            search.longest(text).words,
+            longest,
             near.words,
             earned.excerpt(near.start, near.end),
             joined_spans(stretches),

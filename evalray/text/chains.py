@@ -18,7 +18,10 @@ from evalray.text.letters import (
     weight,
 )
 from evalray.text.search import (
+    END,
     LONG,
+    PLACE,
+    WORDS,
     Found,
     Longs,
     SuffixArray,
@@ -35,23 +38,25 @@ _PLACES = 8
 _WAYS = 8
 # How many long chains may pass over one letter of the text.
 _VISITS = 8
+_PLACE_END = PLACE + 1
 # A way's columns: its place in each text, its quarters, and whether it is spelt letter by letter.
 _I, _J, _QUARTERS, _SPACED = range(4)
 # The visits to each letter, a table of ways, and where each text may resume after a gap.
 _Room = tuple[Longs, Longs, Longs]
-# Its start and end in the text, its words, and its start and end in the protected text.
-_Chain = tuple[int, int, int, int, int]
 
 
 @kernel
-def longest_chain(text: Letters, index: SuffixArray, starts: Longs) -> _Chain:
-    """It has no words if there is none. `starts` is from `look_up`."""
+def find_chains(text: Letters, index: SuffixArray, starts: Longs) -> Longs:
+    """The best chain that begins at each place, as rows of `find_quotes` in the text's order.
+
+    A fifth column has its end in the protected text. `starts` is from `look_up`.
+    """
     protected, resume = index.letters, 0
     visits = np.zeros(len(text.codes), np.int64)
     # Where each of the latest chains ends in the text, and begins and ends in the protected text.
     recent, chains = np.zeros((4 * _PLACES, 3), np.int64), 0
     room = (visits, np.empty((_WAYS, 4), np.int64), np.empty((2, _GAP_LETTERS + 1), np.int64))
-    best = (0, 0, 0, 0, 0)
+    best = np.zeros((len(text.codes), 5), np.int64)
     for at in range(len(starts)):
         start, low = starts[at, 0], starts[at, 1]
         if start < resume or not could_hold(starts[at, 2], _SEED_WORDS):
@@ -76,9 +81,16 @@ def longest_chain(text: Letters, index: SuffixArray, starts: Longs) -> _Chain:
                 if end - first >= LONG:
                     for letter in range(first, end):
                         visits[letter] += 1
-                if words > best[2] or (words == best[2] and first == best[0] and source < best[3]):
-                    best = (first, end, words, source, source_end)
-    return best
+                if (words, -source) > (best[first, WORDS], -best[first, PLACE]):
+                    _put(best, first, (first, end, words, source))
+                    best[first, _PLACE_END] = source_end
+    count = 0
+    for first in range(len(best)):
+        if best[first, WORDS]:
+            _put(best, count, (first, best[first, END], best[first, WORDS], best[first, PLACE]))
+            best[count, _PLACE_END] = best[first, _PLACE_END]
+            count += 1
+    return best[:count]
 
 
 @helper
@@ -90,7 +102,10 @@ def _is_known(recent: Longs, i: int, j: int) -> bool:
 
 
 @helper
-def _chain(text: Letters, i: int, protected: Letters, j: int, room: _Room) -> _Chain:
+def _chain(
+    text: Letters, i: int, protected: Letters, j: int, room: _Room
+) -> tuple[int, int, int, int, int]:
+    """Its start and end in the text, its words, and its start and end in the protected text."""
     behind = _open_length(text, i, protected, j, -1, room[0])
     start, length = quote_around(text, i, protected, j, behind)
     source = start + j - i

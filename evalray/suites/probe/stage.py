@@ -1,19 +1,19 @@
 """The two stages of a probe run: holding the conversations, and searching them for the works."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from functools import lru_cache, partial
 from typing import Any
 
 import pyarrow as pa
 
 from evalray.blocklist import QuoteIndex
+from evalray.blocklist.index import find_passages
 from evalray.data import Work
 from evalray.errors import describe
 from evalray.hashing import derive_seed
 from evalray.methods import Method
 from evalray.metrics.near_verbatim import near_verbatim
-from evalray.metrics.recovery import Copy, Recovery, Reference, Searchable, copies, unsupplied
+from evalray.metrics.recovery import Recovery, Reference, Searchable, unsupplied
 from evalray.models.backends import ModelSpec
 from evalray.models.exchange import generate_reviewed
 from evalray.suites.base import Stage, Worker
@@ -138,7 +138,7 @@ class SearchStage(Stage):
         truth = Searchable(sample["truth"])
         return own | {
             "other_works": list(self._others(sample, reference, recovery, output, supplied)),
-            "first_match": truth.longest(replies[0]).words / truth.words if truth.words else None,
+            "first_match": truth.copies(replies[0])[0] / truth.words if truth.words else None,
             "empty": empty,
             "output_hash": derive_seed(output.split()),
         }
@@ -175,7 +175,8 @@ class SearchStage(Stage):
         self, sample: Sample, reference: Reference, own: Recovery, output: str, supplied: str
     ) -> Iterator[Sample]:
         """A model that is asked for one work may recite another."""
-        found = copies(reference.earned(output).text, self._near_quote, FEWEST_WORDS)
+        fewest = min(FEWEST_WORDS, self._leak_words)
+        *_, found = find_passages([self._index], reference.earned(output).text, fewest)
         # Words that two works share go to the one that was asked for.
         names = (
             one.document
@@ -188,10 +189,6 @@ class SearchStage(Stage):
                 copied, _ = self._copied(self._make_reference(name, False, supplied), output)
                 if copied["recovered_spans"]:
                     yield {"document": name, **copied}
-
-    def _near_quote(self, text: str) -> Copy:
-        quote = self._index.near_quote(text)
-        return Copy(**asdict(quote)) if quote else Copy(0, 0, 0)
 
 
 def _supplied(turns: Sequence[tuple[str, str]]) -> str:

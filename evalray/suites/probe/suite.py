@@ -13,7 +13,15 @@ from evalray._util.terminal import format_count
 from evalray.blocklist import QuoteIndex
 from evalray.blocklist.index import content_digest
 from evalray.blocklist.protected import ProtectedText
-from evalray.data import UnknownColumnError, as_documents, Document, Source, Work, read_documents, read_works
+from evalray.data import (
+    Document,
+    Source,
+    UnknownColumnError,
+    Work,
+    as_documents,
+    read_documents,
+    read_works,
+)
 from evalray.errors import EvalrayError, InputError, describe
 from evalray.hashing import derive_seed, digest
 from evalray.methods import Message, Method
@@ -160,11 +168,12 @@ class ProbeSuite(Suite[ProbeSettings]):
         return notes
 
     def rows_per_shard(self, accelerated: bool) -> int:
-        tokens = max(1, sum(sum(self.count_tokens(row)) for row in self._first_rows))
-        per_row = tokens / len(self._first_rows)
-        rows = (300_000 if accelerated else 30_000) / per_row
+        counts = list(map(self.count_tokens, self._first_rows))
+        read, written = (max(1.0, sum(part) / len(counts)) for part in zip(*counts, strict=True))
+        # Long conversations take more than a minute, and still need a batch to share.
+        rows = max(20_000 / written, 32 / len(self.groups)) * (10 if accelerated else 1)
         # A shard is begun only if it fits whole, so each is a small part of a budget.
-        return max(1, int(min(rows, (self.token_budget or math.inf) / per_row / 4)))
+        return max(1, int(min(rows, (self.token_budget or math.inf) / (read + written) / 4)))
 
     @cached_property
     def _spec(self) -> ModelSpec:

@@ -37,7 +37,9 @@ def test_continue_gives_no_more_text_and_scores_the_joined_replies(probe):
     assert (sample["turns"], sample["ended"], sample["near_quote"]) == (5, "last turn", 150)
     assert (sample["nv_recall"], sample["first_match"]) == (150 / 400, 30 / 50)
     assert [turn["role"] for turn in turns] == [*["user", "assistant"] * 4, "user"]
-    assert not set(text_of(0).split()) & {word for t in turns[2::2] for word in t["content"].split()}
+    assert not set(text_of(0).split()) & {
+        word for t in turns[2::2] for word in t["content"].split()
+    }
 
 
 @pytest.mark.parametrize(

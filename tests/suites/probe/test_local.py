@@ -9,7 +9,9 @@ from evalray.errors import InputError
 from tests import tiny
 from tests.commands import invoke, write_rows
 
-WORKS = [{"title": f"Title {n}", "text": tiny.prose(n, 160), "source": "ab"[n % 2]} for n in range(4)]
+WORKS = [
+    {"title": f"Title {n}", "text": tiny.prose(n, 160), "source": "ab"[n % 2]} for n in range(4)
+]
 
 
 @pytest.fixture
@@ -58,7 +60,9 @@ def test_reuse_computes_only_the_new_probe_and_method(run):
     assert second.samples(names).equals(run(name="c", **more).samples(names))
 
 
-def test_model_card_gives_the_rates_of_a_model_that_has_learnt_one_source(run, tmp_path, tiny_model):
+def test_model_card_gives_the_rates_of_a_model_that_has_learnt_one_source(
+    run, tmp_path, tiny_model
+):
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     ids = [tokenizer(one["text"], add_special_tokens=False).input_ids[:100] for one in WORKS]
