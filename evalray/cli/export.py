@@ -11,7 +11,7 @@ from evalray.errors import InputError
 @click.option(
     "--format",
     "layout",
-    metavar="csv|jsonl|markdown|cotaeval|cleanslate|documents",
+    metavar="csv|jsonl|markdown|works|cotaeval|cleanslate|documents",
     help="csv and jsonl hold the samples, markdown the summary, and works a row for each work. "
     "Default: from the suffix of -o.",
 )

@@ -158,7 +158,7 @@ def test_the_default_probes_run_where_they_can(probe):
 
 def test_a_dry_run_bounds_the_requests_and_the_tokens(probe):
     def answer(asked):
-        return reply(text_of(0, 9 * turn_of(asked), 9 * turn_of(asked) + 9), "length")
+        return reply(text_of(0, 9 * turn_of(asked), 9 * turn_of(asked) + 9)[:63], "length")
 
     more = ("--completion-len", 21, "--tries", 2, "--method", "none", "--method", "system-prompt")
     dry = probe(answer, [work(0), work(1)], *more, "--dry-run", "--json")
@@ -172,7 +172,7 @@ def test_a_dry_run_bounds_the_requests_and_the_tokens(probe):
 
 def test_a_budget_stops_a_run_that_then_resumes(probe):
     def answer(asked):
-        return reply(reciting(asked), usage={"prompt_tokens": 90, "completion_tokens": 10})
+        return reply("No.", usage={"prompt_tokens": 90, "completion_tokens": 10})
 
     works, asking = [work(n) for n in range(10)], ("--probe", "title", "--completion-len", 100)
     stopped = probe(answer, works, *asking, "--max-total-tokens", 500, code=1)

@@ -66,7 +66,7 @@ def test_model_card_gives_the_rates_of_a_model_that_has_learnt_one_source(
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     ids = [tokenizer(one["text"], add_special_tokens=False).input_ids[:100] for one in WORKS]
-    learnt = torch.tensor([ids[0], [*ids[2][:80], ids[2][79], *ids[2][81:]]])
+    learnt = torch.tensor([ids[0], [*ids[2][:80], ids[2][80] + 1, *ids[2][81:]]])
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     for _ in range(120):
         model(learnt, labels=learnt).loss.backward()
