@@ -39,8 +39,11 @@ def main():
         assert all(len(output.outputs[0].token_ids) == tokens for output in outputs)
 
     generate(work["prompts"][:2], 20)
-    llm.reset_prefix_cache()
-    print(f"\nseconds: {timed(generate, work['prompts'], work['tokens'])[1]}")
+    seconds = []
+    for _ in range(work["rounds"]):
+        llm.reset_prefix_cache()
+        seconds.append(timed(generate, work["prompts"], work["tokens"])[1])
+    print(f"\nseconds: {min(seconds)}")
 
 
 if __name__ == "__main__":

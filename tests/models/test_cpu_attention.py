@@ -73,11 +73,12 @@ def test_reading_in_pieces_then_stepping_equals_plain_attention(
         assert (got - wanted).abs().max() < (1e-5 if dtype == torch.float32 else 3e-2)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shared", [1, 63, 64, 130])
-def test_streams_that_share_a_prompt_keep_their_own_endings(shared):
+def test_streams_that_share_a_prompt_keep_their_own_endings(shared, dtype):
     torch.manual_seed(0)
     rule, length = LayerAttention(0, 0.125, None, None), shared + 9
-    rows = [[torch.randn(1, heads, length, 64) for heads in (6, 2, 2)] for _ in range(3)]
+    rows = [[torch.randn(1, heads, length, 64).to(dtype) for heads in (6, 2, 2)] for _ in range(3)]
     for first, last in zip(rows[0], rows[2], strict=True):
         last[:, :, :shared] = first[:, :, :shared]
     cache = spoiled_cache(3, rows[0][1])
@@ -91,7 +92,8 @@ def test_streams_that_share_a_prompt_keep_their_own_endings(shared):
         torch.cat([part[:, :, -1:] for part in parts], 2) for parts in zip(*rows, strict=True)
     ]
     wanted = torch.cat([plain_attention(rule, *row)[:, -1:] for row in rows], 1)
-    assert (KernelPlan(steps, cache).attend(rule, *joined) - wanted).abs().max() < 1e-5
+    error = (KernelPlan(steps, cache).attend(rule, *joined) - wanted).abs().max()
+    assert error < (1e-5 if dtype == torch.float32 else 1e-2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,8 +1,10 @@
-"""Causal attention on a CPU over rows of different lengths, in float32 whatever the cache holds.
+"""Causal attention on a CPU over rows of different lengths, summed in float32.
 
 torch's CPU attention pads, and is slow for a single query. This kernel reads each row's own length
 and nothing more. Keys are stored in blocks of [head size, LANES positions], so that scores and
-outputs are the same small matrix product.
+outputs are the same small matrix product. Some processors multiply two bfloat16 numbers in each
+lane at once. There the cache interleaves a product's rows in pairs, and the attention weights are
+rounded to bfloat16, as flash attention's are.
 
 `KernelPlan` runs `_work` on torch's own OpenMP threads. The intrinsics at the end are the few
 operations that numba cannot express or vectorise by itself. numba has no bfloat16, so such arrays
@@ -29,8 +31,10 @@ from torch import Tensor
 
 from evalray.models.torch_backend.attention import LayerAttention, SequenceSlice, SlotCache
 
+_FEATURES = llvmlite.binding.get_host_cpu_features()
 # Columns of a product tile: six rows of them just fill the vector registers.
-LANES = 64 if llvmlite.binding.get_host_cpu_features().get("avx512f") else 16
+LANES = 64 if _FEATURES.get("avx512f") else 16
+_BFLOAT16_FACTOR = np.uint16 if _FEATURES.get("avx512bf16") else np.float32
 
 _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _FLOATS = ir.VectorType(_F32, LANES)
@@ -124,25 +128,26 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_compiled
-def _exponentiate(scores: Any, softcap: float) -> Any:
-    """Softmax in place, but for the division by the sum, which is returned."""
+def _exponentiate(scores: Any, weights: Any, scale: float, softcap: float) -> Any:
+    """Softmax into `weights`, but for the division by the sum, which is returned."""
     if softcap:
         for at in range(len(scores)):
-            scores[at] = math.tanh(scores[at] / softcap) * softcap
+            scores[at] = math.tanh(scores[at] * scale / softcap)
+    factor = (softcap if softcap else scale) * _LOG2_E
     top = np.float32(-3e38)
     for at in range(len(scores)):
         top = _largest(top, scores[at])
     total = np.float32(0)
     for at in range(len(scores)):
-        power = (scores[at] - top) * _LOG2_E
+        power = (scores[at] - top) * factor
         power = np.float32(-100) if power < np.float32(-100) else power
         whole = np.floor(power + np.float32(0.5))
         x = power - whole
         series = ((_EXP2[0] * x + _EXP2[1]) * x + _EXP2[2]) * x + _EXP2[3]
         series = ((series * x + _EXP2[4]) * x + _EXP2[5]) * x + _EXP2[6]
-        weight = series * _power_of_two(whole)
-        scores[at] = weight
-        total += weight
+        weight = _narrow(series * _power_of_two(whole), weights)
+        weights[at] = weight
+        total += _widen(weight)
     return total
 
 
@@ -157,26 +162,40 @@ def _multiply(
 
 
 @_compiled
-def _store(call: Any, segment: Any, head: int, key: Any, value: Any, stored: Any) -> None:
+def _store(call: Any, segment: Any, head: int, arrays: Any, is_paired: bool) -> None:
+    key, value, stored = arrays
     size, plane = call[SIZE], call[WIDTH] * call[SIZE]
     keys = (segment[SLOT] * call[KEY_HEADS] + head) * plane
     values = keys + call[SLOTS] * call[KEY_HEADS] * plane
     for offset in range(segment[COUNT]):
         token, position = segment[FIRST_TOKEN] + offset, segment[START] + offset
-        column = stored[keys + position // LANES * LANES * size + position % LANES :]
-        row = stored[values + position * size :]
+        block, lane = stored[keys + position // LANES * LANES * size :], position % LANES
         new_key, new_value = key[token, head], value[token, head]
-        for at in range(size):
-            column[at * LANES] = new_key[at]
-        for at in range(size):
-            row[at] = new_value[at]
+        if not is_paired:
+            column, row = block[lane:], stored[values + position * size :]
+            for at in range(size):
+                column[at * LANES] = new_key[at]
+            for at in range(size):
+                row[at] = new_value[at]
+            continue
+        column, row = block[2 * lane :], stored[values + (position - position % 2) * size :]
+        for at in range(0, size, 2):
+            column[at * LANES], column[at * LANES + 1] = new_key[at], new_key[at + 1]
+        if position % 2:
+            for at in range(size):
+                row[2 * at + 1] = new_value[at]
+        else:
+            # A NaN that was left in the pair's other half would spoil the product.
+            for at in range(size):
+                row[2 * at], row[2 * at + 1] = new_value[at], 0
 
 
 @_compiled
 def _attend(call: Any, segment: Any, head: int, first: int, arrays: Any, scratch: Any) -> None:
     """A tile of one key head's queries, which are numbered by token and then by query head."""
     query, out, stored, numbers = arrays
-    queries, scores, sums, totals = scratch
+    queries, scores, weights, sums, totals = scratch
+    pair = 4 // queries.itemsize
     size, plane, group = call[SIZE], call[WIDTH] * call[SIZE], call[HEADS] // call[KEY_HEADS]
     rows = min(_TILE, segment[COUNT] * group - first)
     window = call[WINDOW] if call[WINDOW] else call[WIDTH]
@@ -187,9 +206,9 @@ def _attend(call: Any, segment: Any, head: int, first: int, arrays: Any, scratch
 
     for row in range(rows):
         token, member = divmod(first + row, group)
-        given, scaled = query[segment[FIRST_TOKEN] + token, head * group + member], queries[row]
+        given, factors = query[segment[FIRST_TOKEN] + token, head * group + member], queries[row]
         for at in range(size):
-            scaled[at] = _widen(given[at]) * numbers[0]
+            factors[at] = _narrow(_widen(given[at]), factors)
         _zero(scores[row, begin : end + LANES])
         _zero(sums[row])
     for block in range(begin, end, LANES):
@@ -198,15 +217,16 @@ def _attend(call: Any, segment: Any, head: int, first: int, arrays: Any, scratch
     for row in range(rows):
         high = segment[START] + (first + row) // group + 1
         low = max(0, high - window)
-        totals[row] = _exponentiate(scores[row, low:high], numbers[1])
-        _zero(scores[row, begin:low])
-        _zero(scores[row, high:end])
+        seen, weighed = scores[row, low:high], weights[row, low:high]
+        totals[row] = _exponentiate(seen, weighed, numbers[0], numbers[1])
+        _zero(weights[row, begin:low])
+        _zero(weights[row, high : end + 1])
     values = call[SLOTS] * call[KEY_HEADS] * plane
-    middle = min(max(begin, segment[SHARED]), end)
+    middle = min(max(begin, segment[SHARED]), end) // pair * pair
     for base, low, high in ((source, begin, middle), (own, middle, end)):
         for column in range(0, size, LANES):
-            starts = (column, low, values + base + low * size + column)
-            _multiply(rows, sums, scores, stored, starts, high - low, size)
+            starts = (column, low, values + base + low * size + column * pair)
+            _multiply(rows, sums, weights, stored, starts, high - low, size)
     for row in range(rows):
         token, member = divmod(first + row, group)
         result, summed = out[segment[FIRST_TOKEN] + token, head * group + member], sums[row]
@@ -222,8 +242,11 @@ def _zero(values: Any) -> None:
 
 
 @_compiled
-def _work(call: Any, dtype: Any) -> None:
-    """One thread's part. All walk the same list of tasks, and do those that they claim."""
+def _work(call: Any, dtype: Any, factor: Any) -> None:
+    """One thread's part. All walk the same list of tasks, and do those that they claim.
+
+    `factor` is the type in which queries and weights are multiplied.
+    """
     size, key_heads, group = call[SIZE], call[KEY_HEADS], call[HEADS] // call[KEY_HEADS]
     query = carray(_as_pointer(call[QUERY]), (call[TOKENS], call[HEADS], size), dtype)
     out = carray(_as_pointer(call[OUT]), query.shape, dtype)
@@ -235,11 +258,14 @@ def _work(call: Any, dtype: Any) -> None:
     table = carray(_as_pointer(call[TABLE]), (call[SEGMENTS], 6), np.int64)
     arrays = query, out, stored, carray(_as_pointer(call[NUMBERS]), 2, np.float32)
     scratch = (
-        np.zeros((_TILE, size), np.float32),
+        np.zeros((_TILE, size), factor),
         np.zeros((_TILE, call[WIDTH] + LANES), np.float32),
+        np.zeros((_TILE, call[WIDTH] + LANES), factor),
         np.zeros((_TILE, size), np.float32),
         np.zeros(_TILE, np.float32),
     )
+
+    new, is_paired = (key, value, stored), scratch[0].itemsize == 2
 
     task, mine, leader = 0, _claim_task(call), 0
     while leader < len(table):
@@ -255,7 +281,7 @@ def _work(call: Any, dtype: Any) -> None:
                         count = segment[COUNT] * group
                         # What one task attends from is stored by that task, which saves a phase.
                         if first == 0 and (count <= _QUERIES_PER_TASK) == (call[PHASE] == ATTEND):
-                            _store(call, segment, head, key, value, stored)
+                            _store(call, segment, head, new, is_paired)
                         if call[PHASE] == ATTEND:
                             for tile in range(first, min(count, first + step), _TILE):
                                 _attend(call, segment, head, tile, arrays, scratch)
@@ -265,11 +291,11 @@ def _work(call: Any, dtype: Any) -> None:
 
 
 def _work_bfloat16(call: Any) -> None:
-    _work(carray(call, WINDOW + 1, np.int64), np.uint16)
+    _work(carray(call, WINDOW + 1, np.int64), np.uint16, _BFLOAT16_FACTOR)
 
 
 def _work_float32(call: Any) -> None:
-    _work(carray(call, WINDOW + 1, np.int64), np.float32)
+    _work(carray(call, WINDOW + 1, np.int64), np.float32, np.float32)
 
 
 def _intrinsic(typer: Callable[..., Any]) -> Callable[..., Any]:
@@ -291,13 +317,35 @@ def _load_floats(builder: Any, pointer: Any, is_half: bool) -> Any:
     return builder.bitcast(builder.shl(wide, _splat(builder, _I32(16))), _FLOATS)
 
 
+def _add_singles(builder: Any, total: Any, left: Any, right: Any) -> Any:
+    return builder.fadd(total, builder.fmul(left, right, flags=["contract"]), flags=["contract"])
+
+
+def _add_pairs(builder: Any, total: Any, left: Any, right: Any) -> Any:
+    """AVX-512's dot product of pairs, on each of the four registers that the vectors take."""
+    register, pairs = ir.VectorType(_F32, 16), ir.VectorType(_I32, 16)
+    kind = ir.FunctionType(register, [register, pairs, pairs])
+    dot = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.dpbf16ps.512")
+
+    def lanes(first: Any, second: Any, start: int, count: int) -> Any:
+        places = ir.VectorType(_I32, count)(list(range(start, start + count)))
+        return builder.shuffle_vector(first, second, places)
+
+    parts = []
+    for start in range(0, LANES, 16):
+        own, *factors = (lanes(one, one, start, 16) for one in (total, left, right))
+        parts.append(builder.call(dot, [own, *(builder.bitcast(one, pairs) for one in factors)]))
+    return lanes(lanes(parts[0], parts[1], 0, 32), lanes(parts[2], parts[3], 0, 32), 0, LANES)
+
+
 @_intrinsic
 def _add_product(
     _: Any, rows: Any, out: Any, left: Any, right: Any, starts: Any, depth: Any, stride: Any
 ) -> Any:
     """out[:rows, o:o + LANES] += left[:rows, l:l + depth] @ R, where (o, l, r) = starts.
 
-    Row k of R is the LANES numbers at right[r + k * stride]. `rows` must be a constant.
+    Row k of R is the LANES numbers at right[r + k * stride]. `rows` must be a constant. If
+    `left` is bfloat16, each two rows of R are interleaved, and an odd depth is rounded up.
     """
     if not isinstance(rows, types.IntegerLiteral):
         return None
@@ -322,13 +370,16 @@ def _add_product(
         sums = [
             cgutils.alloca_once_value(builder, _load_floats(builder, at, False)) for at in targets
         ]
-        with cgutils.for_range(builder, values[5]) as loop:
-            at = builder.gep(rights, [builder.mul(loop.index, values[6])])
-            vector = _load_floats(builder, at, right.dtype == types.uint16)
+        is_paired = left.dtype == types.uint16
+        add, step = (_add_pairs, _I64(2)) if is_paired else (_add_singles, _I64(1))
+        with cgutils.for_range_slice(builder, _I64(0), values[5], step) as (index, _):
+            at = builder.gep(rights, [builder.mul(index, values[6])])
+            # A pair of bfloat16 is moved about as the one float32 whose room it takes.
+            vector = _load_floats(builder, at, right.dtype == types.uint16 and not is_paired)
             for total, factor in zip(sums, factors, strict=True):
-                scalar = _splat(builder, builder.load(builder.gep(factor, [loop.index])))
-                product = builder.fmul(scalar, vector, flags=["contract"])
-                builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
+                own = builder.bitcast(builder.gep(factor, [index]), _F32.as_pointer())
+                scalar = _splat(builder, builder.load(own, align=2))
+                builder.store(add(builder, builder.load(total), scalar, vector), total)
         for total, target in zip(sums, targets, strict=True):
             builder.store(
                 builder.load(total), builder.bitcast(target, _FLOATS.as_pointer()), align=4
