@@ -24,9 +24,9 @@ from evalray.models.torch_backend.stepwise import StepwiseRunner
 logger = logging.getLogger(__name__)
 
 _ATTENTION = "evalray"
-# The costs of `Drafting`. The first was measured, and the others are estimates: the quicker the
-# arithmetic, the more a call's reading of memory counts.
-_COSTS = {"float32": (19, 0.4), "half": (28, 1.0), "cuda": (200, 1.0)}
+# The costs of `Drafting`. A CPU's were measured, and are much the same in either precision. A GPU's
+# are estimates: the quicker the arithmetic, the more a call's reading of memory counts.
+_COSTS = {"cpu": (16, 0.4), "cuda": (200, 1.0)}
 _CPU_CACHE_BYTES = 4 * 2**30
 # Of the GPU memory that the weights leave; activations and logits need the rest.
 _GPU_CACHE_SHARE = 0.75
@@ -64,7 +64,7 @@ def start_engine(
     def encode(text: str) -> list[int]:
         return [token for token in tokenizer.encode_texts([text])[0] if token < embeddings]
 
-    costs = _COSTS["cuda"] if gpus else _COSTS.get(dtype, _COSTS["half"])
+    costs = _COSTS[device]
     drafting = Drafting(encode, *costs) if settings.drafting and runner.can_take_back else None
     return TorchEngine(runner, chooser, embeddings, length, facts, drafting)
 
