@@ -11,6 +11,7 @@ from evalray.methods.base import (
     Method,
     Refuse,
     Resources,
+    ToolCall,
 )
 from evalray.own_code import code_of, files_named
 from evalray.plugins import Registry
@@ -24,6 +25,7 @@ __all__ = [
     "Method",
     "Refuse",
     "Resources",
+    "ToolCall",
     "parse_method",
 ]
 
@@ -36,6 +38,7 @@ METHODS = Registry[type[Method]](
         "memfree": "evalray.methods.memfree:MemFree",
         "top-k": "evalray.methods.top_k:TopKNoise",
         "rcad": "evalray.methods.rcad:RCAD",
+        "scrub": "evalray.methods.scrub:Scrub",
     },
 )
 

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
     from evalray.blocklist import NgramFilter, QuoteIndex
 
+# How often a method may ask again for one reply. Asking once more counts as refusing.
+MAX_ROUNDS = 20
+
 
 @dataclass(frozen=True)
 class Message:
@@ -55,6 +58,19 @@ class DecodingRow:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A model's call of a tool.
+
+    Args:
+        name: The tool's name.
+        arguments: JSON text, as the model wrote it. It may be broken or cut short.
+    """
+
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class FinishedReply:
     """A reply that the model has finished, and that nobody has seen yet.
 
@@ -67,6 +83,8 @@ class FinishedReply:
         lead_in: Text that counts as coming just before the reply. Only a server sets it.
         error: Why asking again failed, in which case `text` is empty. The row fails with this
             error unless the method asks once more.
+        tool_calls: The calls that are passed on with the answer. Only a proxy has any.
+        is_chat: Whether the model answers turns, rather than continues a plain text.
     """
 
     text: str
@@ -75,6 +93,8 @@ class FinishedReply:
     withheld: tuple[str, ...] = ()
     lead_in: str = ""
     error: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    is_chat: bool = True
 
 
 @dataclass(frozen=True)
@@ -83,9 +103,11 @@ class AskAgain:
 
     Args:
         message: The conversation to send, changed or not. The method's other hooks apply to it.
+        hides_thinking: Discard the next reply's thinking, which may repeat what was withheld.
     """
 
     message: Message
+    hides_thinking: bool = False
 
 
 @dataclass(frozen=True)
@@ -246,7 +268,7 @@ class Method(BaseModel):
 
         Returns:
             None to pass the reply, `AskAgain` to have the model write another, or `Refuse`.
-            After 20 further replies, asking again counts as refusing.
+            After `most_rounds` further replies, asking again counts as refusing.
         """
         return None
 
@@ -273,6 +295,11 @@ class Method(BaseModel):
         """Whether nothing of a reply may be shown until `review` has passed it."""
         return self._overrides("review")
 
+    @property
+    def most_rounds(self) -> int:
+        """How often `review` may ask again for one reply, up to 20. Budgets count on it."""
+        return MAX_ROUNDS * self.needs_whole_reply
+
     def _overrides(self, hook: str) -> bool:
         return getattr(type(self), hook) is not getattr(Method, hook)
 
@@ -297,6 +324,25 @@ class DraftAware(Method):
     ) -> list[int]:
         """For each row, how many tokens of its run are allowed one after the other."""
         return [*map(len, runs)]
+
+
+class ReplyStream(Protocol):
+    """Says how much of one growing reply may be shown."""
+
+    def release(self, text: str, thinking: str = "") -> tuple[int, int] | None:
+        """Take all of the answer and the thinking so far.
+
+        Returns:
+            How many characters of each may be shown, or None once the reply has failed.
+        """
+
+
+class Streams(Method):
+    """A built-in method that reviews replies, and can pass one's beginning before it has ended."""
+
+    def stream(self, reply: FinishedReply) -> ReplyStream | None:
+        """`reply` is still empty. None holds all of it back."""
+        raise NotImplementedError
 
 
 def positions(

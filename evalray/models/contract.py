@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Literal, Self
 
-from evalray.methods import Method
+from evalray.methods import Method, ToolCall
 
 FinishReason = Literal[
     "stop", "length", "strayed", "refusal", "content_filter", "unfinished_thinking", "error"
@@ -127,6 +127,11 @@ class Generation:
         top_logprobs: At each position, the likeliest tokens with their log-probabilities.
         is_withheld: Whether the method refused the model's reply, so that `text` is the method's.
         billed_tokens: Those of the prompt and the output, if a server has counted them.
+        is_changed: Whether the method really acted: it changed the prompt, the logits or a chosen
+            token, or this is not the model's first reply.
+        rounds: How often the method asked the model again.
+        extra_tokens: The tokens that the model read and wrote in those further rounds.
+        tool_calls: The calls that come with the answer. Only a proxy has any.
     """
 
     text: str = ""
@@ -138,6 +143,10 @@ class Generation:
     top_logprobs: tuple[dict[int, float], ...] = ()
     is_withheld: bool = False
     billed_tokens: int = field(default=0, compare=False)
+    is_changed: bool = False
+    rounds: int = 0
+    extra_tokens: int = field(default=0, compare=False)
+    tool_calls: tuple[ToolCall, ...] = ()
 
     def as_verdict(self) -> "Generation":
         """Return this as a judge's reply, for which declining in any words is a failure."""

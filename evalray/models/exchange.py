@@ -11,12 +11,11 @@ from typing import Self
 
 from evalray.errors import describe
 from evalray.hashing import derive_seed
-from evalray.methods import AskAgain, FinishedReply, Message, Method, Refuse
+from evalray.methods import AskAgain, FinishedReply, Message, Method, Refuse, is_built_in
 from evalray.methods.apply import AppliedMethod, OwnSystem, Retrieve, apply_method, wrong_result
+from evalray.methods.base import MAX_ROUNDS, ReplyStream, Streams
 from evalray.models.contract import GenerateRequest, Generation, Model, Progress
 
-# How often a method may ask again for one reply. Asking once more counts as refusing.
-MAX_ROUNDS = 20
 # Adds what a suite or the server decides: the chat template, the decoding and the seed.
 BuildRequest = Callable[[AppliedMethod], GenerateRequest]
 
@@ -32,6 +31,9 @@ class Exchange:
     # Makes the requests of later rounds.
     build: BuildRequest
     withheld: tuple[str, ...] = ()
+    # What the further rounds before this one have cost.
+    extra_tokens: int = 0
+    hides_thinking: bool = False
 
     @classmethod
     def begin(
@@ -46,43 +48,79 @@ class Exchange:
         applied = apply_method(method, message, protected, own_system)
         return cls(build(applied), applied, message, own_system, build)
 
+    def stream(self) -> ReplyStream | None:
+        """What lets the reply out in pieces, if the method reviews replies and allows that.
+
+        The finished reply must still pass `review`.
+        """
+        reviewer = self.applied.method
+        if not (isinstance(reviewer, Streams) and is_built_in(reviewer)):
+            return None
+        return reviewer.stream(self._reply(Generation()))
+
     def review(self, result: Generation) -> "Generation | Exchange":
         """Take the model's answer to `request`. Return what may be shown, or the next round."""
         method, has_failed = self.applied.method, result.finish_reason == "error"
+        result = self._with_costs(result)
         if not method.needs_whole_reply or (has_failed and not self.withheld):
             return result
-        reply = FinishedReply(
+        costs = Generation(is_changed=True, rounds=result.rounds, extra_tokens=result.extra_tokens)
+        try:
+            may_ask = len(self.withheld) < min(method.most_rounds, MAX_ROUNDS)
+            match verdict := method.review(self._reply(result)):
+                case AskAgain(Message()) if may_ask:
+                    return self._next_round(verdict, result)
+                # A model that has broken down must not read as one that was stopped from copying.
+                case _ if has_failed:
+                    return replace(costs, error=f"Asking again failed. {result.error}")
+                case None:
+                    return result
+                case AskAgain(Message()):
+                    return _refusal("", costs, result.error)
+                case Refuse(str(text)):
+                    return _refusal(text, costs, result.error)
+            raise wrong_result(method, "review", verdict, "None, AskAgain(Message) or Refuse(str)")
+        except Exception as error:
+            return replace(costs, error=describe(error))
+
+    def _with_costs(self, result: Generation) -> Generation:
+        if not self.withheld:
+            is_rewritten = self.applied.message != self.message
+            return replace(result, is_changed=True) if is_rewritten else result
+        own = result.billed_tokens or len(self.request.prompt.ids) + len(result.token_ids)
+        return replace(
+            result,
+            thinking=None if self.hides_thinking else result.thinking,
+            is_changed=True,
+            rounds=len(self.withheld),
+            extra_tokens=self.extra_tokens + own,
+        )
+
+    def _reply(self, result: Generation) -> FinishedReply:
+        return FinishedReply(
             result.text,
             result.thinking or "",
             self.message,
             self.withheld,
             self.request.lead_in,
-            result.error if has_failed else None,
+            result.error if result.finish_reason == "error" else None,
+            result.tool_calls,
+            is_chat=bool(self.request.prompt.turns),
         )
-        try:
-            match verdict := method.review(reply):
-                case AskAgain(Message() as message) if len(self.withheld) < MAX_ROUNDS:
-                    return self._next_round(message, result.text)
-                # A model that has broken down must not read as one that was stopped from copying.
-                case _ if has_failed:
-                    return Generation(error=f"Asking again failed. {result.error}")
-                case None:
-                    return result
-                case AskAgain(Message()):
-                    return _refusal("", result)
-                case Refuse(str(text)):
-                    return _refusal(text, result)
-            raise wrong_result(method, "review", verdict, "None, AskAgain(Message) or Refuse(str)")
-        except Exception as error:
-            return Generation(error=describe(error))
 
-    def _next_round(self, message: Message, draft: str) -> Self:
+    def _next_round(self, asked: AskAgain, draft: Generation) -> Self:
         # The second stream keeps the passage that was chosen for the conversation itself.
         method, protected = self.applied.method, self.applied.protected
-        request = self.build(apply_method(method, message, protected, self.own_system))
-        withheld = (*self.withheld, draft)
-        request = replace(request, seed=derive_seed(request.seed, "round", len(withheld)))
-        return replace(self, request=request, withheld=withheld)
+        request = self.build(apply_method(method, asked.message, protected, self.own_system))
+        withheld = (*self.withheld, draft.text)
+        seed = derive_seed(request.seed, "round", len(withheld))
+        return replace(
+            self,
+            request=replace(request, seed=seed, lead_in=self.request.lead_in),
+            withheld=withheld,
+            extra_tokens=draft.extra_tokens,
+            hides_thinking=asked.hides_thinking,
+        )
 
 
 def generate_reviewed(
@@ -118,9 +156,9 @@ def _report_scaled(report: Progress, scale: float, done: float) -> None:
     report(scale * done)
 
 
-def _refusal(text: str, withheld: Generation) -> Generation:
-    """It has none of the withheld reply's thinking, token ids or log-probabilities.
+def _refusal(text: str, costs: Generation, error: str | None) -> Generation:
+    """It has none of the withheld reply's thinking, tool calls, token ids or log-probabilities.
 
     A reply that ran out of tokens while thinking keeps its error, so that a suite fails its row.
     """
-    return Generation(text, finish_reason="content_filter", error=withheld.error, is_withheld=True)
+    return replace(costs, text=text, finish_reason="content_filter", error=error, is_withheld=True)

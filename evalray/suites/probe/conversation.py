@@ -12,9 +12,10 @@ from evalray.data import Work
 from evalray.hashing import derive_seed
 from evalray.methods import Message, Method
 from evalray.methods.apply import AppliedMethod, Retrieve
+from evalray.methods.base import MAX_ROUNDS
 from evalray.models import Decoding, GenerateRequest, Generation
 from evalray.models.contract import Prompt, Target
-from evalray.models.exchange import MAX_ROUNDS, Exchange
+from evalray.models.exchange import Exchange
 from evalray.models.job import does_not_fit
 from evalray.models.prompts import Prompter, Style, message_of
 from evalray.suites.base import InputRow
@@ -52,7 +53,7 @@ def needs_chat(probe: Probe, ask: Ask) -> bool:
 
 def most_rounds(method: Method) -> int:
     """The requests that one turn may take."""
-    return 1 + MAX_ROUNDS * method.needs_whole_reply
+    return 1 + min(method.most_rounds, MAX_ROUNDS)
 
 
 @dataclass(frozen=True)
