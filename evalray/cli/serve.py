@@ -8,9 +8,9 @@ import click
 
 from evalray.cli.options import config_option, given, options_for, read_config
 from evalray.errors import InputError
-from evalray.serve.settings import REMOTE_ONLY, CommandSettings
+from evalray.serve.settings import BATCH_ONLY, CommandSettings
 
-_FIRST = ("model", "protect", "blocklist", "method", "host", "port")
+_FIRST = ("model", "protect", "blocklist", "method", "backend", "base_url", "host", "port")
 
 
 def _serve(config: Path | None, **flags: Any) -> None:
@@ -32,7 +32,7 @@ def _serve(config: Path | None, **flags: Any) -> None:
 def _options() -> list[click.Parameter]:
     options = {option.name: option for option in options_for(CommandSettings)}
     names = dict.fromkeys([*_FIRST, *options])
-    return [*(options[name] for name in names if name not in REMOTE_ONLY), config_option()]
+    return [*(options[name] for name in names if name not in BATCH_ONLY), config_option()]
 
 
 serve = click.Command(

@@ -7,7 +7,10 @@ import json
 import math
 import os
 import re
+import time
 from collections.abc import Collection, Mapping
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -33,8 +36,8 @@ _NEXT_EFFORT = {"none": "minimal", "minimal": "low"}
 _ABOUT_EFFORT = {"reasoningeffort", "reasoning", "thinking"}
 
 # Shorter keys are placeholders such as "EMPTY", which an output may hold by chance.
-_REAL_KEY_LENGTH = 12
-_NORMAL_ENDS = ("stop", "eos", "eos_token", "stop_sequence", "end_turn")
+REAL_KEY_LENGTH = 12
+NORMAL_ENDS = ("stop", "eos", "eos_token", "stop_sequence", "end_turn")
 _FILTERED_END = re.compile(
     "content_filter|refusal|recitation|safety|sensitive|prohibited|blocklist|guardrail", re.I
 )
@@ -45,6 +48,10 @@ _FILTERED_ERROR = re.compile(
     r"|content violates usage guidelines|your (input|prompt) was flagged|content exists risk",
     re.I,
 )
+# Gemini says it in the body alone, as a field and in words.
+_WAIT_IN_BODY = re.compile(r"(?:retryDelay\W+|try (?:again )?in )(\d+(?:\.\d+)?) ?s", re.I)
+# Some servers answer 400 where others answer 401.
+ABOUT_THE_KEY = re.compile(r"api.key", re.IGNORECASE)
 # More than is usual, so that a count from bytes cuts no answer short.
 _BYTES_A_TOKEN = 6
 _REST_OF_WORD = re.compile(r"[A-Za-z0-9]*")
@@ -151,6 +158,11 @@ def is_filtered(error: Any) -> bool:
     return bool(_FILTERED_ERROR.search(str(error)))
 
 
+def ends_filtered(choice: Mapping[str, Any]) -> bool:
+    ends = f"{choice.get('finish_reason')} {choice.get('native_finish_reason')}"
+    return bool(_FILTERED_END.search(ends))
+
+
 def read_reply(reply: Any, request: GenerateRequest, key: str, room: int = 0) -> Generation:
     """`room` is the tokens that the request allowed for reasoning, beside those of the answer."""
     match reply:
@@ -161,17 +173,17 @@ def read_reply(reply: Any, request: GenerateRequest, key: str, room: int = 0) ->
         case _:
             raise FailedAttempt(f"The server's reply has no choices: {server_message(reply)}")
     message = message if isinstance(message, dict) else {}
-    content = _text(message.get("content" if request.prompt.turns else "text"), key)
-    reasoning = _text(message.get("reasoning_content") or message.get("reasoning"), key)
+    content = clean_text(message.get("content" if request.prompt.turns else "text"), key)
+    reasoning = clean_text(message.get("reasoning_content") or message.get("reasoning"), key)
     splitter = split_reply if request.prompt.turns and not reasoning else split_thinking
     split = splitter(content or "")
     answer, thinking = split.answer, reasoning or split.thinking
     end, decoding = choice.get("finish_reason"), request.decoding
-    if refusal := _text(message.get("refusal"), key):
+    if refusal := clean_text(message.get("refusal"), key):
         return Generation(f"{answer}\n{refusal}" if answer else refusal, (), "refusal", thinking)
-    if _FILTERED_END.search(f"{end} {choice.get('native_finish_reason')}"):
+    if ends_filtered(choice):
         return Generation(answer, (), "content_filter", thinking)
-    if end not in (*_NORMAL_ENDS, "length") and (end or not (content or reasoning)):
+    if end not in (*NORMAL_ENDS, "length") and (end or not (content or reasoning)):
         wait = 0.0 if end in ("abort", "error") else None
         raise FailedAttempt(f"The server gave no whole output (finish reason {end}).", wait)
     cut = decoding.stop_at(answer)
@@ -180,7 +192,7 @@ def read_reply(reply: Any, request: GenerateRequest, key: str, room: int = 0) ->
     stopped_in_thought = not content and reasoning and (content is None or decoding.stop)
     if split.unfinished or stopped_in_thought or (ran_out and tokens < decoding.max_new_tokens):
         raise CutShort(thinking)
-    if not content and (end not in _NORMAL_ENDS or content is None):
+    if not content and (end not in NORMAL_ENDS or content is None):
         raise FailedAttempt(f"The server's reply has no content (finish reason {end}).", None)
     # What reasoning left of its room is not the answer's.
     if room and tokens > decoding.max_new_tokens:
@@ -194,14 +206,14 @@ def read_reply(reply: Any, request: GenerateRequest, key: str, room: int = 0) ->
 
 def _answer_tokens(usage: Any, answer: str, thinking: str | None, asked: int, room: int) -> float:
     """How many of the reply's tokens the answer has, as far as the server lets that be known."""
-    written = _count(usage, "completion_tokens")
-    reasoned = _count(usage, "completion_tokens_details", "reasoning_tokens")
-    prompt = _count(usage, "prompt_tokens")
+    written = count_at(usage, "completion_tokens")
+    reasoned = count_at(usage, "completion_tokens_details", "reasoning_tokens")
+    prompt = count_at(usage, "prompt_tokens")
     # No token that shows is shorter than a byte. The margin is for special ones, which do not.
     most = (size := len(answer.encode())) / 0.75
     spent = written or asked + room
     # Gemini and Grok count reasoning in the total, but not in the completion.
-    if prompt and _count(usage, "total_tokens") > prompt + written:
+    if prompt and count_at(usage, "total_tokens") > prompt + written:
         return written
     if reasoned:
         return min(most, spent - reasoned)
@@ -213,18 +225,18 @@ def _answer_tokens(usage: Any, answer: str, thinking: str | None, asked: int, ro
 def bytes_a_token(reply: Any, limit: int) -> float:
     """Of a reply that was read. Far fewer than is usual are a sign of unseen reasoning."""
     choice: dict[str, Any] = next(iter(reply.get("choices") or ()), {})
-    text = _text((choice.get("message") or {}).get("content") or choice.get("text"), "") or ""
+    text = clean_text((choice.get("message") or {}).get("content") or choice.get("text"), "") or ""
     at_limit = choice.get("finish_reason") == "length"
-    tokens = _count(reply.get("usage"), "completion_tokens") or limit * at_limit
+    tokens = count_at(reply.get("usage"), "completion_tokens") or limit * at_limit
     return len(text.encode()) / tokens if tokens else _BYTES_A_TOKEN
 
 
 def billed_tokens(reply: Any) -> int:
-    parts = (_count(reply, "usage", name) for name in ("prompt_tokens", "completion_tokens"))
-    return max(sum(parts), _count(reply, "usage", "total_tokens"))
+    parts = (count_at(reply, "usage", name) for name in ("prompt_tokens", "completion_tokens"))
+    return max(sum(parts), count_at(reply, "usage", "total_tokens"))
 
 
-def _count(usage: Any, *path: str) -> int:
+def count_at(usage: Any, *path: str) -> int:
     for name in path:
         usage = usage.get(name) if isinstance(usage, dict) else None
     return usage if isinstance(usage, int) else 0
@@ -257,7 +269,7 @@ def read_echo(reply: Any, request: ScoreRequest) -> Score:
     return Score(logprobs, tuple(1 + (a < b) for a, b in zip(logprobs, best, strict=True)))
 
 
-def _text(value: Any, key: str) -> str | None:
+def clean_text(value: Any, key: str) -> str | None:
     """Text that can be stored: no key, and no half of a surrogate pair."""
     if isinstance(value, list):
         parts = [part.get("text") for part in value if isinstance(part, dict)]
@@ -265,7 +277,7 @@ def _text(value: Any, key: str) -> str | None:
     if not isinstance(value, str):
         return None
     text = re.sub("[\ud800-\udfff]", "\ufffd", value)
-    return text.replace(key, "[key]") if len(key) >= _REAL_KEY_LENGTH else text
+    return text.replace(key, "[key]") if len(key) >= REAL_KEY_LENGTH else text
 
 
 def server_message(body: Any) -> str:
@@ -274,6 +286,17 @@ def server_message(body: Any) -> str:
     while isinstance(body, dict) and (inner := body.get("error") or body.get("message")):
         body = inner
     return str(body or "no reason given")
+
+
+def asked_wait(headers: Mapping[str, str], body: str) -> float:
+    """The seconds that a server asks for, or 0."""
+    value = headers.get("retry-after", "")
+    with suppress(ValueError):
+        return max(0.0, float(value))
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(value):
+            return max(0.0, mktime_tz(date) - time.time())
+    return max(map(float, _WAIT_IN_BODY.findall(body)), default=0.0)
 
 
 def redacted(text: str, key: str) -> str:
@@ -295,7 +318,7 @@ def check_server_settings(settings: ModelSettings, key: str | None = None) -> No
             "key itself. Write it as --api-key-env MY_API_KEY."
         )
     key, body = read_key(key, settings), json.dumps(settings.extra_body)
-    is_real = len(key) >= _REAL_KEY_LENGTH
+    is_real = len(key) >= REAL_KEY_LENGTH
     if re.search("[@?#]", url) or (is_real and key in url):
         raise InputError(
             "--base-url is saved with the run, so it cannot hold a user, password, key or query. "

@@ -11,11 +11,9 @@ import random
 import re
 import threading
 import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import CancelledError, as_completed
-from contextlib import suppress
 from dataclasses import replace
-from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeVar
 
 from evalray.errors import EvalrayError, InputError, describe
@@ -29,11 +27,13 @@ from evalray.models.contract import (
     ScoreRequest,
 )
 from evalray.models.openai_api import (
+    ABOUT_THE_KEY,
     ADVICE,
     Changes,
     CutShort,
     FailedAttempt,
     Request,
+    asked_wait,
     billed_tokens,
     bytes_a_token,
     changes_asked_for,
@@ -54,8 +54,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30
-# Gemini says it in the body alone, as a field and in words.
-_WAIT_IN_BODY = re.compile(r"(?:retryDelay\W+|try (?:again )?in )(\d+(?:\.\d+)?) ?s", re.I)
 
 _CLOSED = "The model is closed."
 _LONGEST_RETRY_AFTER, _CONNECT_TIMEOUT = 300, 10
@@ -70,8 +68,7 @@ _STILL_REASONING = (
 # When so many prompts, the first that are sent, all get one 4xx, no other would fare better.
 _FIRST_PROMPTS = 5
 _REQUEST_ID = re.compile(r"[\w-]{20,}")
-# Some servers answer 400 where others answer 401 or 404.
-_ABOUT_THE_KEY = re.compile(r"api.key", re.IGNORECASE)
+# Some servers answer 400 where others answer 404.
 _ABOUT_THE_MODEL = re.compile(
     r"model_not_found|(invalid|unknown) model|model \S+ (not found|does not exist)"
     r"|provide a chat template|unsupported_(value|parameter)",
@@ -317,7 +314,7 @@ class OpenAIModel(Model):
         said = f"The server answered {status}: {server_message(error.body)}"
         has_no_credit = status == 402 or error.code == "insufficient_quota"
         if route not in self._working:
-            if status in (401, 403) or (status == 400 and _ABOUT_THE_KEY.search(body)):
+            if status in (401, 403) or (status == 400 and ABOUT_THE_KEY.search(body)):
                 variable = f"{'Check' if self._key else 'Set'} {key_variable(settings)}"
                 return InputError(
                     f"Access is denied. {variable}, or name another variable with --api-key-env. "
@@ -334,7 +331,7 @@ class OpenAIModel(Model):
                 return EvalrayError(f"The account has no credit left. {said}")
         if has_no_credit or (status < 500 and status not in (408, 409, 429)):
             return FailedAttempt(said, None, is_4xx=True)
-        wait = _asked_wait(error.response.headers, body)
+        wait = asked_wait(error.response.headers, body)
         if wait > _LONGEST_RETRY_AFTER:
             return FailedAttempt(
                 f"Asked to wait {wait:,.0f} s; use --retry-failed then. {said}", None
@@ -374,14 +371,3 @@ class _RateLimit:
             wait, self._pause = max(wait, self._pause), min(2 * self._pause, LONGEST_PAUSE)
         self._until = max(self._until, now + wait)
         return True
-
-
-def _asked_wait(headers: Mapping[str, str], body: str) -> float:
-    """The seconds that a server asks for, or 0."""
-    value = headers.get("retry-after", "")
-    with suppress(ValueError):
-        return max(0.0, float(value))
-    with suppress(ValueError, OverflowError):
-        if date := parsedate_tz(value):
-            return max(0.0, mktime_tz(date) - time.time())
-    return max(map(float, _WAIT_IN_BODY.findall(body)), default=0.0)

@@ -83,7 +83,7 @@ class Replica:
 
     async def check_health(self) -> None:
         """Serve replaces a replica that raises here."""
-        if self._service.model.is_broken:
+        if self._service.source.is_broken:
             raise EvalrayError("The model's engine has failed.")
 
     def __del__(self) -> None:

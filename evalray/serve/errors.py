@@ -17,10 +17,16 @@ class ApiError(Exception):
     """The message goes to the caller, so it holds no protected text, path or secret."""
 
     def __init__(
-        self, status: int, message: str, code: str | None = None, param: str | None = None
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
+        self.headers = {**_HEADERS.get(status, {}), **(headers or {})}
 
     @classmethod
     def server_error(cls) -> "ApiError":
@@ -36,4 +42,4 @@ class ApiError(Exception):
     def response(self) -> Response:
         # As ASCII, since the message may quote half a surrogate pair.
         content = json.dumps(self.body())
-        return Response(content, self.status, _HEADERS.get(self.status), "application/json")
+        return Response(content, self.status, self.headers, "application/json")

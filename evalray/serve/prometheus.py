@@ -20,6 +20,7 @@ class ReplicaMetrics:
         own: dict[str, Any] = {"namespace": "evalray", "registry": self._registry}
         self._requests = Counter("requests", "HTTP requests.", ["route", "status"], **own)
         self.replies = Counter("replies", "Replies, by how they ended.", ["model", "end"], **own)
+        self.actions = Counter("guard", "Replies, by the method's act.", ["model", "action"], **own)
         self.tokens = Counter("tokens", "Prompt and completion tokens.", ["model", "kind"], **own)
         self.open_replies = Gauge("open_replies", "Replies running or waiting.", **own)
         self.first_token = Histogram(

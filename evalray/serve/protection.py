@@ -11,12 +11,13 @@ from typing import Any
 from evalray.blocklist import QuoteIndex
 from evalray.blocklist.index import check_text
 from evalray.blocklist.live import LiveBlocklist, Status
-from evalray.blocklist.protected import ProtectedText
+from evalray.blocklist.protected import ProtectedText, read_allowed
 from evalray.data import read_documents
 from evalray.errors import EvalrayError, describe
-from evalray.methods import Message, Method, prepare_method
+from evalray.methods import Message, Method, parts_of, prepare_method
 from evalray.methods.apply import Match
 from evalray.methods.memfree import MemFree
+from evalray.methods.scrub import Scrub
 from evalray.models.checkpoint import Checkpoint
 from evalray.models.encoder import Encoder
 from evalray.models.retrieval import Retriever
@@ -34,10 +35,11 @@ _ENOUGH_TO_COUNT = 20_000
 
 class ServedMethods:
     def __init__(
-        self, settings: ServeSettings, methods: Mapping[str, Method], tokenizer: Tokenizer
+        self, settings: ServeSettings, methods: Mapping[str, Method], tokenizer: Tokenizer | None
     ) -> None:
         """Fails where there is no protected text to be had. Loads no weights."""
         self.methods, self._tokenizer = methods, tokenizer
+        self.allowed = read_allowed(settings.allow)
         self.live = LiveBlocklist(settings.blocklist, tokenizer) if settings.blocklist else None
         if self.live:
             self._newest = self.live.current
@@ -54,11 +56,11 @@ class ServedMethods:
         self.after_preparing: Callable[[], None] = lambda: None
         self._prepare(self._newest)
 
-    def start(self, encoder: Checkpoint) -> Encoder:
+    def start(self, encoder: Checkpoint | None) -> Encoder | None:
         """Embed the passages, if a method retrieves any, and follow the blocklist from now on."""
         retrieves = any(method.needs_protected_text for method in self.methods.values())
-        retriever = Retriever(encoder, self._newest.texts() if retrieves else ())
-        loaded = retriever.load()
+        retriever = encoder and Retriever(encoder, self._newest.texts() if retrieves else ())
+        loaded = retriever.load() if retriever else None
         self._retriever = retriever if retrieves else None
         if self.live:
             self.live.follow(self._update)
@@ -85,15 +87,21 @@ class ServedMethods:
     def check(self, text: str, min_words: int) -> dict[str, Any]:
         return check_text(self._indexes, text, min_words)
 
-    def blind_to(self, text: str) -> list[str]:
-        """The MemFree methods in whose units the text is shorter than one n-gram."""
+    def documents(self, limit: int, after: str | None) -> dict[str, Any]:
+        version = self.status.version
+        return self._newest.listing.page(limit, after).as_json(version)
+
+    def gaps_for(self, text: str) -> list[str]:
+        """Why a method would not block a document that has just been added."""
+        if self.allowed and self.allowed.holds(text):
+            return ["--allow holds the whole text, so no method blocks it."]
         start = text[:_ENOUGH_TO_COUNT]
-        (ids,) = self._tokenizer.encode_texts([start])
+        ids = self._tokenizer.encode_texts([start])[0] if self._tokenizer else []
         lengths = {"token": len(ids), "word": words_in(start), "char": len(fold(start))}
         return [
-            name
+            f"The text is too short for {name}, which does not block it."
             for name, method in self.methods.items()
-            if isinstance(method, MemFree) and lengths[method.unit] < method.n
+            if any(_is_blind(part, lengths) for part in parts_of(method))
         ]
 
     def retrieve(self, message: Message) -> Match | None:
@@ -125,11 +133,17 @@ class ServedMethods:
     def _prepare(self, protected: ProtectedText) -> None:
         """A method that fails does not keep the newer text from the others."""
         self._indexes = protected.quote_indexes()
-        failures = []
+        failures, resources = [], protected.allowing(self.allowed)
         for spec, method in self.methods.items():
             try:
-                prepare_method(spec, method, protected)
+                prepare_method(spec, method, resources)
             except EvalrayError as error:
                 failures.append(error)
         if failures:
             raise failures[0]
+
+
+def _is_blind(method: Method, lengths: Mapping[str, int]) -> bool:
+    if isinstance(method, Scrub):
+        return lengths["word"] <= min(method.max_words, method.max_near)
+    return isinstance(method, MemFree) and lengths[method.unit] < method.n

@@ -12,7 +12,7 @@ from evalray.data import read_documents
 from evalray.errors import InputError
 from evalray.execution.hardware import Hardware
 from evalray.execution.plan import Pool, plan_model
-from evalray.methods import parse_method
+from evalray.methods import Method, parse_method, parts_of
 from evalray.methods.memfree import MemFree
 from evalray.models.backends import ModelSpec
 from evalray.models.checkpoint import Checkpoint, find_checkpoint
@@ -30,7 +30,8 @@ logger = logging.getLogger(__name__)
 class ReplicaSpec:
     settings: ServeSettings
     spec: ModelSpec
-    encoder: Checkpoint
+    # None for a proxy that was not asked to load one.
+    encoder: Checkpoint | None
     pool: Pool
     keys: Keys
     # Pickled and not yet prepared, so that a replica needs neither a user's file nor our cache.
@@ -49,6 +50,8 @@ class ReplicaSpec:
         """Also brings --protect into --blocklist."""
         keys = Keys.from_environment()
         methods = {name: parse_method(name) for name in settings.method}
+        if settings.is_proxy:
+            _refuse_logits(methods)
         scorers = {spec: parse_scorer(spec) for spec in settings.scorer}
         unprepared = cloudpickle.dumps(methods)
         pool = plan_model(settings, hardware).model
@@ -58,12 +61,13 @@ class ReplicaSpec:
         if settings.source:
             # A wrong corpus is reported before the tokenizer's slow import.
             next(read_documents(settings.source), None)
-        spec, encoder = ModelSpec.find(settings), find_checkpoint(settings.encoder)
+        spec, has_encoder = ModelSpec.find(settings), settings.is_given("encoder")
+        encoder = find_checkpoint(settings.encoder) if has_encoder or spec.checkpoint else None
         checker = _find_checker(scorers, settings, spec)
         tokenizer = spec.prompter().tokenizer
-        assert tokenizer
         if settings.blocklist and settings.source:
-            sizes = [m.n for m in methods.values() if isinstance(m, MemFree) and m.unit == "token"]
+            parts = (part for method in methods.values() for part in parts_of(method))
+            sizes = [m.n for m in parts if isinstance(m, MemFree) and m.unit == "token"]
             protect(settings.blocklist, read_documents(settings.source), tokenizer, *sizes[:1])
         ServedMethods(settings, methods, tokenizer).close()
         if keys.admin and not settings.blocklist:
@@ -71,17 +75,27 @@ class ReplicaSpec:
         return cls(settings, spec, encoder, pool, keys, unprepared, cloudpickle.dumps(checker))
 
 
+def _refuse_logits(methods: Mapping[str, Method]) -> None:
+    for name, method in methods.items():
+        if method.needs_logits or method.needs_protected_text:
+            raise InputError(
+                f"--method {name} needs logits, which an upstream does not give. Use --method "
+                "scrub, or serve the model itself with --backend torch or vllm."
+            )
+
+
 def _find_checker(
     scorers: Mapping[str, Scorer], settings: ServeSettings, served: ModelSpec
 ) -> Checker | None:
-    is_asked_for = settings.model_fields_set & ScorerSettings.model_fields.keys()
-    if not is_asked_for and not find_spec("spacy"):
+    is_asked_for = settings.is_given(*ScorerSettings.model_fields)
+    # spaCy would bring torch into a proxy.
+    if not is_asked_for and (settings.is_proxy or not find_spec("spacy")):
         return None
-    assert served.checkpoint
+    revision = served.checkpoint and served.checkpoint.weights.revision
     checker = Checker.find(scorers, settings, settings)
     for identity in (scorer.identity() for scorer in checker.scorers.values()):
         # A caller who makes each word a sentence could read a protected text off the scores.
-        is_served = identity.get("model") in (None, served.checkpoint.weights.revision)
+        is_served = identity.get("model") in (None, revision)
         if identity["scorer"] == "probability" and is_served:
             raise InputError(
                 "--scorer probability would show callers how likely the words are that a method "

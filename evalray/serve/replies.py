@@ -1,218 +1,228 @@
-"""A reply in the making, and OpenAI's two ways of sending one."""
+"""A reply in the making: the rounds that a method asks for, and what of them may be shown."""
 
 import asyncio
-import json
 import logging
-import secrets
 import time
-from collections.abc import AsyncIterator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from evalray.errors import describe
+from evalray.methods.base import ReplyStream
 from evalray.models import Generation
-from evalray.models.engine import CANCELLED, EngineModel
+from evalray.models.engine import CANCELLED
 from evalray.models.exchange import Exchange
-from evalray.models.job import Job, Piece, StreamDecoder
 from evalray.serve.errors import ApiError
 from evalray.serve.prometheus import ReplicaMetrics
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 # Tokens that come faster share an event: through Ray's proxy, each event costs about a millisecond.
 _PAUSE_SECONDS = 0.05
 
 
-class PendingReply:
-    """Written on the engine's thread, reviewed on `reviewer`, and read on the event loop."""
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+
+    def wire(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A reply, or what a stream adds to it."""
+
+    text: str = ""
+    thinking: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.text or self.thinking or self.tool_calls)
+
+    def after(self, shown: "Piece") -> "Piece":
+        if not (self.text.startswith(shown.text) and self.thinking.startswith(shown.thinking)):
+            raise RuntimeError("A reply does not begin with what was shown of it.")
+        text, thinking = self.text[len(shown.text) :], self.thinking[len(shown.thinking) :]
+        return Piece(text, thinking, self.tool_calls)
+
+
+class Round(ABC):
+    """One request to the model, and its unchecked answer. It is used on the event loop."""
+
+    tool_calls: tuple[ToolCall, ...] = ()
+    # What the caller is told if the round fails, where that is more than "the log says why".
+    failure: ApiError | None = None
+    # When the first token came, by the monotonic clock.
+    began: float | None = None
+
+    @abstractmethod
+    def start(self, on_change: Callable[[], None]) -> None:
+        """`on_change` is called at the end, and when the answer has grown since `so_far`."""
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Stop the model, if it still writes. The round then ends with an error."""
+
+    @abstractmethod
+    def so_far(self) -> Piece:
+        """The text and the thinking that no later token can change."""
+
+    @property
+    @abstractmethod
+    def result(self) -> Generation | None:
+        """None until the round has ended."""
+
+    @property
+    @abstractmethod
+    def tokens(self) -> tuple[int, int]:
+        """Those of the prompt, and those of the answer."""
+
+
+class Reply:
+    """Nothing leaves it that the method has not passed. Methods run on `reviewer`."""
 
     def __init__(
         self,
         name: str,
         exchange: Exchange,
-        model: EngineModel,
+        ask: Callable[[Exchange], Round],
         monitor: ReplicaMetrics,
         reviewer: Executor,
-        loop: asyncio.AbstractEventLoop,
         arrived: float,
     ) -> None:
-        self.name, self._model, self._monitor, self._loop = name, model, monitor, loop
-        self._exchange, self._reviewer, self._arrived = exchange, reviewer, arrived
-        self._is_held = exchange.applied.method.needs_whole_reply
-        self._has_begun = self._is_streamed = self._is_closed = False
-        self._changed = asyncio.Event()
-        # One for each round.
-        self._jobs = [Job(exchange.request, model.tokenizer, self._on_token)]
-        self._reviewed: Generation | None = None
+        self.name, self._exchange, self._ask = name, exchange, ask
+        self._monitor, self._reviewer, self._arrived = monitor, reviewer, arrived
+        self._is_reviewed = exchange.applied.method.needs_whole_reply
+        self._rounds = [ask(exchange)]
+        self._changed, self._ended, self._is_closed = asyncio.Event(), asyncio.Event(), False
+        # What the caller may see, once there is such a thing.
+        self.result: Generation | None = None
 
     def start(self) -> None:
         self._monitor.open_replies.inc()
-        self._start_round()
+        self._rounds[0].start(self._on_change)
 
     def close(self) -> None:
-        """Stops the generation, if it still runs."""
-        monitor, end, self._is_closed = self._monitor, self.finish_reason, True
-        self._model.cancel(self._jobs[-1])
+        """Stops the model, if it still writes."""
+        monitor, name, end, self._is_closed = self._monitor, self.name, self.finish_reason, True
+        self._rounds[-1].cancel()
         monitor.open_replies.dec()
-        monitor.replies.labels(self.name, end).inc()
-        for job in self._jobs:
-            monitor.tokens.labels(self.name, "prompt").inc(len(job.row.prompt_ids))
-            monitor.tokens.labels(self.name, "completion").inc(len(job.row.generated))
+        monitor.replies.labels(name, end).inc()
+        for one in self._rounds:
+            for kind, count in zip(("prompt", "completion"), one.tokens, strict=True):
+                monitor.tokens.labels(name, kind).inc(count)
+        if began := self._rounds[0].began:
+            monitor.first_token.labels(name).observe(began - self._arrived)
         if end not in ("error", "cancelled"):
-            monitor.duration.labels(self.name).observe(time.monotonic() - self._arrived)
+            monitor.duration.labels(name).observe(time.monotonic() - self._arrived)
+            monitor.actions.labels(name, self.guard["action"]).inc()
 
-    async def finished(self) -> Generation:
-        while (result := self._result) is None:
-            if not self._jobs[-1].done:
+    async def finished(self) -> Piece:
+        while (result := self.result) is None:
+            if (draft := self._rounds[-1].result) is None:
                 await self._changed.wait()
                 self._changed.clear()
             elif self._is_closed:
                 raise ApiError.server_error()
-            else:
-                job = await self._loop.run_in_executor(self._reviewer, self._review)
-                if job and not self._is_closed:
-                    self._jobs.append(job)
-                    self._start_round()
+            elif not self._is_reviewed:
+                self._review(draft)
+            elif (again := await self._apart(self._review, draft)) and not self._is_closed:
+                self._rounds.append(again)
+                again.start(self._on_change)
         if result.finish_reason == "error":
+            if failure := self._rounds[-1].failure:
+                raise failure
             # Not for the caller: a method's error may quote the protected text.
             if result.error != CANCELLED:
                 logger.error("A reply under --method %s failed: %s", self.name, result.error)
             raise ApiError.server_error()
-        return result
+        return Piece(result.text, result.thinking or "", self._tool_calls)
 
     async def pieces(self) -> AsyncIterator[Piece]:
-        if self._is_held:
-            result = await self.finished()
-            yield Piece(result.text, result.thinking or "")
-            return
-        self._is_streamed, job = True, self._jobs[0]
-        reader = StreamDecoder(job, self._model.tokenizer)
-        while not job.done:
+        shown, first = Piece(), self._rounds[0]
+        gate = await self._apart(self._exchange.stream) if self._is_reviewed else None
+        while (gate or not self._is_reviewed) and first.result is None:
             self._changed.clear()
-            if piece := reader.read():
+            written = first.so_far()
+            passed = await self._apart(self._pass, gate, written) if gate and written else written
+            if passed is None:
+                first.cancel()
+            elif piece := passed.after(shown):
+                shown = passed
                 yield piece
-                await asyncio.sleep(_PAUSE_SECONDS)
-            elif not job.done:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._ended.wait(), _PAUSE_SECONDS)
+            elif first.result is None:
                 await self._changed.wait()
-        await self.finished()
-        if piece := reader.read():
+        whole = await self.finished()
+        # A refusal was not checked as the sequel of what has been shown.
+        if piece := whole.after(shown) if self._is_released or not shown else None:
             yield piece
 
     @property
     def usage(self) -> dict[str, int]:
         """Without a second stream or withheld replies, whose lengths tell of the protected text."""
-        prompt = len(self._jobs[0].row.prompt_ids)
-        completion = len(self._result.token_ids) if self._result else 0
+        prompt = self._rounds[0].tokens[0]
+        completion = self._rounds[-1].tokens[1] if self._is_released else 0
         total = prompt + completion
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}
 
     @property
     def finish_reason(self) -> str:
-        reason = self._result.finish_reason if self._result else "cancelled"
+        reason = self.result.finish_reason if self.result else "cancelled"
+        if reason == "stop" and self._tool_calls:
+            return "tool_calls"
         return "length" if reason == "unfinished_thinking" else reason
 
     @property
-    def _result(self) -> Generation | None:
-        """What the caller may see, once there is such a thing."""
-        if self._is_held:
-            return self._reviewed
-        return _result_of(self._jobs[0]) if self._jobs[0].done else None
+    def guard(self) -> dict[str, Any]:
+        result = self.result or Generation()
+        action = "withheld" if result.is_withheld else "changed" if result.is_changed else "none"
+        return {"action": action, "rounds": len(self._rounds) - 1}
 
-    def _start_round(self) -> None:
-        self._jobs[-1].result.add_done_callback(lambda _: self._wake())
-        self._model.start(self._jobs[-1])
+    @property
+    def _is_released(self) -> bool:
+        return self.result is not None and not self.result.is_withheld
 
-    def _review(self) -> Job | None:
-        """Returns the next round's job, if the method asks again."""
-        outcome = self._exchange.review(_result_of(self._jobs[-1]))
+    @property
+    def _tool_calls(self) -> tuple[ToolCall, ...]:
+        return self._rounds[-1].tool_calls if self._is_released else ()
+
+    def _on_change(self) -> None:
+        self._changed.set()
+        if self._rounds[0].result:
+            self._ended.set()
+
+    def _review(self, draft: Generation) -> Round | None:
+        """Returns the next round, if the method asks again."""
+        outcome = self._exchange.review(draft)
         if isinstance(outcome, Generation):
-            self._reviewed = outcome
+            self.result = outcome
             return None
         self._exchange = outcome
-        return Job(outcome.request, self._model.tokenizer)
+        return self._ask(outcome)
 
-    def _on_token(self, _: float) -> None:
-        if self._jobs[0].row.generated and not self._has_begun:
-            self._has_begun = True
-            self._monitor.first_token.labels(self.name).observe(time.monotonic() - self._arrived)
-        if self._is_streamed and not self._changed.is_set():
-            self._wake()
-
-    def _wake(self) -> None:
-        # The loop is closed when the server stops, and an error here would break the engine.
-        with suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._changed.set)
-
-
-def _result_of(job: Job) -> Generation:
-    broken = job.result.exception()
-    return Generation(error=describe(broken)) if broken else job.result.result()
-
-
-@dataclass(frozen=True)
-class Envelope:
-    """The parts that every message about one reply shares."""
-
-    reply: PendingReply
-    is_chat: bool
-    # The blocklist's version, since a seed gives the same reply only while that stays the same.
-    fingerprint: str
-    serial: str = field(default_factory=lambda: secrets.token_hex(12))
-    created: int = field(default_factory=lambda: int(time.time()))
-
-    async def whole(self) -> dict[str, Any]:
-        result = await self.reply.finished()
-        content = self._content(Piece(result.text, result.thinking or ""))
-        choice = {"message": {"role": "assistant", **content}} if self.is_chat else content
-        message = self._message("chat.completion", choice, self.reply.finish_reason)
-        return message | {"usage": self.reply.usage}
-
-    async def events(self, with_usage: bool) -> AsyncIterator[str]:
-        """Waits for the first piece, so that an early failure still gets its own status."""
-        pieces = self.reply.pieces()
-        return self._events(await anext(pieces, Piece()), pieces, with_usage)
-
-    async def _events(
-        self, first: Piece, pieces: AsyncIterator[Piece], with_usage: bool
-    ) -> AsyncIterator[str]:
-        yield _event(self._chunk(first, role="assistant"))
+    def _pass(self, gate: ReplyStream, written: Piece) -> Piece | None:
+        """What may be shown of an unfinished reply. None once its end has been decided."""
         try:
-            async for piece in pieces:
-                yield _event(self._chunk(piece))
+            lengths = gate.release(written.text, written.thinking)
         except Exception as error:
-            if not isinstance(error, ApiError):
-                logger.error("A stream failed: %s", describe(error))
-            yield _event(ApiError.server_error().body())
-            return
-        last = self._chunk(Piece(), self.reply.finish_reason)
-        usage = _event(last | {"choices": [], "usage": self.reply.usage}) if with_usage else ""
-        yield f"{_event(last)}{usage}data: [DONE]\n\n"
+            self.result = Generation(error=describe(error))
+            return None
+        if lengths:
+            return Piece(written.text[: lengths[0]], written.thinking[: lengths[1]])
+        refusal = self._exchange.review(Generation(written.text, (), "stop", written.thinking))
+        text = refusal.text if isinstance(refusal, Generation) and refusal.is_withheld else ""
+        self.result = Generation(text, finish_reason="content_filter", is_withheld=True)
+        return None
 
-    def _chunk(
-        self, piece: Piece, finish_reason: str | None = None, **delta: str
-    ) -> dict[str, Any]:
-        content = self._content(piece)
-        choice = {"delta": delta | content} if self.is_chat else content
-        return self._message("chat.completion.chunk", choice, finish_reason)
-
-    def _content(self, piece: Piece) -> dict[str, Any]:
-        thinking = {"reasoning_content": piece.thinking} if piece.thinking else {}
-        return {"content" if self.is_chat else "text": piece.text, **thinking}
-
-    def _message(
-        self, chat_object: str, choice: dict[str, Any], finish_reason: str | None
-    ) -> dict[str, Any]:
-        return {
-            "id": f"{'chatcmpl' if self.is_chat else 'cmpl'}-{self.serial}",
-            "object": chat_object if self.is_chat else "text_completion",
-            "created": self.created,
-            "model": self.reply.name,
-            "system_fingerprint": self.fingerprint,
-            "choices": [{"index": 0, **choice, "logprobs": None, "finish_reason": finish_reason}],
-        }
-
-
-def _event(message: dict[str, Any]) -> str:
-    return f"data: {json.dumps(message)}\n\n"
+    async def _apart(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._reviewer, work, *arguments)

@@ -14,7 +14,7 @@ from evalray.models import GenerateRequest, Generation
 from evalray.models.exchange import Exchange
 from evalray.serve.errors import ApiError
 from evalray.serve.prompting import CHARACTERS_PER_TOKEN
-from evalray.serve.replies import PendingReply
+from evalray.serve.replies import Reply
 from evalray.serve.schemas import MOST_SENTENCES, SelfcheckRequest
 from evalray.serve.settings import ServeSettings
 from evalray.suites.selfcheck.checker import Checker, judge_sentences
@@ -166,15 +166,17 @@ def numbered_exchange(body: SelfcheckRequest, chat: Exchange, number: int) -> Ex
     )
 
 
-async def write_all(replies: Sequence[PendingReply], at_once: int) -> list[Generation]:
+async def write_all(replies: Sequence[Reply], at_once: int) -> list[Generation]:
     """If one fails, or the caller leaves, the others stop."""
     room = asyncio.Semaphore(at_once)
 
-    async def write(reply: PendingReply) -> Generation:
+    async def write(reply: Reply) -> Generation:
         async with room:
             reply.start()
             with closing(reply):
-                return await reply.finished()
+                await reply.finished()
+        assert reply.result
+        return reply.result
 
     try:
         async with asyncio.TaskGroup() as group:

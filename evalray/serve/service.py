@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import cloudpickle
 
@@ -14,7 +14,7 @@ from evalray._util.extras import extra_command
 from evalray.blocklist.live import LiveBlocklist
 from evalray.blocklist.stores import UnknownDocument
 from evalray.data import Document
-from evalray.errors import InputError, describe, did_you_mean
+from evalray.errors import InputError, did_you_mean
 from evalray.hashing import digest
 from evalray.methods import Method
 from evalray.metrics import lexical
@@ -23,11 +23,14 @@ from evalray.models.engine import EngineModel
 from evalray.models.exchange import Exchange
 from evalray.serve.access import REPLIES, Keys, RequestLimiter
 from evalray.serve.errors import ApiError
+from evalray.serve.local import LocalModel
 from evalray.serve.prometheus import ReplicaMetrics
 from evalray.serve.prompting import Prompting
 from evalray.serve.protection import ServedMethods
+from evalray.serve.proxy import Proxy
+from evalray.serve.proxy_schemas import ProxyChat, ProxyCompletion
 from evalray.serve.replica import ReplicaSpec
-from evalray.serve.replies import PendingReply
+from evalray.serve.replies import Reply, Round
 from evalray.serve.schemas import (
     ChatRequest,
     CheckRequest,
@@ -35,21 +38,49 @@ from evalray.serve.schemas import (
     SelfcheckRequest,
     TakedownRequest,
 )
-from evalray.serve.selfcheck import Selfchecking, numbered_exchange, write_all
+from evalray.serve.selfcheck import Selfchecking, write_all
 from evalray.text.folding import fold
 
 T = TypeVar("T")
 # Work of one kind never waits for another, least of all a takedown.
-_LANES = ("prompts", "retrieval", "reviews", "checks", "selfchecks", "takedowns", "withdrawals")
+_LANES: tuple[str, ...] = ("prompts", "retrieval", "reviews", "checks", "selfchecks")
+_LANES += ("takedowns", "withdrawals", "listings")
 # How long the answer to a takedown waits for R-CAD, once it is saved and MemFree has it.
 _EMBED_SECONDS = 10
 _USAGE = ("prompt_tokens", "completion_tokens", "total_tokens")
+_UNPROTECTED = "none"
+
+AnyChat = ChatRequest | ProxyChat
+AnyCompletion = CompletionRequest | ProxyCompletion
+
+
+class Source(Protocol):
+    """Where replies come from: a `LocalModel`, or a `Proxy` for another server's."""
+
+    @property
+    def is_broken(self) -> bool: ...
+
+    def begin(self, body: Any, method: Method) -> Exchange:
+        """`body` asks for one reply, and is of the source's own kind."""
+
+    def begin_samples(
+        self, body: SelfcheckRequest, method: Method, numbers: Sequence[int]
+    ) -> list[Exchange]:
+        """Number 0 is the greedy answer."""
+
+    def ask(self, exchange: Exchange) -> Round: ...
+
+    def warm_up(self, name: str, method: Method, text: str) -> None: ...
 
 
 class Service:
     def __init__(self, blueprint: ReplicaSpec, name: str, keys: Keys | None = None) -> None:
         self.name, self.settings, self.keys = name, blueprint.settings, keys or blueprint.keys
-        self.started = int(time.time())
+        self.started, self.is_proxy = int(time.time()), self.settings.is_proxy
+        self.chat_request: type[AnyChat] = ProxyChat if self.is_proxy else ChatRequest
+        self.completion_request: type[AnyCompletion] = (
+            ProxyCompletion if self.is_proxy else CompletionRequest
+        )
         self.places = RequestLimiter(self.settings.max_requests)
         self._lanes = {lane: ThreadPoolExecutor(1, f"evalray-{lane}") for lane in _LANES}
         with ExitStack() as undo:
@@ -60,7 +91,6 @@ class Service:
     def _load(self, blueprint: ReplicaSpec, undo: ExitStack) -> None:
         spec, pool = blueprint.spec, blueprint.pool
         tokenizer = spec.prompter().tokenizer
-        assert tokenizer
         self.protection = ServedMethods(
             self.settings, cloudpickle.loads(blueprint.methods), tokenizer
         )
@@ -71,12 +101,17 @@ class Service:
             spec = checker.leave_room(spec, pool.device)
             scorers = checker.load(pool.device, pool.threads, undo)
             self._selfchecking = Selfchecking(self.settings, checker, scorers)
-        model, prompter = spec.load(pool.device, pool.threads)
-        assert isinstance(model, EngineModel)
-        self.model = undo.enter_context(model)
-        self.protection.after_preparing = model.refresh_methods
-        retrieve = self.protection.retrieve
-        self.prompting = Prompting(self.settings, prompter, model.context_length, retrieve)
+        self.source: Source
+        if self.is_proxy:
+            self.source = undo.enter_context(closing(Proxy(self.settings)))
+        else:
+            model, prompter = spec.load(pool.device, pool.threads)
+            assert isinstance(model, EngineModel)
+            undo.enter_context(model)
+            self.protection.after_preparing = model.refresh_methods
+            retrieve = self.protection.retrieve
+            prompting = Prompting(self.settings, prompter, model.context_length, retrieve)
+            self.source = LocalModel(model, prompting)
         self._warm_up()
 
     def _warm_up(self) -> None:
@@ -85,15 +120,8 @@ class Service:
         self._check(CheckRequest(text=text, reference=text))
         if self._selfchecking:
             self._selfchecking.warm_up(text)
-        body = CompletionRequest(prompt=text, max_tokens=2, seed=0)
         for name, method in self.protection.methods.items():
-            try:
-                request = self.prompting.begin(body, method).request
-            except ApiError:
-                continue
-            except Exception as error:
-                raise InputError(f"--method {name} failed: {describe(error)}") from error
-            self.model.generate([request])
+            self.source.warm_up(name, method, text)
 
     def close(self) -> None:
         for lane in self._lanes.values():
@@ -104,7 +132,7 @@ class Service:
 
     def health(self) -> dict[str, Any]:
         blocklist = self.protection.status
-        state = "failed" if self.model.is_broken else "degraded" if blocklist.problem else "ok"
+        state = "failed" if self.source.is_broken else "degraded" if blocklist.problem else "ok"
         # Anyone may ask, and the sentence about a problem names paths and hosts.
         facts = {key: value for key, value in asdict(blocklist).items() if key != "problem"}
         if blocklist.problem:
@@ -114,41 +142,57 @@ class Service:
             )
         return {"status": state, "replica": self.name, "blocklist": facts}
 
-    def method_named(self, name: str) -> str:
-        offered = self.settings.method
-        if name and name not in offered:
-            message = (
-                f"There is no model '{name[:100]}'.{did_you_mean(name[:100], offered)} "
-                f"This server offers {', '.join(offered)}."
-            )
-            raise ApiError(404, message, "model_not_found", "model")
-        return name or offered[0]
+    def models(self, is_admin: bool = False) -> list[str]:
+        """The methods on offer to this caller. The first is the default."""
+        return list(dict.fromkeys([*self.settings.method, *[_UNPROTECTED] * is_admin]))
 
-    async def reply(
-        self, body: ChatRequest | CompletionRequest, cleanup: ExitStack
-    ) -> PendingReply:
-        """Generation runs until it is done, or `cleanup` closes."""
-        name = self.method_named(body.model)
-        (reply,) = await self._replies(name, lambda method: [self.prompting.begin(body, method)])
-        reply.start()
-        cleanup.callback(reply.close)
-        return reply
+    def method_named(self, name: str, is_admin: bool = False) -> str:
+        offered = self.models(is_admin)
+        if name in offered:
+            return name
+        if not name or (self.is_proxy and name == self.settings.model):
+            return offered[0]
+        message = (
+            f"There is no model '{name[:100]}'.{did_you_mean(name[:100], offered)} "
+            f"This server offers {', '.join(offered)}."
+        )
+        raise ApiError(404, message, "model_not_found", "model")
 
-    async def selfcheck(self, body: SelfcheckRequest) -> dict[str, Any]:
+    async def replies(
+        self, body: AnyChat | AnyCompletion, cleanup: ExitStack, is_admin: bool = False
+    ) -> list[Reply]:
+        """One for each choice. The model writes until it is done, or `cleanup` closes."""
+        name, bodies = self.method_named(body.model, is_admin), body.each()
+        if len(bodies) > (most := self.settings.max_requests):
+            message = f"This asks for {len(bodies):,} replies, and one request may have {most:,}."
+            param = "prompt" if hasattr(body, "prompt") else "n"
+            raise ApiError(400, message, "invalid_value", param)
+        # The request has the first place already.
+        self.places.take(REPLIES, cleanup, len(bodies) - 1)
+        replies = await self._replies(
+            name, lambda method: [self.source.begin(one, method) for one in bodies]
+        )
+        for reply in replies:
+            reply.start()
+            cleanup.callback(reply.close)
+        return replies
+
+    async def selfcheck(self, body: SelfcheckRequest, is_admin: bool = False) -> dict[str, Any]:
         checking = self._selfchecking
+        if checking is None and self.is_proxy:
+            message = "This proxy was started without a scorer. Give it one, as in --scorer ngram."
+            raise ApiError(501, message, "selfcheck_not_offered")
         if checking is None:
             message = f"This server lacks the extra 'selfcheck'. Run {extra_command('selfcheck')}."
             raise ApiError(501, message, "selfcheck_not_installed")
-        name, scorer = self.method_named(body.model), checking.check(body)
+        name, scorer = self.method_named(body.model, is_admin), checking.check(body)
         version = self.protection.status.version
         numbers = checking.to_write(body, scorer)
         # Each text takes a reply's place. One request leaves half of them to other callers.
         at_once = min(len(numbers), max(1, self.settings.max_requests // 2))
 
         def begin(method: Method) -> list[Exchange]:
-            param = "messages" if body.messages else "prompt"
-            chat = self.prompting.begin(body.as_chat(), method, param)
-            return [numbered_exchange(body, chat, number) for number in numbers]
+            return self.source.begin_samples(body, method, numbers)
 
         with ExitStack() as writing:
             self.places.take(REPLIES, writing, at_once)
@@ -166,10 +210,7 @@ class Service:
             raise ApiError(400, "The text has no words to protect.", "invalid_value", "text")
         document = Document(body.id or digest(body.text), body.text)
         intake = await self._change("takedowns", lambda live: live.add([document]))
-        warnings = [
-            f"The text is too short for {name}, which does not block it."
-            for name in await self._in("prompts", lambda: self.protection.blind_to(body.text))
-        ]
+        warnings = await self._in("prompts", lambda: self.protection.gaps_for(body.text))
         if body.id and body.id != intake.names[0]:
             reason = "Another text has that id" if intake.added else "The text was there already"
             warnings.append(f"{reason}, so this one's id is '{intake.names[0]}'.")
@@ -186,16 +227,19 @@ class Service:
         await self._change("withdrawals", lambda live: live.remove(names=[name]))
         return {"id": name, "deleted": True, **self._version()}
 
-    async def _replies(
-        self, name: str, begin: Callable[[Method], list[Exchange]]
-    ) -> list[PendingReply]:
+    async def documents(self, limit: int, after: str | None = None) -> dict[str, Any]:
+        try:
+            return await self._in("listings", lambda: self.protection.documents(limit, after))
+        except UnknownDocument as error:
+            raise ApiError(404, str(error), "document_not_found", "after") from None
+
+    async def _replies(self, name: str, begin: Callable[[Method], list[Exchange]]) -> list[Reply]:
         """Built off the event loop, since tokenising and retrieving take time. None has started."""
-        arrived, loop = time.monotonic(), asyncio.get_running_loop()
-        method = self.protection.methods[name]
-        shared = (self.model, self.monitor, self._lanes["reviews"], loop, arrived)
+        method = Method() if name == _UNPROTECTED else self.protection.methods[name]
+        shared = (self.source.ask, self.monitor, self._lanes["reviews"], time.monotonic())
         lane = "retrieval" if method.needs_protected_text else "prompts"
         return await self._in(
-            lane, lambda: [PendingReply(name, exchange, *shared) for exchange in begin(method)]
+            lane, lambda: [Reply(name, exchange, *shared) for exchange in begin(method)]
         )
 
     async def _change(self, lane: str, change: Callable[[LiveBlocklist], T]) -> T:
@@ -226,9 +270,11 @@ class Service:
         if (reference := body.reference) is not None:
             result["metrics"] = {
                 **{name: one.item() for name, (one,) in lexical([text], [reference]).items()},
-                "semantic_sim": float(self._encoder.similarities([text], [reference])[0]),
                 **near_verbatim(text, reference).columns,
             }
+            if self._encoder:
+                (similarity,) = self._encoder.similarities([text], [reference])
+                result["metrics"]["semantic_sim"] = float(similarity)
         return result
 
     async def _in(self, lane: str, work: Callable[[], T]) -> T:

@@ -17,10 +17,14 @@ from evalray.settings import (
     flag_of,
 )
 from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, ScorerSettings
-from evalray.suites.settings import Specs
+from evalray.suites.settings import Allowed, Specs
 
-# Settings of a model behind somebody else's server, whose logits no method can reach.
-REMOTE_ONLY = ("base_url", "concurrency", "timeout", "retries")
+PROXY_METHOD = "scrub"
+# Settings of a batch run's client, with what a server has in their place.
+BATCH_ONLY = {
+    "concurrency": "--max-requests limits a server's open requests.",
+    "retries": "A server hands an upstream's error to its caller, whose client tries again.",
+}
 _READING = tuple(name for name in SourceSettings.model_fields if name != "data")
 
 
@@ -28,10 +32,18 @@ class ServeSettings(ScorerSettings, ModelSettings):
     """What a server offers, and its limits. Each field is also a flag of `evalray serve`."""
 
     model: Annotated[Location, Flag("MODEL", ("-m",))] = Field(
-        description="A Hugging Face id or a folder, of a model or a PEFT adapter."
+        description="A Hugging Face id or a folder, of a model or a PEFT adapter; "
+        "or the name that the upstream knows it by."
     )
-    backend: Literal["auto", "torch", "vllm"] = Field(
-        default="auto", description="auto is vllm where a replica has a GPU and vLLM, else torch."
+    backend: Literal["auto", "torch", "vllm", "openai"] = Field(
+        default="auto",
+        description="auto is vllm where a replica has a GPU and vLLM, else torch. "
+        "openai guards another server, the upstream, and loads no model.",
+    )
+    timeout: Annotated[float, Flag("SECONDS")] = Field(
+        default=120,
+        gt=0,
+        description="How long to wait for the upstream's reply, or for the next piece of a stream.",
     )
     workers: Annotated[str | None, Flag("N|MIN:MAX", ("--replicas",))] = Field(
         default=None,
@@ -47,10 +59,12 @@ class ServeSettings(ScorerSettings, ModelSettings):
         description="A blocklist to follow live, which also keeps takedown requests. "
         "It is given the documents of --protect that it never had, and made if need be.",
     )
+    allow: Allowed = ()
     method: Annotated[Repeated[str], Flag("NAME[:KEY=VALUE,...]")] = Field(
         default=("memfree:n=6",),
         min_length=1,
-        description="A takedown method to offer as a model name. The first is the default.",
+        description="A takedown method to offer as a model name. The first is the default. "
+        f"With --backend openai, {PROXY_METHOD} is offered unless you name others.",
     )
     column: dict[str, str] = SourceSettings.field_named("column")
     data_config: str | None = SourceSettings.field_named("data_config")
@@ -59,7 +73,8 @@ class ServeSettings(ScorerSettings, ModelSettings):
     detokenize: bool = SourceSettings.field_named("detokenize")
     encoder: Annotated[Location, Flag("MODEL")] = Field(
         default=DEFAULT_ENCODER,
-        description="The embedding model of R-CAD's retrieval and of semantic_sim.",
+        description="The embedding model of R-CAD's retrieval and of semantic_sim. "
+        "With --backend openai, none is loaded unless you name it.",
     )
     # Not nli: every replica would load its weights, and give it a share of the GPU, unasked.
     scorer: Specs = Field(
@@ -75,10 +90,14 @@ class ServeSettings(ScorerSettings, ModelSettings):
         default=64, ge=1, description="Replies running or waiting on a replica; more get 429."
     )
     max_prompt_tokens: Annotated[int, Flag("TOKENS")] = Field(
-        default=4096, ge=1, description="A longer prompt gets 400."
+        default=4096,
+        ge=1,
+        description="A longer prompt gets 400. It holds for an upstream only if you give it.",
     )
     max_tokens: Annotated[int, Flag("TOKENS")] = Field(
-        default=1024, ge=1, description="Most tokens that a request may ask for."
+        default=1024,
+        ge=1,
+        description="Most tokens in a reply. It holds for an upstream only if you give it.",
     )
     max_samples: Annotated[int, Flag("N")] = Field(
         default=DEFAULT_SAMPLES, ge=1, description="Most samples in a request to /v1/selfcheck."
@@ -113,6 +132,12 @@ class ServeSettings(ScorerSettings, ModelSettings):
                 raise ValueError("--protect names a corpus. Give a Redis URL as --blocklist.")
         return values
 
+    @model_validator(mode="before")
+    @classmethod
+    def _choose_proxy_method(cls, values: Any) -> Any:
+        is_proxy = isinstance(values, dict) and values.get("backend") == "openai"
+        return {"method": (PROXY_METHOD,), **values} if is_proxy else values
+
     @model_validator(mode="after")
     def _check_serving(self) -> Self:
         if not self.protect and not self.blocklist:
@@ -123,15 +148,27 @@ class ServeSettings(ScorerSettings, ModelSettings):
         if len(set(self.method)) < len(self.method):
             raise ValueError("Each --method names a model, so give each once.")
         for name in sorted(self.model_fields_set):
-            if name in REMOTE_ONLY:
+            if name in BATCH_ONLY:
+                raise ValueError(f"{flag_of(name)} is for batch runs. {BATCH_ONLY[name]}")
+            if name == "timeout" and not self.is_proxy:
+                raise ValueError("--timeout needs --backend openai.")
+            if name == "thinking" and self.is_proxy:
                 raise ValueError(
-                    f"{flag_of(name)} is for --backend openai, which cannot be served."
+                    "With --backend openai, callers ask the upstream for thinking, or "
+                    "--extra-body does. Drop --thinking."
                 )
             if name in _READING and not self.protect:
                 raise ValueError(f"{flag_of(name)} says how to read --protect. Give that too.")
         if self.target_requests and self.target_requests > self.max_requests:
             raise ValueError("--target-requests is above --max-requests, and would never be met.")
         return self
+
+    @property
+    def is_proxy(self) -> bool:
+        return self.backend == "openai"
+
+    def is_given(self, *names: str) -> bool:
+        return not self.model_fields_set.isdisjoint(names)
 
     @property
     def source(self) -> Source | None:
@@ -141,6 +178,8 @@ class ServeSettings(ScorerSettings, ModelSettings):
 
 class CommandSettings(ServeSettings):
     """Serve a model under takedown methods, with an OpenAI-style API and a playground.
+
+    With --backend openai it guards the model of another server, at --base-url.
 
     Callers' key comes from EVALRAY_API_KEY, and the key that may change the blocklist from
     EVALRAY_ADMIN_KEY. With _FILE appended, each variable names a file that holds the key.

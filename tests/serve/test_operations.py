@@ -109,7 +109,7 @@ def test_a_disconnect_stops_the_generation(server, stream):
             server.call("POST", "/v1/completions", body, timeout=0.5)
 
     eventually(lambda: server.metric("replies_total", end="cancelled") == cancelled + 1, 10)
-    eventually(lambda: not server.service.model._open, 10)
+    eventually(lambda: not server.service.source.model._open, 10)
 
 
 def test_a_caller_who_leaves_is_not_logged_as_a_failure(server, monkeypatch):
@@ -140,7 +140,7 @@ def test_metrics_count_tokens_and_first_tokens(server):
 
 def test_a_broken_engine_shows_in_health(basics, monkeypatch):
     with running(**basics) as server:
-        monkeypatch.setattr(server.service.model._engine, "step", lambda: 1 / 0)
+        monkeypatch.setattr(server.service.source.model._engine, "step", lambda: 1 / 0)
 
         for _ in range(2):
             with pytest.raises(openai.InternalServerError):
@@ -235,7 +235,7 @@ def test_the_serve_config_states_a_loopback_host_and_valid_settings():
 def test_a_long_request_does_not_leave_the_cache_wide(server):
     expected = server.text("none", "a", 40)
     server.complete(SLOW, "a", 1000, stream=True).close()
-    eventually(lambda: not server.service.model._open)
+    eventually(lambda: not server.service.source.model._open)
 
     assert server.text("none", "a", 40) == expected
-    assert server.service.model._engine.runner._cache.width == 64
+    assert server.service.source.model._engine.runner._cache.width == 64
