@@ -101,3 +101,8 @@ def running(**settings):
             server.should_exit = True
             thread.join()
             service.close()
+
+
+def proxying(upstream, **settings):
+    """A proxy in front of anything that has a `url`."""
+    return running(**{"model": "theirs", "backend": "openai", "base_url": upstream.url} | settings)
