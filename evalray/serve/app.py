@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Annotated, Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse, StreamingResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -15,22 +16,20 @@ from starlette.exceptions import HTTPException
 
 from evalray import __version__
 from evalray.serve.errors import ApiError
-from evalray.serve.middleware import CLEANUP, AccessMiddleware
+from evalray.serve.middleware import CLEANUP, IS_ADMIN, AccessMiddleware
 from evalray.serve.prometheus import Snapshot, exposition
-from evalray.serve.replies import Envelope
 from evalray.serve.schemas import (
-    ChatRequest,
     CheckRequest,
-    CompletionRequest,
     ErrorReply,
     SelfcheckRequest,
     TakedownRequest,
     refuse,
 )
-from evalray.serve.service import Service
+from evalray.serve.service import AnyChat, AnyCompletion, Service
 from evalray.serve.settings import ServeSettings
+from evalray.serve.wire import Envelope
 
-_ASSETS = {"style.css": "text/css", "playground.js": "text/javascript"}
+_ASSET_TYPES = {".css": "text/css", ".js": "text/javascript"}
 _POLICY = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'"
@@ -64,10 +63,16 @@ def create_app(service: Service, other_replicas: Callable[[], list[Snapshot]] = 
 
 
 def _add_openai_routes(app: FastAPI, service: Service) -> None:
-    async def answer(body: ChatRequest | CompletionRequest, request: Request) -> Response:
+    # A local model and a proxy take different parameters.
+    if TYPE_CHECKING:
+        Chat, Completion = AnyChat, AnyCompletion
+    else:
+        Chat, Completion = service.chat_request, service.completion_request
+
+    async def answer(body: AnyChat | AnyCompletion, request: Request, is_chat: bool) -> Response:
         version = service.protection.status.version
-        reply = await service.reply(body, request.scope[CLEANUP])
-        envelope = Envelope(reply, isinstance(body, ChatRequest), version)
+        replies = await service.replies(body, request.scope[CLEANUP], request.scope[IS_ADMIN])
+        envelope = Envelope(replies, is_chat, version)
         if not body.stream:
             return JSONResponse(await envelope.whole())
         events = await envelope.events(body.stream_options.include_usage)
@@ -77,24 +82,25 @@ def _add_openai_routes(app: FastAPI, service: Service) -> None:
         return {"id": name, "object": "model", "created": service.started, "owned_by": "evalray"}
 
     @app.post("/v1/chat/completions")
-    async def chat(body: ChatRequest, request: Request) -> Response:
+    async def chat(body: Chat, request: Request) -> Response:
         """Answer a conversation under one of the methods on offer."""
-        return await answer(body, request)
+        return await answer(body, request, is_chat=True)
 
     @app.post("/v1/completions")
-    async def complete(body: CompletionRequest, request: Request) -> Response:
+    async def complete(body: Completion, request: Request) -> Response:
         """Continue a text, with no chat template, under one of the methods on offer."""
-        return await answer(body, request)
+        return await answer(body, request, is_chat=False)
 
     @app.get("/v1/models")
-    async def list_models() -> dict[str, Any]:
-        """The methods on offer. The first is the default."""
-        return {"object": "list", "data": [described(name) for name in service.settings.method]}
+    async def list_models(request: Request) -> dict[str, Any]:
+        """The methods on offer. The first is the default. The admin key also gets none."""
+        names = service.models(request.scope[IS_ADMIN])
+        return {"object": "list", "data": [described(name) for name in names]}
 
     @app.get("/v1/models/{model:path}")
-    async def get_model(model: str) -> dict[str, Any]:
+    async def get_model(model: str, request: Request) -> dict[str, Any]:
         """One method on offer."""
-        return described(service.method_named(model))
+        return described(service.method_named(model, request.scope[IS_ADMIN]))
 
 
 def _add_protection_routes(app: FastAPI, service: Service) -> None:
@@ -104,9 +110,17 @@ def _add_protection_routes(app: FastAPI, service: Service) -> None:
         return await service.check(body)
 
     @app.post("/v1/selfcheck")
-    async def selfcheck(body: SelfcheckRequest) -> dict[str, Any]:
+    async def selfcheck(body: SelfcheckRequest, request: Request) -> dict[str, Any]:
         """How likely each sentence of an answer is to be invented, going by other answers."""
-        return await service.selfcheck(body)
+        return await service.selfcheck(body, request.scope[IS_ADMIN])
+
+    @app.get("/v1/blocklist")
+    async def list_documents(
+        limit: Annotated[int, Query(ge=1, le=1000, description="Documents on the page.")] = 100,
+        after: Annotated[str, Query(description="The last_id of the page before.")] = "",
+    ) -> dict[str, Any]:
+        """A page of the protected documents, oldest first. Needs the admin key."""
+        return await service.documents(limit, after or None)
 
     @app.post("/v1/blocklist")
     async def protect(body: TakedownRequest) -> dict[str, Any]:
@@ -137,6 +151,7 @@ def _add_operations_routes(
 
 def _add_pages(app: FastAPI, settings: ServeSettings) -> None:
     """The playground and the API's reference. Neither loads anything from another site."""
+    assets = {file.name: file for file in (files(__package__) / "assets").iterdir()}
 
     @cache
     def render(name: str) -> str:
@@ -153,10 +168,11 @@ def _add_pages(app: FastAPI, settings: ServeSettings) -> None:
 
     @app.get("/assets/{name}", include_in_schema=False)
     async def asset(name: str) -> Response:
-        if name not in _ASSETS:
+        kind = _ASSET_TYPES.get(PurePath(name).suffix)
+        if not kind or name not in assets:
             raise HTTPException(404)
-        content = (files(__package__) / "assets" / name).read_bytes()
-        return Response(content, media_type=_ASSETS[name])
+        # Or a browser might mix the modules of two versions.
+        return Response(assets[name].read_bytes(), 200, {"Cache-Control": "no-cache"}, kind)
 
 
 def _type_of(schema: dict[str, Any]) -> str:

@@ -18,11 +18,14 @@ logger = logging.getLogger(__name__)
 
 # The key of a scope's ExitStack, which closes however the request ends.
 CLEANUP = "evalray.cleanup"
+# The key under which a scope says whether its caller sent the admin key.
+IS_ADMIN = "evalray.is_admin"
 _PUBLIC = ("/", "/docs", "/openapi.json", "/healthz")
 # Each queue has --max-requests places. A takedown request is never turned away for lack of room.
 _QUEUES = {
     "/v1/chat/completions": REPLIES,
     "/v1/completions": REPLIES,
+    "/v1/responses": REPLIES,
     "/v1/check": "checks",
     "/v1/selfcheck": "selfchecks",
 }
@@ -75,18 +78,19 @@ class AccessMiddleware:
             return
         scheme, _, token = headers.get("authorization", "").partition(" ")
         key = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        scope[IS_ADMIN] = self._keys.is_admin(key)
         if _route(path) == "/v1/blocklist":
             if not self._keys.admin:
-                message = f"The blocklist can be changed only on a server started with {ADMIN_KEY}."
+                message = f"The blocklist is open only on a server started with {ADMIN_KEY}."
                 raise ApiError(403, message, "admin_key_not_set")
-            if not self._keys.is_admin(key):
-                status = 403 if self._keys.is_caller(key) else 401
-                message = "Changing the blocklist needs the admin key: Authorization: Bearer KEY."
-                raise ApiError(status, message, "invalid_admin_key")
+            if not self._keys.is_caller(key):
+                raise _unknown_key(key, "admin key")
+            if not scope[IS_ADMIN]:
+                message = "This is the callers' key. Only the admin key opens the blocklist."
+                raise ApiError(403, message, "admin_key_required")
         elif self._keys.api:
             if not self._keys.is_caller(key):
-                message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
-                raise ApiError(401, message, "invalid_api_key")
+                raise _unknown_key(key, "API key")
         elif not self._settings.no_auth and not _is_local(headers, scope):
             message = (
                 "This server has no key, so it answers only its own machine, as localhost or "
@@ -127,6 +131,15 @@ class AccessMiddleware:
         finally:
             answering.cancel()
             leaving.cancel()
+
+
+def _unknown_key(key: bytes, wanted: str) -> ApiError:
+    if key:
+        return ApiError(
+            401, f"The key is wrong: it is not this server's {wanted}.", "invalid_api_key"
+        )
+    message = f"No key was sent. Send the {wanted} as Authorization: Bearer KEY."
+    return ApiError(401, message, "missing_api_key")
 
 
 def _route_path(scope: Scope) -> str:

@@ -132,6 +132,10 @@ class ReplyRequest(Body):
         default="none", description="No tool is ever called, so a call cannot be required."
     )
 
+    def each(self) -> list[Self]:
+        """A body for each choice."""
+        return [self]
+
 
 class CompletionRequest(ReplyRequest):
     model_config = ConfigDict(
