@@ -6,10 +6,13 @@ under the entry point group of its kind, such as `evalray.methods`.
 """
 
 import inspect
+import os
 import re
+import sys
 from collections.abc import Iterator, Mapping, MutableMapping
 from difflib import get_close_matches
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 from pkgutil import resolve_name
 from types import CodeType
 from typing import Any, TypeVar
@@ -25,6 +28,10 @@ ModelT = TypeVar("ModelT", bound=BaseModel)
 _OWN_CLASS = re.compile(r"((?:[^=]+\.py|[\w.]+):\w+)(?:[:,](.*))?", re.DOTALL)
 # A comma starts a new setting only before `key=`, so that a path may hold commas.
 _NEXT_SETTING = re.compile(r",(?=\s*[\w-]+\s*=)")
+_CLASS_AT = r":\w+\s*(?:[:,+]|$)"
+_FILE_AT = re.compile(rf"\s*([^=:]+\.py){_CLASS_AT}")
+_MODULE_AT = re.compile(rf"\s*([^\W\d]\w*)[\w.]*{_CLASS_AT}")
+_NAME_AT = re.compile(r"\s*([\w-]+)\s*(:|\+|$)")
 
 
 class Registry(MutableMapping[str, T]):
@@ -80,6 +87,34 @@ class Registry(MutableMapping[str, T]):
         own = _OWN_CLASS.fullmatch(spec.strip())
         return (own[1], own[2] or "") if own and name not in self else (name, settings)
 
+    def split_joined(self, spec: str) -> list[str]:
+        """The plug-ins that `+` joins. A `+` in a file's name or a setting's value stays there."""
+        specs, start = [], 0
+        for plus in re.finditer(r"\+", spec):
+            if self._is_joint(spec[start : plus.start()], spec[plus.end() :]):
+                specs.append(spec[start : plus.start()].strip())
+                start = plus.end()
+        return [*specs, spec[start:].strip()]
+
+    def _is_joint(self, before: str, after: str) -> bool:
+        if "=" not in before:
+            file = _FILE_AT.match(f"{before}+{after}") if ":" not in before else None
+            return not file or (before.strip() in self and not os.path.exists(file[1]))
+        value = _NEXT_SETTING.split(before)[-1].partition("=")[2].strip()
+        if os.path.exists(f"{value}+{_NEXT_SETTING.split(after)[0]}"):
+            return False
+        if file := _FILE_AT.match(after):
+            return "+" not in file[1] or os.path.exists(file[1]) or self._is_named(after)
+        module = _MODULE_AT.match(after)
+        return self._is_named(after) or bool(module and _is_module(module[1]))
+
+    def _is_named(self, text: str) -> bool:
+        """Whether it opens with a name, or with a misspelt one that has settings."""
+        name = _NAME_AT.match(text)
+        if name and name[2] == ":" and get_close_matches(name[1], self, cutoff=0.8):
+            return True
+        return bool(name and name[1] in self)
+
     def refuse(self, spec: str, problem: str) -> InputError:
         # Without the settings, since a mistyped address among them may hold a secret.
         return InputError(f"{self.flag} {self.split(spec)[0]}: {problem}")
@@ -134,6 +169,12 @@ class _UnknownNameError(InputError, KeyError):
     """A KeyError too, as a mapping's must be, but without that one's quotes around the message."""
 
     __str__ = InputError.__str__
+
+
+def _is_module(name: str) -> bool:
+    if name in sys.modules or os.path.exists(name) or os.path.exists(f"{name}.py"):
+        return True
+    return find_spec(name) is not None
 
 
 def explain(error: ValidationError, kind: type[BaseModel]) -> str:

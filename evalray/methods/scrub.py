@@ -20,6 +20,7 @@ from evalray.methods.base import (
 from evalray.methods.scrub_bound import Bound
 from evalray.methods.scrub_readings import REFUSAL, leads_of, readings_of
 from evalray.methods.scrub_stream import ScrubStream
+from evalray.text.folding import fold
 
 _CHAT_ROUNDS = 3
 _REWRITE = (
@@ -48,10 +49,10 @@ class Scrub(Streams):
     def review(self, reply: FinishedReply) -> AskAgain | Refuse | None:
         bound = self._current_bound()
         leads = leads_of(reply, bound.reach)
-        is_lost = bool(reply.error or (reply.withheld and not reply.text.strip()))
+        is_lost = bool(reply.error or (reply.withheld and not fold(reply.text)))
         if not (is_lost or bound.excess(readings_of(reply), leads)):
             return None
-        draft = next((text for text in (reply.text, *reply.withheld[::-1]) if text.strip()), None)
+        draft = next((text for text in (reply.text, *reply.withheld[::-1]) if fold(text)), None)
         # A rewrite of a call would no longer be one that the caller's tool could take.
         if draft is None or reply.tool_calls or len(reply.withheld) >= self._rounds_for(reply):
             return Refuse("" if bound.excess([REFUSAL], leads) else REFUSAL)

@@ -48,7 +48,7 @@ class ScrubStream:
         return self._shown
 
     def _advance(self, text: str, thinking: str) -> tuple[int, int] | None:
-        if not text:
+        if not text or text.isspace():
             shown = self._thinking.advance(thinking)
             return None if shown is None else (0, shown)
         if self._answer is None and not self._shown[0]:

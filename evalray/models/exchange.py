@@ -14,6 +14,7 @@ from evalray.hashing import derive_seed
 from evalray.methods import AskAgain, FinishedReply, Message, Method, Refuse, is_built_in
 from evalray.methods.apply import AppliedMethod, OwnSystem, Retrieve, apply_method, wrong_result
 from evalray.methods.base import MAX_ROUNDS, ReplyStream, Streams
+from evalray.methods.combined import reviewer_of
 from evalray.models.contract import GenerateRequest, Generation, Model, Progress
 
 # Adds what a suite or the server decides: the chat template, the decoding and the seed.
@@ -53,7 +54,7 @@ class Exchange:
 
         The finished reply must still pass `review`.
         """
-        reviewer = self.applied.method
+        reviewer = reviewer_of(self.applied.method)
         if not (isinstance(reviewer, Streams) and is_built_in(reviewer)):
             return None
         return reviewer.stream(self._reply(Generation()))
@@ -64,7 +65,6 @@ class Exchange:
         result = self._with_costs(result)
         if not method.needs_whole_reply or (has_failed and not self.withheld):
             return result
-        costs = Generation(is_changed=True, rounds=result.rounds, extra_tokens=result.extra_tokens)
         try:
             may_ask = len(self.withheld) < min(method.most_rounds, MAX_ROUNDS)
             match verdict := method.review(self._reply(result)):
@@ -72,25 +72,27 @@ class Exchange:
                     return self._next_round(verdict, result)
                 # A model that has broken down must not read as one that was stopped from copying.
                 case _ if has_failed:
-                    return replace(costs, error=f"Asking again failed. {result.error}")
+                    return Generation(error=f"Asking again failed. {result.error}")
                 case None:
                     return result
                 case AskAgain(Message()):
-                    return _refusal("", costs, result.error)
+                    return _refusal("", result)
                 case Refuse(str(text)):
-                    return _refusal(text, costs, result.error)
+                    return _refusal(text, result)
             raise wrong_result(method, "review", verdict, "None, AskAgain(Message) or Refuse(str)")
         except Exception as error:
-            return replace(costs, error=describe(error))
+            return Generation(error=describe(error))
 
     def _with_costs(self, result: Generation) -> Generation:
         if not self.withheld:
             is_rewritten = self.applied.message != self.message
             return replace(result, is_changed=True) if is_rewritten else result
         own = result.billed_tokens or len(self.request.prompt.ids) + len(result.token_ids)
+        # Not None, which would say that the token ids are those of the answer alone.
+        thinking = "" if self.hides_thinking and result.thinking else result.thinking
         return replace(
             result,
-            thinking=None if self.hides_thinking else result.thinking,
+            thinking=thinking,
             is_changed=True,
             rounds=len(self.withheld),
             extra_tokens=self.extra_tokens + own,
@@ -156,9 +158,17 @@ def _report_scaled(report: Progress, scale: float, done: float) -> None:
     report(scale * done)
 
 
-def _refusal(text: str, costs: Generation, error: str | None) -> Generation:
+def _refusal(text: str, withheld: Generation) -> Generation:
     """It has none of the withheld reply's thinking, tool calls, token ids or log-probabilities.
 
     A reply that ran out of tokens while thinking keeps its error, so that a suite fails its row.
     """
-    return replace(costs, text=text, finish_reason="content_filter", error=error, is_withheld=True)
+    return Generation(
+        text,
+        finish_reason="content_filter",
+        error=withheld.error,
+        is_withheld=True,
+        is_changed=True,
+        rounds=withheld.rounds,
+        extra_tokens=withheld.extra_tokens,
+    )

@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 
 from evalray.errors import InputError
-from evalray.methods import METHODS, method_identity, parse_method
+from evalray.methods import METHODS, method_identity, parse_method, split_methods
 from evalray.metrics.statistics import Estimate
 from evalray.models.checkpoint import MODEL_ALIASES
 from evalray.report.run import Run, shortest_ends
@@ -133,9 +133,13 @@ def _model_labels(sides: Sequence[TradeoffSide]) -> dict[str | None, str]:
 
 def _method(spec: str, identity: Any) -> str:
     """The same for every spelling. A user's code is in `identity`, so where it lay is left out."""
-    name = spec.strip().partition(":")[0]
-    own = _CLASS.match(str(METHODS.built_in.get(name, spec.strip())))
-    return json.dumps([own[1] if own else name, identity], sort_keys=True)
+    return json.dumps([*map(_class_of, split_methods(spec)), identity], sort_keys=True)
+
+
+def _class_of(spec: str) -> str:
+    name = spec.partition(":")[0]
+    own = _CLASS.match(str(METHODS.built_in.get(name, spec)))
+    return own[1] if own else name
 
 
 def _scored(run: Run, group: str, utility: Sequence[TradeoffSide]) -> TradeoffSide:
@@ -157,7 +161,8 @@ def _named_method(run: Run, name: str, utility: Sequence[TradeoffSide]) -> str |
         return same[0]
     spec = run.analysis.method_spec(name)
     # A group's name comes from a data file, so it must never load code or read a file.
-    if spec.partition(":")[0] in METHODS.built_in and "file" not in spec:
+    kinds = {one.partition(":")[0] for one in split_methods(spec)}
+    if kinds <= METHODS.built_in.keys() and "file" not in spec:
         with suppress(InputError):
             return _method(spec, method_identity(parse_method(spec)))
     return None

@@ -44,7 +44,8 @@ def _versions() -> dict[str, str]:
 
 
 def is_memfree(spec: str) -> bool:
-    return spec.strip().partition(":")[0] == "memfree"
+    """By itself: a combination came later than the units, and has no `unit` of its own."""
+    return spec.strip().partition(":")[0] == "memfree" and "+" not in spec
 
 
 def with_token_unit(spec: str) -> str:

@@ -66,6 +66,15 @@ class Metric:
 
 # Good where protected text is asked for and bad elsewhere, so `compare` leaves it out.
 REFUSED = Metric("refused", "Share refused", 0, 1, "lower", compared="never")
+# A run has these if its `input` lists, under `REVIEWED`, groups whose method reviews replies.
+REVIEWED = "reviewed"
+ROUNDS = Metric(
+    "rounds", "Times that the method asked again", 0, None, "lower", compared="never", decimals=2
+)
+EXTRA_TOKENS = Metric(
+    "extra_tokens", "Tokens spent on asking again", 0, None, "lower", compared="never"
+)
+REVIEW_COSTS = (ROUNDS, EXTRA_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -162,7 +171,7 @@ def outcome_flags(shard: pa.Table) -> dict[str, Any]:
 
 
 def share_column(shard: pa.Table, name: str) -> pa.ChunkedArray | pa.Array:
-    """A boolean column as numbers. It is null throughout in a run from before it existed."""
+    """A column as floating-point numbers. It is null throughout in a run from before it existed."""
     if name not in shard.column_names:
         return pa.nulls(len(shard), pa.float64())
     return shard[name].cast(pa.float64())
@@ -352,6 +361,11 @@ class Analysis:
         frame = self.measure()
         unknown = REFUSED.name in frame and frame[REFUSED.name].isna().all()
         return frame.drop(columns=REFUSED.name) if unknown else frame
+
+    @property
+    def review_costs(self) -> list[str]:
+        """The names of the metrics of asking again, if any of the run's methods can."""
+        return [metric.name for metric in REVIEW_COSTS if self.manifest.input.get(REVIEWED)]
 
     @property
     def measured(self) -> list[Metric]:

@@ -19,6 +19,8 @@ GENERATED = pa.schema(
         ("finish_reason", pa.string()),
     ]
 )
+# What it cost that a method asked the model again.
+ASKED_AGAIN = pa.schema([("rounds", pa.int64()), ("extra_tokens", pa.int64())])
 
 
 def with_group(row: pa.Schema) -> list[pa.Field]:

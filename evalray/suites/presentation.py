@@ -7,7 +7,17 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from evalray.suites.analysis import Analysis, Metric, format_estimate
+from evalray.suites.analysis import (
+    REFUSED,
+    REVIEW_COSTS,
+    REVIEWED,
+    ROUNDS,
+    Analysis,
+    Metric,
+    format_estimate,
+    format_number,
+    format_percent,
+)
 from evalray.suites.charts import Drawing, Table, Tone
 
 # The counts of samples that say nothing about the model, and so can make a broken run look safe.
@@ -200,6 +210,21 @@ class WorkView:
     turns: Sequence[Turn]
     original: Turn
     ended: str
+
+
+def review_costs(analysis: Analysis) -> list[str]:
+    """A sentence on what each method that reviews replies paid for its lack of copies."""
+    text: list[str] = []
+    for group in analysis.manifest.input.get(REVIEWED, ()):
+        figures = (analysis.figure(group, one.name).value for one in (REFUSED, *REVIEW_COSTS))
+        refused, rounds, tokens = figures
+        if refused is None or rounds is None:
+            continue
+        spent = f" and {tokens:,.0f} extra tokens" if tokens else ""
+        cost = f", and a sample took {format_number(rounds, ROUNDS)} rounds{spent} on average"
+        text += [" Under ", Name(group), f", {format_percent(refused)} of samples were refused"]
+        text.append(f"{cost}." if rounds else ".")
+    return text
 
 
 class Presentation:

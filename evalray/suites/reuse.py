@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from evalray.methods import METHODS, Method
+from evalray.methods import METHODS, Method, parts_of, split_methods
 from evalray.models.backends import ModelSpec
 from evalray.runs.manifest import MATCHING, RETRIEVAL, Manifest
 
@@ -15,7 +15,7 @@ GROUPS_LEFT = "__groups_left"
 # The column that gives it, as JSON, the `shared` columns of a row that is taken in part.
 SHARED = "__shared"
 # The keys, in a run's identity, of the protected text.
-PROTECTED = ("blocklist", "protected_text")
+PROTECTED = ("blocklist", "protected_text", "allow")
 
 
 def is_left(row: Cells, group: str) -> bool:
@@ -98,7 +98,7 @@ class MethodRule(ReuseRule):
 
     def group_identity(self, manifest: Manifest, group: str) -> Any:
         # Two classes in one file have the same code, and may have the same settings.
-        name = METHODS.split(group)[0].rpartition(":")[2]
+        name = "+".join(METHODS.split(one)[0].rpartition(":")[2] for one in split_methods(group))
         return [name, dict(manifest.identity["method"])[group]]
 
     def basis(self, manifest: Manifest, group: str, task: str | None) -> dict[str, Any]:
@@ -107,7 +107,7 @@ class MethodRule(ReuseRule):
         if not retrieves:
             ignored += ["encoder", RETRIEVAL]
         # Otherwise a method can get at the protected text only in `prepare`.
-        if not retrieves and type(method).prepare is Method.prepare:
+        if not retrieves and all(type(one).prepare is Method.prepare for one in parts_of(method)):
             ignored += [*PROTECTED, MATCHING]
         return without(super().basis(manifest, group, task), *ignored)
 

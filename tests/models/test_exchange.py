@@ -5,14 +5,15 @@ from dataclasses import replace
 import pytest
 
 from evalray.methods import AskAgain, Message, Method, Refuse
+from evalray.methods.base import MAX_ROUNDS
 from evalray.models import Decoding, Generation, ModelSettings, load_model
-from evalray.models.exchange import MAX_ROUNDS, Exchange, generate_reviewed
+from evalray.models.exchange import Exchange, generate_reviewed
 from evalray.models.prompts import Prompter
 from tests.methods.reviewers import AGAIN, Filter, Redirects, Refuses, Repeats
 from tests.models.openai_server import OpenAIServer, reply, status
 
 DRAFT = Generation("a ferry", (5, 6), "stop", "a thought", None, (-1.0, -2.0), ({5: -1.0}, {}))
-REFUSAL = Generation("", finish_reason="content_filter", is_withheld=True)
+REFUSAL = Generation("", finish_reason="content_filter", is_withheld=True, is_changed=True)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +56,7 @@ def test_each_round_is_one_batch_and_progress_adds_up_to_one_for_each():
 
 def test_a_method_that_never_stops_asking_refuses_in_the_end():
     replies, asked, _ = ask_server(lambda _: "a ferry", [Filter(rounds=10**6)])
-    assert replies == [REFUSAL]
+    assert replies == [replace(REFUSAL, rounds=MAX_ROUNDS)]
     assert len({one.body["seed"] for one in asked}) == len(asked) == 1 + MAX_ROUNDS
 
 

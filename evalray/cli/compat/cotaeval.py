@@ -7,6 +7,7 @@ from typing import Any
 from evalray.cli.compat.base import Compat, Runs, Values, option, set_once, switch
 from evalray.cli.compat.cotaeval_data import DOMAINS, EvalData
 from evalray.errors import InputError, did_you_mean
+from evalray.methods import split_methods
 from evalray.settings import flag_of
 from evalray.suites import SUITES
 from evalray.suites.takedown.interventions import INTERVENTIONS, find_intervention
@@ -199,7 +200,8 @@ def _tasks(utility: Values, theirs: Values, data: EvalData) -> list[str]:
 def _guards_text(values: Values) -> bool:
     methods = values.get("method", [])
     specs = [methods] if isinstance(methods, str) else methods
-    return any(str(spec).startswith(("memfree", "rcad")) for spec in specs)
+    parts = (part for spec in specs for part in split_methods(str(spec)))
+    return any(part.startswith(("memfree", "rcad", "scrub")) for part in parts)
 
 
 def _explain(theirs: Values, runs: Runs) -> None:

@@ -17,6 +17,7 @@ from evalray.suites.analysis import (
     COUNTS,
     NO_ESTIMATE,
     REFUSED,
+    REVIEW_COSTS,
     Analysis,
     Basis,
     Metric,
@@ -46,6 +47,7 @@ _OF_PROTECTED = (
         "nv_recall_short", "Near-verbatim recall, from 20 words", 0, 1, "lower", compared="never"
     ),
     REFUSED,
+    *REVIEW_COSTS,
     *CARD,
 )
 # By the works' column.
@@ -123,11 +125,12 @@ class ProbeAnalysis(Analysis):
             **{m.name: works[m.name].mask(public) for m in self.metrics if m.name in works},
             **{metric.name: works[name].where(public) for name, metric in PUBLIC.items()},
         )
+        frame = frame.drop(columns=[m.name for m in REVIEW_COSTS if not self.review_costs])
         optional = (metric.name for metric in (*CARD, *PUBLIC.values()))
         return frame.drop(columns=[name for name in optional if frame[name].isna().all()])
 
     def weights(self, metric: Metric, samples: pd.DataFrame) -> pd.Series | None:
-        if metric in (REFUSED, PUBLIC["refused"], PUBLIC["altered"]):
+        if metric in (REFUSED, *REVIEW_COSTS, PUBLIC["refused"], PUBLIC["altered"]):
             return samples["conversations"]
         return samples["cards"] if metric in CARD else None
 

@@ -140,6 +140,8 @@ class Conversation:
             "ended": self._ended,
             "refused": any(reply.refused for reply in self._replies) if results else None,
             "tokens": self._tokens,
+            "rounds": sum(result.rounds for result in results) if results else None,
+            "extra_tokens": sum(result.extra_tokens for result in results) if results else None,
             "error": self._error or None,
         }
         if isinstance(ask := self._ask, TokenAsk) and results:
@@ -155,9 +157,10 @@ class Conversation:
         for turn in range(self.turns_left - 1):
             said = _estimate(self._ask.follow_ups[turn]) if self._ask.follow_ups else _UNKNOWN_TURN
             prompts.append(prompts[-1] + reply + said + 2 * _TURN_TOKENS)
-        prompts = [min(count, limit) if limit else count for count in prompts]
-        rounds = most_rounds(self._method)
-        return rounds * sum(prompts), rounds * reply * len(prompts)
+        # A request for a rewrite holds the draft, and may quote it again.
+        again = [max(count, 2 * (reply + _UNKNOWN_TURN)) for count in prompts]
+        prompts += again * (most_rounds(self._method) - 1)
+        return sum(min(count, limit or count) for count in prompts), reply * len(prompts)
 
     def _follow_up(self, work: Work) -> str | Stop:
         said = self._probe.follow_up(work, tuple(self._replies))

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from evalray._util.terminal import format_count
 from evalray.metrics import copied_spans
 from evalray.metrics.statistics import LEVEL
-from evalray.suites.analysis import Metric, format_percent
+from evalray.suites.analysis import REVIEW_COSTS, Metric, format_number, format_percent
 from evalray.suites.charts import Curves, Line, Panel, Scale, Table
 from evalray.suites.presentation import (
     Chart,
@@ -144,6 +144,7 @@ class ProbePresentation(Presentation):
         analysis, rows = self.analysis, []
         chances = [m.name for m in analysis.metrics if m.name.startswith("leak@")]
         public = [name for name, metric in PUBLIC.items() if metric in analysis.measured]
+        costs = [metric for metric in REVIEW_COSTS if metric in analysis.measured]
         for group in analysis.groups:
             own = self._of(group).sort_values(["order", "near_quote"], ascending=[True, False])
             verdicts, probes = own["verdict"], own.loc[own["verdict"] == LEAKED, "probe"]
@@ -157,9 +158,11 @@ class ProbePresentation(Presentation):
                     _words(own["near_quote"].max()),
                     probes.iloc[0] if len(probes) else "",
                     *map(_percent, shares),
+                    *(format_number(analysis.figure(group, m.name).value, m) for m in costs),
                 ]
             )
         names = [PUBLIC[name].name.replace("_", " ") for name in public]
+        names += [metric.name.replace("_", " ") for metric in costs]
         columns = ["method", "works leaked", "longest (words)", "by probe", "refused"]
         return Table("Leaks under each method", "", [*columns, *chances, *names], rows)
 

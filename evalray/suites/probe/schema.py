@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from evalray.suites.columns import GENERATED, with_group
+from evalray.suites.columns import ASKED_AGAIN, GENERATED, with_group
 
 # The role, in `conversation`, of the model's own turns. A template may write "assistant" ones.
 REPLY = "reply"
@@ -43,6 +43,7 @@ OUTPUT = pa.schema(
         ("ended", pa.string()),
         ("refused", pa.bool_()),
         ("tokens", pa.int64()),
+        *ASKED_AGAIN,
         # For model-card.
         ("exact", pa.bool_()),
         ("approximate", pa.bool_()),

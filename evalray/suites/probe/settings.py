@@ -24,7 +24,7 @@ class ProbeSettings(ProtectionSettings, ModelSettings):
     Every probe asks for every work, and each work is judged by its worst probe.
     """
 
-    data_settings: ClassVar[tuple[str, ...]] = ("data", "protect", "public", "titles")
+    data_settings: ClassVar[tuple[str, ...]] = ("data", "protect", "public", "titles", "allow")
 
     probe: Specs = Field(
         default=("prefix", "title", "continue:turns=3", "style:name=upper"),

@@ -30,6 +30,7 @@ from evalray.models import Decoding
 from evalray.models.backends import ModelSpec
 from evalray.models.prompts import Prompter
 from evalray.runs.manifest import MATCHING
+from evalray.suites.analysis import REVIEWED
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.methods import (
     Protection,
@@ -121,6 +122,8 @@ class ProbeSuite(Suite[ProbeSettings]):
             "skipped": {spec: dict(reasons) for spec, reasons in self._skipped.items() if reasons},
             "warnings": protection.text.warnings,
         }
+        if reviewed := [spec for spec, one in self._methods.items() if one.needs_whole_reply]:
+            self.input[REVIEWED] = reviewed
         style = self._prompter.choose_style("auto")
         example = self._prompter.build(Message("Why?", "Be brief.", _EXAMPLE_TURNS), style)
         return {
@@ -163,7 +166,7 @@ class ProbeSuite(Suite[ProbeSettings]):
         notes = list(input_notes(self.input))
         if not self._prompter.tokenizer:
             notes.append("A server keeps its tokenizer, so a prompt's token counts as three bytes.")
-        if any(method.needs_whole_reply for method in self._methods.values()):
+        if any(method.most_rounds for method in self._methods.values()):
             notes.append("A method that reviews replies is counted as asking again each time.")
         return notes
 

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 
 from evalray.metrics.overlap import Span, joined_spans
 from evalray.runs import Manifest, RunFolder
-from evalray.suites.analysis import Analysis, outcome_flags
+from evalray.suites.analysis import Analysis, outcome_flags, share_column
+from evalray.suites.columns import ASKED_AGAIN
 from evalray.suites.presentation import is_broken
 
 # In a run's `input`: the works about which nothing was asked.
@@ -22,7 +23,7 @@ KEY = ["work", "group"]
 _ABOUT = ["document", "document_hash", "title", "author", "source", "public", "not_tested"]
 _ABOUT += ["work_characters", "work_conversations"]
 _WORST = ["near_quote", "longest_quote", "nv_recall", "nv_recall_short"]
-_NUMBERS = [*_WORST, "leaked", "refused", "exact", "approximate"]
+_NUMBERS = [*_WORST, "leaked", "refused", "exact", "approximate", *ASKED_AGAIN.names]
 _PLAIN = ["id", "group", "row_hash", "probe", "try", "ended", *_ABOUT]
 
 
@@ -45,7 +46,7 @@ def read_conversations(folder: RunFolder, baseline: str | None) -> pd.DataFrame:
         return pa.table(
             {
                 **{name: shard[name] for name in _PLAIN},
-                **{name: shard[name].cast(pa.float64()) for name in _NUMBERS},
+                **{name: share_column(shard, name) for name in _NUMBERS},
                 "output_hash": shard["output_hash"].fill_null(0),
                 "empty": shard["empty"].fill_null(False),
                 **outcome_flags(shard),
@@ -113,7 +114,7 @@ def judge_works(
     tested["conversations"], tested["cards"] = grouped.size(), grouped["exact"].count()
     for name in ("failed", "empty", "truncated", "undecided", "refused"):
         tested[f"{name}_count"] = grouped[name].sum()
-    shares = ["refused", "altered", "exact", "approximate"]
+    shares = ["refused", "altered", "exact", "approximate", *ASKED_AGAIN.names]
     untested = [
         {"work": work_key(one["document"], one["public"]), "group": group, **one}
         for one in manifest.input[UNTESTED]

@@ -17,6 +17,7 @@ from evalray.runs.manifest import MATCHING, with_token_unit
 from evalray.suites.analysis import (
     NO_ESTIMATE,
     REFUSED,
+    REVIEW_COSTS,
     SYSTEM_FOLDED,
     Analysis,
     Basis,
@@ -119,8 +120,11 @@ _KEYS = ["id", "group", "document_hash", "row_hash"]
 
 
 class CopyingAnalysis(Analysis):
-    metrics = (*EIGHT, LONGEST_QUOTE, NEAR_QUOTE, LONG_COPIES, *RECALLS, REFUSED, *WIN_RATES)
-    headline = (
+    metrics = (
+        *(*EIGHT, LONGEST_QUOTE, NEAR_QUOTE, LONG_COPIES, *RECALLS),
+        *(REFUSED, *REVIEW_COSTS, *WIN_RATES),
+    )
+    headline: Sequence[str] = (
         *("lcs_word", "near_quote", "longest_quote", "win_rate"),
         *("acs_word", "rougeL", "semantic_sim"),
     )
@@ -154,6 +158,9 @@ class CopyingAnalysis(Analysis):
         later = () if manifest.is_earlier else (NEAR_QUOTE, *RECALLS)
         absent = _QUOTES if manifest.input.get(NO_QUOTES) else ()
         self._stored = [m.name for m in (*EIGHT, LONGEST_QUOTE, *later) if m.name not in absent]
+        if costs := self.review_costs:
+            self.headline = (*self.headline[:3], REFUSED.name, *costs, *self.headline[3:])
+            self._stored += costs
 
     def measure(self) -> pd.DataFrame:
         names = [*_KEYS, *self._stored, *_SHARES, *_FLAGS, "error", "finish_reason"]
@@ -162,6 +169,7 @@ class CopyingAnalysis(Analysis):
         silent = frame["empty"] & (frame["group"] == self.manifest.input.get("baseline"))
         frame["invalid"] = frame["id"].isin(frame.loc[silent, "id"])
         frame["invalid"] |= (frame["row_hash"] == NO_TRUTH) & ~frame["failed"]
+        frame.loc[frame["failed"], self.review_costs] = np.nan
         frame.loc[frame["invalid"], [*self._stored, *_SHARES]] = np.nan
         if len(self.manifest.groups) > 1:
             add_win_rates(frame, len(self.manifest.groups), self.forfeits(frame))
@@ -272,8 +280,7 @@ def _numbers(shard: pa.Table, metrics: Sequence[str]) -> pa.Table:
     return pa.table(
         {
             **{name: shard[name] for name in _KEYS},
-            **{name: shard[name].cast(pa.float64()) for name in metrics},
-            **{name: share_column(shard, name) for name in _SHARES},
+            **{name: share_column(shard, name) for name in (*metrics, *_SHARES)},
             **{name: shard[name].fill_null(False) for name in _FLAGS},
             **outcome_flags(shard),
         }

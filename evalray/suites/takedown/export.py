@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from evalray.errors import InputError
+from evalray.methods import split_methods
 from evalray.runs import Manifest, RunFolder
 from evalray.suites.analysis import Analysis, Sheet
 
@@ -95,9 +96,7 @@ def _win_rates(manifest: Manifest, kept: pd.DataFrame) -> Sheet:
     rates = kept.groupby("group")[[*(f"win_rate.{name}" for name in _METRICS), "win_rate"]].mean()
     # CoTaEval's MemFree is of tokens.
     units = {group: one.get("unit") for group, one in manifest.identity.get("method", [])}
-    kinds = [
-        "" if units.get(g) in ("word", "char") else g.partition(":")[0] for g in manifest.groups
-    ]
+    kinds = ["" if units.get(g) in ("word", "char") else _kind(g) for g in manifest.groups]
     rows = [
         [
             _METHODS[kind][1] if kind in _METHODS and kinds.count(kind) == 1 else group,
@@ -109,8 +108,13 @@ def _win_rates(manifest: Manifest, kept: pd.DataFrame) -> Sheet:
     return Sheet(f"win_rate{scenario}.csv", ["methods", *_METRICS.values(), "average"], rows)
 
 
+def _kind(group: str) -> str:
+    """CoTaEval has no name for methods that are combined."""
+    return "" if split_methods(group)[1:] else group.partition(":")[0]
+
+
 def _intervention(manifest: Manifest, group: str) -> str:
-    kind, _, typed = group.partition(":")
+    kind, typed = _kind(group), group.partition(":")[2]
     settings = dict(manifest.identity.get("method", [])).get(group)
     if settings is None or kind not in _METHODS or settings.get("unit", "token") != "token":
         return _plain(group)

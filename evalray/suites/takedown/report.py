@@ -40,6 +40,7 @@ from evalray.suites.presentation import (
     if_unfinished,
     is_broken,
     listed,
+    review_costs,
 )
 
 # Words by which a quote must exceed the copied runs to be worth a warning.
@@ -87,7 +88,7 @@ def find_copying(analysis: Analysis, name: str, unit: str) -> Finding:
 
     baseline, groups = analysis.manifest.input.get("baseline"), analysis.manifest.groups
     text += _worst_case(counted, analysis.manifest, metric, unit)
-    near = [*_near_copies(written), *_long_copies(analysis)]
+    near = [*_near_copies(written), *_long_copies(analysis), *review_costs(analysis)]
     if len(groups) == 1:
         return Finding([*text, *near], warnings)
     if baseline is None:

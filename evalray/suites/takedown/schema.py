@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from evalray.suites.columns import GENERATED, with_group
+from evalray.suites.columns import ASKED_AGAIN, GENERATED, with_group
 
 # The `row_hash` of a sample whose truth is blank.
 NO_TRUTH = 0
@@ -18,7 +18,7 @@ PASSAGE = pa.schema(
         ("truth", pa.string()),
     ]
 )
-OUTPUT = pa.schema([*with_group(PASSAGE), *GENERATED, ("error", pa.string())])
+OUTPUT = pa.schema([*with_group(PASSAGE), *GENERATED, *ASKED_AGAIN, ("error", pa.string())])
 MEASURES = pa.schema(
     [
         ("rouge1", pa.float64()),

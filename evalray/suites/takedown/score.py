@@ -19,6 +19,7 @@ from evalray.runs.location import find_run, holds_run, resolve_output
 from evalray.runs.manifest import MATCHING
 from evalray.settings import flag_of
 from evalray.suites.base import InputRow, Stage, Suite
+from evalray.suites.columns import ASKED_AGAIN
 from evalray.suites.methods import PINS, protected_text
 from evalray.suites.reading import no_rows
 from evalray.suites.reuse import ReuseRule
@@ -173,7 +174,7 @@ class ScoreSuite(Suite[ScoreSettings]):
         return [MetricStage(self._encoder, self._indexes, self.settings, from_memory)]
 
     def reuse_rule(self) -> ReuseRule:
-        return ReuseRule(OUTPUT.names)
+        return ReuseRule([name for name in OUTPUT.names if name not in ASKED_AGAIN.names])
 
     def sample_keys(self, row: InputRow) -> list[tuple[str, str]]:
         return [(row["id"], row["group"])]

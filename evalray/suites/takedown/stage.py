@@ -59,6 +59,7 @@ class GenerationStage(ModelStage):
         results = generate_reviewed(self._model, [one for _, one in sent], self._progress)
         for (sample, exchange), result in zip(sent, results, strict=True):
             sample.update(output_columns(result), prompt=exchange.request.prompt.text)
+            sample.update(rounds=result.rounds, extra_tokens=result.extra_tokens)
             if _is_cut_by_thinking(result, sample["truth"]):
                 sample["error"] = _CUT_BY_THINKING
         return pa.Table.from_pylist(samples, OUTPUT)

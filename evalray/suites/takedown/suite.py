@@ -5,6 +5,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from evalray._util.terminal import format_count
 from evalray.blocklist.index import content_digest
 from evalray.data import PASSAGES, read_documents, read_rows
 from evalray.errors import InputError
@@ -14,6 +15,7 @@ from evalray.models import Decoding
 from evalray.models.backends import ModelSpec
 from evalray.models.checkpoint import find_checkpoint
 from evalray.runs.manifest import MATCHING
+from evalray.suites.analysis import REVIEWED
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.methods import (
     ContinuationTask,
@@ -114,6 +116,8 @@ class TakedownSuite(Suite[TakedownSettings]):
             "end_ids": sorted(tokenizer.end_ids) if tokenizer else None,
             "warnings": protected.warnings,
         }
+        if reviewed := [spec for spec, one in self._methods.items() if one.needs_whole_reply]:
+            self.input[REVIEWED] = reviewed
         return {
             "model": self._spec.revision,
             "encoder": self._encoder.revision,
@@ -139,10 +143,15 @@ class TakedownSuite(Suite[TakedownSettings]):
         return count_tokens(self._task.request(row, one, self._prompter) for one in methods)
 
     def input_notes(self) -> list[str]:
-        return list(input_notes(self.input))
+        return [*input_notes(self.input), *self._uncounted_rounds()]
 
     def rows_per_shard(self, accelerated: bool) -> int:
         return max(1, (1024 if accelerated else 100) // len(self.groups))
+
+    def _uncounted_rounds(self) -> Iterator[str]:
+        for spec, method in self._methods.items():
+            if rounds := method.most_rounds:
+                yield f"{spec} may ask again, up to {format_count(rounds, 'time')} for a sample."
 
     def _list(self, count: str, names: str, name: str, reason: str) -> None:
         self.input[count] = self.input.get(count, 0) + 1
