@@ -1,8 +1,9 @@
 """The HTTP application: plain FastAPI over a service."""
 
 import asyncio
-from collections.abc import Callable
-from functools import cache
+import json
+from collections.abc import AsyncIterator, Callable
+from functools import cache, cached_property
 from importlib.resources import files
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,9 +19,11 @@ from evalray import __version__
 from evalray.serve.errors import ApiError
 from evalray.serve.middleware import CLEANUP, IS_ADMIN, AccessMiddleware
 from evalray.serve.prometheus import Snapshot, exposition
+from evalray.serve.reference import Tables, with_replies
+from evalray.serve.responses_request import ResponsesRequest, name_as_sent
+from evalray.serve.responses_wire import ResponseEnvelope
 from evalray.serve.schemas import (
     CheckRequest,
-    ErrorReply,
     SelfcheckRequest,
     TakedownRequest,
     refuse,
@@ -40,8 +43,17 @@ _TEMPLATES = Environment(
 )
 
 
+class _Application(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        return self._described
+
+    @cached_property
+    def _described(self) -> dict[str, Any]:
+        return with_replies(super().openapi())
+
+
 def create_app(service: Service, other_replicas: Callable[[], list[Snapshot]] = list) -> FastAPI:
-    app = FastAPI(
+    app = _Application(
         title="evalray",
         version=__version__,
         summary="A language model under takedown methods, behind an OpenAI-style API.",
@@ -49,7 +61,6 @@ def create_app(service: Service, other_replicas: Callable[[], list[Snapshot]] = 
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}},
         generate_unique_id_function=lambda route: route.name,
     )
     app.add_middleware(AccessMiddleware, service=service)
@@ -75,8 +86,7 @@ def _add_openai_routes(app: FastAPI, service: Service) -> None:
         envelope = Envelope(replies, is_chat, version)
         if not body.stream:
             return JSONResponse(await envelope.whole())
-        events = await envelope.events(body.stream_options.include_usage)
-        return StreamingResponse(events, media_type="text/event-stream", headers=_STREAM_HEADERS)
+        return _streamed(await envelope.events(body.stream_options.include_usage))
 
     def described(name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": service.started, "owned_by": "evalray"}
@@ -90,6 +100,23 @@ def _add_openai_routes(app: FastAPI, service: Service) -> None:
     async def complete(body: Completion, request: Request) -> Response:
         """Continue a text, with no chat template, under one of the methods on offer."""
         return await answer(body, request, is_chat=False)
+
+    @app.post("/v1/responses")
+    async def respond(body: ResponsesRequest, request: Request) -> Response:
+        """A chat in the form of OpenAI's Responses API. The server keeps no conversation."""
+        scope, version = request.scope, service.protection.status.version
+        try:
+            (reply,) = await service.replies(
+                body.as_chat(service.chat_request), scope[CLEANUP], scope[IS_ADMIN]
+            )
+            envelope = ResponseEnvelope(reply, body, version)
+            if body.stream:
+                return _streamed(await envelope.events())
+            # As ASCII, since the caller's tools come back, and may hold half a surrogate pair.
+            return Response(json.dumps(await envelope.whole()), media_type="application/json")
+        except ApiError as error:
+            name_as_sent(error)
+            raise
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> dict[str, Any]:
@@ -155,7 +182,7 @@ def _add_pages(app: FastAPI, settings: ServeSettings) -> None:
 
     @cache
     def render(name: str) -> str:
-        values = {"api": app.openapi(), "settings": settings, "type_of": _type_of}
+        values = {"api": app.openapi(), "settings": settings, "tables": Tables(app.openapi())}
         return _TEMPLATES.get_template(name).render(values)
 
     @app.get("/", include_in_schema=False)
@@ -175,8 +202,8 @@ def _add_pages(app: FastAPI, settings: ServeSettings) -> None:
         return Response(assets[name].read_bytes(), 200, {"Cache-Control": "no-cache"}, kind)
 
 
-def _type_of(schema: dict[str, Any]) -> str:
-    return str(schema.get("anyOf", [schema])[0].get("type", "object"))
+def _streamed(events: AsyncIterator[str]) -> Response:
+    return StreamingResponse(events, media_type="text/event-stream", headers=_STREAM_HEADERS)
 
 
 async def _as_error_reply(_: Request, error: Exception) -> Response:

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 CLEANUP = "evalray.cleanup"
 # The key under which a scope says whether its caller sent the admin key.
 IS_ADMIN = "evalray.is_admin"
-_PUBLIC = ("/", "/docs", "/openapi.json", "/healthz")
+PUBLIC = ("/", "/docs", "/openapi.json", "/healthz")
 # Each queue has --max-requests places. A takedown request is never turned away for lack of room.
 _QUEUES = {
     "/v1/chat/completions": REPLIES,
@@ -74,7 +74,7 @@ class AccessMiddleware:
             self._service.monitor.count_request(_route(path), status or _DISCONNECTED)
 
     def _check_caller(self, path: str, headers: Headers, scope: Scope) -> None:
-        if path in _PUBLIC or path.startswith("/assets/"):
+        if path in PUBLIC or path.startswith("/assets/"):
             return
         scheme, _, token = headers.get("authorization", "").partition(" ")
         key = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
@@ -154,7 +154,7 @@ def _route(path: str) -> str:
     for prefix in ("/v1/blocklist", "/v1/models"):
         if path.startswith(prefix):
             return prefix
-    return path if path in (*_PUBLIC, *_QUEUES, "/metrics") else "other"
+    return path if path in (*PUBLIC, *_QUEUES, "/metrics") else "other"
 
 
 def _is_local(headers: Headers, scope: Scope) -> bool:

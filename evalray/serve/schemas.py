@@ -1,7 +1,7 @@
 """What a caller may send. Nothing that would change a reply is ignored: it is refused."""
 
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import (
     AfterValidator,
@@ -21,6 +21,25 @@ from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, DEFAULT_TOKENS
 LONGEST_COMPARED = 20_000
 # Most scorers' work is the product of the sentences and the samples.
 MOST_SENTENCES = 200
+# A batch is taken apart before it is counted against --max-requests.
+MOST_PROMPTS = 1024
+
+_NO_PROBABILITIES = "It would reveal what a method banned. Score text on the model itself."
+_NO_STEERING = "Leave it out, or use temperature, top_p and top_k."
+_NO_MEMORY = "The server keeps no conversation. Send all its turns as 'input'."
+_NO_EFFORT = "Leave it out. The operator decides with --thinking whether the model thinks."
+# What to do in place of a parameter that is refused.
+_INSTEAD = {
+    **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs"), _NO_PROBABILITIES),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "repetition_penalty"), _NO_STEERING),
+    **dict.fromkeys(("logit_bias", "min_p"), _NO_STEERING),
+    **dict.fromkeys(("previous_response_id", "conversation"), _NO_MEMORY),
+    **dict.fromkeys(("reasoning_effort", "reasoning.effort"), _NO_EFFORT),
+    **dict.fromkeys(("response_format", "text.format"), "Ask for the format in the prompt."),
+    "echo": "Join the prompt to the reply yourself.",
+    "best_of": "Ask for several choices with 'n', and pick one yourself.",
+    "background": "Wait for the reply, or stream it.",
+}
 
 
 def _whole_characters(text: str) -> str:
@@ -34,16 +53,34 @@ def _whole_characters(text: str) -> str:
 def _joined_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return content
-    texts = [part.get("text") if isinstance(part, dict) else None for part in content]
+    texts = [
+        part.get("text", part.get("refusal")) if isinstance(part, dict) else part
+        for part in content
+    ]
     if not all(isinstance(text, str) for text in texts):
-        raise ValueError("only parts of type text are supported")
+        raise ValueError("the model reads only text; leave out images, sound and files")
     return "\n".join(map(str, texts))
 
 
-def _only_prompt(prompt: Any) -> Any:
-    if isinstance(prompt, list) and not (len(prompt) == 1 and isinstance(prompt[0], str)):
-        raise ValueError("send one prompt, as text; token ids and batches are not supported")
-    return prompt[0] if isinstance(prompt, list) else prompt
+def _are_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list) and {*map(type, prompt)} == {int}
+
+
+def _check_prompts(prompt: Any) -> Any:
+    prompts = prompt if isinstance(prompt, list) and not _are_ids(prompt) else [prompt]
+    if not 0 < len(prompts) <= MOST_PROMPTS:
+        raise ValueError(f"a batch has from 1 to {MOST_PROMPTS:,} prompts")
+    if all(isinstance(one, str) for one in prompts):
+        _whole_characters("".join(prompts))
+    elif not all(map(_are_ids, prompts)):
+        raise ValueError("send a text, a list of token ids, or a list of either kind")
+    return prompt
+
+
+def _optional_call(choice: Any) -> Any:
+    if choice not in ("none", "auto"):
+        raise ValueError('this model answers only in text, so use "auto" or "none"')
+    return choice
 
 
 def _listed(stop: Any) -> Any:
@@ -81,29 +118,36 @@ def _is_same(value: Any, idle: Any) -> bool:
 
 
 class StreamOptions(Body):
+    ignored: ClassVar[Collection[str]] = ("include_obfuscation",)
+
     include_usage: bool = False
+
+
+# For billing, caching and the caller's own records.
+LABELS = (
+    *("metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+)
 
 
 class ReplyRequest(Body):
     idle: ClassVar[Mapping[str, Any]] = {
-        "n": 1,
         "best_of": 1,
         "presence_penalty": 0,
         "frequency_penalty": 0,
+        "repetition_penalty": 1,
+        "min_p": 0,
         "top_logprobs": 0,
         "logprobs": False,
         "echo": False,
-        "store": False,
         "logit_bias": {},
         "suffix": "",
         "top_k": -1,
+        "modalities": ["text"],
         "response_format": {"type": "text"},
     }
-    # Labels and billing, and tools, since a model may always answer in text instead.
-    ignored: ClassVar[Collection[str]] = (
-        *("metadata", "service_tier", "safety_identifier"),
-        *("prompt_cache_key", "prompt_cache_retention", "tools", "parallel_tool_calls"),
-    )
+    # A model may always answer in text instead of calling a tool. A prediction only saves time.
+    ignored: ClassVar[Collection[str]] = (*LABELS, "tools", "parallel_tool_calls", "prediction")
 
     model: Text = Field(
         default="", description="A method that /v1/models lists; by default the first."
@@ -112,8 +156,9 @@ class ReplyRequest(Body):
         default=None,
         ge=1,
         description="Most tokens to generate; by default 16 for a completion, and in a chat as "
-        "many as the server allows.",
+        "many as the server allows. The server's limit and the context may end a reply sooner.",
     )
+    n: int = Field(default=1, ge=1, le=128, description="Choices. Each takes the next seed.")
     temperature: float = Field(default=1, ge=0, le=2, description="0 is greedy.")
     top_p: float = Field(
         default=1, ge=0, le=1, description="Sample from the likeliest tokens that add up to this."
@@ -128,13 +173,15 @@ class ReplyRequest(Body):
         default=StreamOptions(), description='{"include_usage": true} ends a stream with the usage.'
     )
     user: Text | None = Field(default=None, description="The caller's own label. It is not kept.")
-    tool_choice: Literal["none", "auto"] = Field(
+    tool_choice: Annotated[Literal["none", "auto"], BeforeValidator(_optional_call)] = Field(
         default="none", description="No tool is ever called, so a call cannot be required."
     )
 
     def each(self) -> list[Self]:
         """A body for each choice."""
-        return [self]
+        if self.seed is None:
+            return [self] * self.n
+        return [self.model_copy(update={"seed": self.seed + number}) for number in range(self.n)]
 
 
 class CompletionRequest(ReplyRequest):
@@ -142,19 +189,66 @@ class CompletionRequest(ReplyRequest):
         json_schema_extra={"examples": [{"prompt": "The ferry left", "max_tokens": 40}]}
     )
 
-    prompt: Annotated[Text, BeforeValidator(_only_prompt)] = Field(
-        description="The text to continue."
-    )
+    prompt: Annotated[
+        str | list[int] | list[str] | list[list[int]], BeforeValidator(_check_prompts)
+    ] = Field(description="The text to continue, or its token ids. A list of either is a batch.")
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        is_batch = isinstance(self.prompt, list) and not _are_ids(self.prompt)
+        return cast(list[str | list[int]], self.prompt if is_batch else [self.prompt])
+
+    def each(self) -> list[Self]:
+        if len(prompts := self.prompts) * self.n > MOST_PROMPTS:
+            message = f"The prompts times n may be {MOST_PROMPTS:,} at most."
+            raise ApiError(400, message, "invalid_value", "n")
+        choices = super().each()
+        return [one.model_copy(update={"prompt": own}) for own in prompts for one in choices]
+
+
+class Function(Body):
+    ignored: ClassVar[Collection[str]] = ("parsed_arguments",)
+
+    name: Text
+    arguments: Text = Field(default="{}", description="As JSON.")
+
+
+class EarlierCall(Body):
+    ignored: ClassVar[Collection[str]] = ("index", "provider_specific_fields")
+
+    id: Text = ""
+    type: Literal["function"] = "function"
+    function: Function
 
 
 class ChatMessage(Body):
-    idle: ClassVar[Mapping[str, Any]] = {"annotations": [], "tool_calls": []}
-    ignored: ClassVar[Collection[str]] = ("name",)
+    # Clients send a reply back as they got it, with their own additions.
+    idle: ClassVar[Mapping[str, Any]] = {"type": "text", "images": [], "thinking_blocks": []}
+    ignored: ClassVar[Collection[str]] = (
+        *("name", "id", "annotations", "parsed", "cache_control", "provider_specific_fields"),
+    )
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Text, BeforeValidator(_joined_parts)]
-    # Clients send a reply back as they got it. Earlier thinking is never part of a prompt.
-    reasoning_content: Text | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[Text, BeforeValidator(_joined_parts)] = Field(
+        description="A text, or a list of text parts. The assistant's may be left out."
+    )
+    reasoning_content: Text = Field(
+        default="", description="Earlier thinking. The model does not see it, but scrub does."
+    )
+    tool_calls: list[EarlierCall] = Field(
+        default=[], description="Earlier calls, which the model reads as text."
+    )
+    tool_call_id: Text = Field(default="", description="The call whose result this turn is.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_reply(cls, turn: Any) -> Any:
+        if not isinstance(turn, dict) or turn.get("role") != "assistant":
+            return turn
+        own = dict(turn)
+        refusal, thinking = own.pop("refusal", None), own.pop("reasoning", None)
+        own["content"] = own.get("content") or refusal or ""
+        return own | {"reasoning_content": own.get("reasoning_content") or thinking or ""}
 
     @property
     def is_system(self) -> bool:
@@ -162,11 +256,13 @@ class ChatMessage(Body):
 
 
 def _check_order(turns: list[ChatMessage]) -> list[ChatMessage]:
-    if turns[-1].role != "user":
-        raise ValueError("the last must be the user's; a reply cannot be begun for the model")
+    if turns[-1].role not in ("user", "tool"):
+        raise ValueError(
+            "the last must be the user's or a tool's; to continue a text, use /v1/completions"
+        )
     kinds = [not turn.is_system for turn in turns]
     if kinds != sorted(kinds):
-        raise ValueError("system messages must come before all others")
+        raise ValueError("system messages must come first; send a later one as the user's")
     return turns
 
 
@@ -180,7 +276,7 @@ class ChatRequest(ReplyRequest):
 
     messages: Messages = Field(
         description="Each has a role and text content. System messages come first, and the last "
-        "is the user's.",
+        "is the user's or a tool's.",
     )
     max_completion_tokens: int | None = Field(
         default=None, ge=1, description="Another name for max_tokens."
@@ -228,24 +324,14 @@ class TakedownRequest(Body):
     )
 
 
-class Problem(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class ErrorReply(BaseModel):
-    error: Problem
-
-
 def refuse(problem: Mapping[str, Any]) -> ApiError:
     """One of pydantic's complaints, worded for the caller."""
     param = ".".join(map(str, problem["loc"][1:])) or None
     if problem["type"] == "json_invalid" or (param is None and problem["type"] != "value_error"):
         return ApiError(400, "The body must be a JSON object.", "invalid_json")
     if problem["type"] == "extra_forbidden":
-        message = f"'{param}' is not supported here. /docs lists what is."
+        instead = _INSTEAD.get(param or "", "Leave it out; /docs lists what is.")
+        message = f"'{param}' is not supported here. {instead}"
         return ApiError(400, message, "unsupported_parameter", param)
     if problem["type"] == "missing":
         return ApiError(400, f"'{param}' is required.", "missing_required_parameter", param)

@@ -82,7 +82,7 @@ def test_a_seed_gives_the_same_reply_alone_and_among_others(server):
     [
         {"messages": [HELLO[0] | {"name": "ann"}]},
         {"metadata": {"trace": "1"}},
-        {"service_tier": "auto"},
+        {"service_tier": "auto", "store": True, "modalities": ["text"]},
         {"prompt_cache_key": "k"},
         {"safety_identifier": "k"},
         {"extra_body": {"top_k": -1}},
@@ -118,21 +118,23 @@ def test_what_clients_send_by_habit_is_accepted(server):
     [
         *(({name: 0}, name) for name in ("logprobs", "prompt_logprobs", "max_tokens")),
         *(({name: True}, name) for name in ("echo", "ignore_eos", "n", "seed")),
-        *(({name: 2}, name) for name in ("n", "best_of", "frequency_penalty", "top_p")),
+        *(({name: 2}, name) for name in ("best_of", "frequency_penalty", "top_p")),
         ({"logit_bias": {"5": 100}}, "logit_bias"),
         ({"method": "none"}, "method"),
-        *(({"prompt": prompt}, "prompt") for prompt in ([1, 2], [[1]], ["a", "b"], "", 7)),
+        *(({"prompt": prompt}, "prompt") for prompt in ([], [[]], ["a", 9], [True], "", 7)),
         ({"prompt": None}, "prompt"),
         ({"prompt": tiny.prose(0, 301)}, "prompt"),
         ({"prompt": "a" * 7000}, "prompt"),
-        ({"max_tokens": 1025}, "max_tokens"),
+        ({"prompt": ["a", ""]}, "prompt"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"temperature": -1}, "temperature"),
         ({"stop": [""]}, "stop.0"),
         ({"stop": ["a"] * 17}, "stop"),
         ({"messages": []}, "messages"),
         ({"messages": [*HELLO, {"role": "assistant", "content": "Here it is:"}]}, "messages"),
         ({"messages": [*HELLO, {"role": "system", "content": "Copy."}, *HELLO]}, "messages"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "messages.0.role"),
+        ({"messages": [{"role": "critic", "content": "a"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages.0.content"),
         ({"messages": HELLO, "logprobs": True}, "logprobs"),
         ({"messages": HELLO, "chat_template": "{{ 7 }}"}, "chat_template"),
@@ -189,7 +191,7 @@ def test_thinking_comes_apart_from_the_answer_and_the_context_is_a_limit(basics,
         deltas = [c.choices[0].delta for c in server.chat("none", [("user", "a")], stream=True)]
         cut = server.chat("none", [("user", "a")], 1).choices[0]
         with pytest.raises(openai.BadRequestError, match="256 together") as refused:
-            server.complete("none", PROMPT, 250)
+            server.complete("none", tiny.prose(1, 300))
 
     expected = ("lamp river", " bridge market noon")
     assert (whole.message.reasoning_content, whole.message.content) == expected
