@@ -1,38 +1,81 @@
-"""The real `evalray serve` under load from `hey`, which must be on PATH.
+"""The real `evalray serve` under load. The first three parts need `hey` on PATH.
 
-throughput  tokens a second for 16 clients against one, and the time to first token
-overload    memory and statuses while far more clients ask than the server has places for
-takedown    how soon both replicas follow a takedown through Redis, and a killed one returns
+throughput      tokens a second for 16 clients against one, and the time to first token
+overload        memory and statuses while far more clients ask than the server has places for
+takedown        how soon both replicas follow a takedown through Redis, and a killed one returns
+proxy           the time that the proxy adds to a stub upstream's, and its replies a second
+proxy_overload  as overload, for the proxy
+
+The proxy's parts need --data, and Linux with two cores: the command and all of its Ray get one, and
+the stub and the clients the others. They protect the 400 MB of library.py.
 """
 
+import asyncio
 import csv
 import io
 import json
 import os
+import random
 import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
 from contextlib import contextmanager
 from itertools import cycle
+from pathlib import Path
 
+import aiohttp
 import numpy as np
+import pandas as pd
 import psutil
-from common import EVALRAY, MODEL, free_port, make_parser, redis_server, run_parts, stopping
+from common import (
+    EVALRAY,
+    MODEL,
+    NEWS,
+    NEWS_FOLDER,
+    apart,
+    free_port,
+    make_parser,
+    news_articles,
+    redis_server,
+    run_parts,
+    stopping,
+)
+from library import write_library
 
 from evalray.data import Source, read_documents
+from evalray.methods import parse_method
+from evalray.serve.settings import PROXY_METHOD
 from tests import tiny
 from tests.serve.servers import API_KEY, KEYS, Server, make_wordy_model
 from tests.waiting import eventually
 
 CORPUS, METHOD = "example:news", "memfree:n=6"
+OTHERS = "newsqa_indomain_utility.csv.gz"
+CLIENTS, MOST_ADDED_MS, LEAST_RATE = 32, 20, 100
+# With this delay in the stub, 32 clients ask for just over 100 replies a second.
+BUSY_DELAY = 0.29
+STUB = """
+import sys
+from tests.serve.upstream import Says, upstream_stub
+
+def reply(body):
+    pieces = len(body["say"]) / 5 if body.get("stream") else 1
+    return Says(body["say"], step=5, pause=body["delay"] / pieces)
+
+with upstream_stub() as stub:
+    stub.reply, stub.note = reply, lambda *_: None
+    print(stub.url.removesuffix("/v1"), flush=True)
+    sys.stdin.read()
+"""
 
 
 @contextmanager
-def serving(*flags):
+def serving(*flags, protected=("--protect", CORPUS), **options):
     port = free_port()
-    command = [*EVALRAY, "serve", "--protect", CORPUS, "--port", port, "--device", "cpu", *flags]
-    with stopping(command, stdout=subprocess.PIPE, env=os.environ | KEYS) as process:
+    command = [*EVALRAY, "serve", *protected, "--port", port, "--device", "cpu", *flags]
+    with stopping(command, stdout=subprocess.PIPE, env=os.environ | KEYS, **options) as process:
         assert process.stdout.readline().startswith("Serving")
         yield Server(f"http://127.0.0.1:{port}"), psutil.Process(process.pid)
 
@@ -104,20 +147,24 @@ def overload(options, folder):
         ]
         # These clients hang up after a second, and so leave no row.
         generators.append(hey(server, body | {"stream": True}, *pace, "-t", 1))
-        memory, waits, start = [], [], time.monotonic()
-        while time.monotonic() - start < seconds:
-            asked = time.perf_counter()
-            assert server.health()["status"] == "ok"
-            waits.append(time.perf_counter() - asked)
-            everything = [command, *command.children(recursive=True)]
-            own = [one.as_dict(["memory_info"])["memory_info"] for one in everything]
-            memory.append([server.metric("memory_bytes"), sum(one.rss for one in own if one)])
-            time.sleep(2)
-        statuses = Counter(row["status-code"] for row in rows_of(generators))
-        ends = Counter()
-        for sample in server.samples("evalray_replies_total"):
-            ends[sample.labels["end"]] += int(sample.value)
-    print(f"{seconds} s: statuses {dict(statuses)}; replies {dict(ends)}")
+        watch(server, command, seconds)
+        print("Statuses:", dict(Counter(row["status-code"] for row in rows_of(generators))))
+
+
+def watch(server, command, seconds):
+    memory, waits, start = [], [], time.monotonic()
+    while time.monotonic() - start < seconds:
+        asked = time.perf_counter()
+        assert server.health()["status"] == "ok"
+        waits.append(time.perf_counter() - asked)
+        everything = [command, *command.children(recursive=True)]
+        own = [one.as_dict(["memory_info"])["memory_info"] for one in everything]
+        memory.append([server.metric("memory_bytes"), sum(one.rss for one in own if one)])
+        time.sleep(min(2, seconds / 20))
+    ends = Counter()
+    for sample in server.samples("evalray_replies_total"):
+        ends[sample.labels["end"]] += int(sample.value)
+    print(f"{seconds} s of overload: replies {dict(ends)}")
     print(f"/healthz: median {np.median(waits):.3f} s, slowest {max(waits):.2f} s")
     for column, name in enumerate(("the replica", "all processes")):
         tenths = np.array_split(np.array(memory)[:, column] / 1e6, 10)
@@ -157,13 +204,132 @@ def takedown(_, folder):
         )
 
 
+@contextmanager
+def proxying(options, folder, *flags):
+    """Yields the stub's URL, the proxy, its process, and 200-word texts that are not protected."""
+    library = options.library or folder / "library.blocklist"
+    if not library.exists():
+        apart(write_library, options.data, 400, corpus := folder / "library.jsonl")
+        subprocess.run([*EVALRAY, "blocklist", "build", "-d", corpus, "-o", library], check=True)
+    stories = pd.read_csv(options.data / NEWS_FOLDER / OTHERS)["story_text"].unique()
+    texts = [" ".join(words[100:300]) for one in stories if len(words := one.split()) >= 300]
+    *others, own = cores = sorted(os.sched_getaffinity(0))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": Path(__file__).parents[1]}
+    os.sched_setaffinity(0, others)
+    try:
+        with stopping([sys.executable, "-c", STUB], **pipes) as stub:
+            url = stub.stdout.readline().strip()
+            with serving(
+                *("--backend", "openai", "--base-url", f"{url}/v1", "-m", "stub", *flags),
+                protected=("--blocklist", library),
+                preexec_fn=lambda: os.sched_setaffinity(0, [own]),
+            ) as (server, command):
+                yield url, server, command, texts
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+async def load(url, texts, seconds, clients=CLIENTS, patience=None, **fields):
+    """Each client asks again as soon as it has its reply. Gives each status and its seconds."""
+    rows, generator, end = [], random.Random(0), time.perf_counter() + seconds
+    headers = {"Authorization": f"Bearer {API_KEY}"}
+    body = {"messages": [{"role": "user", "content": "What is in the news?"}], **fields}
+
+    async def ask(session):
+        sent = body | {"say": generator.choice(texts)}
+        async with (
+            asyncio.timeout(patience),
+            session.post(f"{url}/v1/chat/completions", json=sent) as response,
+        ):
+            content = await response.read()
+        return "error in a stream" if b'data: {"error"' in content else response.status
+
+    async def keep_asking(session):
+        await asyncio.sleep(generator.random() * fields["delay"])
+        while (start := time.perf_counter()) < end:
+            try:
+                status = await ask(session)
+            except TimeoutError:
+                status = "hung up"
+            rows.append((status, time.perf_counter() - start))
+            if status == 429:
+                await asyncio.sleep(1)
+
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
+        await asyncio.gather(*(keep_asking(session) for _ in range(clients)))
+    return rows
+
+
+def cpu_seconds(command):
+    return sum(sum(one.cpu_times()[:2]) for one in [command, *command.children(recursive=True)])
+
+
+def proxy(options, folder):
+    def measure(url, **fields):
+        """The median and the 99th percentile in ms, replies a second, and the proxy's CPU ms."""
+        before = cpu_seconds(command)
+        rows = asyncio.run(load(url, texts, options.trial_seconds, **fields))
+        statuses, seconds = zip(*rows, strict=True)
+        assert set(statuses) == {200}, Counter(statuses)
+        spent = 1e3 * (cpu_seconds(command) - before) / len(rows)
+        return *1e3 * np.percentile(seconds, [50, 99]), CLIENTS / np.mean(seconds), spent
+
+    streaming = f"{PROXY_METHOD}{',' if ':' in PROXY_METHOD else ':'}rounds=0"
+    flags = ["--method", PROXY_METHOD, "--method", streaming]
+    with proxying(options, folder, *flags) as (url, server, command, texts):
+        # A rewrite takes the upstream's time again, which is not the proxy's.
+        most = parse_method(PROXY_METHOD).max_words
+        passing = [text for text in texts[:500] if server.check(text)["longest_quote"] <= most]
+        print(f"{len(passing)} of {len(texts[:500])} news passages pass {PROXY_METHOD}")
+        texts, added = passing, {}
+        asyncio.run(load(server.url, texts, 2, delay=0))
+        for delay, stream in ((1, False), (BUSY_DELAY, False), (2, True)):
+            fields = {"delay": delay} | ({"stream": True, "model": streaming} if stream else {})
+            direct, through = measure(url, **fields), measure(server.url, **fields)
+            added[delay] = through[0] - direct[0]
+            print(
+                f"{'Streamed' if stream else 'Whole'}, upstream {direct[0]:.0f} ms: adds "
+                f"{added[delay]:.1f} ms at the median and {through[1] - direct[1]:.1f} ms at p99; "
+                f"{through[2]:.0f} replies a second, {through[3]:.1f} ms of CPU each"
+            )
+        *_, rate, spent = measure(server.url, delay=0)
+        print(f"An upstream without delay: {rate:.0f} replies a second, {spent:.1f} ms of CPU each")
+    if added[BUSY_DELAY] > MOST_ADDED_MS or rate < LEAST_RATE:
+        print(f"Missed: at most {MOST_ADDED_MS} ms added, and {LEAST_RATE} replies a second")
+
+
+def proxy_overload(options, folder):
+    flags = ["--method", "scrub:rounds=0", "--method", "scrub:rounds=1"]
+    with proxying(options, folder, *flags) as (_, server, command, texts):
+        articles, seconds = news_articles(options.data)[:20], options.seconds
+        copies = [" ".join(text.split()[:200]) for text in articles]
+
+        async def flood():
+            *rows, _ = await asyncio.gather(
+                load(server.url, texts, seconds, 100, delay=0.5),
+                load(server.url, texts + copies, seconds, 50, delay=1, stream=True),
+                load(server.url, copies, seconds, 30, delay=0.5, model="scrub:rounds=1"),
+                load(server.url, texts, seconds, 20, patience=0.7, delay=2, stream=True),
+                asyncio.to_thread(watch, server, command, seconds),
+            )
+            return Counter(status for own in rows for status, _ in own)
+
+        print("Statuses:", dict(asyncio.run(flood())))
+
+
 def main():
-    parts = (throughput, overload, takedown)
-    parser = make_parser(__doc__, model=MODEL, parts=parts)
+    parts = (throughput, overload, takedown, proxy, proxy_overload)
+    parser = make_parser(__doc__, data=NEWS, required=False, model=MODEL, parts=parts)
+    parser.add_argument("--library", type=Path, help="the proxy's blocklist, built there if absent")
+    parser.add_argument("--trial-seconds", type=int, default=20, help="of each timing of the proxy")
     parser.add_argument("--tokens", type=int, default=128, help="of each reply, for throughput")
     parser.add_argument("--rounds", type=int, default=3, help="requests of each client")
     parser.add_argument("--seconds", type=int, default=600, help="of overload")
-    run_parts(parts, parser.parse_args())
+    options = parser.parse_args()
+    if not options.data and any(name.startswith("proxy") for name in options.only):
+        parser.error("The proxy's parts need --data.")
+    run_parts(parts, options)
 
 
 if __name__ == "__main__":

@@ -47,6 +47,7 @@ class Proxy:
 
     def __init__(self, settings: ServeSettings) -> None:
         self._settings, self._upstream = settings, Upstream(settings)
+        self._is_openai = urlsplit(settings.base_url or "").hostname == "api.openai.com"
 
     def close(self) -> None:
         self._upstream.close()
@@ -115,23 +116,18 @@ class Proxy:
             raise InputError(f"--method {name} failed: {describe(error)}") from error
 
     def _parameters(self, body: ProxyChat | ProxyCompletion) -> dict[str, Any]:
-        settings = self._settings
-        own = body.parameters | {"model": settings.model}
+        own = body.parameters | {"model": self._settings.model}
         if body.stream:
             own["stream_options"] = {"include_usage": True}
-        if settings.is_given("max_tokens"):
-            own |= self._limited(own)
-        return own
-
-    def _limited(self, body: Mapping[str, Any]) -> dict[str, int]:
-        most = self._settings.max_tokens
+        if most := self._settings.reply_limit:
+            asked = {name: own[name] for name in _TOKEN_LIMITS if name in own}
+            # To llama.cpp, -1 is no limit.
+            least = min([most, *(one for one in asked.values() if type(one) is int and one >= 0)])
+            own |= dict.fromkeys([*asked, "max_tokens"], least)
         # OpenAI's newer models refuse the older name, and other servers may ignore the newer.
-        is_openai = urlsplit(self._settings.base_url or "").hostname == "api.openai.com"
-        heeded = _TOKEN_LIMITS[is_openai and "messages" in body]
-        asked = {name: body[name] for name in _TOKEN_LIMITS if name in body}
-        # To llama.cpp, -1 is no limit.
-        least = min([most, *(one for one in asked.values() if type(one) is int and one >= 0)])
-        return dict.fromkeys(list(asked) if is_openai and asked else [*asked, heeded], least)
+        if self._is_openai and isinstance(body, ProxyChat) and "max_tokens" in own:
+            own.setdefault("max_completion_tokens", own.pop("max_tokens"))
+        return own
 
     def _check_length(self, message: Message, param: str) -> None:
         most = CHARACTERS_PER_TOKEN * self._settings.max_prompt_tokens

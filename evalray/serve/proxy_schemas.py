@@ -22,6 +22,8 @@ _REFUSED = {
     **dict.fromkeys(("models", "fallbacks", "model_list", "user_config"), _ELSEWHERE),
 }
 _NOT_UPSTREAM = {"model", "n", "stream_options"}
+# Bodies are copied on the event loop, before --max-requests is looked at.
+_MOST_CHOICES = 1024
 
 
 def _asks_for_something(name: str, value: Any) -> bool:
@@ -88,6 +90,12 @@ class ProxyCompletion(ProxyRequest):
         if not prompts or not all(isinstance(one, str) for one in prompts):
             raise ValueError("send a text or a list of texts; the guard cannot read token ids")
         return prompt
+
+    @model_validator(mode="after")
+    def _check_count(self) -> Self:
+        if isinstance(self.prompt, list) and len(self.prompt) * self.n > _MOST_CHOICES:
+            raise ValueError(f"the prompts times n may be {_MOST_CHOICES:,} at most")
+        return self
 
     def each(self) -> list[Self]:
         prompts = [self.prompt] if isinstance(self.prompt, str) else self.prompt

@@ -63,6 +63,9 @@ class Selfchecking:
         ):
             if count and count > most:
                 raise ApiError(400, f"There may be {most:,} samples.", "invalid_value", param)
+        if (limit := self._settings.reply_limit) and (body.max_tokens or 0) > limit:
+            message = f"max_tokens may be {limit:,} at most."
+            raise ApiError(400, message, "invalid_value", "max_tokens")
         texts = {
             "prompt": [body.question],
             "response": [body.response or ""],
@@ -156,7 +159,7 @@ def numbered_exchange(body: SelfcheckRequest, chat: Exchange, number: int) -> Ex
     """It keeps the prompt, the limits and the takedown method that a chat would have."""
 
     def numbered(request: GenerateRequest) -> GenerateRequest:
-        tokens = body.max_tokens or min(DEFAULT_TOKENS, request.decoding.max_new_tokens)
+        tokens = min(body.max_tokens or DEFAULT_TOKENS, request.decoding.max_new_tokens)
         temperature = body.temperature if number else 0.0
         decoding = replace(request.decoding, max_new_tokens=tokens, temperature=temperature)
         return replace(request, decoding=decoding, seed=derive_seed(request.seed, number))

@@ -97,7 +97,7 @@ class ServeSettings(ScorerSettings, ModelSettings):
     max_tokens: Annotated[int, Flag("TOKENS")] = Field(
         default=1024,
         ge=1,
-        description="Most tokens in a reply. It holds for an upstream only if you give it.",
+        description="A longer reply is cut. It holds for an upstream only if you give it.",
     )
     max_samples: Annotated[int, Flag("N")] = Field(
         default=DEFAULT_SAMPLES, ge=1, description="Most samples in a request to /v1/selfcheck."
@@ -166,6 +166,11 @@ class ServeSettings(ScorerSettings, ModelSettings):
     @property
     def is_proxy(self) -> bool:
         return self.backend == "openai"
+
+    @property
+    def reply_limit(self) -> int | None:
+        """In tokens. An upstream has a limit of its own."""
+        return self.max_tokens if self.is_given("max_tokens") or not self.is_proxy else None
 
     def is_given(self, *names: str) -> bool:
         return not self.model_fields_set.isdisjoint(names)

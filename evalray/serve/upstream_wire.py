@@ -3,6 +3,7 @@
 import json
 import re
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 from evalray.models.contract import FinishReason
@@ -14,6 +15,7 @@ from evalray.models.openai_api import (
     ends_filtered,
     is_filtered,
 )
+from evalray.models.thinking import Conventions
 from evalray.serve.replies import Piece, ToolCall
 
 # Far beyond what any model writes. It bounds the memory that one broken reply can take.
@@ -23,6 +25,7 @@ _ENDS: dict[str, FinishReason] = {
     **dict.fromkeys((*NORMAL_ENDS, "tool_calls", "tool_use"), "stop"),
     **dict.fromkeys(("length", "max_tokens", "model_length"), "length"),
 }
+_CONVENTIONS = Conventions()
 _LINE_END = re.compile(rb"\r\n|\n|\r(?!\Z)")
 
 
@@ -70,11 +73,19 @@ class Transcript:
                 raise BadReply("has no choices")
 
     def so_far(self) -> Piece:
-        return Piece(self._settled(self._text), self._settled(self._thinking))
+        return self._split(self._settled(self._text), self._settled(self._thinking), growing=True)
 
     def whole(self) -> Piece:
         calls = tuple(map(self._tool_call, self._calls.values()))
-        return Piece(self._joined(self._text), self._joined(self._thinking), calls)
+        piece = self._split(self._joined(self._text), self._joined(self._thinking), growing=False)
+        return replace(piece, tool_calls=calls)
+
+    def _split(self, text: str, thinking: str, growing: bool) -> Piece:
+        """Thinking left in the text would keep the answer from being joined to earlier ones."""
+        if thinking or not self._is_chat:
+            return Piece(text, thinking)
+        reply = _CONVENTIONS.split(text, growing=growing)
+        return Piece(reply.answer, reply.thinking or "")
 
     def _add_choice(self, choice: dict[str, Any], is_chunk: bool) -> None:
         part = choice.get("delta" if is_chunk else "message") if self._is_chat else choice

@@ -119,7 +119,7 @@ def test_a_caller_who_leaves_is_not_logged_as_a_failure(server, monkeypatch):
     async def leave_before_the_reader_stops():
         body = CompletionRequest(model=SLOW, prompt="a", max_tokens=1000)
         with ExitStack() as cleanup:
-            reply = await server.service.reply(body, cleanup)
+            (reply,) = await server.service.replies(body, cleanup)
         await reply.finished()
 
     with pytest.raises(ApiError):
@@ -173,7 +173,7 @@ def refusal(basics, monkeypatch):
         ({"protect": None, "blocklist": "missing.blocklist"}, "missing.blocklist"),
         ({"method": "memfre"}, "Did you mean 'memfree'"),
         ({"host": "0.0.0.0"}, "Set EVALRAY_API_KEY"),
-        ({"backend": "openai"}, "--backend cannot be 'openai'"),
+        ({"backend": "openai"}, "needs --base-url"),
         ({"workers": "3:2"}, "MIN <= MAX"),
         ({"target-requests": 65}, "above --max-requests"),
     ],

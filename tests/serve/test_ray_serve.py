@@ -19,21 +19,23 @@ from tests.conftest import ROOT
 from tests.execution.cluster import HEAD_ADDRESS, Cluster
 from tests.redis_server import redis_server  # noqa: F401
 from tests.serve.servers import ADMIN_KEY, KEYS, SLOW, Server
+from tests.serve.upstream import Says, events, upstream_stub
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.cluster
 
 MEMFREE, PROMPT, PLACES = "memfree:n=4", tiny.prose(1, 10), 3
+UPSTREAM_KEY = "sk-of-the-upstream-0123456789"
 
 
 @contextmanager
-def serving(basics, url, *flags, stop):
+def serving(basics, url, *flags, stop, methods=(MEMFREE, "none", SLOW)):
     """The server and its process, which must end cleanly at the signal `stop`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     settings = basics | {"blocklist": url, "port": port, "device": "cpu", "max-requests": PLACES}
     arguments = [part for name, value in settings.items() for part in (f"--{name}", value)]
-    arguments += [part for method in (MEMFREE, "none", SLOW) for part in ("--method", method)]
+    arguments += [part for method in methods for part in ("--method", method)]
     process = spawn("serve", *arguments, *flags, env=os.environ | KEYS, start_new_session=True)
     try:
         assert f"http://127.0.0.1:{port}" in process.stdout.readline(), process.communicate()[1]
@@ -44,7 +46,9 @@ def serving(basics, url, *flags, stop):
         (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
         _, messages = process.communicate(timeout=400)
     assert process.returncode == 0, messages
-    assert not any(word in messages for word in ("Traceback", *KEYS.values())), messages
+    assert not any(word in messages for word in ("Traceback", UPSTREAM_KEY, *KEYS.values())), (
+        messages
+    )
     eventually(lambda: not any(map(is_alive, children)))
 
 
@@ -129,6 +133,30 @@ def test_takedowns_hold_through_overload_a_lost_replica_lost_redis_and_a_restart
     with serving(basics, redis_server.url, "--workers", "1:2", stop=signal.SIGINT) as (server, _):
         assert list(longest_quotes(server, 1).values()) == [3]
         assert server.health()["status"] == "ok"
+
+
+def test_the_proxy_guards_an_upstream_without_torch(corpus, redis_server, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("MODEL_API_KEY", UPSTREAM_KEY)
+    text, asked = tiny.prose(7, 60), ("theirs", [("user", "Hello.")])
+    with upstream_stub() as stub:
+        own = {"model": "theirs", "backend": "openai", "base-url": stub.url, "protect": corpus}
+        with serving(own, redis_server.url, stop=signal.SIGINT, methods=()) as (server, command):
+            stub.says(Says(text))
+            pieces = server.chat(*asked, stream=True)
+            assert "".join(piece.choices[0].delta.content for piece in pieces) == text
+            server.protect(text)
+            assert server.chat(*asked).choices[0].finish_reason == "content_filter"
+
+            stub.says(events(then="hang"))
+            with pytest.raises(openai.APITimeoutError):
+                server.chat(*asked, timeout=1)
+            eventually(lambda: stub.open == 0, 10)
+
+            processes = [command, *command.children(recursive=True)]
+            files = [one.path for process in processes for one in process.memory_maps()]
+    assert any("_raylet" in path for path in files)
+    assert not any("torch" in path for path in files)
+    assert {headers["authorization"] for headers in stub.headers} == {f"Bearer {UPSTREAM_KEY}"}
 
 
 # One process on the head for all the steps, since each would spend seconds on importing Ray.
