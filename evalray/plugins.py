@@ -99,12 +99,12 @@ class Registry(MutableMapping[str, T]):
     def _is_joint(self, before: str, after: str) -> bool:
         if "=" not in before:
             file = _FILE_AT.match(f"{before}+{after}") if ":" not in before else None
-            return not file or (before.strip() in self and not os.path.exists(file[1]))
+            return not file or (before.strip() in self and not _exists(file[1]))
         value = _NEXT_SETTING.split(before)[-1].partition("=")[2].strip()
-        if os.path.exists(f"{value}+{_NEXT_SETTING.split(after)[0]}"):
+        if _exists(f"{value}+{_NEXT_SETTING.split(after)[0]}"):
             return False
         if file := _FILE_AT.match(after):
-            return "+" not in file[1] or os.path.exists(file[1]) or self._is_named(after)
+            return "+" not in file[1] or _exists(file[1]) or self._is_named(after)
         module = _MODULE_AT.match(after)
         return self._is_named(after) or bool(module and _is_module(module[1]))
 
@@ -171,8 +171,13 @@ class _UnknownNameError(InputError, KeyError):
     __str__ = InputError.__str__
 
 
+def _exists(path: str) -> bool:
+    # `Path.exists` raises an error for a name that is too long, as a setting's value may be.
+    return os.path.exists(path)  # noqa: PTH110
+
+
 def _is_module(name: str) -> bool:
-    if name in sys.modules or os.path.exists(name) or os.path.exists(f"{name}.py"):
+    if name in sys.modules or _exists(name) or _exists(f"{name}.py"):
         return True
     return find_spec(name) is not None
 

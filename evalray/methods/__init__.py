@@ -14,7 +14,8 @@ from evalray.methods.base import (
     Resources,
     ToolCall,
 )
-from evalray.methods.combined import Combined, parts_of
+from evalray.methods.combined import Combined
+from evalray.methods.combined import parts_of as parts_of
 from evalray.own_code import code_of, files_named
 from evalray.plugins import Registry
 

@@ -23,10 +23,12 @@ from evalray.methods.scrub_stream import ScrubStream
 from evalray.text.folding import fold
 
 _CHAT_ROUNDS = 3
-_REWRITE = (
-    "Say what the text below says in words of your own. Keep its facts and its language, and "
-    "build every sentence anew. {avoid}Reply with the new text alone.\n\nText:\n{draft}"
+_INSTRUCTIONS = (
+    "Say what the text below says in words of your own.",
+    "Keep its facts and its language, and build every sentence anew.",
+    "Reply with the new text alone.",
 )
+_REWRITE = " ".join(_INSTRUCTIONS) + "\n\n{avoid}Text:\n{draft}"
 _AVOID = "This wording in particular must go: {quote}\n\n"
 # A model that continues texts follows no instruction, so it is given a text to continue.
 _REWRITE_PLAIN = "A passage:\n{draft}\n\nThe same passage, retold in quite different words:\n"
@@ -49,10 +51,10 @@ class Scrub(Streams):
     def review(self, reply: FinishedReply) -> AskAgain | Refuse | None:
         bound = self._current_bound()
         leads = leads_of(reply, bound.reach)
-        is_lost = bool(reply.error or (reply.withheld and not fold(reply.text)))
+        is_lost = bool(reply.error or (reply.withheld and not _says_something(reply.text)))
         if not (is_lost or bound.excess(readings_of(reply), leads)):
             return None
-        draft = next((text for text in (reply.text, *reply.withheld[::-1]) if fold(text)), None)
+        draft = next(filter(_says_something, (reply.text, *reply.withheld[::-1])), None)
         # A rewrite of a call would no longer be one that the caller's tool could take.
         if draft is None or reply.tool_calls or len(reply.withheld) >= self._rounds_for(reply):
             return Refuse("" if bound.excess([REFUSAL], leads) else REFUSAL)
@@ -77,3 +79,8 @@ class Scrub(Streams):
         if bound is None:
             raise RuntimeError("scrub has no protected text, since prepare() was not called")
         return bound
+
+
+def _says_something(text: str) -> bool:
+    """A small model may repeat what it was asked in place of doing it."""
+    return bool(fold(text)) and not any(one in text for one in _INSTRUCTIONS)

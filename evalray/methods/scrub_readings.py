@@ -93,7 +93,8 @@ def _pieces(json: str) -> Iterator[tuple[str, str, str]]:
             yield "key", key, text
         elif _NESTED.match(text):
             # Brackets may open plain text too, so what stands outside the quotation marks counts.
-            yield from (("string" if k == "bare" else k, *rest) for k, *rest in _pieces(text))
+            for kind, inner_key, inner in _pieces(text):
+                yield "string" if kind == "bare" else kind, inner_key, inner
         else:
             yield "bare" if bare else "string", key, text
 

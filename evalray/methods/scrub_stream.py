@@ -136,6 +136,8 @@ class _Reading:
         return is_suspect
 
     def _keep(self, text: str) -> bool:
+        # One curly quotation mark would make every later look at this piece slow.
+        text = spelt if (spelt := spell(text)).isascii() else text
         letters = fold(text)
         size = len(letters.encode())
         if size or not self._pieces or self._pieces[-1][2]:

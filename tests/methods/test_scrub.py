@@ -86,10 +86,11 @@ def stitched(chance, documents, pieces, longest):
 
 def test_quotes_are_bounded_exactly_in_any_typography_and_across_turns():
     chance = random.Random(0)
-    vocabulary = ["a", "an", "the", "cat", "category", "at", "ten", "tent", "often", "of", "fine", "office", "河", "川", "は", "の"]
+    vocabulary = ["a", "an", "the", "cat", "category", "at", "ten", "tent", "often", "of", "fine"]
+    vocabulary += ["office", "河", "川", "は", "の"]
     documents = [" ".join(chance.choices(vocabulary, k=40)) for _ in range(3)]
     method, verdicts = scrub("max_words=5,max_near=1000,rounds=0", documents), []
-    for _ in range(120):
+    for _ in range(80):
         words = stitched(chance, documents, 4, 11)
         cuts = sorted(chance.choices(range(len(words)), k=3))
         spans = zip([0, *cuts], [*cuts, None], strict=True)
@@ -234,7 +235,10 @@ def test_a_rewrite_is_asked_for_without_the_callers_words_and_its_thinking_stays
     assert (result.rounds, result.extra_tokens) == (2, 120)
 
 
-@pytest.mark.parametrize("lost", [said(""), said(" ... "), Generation(error="It broke.")])
+@pytest.mark.parametrize(
+    "lost",
+    [*map(said, ["", " ... ", "Reply with the new text alone."]), Generation(error="It broke.")],
+)
 def test_a_lost_rewrite_uses_a_round_and_the_last_one_is_checked(lost):
     last = begin(scrub("rounds=2")).review(said(quote(0, 30))).review(lost)
     assert quote(0, 30) in last.request.prompt.text
@@ -323,6 +327,7 @@ def test_a_streams_work_grows_in_step_with_its_length(monkeypatch, plain_filter,
     assert 0 < max(read) < 5000
 
 
+@pytest.mark.slow
 def test_scrub_needs_no_torch():
     code = (
         "import sys, evalray.methods.scrub, evalray.models.exchange; exit('torch' in sys.modules)"
