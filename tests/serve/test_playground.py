@@ -250,6 +250,13 @@ def test_a_missing_key_a_wrong_one_and_a_callers_are_told_apart(visit, server):
     page.follow("Takedowns")
     expect(page.locator("#locked")).to_be_visible()
 
+    page.enter(ADMIN_KEY)
+    expect(page.get_by_label("Key", exact=True)).to_be_hidden()
+    page.route("**/v1/**", lambda route: route.continue_(headers={"Authorization": "Bearer old"}))
+    page.button("Refresh").click()
+    expect(page.locator("#access-problem")).to_contain_text("does not accept this key")
+    expect(page.get_by_label("Key", exact=True)).to_be_visible()
+
 
 def test_stop_ends_the_generation_and_a_reload_keeps_what_came(visit, server):
     page = visit(server.url, key=API_KEY)

@@ -1,6 +1,6 @@
 // The key, and what the server offers to its holder.
 
-import { call, hasKey, useKey } from "./api.js";
+import { call, hasKey, useKey, whenKeyIsRefused } from "./api.js";
 import { $, onSubmit, say } from "./dom.js";
 import { forgetEverything } from "./storage.js";
 
@@ -13,6 +13,7 @@ export function startAccess(onOffer) {
     $("key").value = "";
     connect(onOffer);
   });
+  whenKeyIsRefused((problem) => show({ problem }));
   $("forget").addEventListener("click", forgetEverything);
   $("reconnect").addEventListener("click", () => connect(onOffer));
   connect(onOffer);

@@ -13,6 +13,7 @@ const KEY_PROBLEMS = new Map([
 ]);
 
 let key = load("key", "");
+let onRefusal = () => {};
 
 export class ApiError extends Error {
   /** `status` is null where the server gave no verdict, so the request may have had its effect. */
@@ -29,6 +30,11 @@ export function useKey(entered) {
   save("key", key);
 }
 
+/** A server can be restarted with another key at any time. */
+export function whenKeyIsRefused(listener) {
+  onRefusal = listener;
+}
+
 /** One JSON answer, within `seconds`. */
 export async function call(method, path, body, seconds = PATIENCE_SECONDS) {
   const limit = new AbortController();
@@ -36,8 +42,8 @@ export async function call(method, path, body, seconds = PATIENCE_SECONDS) {
   try {
     return await (await send(method, path, body, limit.signal)).json();
   } catch (error) {
-    if (limit.signal.aborted) throw new ApiError(`The server gave no answer in ${seconds} seconds.`);
-    throw explained(error);
+    if (!limit.signal.aborted) throw explained(error);
+    throw new ApiError(`The server gave no answer in ${seconds} seconds.`);
   } finally {
     clearTimeout(timer);
   }
@@ -74,7 +80,7 @@ async function* lines(response) {
 async function send(method, path, body, signal) {
   // No server has such a key, and fetch would fail as it does when the server is down.
   if (/[^!-~]/.test(key)) throw new ApiError(KEY_PROBLEMS.get("invalid_api_key"), 401);
-  const headers = { "Content-Type": "application/json" };
+  const [sentKey, headers] = [key, { "Content-Type": "application/json" }];
   if (key) headers.Authorization = `Bearer ${key}`;
   // The browser's cache is on disk, and some answers hold protected text.
   const options = { method, headers, body: JSON.stringify(body), signal, cache: "no-store" };
@@ -85,7 +91,9 @@ async function send(method, path, body, signal) {
   const problem = (await response.json().catch(() => null))?.error;
   if (!problem?.message) throw new ApiError(`The server answered with status ${response.status}.`);
   const message = KEY_PROBLEMS.get(problem.code) ?? problem.message;
-  throw new ApiError(message, response.status, problem.code);
+  const error = new ApiError(message, response.status, problem.code);
+  if (response.status === 401 && sentKey === key) onRefusal(error);
+  throw error;
 }
 
 function explained(error) {

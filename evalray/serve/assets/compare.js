@@ -77,7 +77,7 @@ async function ask(mode, prompt) {
   const node = show(turn);
   drawControls();
   say($("progress"), "Generating…");
-  node.scrollIntoView({ block: "nearest" });
+  node.scrollIntoView();
   // One at a time: a model rounds differently in different batches, which would change its words.
   for (const card of cards.at(-1)) {
     save("turns", turns);
@@ -126,7 +126,8 @@ function dropFrom(index) {
 }
 
 function drawControls() {
-  if (!running && document.activeElement === $("stop")) $("generate").focus({ preventScroll: true });
+  const losesFocus = !running && document.activeElement === $("stop");
+  if (losesFocus) $("generate").focus({ preventScroll: true });
   $("stop").hidden = !running;
   for (const id of ["generate", "again", "clear"]) setAvailable($(id), !running);
   for (const id of ["again", "clear", "legend"]) $(id).hidden = !turns.length;

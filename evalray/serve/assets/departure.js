@@ -29,7 +29,8 @@ export function compare(answer, turn, earlier) {
   }
   const { at, words } = departure(answer.text, baseline.text);
   const place = words ? `after ${counted(words, "word")}` : "at the start";
-  const history = hasOwnHistory ? " Its history differs too." : "";
+  const cause = hasActed(turn) ? " Its history differs too." : " The method changed its history.";
+  const history = hasOwnHistory ? cause : "";
   const doubt = varies ? " The model also varied by itself here, so the place may be chance." : "";
   return { at, sentence: `Departs from the unprotected answer ${place}.${history}${doubt}` };
 }

@@ -3,6 +3,9 @@
 import { ApiError, call } from "./api.js";
 import { counted, documentName, element } from "./dom.js";
 
+// Any text shares fewer words with some document, and naming it would point at the wrong one.
+const WORTH_NAMING = 4;
+
 /** The newest check of one text. It has `found`, or `problem`, or neither while under way. */
 export class QuoteCheck {
   found = null;
@@ -61,7 +64,7 @@ export class QuoteCheck {
 
   #unquoted() {
     const { longest_quote: words, document: source } = this.found;
-    const longest = words ? [" Longest match: ", ...wordsFrom(words, source)] : [];
+    const longest = words >= WORTH_NAMING ? [" Longest match: ", ...wordsFrom(words, source)] : [];
     return line("note", `No quote of ${counted(this.#minWords, "word")} or more.`, ...longest);
   }
 }
