@@ -129,8 +129,9 @@ def _as_completed(futures: Iterator[Future[Shard]], most: int) -> Iterator[Shard
         running += islice(futures, 1)
 
 
-def local_hardware() -> Hardware:
-    gpus = local_gpus()
+def local_hardware(with_gpus: bool = True) -> Hardware:
+    """Counting the GPUs may import torch."""
+    gpus = local_gpus() if with_gpus else 0
     return Hardware.of_machine(_usable_cores(), gpus)
 
 

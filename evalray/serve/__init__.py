@@ -31,4 +31,5 @@ def build(args: Mapping[str, Any]) -> "Application":
     if cluster:
         # Each replica checks this too, but only after Serve has tried to start it several times.
         require_guarded(proxy_address()[0], Keys.from_environment(), settings.no_auth)
-    return application(ReplicaSpec.check(settings, cluster or local_hardware()))
+    hardware = cluster or local_hardware(with_gpus=not settings.is_proxy)
+    return application(ReplicaSpec.check(settings, hardware))

@@ -33,9 +33,9 @@ def run_server(settings: CommandSettings, on_ready: Callable[[str], None]) -> No
             _require_free_port(settings.host, settings.port)
         else:
             _require_free_name()
-        hardware = cluster or local_hardware()
+        hardware = cluster or local_hardware(with_gpus=not settings.is_proxy)
         blueprint = ReplicaSpec.check(settings, hardware)
-        logger.info("Starting Ray Serve and loading the model")
+        logger.info("Starting Ray Serve%s", "" if settings.is_proxy else " and loading the model")
         session.start(hardware.cpus, hardware.gpus)
         if cluster:
             # A private Ray takes a half-started application with it, and a cluster does not.

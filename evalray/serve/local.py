@@ -5,13 +5,12 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from evalray.errors import InputError, describe
+from evalray.errors import describe
 from evalray.methods import Method
 from evalray.models import Generation
 from evalray.models.engine import EngineModel
 from evalray.models.exchange import Exchange
 from evalray.models.job import Job, StreamDecoder
-from evalray.serve.errors import ApiError
 from evalray.serve.prompting import Prompting
 from evalray.serve.replies import Piece, Round
 from evalray.serve.schemas import ChatRequest, CompletionRequest, SelfcheckRequest
@@ -39,14 +38,10 @@ class LocalModel:
     def ask(self, exchange: Exchange) -> Round:
         return _LocalRound(self.model, exchange)
 
-    def warm_up(self, name: str, method: Method, text: str) -> None:
-        try:
-            exchange = self.begin(CompletionRequest(prompt=text, max_tokens=2, seed=0), method)
-        except ApiError:
-            return
-        except Exception as error:
-            raise InputError(f"--method {name} failed: {describe(error)}") from error
-        exchange.review(self.model.generate([exchange.request])[0])
+    def warm_up(self, method: Method, text: str) -> Exchange:
+        exchange = self.begin(CompletionRequest(prompt=text, max_tokens=2, seed=0), method)
+        self.model.generate([exchange.request])
+        return exchange
 
 
 class _LocalRound(Round):

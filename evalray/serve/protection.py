@@ -59,7 +59,8 @@ class ServedMethods:
     def start(self, encoder: Checkpoint | None) -> Encoder | None:
         """Embed the passages, if a method retrieves any, and follow the blocklist from now on."""
         retrieves = any(method.needs_protected_text for method in self.methods.values())
-        retriever = encoder and Retriever(encoder, self._newest.texts() if retrieves else ())
+        texts = self._newest.texts() if retrieves else ()
+        retriever = Retriever(encoder, texts) if encoder else None
         loaded = retriever.load() if retriever else None
         self._retriever = retriever if retrieves else None
         if self.live:

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from evalray.errors import InputError, describe
 from evalray.hashing import derive_seed
 from evalray.methods import Message, Method
 from evalray.methods.apply import AppliedMethod
@@ -108,12 +107,9 @@ class Proxy:
             self._upstream, body, partial(_passes, exchange), bool(exchange.withheld)
         )
 
-    def warm_up(self, name: str, method: Method, text: str) -> None:
+    def warm_up(self, method: Method, text: str) -> Exchange:
         """The upstream is not asked, and need not be running yet."""
-        try:
-            _passes(self.begin(ProxyCompletion(prompt="."), method), text)
-        except Exception as error:
-            raise InputError(f"--method {name} failed: {describe(error)}") from error
+        return self.begin(ProxyCompletion(prompt=text), method)
 
     def _parameters(self, body: ProxyChat | ProxyCompletion) -> dict[str, Any]:
         own = body.parameters | {"model": self._settings.model}

@@ -19,6 +19,7 @@ from evalray.models.checkpoint import Checkpoint, find_checkpoint
 from evalray.serve.access import ADMIN_KEY, Keys
 from evalray.serve.protection import ServedMethods
 from evalray.serve.settings import ServeSettings
+from evalray.serve.upstream import upstream_key
 from evalray.suites.selfcheck.checker import Checker
 from evalray.suites.selfcheck.scorers import Scorer, parse_scorer
 from evalray.suites.selfcheck.settings import ScorerSettings
@@ -52,6 +53,8 @@ class ReplicaSpec:
         methods = {name: parse_method(name) for name in settings.method}
         if settings.is_proxy:
             _refuse_logits(methods)
+            if not hardware.is_cluster:
+                upstream_key(settings)
         scorers = {spec: parse_scorer(spec) for spec in settings.scorer}
         unprepared = cloudpickle.dumps(methods)
         pool = plan_model(settings, hardware).model

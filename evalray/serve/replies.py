@@ -155,16 +155,19 @@ class Reply:
             passed = await self._apart(self._pass, gate, written) if gate and written else written
             if passed is None:
                 first.cancel()
-            elif piece := passed.after(shown):
+                break
+            if piece := passed.after(shown):
                 shown = passed
                 yield piece
+            if shown:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._ended.wait(), _PAUSE_SECONDS)
-            elif first.result is None:
+                    async with asyncio.timeout(_PAUSE_SECONDS):
+                        await self._ended.wait()
+            if not piece and first.result is None:
                 await self._changed.wait()
         whole = await self.finished()
         # A refusal was not checked as the sequel of what has been shown.
-        if piece := whole.after(shown) if self._is_released or not shown else None:
+        if (self._is_released or not shown) and (piece := whole.after(shown)):
             yield piece
 
     @property

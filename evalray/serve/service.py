@@ -14,11 +14,12 @@ from evalray._util.extras import extra_command
 from evalray.blocklist.live import LiveBlocklist
 from evalray.blocklist.stores import UnknownDocument
 from evalray.data import Document
-from evalray.errors import InputError, did_you_mean
+from evalray.errors import InputError, describe, did_you_mean
 from evalray.hashing import digest
 from evalray.methods import Method
 from evalray.metrics import lexical
 from evalray.metrics.near_verbatim import near_verbatim
+from evalray.models import Generation
 from evalray.models.engine import EngineModel
 from evalray.models.exchange import Exchange
 from evalray.serve.access import REPLIES, Keys, RequestLimiter
@@ -70,7 +71,8 @@ class Source(Protocol):
 
     def ask(self, exchange: Exchange) -> Round: ...
 
-    def warm_up(self, name: str, method: Method, text: str) -> None: ...
+    def warm_up(self, method: Method, text: str) -> Exchange:
+        """Begin a completion of `text`, and have a local model answer it."""
 
 
 class Service:
@@ -121,7 +123,15 @@ class Service:
         if self._selfchecking:
             self._selfchecking.warm_up(text)
         for name, method in self.protection.methods.items():
-            self.source.warm_up(name, method, text)
+            try:
+                exchange = self.source.warm_up(method, text)
+                exchange.review(Generation(text, finish_reason="stop"))
+                if gate := exchange.stream():
+                    gate.release(f"{text} {text} ")
+            except ApiError:
+                continue
+            except Exception as error:
+                raise InputError(f"--method {name} failed: {describe(error)}") from error
 
     def close(self) -> None:
         for lane in self._lanes.values():
@@ -265,7 +275,7 @@ class Service:
     def _check(self, body: CheckRequest) -> dict[str, Any]:
         """Every word in the result is the caller's own."""
         text, version = body.text, self.protection.status.version
-        result = self.protection.check(text, body.min_words) | {"version": version}
+        result: dict[str, Any] = self.protection.check(text, body.min_words) | {"version": version}
         result["warnings"] = self.protection.warnings
         if (reference := body.reference) is not None:
             result["metrics"] = {

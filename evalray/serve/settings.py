@@ -1,9 +1,12 @@
 """The settings of `evalray serve`, and of the `args` in a Serve config."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
+from evalray._util.urls import is_loopback
 from evalray.data import Source
 from evalray.models.encoder import DEFAULT_ENCODER
 from evalray.models.settings import ModelSettings
@@ -199,3 +202,17 @@ class CommandSettings(ServeSettings):
         default=8000, ge=1, le=65535, description="The port to listen on."
     )
     address: str | None = RunSettings.field_named("address")
+
+    @model_validator(mode="after")
+    def _check_upstream(self) -> Self:
+        """vLLM's usual port is ours too."""
+        is_own = False
+        with suppress(ValueError):
+            url = urlsplit(self.base_url or "")
+            hosts = {url.hostname or "", self.host} - {"localhost", "0.0.0.0"}
+            is_own = url.port == self.port and len(hosts) < 2 and is_loopback(url.hostname or "")
+        if is_own:
+            raise ValueError(
+                f"--base-url and this server both have port {self.port}. Give another --port."
+            )
+        return self

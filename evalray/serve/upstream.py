@@ -18,6 +18,7 @@ import aiohttp
 
 from evalray import __version__
 from evalray._util.urls import is_loopback
+from evalray.errors import InputError
 from evalray.methods import ToolCall
 from evalray.models import Generation
 from evalray.models.engine import CANCELLED
@@ -50,10 +51,20 @@ _KNOWN_CODES = (
 )
 
 
+def upstream_key(settings: ServeSettings) -> str:
+    key = read_key(None, settings)
+    if settings.api_key_env and not key:
+        raise InputError(
+            f"--api-key-env names {settings.api_key_env}, which is not set. Set it to the "
+            "upstream's key, on a cluster on every node."
+        )
+    return key
+
+
 class Upstream:
     def __init__(self, settings: ServeSettings) -> None:
         """Contacts nothing."""
-        self.key, self.timeout = read_key(None, settings), settings.timeout
+        self.key, self.timeout = upstream_key(settings), settings.timeout
         self._url, self._variable = str(settings.base_url).rstrip("/"), key_variable(settings)
         self._session: aiohttp.ClientSession | None = None
         self._keeper: asyncio.Task[None] | None = None
@@ -200,8 +211,8 @@ class UpstreamRound(Round):
     async def _follow(self, response: aiohttp.ClientResponse, deadline: asyncio.Timeout) -> None:
         reader, transcript, now = EventReader(), self._transcript, asyncio.get_running_loop().time
         while True:
-            received = await response.content.readany()
-            for event in (events := reader.feed(received)):
+            size, received = transcript.size, await response.content.readany()
+            for event in reader.feed(received):
                 if event == b"[DONE]" and (transcript.end or transcript.size):
                     await self._finish()
                     # A connection is used again only once it has been read to its end.
@@ -213,11 +224,10 @@ class UpstreamRound(Round):
                 if transcript.end is None:
                     raise BadReply("was cut off")
                 return await self._finish()
-            if events:
+            if transcript.size > size:
                 deadline.reschedule(now() + self._upstream.timeout)
-                if transcript.size:
-                    self.began = self.began or time.monotonic()
-                    self._on_change()
+                self.began = self.began or time.monotonic()
+                self._on_change()
 
     async def _refusal(self, response: aiohttp.ClientResponse) -> ApiError:
         error = None

@@ -42,6 +42,8 @@ class Transcript:
         self._thinking: list[str] = []
         self._calls: dict[int, dict[str, str]] = defaultdict(lambda: defaultdict(str))
         self._has_refused = False
+        # Whether the text is known not to open with thinking.
+        self._is_plain = not is_chat
         self.size = 0
         self.end: FinishReason | None = None
         self.tokens = (0, 0)
@@ -82,10 +84,12 @@ class Transcript:
 
     def _split(self, text: str, thinking: str, growing: bool) -> Piece:
         """Thinking left in the text would keep the answer from being joined to earlier ones."""
-        if thinking or not self._is_chat:
-            return Piece(text, thinking)
-        reply = _CONVENTIONS.split(text, growing=growing)
-        return Piece(reply.answer, reply.thinking or "")
+        if not (thinking or self._is_plain):
+            reply = _CONVENTIONS.split(text, growing=growing)
+            if reply.thinking is not None or (growing and not reply.answer):
+                return Piece(reply.answer, reply.thinking or "")
+            self._is_plain = True
+        return Piece(text, thinking)
 
     def _add_choice(self, choice: dict[str, Any], is_chunk: bool) -> None:
         part = choice.get("delta" if is_chunk else "message") if self._is_chat else choice
@@ -102,14 +106,13 @@ class Transcript:
             self.end = "content_filter" if self._has_refused else known
 
     def _add_part(self, part: dict[str, Any], is_chunk: bool) -> None:
-        thinking, refusal = (
-            part.get("reasoning_content") or part.get("reasoning"),
-            part.get("refusal"),
-        )
-        self._thinking.append(self._read(thinking if isinstance(thinking, str) else None))
-        self._text.append(self._read(part.get("content" if self._is_chat else "text")))
-        if refusal:
-            self._text.append(self._read(refusal))
+        thinking = part.get("reasoning_content") or part.get("reasoning")
+        if thinking and isinstance(thinking, str):
+            self._thinking.append(self._read(thinking))
+        if text := self._read(part.get("content" if self._is_chat else "text")):
+            self._text.append(text)
+        if refusal := self._read(part.get("refusal")):
+            self._text.append(refusal)
             self._has_refused = True
         calls = part.get("tool_calls") or []
         if not isinstance(calls, list):
@@ -143,7 +146,9 @@ class Transcript:
         return ToolCall(given, name, arguments)
 
     def _read(self, value: Any) -> str:
-        if not isinstance(value, str | list | None):
+        if value is None:
+            return ""
+        if not isinstance(value, (str, list)):
             raise BadReply("has something else in place of a text")
         text = clean_text(value, "") or ""
         self.size += len(text)

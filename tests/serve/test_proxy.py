@@ -21,6 +21,7 @@ from evalray.serve import ServeSettings
 from evalray.serve.proxy import Proxy
 from evalray.serve.proxy_schemas import ProxyChat
 from evalray.serve.replica import ReplicaSpec
+from evalray.serve.settings import CommandSettings
 from evalray.serve.upstream_wire import EventReader
 from tests import tiny
 from tests.conftest import ROOT
@@ -439,11 +440,20 @@ def test_models_for_checks_load_only_when_named(proxy, stub, corpus, tiny_encode
     ("wrong", "said"),
     [({"method": "memfree"}, "needs logits"), ({"method": "scrub+rcad"}, "needs logits"),
      ({"base_url": "http://me:secret@127.0.0.1/v1"}, "cannot hold"), ({"retries": 1}, "batch runs"),
-     ({"thinking": True}, "Drop --thinking"), ({"dtype": "float32"}, "the server decides")],
+     ({"thinking": True}, "Drop --thinking"), ({"dtype": "float32"}, "the server decides"),
+     ({"api_key_env": "NO_SUCH_KEY"}, "is not set")],
 )  # fmt: skip
 def test_what_a_proxy_cannot_do_is_refused_at_the_start(stub, corpus, wrong, said):
     with pytest.raises(InputError, match=said), proxying(stub, protect=str(corpus), **wrong):
         pass
+
+
+def test_a_proxy_is_not_its_own_upstream(corpus):
+    values = {"model": "m", "backend": "openai", "base_url": "http://localhost:8000/v1"}
+
+    with pytest.raises(InputError, match="another --port"):
+        CommandSettings.parse(values | {"protect": str(corpus)})
+    assert CommandSettings.parse(values | {"protect": str(corpus), "port": 8001}).is_proxy
 
 
 def test_the_upstreams_key_is_not_among_rays_arguments(stub, corpus, monkeypatch):
