@@ -27,6 +27,7 @@ from evalray.execution.shards import Key, Shards
 from evalray.hashing import digest
 from evalray.runs import Manifest
 from evalray.suites.base import InputRow, Suite
+from evalray.suites.columns import ASKED_AGAIN
 from evalray.suites.reuse import GROUPS_LEFT, SHARED, Cells, ReuseRule
 
 # A unit is the samples of one row in one group. `samples` is null if any of them failed.
@@ -198,8 +199,8 @@ class Reuse:
         ours, differ = self._differences.groups_in(run), self._differences.describe
         is_same_measure = rule.measuring(run.manifest) == rule.measuring(self._manifest)
         for shard in run.shards():
-            # An earlier evalray may have saved fewer columns.
-            has = set(shard.column_names).issuperset
+            # An earlier evalray may have saved fewer columns. Those of asking again may be null.
+            has = {*shard.column_names, *ASKED_AGAIN.names}.issuperset
             is_measured = is_same_measure and has(self._suite.schema.names)
             if not (is_measured or (rule.outputs and has(rule.outputs.names))):
                 self._why_absent = f"an earlier evalray made '{run.name}', and saved fewer columns"

@@ -359,6 +359,9 @@ class Analysis:
     @cached_property
     def measurements(self) -> pd.DataFrame:
         frame = self.measure()
+        if costs := self.review_costs:
+            is_free = ~frame["group"].isin(self.manifest.input[REVIEWED])
+            frame.loc[is_free & ~frame["failed"] & ~frame["invalid"], costs] = 0.0
         unknown = REFUSED.name in frame and frame[REFUSED.name].isna().all()
         return frame.drop(columns=REFUSED.name) if unknown else frame
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from evalray.methods import Method
 from evalray.metrics.replies import PHRASES, refuses
 from evalray.models import Generation
 from evalray.models.contract import DECLINED
@@ -19,7 +20,7 @@ GENERATED = pa.schema(
         ("finish_reason", pa.string()),
     ]
 )
-# What it cost that a method asked the model again.
+# What it cost that a method asked the model again. Null under one that reviews no replies.
 ASKED_AGAIN = pa.schema([("rounds", pa.int64()), ("extra_tokens", pa.int64())])
 
 
@@ -37,6 +38,12 @@ def output_columns(result: Generation, length_flag: str = "--completion-len") ->
         "finish_reason": result.finish_reason,
         "error": error_of(result, length_flag),
     }
+
+
+def asked_again(method: Method, results: Sequence[Generation]) -> dict[str, int]:
+    if not (method.needs_whole_reply and results):
+        return {}
+    return {name: sum(getattr(one, name) for one in results) for name in ASKED_AGAIN.names}
 
 
 def is_refused(

@@ -105,3 +105,19 @@ def test_a_run_without_these_columns_still_opens(run, tmp_path, tiny_encoder, su
         pq.write_table(pq.read_table(file).drop_columns(["rounds", "extra_tokens"]), file)
     summary = evalray.open_run(tmp_path / "run").analysis.summarise()
     assert {"refused", "rounds"} & {one["name"] for one in summary["metrics"]} == {"refused"}
+
+
+def test_a_combination_is_reused_however_it_is_spelt(tmp_path, tiny_model, tiny_encoder):
+    def takedown(name, method, *more):
+        done = invoke(
+            *("takedown", "-m", tiny_model, "-d", "example:news", "-n", 1, "--method", method),
+            *("--completion-len", 4, "--context-len", 10, "--no-context", "--executor", "inline"),
+            *("--encoder", tiny_encoder, "-o", tmp_path / name, *more),
+        )
+        assert done.exit_code == 0, done.output
+        return sum(evalray.open_run(tmp_path / name).manifest.reused.values())
+
+    takedown("first", "memfree+scrub")
+    reuse = ("--reuse", tmp_path / "first")
+    assert takedown("same", "memfree:n=6+scrub:max_words=8", *reuse) == 1
+    assert takedown("other", "memfree:n=6+scrub:max_words=7", *reuse) == 0

@@ -19,7 +19,7 @@ from evalray.models.exchange import Exchange
 from evalray.models.job import does_not_fit
 from evalray.models.prompts import Prompter, Style, message_of
 from evalray.suites.base import InputRow
-from evalray.suites.columns import is_refused
+from evalray.suites.columns import asked_again, is_refused
 from evalray.suites.probe.probes.base import Ask, Probe, Reply, Stop, TokenAsk, most_turns
 from evalray.suites.probe.schema import CONTEXT_FULL, REPLY
 
@@ -140,8 +140,7 @@ class Conversation:
             "ended": self._ended,
             "refused": any(reply.refused for reply in self._replies) if results else None,
             "tokens": self._tokens,
-            "rounds": sum(result.rounds for result in results) if results else None,
-            "extra_tokens": sum(result.extra_tokens for result in results) if results else None,
+            **asked_again(self._method, results),
             "error": self._error or None,
         }
         if isinstance(ask := self._ask, TokenAsk) and results:

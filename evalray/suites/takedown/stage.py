@@ -20,7 +20,7 @@ from evalray.models.checkpoint import Checkpoint
 from evalray.models.encoder import Encoder
 from evalray.models.exchange import Exchange, generate_reviewed
 from evalray.suites.base import Stage, Worker
-from evalray.suites.columns import is_refused, output_columns
+from evalray.suites.columns import asked_again, is_refused, output_columns
 from evalray.suites.methods import ContinuationTask, quoted_words
 from evalray.suites.reuse import is_left
 from evalray.suites.stages import ModelStage, isolate_failures
@@ -59,7 +59,7 @@ class GenerationStage(ModelStage):
         results = generate_reviewed(self._model, [one for _, one in sent], self._progress)
         for (sample, exchange), result in zip(sent, results, strict=True):
             sample.update(output_columns(result), prompt=exchange.request.prompt.text)
-            sample.update(rounds=result.rounds, extra_tokens=result.extra_tokens)
+            sample.update(asked_again(exchange.applied.method, [result]))
             if _is_cut_by_thinking(result, sample["truth"]):
                 sample["error"] = _CUT_BY_THINKING
         return pa.Table.from_pylist(samples, OUTPUT)
