@@ -67,7 +67,7 @@ benchmark: $(READY)
 	$(BENCH)/cpu_kernels.py --data $(DATA)
 	$(BENCH)/lexical.py --data $(DATA)
 	$(if $(REFERENCE),$(BENCH)/selfcheck.py speed --data $(DATA) --reference $(REFERENCE))
-	$(BENCH)/serving.py --tokens 96
+	$(BENCH)/serving.py --data $(DATA) --tokens 96
 	$(BENCH)/report.py
 	$(BENCH)/memorization.py speed --data $(DATA) --texts 4
 	$(BENCH)/conflicts.py --data $(DATA)

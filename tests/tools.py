@@ -1,4 +1,4 @@
-"""Programs and models that .ci/install-tools provides. CI must have them; elsewhere tests skip."""
+"""Programs and models that the scripts in .ci provide. CI must have them; elsewhere tests skip."""
 
 import os
 import shutil
@@ -20,5 +20,11 @@ def spacy_pipeline():
     return str(found.parent) if found else _do_without("en_core_web_sm")
 
 
-def _do_without(name):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no {name}: run .ci/install-tools")
+def clients_python():
+    """A Python that has LangChain, LiteLLM and Inspect."""
+    python = _INSTALLED.with_name(".venv-clients") / "bin" / "python"
+    return str(python) if python.exists() else _do_without("clients", "install-clients")
+
+
+def _do_without(name, script="install-tools"):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no {name}: run .ci/{script}")
