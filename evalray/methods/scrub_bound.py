@@ -24,14 +24,30 @@ class Bound:
     def excess(self, texts: Iterable[str], leads: Sequence[str] = ()) -> str | None:
         """A stretch of one of the texts that is too long a copy, by itself or after a lead."""
         for text in texts:
-            for lead in ("", *leads):
-                if quote := self._excess_after(lead + text, len(lead)):
+            is_cleared = False
+            for lead in (*leads, ""):
+                if is_cleared and not lead:
+                    break
+                copies = find_copies(self.indexes, lead + text)
+                if quote := self._excess_after(lead + text, len(lead), *copies):
                     return text[max(quote.start - len(lead), 0) : quote.end - len(lead)]
+                is_cleared |= lead[-1:].isspace() and self._is_well_within(*copies)
         return None
 
-    def _excess_after(self, text: str, start: int) -> Quote | None:
+    def _is_well_within(self, longest: Quote | None, near: Quote | None) -> bool:
+        """Whether a text with these copies vouches for any whole words at its end.
+
+        The search for near quotes takes short cuts, hence the margin. A part of an allowed passage
+        can count for more than all of it.
+        """
+        words, near_words = (quote.words if quote else 0 for quote in (longest, near))
+        is_plain = not any(index.allowed for index in self.indexes)
+        return is_plain and words <= self.max_words and 2 * near_words <= self.max_near
+
+    def _excess_after(
+        self, text: str, start: int, longest: Quote | None, near: Quote | None
+    ) -> Quote | None:
         """What ends before `start` is not the reply's doing."""
-        longest, near = find_copies(self.indexes, text)
         found = []
         if longest and longest.words > self.max_words:
             found.append(longest)
