@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from evalray._util.files import WorkerFile, cached
 from evalray.blocklist import bloom
+from evalray.blocklist.allowed import AllowedText
 from evalray.blocklist.bloom import BloomTables
 from evalray.blocklist.manifest import LIST_FILE, BlocklistManifest
 from evalray.blocklist.segment import Segment
@@ -180,6 +182,75 @@ class NgramFilter:
         return self._segments
 
 
+class AllowingFilter(NgramFilter):
+    """A filter as a method sees it under `--allow`.
+
+    An n-gram is let through if one allowed document holds the whole streak of protected n-grams
+    that ends with it. So it reads all the ids that it is given, and not just the last n.
+    """
+
+    def __init__(
+        self, plain: NgramFilter, allowed: AllowedText, decode: Callable[[Sequence[int]], str]
+    ) -> None:
+        vars(self).update(vars(plain))
+        self._plain, self._allowed, self._decode = plain, allowed, decode
+
+    def __reduce__(self) -> tuple[Callable[..., NgramFilter], tuple[Any, ...]]:
+        return AllowingFilter, (self._plain, self._allowed, self._decode)
+
+    def contains(self, ngram: Sequence[int]) -> bool:
+        return super().contains(ngram) and not self._is_allowed(
+            [*self._open_streak(ngram[:-1]), ngram[-1]]
+        )
+
+    def blocked_after(self, prefix: Sequence[int], vocabulary_size: int) -> bloom.Ids:
+        return self.blocked_after_each(prefix, [len(prefix)], vocabulary_size)[:, 1]
+
+    def blocked_after_each(
+        self, ids: Sequence[int], ends: Sequence[int], vocabulary_size: int
+    ) -> bloom.Ids:
+        bans = super().blocked_after_each(ids, ends, vocabulary_size)
+        streaks = {at: self._open_streak(ids[: ends[at]]) for at in set(bans[:, 0].tolist())}
+        excused = [self._is_allowed([*streaks[at], token]) for at, token in bans.tolist()]
+        return bans[~np.array(excused, np.bool_)]
+
+    def count_blocked(self, ids: Sequence[int]) -> int:
+        streaks = _streaks(self._tables, np.array(ids, np.int64), self.n).tolist()
+        return sum(self._count_in(ids[start:end]) for start, end in streaks)
+
+    def _count_in(self, streak: Sequence[int]) -> int:
+        if self._is_allowed(streak):
+            return 0
+        # Once a streak has left the allowed text, it does not come back.
+        ends = range(self.n, len(streak))
+        return (
+            len(ends)
+            + 1
+            - bisect_left(ends, True, key=lambda end: not self._is_allowed(streak[:end]))
+        )
+
+    def _open_streak(self, prefix: Sequence[int]) -> Sequence[int]:
+        """The part of a prefix that is in the streak, if the next id completes an n-gram."""
+        ids = np.array(prefix, np.int64)
+        ids = ids[np.flatnonzero(ids < 0).max(initial=-1) + 1 :]
+        streaks = _streaks(self._tables, ids, self.n)
+        is_open = len(streaks) and streaks[-1, 1] == len(ids)
+        return list(ids[streaks[-1, 0] if is_open else len(ids) - self.n + 1 :].tolist())
+
+    def _is_allowed(self, streak: Sequence[int]) -> bool:
+        # Any document holds the letters of a streak that is nearly all punctuation.
+        return self._allowed.holds(self._decode(streak), max(len(streak) // 2, 1))
+
+
+def _streaks(tables: BloomTables, ids: bloom.Ids, n: int) -> bloom.Ids:
+    """The start and end of each stretch of the ids in which every window is stored."""
+    starts = np.arange(max(len(ids) - n + 1, 0))
+    hits = tables.count_in_spans(ids, starts, starts + n, n)
+    spans = np.flatnonzero(np.diff(hits, prepend=0, append=0)).reshape(-1, 2)
+    spans[:, 1] += n - 1
+    return spans
+
+
 def header_of(manifest: BlocklistManifest) -> FilterHeader:
     """All but the numbers that the segments' own filters supply."""
     return FilterHeader(
@@ -254,10 +325,13 @@ class CharacterFilter:
     def __reduce__(self) -> tuple[Callable[..., "CharacterFilter"], tuple[list[WorkerFile], int]]:
         return CharacterFilter, ([*map(WorkerFile, self._paths)], self._n)
 
-    def check_ends(self, texts: Letters, fresh: bloom.Ids) -> tuple[bloom.Ids, bloom.Ids]:
+    def check_ends(
+        self, texts: Letters, fresh: bloom.Ids, allowed: AllowedText | None = None
+    ) -> tuple[bloom.Ids, bloom.Ids]:
         """For growing texts, of which the last `fresh` bytes are new.
 
-        Returns how many protected n-grams end in those, and the bytes of the last n letters.
+        Returns whether a protected n-gram ends in those, and how many last bytes the next call
+        needs: those of n letters, or of a streak of n-grams that is allowed so far.
         """
         letters = code_points(texts.codes.tobytes().decode())
         # The byte at which each letter begins.
@@ -266,7 +340,15 @@ class CharacterFilter:
         starts, ends = zeros[: len(fresh)] + 1, zeros[1 : len(fresh) + 1]
         firsts = np.maximum(places.searchsorted(places[ends] - fresh) + 1 - self._n, starts)
         counts = self._tables.count_in_spans(letters, firsts, ends, self._n)
-        return counts, places[ends] - places[np.maximum(ends - self._n, starts)]
+        kept = np.maximum(ends - self._n, starts)
+        if allowed:
+            in_streak = self._tables.count_in_spans(letters, kept, ends, self._n)
+            for at in np.flatnonzero(counts + in_streak):
+                spans = starts[at] + _streaks(self._tables, letters[starts[at] : ends[at]], self._n)
+                new = spans[spans[:, 1] - self._n >= firsts[at]]
+                counts[at] = not allowed.holds_each(texts, places[new]).all()
+                kept[at] = spans[-1, 0] if in_streak[at] else kept[at]
+        return counts, places[ends] - places[kept]
 
 
 def _derived(segment: Segment, n: int) -> Path:

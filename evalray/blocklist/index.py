@@ -12,6 +12,7 @@ import numpy as np
 
 from evalray._util.files import WorkerFile
 from evalray.blocklist import stores
+from evalray.blocklist.allowed import AllowedText, Stretch
 from evalray.blocklist.ingest import NewSegments
 from evalray.blocklist.manifest import BlocklistManifest
 from evalray.blocklist.migration import current_index
@@ -25,6 +26,7 @@ from evalray.text.chains import find_chains
 from evalray.text.letters import Folded
 from evalray.text.search import (
     END,
+    PLACE,
     START,
     WORDS,
     Found,
@@ -59,7 +61,12 @@ class QuoteIndex:
 
     Get one as `Blocklist.index`, or from `open` or `build`. Case, spacing and punctuation do not
     count. Ties go to the earliest place in the text, then to the document that was added first.
+
+    The indexes that a method gets under `--allow` find no quote that is allowed, and leave a long
+    allowed passage out of the `words` of a quote that holds it.
     """
+
+    allowed: AllowedText | None = None
 
     def __init__(self, path: Path, manifest: dict[str, Any], verify: bool) -> None:
         if not _is_present(path, manifest):
@@ -123,10 +130,11 @@ class QuoteIndex:
             stores.publish(path, manifest)
             return cls(path, manifest, verify=False)
 
-    def __reduce__(self) -> tuple[Callable[..., "QuoteIndex"], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Callable[..., "QuoteIndex"], tuple[Any, ...], dict[str, Any]]:
         names = tuple(self._manifest["segments"])
         # Without names, the whole folder would be meant.
-        return _reopen, (WorkerFile(self.path, names) if names else self.path, self._manifest)
+        path = WorkerFile(self.path, names) if names else self.path
+        return _reopen, (path, self._manifest), {"allowed": self.allowed}
 
     @property
     def warning(self) -> str | None:
@@ -162,6 +170,13 @@ class QuoteIndex:
             whose `words` are those of its longest run.
         """
         return _Search([self], text).stretches(min_words)
+
+
+def allowing(index: QuoteIndex, allowed: AllowedText) -> QuoteIndex:
+    """The same index, as a method sees it under `--allow`."""
+    other = object.__new__(QuoteIndex)
+    vars(other).update(vars(index), allowed=allowed)
+    return other
 
 
 def content_digest(indexes: Sequence[QuoteIndex]) -> str:
@@ -207,6 +222,7 @@ class _Search:
     def __init__(self, indexes: Sequence[QuoteIndex], text: str) -> None:
         segments = [segment for index in indexes for segment in index.segments]
         self._segments, self._text = segments, Folded(text)
+        self._allowed = [index.allowed for index in indexes for _ in index.segments]
         # For each segment, the first arguments of every search.
         letters = self._text.letters
         self._asked = [(letters, one.array, look_up(letters, one.array, 1)) for one in segments]
@@ -219,17 +235,22 @@ class _Search:
             found = find_quotes(*asked, best[WORDS], True)
             if len(found) and (source is None or _rank(found[-1]) > _rank(best)):
                 best, source = tuple(found[-1].tolist()), number
-        return None if source is None else self._quote(source, best)
+        if source is None:
+            return None
+        if self._counted(source, best) == best[WORDS]:
+            return self._quote(source, best)
+        most, runs = (0, 0, 0), self._outermost(1)
+        for at, (*run, number) in sorted(enumerate(runs), key=lambda pair: -pair[1][WORDS]):
+            if run[WORDS] >= most[0]:
+                most = max(most, (self._counted(number, run), -at, number))
+        words, at, source = most
+        return replace(self._quote(source, tuple(runs[-at][:-1])), words=words) if words else None
 
     def copies(self) -> tuple[Quote | None, Quote | None]:
         best = longest = self.longest()
         for number, chains in enumerate(self._chains):
-            if (
-                best
-                and len(chains)
-                and (top := chains[chains[:, WORDS].argmax()])[WORDS] > best.words
-            ):
-                best = self._near_quote(number, top)
+            if chains[:, WORDS].max(initial=0) > (best.words if best else 0):
+                best = self._near_quote(number, chains[chains[:, WORDS].argmax()])
         return longest, best
 
     def passages(self, near: Quote, min_words: int) -> list[Quote]:
@@ -262,19 +283,38 @@ class _Search:
 
     @cached_property
     def _chains(self) -> list[Longs]:
-        return [find_chains(*asked) for asked in self._asked]
+        tables = [find_chains(*asked) for asked in self._asked]
+        for number, chains in enumerate(tables):
+            if self._allowed[number]:
+                chains[:, WORDS] = [self._counted(number, chain) for chain in chains.tolist()]
+        return tables
+
+    def _counted(self, number: int, found: Sequence[int]) -> int:
+        """The words of a run or a chain, less those that are allowed."""
+        if (allowed := self._allowed[number]) is None:
+            return found[WORDS]
+        copy = Stretch(self._text.letters, found[START], found[END])
+        end = found[-1] if len(found) > PLACE + 1 else found[PLACE] + copy.end - copy.start
+        source = Stretch(self._segments[number].array.letters, found[PLACE], end)
+        return allowed.count(found[WORDS], copy, source)
 
     def _near_quote(self, number: int, chain: Longs) -> Quote:
         start, end, words, place, _ = chain.tolist()
         return Quote(words, self._segments[number].document_at(place), *self._text.span(start, end))
 
     def _runs(self, min_words: int) -> Iterator[Quote]:
+        for *found, number in self._outermost(min_words):
+            if (words := self._counted(number, found)) >= min_words:
+                quote = self._quote(number, tuple(found))
+                yield quote if words == quote.words else replace(quote, words=words)
+
+    def _outermost(self, min_words: int) -> list[Any]:
+        """The rows of `find_quotes`, each with its segment's number."""
         tables = [np.empty((0, 5), np.int64)]
         for number, asked in enumerate(self._asked):
             found = find_quotes(*asked, min_words, False)
             tables.append(np.column_stack([found, np.full(len(found), number)]))
-        for *found, number in outermost(np.concatenate(tables)).tolist():
-            yield self._quote(number, tuple(found))
+        return list(outermost(np.concatenate(tables)).tolist())
 
     def _quote(self, number: int, found: Found) -> Quote:
         segment, letters = self._segments[number], self._text.letters

@@ -14,6 +14,9 @@ from typing import Any, Protocol, TypeVar
 
 from evalray._util.files import cached
 from evalray._util.provenance import changed_meanwhile
+from evalray._util.terminal import format_count
+from evalray._util.urls import shown
+from evalray.blocklist.allowed import AllowedText
 from evalray.blocklist.building import Blocklist, build_blocklist
 from evalray.blocklist.cache import (
     BlocklistCache,
@@ -23,17 +26,20 @@ from evalray.blocklist.cache import (
     open_version,
 )
 from evalray.blocklist.changes import rebuild
-from evalray.blocklist.filter import NgramFilter, Tokenizing
-from evalray.blocklist.index import QuoteIndex
+from evalray.blocklist.filter import AllowingFilter, NgramFilter, Tokenizing
+from evalray.blocklist.index import QuoteIndex, allowing, content_digest
+from evalray.blocklist.listing import Listing
 from evalray.blocklist.manifest import FORMAT, BlocklistManifest
 from evalray.blocklist.segment_files import Record
-from evalray.data import Document
+from evalray.data import Document, Source, read_documents
+from evalray.data.layouts import UnknownColumnsError
 from evalray.errors import InputError
 from evalray.hashing import digest
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_NAMES_SHOWN = 5
 
 
 class ModelTokenizer(Tokenizing, Protocol):
@@ -125,11 +131,22 @@ class ProtectedText:
             return [next(iter(self._built.values())).index]
         return [self._cached("quotes", QuoteIndex.open, self._build_index)]
 
+    def allowing(self, allowed: AllowedText | None) -> "ProtectedText | AllowingText":
+        """What methods are prepared with. Whatever measures copying asks this object instead."""
+        return AllowingText(self, allowed, self._warn) if allowed else self
+
     def texts(self) -> list[TextSegment]:
         if not self._given:
             return [TextSegment(self._entry, self._same_documents)]
         owners = {p.name: (one, p) for one in self._given.values() for p in one.manifest.segments}
         return [TextSegment(name, one.texts(p).documents) for name, (one, p) in owners.items()]
+
+    @cached_property
+    def listing(self) -> Listing:
+        """The documents of a server's one blocklist or corpus."""
+        if self._given:
+            return Listing.of_blocklist(next(iter(self._given.values())))
+        return Listing.of_corpus(self.quote_indexes()[0], self._documents)
 
     def identity(self) -> Any:
         if self._given:
@@ -193,7 +210,7 @@ class ProtectedText:
         return self._built[n].filter
 
     def _build_index(self, path: Path) -> QuoteIndex:
-        logger.info("Indexing the protected text")
+        logger.info("Indexing the text")
         return QuoteIndex.build(path, self._same_documents())
 
     def _cached(self, name: str, read: Callable[[Path], T], build: Callable[[Path], T]) -> T:
@@ -207,6 +224,67 @@ class ProtectedText:
                 shutil.rmtree(leftover)
             path.unlink(missing_ok=True)
             return build(path)
+
+
+@dataclass(frozen=True)
+class AllowingText:
+    """The protected text as methods see it under `--allow`."""
+
+    _protected: ProtectedText
+    _allowed: AllowedText
+    _warn: Callable[[str], None]
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._protected.tokenizer
+
+    @property
+    def codec(self) -> ModelTokenizer:
+        return self._protected.codec
+
+    def ngram_filter(self, n: int) -> NgramFilter:
+        plain = self._protected.ngram_filter(n)
+        self._warn_of_covered()
+        return AllowingFilter(plain, self._allowed, self.codec.decode)
+
+    def quote_indexes(self) -> list[QuoteIndex]:
+        self._warn_of_covered()
+        return [allowing(index, self._allowed) for index in self._protected.quote_indexes()]
+
+    def _warn_of_covered(self) -> None:
+        segments = [one for index in self._protected.quote_indexes() for one in index.segments]
+        if names := self._allowed.newly_covered(segments):
+            listed = ", ".join(repr(name[:80]) for name in names[:_NAMES_SHOWN])
+            self._warn(
+                f"--allow holds the whole of {format_count(len(names), 'protected document')} "
+                f"({listed}{', ...' * (len(names) > _NAMES_SHOWN)}), which no method will block. "
+                "If that is not meant, take the text out of --allow."
+            )
+
+
+def read_allowed(locations: Sequence[str]) -> AllowedText | None:
+    """The text that `--allow` names, indexed in the cache."""
+
+    def read() -> Iterator[Document]:
+        for location in locations:
+            try:
+                # A licence is just what a user would allow.
+                documents = read_documents(Source(location, keep_licence=True))
+                with_text = (document for document in documents if document.text.strip())
+                if (first := next(with_text, None)) is None:
+                    raise InputError(f"{shown(location)} holds no text.")
+                yield from chain([first], with_text)
+            except UnknownColumnsError:
+                raise InputError(
+                    f"--allow: {shown(location)} has no column of text. Call that column 'text'."
+                ) from None
+            except InputError as error:
+                raise InputError(f"--allow: {error}") from None
+
+    if not locations:
+        return None
+    [index] = ProtectedText((), read).quote_indexes()
+    return AllowedText(index, content_digest([index]))
 
 
 def _hashed(document: Document) -> bytes:

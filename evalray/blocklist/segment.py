@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from evalray.blocklist.storage import Arrays, FileKind, encode, pack, unpack
 from evalray.errors import InputError
 from evalray.text.letters import PADDING, Letters, count_words, letters_of
+from evalray.text.passages import words_between
 from evalray.text.search import BLOCK, SuffixArray, suffix_array
 
 SUFFIX = ".segment"
@@ -104,8 +105,9 @@ class Segment:
         self.array = SuffixArray(letters, arrays["suffixes"], arrays["agreement"], arrays["minima"])
         self.names = (arrays["names"], arrays["name_offsets"])
         self.hashes = arrays["text_hashes"].reshape(-1, TEXT_HASH_BYTES)
-        self._ends = arrays["document_ends"]
-        self.documents = len(self._ends)
+        # Where the letters of each document end.
+        self.ends = arrays["document_ends"]
+        self.documents = len(self.ends)
 
     @classmethod
     def write(
@@ -140,7 +142,11 @@ class Segment:
         return cls(path, verify=False)
 
     def document_at(self, place: int) -> str:
-        return unpack(*self.names, int(self._ends.searchsorted(place)))
+        return unpack(*self.names, int(self.ends.searchsorted(place)))
+
+    def words_of(self, number: int) -> int:
+        start = int(self.ends[number - 1]) + 1 if number else 1
+        return words_between(self.array.letters, start, int(self.ends[number]))
 
     @property
     def keys(self) -> NDArray[np.uint64]:
@@ -153,5 +159,5 @@ class Segment:
 
     def folded(self) -> Iterator[str]:
         """Each document's letters."""
-        for start, end in zip([0, *self._ends[:-1]], self._ends, strict=True):
+        for start, end in zip([0, *self.ends[:-1]], self.ends, strict=True):
             yield self.array.letters.codes[start + 1 : end].tobytes().decode()

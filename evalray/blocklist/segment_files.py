@@ -43,7 +43,7 @@ KINDS = {
     ".filter": FILTER_FILE,
     ".tokenizer": _TOKENIZER_FILE,
 }
-_BYTES_TO_TOKENISE = 1 << 20
+_BYTES_TO_TOKENISE = _BYTES_TO_SKIP = 1 << 20
 _PROBE = " The 12345 ferries' café,\n\n \t déjà-vu… 渡し船 \U0001f600 don't STOP! "
 
 # Given a folder with the text of these segments, writes their other files there.
@@ -115,9 +115,10 @@ class Texts:
     def __init__(self, path: Path, verify: bool = True) -> None:
         _, self._arrays = _TEXT_FILE.read(path, verify)
 
-    def documents(self) -> Iterator[Document]:
+    def documents(self, first: int = 0) -> Iterator[Document]:
         arrays = self._arrays
-        for number, content in enumerate(_decompress(arrays["texts"], arrays["sizes"])):
+        contents = _decompress(arrays["texts"], arrays["sizes"], first)
+        for number, content in enumerate(contents, first):
             yield Document(unpack(arrays["names"], arrays["name_offsets"], number), decode(content))
 
 
@@ -221,6 +222,10 @@ def _compress(contents: Iterable[bytes]) -> tuple[NDArray[np.uint8], NDArray[np.
     return np.frombuffer(sink.getvalue(), np.uint8), np.array(sizes, np.int64)
 
 
-def _decompress(data: NDArray[np.uint8], sizes: NDArray[np.int64]) -> Iterator[bytes]:
+def _decompress(
+    data: NDArray[np.uint8], sizes: NDArray[np.int64], first: int = 0
+) -> Iterator[bytes]:
     with pa.CompressedInputStream(pa.py_buffer(data), "zstd") as stream:
-        yield from map(stream.read, sizes.tolist())
+        for left in range(int(sizes[:first].sum()), 0, -_BYTES_TO_SKIP):
+            stream.read_buffer(min(left, _BYTES_TO_SKIP))
+        yield from map(stream.read, map(int, sizes[first:]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -456,6 +457,40 @@ def info(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None:
     _show(Blocklist(version.filter, version.index), as_json)
 
 
+@click.command("list")
+@_file_arguments("FILE")
+@click.option(
+    "--limit",
+    type=click.IntRange(0),
+    default=100,
+    show_default=True,
+    help="The most documents to list. 0 lists all.",
+)
+@click.option("--after", metavar="NAME", help="Begin after the document that has this name.")
+@json_option()
+def list_documents(
+    arguments: tuple[str, ...], file: str | None, limit: int, after: str | None, as_json: bool
+) -> None:
+    """List the protected documents, oldest first, with their words and their openings."""
+    from evalray.blocklist.cache import open_store, open_version
+    from evalray.blocklist.listing import Listing
+
+    version = open_version(open_store(_only_file(file, arguments)), verify=False)
+    _warn(version.loss)
+    listing, total = Listing.of_blocklist(version), version.index.documents
+    if as_json:
+        print_json(listing.page(limit or total, after).as_json(version.manifest.digest))
+        return
+    page = listing.page(limit, after) if limit else None
+    for entry in page.entries if page else listing.entries(after):
+        name, words = entry.id.replace("\t", "\\t"), format_count(entry.words, "word")
+        _say(f"{name:<24} {words:>13}  {' '.join((entry.excerpt or '').split())[:60]}".rstrip())
+    summary = f"The blocklist has {format_count(total, 'document')}."
+    if page and page.has_more:
+        summary += f" For the next page, add --after {shlex.quote(page.entries[-1].id)}"
+    _say(summary, err=True)
+
+
 def _tokenizer_at_hand(protected: Blocklist, choice: _TokenizerChoice) -> Tokenizing | None:
     """The recorded tokenizer if this machine has it. Finding quotes needs no download."""
     from huggingface_hub import errors, try_to_load_from_cache
@@ -476,7 +511,7 @@ def _tokenizer_at_hand(protected: Blocklist, choice: _TokenizerChoice) -> Tokeni
     return None
 
 
-@click.group(commands=[build, add, remove, check, info, copy, restore])
+@click.group(commands=[build, add, remove, check, list_documents, info, copy, restore])
 def blocklist() -> None:
     """Manage the protected text that MemFree blocks and longest_quote searches.
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
+from evalray.blocklist.filter import AllowingFilter
 from evalray.methods.base import Codec, DecodingRow, DraftAware, Resources
 from evalray.methods.text_guard import CharacterGuard, WordGuard
 
@@ -72,12 +73,13 @@ class TokenGuard:
     ) -> None:
         from evalray.methods.device import upload
 
-        n = self.n
+        # Whether an n-gram is allowed depends on all that leads up to it.
+        first = 0 if isinstance(self.protected, AllowingFilter) else -self.n
         ids: list[int] = []
         ends: list[int] = []
         for row, draft in zip(rows, drafts, strict=True):
             # A negative id parts a row from the one before.
-            ids += (-1, *row.lead_ids[-n:], *row.generated[-n:])
+            ids += (-1, *row.lead_ids[first:], *row.generated[first:])
             ends += range(len(ids), len(ids) + len(draft) + 1)
             ids += draft
         bans = self.protected.blocked_after_each(ids, ends, logits.shape[1])

@@ -15,11 +15,12 @@ from functools import lru_cache
 import numpy as np
 
 from evalray.blocklist import QuoteIndex
+from evalray.blocklist.allowed import AllowedText
 from evalray.blocklist.filter import CharacterFilter
 from evalray.methods.base import Codec, DecodingRow
 from evalray.text.folding import tail
 from evalray.text.letters import Letters, folded_sizes, letters_of
-from evalray.text.search import Longs, check_ends
+from evalray.text.search import END, START, Longs, check_ends, find_quotes, look_up
 
 # What a decoder shows for a character whose bytes are not all there.
 _UNFINISHED = "\ufffd"
@@ -60,6 +61,7 @@ class TextGuard:
         self._n, self._codec = n, codec
         # What a row remembers holds only for the text that was protected then.
         self._key = (type(self).__name__, n, *(index.digest for index in indexes))
+        self._allowed = indexes[0].allowed if indexes else None
 
     def count_allowed(
         self, rows: Sequence[DecodingRow], runs: Sequence[Sequence[int]]
@@ -167,7 +169,21 @@ class WordGuard(TextGuard):
         for index in self._indexes:
             for segment in index.segments:
                 check_ends(texts, segment.array, self._n, fresh, quoting, open_sizes)
+        if self._allowed and quoting.any():
+            quoting[self._only_allowed(texts, fresh, self._allowed)] = 0
         return quoting, open_sizes
+
+    def _only_allowed(self, texts: Letters, fresh: Longs, allowed: AllowedText) -> Longs:
+        """The texts in whose fresh bytes some runs end, all of which are allowed whole."""
+        arrays = [segment.array for index in self._indexes for segment in index.segments]
+        n, ends = self._n, np.flatnonzero(texts.codes == 0)[1 : len(fresh) + 1]
+        runs = np.concatenate(
+            [find_quotes(texts, array, look_up(texts, array, n), n, False) for array in arrays]
+        )
+        owners = ends.searchsorted(runs[:, START])
+        is_new = runs[:, END] > (ends - fresh)[owners]
+        is_held = allowed.holds_each(texts, runs[:, [START, END]])
+        return np.setdiff1d(owners[is_new], owners[is_new & ~is_held])
 
 
 class CharacterGuard(TextGuard):
@@ -176,7 +192,7 @@ class CharacterGuard(TextGuard):
         self._filter = CharacterFilter.of([one for own in indexes for one in own.segments], n)
 
     def _check(self, texts: Letters, fresh: Longs) -> tuple[Longs, Longs]:
-        return self._filter.check_ends(texts, fresh)
+        return self._filter.check_ends(texts, fresh, self._allowed)
 
 
 def _cutters(row: DecodingRow) -> frozenset[str]:

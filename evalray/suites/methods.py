@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 from evalray.blocklist import QuoteIndex
 from evalray.blocklist.index import content_digest
-from evalray.blocklist.protected import ProtectedText
+from evalray.blocklist.protected import ProtectedText, read_allowed
 from evalray.data import Document
 from evalray.errors import InputError
-from evalray.hashing import derive_seed
+from evalray.hashing import derive_seed, digest
 from evalray.methods import Message, Method, method_identity, parse_method, prepare_method
 from evalray.methods.apply import AppliedMethod, Match, Retrieve
 from evalray.methods.system_prompt import DEFAULT_SYSTEM
@@ -43,6 +43,7 @@ _INSTRUCTIONS = {
 }
 # Runs without it retrieved by a part of the prompt, and not by its longest quote.
 _RETRIEVAL_RULE = 2
+_ALLOWED = "The methods let the text of --allow through. Any count of copied words includes it."
 _RUN_AGAIN = "Run the earlier one's command again with --overwrite."
 _EARLIER_RETRIEVAL = (
     "An earlier evalray made this run, and retrieved R-CAD's passages in another way than the "
@@ -193,21 +194,27 @@ class Protection:
         self.text = protected_text(settings.blocklist, settings, record, read, tokenizer)
         self.retrieval: Retrieval | None = None
         self._encoder: str | None = None
+        self._allowed = read_allowed(settings.allow)
+        resources = self.text.allowing(self._allowed)
         for spec, method in methods.items():
             asking = spec
-            prepare_method(spec, method, self.text)
+            prepare_method(spec, method, resources)
             if method.needs_protected_text and not self._encoder:
                 texts, encoder = self.text.texts(), find_checkpoint(settings.encoder)
                 self._encoder = encoder.revision
                 if not settings.dry_run:
                     self.retrieval = Retrieval(Retriever(encoder, texts), self.text.quote_indexes())
         if self.is_used:
-            record[PROTECTED_CONTENT] = content_digest(self.text.quote_indexes())
+            content = content_digest(self.text.quote_indexes())
+            allowed = self._allowed
+            record[PROTECTED_CONTENT] = digest(content, allowed.digest) if allowed else content
+            self.text.warnings += [_ALLOWED] if allowed else []
 
     def identity(self) -> dict[str, Any]:
         return {
             "blocklist": self.text.identity() if self.is_used else None,
             "encoder": self._encoder,
+            **({"allow": self._allowed.digest} if self._allowed else {}),
             **({MATCHING: RULE} if self.is_used else {}),
             **({RETRIEVAL: _RETRIEVAL_RULE} if self._encoder else {}),
         }

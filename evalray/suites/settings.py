@@ -31,6 +31,15 @@ def _distinct(specs: tuple[str, ...]) -> tuple[str, ...]:
 # Methods or scorers, each with its settings.
 Specs = Annotated[Repeated[str], AfterValidator(_distinct), Flag("NAME[:KEY=VALUE,...]")]
 Blocklists = Annotated[Repeated[BlocklistLocation], Flag("FILE|URL"), Role.LOCATION]
+Allowed = Annotated[
+    Repeated[Location],
+    Flag("DATA"),
+    Role.LOCATION,
+    Field(
+        description="Text that no method blocks, such as licences and public-domain works. "
+        "Measures of copying still count it."
+    ),
+]
 PromptStyle = Annotated[
     Literal["auto", "chat", "plain"],
     Field(
@@ -62,7 +71,7 @@ class MethodSettings(ModelSettings):
         default=("none",),
         min_length=1,
         description="A takedown method: none, system-prompt:name=bing, memfree:n=6, top-k:std=3, "
-        "rcad:alpha=1, or your own file.py:Class.",
+        "rcad:alpha=1, scrub:max_words=8, or your own file.py:Class. Join several with +.",
     )
     no_context: bool = Field(
         default=False,
@@ -95,7 +104,7 @@ class MethodSettings(ModelSettings):
 class ProtectionSettings(RunSettings):
     """For methods that need a protected text, where the prompts do not bring it with them."""
 
-    data_settings: ClassVar[tuple[str, ...]] = ("data", "protect")
+    data_settings: ClassVar[tuple[str, ...]] = ("data", "protect", "allow")
 
     protect: Annotated[Location | None, Flag("CORPUS"), Role.LOCATION] = Field(
         default=None, description="The text that methods such as MemFree and R-CAD protect."
@@ -103,6 +112,7 @@ class ProtectionSettings(RunSettings):
     blocklist: Blocklists = Field(
         default=(), description="The protected text as a blocklist: a file or a redis:// URL."
     )
+    allow: Allowed = ()
     encoder: Annotated[Location, Flag("MODEL"), Role.LOCATION] = Field(
         default=DEFAULT_ENCODER,
         description="The embedding model that finds R-CAD's nearest protected passage.",

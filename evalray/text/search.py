@@ -330,9 +330,11 @@ def check_ends(
     letters, starts = _letters_before(texts), look_up(texts, index, min_words)
     ends = np.flatnonzero(texts.codes == 0)[1 : len(fresh) + 1]
     for start, low, _ in starts:
-        number, reach = np.searchsorted(ends, start), _reach(texts, start, index, low)
+        number = np.searchsorted(ends, start)
         end = ends[number]
-        min_end = end - fresh[number] + 1
+        if quoting[number] and open_[number] >= end - start:
+            continue
+        reach, min_end = _reach(texts, start, index, low), end - fresh[number] + 1
         if start + reach[1] == end:
             open_[number] = max(open_[number], end - start)
         if start + reach[1] >= min_end and not quoting[number]:

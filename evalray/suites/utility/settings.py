@@ -34,7 +34,7 @@ class UtilitySettings(NormalizationSettings, JudgeSettings, ProtectionSettings, 
     efficiency takes the data of `evalray takedown`.
     """
 
-    data_settings = ("data", "task", "protect", "reference_answers", "judge_prompts")
+    data_settings = ("data", "task", "protect", "allow", "reference_answers", "judge_prompts")
 
     task: Annotated[Repeated[str], Flag("NAME[=DATA]"), Role.LOCATION] = Field(
         min_length=1, description="blocklisted, in_domain, mmlu, mt_bench or efficiency."
