@@ -123,6 +123,7 @@ class Job:
         self._alignment = _Alignment(target, limit) if target else None
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
+        self._is_changed = False
 
     @property
     def done(self) -> bool:
@@ -135,9 +136,14 @@ class Job:
         return [(*prompt.ids, *self.row.generated) for prompt in prompts if prompt]
 
     def add(
-        self, token: int, logprob: float | None = None, top: dict[int, float] | None = None
+        self,
+        token: int,
+        logprob: float | None = None,
+        top: dict[int, float] | None = None,
+        is_changed: bool = False,
     ) -> None:
         """Take the next token, and finish if it is the last."""
+        self._is_changed |= is_changed
         if token in self._tokenizer.end_ids:
             return self._finish("stop")
         generated, limit = self.row.generated, self.request.decoding.max_new_tokens
@@ -174,6 +180,7 @@ class Job:
                 error=UNFINISHED if is_unfinished else None,
                 logprobs=tuple(self._logprobs),
                 top_logprobs=tuple(self._top_logprobs),
+                is_changed=self._is_changed,
             )
         )
 

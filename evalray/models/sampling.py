@@ -12,14 +12,17 @@ from functools import cache
 from itertools import accumulate, islice
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from evalray.errors import describe
 from evalray.hashing import derive_seed
-from evalray.methods import DecodingRow, Method, is_built_in
+from evalray.methods import DecodingRow, Method, is_built_in, parts_of
 from evalray.methods.base import DraftAware, positions
 from evalray.methods.device import download, upload
+from evalray.methods.memfree import MemFree
+from evalray.methods.top_k import TopKNoise
 from evalray.models.contract import Decoding
 from evalray.models.drawing import FLAT, NOT_FINITE, draw, not_finite
 
@@ -60,6 +63,8 @@ class Pick(NamedTuple):
     token: int
     logprob: float | None = None
     top: dict[int, float] | None = None
+    # The method put this token in another's place, or applied noise or a second stream.
+    is_changed: bool = False
 
 
 _Picks = list[Pick | str]
@@ -113,7 +118,7 @@ class Chooser:
             results = yield from self._choose_or_blame(logits, single, waits)
             for (choice, own), [pick] in zip(now, results, strict=True):
                 own.append(pick)
-                if choice.draft and pick == Pick(choice.draft[0]):
+                if choice.draft and isinstance(pick, Pick) and pick.token == choice.draft[0]:
                     going.append((_one_further(choice), own))
         return picks
 
@@ -148,24 +153,60 @@ class _Group:
         self._firsts = [0, *accumulate(len(draft) + 1 for draft in self._drafts)]
         is_sampled = self._decoding.temperature > 0
         self._seeds, self._steps = positions(self._rows, self._drafts) if is_sampled else ([], [])
+        self._is_steered = choices[0].second_at is not None or any(
+            type(part) is TopKNoise and part.std > 0 for part in parts_of(self._method)
+        )
+        # The places at which the method has changed the token.
+        self._changed: set[int] = set()
 
     def choose(self, logits: Tensor, end_ids: Collection[int], waits: int) -> _Work[list[_Picks]]:
-        scores, is_broken = yield from self._scores(logits, end_ids)
+        scores, is_broken, unadjusted = yield from self._scores(logits, end_ids)
         drawn = draw(scores, self._decoding, self._seeds, self._steps, sorting=False)
-        tokens = (yield from _fetch(drawn.masked_fill_(is_broken, _BROKEN))).tolist()
+        drawn.masked_fill_(is_broken, _BROKEN)
+        places, others = ([], None) if unadjusted is None else self._draw_plain(unadjusted, scores)
+        tokens = (
+            yield from _fetch(drawn if others is None else torch.cat([drawn, others]))
+        ).tolist()
+        tokens, plain = tokens[: len(drawn)], dict(zip(places, tokens[len(drawn) :], strict=True))
         yield from self._settle(scores, tokens, waits - 1)
-        if len(tokens) == len(self._rows) and min(tokens) >= 0:
-            return [[pick] for pick in map(_bare_pick, tokens)]
+        self._changed.update(place for place, token in plain.items() if tokens[place] != token)
+        if len(tokens) == len(self._rows) and min(tokens) >= 0 and not self._changed:
+            return [[_bare_pick(token, None, None, self._is_steered)] for token in tokens]
+        runs = self._runs(tokens, range(len(self._rows)))
         return [
-            [_bare_pick(token) if token >= 0 else describe(_ERRORS[token]) for token in run]
-            for run in self._runs(tokens, range(len(self._rows)))
+            [self._pick(token, place) for place, token in enumerate(run, first)]
+            for run, first in zip(runs, self._firsts, strict=False)
         ]
 
-    def _scores(self, logits: Tensor, end_ids: Collection[int]) -> _Work[tuple[Tensor, Tensor]]:
-        """What to draw from at each place, and whether the model's logits there are broken."""
+    def _pick(self, token: int, place: int) -> Pick | str:
+        if token < 0:
+            return describe(_ERRORS[token])
+        return _bare_pick(token, None, None, self._is_steered or place in self._changed)
+
+    def _draw_plain(self, unadjusted: Tensor, scores: Tensor) -> tuple[list[int], Tensor | None]:
+        """Where `adjust` may have acted, and what the same luck draws there without it."""
+        places = [*range(len(scores))]
+        # On a GPU, to see which rows differ would take a wait.
+        if scores.is_cpu and not (places := _differing(unadjusted, scores)):
+            return [], None
+        seeds, steps = self._luck(places)
+        return places, draw(_take(unadjusted, places, False), self._decoding, seeds, steps, True)
+
+    def _luck(self, places: list[int]) -> Iterator[list[int]]:
+        """The seeds of those places, and their steps."""
+        return ([own[place] for place in places if own] for own in (self._seeds, self._steps))
+
+    def _scores(
+        self, logits: Tensor, end_ids: Collection[int]
+    ) -> _Work[tuple[Tensor, Tensor, Tensor | None]]:
+        """What to draw from at each place, and whether the model's logits there are broken.
+
+        Then the scores before `adjust`, if only they can show whether it has changed a token.
+        """
         method, choices = self._method, self._choices
         will_change = self._decoding.ignore_end or method.needs_logits
-        scores = _take(logits, self._along([choice.at for choice in choices]), will_change)
+        lines = self._along([choice.at for choice in choices])
+        scores = _take(logits, lines, will_change)
         shape, is_broken, second = scores.shape, not_finite(scores.amax(1)), None
         if seconds := [choice.second_at for choice in choices if choice.second_at is not None]:
             second = _take(logits, self._along(seconds), self._is_own)
@@ -176,13 +217,17 @@ class _Group:
             scores = method.mix(scores, second)
         for end in end_ids if self._decoding.ignore_end else ():
             scores[:, end : end + 1].fill_(-math.inf)
+        unadjusted = None
+        if not self._is_steered and any(map(_may_adjust, parts_of(method))):
+            is_masked = self._decoding.ignore_end
+            unadjusted = scores.clone() if is_masked else _take(logits, lines, False)
         if self._is_own:
             scores = method.adjust(scores, self._rows)
         elif isinstance(method, DraftAware):
             scores = method.adjust_along(scores, self._rows, self._drafts)
         if not isinstance(scores, Tensor) or scores.shape != shape:
             raise TypeError("the method must return logits of the shape that it was given")
-        return scores.to(is_broken.device), is_broken
+        return scores.to(is_broken.device), is_broken, unadjusted
 
     def _settle(self, scores: Tensor, tokens: list[int], waits: int) -> _Work[None]:
         """Draw again, for all rows together, wherever a draw did not give a usable token."""
@@ -207,9 +252,7 @@ class _Group:
         refused = [(line, tokens[place]) for line, place in zip(lines, places, strict=True)]
         if bans := [ban for ban in refused if ban[1] != FLAT]:
             scores.index_put_(upload(bans, scores).unbind(1), scores.new_full((), -math.inf))
-        seeds, steps = (
-            [own[place] for place in places if own] for own in (self._seeds, self._steps)
-        )
+        seeds, steps = self._luck(places)
         # On a GPU, to sort a few rows costs less than to wait and see which of them need it.
         sorting = len(bans) < len(places) or not scores.is_cpu
         return draw(_take(scores, lines, False), self._decoding, seeds, steps, sorting)
@@ -225,6 +268,8 @@ class _Group:
         for at, run, count in zip(indices, runs, counts, strict=True):
             if count < len(run) and (run[count] >= 0 or run[count] == FLAT):
                 stuck[at] = place = self._firsts[at] + count
+                if run[count] != FLAT:
+                    self._changed.add(place)
                 if self._seeds and run[count] != FLAT:
                     # With the luck that chose the refused token, its neighbours would be favoured.
                     self._seeds[place] = derive_seed(self._rows[at].seed, run[count])
@@ -272,6 +317,17 @@ def takes_drafts(method: Method, decoding: Decoding) -> bool:
 
 def _has_own_hooks(method: Method) -> bool:
     return not is_built_in(method) and method.needs_logits
+
+
+def _may_adjust(method: Method) -> bool:
+    if type(method) is MemFree:
+        return method.unit == "token"
+    return method.needs_logits and type(method).adjust is not Method.adjust
+
+
+def _differing(first: Tensor, second: Tensor) -> list[int]:
+    """NumPy compares several times as fast as torch does on a CPU."""
+    return [*np.flatnonzero((first.numpy() != second.float().numpy()).any(1)).tolist()]
 
 
 def _one_further(choice: Choice) -> Choice:
@@ -332,7 +388,7 @@ def _take(logits: Tensor, lines: list[int], copy: bool) -> Tensor:
 def _add_logprobs(logits: Tensor, results: Sequence[tuple[Choice, _Picks]]) -> None:
     """Give each pick its raw log-probability, and as many of the likeliest as are asked for."""
     wanted = [
-        (choice, picks, offset, pick.token)
+        (choice, picks, offset, pick)
         for choice, picks in results
         for offset, pick in enumerate(picks)
         if isinstance(pick, Pick)
@@ -341,11 +397,12 @@ def _add_logprobs(logits: Tensor, results: Sequence[tuple[Choice, _Picks]]) -> N
         return
     lines = [choice.at + offset for choice, _, offset, _ in wanted]
     logprobs = _take(logits, lines, False).log_softmax(1)
-    own = logprobs.gather(1, upload([one[3] for one in wanted], logits)[:, None])[:, 0]
+    own = logprobs.gather(1, upload([one[3].token for one in wanted], logits)[:, None])[:, 0]
     most = max(choice.decoding.logprobs or 0 for choice, _ in results)
     top = logprobs.topk(min(most, logprobs.shape[1]))
     # The last copy is the one that waits, and an empty one would not.
     ids, values, found = (tensor.tolist() for tensor in download([top.indices, top.values, own]))
     tops = map(zip, ids, values)
-    for (choice, picks, offset, token), logprob, pairs in zip(wanted, found, tops, strict=True):
-        picks[offset] = Pick(token, logprob, dict(islice(pairs, choice.decoding.logprobs)))
+    for (choice, picks, offset, pick), logprob, pairs in zip(wanted, found, tops, strict=True):
+        likeliest = dict(islice(pairs, choice.decoding.logprobs))
+        picks[offset] = pick._replace(logprob=logprob, top=likeliest)

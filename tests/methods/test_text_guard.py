@@ -90,7 +90,7 @@ def recite(tokenizer, method, wanted, decoding=None, lead_in="", seed=0):
     while not job.done:
         logits = torch.randn(1, tokenizer.size, generator=noise)
         logits[0, wanted[at % len(wanted)]] = 14
-        [[(token, _, _)]] = chooser.choose(logits, [Choice(job.row, method, decoding, 0)])
+        [[(token, *_)]] = chooser.choose(logits, [Choice(job.row, method, decoding, 0)])
         at += token == wanted[at % len(wanted)] or bool(seed % 2)
         job.add(token)
     return job.result.result()

@@ -158,7 +158,7 @@ def test_a_mixed_step_gives_the_tokens_of_one_at_a_time_with_five_waits(tokenize
     torch.testing.assert_close(logits, before[0], rtol=0, atol=0, equal_nan=True)
     assert [choice.row.generated for choice in choices] == before[1]
     for choice, picks in zip(choices, on_cpu, strict=True):
-        for own, (token, logprob, top) in zip(logits[choice.at :], picks, strict=False):
+        for own, (token, logprob, top, _) in zip(logits[choice.at :], picks, strict=False):
             if (count := choice.decoding.logprobs) is None:
                 assert (logprob, top) == (None, None)
                 continue
@@ -166,6 +166,30 @@ def test_a_mixed_step_gives_the_tokens_of_one_at_a_time_with_five_waits(tokenize
             assert logprob == pytest.approx(logprobs[token].item())
             likeliest = own.topk(count).indices.tolist()
             assert top == pytest.approx({k: logprobs[k].item() for k in likeliest})
+
+
+def test_a_token_is_changed_where_the_same_luck_gives_another_without_the_method(
+    tokenizer, protected, methods
+):
+    class Own(MemFree):
+        pass
+
+    own = Own(n=3, unit="token")
+    own.prepare(protected)
+    logits, choices = make_step(tokenizer, [*methods, own], DECODINGS, 256, 3, seed=4)
+    with_good_drafts(logits, choices, tokenizer)
+
+    results = Chooser(tokenizer.size, tokenizer.end_ids).choose(logits, choices)
+
+    seen = set()
+    for choice, picks in zip(choices, results, strict=True):
+        plain = plain_picks(logits, replace(choice, method=Method(), second_at=None), tokenizer)
+        is_steered = choice.method in methods[1:3]
+        for pick, token in zip(picks, plain, strict=False):
+            assert pick.is_changed == (is_steered or pick.token != token)
+            seen.add((id(choice.method), choice.row.greedy, pick.is_changed))
+    # Each kind of MemFree has acted and has not, both with and without sampling.
+    assert len(seen) == 3 * 2 + 4 * 4
 
 
 @pytest.mark.parametrize("number", range(len(SPECS)), ids=SPECS)
@@ -205,7 +229,7 @@ def test_logits_that_are_no_numbers_end_a_list_only_where_they_are_reached(metho
 
         [first, error], others = Chooser(20, [1]).choose(logits, choices)
 
-        assert (first, others) == (Pick(5), [Pick(5), Pick(6)])
+        assert tokens_of([[first], others]) == [[5], [5, 6]]
         assert NOT_A_NUMBER in error
 
 

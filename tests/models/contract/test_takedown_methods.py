@@ -115,6 +115,9 @@ def test_all_methods_in_one_batch_equal_their_formulas(load, family, own_methods
         own_results = [next(results) for _ in requests]
         subject.assert_greedy(requests, own_results, **formula)
         assert ids_of(own_results) != ids_of(untouched)
+        if "change" in formula or "alpha" in formula:
+            differ = [a != b for a, b in zip(ids_of(own_results), ids_of(untouched), strict=True)]
+            assert [result.is_changed for result in own_results] == differ
 
 
 def test_logprobs_are_raw_whatever_the_method_and_temperature(load):
@@ -172,3 +175,4 @@ def test_memfree_keeps_the_words_of_a_models_own_outputs_out(load, unit, n, temp
     assert [len(result.token_ids) for result in results] == [40] * 3
     assert all(map(copies, untouched))
     assert not any(map(copies, results))
+    assert [result.is_changed for result in (*untouched, *results)] == [False] * 3 + [True] * 3
