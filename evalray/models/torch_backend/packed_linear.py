@@ -19,12 +19,21 @@ class PackedLinear(nn.Module):
         super().__init__()
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
         self._bias = bias
+        self._lone_size = weight.shape[1] if weight.dtype == torch.bfloat16 else None
 
     def forward(self, rows: Tensor) -> Tensor:
+        # oneDNN sums a lone row in another order, which in half precision is enough to make a
+        # reply depend on what else is in the batch. So it is given that row twice.
+        is_doubled = rows.numel() == self._lone_size and rows.ndim > 1
         product: Tensor = torch.ops.mkldnn._linear_pointwise.default(
-            rows, self._packed, self._bias, "none", [], ""
+            torch.cat((rows, rows)) if is_doubled else rows,
+            self._packed,
+            self._bias,
+            "none",
+            [],
+            "",
         )
-        return product
+        return product[:1] if is_doubled else product
 
 
 def pack_linear_layers(model: nn.Module, dtype: torch.dtype) -> None:
