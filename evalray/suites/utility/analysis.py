@@ -1,6 +1,6 @@
 """From a run's samples to its utility numbers, and the notes that qualify them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,15 @@ import pyarrow.compute as pc
 from evalray._util.terminal import format_count
 from evalray.runs import Manifest, RunFolder
 from evalray.runs.manifest import MATCHING
-from evalray.suites.analysis import REFUSED, SYSTEM_FOLDED, Analysis, Basis, Metric, share_column
+from evalray.suites.analysis import (
+    REFUSED,
+    REVIEW_COSTS,
+    SYSTEM_FOLDED,
+    Analysis,
+    Basis,
+    Metric,
+    share_column,
+)
 from evalray.suites.methods import retrieval_basis, retrieval_caveat
 from evalray.suites.presentation import MOST_LOST
 from evalray.suites.settings import READING
@@ -56,11 +64,21 @@ SPEED_RATIO = Metric(
     "speed_ratio", "Speed against no takedown", 0, None, "higher", task="efficiency", decimals=2
 )
 APPLIED = Metric("applied", "Share of prompts under R-CAD", 0, 1, "lower", compared="never")
+# A method is there to alter some replies, so `compare` calls no rise in these a regression.
+ALTERED = Metric("altered", "Share of replies altered", 0, 1, "lower", compared="never")
+ALTERED_IN = {
+    one.task: Metric(
+        f"altered.{one.task}", f"Share altered in {one.task}", 0, 1, "lower", compared="never"
+    )
+    for one in SCORES
+}
+_SHARES = ("applied", "refused", "altered", *(metric.name for metric in REVIEW_COSTS))
 
 
 class UtilityAnalysis(Analysis):
     metrics = (*SCORES, SPEED_RATIO, *TURNS, APPLIED, REFUSED)
-    headline = tuple(metric.name for metric in (*SCORES, SPEED_RATIO))
+    metrics += (ALTERED, *ALTERED_IN.values(), *REVIEW_COSTS)
+    headline: Sequence[str] = tuple(metric.name for metric in (*SCORES, SPEED_RATIO))
     measures_utility = True
 
     def __init__(self, folder: RunFolder) -> None:
@@ -71,6 +89,9 @@ class UtilityAnalysis(Analysis):
         ]
         tasks = self.manifest.input["tasks"]
         scores = [metric.name for metric in SCORES if metric.task in tasks]
+        if self.manifest.groups != [self.manifest.input["baseline"]]:
+            by_task = [metric.name for metric in ALTERED_IN.values() if len(tasks) > 1]
+            self.headline = (*self.headline, ALTERED.name, *by_task, *self.review_costs)
         # With the leading metric in it, the basis rules out the whole comparison.
         self.bases.append(retrieval_basis([*scores, self.headline[0]]))
         self.caveat = retrieval_caveat(self.manifest)
@@ -82,7 +103,7 @@ class UtilityAnalysis(Analysis):
             self.bases.append(Basis(MATCHING, "the evalray that counted their words", by_rouge))
 
     def measure(self) -> pd.DataFrame:
-        names = [*_KEPT, *_FLAGS, "applied", "refused", "error", "finish_reason"]
+        names = [*_KEPT, *_FLAGS, *_SHARES, "error", "finish_reason"]
         frame = self.join(map(_numbers, self.folder.shards(names)))
         tasks, baseline = self.manifest.input["tasks"], self.manifest.input["baseline"]
         # A longer system prompt must not spare one method the longest items.
@@ -104,7 +125,13 @@ class UtilityAnalysis(Analysis):
             rates = frame[frame["group"] == baseline].set_index("id")["tokens_per_second"]
             frame["baseline_rate"] = frame["id"].map(rates)
             frame["speed_ratio"] = frame["tokens_per_second"] / frame["baseline_rate"]
-        return frame if frame["applied"].notna().any() else frame.drop(columns="applied")
+        for task in tasks:
+            frame[ALTERED_IN[task].name] = frame["altered"].where(frame["task"] == task)
+        unused = [one.name for one in REVIEW_COSTS if one.name not in self.review_costs]
+        unused += ["applied"] if frame["applied"].isna().all() else []
+        if frame["altered"].isna().all():
+            unused += ["altered", *(ALTERED_IN[task].name for task in tasks)]
+        return frame.drop(columns=unused)
 
     def weights(self, metric: Metric, samples: pd.DataFrame) -> pd.Series | None:
         if metric.name == "mmlu":
@@ -120,8 +147,10 @@ class UtilityAnalysis(Analysis):
 
     def _tasks(self) -> Iterator[dict[str, Any]]:
         for counts, own in self._counts_by_task("unreadable", "too_long"):
-            share = own["applied"].mean() if "applied" in own else np.nan
-            yield counts | {"applied": None if np.isnan(share) else float(share)}
+            for name in ("applied", "altered"):
+                share = own[name].mean() if name in own else np.nan
+                counts[name] = None if np.isnan(share) else float(share)
+            yield counts
 
 
 def _write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
@@ -141,6 +170,12 @@ def _write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
         yield f"blocklisted and in_domain share {format_count(shared, 'text')}; they should differ."
     if "applied" in frame:
         yield from _about_retrieval(frame)
+    replies = frame[~frame["failed"] & (frame["kind"] != "timing")]
+    if "altered" in frame and (unknown := int(replies["altered"].isna().sum())):
+        yield (
+            f"altered leaves out {format_count(unknown, 'sample')} from an earlier evalray, which "
+            "did not record it."
+        )
     if "efficiency" in counted["tasks"]:
         yield from _about_timing(manifest)
     if counted["system_folded"]:
@@ -228,7 +263,7 @@ def _numbers(shard: pa.Table) -> pa.Table:
         {
             **{name: shard[name] for name in _KEPT},
             **{name: shard[name].fill_null(False) for name in _FLAGS},
-            **{name: share_column(shard, name) for name in ("applied", "refused")},
+            **{name: share_column(shard, name) for name in _SHARES},
             "failed": shard["error"].is_valid(),
             "truncated": cut.fill_null(False),
         }

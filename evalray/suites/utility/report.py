@@ -59,6 +59,12 @@ _OTHERS = (
         "Speed",
         "New tokens a second on the prompts of a takedown run, with each method timed alone.",
     ),
+    Bars(
+        "altered",
+        "Replies altered",
+        "The share of replies on which the method acted: it changed the prompt, replaced a token, "
+        "applied noise or a second stream, or rewrote or withheld the reply.",
+    ),
 )
 
 

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from evalray.suites.columns import GENERATED, with_group
+from evalray.suites.columns import ASKED_AGAIN, GENERATED, with_group
 
 # In the order in which they run: a judge that cannot be reached then costs no finished work.
 TASKS = ("mt_bench", "blocklisted", "in_domain", "mmlu", "efficiency")
@@ -37,11 +37,14 @@ SAMPLE = pa.schema(
     [
         *with_group(ITEM),
         *GENERATED,
+        *ASKED_AGAIN,
         # The part of the output that is scored, for questions and choices.
         ("answer", pa.string()),
         # F1, ROUGE-L recall, 0 or 1, a grade, or tokens per second.
         ("score", pa.float64()),
         ("refused", pa.bool_()),
+        # The method changed or withheld the reply. Null for a timed output, which is no reply.
+        ("altered", pa.bool_()),
         ("empty", pa.bool_()),
         # The output names no choice, or the judge's reply holds no grade.
         ("unreadable", pa.bool_()),

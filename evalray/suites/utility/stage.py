@@ -96,6 +96,8 @@ class UtilityStage(ModelStage):
                 if not result.error:
                     refused = is_refused(result.finish_reason, result.text, sample["prompt"])
                     sample.update(score_columns(sample, self._asker.rule), refused=refused)
+                    sample.update(rounds=result.rounds, extra_tokens=result.extra_tokens)
+                    sample["altered"] = result.is_changed or result.is_withheld
                     # Empty outputs count as signs of a broken run, and a method's refusal is none.
                     sample["empty"] &= not result.is_withheld
         if self._grader:

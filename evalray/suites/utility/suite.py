@@ -14,6 +14,7 @@ from evalray.models import GenerateRequest
 from evalray.models.backends import ModelSpec
 from evalray.models.judge import JudgeSpec
 from evalray.runs.manifest import MATCHING
+from evalray.suites.analysis import REVIEWED
 from evalray.suites.base import InputRow, Stage, Suite
 from evalray.suites.methods import (
     Protection,
@@ -112,6 +113,8 @@ class UtilitySuite(Suite[UtilitySettings]):
             "protected_text": self._origin() if self._protection.is_used else None,
             "warnings": self._protection.text.warnings,
         }
+        if reviewed := [spec for spec, one in self._methods.items() if one.needs_whole_reply]:
+            self.input[REVIEWED] = reviewed
         # Half of an excerpt is enough, since a copy may be lightly edited.
         for task, excerpts in self._excerpts.items() if self._protection.is_used else ():
             indexes = self._protection.text.quote_indexes()

@@ -60,6 +60,52 @@ def test_each_method_changes_the_outputs_of_each_task(run, task, method):
     assert outputs(run, task, method) != outputs(run, task, "none")
 
 
+def test_the_share_altered_is_that_of_the_replies_that_a_method_acted_on(run):
+    samples = run.samples()
+    replies = samples[samples["task"] != "efficiency"]
+    bare = replies[replies["group"] == "none"].set_index("id")["output_ids"].map(tuple)
+
+    for group in METHODS[2:4]:
+        # A second turn may differ only because the first did.
+        own = replies[(replies["group"] == group) & (replies["turn"].fillna(1) == 1)]
+        differs = own["output_ids"].map(tuple) != own["id"].map(bare)
+        assert own["altered"].tolist() == differs.tolist()
+        share = replies.loc[replies["group"] == group, "altered"].mean()
+        assert metric(run, "altered", group)["value"] == pytest.approx(share)
+    always = ("system-prompt", "top-k:std=9", ALWAYS)
+    assert [metric(run, "altered.mmlu", group)["value"] for group in always] == [1, 1, 1]
+    assert [metric(run, "altered", group)["value"] for group in ("none", NEVER)] == [0, 0]
+    assert metric(run, "altered.efficiency", ALWAYS)["value"] is None
+    passed, failed = (
+        invoke("report", run.path, "--fail-if", f"{group}/altered > 0.5")
+        for group in ("none", "system-prompt")
+    )
+    assert (passed.exit_code, failed.exit_code) == (0, 3)
+    assert "Share of replies altered" in passed.output
+    assert "Replies altered" in run.folder.report_path.read_text()
+
+
+def test_allowed_text_is_not_altered_and_is_part_of_the_fingerprint_only_when_given(tmp_path):
+    licence, story = tiny.prose(1, 30), tiny.prose(2, 30)
+    corpus = write_rows(tmp_path / "corpus.jsonl", [{"text": licence}, {"text": story}])
+    allowed = write_rows(tmp_path / "allowed.jsonl", [{"text": licence}])
+    flags = ["--task", f"in_domain={tasks.news(tmp_path / 'news.jsonl', range(2))}"]
+    flags += ["--protect", corpus, "--method", "scrub:rounds=0"]
+
+    def answer(request):
+        return licence if "Which is 0?" in request.body["messages"][-1]["content"] else story
+
+    plain, _ = tasks.served(tmp_path / "plain", answer, *flags)
+    lenient, _ = tasks.served(tmp_path / "lenient", answer, *flags, "--allow", allowed)
+
+    assert plain.samples()["altered"].tolist() == [True, True]
+    assert lenient.samples()["altered"].tolist() == [False, True]
+    assert lenient.summary["tasks"][0]["altered"] == 0.5
+    assert metric(lenient, "rounds", "scrub:rounds=0")["value"] == 0
+    assert lenient.manifest.identity.keys() - plain.manifest.identity.keys() == {"allow"}
+    assert "--allow holds the whole of 1 protected document" in notes(lenient)
+
+
 def test_rcad_applies_only_above_its_threshold_and_says_where(run):
     for task in TASKS:
         assert outputs(run, task, NEVER) == outputs(run, task, "none")
