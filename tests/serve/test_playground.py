@@ -2,6 +2,8 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -29,6 +31,13 @@ def server(basics, tmp_path_factory):
             patch.setenv(name, key)
         with running(**basics, blocklist=blocklist, method=[MEMFREE, FILTER, SLOW]) as started:
             yield started
+
+
+@pytest.fixture
+def stub():
+    # Starting it runs an event loop, and Playwright has one on this thread already.
+    with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
+        yield thread.submit(stack.enter_context, upstream_stub()).result()
 
 
 @pytest.fixture
@@ -368,11 +377,11 @@ def test_checking_protecting_paging_and_withdrawing_on_a_phone(visit, server):
     expect(page.locator("#checked")).to_be_hidden()
 
 
-def test_in_front_of_an_upstream_a_reply_is_rewritten_withheld_midway_or_fails(visit, corpus, keys):
+def test_a_proxys_reply_is_rewritten_withheld_midway_or_fails(visit, stub, corpus, keys):
     opening, rewriter = "Well now. " * 10, "scrub:max_words=5,rounds=1"
     recital = Says(f"{opening}{QUOTE}", pause=0.005)
     methods = [FILTER, rewriter]
-    with upstream_stub() as stub, proxying(stub, protect=str(corpus), method=methods) as proxy:
+    with proxying(stub, protect=str(corpus), method=methods) as proxy:
         stub.says(recital, recital, recital, Says("Well then."), refusal(500, "Broken."))
         page = visit(proxy.url)
 

@@ -78,7 +78,7 @@ async function ask(mode, prompt) {
   drawControls();
   say($("progress"), "Generating…");
   node.scrollIntoView();
-  // One at a time: a model rounds differently in different batches, which would change its words.
+  // One at a time: a model can round differently in different batches, and so change its words.
   for (const card of cards.at(-1)) {
     save("turns", turns);
     await write(card.answer, turn, card.earlier, running.signal, () => card.update());
