@@ -15,6 +15,6 @@ applications:
       protect: example:news
       # Keeps takedown requests, and brings them to every replica.
       # blocklist: redis://redis:6379/0
-      method: ["memfree:n=6", "memfree:n=6,unit=token", "rcad:alpha=3"]
+      method: ["memfree:n=12", "scrub:max_words=11", "rcad:alpha=3"]
       # N, or MIN:MAX to follow the load. Keep the quotes: YAML reads 1:4 as 64.
       workers: "1"

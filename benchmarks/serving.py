@@ -275,7 +275,7 @@ def proxy(options, folder):
         spent = 1e3 * (cpu_seconds(command) - before) / len(rows)
         return *1e3 * np.percentile(seconds, [50, 99]), CLIENTS / np.mean(seconds), spent
 
-    streaming = f"{PROXY_METHOD}{',' if ':' in PROXY_METHOD else ':'}rounds=0"
+    streaming = f"{PROXY_METHOD},rounds=0"
     flags = ["--method", PROXY_METHOD, "--method", streaming]
     with proxying(options, folder, *flags) as (url, server, command, texts):
         # A rewrite takes the upstream's time again, which is not the proxy's.

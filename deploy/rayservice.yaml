@@ -16,7 +16,7 @@ spec:
           model: HuggingFaceTB/SmolLM2-135M-Instruct
           protect: example:news
           blocklist: redis://evalray-redis:6379/0
-          method: ["memfree:n=6"]
+          method: ["memfree:n=12"]
           workers: "1:4"
   rayClusterConfig:
     rayVersion: "2.61.0"

@@ -22,7 +22,8 @@ from evalray.settings import (
 from evalray.suites.selfcheck.settings import DEFAULT_SAMPLES, ScorerSettings
 from evalray.suites.settings import Allowed, Specs
 
-PROXY_METHOD = "scrub"
+# Neither lets 12 protected words in a row out. Innocent replies often share shorter runs.
+LOCAL_METHOD, PROXY_METHOD = "memfree:n=12", "scrub:max_words=11"
 # Settings of a batch run's client, with what a server has in their place.
 BATCH_ONLY = {
     "concurrency": "--max-requests limits a server's open requests.",
@@ -64,7 +65,7 @@ class ServeSettings(ScorerSettings, ModelSettings):
     )
     allow: Allowed = ()
     method: Annotated[Repeated[str], Flag("NAME[:KEY=VALUE,...]")] = Field(
-        default=("memfree:n=6",),
+        default=(LOCAL_METHOD,),
         min_length=1,
         description="A takedown method to offer as a model name. The first is the default. "
         f"With --backend openai, {PROXY_METHOD} is offered unless you name others.",

@@ -144,7 +144,7 @@ def test_a_broken_engine_shows_in_health(basics, monkeypatch):
 
         for _ in range(2):
             with pytest.raises(openai.InternalServerError):
-                server.complete("memfree:n=6", "a")
+                server.complete("", "a")
 
         assert server.call("GET", "/healthz").status_code == 503
 

@@ -197,4 +197,4 @@ def test_serve_run_deploys_the_config_but_not_to_other_machines_without_a_key(ba
 
     refusal, answer = json.loads((tmp_path / "outcome.json").read_text())
     assert "On 0.0.0.0 other machines could use the model" in refusal
-    assert (answer["model"], answer["usage"]["completion_tokens"]) == ("memfree:n=6", 16)
+    assert (answer["model"], answer["usage"]["completion_tokens"]) == ("memfree:n=12", 16)
