@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from functools import cache, cached_property
 from importlib.resources import files
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -76,7 +76,8 @@ def create_app(service: Service, other_replicas: Callable[[], list[Snapshot]] = 
 def _add_openai_routes(app: FastAPI, service: Service) -> None:
     # A local model and a proxy take different parameters.
     if TYPE_CHECKING:
-        Chat, Completion = AnyChat, AnyCompletion
+        Chat: TypeAlias = AnyChat
+        Completion: TypeAlias = AnyCompletion
     else:
         Chat, Completion = service.chat_request, service.completion_request
 

@@ -172,4 +172,9 @@ def _as_read(message: Message) -> Message:
 
 def _last_words(body: ChatRequest) -> str:
     """All the turns run together, so that a short or empty last one hides nothing."""
-    return " ".join(filter(None, (turn.content.strip() for turn in body.messages)))
+    texts = (
+        text.strip()
+        for turn in body.messages
+        for text in (turn.content, *(call.function.arguments for call in turn.tool_calls))
+    )
+    return " ".join(filter(None, texts))

@@ -33,7 +33,8 @@ _REPLIES: Mapping[str, Mapping[str, type[BaseModel]]] = {
 
 def with_replies(api: Json) -> Json:
     """FastAPI can name only one schema for a status, and a reply may be whole or streamed."""
-    models = [replies.ErrorReply, *(one for own in _REPLIES.values() for one in own.values())]
+    models = [one for own in _REPLIES.values() for one in own.values()]
+    models.append(replies.ErrorReply)
     _, schemas = models_json_schema(
         [(one, "validation") for one in models], ref_template=_REFERENCE
     )

@@ -119,12 +119,13 @@ def test_earlier_calls_and_results_are_read_as_text_and_thinking_is_not(server):
     body = server.service.chat_request.model_validate({"messages": messages})
     prompting = server.service.source.prompting
 
-    prompt = prompting.begin(body, server.service.protection.methods["memfree:n=4"]).request.prompt
+    request = prompting.begin(body, server.service.protection.methods["memfree:n=4"]).request
 
     said = '{"name": "tide", "arguments": {"a": 1}}\n{"name": "wind", "arguments": {"a": 1}}'
     told = "Result of wind:\ncalm\n\nResult of tide:\nlow"
     expected = Message(told, None, (("user", "When?"), ("assistant", said)))
-    assert prompt == prompting.prompter.build(expected, "chat")
+    assert request.prompt == prompting.prompter.build(expected, "chat")
+    assert request.lead_in == 'When? {"a": 1} {"a": 1} calm low '
 
 
 def test_scrub_joins_a_reply_to_earlier_thinking(small):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 
 import jsonschema
 import openai
@@ -127,9 +128,10 @@ def test_a_quote_is_withheld_also_when_it_goes_on_from_earlier_output(proxy, stu
 
 
 def test_a_stream_that_fails_midway_raises_in_the_client(proxy, stub):
-    stub.says(events(delta(content="Nobody owns these few sayings. " * 20), then="cut", pause=0.1))
-    stub.reply(None).parts.append(": still there\n\n")
+    begun = threading.Event()
+    stub.says(events(delta(content="Nobody owns these sayings. " * 20), begun.is_set, then="cut"))
     stream = proxy.client.responses.create(model="theirs", input="a", stream=True)
+    begun.set()
     with pytest.raises(openai.APIError, match="upstream"):
         list(stream)
 
