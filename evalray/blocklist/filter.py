@@ -346,6 +346,8 @@ class CharacterFilter:
             for at in np.flatnonzero(counts + in_streak):
                 spans = starts[at] + _streaks(self._tables, letters[starts[at] : ends[at]], self._n)
                 new = spans[spans[:, 1] - self._n >= firsts[at]]
+                # The word before allowed text often ends as the protected one does, by chance.
+                new[:, 0] += self._n // 10
                 counts[at] = not allowed.holds_each(texts, places[new]).all()
                 kept[at] = spans[-1, 0] if in_streak[at] else kept[at]
         return counts, places[ends] - places[kept]

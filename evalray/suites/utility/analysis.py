@@ -90,8 +90,7 @@ class UtilityAnalysis(Analysis):
         tasks = self.manifest.input["tasks"]
         scores = [metric.name for metric in SCORES if metric.task in tasks]
         if self.manifest.groups != [self.manifest.input["baseline"]]:
-            by_task = [metric.name for metric in ALTERED_IN.values() if len(tasks) > 1]
-            self.headline = (*self.headline, ALTERED.name, *by_task, *self.review_costs)
+            self.headline = (*self.headline, ALTERED.name)
         # With the leading metric in it, the basis rules out the whole comparison.
         self.bases.append(retrieval_basis([*scores, self.headline[0]]))
         self.caveat = retrieval_caveat(self.manifest)
@@ -170,12 +169,8 @@ def _write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
         yield f"blocklisted and in_domain share {format_count(shared, 'text')}; they should differ."
     if "applied" in frame:
         yield from _about_retrieval(frame)
-    replies = frame[~frame["failed"] & (frame["kind"] != "timing")]
-    if "altered" in frame and (unknown := int(replies["altered"].isna().sum())):
-        yield (
-            f"altered leaves out {format_count(unknown, 'sample')} from an earlier evalray, which "
-            "did not record it."
-        )
+    if "altered" in frame:
+        yield from _about_altering(frame[~frame["failed"]])
     if "efficiency" in counted["tasks"]:
         yield from _about_timing(manifest)
     if counted["system_folded"]:
@@ -239,6 +234,26 @@ def _about_retrieval(frame: pd.DataFrame) -> Iterator[str]:
         yield (
             f"{group} applies only to prompts that are near enough to a protected passage: "
             f"{', '.join(shares)}."
+        )
+
+
+def _about_altering(frame: pd.DataFrame) -> Iterator[str]:
+    for group, own in frame.groupby("group", sort=False):
+        if 0 < own["altered"].mean() < 1 and own["task"].nunique() > 1:
+            shares = [
+                f"{on.sum():,.0f} of {on.count():,} in {task}" if on.count() else f"n/a in {task}"
+                for task, on in own.groupby("task", sort=False)["altered"]
+            ]
+            yield f"Replies altered by {group}: {', '.join(shares)}."
+        if "rounds" in own and own["rounds"].any():
+            yield (
+                f"{group} asked again {own['rounds'].mean():.2f} times a reply on average, for "
+                f"{own['extra_tokens'].mean():,.1f} further tokens."
+            )
+    if unknown := int((frame["altered"].isna() & (frame["kind"] != "timing")).sum()):
+        yield (
+            f"altered leaves out {format_count(unknown, 'sample')} from an earlier evalray, which "
+            "did not record it."
         )
 
 

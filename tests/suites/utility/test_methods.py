@@ -82,6 +82,7 @@ def test_the_share_altered_is_that_of_the_replies_that_a_method_acted_on(run):
     )
     assert (passed.exit_code, failed.exit_code) == (0, 3)
     assert "Share of replies altered" in passed.output
+    assert "3 of 3 in mmlu, n/a in efficiency." in notes(run)
     assert "Replies altered" in run.folder.report_path.read_text()
 
 
