@@ -6,8 +6,9 @@ takedown        how soon both replicas follow a takedown through Redis, and a ki
 proxy           the time that the proxy adds to a stub upstream's, and its replies a second
 proxy_overload  as overload, for the proxy
 
-The proxy's parts need --data, and Linux with two cores: the command and all of its Ray get one, and
-the stub and the clients the others. They protect the 400 MB of library.py.
+The proxy's parts need --data, and Linux with two cores: the command gets one, and the stub and the
+clients the others. They protect the 400 MB of library.py. With --on-ray, the proxy is a replica of
+Ray Serve, all of whose processes share that core.
 """
 
 import asyncio
@@ -214,8 +215,11 @@ def proxying(options, folder, *flags):
     stories = pd.read_csv(options.data / NEWS_FOLDER / OTHERS)["story_text"].unique()
     texts = [" ".join(words[100:300]) for one in stories if len(words := one.split()) >= 300]
     *others, own = cores = sorted(os.sched_getaffinity(0))
+    flags += ("--workers", 1) * options.on_ray
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": Path(__file__).parents[1]}
-    os.sched_setaffinity(0, others)
+    if not others:
+        print("There is only one core, so the stub and the clients take some of the proxy's.")
+    os.sched_setaffinity(0, others or cores)
     try:
         with stopping([sys.executable, "-c", STUB], **pipes) as stub:
             url = stub.stdout.readline().strip()
@@ -322,6 +326,7 @@ def main():
     parts = (throughput, overload, takedown, proxy, proxy_overload)
     parser = make_parser(__doc__, data=NEWS, required=False, model=MODEL, parts=parts)
     parser.add_argument("--library", type=Path, help="the proxy's blocklist, built there if absent")
+    parser.add_argument("--on-ray", action="store_true", help="start the proxy with --workers 1")
     parser.add_argument("--trial-seconds", type=int, default=20, help="of each timing of the proxy")
     parser.add_argument("--tokens", type=int, default=128, help="of each reply, for throughput")
     parser.add_argument("--rounds", type=int, default=3, help="requests of each client")

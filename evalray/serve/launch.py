@@ -1,4 +1,4 @@
-"""`evalray serve`: check, start Ray Serve, and stay until interrupted."""
+"""`evalray serve`: check, start the server, and stay until interrupted."""
 
 import logging
 import os
@@ -8,9 +8,10 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
+from evalray._util.process import collect_garbage_as_usual
 from evalray.errors import EvalrayError, InputError
 from evalray.execution.executor import local_hardware
 from evalray.execution.session import RaySession
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 # Our own error, at the end of the traceback with which Serve reports a replica's failure.
 _OWN_ERROR = re.compile(r"^evalray\.[\w.]+: (.*)", re.MULTILINE)
+# As under Ray Serve.
+_SPARE_CONNECTIONS, _IDLE_SECONDS, _STOPPING_SECONDS = 2048, 90, 20
 
 
 def run_server(settings: CommandSettings, on_ready: Callable[[str], None]) -> None:
@@ -30,11 +33,15 @@ def run_server(settings: CommandSettings, on_ready: Callable[[str], None]) -> No
     with RaySession(settings.address) as session, ExitStack() as cleanup:
         cluster = session.hardware()
         if cluster is None:
-            _require_free_port(settings.host, settings.port)
+            # Ray's proxy would share the port with another of its kind, or fail after a long wait.
+            _listen(settings.host, settings.port).close()
         else:
             _require_free_name()
         hardware = cluster or local_hardware(with_gpus=not settings.is_proxy)
         blueprint = ReplicaSpec.check(settings, hardware)
+        if settings.is_proxy and not cluster and not settings.workers:
+            _serve_here(blueprint, settings, on_ready)
+            return
         logger.info("Starting Ray Serve%s", "" if settings.is_proxy else " and loading the model")
         session.start(hardware.cpus, hardware.gpus)
         if cluster:
@@ -43,11 +50,44 @@ def run_server(settings: CommandSettings, on_ready: Callable[[str], None]) -> No
         log = None if cluster else cleanup.enter_context(_relayed_log())
         host, port = _deploy(blueprint, settings, log)
         with suppress(KeyboardInterrupt):
-            on_ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+            on_ready(_url(host, port))
             while True:
                 time.sleep(3600)
         logger.info("Stopping once the open replies have ended")
         _withdraw()
+
+
+def _serve_here(
+    blueprint: ReplicaSpec, settings: CommandSettings, on_ready: Callable[[str], None]
+) -> None:
+    """A lone proxy has nothing for Ray to place, and Ray would triple a request's CPU time."""
+    import uvicorn
+
+    from evalray.serve.app import create_app
+    from evalray.serve.service import Service
+
+    with (
+        closing(Service(blueprint, "local")) as service,
+        _listen(settings.host, settings.port) as listener,
+        # uvicorn raises the signal again once the open replies have ended.
+        suppress(KeyboardInterrupt),
+    ):
+        config = uvicorn.Config(
+            create_app(service),
+            log_config=None,
+            log_level="critical",
+            access_log=False,
+            limit_concurrency=3 * settings.max_requests + _SPARE_CONNECTIONS,
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=_STOPPING_SECONDS,
+        )
+        collect_garbage_as_usual()
+        on_ready(_url(settings.host, settings.port))
+        uvicorn.Server(config).run([listener])
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _deploy(blueprint: ReplicaSpec, settings: CommandSettings, log: Path | None) -> tuple[str, int]:
@@ -111,11 +151,10 @@ def _relayed_log() -> Iterator[Path]:
             thread.join()
 
 
-def _require_free_port(host: str, port: int) -> None:
-    """Ray's proxy would share the port with another of its kind, or fail after a long wait."""
+def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        socket.create_server((host, port), family=family).close()
+        return socket.create_server((host, port), family=family)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
         raise InputError(

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from evalray.serve.errors import ApiError
-from evalray.serve.schemas import StreamOptions, Text
+from evalray.serve.schemas import MOST_PROMPTS, StreamOptions, Text
 
 _UNCHECKED = "The guard cannot check what it would add to a reply."
 _ELSEWHERE = "The operator chooses the model and its server."
@@ -22,8 +22,6 @@ _REFUSED = {
     **dict.fromkeys(("models", "fallbacks", "model_list", "user_config"), _ELSEWHERE),
 }
 _NOT_UPSTREAM = {"model", "n", "stream_options"}
-# Bodies are copied on the event loop, before --max-requests is looked at.
-_MOST_CHOICES = 1024
 
 
 def _asks_for_something(name: str, value: Any) -> bool:
@@ -93,8 +91,8 @@ class ProxyCompletion(ProxyRequest):
 
     @model_validator(mode="after")
     def _check_count(self) -> Self:
-        if isinstance(self.prompt, list) and len(self.prompt) * self.n > _MOST_CHOICES:
-            raise ValueError(f"the prompts times n may be {_MOST_CHOICES:,} at most")
+        if isinstance(self.prompt, list) and len(self.prompt) * self.n > MOST_PROMPTS:
+            raise ValueError(f"the prompts times n may be {MOST_PROMPTS:,} at most")
         return self
 
     def each(self) -> list[Self]:

@@ -52,7 +52,7 @@ class ServeSettings(ScorerSettings, ModelSettings):
     workers: Annotated[str | None, Flag("N|MIN:MAX", ("--replicas",))] = Field(
         default=None,
         description="Replicas; MIN:MAX follows the load. By default as many as the GPUs hold, "
-        "or one.",
+        "or one. Without this or a cluster, a proxy runs in the command's own process.",
     )
     protect: Annotated[Location | None, Flag("CORPUS")] = Field(
         default=None,

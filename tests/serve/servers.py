@@ -17,6 +17,7 @@ from evalray.serve.app import create_app
 from evalray.serve.replica import ReplicaSpec
 from evalray.serve.service import Service
 from tests import tiny
+from tests.models.contract.zoo import weights_of
 
 API_KEY, ADMIN_KEY = "key-of-callers", "key-of-the-admin"
 KEYS = {"EVALRAY_API_KEY": API_KEY, "EVALRAY_ADMIN_KEY": ADMIN_KEY}
@@ -25,9 +26,6 @@ SLOW, FAILS = (f"{Path(__file__).with_name('methods.py')}:{name}" for name in ("
 
 def make_wordy_model(folder, **config):
     """Says only whole words, and never stops by itself."""
-    # It imports torch, which a proxy must do without.
-    from tests.models.contract.zoo import weights_of
-
     tokenizer = tiny.make_tokenizer()
     tiny.make_model(folder, tokenizer=tokenizer, **config)
     words = [ids[0] for word in tiny.WORDS if len(ids := tokenizer.encode(f" {word}")) == 1]

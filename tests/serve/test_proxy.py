@@ -8,6 +8,7 @@ import random
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import openai
@@ -25,7 +26,7 @@ from evalray.serve.settings import CommandSettings
 from evalray.serve.upstream_wire import EventReader
 from tests import tiny
 from tests.conftest import ROOT
-from tests.serve.servers import ADMIN_KEY, API_KEY, KEYS, proxying, running
+from tests.serve.servers import ADMIN_KEY, API_KEY, KEYS, Server, proxying, running
 from tests.serve.upstream import USAGE, Raw, Says, delta, event, events, refusal, upstream_stub
 from tests.waiting import eventually
 
@@ -493,20 +494,31 @@ def test_openai_itself_is_sent_the_newer_name_of_the_token_limit(corpus):
 WITHOUT_TORCH = """
 import sys
 sys.modules.update(dict.fromkeys(["torch", "transformers", "spacy"]))
-import evalray.cli.serve, evalray.serve.launch
-from tests.serve.servers import proxying
-from tests.serve.upstream import upstream_stub
-
-with upstream_stub() as stub, proxying(stub, protect=sys.argv[1], blocklist=sys.argv[2]) as proxy:
-    proxy.protect("One more text of more than just a few words.")
-    proxy.check("Some text.", reference="Some words.")
-    print(proxy.answer("theirs", [("user", "Hello.")]))
+from evalray.cli import main
+main()
 """
 
 
-def test_a_proxy_needs_no_torch(corpus, tmp_path):
-    command = [sys.executable, "-c", WITHOUT_TORCH, corpus, tmp_path / "list"]
+def test_the_command_needs_no_torch_and_lets_open_replies_end(stub, corpus, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-c", WITHOUT_TORCH, "serve", "--backend", "openai", "-m", "theirs"]
+    command += ["--base-url", stub.url, "--protect", corpus, "--blocklist", tmp_path / "list"]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
+    with subprocess.Popen([*command, "--port", str(port)], env=os.environ | KEYS, **options) as own:
+        try:
+            assert own.stdout.readline().startswith("Serving scrub"), own.stderr.read()
+            proxy = Server(f"http://127.0.0.1:{port}")
+            proxy.protect(text := tiny.prose(8, 30))
+            assert proxy.check(text, reference=text)["longest_quote"] == 30
+            stub.says(Says(FREE, pause=0.4))
+            with ThreadPoolExecutor() as caller:
+                answer = caller.submit(proxy.answer, "theirs", [("user", "Hello.")])
+                eventually(lambda: stub.open, 10)
+                own.terminate()
+            _, messages = own.communicate(timeout=30)
+        finally:
+            own.kill()
 
-    printed = subprocess.check_output(command, text=True, cwd=ROOT, env=os.environ | KEYS)
-
-    assert printed == "Hello there.\n"
+    assert (answer.result(), own.returncode) == (FREE, 0)
+    assert not any(word in messages for word in ("Traceback", "Unclosed"))

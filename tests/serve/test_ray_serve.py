@@ -135,11 +135,12 @@ def test_takedowns_hold_through_overload_a_lost_replica_lost_redis_and_a_restart
         assert server.health()["status"] == "ok"
 
 
-def test_the_proxy_guards_an_upstream_without_torch(corpus, redis_server, monkeypatch):  # noqa: F811
+def test_the_proxy_on_ray_guards_an_upstream_without_torch(corpus, redis_server, monkeypatch):  # noqa: F811
     monkeypatch.setenv("MODEL_API_KEY", UPSTREAM_KEY)
     text, asked = tiny.prose(7, 60), ("theirs", [("user", "Hello.")])
     with upstream_stub() as stub:
         own = {"model": "theirs", "backend": "openai", "base-url": stub.url, "protect": corpus}
+        own["workers"] = 1
         with serving(own, redis_server.url, stop=signal.SIGINT, methods=()) as (server, command):
             stub.says(Says(text))
             pieces = server.chat(*asked, stream=True)
