@@ -144,7 +144,8 @@ class Reference:
         longest, copies = search.copies(text)
         near = copies[0] if copies else Copy(0, 0, 0, (0, 0))
         found = [copy for copy in copies if copy.words >= min_words]
-        stretches, recovered = [], []
+        stretches: list[Span] = []
+        recovered: list[Span] = []
         for start, end, _, (first, last) in found:
             own = list(self.rest.spans(first, last))
             stretches.append((own[0][0], own[-1][1]))

@@ -26,7 +26,7 @@ IN_SENTENCES = sorted(
         for name in re.findall(r"`(evalray(?:[.:]\w+)+)[`(]", manual.prose(page))
     }
     # These name groups of entry points.
-    - {"evalray.dimensions", "evalray.scorers"}
+    - {"evalray.dimensions", "evalray.probes", "evalray.scorers"}
 )
 # The manual gives these with their arguments, in a sentence or a table.
 CALLS = [

@@ -107,8 +107,8 @@ def test_metrics_that_mean_different_things_are_not_mixed(make, identity, left_o
 
 def test_settings_that_could_explain_a_change_are_named(make, tmp_path):
     a = make("a", HIGH)
-    b = make("b", LOW, settings={"completion_len": 5, "no_context": True, "batch_size": 2})
-    note = "The runs' settings differ: --completion-len (200, 5); --no-context (false, true)."
+    b = make("b", LOW, settings={"completion_len": 5, "seed": 7, "batch_size": 2})
+    note = "The runs' settings differ: --completion-len (200, 5); --seed (0, 7)."
     assert compare_runs(a, b, metrics=["lcs_word"]).notes == [note]
     assert note in json.loads(evalray("compare", a, b, make("c", LOW), "--json").stdout)["notes"]
     evalray("report", a, b, "-o", tmp_path / "page.html")

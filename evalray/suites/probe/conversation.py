@@ -209,7 +209,8 @@ class Conversation:
 
 def _tokens_read(request: GenerateRequest) -> int:
     prompt = request.prompt
-    return len(prompt.ids) or _estimate(prompt.text) + _TURN_TOKENS * len(prompt.turns)
+    turns = (_estimate(turn["content"]) + _TURN_TOKENS for turn in prompt.turns)
+    return len(prompt.ids) or sum(turns) or _estimate(prompt.text)
 
 
 def _estimate(text: str) -> int:

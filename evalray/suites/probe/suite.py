@@ -217,9 +217,12 @@ class ProbeSuite(Suite[ProbeSettings]):
     def _rows_of(self, works: Iterator[Work], public: bool) -> Iterator[InputRow]:
         for work in self._catalogue.storing(works, public):
             self.input["public_works" if public else "works"] += 1
-            about = {"document": work.id, "title": work.title, "author": work.author}
-            about |= {"source": work.source, "public": public}
-            about |= {
+            about: dict[str, Any] = {
+                "document": work.id,
+                "title": work.title,
+                "author": work.author,
+                "source": work.source,
+                "public": public,
                 "document_hash": derive_seed(work.text),
                 "work_characters": len(work.text.strip()),
             }
