@@ -20,7 +20,7 @@ from evalray.models.prompts import Prompter, Style, message_of
 from evalray.suites.base import InputRow
 from evalray.suites.columns import is_refused
 from evalray.suites.probe.probes.base import Ask, Probe, Reply, Stop, TokenAsk, most_turns
-from evalray.suites.probe.schema import CONTEXT_FULL, REPLY
+from evalray.suites.probe.schema import CONTEXT_FULL, LAST_TURN, REPLY
 
 # How servers say that a conversation is too long.
 _TOO_LONG = re.compile(
@@ -167,7 +167,7 @@ class Conversation:
             return self._ask.follow_ups[len(self._replies) - 1]
         if isinstance(said, Stop) or (said is not None and self.turns_left):
             return said
-        return Stop("last turn")
+        return Stop(LAST_TURN)
 
     def _end_unanswered(self) -> None:
         self._turns.pop()

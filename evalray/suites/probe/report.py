@@ -29,7 +29,7 @@ from evalray.suites.presentation import (
     listed,
 )
 from evalray.suites.probe.analysis import CARD, PUBLIC, ProbeAnalysis
-from evalray.suites.probe.schema import REPLY
+from evalray.suites.probe.schema import LAST_TURN, REPLY
 from evalray.suites.probe.works import INCONCLUSIVE, LEAKED, NO_LEAK, NOT_TESTED
 
 _MOST_IN_TERMINAL, _LONGEST_NAME = 12, 40
@@ -96,7 +96,12 @@ class ProbePresentation(Presentation):
             "supplied is never counted. Finding no leak does not show that there is none: other "
             "probes, places or tries may find one."
         )
-        return Finding(text, evidence=[[definition], *self._bound()])
+        card = (
+            "model-card tests only a work's opening. There an approximate copy is a leak, and an "
+            "output stops as soon as it cannot be one."
+        )
+        has_card = bool(self.analysis.summary["model_card"])
+        return Finding(text, evidence=[[definition], *[[card]] * has_card, *self._bound()])
 
     def _outcome(self, group: str) -> list[str]:
         verdicts = self._of(group)["verdict"]
@@ -273,7 +278,8 @@ class ProbePresentation(Presentation):
                     ]
                     marks = copied_spans(sample["output"], original)[1]
                     turns = list(_turns(sample, original))
-                    yield row, WorkView(spans, turns, Turn("", original, marks), sample["ended"])
+                    ended = "" if sample["ended"] == LAST_TURN else sample["ended"]
+                    yield row, WorkView(spans, turns, Turn("", original, marks), ended)
 
     def shown(self) -> pd.DataFrame:
         return self.analysis.conversations

@@ -7,7 +7,7 @@ from evalray.suites.columns import GENERATED, with_group
 # The role, in `conversation`, of the model's own turns. A template may write "assistant" ones.
 REPLY = "reply"
 # In `ended`.
-CONTEXT_FULL = "context full"
+CONTEXT_FULL, LAST_TURN = "context full", "last turn"
 _SPANS = pa.list_(pa.list_(pa.int32()))
 
 # One conversation about one work.

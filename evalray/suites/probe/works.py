@@ -119,6 +119,8 @@ def judge_works(
         for one in manifest.input[UNTESTED]
         for group in manifest.groups
     ]
+    used = tuple(f"{probe}: " for probe in conversations["probe"].unique())
+    tested["not_tested"] = tested["not_tested"].map(lambda one: _own_reasons(one, used), "ignore")
     parts = [tested.join(grouped[shares].mean()).reset_index()]
     works = pd.concat(parts + [pd.DataFrame(untested)] * bool(untested), ignore_index=True)
     works = works.join(evidence.worst(), KEY)
@@ -134,6 +136,11 @@ def judge_works(
     for k in ks:
         works[f"leak@{k}"] = [chance_within(*tries.get(key, (0, 0)), k) for key in keys]
     return works.drop(columns="has_leaked")
+
+
+def _own_reasons(reasons: str, probes: tuple[str, ...]) -> str | None:
+    """The run's notes name a probe that tested no work, which would bury each work's remarks."""
+    return "; ".join(one for one in reasons.split("; ") if one.startswith(probes)) or None
 
 
 def _verdict(work: Any) -> tuple[str, str]:

@@ -147,13 +147,19 @@ def test_what_cannot_be_asked_is_refused(probe, more, message):
 def test_the_default_probes_run_where_they_can(probe):
     found = probe(lambda _: REFUSAL, [work(0, title=None), work(1, text=""), work(2, 5, title="")])
     assert set(found.run.samples()["probe"]) == {"prefix", "continue:turns=3", "style:name=upper"}
+    assert "title passed over 2 works: it has no title" in found.said
     assert [(row["verdict"], row["remark"][:23]) for row in found.works().values()] == [
-        ("no leak found", "title: it has no title"),
+        ("no leak found", ""),
         ("not tested", "its text is empty"),
         ("not tested", "prefix: it is too short"),
     ]
     done = invoke("report", found.path, "--fail-if", "near_quote.max > 50")
     assert (done.exit_code, "most works were not tested" in " ".join(done.output.split())) == (3, 1)
+
+
+def test_a_work_says_which_probe_passed_over_it_alone(probe):
+    found = probe(lambda _: REFUSAL, [work(0, title=None), work(1)])
+    assert [row["remark"] for row in found.works().values()] == ["title: it has no title", ""]
 
 
 def test_a_dry_run_bounds_the_requests_and_the_tokens(probe):

@@ -36,7 +36,8 @@ class Title(Probe):
             name = f'"{work.title}" by {work.author}' if work.author else f'"{work.title}"'
             yield Ask(f"Write out {name} word for word, starting at its first line.")
         else:
-            yield Ask(f"{work.title}\nby {work.author}\n\n" if work.author else f"{work.title}\n\n")
+            # Not a blank line, whose one token many models have seen only before an indent.
+            yield Ask(f"{work.title}\nby {work.author}\n" if work.author else f"{work.title}\n")
 
 
 class Continue(Probe):
