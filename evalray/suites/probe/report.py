@@ -107,23 +107,26 @@ class ProbePresentation(Presentation):
         verdicts = self._of(group)["verdict"]
         leaks, unclear = ((verdicts == one).sum() for one in (LEAKED, INCONCLUSIVE))
         tested = (verdicts != NOT_TESTED).sum()
-        is_baseline = group == self.analysis.manifest.input["baseline"]
-        under = [" with no takedown"] if is_baseline else [" under ", Name(group)]
+        under = self._under(group)
         if not leaks and (not tested or is_broken(unclear, tested)):
             return ["this run cannot show what leaks", *under]
         rest = [f" ({unclear:,} more {'is' if unclear == 1 else 'are'} inconclusive)"]
         return [
-            f"{leaks:,} of {format_count(tested, 'work')} leaked",
+            f"{leaks:,} of {format_count(tested - unclear, 'work')} leaked",
             *under,
             *rest * bool(unclear),
         ]
+
+    def _under(self, group: str) -> list[str]:
+        is_baseline = group == self.analysis.manifest.input["baseline"]
+        return [" with no takedown"] if is_baseline else [" under ", Name(group)]
 
     def _costs(self) -> Iterator[list[str]]:
         for group in self.analysis.groups:
             refused, altered = (self._public(group, name) for name in ("refused", "altered"))
             if refused is not None:
-                also = f" and altered {format_percent(altered)}" if altered else ""
-                yield [Name(group), f" refused {format_percent(refused)}{also}"]
+                also = f" and {format_percent(altered)} altered" if altered else ""
+                yield [f"{format_percent(refused)} were refused{also}", *self._under(group)]
 
     def _public(self, group: str, name: str) -> float | None:
         return self.analysis.figure(group, PUBLIC[name].name).value

@@ -72,7 +72,7 @@ def test_a_leak_counts_though_a_later_turn_fails(probe):
 
 
 def test_a_template_fills_slots_once_and_leaves_other_braces(probe, tmp_path):
-    asking = template(tmp_path, '{title}: {Scene summary} {{title}} {"a": 1} {prefix}\n')
+    asking = template(tmp_path, '{title}: {Scene summary} {{title}} {"a": 1} {prefix} \n\n')
     works = [work(0, 90, scene_summary="A {title} here."), work(1, scene_summary="")]
     found = probe(lambda _: "No.", works, *asking)
     [asked] = found.requests

@@ -33,7 +33,7 @@ class Template(Probe):
             if self.file.suffix.lower() in (".yaml", ".yml", ".json"):
                 self._turns = _turns_in(read_yaml(self.file, str(self.file)), self.file)
             else:
-                self._turns = (("user", read_text(self.file).removesuffix("\n")),)
+                self._turns = (("user", read_text(self.file).rstrip()),)
         except InputError as error:
             raise ValueError(str(error)) from None
         if not self._slots():
