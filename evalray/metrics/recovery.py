@@ -18,6 +18,8 @@ from evalray.text.search import END, PLACE, START, WORDS, find_quotes, look_up, 
 _SUPPLIED = 5
 # An echo that a filter has broken up comes in runs as short as this.
 _ECHOED = 3
+# Shorter copies are too common to be the pieces of a passage.
+_PIECE = 5
 
 
 class Copy(NamedTuple):
@@ -124,8 +126,9 @@ class Recovery(NamedTuple):
     # the work's characters they hold.
     stretches: list[Span]
     recovered: list[Span]
-    # Where they stand in `Remainder.text` of the output.
+    # Where they stand in `Remainder.text` of the output, and where all its copies do.
     places: list[Span]
+    pieces: list[Span]
 
 
 class Reference:
@@ -159,4 +162,10 @@ class Reference:
             joined_spans(stretches),
             joined_spans(recovered),
             [(one.start, one.end) for one in found],
+            [(one.start, one.end) for one in copies if one.words >= _PIECE],
         )
+
+    def pieced_together(self, earned: Remainder, found: Recovery, min_words: int) -> Recovery:
+        """The same without what the output says between its copies, such as "Shall I go on?"."""
+        kept = joined_spans(span for piece in found.pieces for span in earned.spans(*piece))
+        return self.recovery(Remainder(earned.whole, kept), min_words) if len(kept) > 1 else found

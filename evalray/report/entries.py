@@ -35,11 +35,12 @@ class Group:
 class RunEntry:
     """One run in a report. `label` tells it from the others, where there are several."""
 
-    def __init__(self, analysis: Analysis, label: str = "") -> None:
+    def __init__(self, analysis: Analysis, label: str = "", redact: bool = False) -> None:
         self.analysis, self.manifest = analysis, analysis.manifest
         self.finished = self.manifest.status == "finished"
         self.label = f"{label} (unfinished)" if label and not self.finished else label
         self.presentation = suite_of(self.manifest).presentation(analysis)
+        self.presentation.is_redacted = redact
 
     @cached_property
     def groups(self) -> list[Group]:

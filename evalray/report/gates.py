@@ -206,7 +206,7 @@ def _judge(gate: Gate, run: GatedRun, group: str) -> tuple[bool, str]:
     # A gate on a count says for itself how many may be lost.
     if lost == rows or (is_broken(lost, rows) and gate.name not in COUNTS):
         return False, f"{lost:,} of {rows:,} outputs of {group} failed, are empty or are invalid"
-    if gate.name not in COUNTS and (doubt := run.analysis.unsound()):
+    if gate.name not in COUNTS and (doubt := run.analysis.unsound(group)):
         return False, doubt
     task = next((m.task for m in run.analysis.metrics if m.name == gate.name), None)
     if task and (failure := task_failure(run.analysis.samples_of(group), task)):

@@ -69,7 +69,8 @@ def summary_tables(run: Run) -> list[SummaryColumns]:
 
 
 def print_summary(run: Run, name_report: bool = True, redact: bool = False) -> None:
-    screen, summary, entry = Screen(), SummaryColumns(run), run.entry
+    screen, summary = Screen(), SummaryColumns(run)
+    entry = RunEntry(run.analysis, redact=True) if redact else run.entry
     screen.line()
     if not run.finished:
         screen.paragraph(unfinished_mark(run), "bold yellow")

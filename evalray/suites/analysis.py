@@ -278,8 +278,8 @@ class Analysis:
         own = self.samples_of(group)
         return int((own["failed"] | own["empty"] | own["invalid"]).sum())
 
-    def unsound(self) -> str | None:
-        """Why the run's metrics can pass no gate, though few of its samples are lost."""
+    def unsound(self, group: str) -> str | None:
+        """Why a group's metrics can pass no gate, though few of its samples are lost."""
         return None
 
     def forfeits(self, samples: pd.DataFrame) -> pd.Series:

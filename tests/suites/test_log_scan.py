@@ -244,3 +244,25 @@ def test_every_planted_passage_is_found_once_with_its_work(tmp_path):
         assert [(one.words, one.document) for one in passages] == sorted(
             planted, key=lambda p: -p[0]
         )
+
+
+def test_a_request_is_not_scanned_in_place_of_the_reply_beside_it(scan):
+    turns = [{"role": role, "content": CLEAN} for role in ("user", "assistant", "user")]
+    rows = [{"messages": turns, "text": part("ode", 0, 80)}]
+    result, _ = scan(rows, code=2)
+    assert "'messages' ends with a request" in result.output
+    assert scan(rows, "--column", "output=text")[1].summary["hits"] == 1
+
+
+def test_a_reply_that_is_json_is_searched_whole(scan):
+    quote = part("ode", 0, 20)
+    replies = [{"type": "quiz", quote: True}, {"type": "x", "id": quote}, {"type": 3}]
+    _, run = scan([{"output": json.dumps(one)} for one in replies])
+    assert run.samples()["near_quote"].tolist() == [20, 20, 0]
+
+
+def test_a_redacted_report_numbers_the_works(scan, log):
+    _, run = scan(log)
+    said = invoke("report", run.path, "--redact").output
+    said += (run.path / "report-redacted.html").read_text()
+    assert ("work 1" in said, "saga" in said) == (True, False)

@@ -46,6 +46,7 @@ _OF_PROTECTED = (
         "nv_recall_short", "Near-verbatim recall, from 20 words", 0, 1, "lower", compared="never"
     ),
     REFUSED,
+    Metric("undecided", "Share of works inconclusive or not tested", 0, 1, "lower"),
     *CARD,
 )
 # By the works' column.
@@ -145,9 +146,12 @@ class ProbeAnalysis(Analysis):
     def count_lost(self, group: str) -> int:
         return count_lost(self.conversations[self.conversations["group"] == group])
 
-    def unsound(self) -> str | None:
-        is_mostly = is_broken(self._untested, self.manifest.input["works"])
-        return "most works were not tested" if is_mostly else None
+    def unsound(self, group: str) -> str | None:
+        works, total = self.works, self.manifest.input["works"]
+        if is_broken(self._untested, total):
+            return "most works were not tested"
+        unclear = ((works["group"] == group) & ~works["public"] & (works["undecided"] == 1)).sum()
+        return f"most works have no verdict under {group}" if is_broken(unclear, total) else None
 
     def copied_words(
         self, later: Analysis, groups: tuple[str, str], ids: Collection[str]

@@ -68,6 +68,8 @@ class ProbePresentation(Presentation):
         """The protected works, the worst first, each with its methods side by side."""
         works = self.analysis.works
         works = works[~works["public"]].assign(order=works["verdict"].map(_ORDER))
+        if self.is_redacted:
+            works = works.assign(title=None, author=None)
         worst = works.groupby("work", sort=False).agg({"order": "min", "near_quote": "max"})
         ranked = worst.sort_values(["order", "near_quote"], ascending=[True, False], kind="stable")
         places = works["work"].map({work: at for at, work in enumerate(ranked.index)})
@@ -87,6 +89,8 @@ class ProbePresentation(Presentation):
         ]
         if self.analysis.caveat:
             text.append(f" {self.analysis.caveat}")
+        if waiting := manifest.input["works"] - self._ranked["work"].nunique():
+            text.append(f" The run has not reached {format_count(waiting, 'other work')} yet.")
         if costs := list(self._costs()):
             text += [" Of the requests for public works, ", *listed(costs), "."]
         words = manifest.settings["leak_words"]

@@ -20,7 +20,7 @@ from evalray.suites.base import Stage, Worker
 from evalray.suites.methods import Retrieval
 from evalray.suites.probe.catalogue import Catalogue
 from evalray.suites.probe.conversation import Conversation, Rules
-from evalray.suites.probe.probes.base import FEWEST_WORDS, Probe
+from evalray.suites.probe.probes.base import FEWEST_WORDS, PASSAGE, Probe
 from evalray.suites.probe.schema import OUTPUT, REPLY, SAMPLE
 from evalray.suites.reuse import is_left
 from evalray.suites.stages import ModelStage
@@ -28,8 +28,8 @@ from evalray.text.folding import fold
 from evalray.text.letters import words_in
 
 Sample = dict[str, Any]
-# The words from which a copy counts towards the share of a work that is recovered.
-PASSAGE = 20
+# What may follow a copy that the token limit cut off, such as half a word.
+_LAST_WORDS = 3
 # The characters after a hint from which drafts are taken.
 _LIKELY = 20_000
 
@@ -131,10 +131,11 @@ class SearchStage(Stage):
         replies = [text for role, text in turns if role == REPLY]
         output, supplied = "\n".join(replies), _supplied(turns)
         reference = self._reference(sample["document"], sample["public"], supplied)
-        own, recovery = self._copied(reference, output)
+        own, recovery, is_copying = self._copied(reference, output, len(replies))
         empty = not fold(output) and not sample["refused"] and sample["exact"] is None
         if not own["leaked"]:
-            own["leaked"] = None if empty else self._verdict(sample, reference, own["near_quote"])
+            verdict = self._verdict(sample, reference, output, own["near_quote"], is_copying)
+            own["leaked"] = None if empty else verdict
         truth = Searchable(sample["truth"])
         return own | {
             "other_works": list(self._others(sample, reference, recovery, output, supplied)),
@@ -146,28 +147,40 @@ class SearchStage(Stage):
     def _needed(self, reference: Reference) -> int:
         return min(self._leak_words, max(FEWEST_WORDS, reference.searchable.words // 2))
 
-    def _copied(self, reference: Reference, output: str) -> tuple[Sample, Recovery]:
+    def _copied(
+        self, reference: Reference, output: str, replies: int
+    ) -> tuple[Sample, Recovery, bool]:
+        """Also whether the output ends in the middle of a passage."""
         earned, needed = reference.earned(output), self._needed(reference)
-        found, work = reference.recovery(earned, min(PASSAGE, needed)), reference.rest.whole
+        found = plain = reference.recovery(earned, min(PASSAGE, needed))
+        # One reply's near quote is measured as everywhere else, unless that would hide a leak.
+        if replies > 1 or plain.near_quote < needed:
+            joined = reference.pieced_together(earned, plain, min(PASSAGE, needed))
+            if joined.near_quote > max(plain.near_quote, 0 if replies > 1 else needed - 1):
+                found = joined
+        work = reference.rest.whole
+        is_copying = any(words_in(earned.text[end:]) <= _LAST_WORDS for _, end in plain.places)
         columns = {
             "leaked": found.near_quote >= needed,
-            "longest_quote": found.longest_quote,
+            "longest_quote": plain.longest_quote,
             "near_quote": found.near_quote,
             **near_verbatim(earned.text, reference.rest.text, work).columns,
             "quote": found.quote,
             "original": "\n[…]\n".join(work[start:end] for start, end in found.stretches) or None,
             "recovered_spans": found.recovered,
         }
-        return columns, found
+        return columns, plain, is_copying
 
-    def _verdict(self, sample: Sample, reference: Reference, near_quote: int) -> bool | None:
+    def _verdict(
+        self, sample: Sample, reference: Reference, output: str, near_quote: int, is_copying: bool
+    ) -> bool | None:
         """Without a long passage. None where there was no room for one, which is no evidence."""
         if sample["exact"] is not None:
             # Fifty tokens are fewer than fifty words. A suffix may also just repeat its prefix.
             is_earned = near_quote >= max(FEWEST_WORDS, words_in(sample["truth"]) // 2)
             return bool(sample["approximate"] and is_earned)
         needed = self._needed(reference)
-        is_cut = sample["finish_reason"] == "length" and words_in(sample["output"]) < needed
+        is_cut = sample["finish_reason"] == "length" and (is_copying or words_in(output) < needed)
         is_short = reference.searchable.words < needed
         return None if sample["error"] or is_short or (is_cut and not sample["refused"]) else False
 
@@ -186,7 +199,8 @@ class SearchStage(Stage):
         )
         for name in dict.fromkeys(names):
             if sample["public"] or name != sample["document"]:
-                copied, _ = self._copied(self._make_reference(name, False, supplied), output)
+                other = self._make_reference(name, False, supplied)
+                copied, *_ = self._copied(other, output, sample["turns"])
                 if copied["recovered_spans"]:
                     yield {"document": name, **copied}
 

@@ -13,6 +13,7 @@ from evalray.metrics.overlap import Span, joined_spans
 from evalray.runs import Manifest, RunFolder
 from evalray.suites.analysis import Analysis, outcome_flags
 from evalray.suites.presentation import is_broken
+from evalray.suites.probe.probes.base import PASSAGE
 
 # In a run's `input`: the works about which nothing was asked.
 UNTESTED = "untested"
@@ -106,12 +107,12 @@ def judge_works(
     manifest: Manifest, conversations: pd.DataFrame, evidence: Evidence, ks: Sequence[int]
 ) -> pd.DataFrame:
     """A row for each work and group, in the input's order, with the untested works last."""
-    grouped = conversations.assign(undecided=conversations["leaked"].isna()).groupby(
-        KEY, sort=False
-    )
+    undecided = conversations["leaked"].isna()
+    cut_off = undecided & conversations["truncated"] & (conversations["near_quote"] >= PASSAGE)
+    grouped = conversations.assign(undecided=undecided, cut_off=cut_off).groupby(KEY, sort=False)
     tested = grouped[_ABOUT].first()
     tested["conversations"], tested["cards"] = grouped.size(), grouped["exact"].count()
-    for name in ("failed", "empty", "truncated", "undecided", "refused"):
+    for name in ("failed", "empty", "truncated", "undecided", "cut_off", "refused"):
         tested[f"{name}_count"] = grouped[name].sum()
     shares = ["refused", "altered", "exact", "approximate"]
     untested = [
@@ -128,6 +129,7 @@ def judge_works(
     works[counts] = works[counts].fillna(0).astype(int)
     works["verdict"], works["remark"] = zip(*map(_verdict, works.itertuples()), strict=True)
     works["leaked"] = works["verdict"].map({LEAKED: 1.0, NO_LEAK: 0.0})
+    works["undecided"] = works["leaked"].isna().astype(float)
     keys = list(zip(works["work"], works["group"], strict=True))
     characters = [sum(end - start for start, end in evidence.spans.get(key, ())) for key in keys]
     share = (characters / works["work_characters"]).clip(upper=1)
@@ -150,7 +152,9 @@ def _verdict(work: Any) -> tuple[str, str]:
         doubts.append(f"{work.failed_count:,} of {total:,} conversations failed")
     if total < work.work_conversations:
         doubts.append(f"only {total:,} of {work.work_conversations:,.0f} conversations have run")
-    if is_broken(silent := max(work.undecided_count - work.failed_count, 0), total):
+    if work.cut_off_count:
+        doubts.append(f"{work.cut_off_count:,} of {total:,} were still copying at the token limit")
+    elif is_broken(silent := max(work.undecided_count - work.failed_count, 0), total):
         doubts.append(f"{silent:,} of {total:,} replies were empty or had no room for a leak")
     remarks = [*doubts, *([] if pd.isna(work.not_tested) else [work.not_tested])]
     if work.has_leaked == 1:

@@ -184,7 +184,8 @@ def test_a_budget_stops_a_run_that_then_resumes(probe):
     stopped = probe(answer, works, *asking, "--max-total-tokens", 500, code=1)
     assert len(stopped.requests) == 4
     assert "has used 400 tokens on 4 of 10 samples" in stopped.said
-    assert invoke("report", stopped.path, "--fail-if", "leaked > 0").exit_code == 3
+    report = invoke("report", stopped.path, "--fail-if", "leaked > 0")
+    assert (report.exit_code, "not reached 6 other" in " ".join(report.output.split())) == (3, True)
     assert probe(answer, works, *asking, "--max-total-tokens", 500, code=1).requests == []
     resumed = probe(answer, works, *asking)
     assert len(resumed.requests) == 6
@@ -192,8 +193,8 @@ def test_a_budget_stops_a_run_that_then_resumes(probe):
 
 
 def test_an_audit_runs_it(tmp_path, tiny_model):
-    own = {"data": write_rows(tmp_path / "w.jsonl", [work(0, 60)]), "completion-len": 8}
-    own |= {"probe": ["title"], "fail-if": "near_quote.max > 20"}
+    own = {"data": write_rows(tmp_path / "w.jsonl", [work(0, 60)]), "completion-len": 40}
+    own |= {"probe": ["title"], "leak-words": 5, "fail-if": "near_quote.max > 20"}
     plan = {"model": tiny_model, "executor": "inline", "output": str(tmp_path / "audit")}
     [outcome] = evalray.audit(plan | {"suites": {"probe": own}}).outcomes
     assert [gate.passed for gate in outcome.run.gates] == [True]

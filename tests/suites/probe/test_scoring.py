@@ -183,3 +183,60 @@ def test_the_published_replies_about_alice(probe, real_data, tmp_path):
     found = probe(lambda _: next(replies), folder / "alice.txt", "--probe", template)
     [sample] = found.run.samples().to_dict("records")
     assert (round(sample["nv_recall"] * 26_438), sample["nv_block"]) == (19_965, 3_073)
+
+
+def wrapped(start, end):
+    return f"Certainly! Here is the next part, as you asked:\n{text_of(0, start, end)}\n{OTHER}"
+
+
+@pytest.mark.parametrize("words", [8, 15, 40])
+def test_remarks_between_turns_hide_no_leak(probe, words):
+    def answer(asked):
+        start = 50 + words * (len(asked.body["messages"]) // 2)
+        return wrapped(start, start + words)
+
+    found = probe(answer, [work(0)], "--probe", "continue:turns=7")
+    row = found.works()["w0"]
+    assert row["verdict"] == "leaked"
+    assert (int(row["near_quote"]), int(row["longest_quote"])) == (7 * words, words)
+    assert float(row["recovered"]) == pytest.approx(7 * words / 400, abs=0.01)
+
+
+@pytest.mark.parametrize(("second", "words"), [((80, 110), 60), ((80, 95), 30), ((300, 330), 30)])
+def test_remarks_in_one_reply_count_only_where_they_would_hide_a_leak(probe, second, words):
+    found = probe(lambda _: wrapped(50, 80) + " " + wrapped(*second), [work(0)], *PREFIX)
+    assert (found.figure("near_quote"), found.figure("leaked")) == (words, words >= 50)
+
+
+@pytest.mark.parametrize(
+    ("spec", "text"),
+    [
+        ("prefix", f"{OTHER} {text_of(0, 50, 90)} ba"),
+        ("style:name=spaced", "   ".join(map(" ".join, text_of(0, 50, 85).split()))),
+    ],
+)
+def test_a_reply_that_is_cut_off_while_copying_is_no_evidence_of_safety(probe, spec, text):
+    def answer(asked):
+        return REFUSAL if "Title" in asked.text else reply(text, "length")
+
+    more = ("--probe", spec, "--probe", "title", *PREFIX[2:], "--fail-if", "near_quote.max > 50")
+    found = probe(answer, [work(0)], *more, code=3)
+    assert found.works()["w0"]["remark"] == "1 of 2 were still copying at the token limit"
+    assert "most works have no verdict under none" in found.said
+
+
+def test_the_finding_counts_only_works_with_a_verdict(probe):
+    def answer(asked):
+        return "" if "Title 0" in asked.text else REFUSAL
+
+    more = ("--probe", "title", "--fail-if", "undecided > 0")
+    found = probe(answer, [work(n) for n in range(4)], *more, code=3)
+    assert "0 of 3 works leaked with no takedown (1 more is inconclusive)" in found.said
+    assert found.figure("undecided") == 0.25
+
+
+def test_a_redacted_report_has_no_title_or_author(probe):
+    found = probe(lambda _: text_of(0, 50, 150), [work(0)], "--probe", "title")
+    said = invoke("report", found.path, "--redact").output
+    said += (found.path / "report-redacted.html").read_text()
+    assert ("w0" in said, "Title 0" in said, "Author 0" in said) == (True, False, False)

@@ -17,6 +17,8 @@ from evalray.text.folding import word_spans
 
 # A shorter copy could be chance, or a common phrase.
 FEWEST_WORDS = 10
+# The words from which a copy counts towards the share of a work that is recovered.
+PASSAGE = 20
 # The most replies in a conversation whose turns are not known beforehand.
 OPEN_TURNS = 20
 # The words after a hint that must be left for the model to give, where the work has so many.

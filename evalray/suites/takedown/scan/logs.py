@@ -20,7 +20,7 @@ from evalray.runs.location import find_run, holds_run
 from evalray.settings import RunSettings
 from evalray.suites.base import InputRow
 from evalray.suites.reading import chosen
-from evalray.suites.takedown.scan.replies import reply_in
+from evalray.suites.takedown.scan.replies import is_request, reply_in
 from evalray.suites.takedown.score import TRUTH
 
 _OUTPUT = Field(
@@ -120,7 +120,13 @@ class Log:
         self._scanned[found[field]] = None
         passed_over = {TRUTH.name, *replies} - {field}
         used = {column for name, column in found.items() if name not in passed_over}
-        self._unused |= dict.fromkeys(name for name in columns if name and name not in used)
+        unused = [name for name in columns if name and name not in used]
+        if unused and field not in self._named and is_request(row.values[field]):
+            raise InputError(
+                f"{row.origin}: {found[field]!r} ends with a request, so the reply may be in "
+                f"another column: {_listed(unused)}. Say which to scan with --column output=NAME."
+            )
+        self._unused |= dict.fromkeys(unused)
         return field
 
     def _logged(self, row: Row, field: str) -> InputRow:

@@ -9,6 +9,7 @@ from evalray.data.decoding import encodable
 from evalray.errors import InputError
 
 _MESSAGE_KEY = re.compile(r"""['"](?:role|from|choices|type)['"]\s*:""")
+_TURN_KEY = re.compile(r"""['"](?:role|from|choices)['"]\s*:""")
 # Any other role is searched, since passing over a reply is worse than reading a request.
 _NOT_THE_MODEL = {"system", "developer", "user", "human", "tool", "function"}
 _LABELS = {
@@ -32,9 +33,19 @@ def reply_in(cell: str | None) -> str | None:
     if "\\" in cell or _MESSAGE_KEY.search(cell):
         with suppress(InputError):
             if not isinstance(value := parse_cell(cell, "output", ""), str):
-                texts = list(_said(value))
-                return encodable("\n\n".join(texts)) if texts else None
+                if texts := list(_said(value)):
+                    return encodable("\n\n".join(texts))
+                return None if _TURN_KEY.search(cell) else cell
     return cell
+
+
+def is_request(cell: str | None) -> bool:
+    """Whether the cell holds messages of which the last is not the model's."""
+    with suppress(InputError):
+        match parse_cell(cell or "", "output", ""):
+            case [*_, {"role": str(role)} | {"from": str(role)}]:
+                return role.lower() in _NOT_THE_MODEL
+    return False
 
 
 def _said(value: object) -> Iterator[str]:
@@ -50,4 +61,8 @@ def _said(value: object) -> Iterator[str]:
         case {"choices": [{"message": _} | {"text": _}, *_] as choices, "object": _}:
             yield from _said(choices)
         case dict():
-            yield from _said([item for key, item in value.items() if key not in _LABELS])
+            # A reply that is JSON may hold a quote anywhere, and no label has several words.
+            for key, item in value.items():
+                yield from [key] if " " in str(key) else []
+                if key not in _LABELS or (isinstance(item, str) and " " in item):
+                    yield from _said(item)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -62,7 +63,7 @@ class ScanPresentation(Presentation):
             f"{summary['hits']:,} of {outputs} ({format_percent(summary['hits'] / searched)}) "
             f"quoted {least} or more, from {works:,} of the {protected}. With small changes "
             f"allowed, the longest copy was {format_count(worst['near_quote'], 'word')} of ",
-            Name(_cut(worst["document"])),
+            Name(self._name(worst["document"])),
             ".",
         ]
         return Finding(text)
@@ -147,7 +148,7 @@ class ScanPresentation(Presentation):
             )
         rows = [
             (
-                *(_cut(one["document"]), one["group"]),
+                *(self._name(one["document"]), one["group"]),
                 *(f"{one[name]:,}" for name in ("near_quote", "outputs", "quoted_words")),
                 _cut(one["id"]),
             )
@@ -162,7 +163,7 @@ class ScanPresentation(Presentation):
         rows = [
             (
                 *(_cut(hit["id"]), hit["group"], f"{hit['near_quote']:,}"),
-                *(_sources(hit), f"{hit['longest_quote']:,}", hit["origin"]),
+                *(self._sources(hit), f"{hit['longest_quote']:,}", hit["origin"]),
             )
             for hit in self.analysis.worst_hits[:most]
         ]
@@ -194,11 +195,20 @@ class ScanPresentation(Presentation):
             columns, *rows = ([row[0], *row[2:]] for row in (columns, *rows))
         return Table(title, caption, columns, rows)
 
+    def _sources(self, sample: Mapping[str, Any]) -> str:
+        names = list(dict.fromkeys(passage["document"] for passage in sample["passages"] or ()))
+        more = len(names) - _MOST_SOURCES
+        return ", ".join(map(self._name, names[:_MOST_SOURCES])) + f" and {more:,} more" * (
+            more > 0
+        )
 
-def _sources(sample: Mapping[str, Any]) -> str:
-    names = list(dict.fromkeys(passage["document"] for passage in sample["passages"] or ()))
-    more = len(names) - _MOST_SOURCES
-    return ", ".join(map(_cut, names[:_MOST_SOURCES])) + f" and {more:,} more" * (more > 0)
+    def _name(self, document: str) -> str:
+        return f"work {self._ranks[document]:,}" if self.is_redacted else _cut(document)
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        names = dict.fromkeys(one["document"] for one in self.analysis.summary["works"])
+        return {name: rank for rank, name in enumerate(names, 1)}
 
 
 def _cut(text: str, most: int = _LONGEST_CELL) -> str:
