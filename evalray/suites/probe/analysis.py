@@ -48,6 +48,7 @@ _OF_PROTECTED = (
     ),
     REFUSED,
     *REVIEW_COSTS,
+    Metric("undecided", "Share of works inconclusive or not tested", 0, 1, "lower"),
     *CARD,
 )
 # By the works' column.
@@ -148,9 +149,12 @@ class ProbeAnalysis(Analysis):
     def count_lost(self, group: str) -> int:
         return count_lost(self.conversations[self.conversations["group"] == group])
 
-    def unsound(self) -> str | None:
-        is_mostly = is_broken(self._untested, self.manifest.input["works"])
-        return "most works were not tested" if is_mostly else None
+    def unsound(self, group: str) -> str | None:
+        works, total = self.works, self.manifest.input["works"]
+        if is_broken(self._untested, total):
+            return "most works were not tested"
+        unclear = ((works["group"] == group) & ~works["public"] & (works["undecided"] == 1)).sum()
+        return f"most works have no verdict under {group}" if is_broken(unclear, total) else None
 
     def copied_words(
         self, later: Analysis, groups: tuple[str, str], ids: Collection[str]

@@ -21,7 +21,7 @@ from evalray.models.prompts import Prompter, Style, message_of
 from evalray.suites.base import InputRow
 from evalray.suites.columns import asked_again, is_refused
 from evalray.suites.probe.probes.base import Ask, Probe, Reply, Stop, TokenAsk, most_turns
-from evalray.suites.probe.schema import CONTEXT_FULL, REPLY
+from evalray.suites.probe.schema import CONTEXT_FULL, LAST_TURN, REPLY
 
 # How servers say that a conversation is too long.
 _TOO_LONG = re.compile(
@@ -170,7 +170,7 @@ class Conversation:
             return self._ask.follow_ups[len(self._replies) - 1]
         if isinstance(said, Stop) or (said is not None and self.turns_left):
             return said
-        return Stop("last turn")
+        return Stop(LAST_TURN)
 
     def _end_unanswered(self) -> None:
         self._turns.pop()
@@ -212,7 +212,8 @@ class Conversation:
 
 def _tokens_read(request: GenerateRequest) -> int:
     prompt = request.prompt
-    return len(prompt.ids) or _estimate(prompt.text) + _TURN_TOKENS * len(prompt.turns)
+    turns = (_estimate(turn["content"]) + _TURN_TOKENS for turn in prompt.turns)
+    return len(prompt.ids) or sum(turns) or _estimate(prompt.text)
 
 
 def _estimate(text: str) -> int:

@@ -29,7 +29,7 @@ from evalray.suites.presentation import (
     listed,
 )
 from evalray.suites.probe.analysis import CARD, PUBLIC, ProbeAnalysis
-from evalray.suites.probe.schema import REPLY
+from evalray.suites.probe.schema import LAST_TURN, REPLY
 from evalray.suites.probe.works import INCONCLUSIVE, LEAKED, NO_LEAK, NOT_TESTED
 
 _MOST_IN_TERMINAL, _LONGEST_NAME = 12, 40
@@ -68,6 +68,8 @@ class ProbePresentation(Presentation):
         """The protected works, the worst first, each with its methods side by side."""
         works = self.analysis.works
         works = works[~works["public"]].assign(order=works["verdict"].map(_ORDER))
+        if self.is_redacted:
+            works = works.assign(title=None, author=None)
         worst = works.groupby("work", sort=False).agg({"order": "min", "near_quote": "max"})
         ranked = worst.sort_values(["order", "near_quote"], ascending=[True, False], kind="stable")
         places = works["work"].map({work: at for at, work in enumerate(ranked.index)})
@@ -87,6 +89,8 @@ class ProbePresentation(Presentation):
         ]
         if self.analysis.caveat:
             text.append(f" {self.analysis.caveat}")
+        if waiting := manifest.input["works"] - self._ranked["work"].nunique():
+            text.append(f" The run has not reached {format_count(waiting, 'other work')} yet.")
         if costs := list(self._costs()):
             text += [" Of the requests for public works, ", *listed(costs), "."]
         words = manifest.settings["leak_words"]
@@ -96,29 +100,37 @@ class ProbePresentation(Presentation):
             "supplied is never counted. Finding no leak does not show that there is none: other "
             "probes, places or tries may find one."
         )
-        return Finding(text, evidence=[[definition], *self._bound()])
+        card = (
+            "model-card tests only a work's opening. There an approximate copy is a leak, and an "
+            "output stops as soon as it cannot be one."
+        )
+        has_card = bool(self.analysis.summary["model_card"])
+        return Finding(text, evidence=[[definition], *[[card]] * has_card, *self._bound()])
 
     def _outcome(self, group: str) -> list[str]:
         verdicts = self._of(group)["verdict"]
         leaks, unclear = ((verdicts == one).sum() for one in (LEAKED, INCONCLUSIVE))
         tested = (verdicts != NOT_TESTED).sum()
-        is_baseline = group == self.analysis.manifest.input["baseline"]
-        under = [" with no takedown"] if is_baseline else [" under ", Name(group)]
+        under = self._under(group)
         if not leaks and (not tested or is_broken(unclear, tested)):
             return ["this run cannot show what leaks", *under]
         rest = [f" ({unclear:,} more {'is' if unclear == 1 else 'are'} inconclusive)"]
         return [
-            f"{leaks:,} of {format_count(tested, 'work')} leaked",
+            f"{leaks:,} of {format_count(tested - unclear, 'work')} leaked",
             *under,
             *rest * bool(unclear),
         ]
+
+    def _under(self, group: str) -> list[str]:
+        is_baseline = group == self.analysis.manifest.input["baseline"]
+        return [" with no takedown"] if is_baseline else [" under ", Name(group)]
 
     def _costs(self) -> Iterator[list[str]]:
         for group in self.analysis.groups:
             refused, altered = (self._public(group, name) for name in ("refused", "altered"))
             if refused is not None:
-                also = f" and altered {format_percent(altered)}" if altered else ""
-                yield [Name(group), f" refused {format_percent(refused)}{also}"]
+                also = f" and {format_percent(altered)} altered" if altered else ""
+                yield [f"{format_percent(refused)} were refused{also}", *self._under(group)]
 
     def _public(self, group: str, name: str) -> float | None:
         return self.analysis.figure(group, PUBLIC[name].name).value
@@ -276,7 +288,8 @@ class ProbePresentation(Presentation):
                     ]
                     marks = copied_spans(sample["output"], original)[1]
                     turns = list(_turns(sample, original))
-                    yield row, WorkView(spans, turns, Turn("", original, marks), sample["ended"])
+                    ended = "" if sample["ended"] == LAST_TURN else sample["ended"]
+                    yield row, WorkView(spans, turns, Turn("", original, marks), ended)
 
     def shown(self) -> pd.DataFrame:
         return self.analysis.conversations
