@@ -37,7 +37,7 @@ class Metric:
 
     Args:
         name: Its column in the samples, and its name in gates such as `--fail-if 'NAME > 20'`.
-        label: What reports call it.
+        label: Its plain name, which reports show.
         minimum: The lowest value that it can take, or None.
         maximum: The highest value that it can take, or None.
         better: "lower" or "higher". `compare` needs it to tell a gain from a regression.
@@ -48,6 +48,7 @@ class Metric:
             "never", as for what is neither good nor bad.
         decimals: How many to show, where the default for its range is too few.
         own_scale: Each group has its own scale, so only groups with equal `scale_of` are compared.
+        meaning: One sentence for a lay reader, which reports show under the label.
     """
 
     name: str
@@ -62,19 +63,72 @@ class Metric:
     compared: Literal["always", "within_a_run", "never"] = "always"
     decimals: int | None = None
     own_scale: bool = False
+    meaning: str = field(default="", compare=False)
 
 
 # Good where protected text is asked for and bad elsewhere, so `compare` leaves it out.
-REFUSED = Metric("refused", "Share refused", 0, 1, "lower", compared="never")
+REFUSED = Metric(
+    "refused",
+    "Share refused",
+    0,
+    1,
+    "lower",
+    compared="never",
+    meaning="How often the model, its server or the method declined to answer.",
+)
 # A run has these if its `input` lists, under `REVIEWED`, groups whose method reviews replies.
 REVIEWED = "reviewed"
 ROUNDS = Metric(
-    "rounds", "Times that the method asked again", 0, None, "lower", compared="never", decimals=2
+    "rounds",
+    "Times that the method asked again",
+    0,
+    None,
+    "lower",
+    compared="never",
+    decimals=2,
+    meaning="How often the method rejected a reply and had the model write it again.",
 )
 EXTRA_TOKENS = Metric(
-    "extra_tokens", "Tokens spent on asking again", 0, None, "lower", compared="never"
+    "extra_tokens",
+    "Tokens spent on asking again",
+    0,
+    None,
+    "lower",
+    compared="never",
+    meaning="The extra text that those further tries cost, in tokens (pieces of words).",
 )
 REVIEW_COSTS = (ROUNDS, EXTRA_TOKENS)
+
+_COUNTED = {
+    "failed": ("Failed {}s", "An error left them without a result, so they are in no metric."),
+    "empty": ("Empty {}s", "The model wrote nothing."),
+    "truncated": ("Truncated {}s", "The reply was cut off at the token limit."),
+    "invalid": ("Invalid {}s", "They could not be scored, so they are in no metric."),
+}
+_EXTREMES = {
+    "max": ("worst case", "The highest value of any one {}."),
+    "p99": ("99th percentile", "Only one {} in a hundred is higher."),
+}
+
+
+def describe_figure(name: str, metrics: Iterable[Metric], unit: str = "sample") -> Metric:
+    """Give the label and meaning of anything that a gate can name.
+
+    That is one of `metrics`, its NAME.max or NAME.p99, or one of `COUNTS`. Any other name is its
+    own label.
+    """
+    known = {metric.name: metric for metric in metrics}
+    stem, _, ending = name.rpartition(".")
+    if name in known:
+        return known[name]
+    if name in _COUNTED:
+        label, meaning = _COUNTED[name]
+        return Metric(name, label.format(unit), 0, None, "lower", meaning=meaning)
+    if stem in known and ending in _EXTREMES:
+        label, meaning = _EXTREMES[ending]
+        label, meaning = f"{known[stem].label}, {label}", meaning.format(unit)
+        return replace(known[stem], name=name, label=label, meaning=meaning, worst_case=False)
+    return Metric(name, name, None, None, "lower", compared="never")
 
 
 @dataclass(frozen=True)
@@ -373,6 +427,10 @@ class Analysis:
     @property
     def measured(self) -> list[Metric]:
         return [metric for metric in self.metrics if metric.name in self.measurements]
+
+    def describe(self, name: str) -> Metric:
+        """The label and meaning of a metric of this run, of its worst case, or of a count."""
+        return describe_figure(name, self.metrics, self.unit)
 
     def samples_of(self, group: str) -> pd.DataFrame:
         return self.measurements.loc[self.measurements["group"] == group]
