@@ -14,6 +14,7 @@ from evalray._util.terminal import format_count
 from evalray.data.filesystem import AnyPath, StoreError, writing
 from evalray.errors import EvalrayError, GateError, InputError
 from evalray.metrics.statistics import Estimate
+from evalray.report.entries import reading_of
 from evalray.report.gates import Gate, GateResult, applies, check_gates, parse_gates
 from evalray.report.markdown import markdown_table
 from evalray.report.run import Run
@@ -21,9 +22,9 @@ from evalray.report.tables import Column, Screen
 from evalray.report.templates import render
 from evalray.runs import FORMAT, RunFolder
 from evalray.runs.location import find_run
-from evalray.suites.analysis import Metric, format_estimate
+from evalray.suites.analysis import Metric, describe_figure, format_estimate
 from evalray.suites.charts import Table
-from evalray.suites.presentation import Finding
+from evalray.suites.presentation import Finding, Name, Words, listed, plain
 
 NAME = "audit.json"
 _MOST_FIGURES = 12
@@ -32,11 +33,24 @@ Status = Literal["error", "pending", "failed", "passed", "ungated"]
 # From the gravest: the word for a run, and what is said of several.
 _WORDS: dict[Status, tuple[str, str]] = {
     "error": ("Error", "ended in an error"),
-    "pending": ("Not run", "not run yet"),
+    "pending": ("Not run", "{be} not run yet"),
     "failed": ("Failed", "failed a gate"),
     "passed": ("Passed", "passed"),
-    "ungated": ("No gate", "had no gate"),
+    "ungated": ("Not gated", "{be} not gated"),
 }
+
+_ADVICE: dict[Status, str] = {
+    "error": "mend the error, and run the audit again.",
+    "pending": "run the same command again, which goes on with the audit.",
+    "failed": "a figure is past its limit, or could not be measured. Read the gate's reason, and "
+    "then the samples behind it.",
+    "ungated": "no limit was set on the results, so nothing passed or failed. Judge the findings "
+    "yourself.",
+}
+_LEGEND = (
+    "A gate is a limit that you set on a figure, and only a gate can pass or fail a run. A 95% "
+    "interval is the range in which the figure would probably lie with many more rows."
+)
 
 _STYLES = {"passed": "bold green", "ungated": "bold"}
 
@@ -71,6 +85,8 @@ class KeyFigure:
     group: str
     metric: Metric
     estimate: Estimate
+    # What the group's name stands for.
+    explanation: str = ""
 
     @property
     def name(self) -> str:
@@ -95,13 +111,36 @@ class ScorecardLine:
     def status(self) -> Status:
         if not self.outcome.is_whole:
             return "error" if self.outcome.error else "pending"
-        if not self.gates:
-            return "ungated"
-        return "passed" if all(result.passed for result in self.gates) else "failed"
+        if not all(result.passed for result in self.gates):
+            return "failed"
+        return "passed" if any(result.gate.judges_results for result in self.gates) else "ungated"
 
     @property
     def word(self) -> str:
         return _WORDS[self.status][0]
+
+    @property
+    def name(self) -> str:
+        """The suite's name, and the run's own where the audit gives it another."""
+        outcome = self.outcome
+        title = outcome.run.entry.presentation.title if outcome.run else outcome.suite.capitalize()
+        return title if title.lower() == outcome.name.lower() else f"{title} ({outcome.name})"
+
+    @property
+    def heading(self) -> str:
+        return f"{self.name} on {self.outcome.model}" if self.outcome.model else self.name
+
+    @property
+    def question(self) -> str:
+        return self.outcome.run.entry.presentation.question if self.outcome.run else ""
+
+    @property
+    def by_metric(self) -> dict[Metric, list[KeyFigure]]:
+        """The key figures, so that each metric is explained once."""
+        found: dict[Metric, list[KeyFigure]] = {}
+        for figure in self.figures:
+            found.setdefault(figure.metric, []).append(figure)
+        return found
 
     def as_json(self) -> dict[str, Any]:
         outcome, finding = self.outcome, self.finding
@@ -115,8 +154,8 @@ class ScorecardLine:
                 {"gate": one.gate.text, "passed": one.passed, "reason": one.reason}
                 for one in self.gates
             ],
-            "finding": finding and "".join(finding.text),
-            "warnings": ["".join(words) for words in finding.warnings] if finding else [],
+            "finding": finding and plain(finding.text),
+            "warnings": list(map(plain, finding.warnings)) if finding else [],
             "figures": [
                 {"group": one.group, "name": one.metric.name, **asdict(one.estimate)}
                 for one in self.figures
@@ -129,10 +168,16 @@ def score_of(outcome: Outcome, shared: Sequence[Gate]) -> ScorecardLine:
     if not (run := outcome.run):
         return ScorecardLine(outcome)
     gates = [*parse_gates(outcome.gates), *(g for g in shared if applies(g, run))]
-    metrics = {metric.name: metric for metric in (*run.analysis.metrics, *run.analysis.measured)}
+    metrics = (*run.analysis.metrics, *run.analysis.measured)
+    shown = run.entry.presentation
     figures = [
-        KeyFigure(group, metrics[name], run.analysis.figure(group, name))
-        for group, name in run.entry.presentation.key_figures()[:_MOST_FIGURES]
+        KeyFigure(
+            group,
+            describe_figure(name, metrics, run.analysis.unit),
+            run.analysis.figure(group, name),
+            shown.explain(group),
+        )
+        for group, name in shown.key_figures()[:_MOST_FIGURES]
     ]
     return ScorecardLine(outcome, run.entry.finding, figures, check_gates(gates, [run]))
 
@@ -147,6 +192,8 @@ class Audit:
         gates: The gates of the whole audit, beside those of single suites.
         path: The audit's folder.
     """
+
+    legend = _LEGEND
 
     def __init__(
         self, outcomes: Sequence[Outcome], gates: Sequence[str], path: AnyPath | None = None
@@ -175,8 +222,8 @@ class Audit:
 
     @property
     def stray_failures(self) -> list[str]:
-        reason = "no finished run has what it names"
-        return [f"The gate '{gate.text}' failed: {reason}." for gate in self.stray_gates]
+        reason = "No finished run has what it names"
+        return [f"The gate '{gate.text}' failed. {reason}." for gate in self.stray_gates]
 
     @property
     def status(self) -> Status:
@@ -189,10 +236,27 @@ class Audit:
         """One sentence that counts the runs by status."""
         counts = Counter(score.status for score in self.scorecard)
         told = [
-            f"{counts[status]} {said}" for status, (_, said) in _WORDS.items() if counts[status]
+            [f"{count} {said.format(be='is' if count == 1 else 'are')}"]
+            for status, (_, said) in _WORDS.items()
+            if (count := counts[status])
         ]
         stray = " A gate found nothing to check, and so failed." if self.stray_gates else ""
-        return f"Of {format_count(len(self.outcomes), 'run')}, {', '.join(told)}.{stray}"
+        return f"Of {format_count(len(self.outcomes), 'run')}, {plain([*listed(told)])}.{stray}"
+
+    @property
+    def next_steps(self) -> list[Words]:
+        """What to do about the runs that did not pass, the gravest first."""
+        steps: list[Words] = []
+        for status, advice in _ADVICE.items():
+            scores = [score for score in self.scorecard if score.status == status]
+            if names := dict.fromkeys(score.name for score in scores):
+                steps.append([*listed([[name] for name in names]), f": {advice}"])
+                figure = next((one for score in scores for one in score.figures), None)
+                if status == "ungated" and figure:
+                    sign = ">" if figure.metric.better == "lower" else "<"
+                    gate = Name(f"--fail-if '{figure.name} {sign} LIMIT'")
+                    steps[-1] = [*steps[-1], " To set a limit, add a gate such as ", gate, "."]
+        return steps or [["Nothing needs mending. A gate vouches only for the rows that were run."]]
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -323,21 +387,26 @@ def print_scorecard(audit: Audit) -> None:
     screen.paragraph(f"Scorecard: {audit.verdict}", _STYLES.get(audit.status, "bold red"))
     for score in audit.scorecard:
         screen.line()
-        screen.line(f"{score.outcome.title}: {score.word}", _STYLES.get(score.status, "bold red"))
+        screen.line(f"{score.heading}: {score.word}", _STYLES.get(score.status, "bold red"))
+        if score.question:
+            screen.paragraph(score.question, "dim", indent=2)
         if score.outcome.error:
             screen.paragraph(" ".join(score.outcome.error.split()), "red", indent=2)
         if score.finding:
-            screen.paragraph("".join(score.finding.text), indent=2)
+            screen.paragraph(plain(score.finding.text), indent=2)
             for words in score.finding.warnings:
-                screen.paragraph(f"Warning: {''.join(words)}", "yellow", indent=2)
+                screen.paragraph(f"Warning: {plain(words)}", "yellow", indent=2)
         width = Column("", [figure.name for figure in score.figures]).width
-        for figure in score.figures:
-            screen.line(f"    {figure.name:<{width}}  {figure.text}", "cyan")
+        for metric, figures in score.by_metric.items():
+            screen.paragraph(f"{metric.label}. {reading_of(metric)}", "dim", indent=2)
+            for figure in figures:
+                screen.line(f"    {figure.name:<{width}}  {figure.text}", "cyan")
         for result in score.gates:
-            word, style = ("Passed", "green") if result.passed else ("Failed", "red")
-            screen.paragraph(f"{word} '{result.gate.text}': {result.reason}", style, indent=2)
+            screen.paragraph(result.sentence(), "green" if result.passed else "red", indent=2)
     screen.line()
-    screen.paragraph("In brackets: 95% intervals.", "dim")
+    screen.paragraph(f"{_LEGEND} Intervals are in brackets.", "dim")
+    for step in audit.next_steps:
+        screen.paragraph(f"Next: {plain(step)}")
 
 
 def markdown_scorecard(audit: Audit) -> str:
@@ -349,6 +418,6 @@ def markdown_scorecard(audit: Audit) -> str:
 def _markdown_row(score: ScorecardLine) -> list[str]:
     """Without an error's message, which may quote a sample."""
     said = [score.finding.text, *score.finding.warnings] if score.finding else []
-    failed = [f"Failed '{one.gate.text}': {one.reason}" for one in score.gates if not one.passed]
-    figures = "; ".join(f"{figure.name} {figure.text}" for figure in score.figures)
-    return [score.outcome.title, score.word, " ".join([*map("".join, said), *failed]), figures]
+    failed = [one.failure() for one in score.gates if not one.passed]
+    figures = "; ".join(f"{one.metric.label} ({one.name}): {one.text}" for one in score.figures)
+    return [score.heading, score.word, " ".join([*map(plain, said), *failed]), figures]

@@ -7,8 +7,8 @@ from typing import Any
 
 from evalray.metrics.statistics import Estimate
 from evalray.suites import suite_of
-from evalray.suites.analysis import COUNTS, NO_ESTIMATE, Analysis, Metric
-from evalray.suites.presentation import Finding, Name, Words
+from evalray.suites.analysis import COUNTS, NO_ESTIMATE, Analysis, Metric, describe_figure
+from evalray.suites.presentation import Finding, Name, Words, plain
 
 _MOST_NAMES = 5
 _PROBLEMS = {
@@ -27,9 +27,16 @@ class Group:
     estimates: Mapping[str, Estimate]
     # The metrics of its run that do not apply to it.
     lacks: frozenset[str] = frozenset()
+    # What its name stands for, in a few plain words.
+    meaning: str = ""
+    unit: str = "sample"
 
     def estimate(self, name: str) -> Estimate:
         return self.estimates.get(name, NO_ESTIMATE)
+
+    def describe(self, name: str, *metrics: Metric) -> Metric:
+        """The label and meaning of one of its counts, or of a worst case of `metrics`."""
+        return describe_figure(name, metrics, self.unit)
 
 
 class RunEntry:
@@ -48,7 +55,11 @@ class RunEntry:
         estimates: dict[str, dict[str, Estimate]] = {group: {} for group in counts}
         for (group, name), estimate in self.analysis.estimates.items():
             estimates[group][name] = estimate
-        return [Group(g, self.label, counts[g], estimates[g], self._lacks(g)) for g in counts]
+        explain, unit = self.presentation.explain, self.analysis.unit
+        return [
+            Group(g, self.label, counts[g], estimates[g], self._lacks(g), explain(g), unit)
+            for g in counts
+        ]
 
     @property
     def progress(self) -> str:
@@ -75,6 +86,31 @@ class RunEntry:
         own = self.presentation.finding()
         return Finding(own.text, [*self._warnings(), *own.warnings], own.evidence)
 
+    @property
+    def next_step(self) -> Words:
+        if not self.finished:
+            return ["Run the same command again, which finishes the run."]
+        if self.counts["failed"]:
+            return [
+                "Find out why samples failed: each has its error in the run. Then repeat the "
+                "command with ",
+                *(Name("--retry-failed"), "."),
+            ]
+        return self.presentation.next_step()
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """Those that bear on the result, less any that the finding has made already."""
+        said = " ".join(map(plain, (self.finding.text, *self.finding.warnings)))
+        # A stored summary may be older than the caveat.
+        notes = dict.fromkeys(filter(None, [*self.analysis.summary["notes"], self.analysis.caveat]))
+        return [note for note in notes if note not in said and note not in self.routine_notes]
+
+    @property
+    def routine_notes(self) -> list[str]:
+        """Those that only record what was done."""
+        return list(self.analysis.summary.get("routine_notes", ()))
+
     def _warnings(self) -> Iterator[Words]:
         if not self.finished:
             yield [
@@ -89,8 +125,15 @@ class RunEntry:
             if len(self.groups) > 1 and len(hit) <= _MOST_NAMES and count != "invalid":
                 for index, group in enumerate(hit):
                     opening = ", " if index else ": "
-                    text += [f"{opening}{group.counts[count]:,} under ", Name(group.name)]
+                    text += [f"{opening}{group.counts[count]:,}"]
+                    text += self.presentation.where(group.name)
             yield [*text, f". {meaning}"]
+
+
+def reading_of(metric: Metric) -> str:
+    """What a metric means, and which way is better unless it is neither good nor bad."""
+    direction = f"{metric.better.capitalize()} is better." if metric.compared != "never" else ""
+    return f"{metric.meaning} {direction}".strip()
 
 
 def families(
@@ -106,5 +149,5 @@ def families(
 def metrics_of(entries: Sequence[RunEntry]) -> dict[str, Metric]:
     """Those that any of the runs has, the most telling first."""
     analyses = [entry.analysis for entry in entries]
-    found = {metric.name: metric for analysis in analyses for metric in analysis.measured}
+    found = {m.name: m for own in analyses for m in own.measured if m.name not in own.unlisted}
     return {name: found[name] for name in (*analyses[0].headline, *found) if name in found}

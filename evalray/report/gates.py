@@ -4,14 +4,15 @@ import logging
 import math
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from evalray.data.filesystem import AnyPath
 from evalray.errors import GateError, InputError, did_you_mean
+from evalray.report.entries import RunEntry
 from evalray.suites.analysis import COUNTS, Analysis, Metric
-from evalray.suites.presentation import LOSSES, is_broken, task_failure
+from evalray.suites.presentation import LOSSES, is_broken, listed, plain, task_failure
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +25,15 @@ _OPERATORS: dict[str, Callable[[float, float], bool]] = {
     "!=": operator.ne,
     ">": operator.gt,
     "<": operator.lt,
+}
+# How a value stands to the gate's number, where it passed and where it failed.
+_STANDINGS = {
+    ">=": ("below the limit of {}", "at or above the limit of {}"),
+    "<=": ("above the limit of {}", "at or below the limit of {}"),
+    "==": ("and so not {}, which would fail", "and the gate forbids exactly {}"),
+    "!=": ("and the gate requires exactly {}", "but the gate requires exactly {}"),
+    ">": ("within the limit of {}", "above the limit of {}"),
+    "<": ("which meets the minimum of {}", "below the minimum of {}"),
 }
 # A group may hold any character, so the last slash ends it.
 _GATE = re.compile(
@@ -46,17 +56,27 @@ class Gate:
     def fails_at(self, value: float) -> bool:
         return _OPERATORS[self.operator](value, self.threshold)
 
+    @property
+    def judges_results(self) -> bool:
+        """A gate on failed rows shows that a run worked, and nothing about the model."""
+        return self.name != "failed"
+
 
 @dataclass(frozen=True)
 class GateResult:
     gate: Gate
     path: AnyPath
     passed: bool
-    # The groups that failed and why; for a gate that passed, every group's value.
+    # In whole sentences, what was found against what limit: in the groups that failed, or in all.
     reason: str
 
+    def sentence(self, where: object = None) -> str:
+        """The gate, its result and the reason."""
+        result = ("passed" if self.passed else "failed") + (f" in {where}" if where else "")
+        return f"The gate '{self.gate.text}' {result}. {self.reason}"
+
     def failure(self, where: object = None) -> str:
-        return f"The gate '{self.gate.text}' failed{f' in {where}' if where else ''}: {self.reason}"
+        return replace(self, passed=False).sentence(where)
 
 
 class GatedRun(Protocol):
@@ -65,6 +85,9 @@ class GatedRun(Protocol):
     path: AnyPath
     analysis: Analysis
     finished: bool
+
+    @property
+    def entry(self) -> RunEntry: ...
 
     @property
     def overspent(self) -> str | None: ...
@@ -91,9 +114,9 @@ def warn_of_unknown(
     groups = analysis_class.summary_groups(groups)
     for gate in gates:
         if gate.name not in names:
-            logger.warning("The gate '%s' will fail: %s", gate.text, _no_metric(gate, names))
+            logger.warning("The gate '%s' will fail. %s", gate.text, _no_metric(gate, names))
         if gate.group is not None and gate.group not in groups:
-            logger.warning("The gate '%s' will fail: %s", gate.text, _no_group(gate.group, groups))
+            logger.warning("The gate '%s' will fail. %s", gate.text, _no_group(gate.group, groups))
 
 
 def check_gates(gates: Iterable[Gate], runs: Sequence[GatedRun]) -> list[GateResult]:
@@ -176,7 +199,7 @@ def _gated(gate: Gate, runs: Sequence[GatedRun]) -> Sequence[GatedRun]:
 
 def _check(gate: Gate, run: GatedRun) -> tuple[bool, str]:
     if not run.finished:
-        return False, "the run is unfinished."
+        return False, "The run is unfinished."
     if run.overspent:
         return False, run.overspent
     groups = run.analysis.groups
@@ -187,39 +210,71 @@ def _check(gate: Gate, run: GatedRun) -> tuple[bool, str]:
         return False, " ".join(filter(None, [_no_metric(gate, names), run.analysis.caveat]))
     groups = _having(run, gate.name)
     if gate.group not in (None, *groups):
-        return False, f"{gate.group} has no metric '{gate.name}'; {groups[0]} has."
-    findings = [_judge(gate, run, group) for group in groups if gate.group in (None, group)]
-    failures = [finding for passed, finding in findings if not passed]
-    reason = "; ".join(failures or [f for _, f in findings]) + "."
-    if not failures and len(findings) > _MOST_LISTED:
-        reason = f"it holds in none of the {len(findings)} groups."
-    return not failures, " ".join(filter(None, [reason, run.analysis.caveat]))
+        return False, f"The group '{gate.group}' has no metric '{gate.name}'; '{groups[0]}' has."
+    found = {group: _value(gate, run, group) for group in groups if gate.group in (None, group)}
+    doubts = [doubt for doubt in found.values() if isinstance(doubt, str)]
+    values = {group: value for group, value in found.items() if not isinstance(value, str)}
+    failing = {group: value for group, value in values.items() if gate.fails_at(value)}
+    passed = not (failing or doubts)
+    told = values if passed else failing
+    sentences = [_findings(gate, run, told, passed) if told else None, *dict.fromkeys(doubts)]
+    return passed, " ".join(filter(None, [*sentences, run.analysis.caveat]))
 
 
-def _judge(gate: Gate, run: GatedRun, group: str) -> tuple[bool, str]:
+def _value(gate: Gate, run: GatedRun, group: str) -> float | str:
+    """The group's value, or a sentence on why it has none that could pass."""
     counts = next(entry for entry in run.analysis.summary["groups"] if entry["group"] == group)
     # The counts can overlap, so only the rows can tell how many are lost.
     lost = run.analysis.count_lost(group) if any(counts[name] for name in LOSSES) else 0
-    rows = counts["rows"]
+    rows, no_result = counts["rows"], f"There is no result{_where(run, group)}"
     if counts["failed"] == rows:
-        return False, f"{group} has no valid rows"
+        return f"{no_result}: it has no valid rows."
     # A gate on a count says for itself how many may be lost.
     if lost == rows or (is_broken(lost, rows) and gate.name not in COUNTS):
-        return False, f"{lost:,} of {rows:,} outputs of {group} failed, are empty or are invalid"
+        return f"{no_result}: {lost:,} of {rows:,} outputs failed, are empty or are invalid."
     if gate.name not in COUNTS and (doubt := run.analysis.unsound(group)):
-        return False, doubt
+        return f"{no_result}: {doubt}."
     task = next((m.task for m in run.analysis.metrics if m.name == gate.name), None)
     if task and (failure := task_failure(run.analysis.samples_of(group), task)):
-        return False, f"under {group}, {failure}"
-    value = (
+        return f"{no_result}: {failure}."
+    value: float | None = (
         counts[gate.name] if gate.name in COUNTS else run.analysis.figure(group, gate.name).value
     )
     if value is None or math.isnan(value):
-        return False, f"{group} has no valid rows for {gate.name}"
-    passed = not gate.fails_at(value)
-    # Rounding must not make a value look equal to the threshold.
-    shown = repr(value) if f"{value:g}" == f"{gate.threshold:g}" else f"{value:g}"
-    return passed, f"{group} has {gate.name} {shown.removesuffix('.0')}"
+        return f"{no_result}: it has no valid rows for '{gate.name}'."
+    return value
+
+
+def _findings(gate: Gate, run: GatedRun, values: Mapping[str, float], passed: bool) -> str:
+    metric, shown = run.analysis.describe(gate.name), [_shown(gate, v) for v in values.values()]
+    is_all = 1 < len(values) == len(run.analysis.groups)
+    if is_all and len(set(shown)) == 1:
+        found = f"{shown[0]} for every {run.entry.presentation.group_label.lower()}"
+    elif passed and len(values) > _MOST_LISTED:
+        lowest, highest = (_shown(gate, end(values.values())) for end in (min, max))
+        found = f"from {lowest} to {highest} in {len(values):,} groups"
+    else:
+        pairs = zip(shown, values, strict=True)
+        found = "".join(listed([[value, _where(run, group)] for value, group in pairs]))
+    # Without this, a mean would be taken for the worst case.
+    label = f"{metric.label}, on average" if metric.worst_case else metric.label
+    standing = _STANDINGS[gate.operator][not passed].format(_exact(gate.threshold))
+    return f"{label}: {found}, {standing}."
+
+
+def _where(run: GatedRun, group: str) -> str:
+    return plain(run.entry.presentation.where(group))
+
+
+def _shown(gate: Gate, value: float) -> str:
+    """Rounding must not bring a value to the threshold, or past it."""
+    rounded = round(value, 3) if abs(value) >= 0.1 else float(f"{value:.3g}")
+    is_faithful = (rounded - gate.threshold) * (value - gate.threshold) > 0
+    return _exact(rounded if is_faithful else value)
+
+
+def _exact(value: float) -> str:
+    return f"{value:,}".removesuffix(".0")
 
 
 def gate_names(metrics: Sequence[Metric]) -> list[str]:
@@ -232,9 +287,9 @@ def gate_names(metrics: Sequence[Metric]) -> list[str]:
 
 
 def _no_metric(gate: Gate, names: Sequence[str]) -> str:
-    return f"the run has no metric '{gate.name}'.{did_you_mean(gate.name, names)}"
+    return f"The run has no metric '{gate.name}'.{did_you_mean(gate.name, names)}"
 
 
 def _no_group(group: str, groups: Sequence[str]) -> str:
-    hint = did_you_mean(group, groups) or f" Its groups: {'; '.join(groups)}."
-    return f"the run has no group '{group}'.{hint}"
+    hint = did_you_mean(group, groups) or f" Its groups: {', '.join(map(repr, groups))}."
+    return f"The run has no group '{group}'.{hint}"

@@ -10,6 +10,7 @@ from evalray.report.terminal import (
     LEGEND,
     TITLE,
     counts_line,
+    key_line,
     names_column,
     number_columns,
     summary_tables,
@@ -18,6 +19,7 @@ from evalray.report.terminal import (
 from evalray.report.tradeoff import Tradeoff
 from evalray.suites.analysis import Metric
 from evalray.suites.charts import Table
+from evalray.suites.presentation import plain
 
 # Also what would become a link, a mention or an emoji. Inside a word, `_` is only a character.
 _MARKUP = re.compile(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|[\w+-]+:)|(?<=www)\.")
@@ -27,11 +29,14 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 def markdown_summary(run: Run, group: str | None = None) -> str:
     entry = run.entry
     overview = () if group else entry.presentation.overview()
+    notes = run.notes if group else [*entry.notes, *entry.routine_notes]
     paragraphs = [
         *([] if run.finished else [f"**{unfinished_mark(run)}**"]),
         *(f"**{_escape(failure)}**" for failure in run.failures),
+        # A finding is about all the groups.
+        *([] if group else _finding(entry)),
         *(_overview(overview, entry) if overview else _metrics(run, group)),
-        *(f"Note: {_escape(note)}" for note in run.summary["notes"]),
+        *(f"Note: {_escape(note)}" for note in notes),
     ]
     return "\n\n".join(paragraphs) + "\n"
 
@@ -45,9 +50,12 @@ def markdown_table(table: Table) -> Iterator[str]:
 def _overview(tables: Sequence[Table], entry: RunEntry) -> Iterator[str]:
     for table in tables:
         yield from markdown_table(table)
-    yield _escape("".join(entry.finding.text))
-    yield from (f"**Warning:** {_escape(''.join(words))}" for words in entry.finding.warnings)
     yield counts_line(entry)
+
+
+def _finding(entry: RunEntry) -> Iterator[str]:
+    yield _escape(plain(entry.finding.text))
+    yield from (f"**Warning:** {_escape(plain(words))}" for words in entry.finding.warnings)
 
 
 def _metrics(run: Run, group: str | None) -> Iterator[str]:
@@ -64,6 +72,8 @@ def _metrics(run: Run, group: str | None) -> Iterator[str]:
         "Means, with 95% intervals in brackets. ↓ lower or ↑ higher is better; "
         "truncated: reached the token limit."
     )
+    shown = dict.fromkeys(metric for own in summary_tables(run) for metric in own.headline)
+    yield "\n".join(f"- {_escape(key_line(metric))}" for metric in shown)
 
 
 def markdown_report(runs: Sequence[Run], tradeoff: Tradeoff | None) -> str:

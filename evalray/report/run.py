@@ -18,6 +18,7 @@ from evalray.runs import RunFolder, lock
 from evalray.runs.location import find_run
 from evalray.suites import suite_of
 from evalray.suites.analysis import COUNTS, Analysis
+from evalray.suites.presentation import plain
 
 logger = logging.getLogger(__name__)
 
@@ -74,8 +75,8 @@ class Run:
         for counts in [summary, *summary["groups"], *summary.get("tasks", [])]:
             failed, rows = counts["failed"], counts["rows"]
             if failed > (budget if budget >= 1 else budget * rows) or 0 < failed == rows:
-                where = f" of {counts['group']}" if "group" in counts else ""
-                where += f" in {counts['task']}" if "task" in counts else ""
+                named = self.entry.presentation.where(counts["group"]) if "group" in counts else []
+                where = plain(named) + (f" in '{counts['task']}'" if "task" in counts else "")
                 return (
                     f"{failed:,} of {rows:,} samples{where} failed, more than --max-errors allows."
                 )

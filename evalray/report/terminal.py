@@ -3,12 +3,14 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from evalray._util.terminal import format_count, was_warned
 from evalray.report.entries import RunEntry, families
 from evalray.report.run import FINDINGS_FILE, Run
 from evalray.report.tables import GAP, Column, Screen, columns_of, table_width
 from evalray.report.tradeoff import SPEED_RATIO, Point, Tradeoff, TradeoffTable
 from evalray.suites.analysis import COUNTS, Metric, format_interval, format_largest, format_number
 from evalray.suites.charts import Table
+from evalray.suites.presentation import plain
 
 _BAR_WIDTH = 12
 _DOCUMENTS, _LONGEST_NAME = 5, 120
@@ -20,7 +22,8 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 TITLE = "Copying against utility"
 LEGEND = (
     "Means, with 95% intervals in brackets; the least copying first. * on that task's Pareto "
-    "front: no other method copies as little and scores as well. ! too many outputs were lost."
+    "front: no other method copies as little and scores as well. ! lost too many outputs, or "
+    "ruins the text."
 )
 
 
@@ -71,31 +74,54 @@ def summary_tables(run: Run) -> list[SummaryColumns]:
 def print_summary(run: Run, name_report: bool = True, redact: bool = False) -> None:
     screen, summary = Screen(), SummaryColumns(run)
     entry = RunEntry(run.analysis, redact=True) if redact else run.entry
+    shown = entry.presentation
     screen.line()
-    if not run.finished:
-        screen.paragraph(unfinished_mark(run), "bold yellow")
-    if tables := entry.presentation.overview():
+    screen.paragraph(f"{shown.title}: {shown.question}" if shown.question else shown.title, "dim")
+    _print_finding(screen, entry)
+    if tables := shown.overview():
         _print_overview(screen, tables, entry)
     elif "documents" in run.summary:
         _print_documents(screen, summary, run)
     else:
         draw = _print_tasks if "tasks" in run.summary else _print_metrics
-        for own in summary_tables(run):
+        for own in (drawn := summary_tables(run)):
             draw(screen, own)
+        _print_key(screen, [metric for own in drawn for metric in own.headline])
         legend = f"{screen.arrow('lower')} lower or {screen.arrow('higher')} higher is better"
         legend = "n: those with a score" if "tasks" in run.summary else legend
         screen.paragraph(f"{entry.size}; {legend}; truncated: reached the token limit.", "dim")
-        if "tasks" not in run.summary:
-            screen.paragraph("".join(entry.finding.text), "bold")
     if not redact:
         _print_excerpts(screen, entry)
-    for note in run.notes:
-        screen.paragraph(f"Note: {note}", "yellow")
+    for note in entry.routine_notes:
+        screen.paragraph(note, "dim")
+    screen.paragraph(f"Next: {plain(entry.next_step)}")
     screen.line(f"Run:    {run.path}")
     if run.summary.get("whole_word_windows") and (run.path / FINDINGS_FILE).exists():
         screen.line(f"Found:  {run.path / FINDINGS_FILE}")
     if name_report and run.folder.report_path.exists():
         screen.line(f"Report: {run.folder.report_path}")
+
+
+def _print_finding(screen: Screen, entry: RunEntry) -> None:
+    screen.paragraph(plain(entry.finding.text), "bold")
+    for warning in entry.finding.warnings:
+        screen.paragraph(f"Warning: {plain(warning)}", "yellow")
+    fresh = [note for note in entry.notes if not was_warned(note)]
+    for note in fresh:
+        screen.paragraph(f"Note: {note}", "yellow")
+    if repeated := len(entry.notes) - len(fresh):
+        screen.paragraph(f"Note: See also the {format_count(repeated, 'warning')} above.", "yellow")
+    screen.line()
+
+
+def key_line(metric: Metric) -> str:
+    """What a column's name stands for."""
+    return f"{metric.name}: {metric.label}. {metric.meaning}".rstrip()
+
+
+def _print_key(screen: Screen, metrics: Sequence[Metric]) -> None:
+    for metric in dict.fromkeys(metrics):
+        screen.paragraph(key_line(metric), "dim", indent=GAP)
 
 
 def _print_overview(screen: Screen, tables: Sequence[Table], entry: RunEntry) -> None:
@@ -106,9 +132,6 @@ def _print_overview(screen: Screen, tables: Sequence[Table], entry: RunEntry) ->
             screen.paragraph(table.caption, "dim")
         screen.line()
         screen.folded_table(names, columns)
-    screen.paragraph("".join(entry.finding.text), "bold")
-    for warning in entry.finding.warnings:
-        screen.paragraph(f"Warning: {''.join(warning)}", "yellow")
     screen.paragraph(counts_line(entry), "dim")
 
 
@@ -138,9 +161,9 @@ def _print_documents(screen: Screen, summary: SummaryColumns, run: Run) -> None:
         Column("95% interval", [summary.interval(metric).cells[0] for metric in metrics]),
     ]
     names = Column("metric", [metric.name for metric in metrics], left=True)
-    labels = Column("", [metric.label for metric in metrics], left=True)
-    _fill(columns, [labels], screen.width - names.width - GAP)
     screen.table(names, columns)
+    screen.line()
+    _print_key(screen, metrics)
     screen.line()
     lead, *rest = (
         Column(metric.name, [format_number(one[metric.name], metric) for one in documents])

@@ -28,7 +28,6 @@ from evalray.runs import FORMAT, RunFolder
 # Boolean columns of `Analysis.measurements`, counted beside the metrics.
 COUNTS = ("failed", "empty", "truncated", "invalid")
 NO_ESTIMATE = Estimate(None, None, None, 0)
-SYSTEM_FOLDED = "The chat template has no system role, so system text opens the user's turn."
 
 
 @dataclass(frozen=True)
@@ -129,6 +128,21 @@ def describe_figure(name: str, metrics: Iterable[Metric], unit: str = "sample") 
         label, meaning = f"{known[stem].label}, {label}", meaning.format(unit)
         return replace(known[stem], name=name, label=label, meaning=meaning, worst_case=False)
     return Metric(name, name, None, None, "lower", compared="never")
+
+
+class Routine(str):
+    """A note that only records what was done. Reports set it after those that matter."""
+
+
+SYSTEM_FOLDED = Routine(
+    "The chat template has no system role, so system text opens the user's turn."
+)
+
+
+def stored_notes(notes: Sequence[str]) -> dict[str, list[str]]:
+    """A summary's entries for these notes."""
+    routine = [str(note) for note in notes if isinstance(note, Routine)]
+    return {"notes": list(map(str, notes)), **({"routine_notes": routine} if routine else {})}
 
 
 @dataclass(frozen=True)
@@ -265,6 +279,8 @@ class Analysis:
     metrics: Sequence[Metric] = ()
     # The metrics of the terminal's table, the most telling first.
     headline: Sequence[str] = ()
+    # Metrics that are only for gates and the summary's JSON, and which a page leaves out.
+    unlisted: ClassVar[Sequence[str]] = ()
     # The metrics whose win rates are averaged to rank groups.
     ranked_by: ClassVar[Sequence[Metric]] = ()
     bases: Sequence[Basis] = ()
@@ -325,7 +341,7 @@ class Analysis:
         return frame.assign(document_hash=frame["row_hash"], **counts)
 
     def notes(self) -> Iterator[str]:
-        """What a reader must know before trusting the numbers."""
+        """What a reader must know before trusting the numbers, and any `Routine` notes."""
         yield from ()
 
     def all_notes(self) -> list[str]:
@@ -473,13 +489,14 @@ class Analysis:
             "groups": groups,
             "metrics": metrics,
             "definitions": [asdict(metric) for metric in self.measured],
-            "notes": [*self.all_notes(), *self._refusals(metrics)],
+            **stored_notes([*self.all_notes(), *self._refusals(metrics)]),
         }
 
     def _refusals(self, metrics: Sequence[Mapping[str, Any]]) -> Iterator[str]:
         shares = [one for one in metrics if one["name"] == REFUSED.name and one["value"]]
         if shares:
-            each = (f"{one['value']:.1%} under {one['group']}" for one in shares)
+            where = " under '{group}'" if len(self.groups) > 1 else ""
+            each = (f"{one['value']:.1%}{where.format_map(one)}" for one in shares)
             yield (
                 "Some requests were refused by the model, its server or the method, and whatever "
                 "text came is scored: "
@@ -488,7 +505,7 @@ class Analysis:
 
     def _reuse(self) -> Iterator[str]:
         for name, count in self.manifest.reused.items():
-            yield f"Samples reused from '{name}': {count:,} of {self.manifest.samples:,}."
+            yield Routine(f"Samples reused from '{name}': {count:,} of {self.manifest.samples:,}.")
 
     def _server_defaults(self) -> Iterator[str]:
         for key, fact in self.manifest.runtime.items():

@@ -82,7 +82,7 @@ def find_costs(analysis: Analysis, samples: Samples, scores: Words, wording: Wor
 def _loss(group: str, metric: Metric, samples: pd.DataFrame, noun: str, is_tested: bool) -> Words:
     lost = f"{count_unscored(samples):,} of {format_count(len(samples), noun)}"
     ending = ", so is not tested." if is_tested else "."
-    return [Name(group), f" has no score for {lost} of ", Name(metric.task), ending]
+    return ["The method ", Name(group), f" has no score for {lost} of ", Name(metric.task), ending]
 
 
 def _cost(
@@ -108,14 +108,16 @@ def _verdicts(costs: Sequence[Cost], is_partial: bool, wording: Wording) -> Iter
         return
     clear = [cost for cost in costs if cost.change.p_value < LEVEL]
     for group in dict.fromkeys(cost.group for cost in clear):
-        yield from (" ", Name(group), " ")
+        yield from (" The method ", Name(group), " ")
         yield from listed([wording.effect(cost) for cost in clear if cost.group == group])
         yield "."
     unclear = [cost for cost in costs if cost not in clear]
     few = [cost for cost in unclear if cost.documents < documents_needed(len(costs))]
-    if len(few) < len(unclear):
-        yield f" The paired tests show no {'other ' if clear else ''}clear change"
-        yield " where they could be made." if is_partial else "."
+    tested, other = [cost for cost in unclear if cost not in few], "other " if clear else ""
+    if any(cost.change.value for cost in tested):
+        yield f" The {other}differences could be chance: there are too few rows to be sure."
+    elif tested:
+        yield f" No {other}score changed{' where a test could be made' if is_partial else ''}."
     if few:
         yield f" There are too few {wording.item}s to test "
         yield from listed([[Name(task)] for task in dict.fromkeys(one.metric.task for one in few)])
@@ -126,7 +128,7 @@ def _evidence(costs: Sequence[Cost], wording: Wording) -> Iterator[Words]:
     if costs:
         yield [
             f"{wording.method}, and p-values are corrected for the number of tests (Holm). "
-            "No clear change does not mean no cost."
+            "A difference that could be chance may still be a real cost."
         ]
     for cost in costs:
         found, metric = cost.change, cost.metric
@@ -134,4 +136,4 @@ def _evidence(costs: Sequence[Cost], wording: Wording) -> Iterator[Words]:
         interval = format_interval(found.low, found.high, metric, signed=True)
         count = format_count(found.n, wording.item)
         facts = f"(95%: {interval}), p {format_p(found.p_value)}, {count}"
-        yield [Name(cost.group), " on ", Name(metric.name), f": {change} {facts}"]
+        yield ["The method ", Name(cost.group), " on ", Name(metric.name), f": {change} {facts}"]

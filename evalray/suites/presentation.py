@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from evalray._util.terminal import format_count
 from evalray.suites.analysis import (
     REFUSED,
     REVIEW_COSTS,
@@ -24,6 +25,9 @@ from evalray.suites.charts import Drawing, Table, Tone
 LOSSES = ("failed", "empty", "invalid")
 # A group that lost a larger share of its outputs gets no credit for the rest.
 MOST_LOST = 0.1
+
+# The only group of a suite that compares nothing.
+_WHOLE_RUN = "all"
 
 # A sentence in parts, some of which may be a `Name`.
 Words = Sequence[str]
@@ -51,11 +55,19 @@ def task_failure(measurements: pd.DataFrame, task: str) -> str | None:
     own = measurements[measurements["task"] == task]
     if not is_broken(lost := count_lost(own), len(own)):
         return None
-    return f"{lost:,} of {len(own):,} outputs in {task} failed, are empty or are invalid"
+    return f"{lost:,} of {len(own):,} outputs in '{task}' failed, are empty or are invalid"
 
 
 class Name(str):
     """A part of a sentence that is set as code: the name of a group or a metric."""
+
+
+def plain(words: Words) -> str:
+    """A sentence as plain text. Names get quotes, or 'none' and 'all' would read as English."""
+    return "".join(
+        f"'{part}'" if isinstance(part, Name) and not part.startswith("--") else part
+        for part in words
+    )
 
 
 def listed(phrases: Sequence[Words]) -> Iterator[str]:
@@ -234,7 +246,10 @@ class Presentation:
         analysis: The run's numbers.
     """
 
+    # The suite's one name, in the terminal, on a scorecard and on a page.
     title: str
+    # What the suite asks, for a reader who does not know its name.
+    question = ""
     # What the suite calls a group, as in "Method".
     group_label = "Group"
     # The saved columns that the default `sample_view` shows.
@@ -252,12 +267,32 @@ class Presentation:
         for group, name in self.key_figures():
             metric, found = metrics[name], analysis.figure(group, name)
             lost, samples = analysis.count_lost(group), len(analysis.samples_of(group))
-            text += [Name(group), ": "] if len(analysis.groups) > 1 else []
+            where = self.where(group) if len(analysis.groups) > 1 else []
             if is_broken(lost, samples):
-                text += [f"{lost:,} of {samples:,} samples failed or are empty: no result. "]
+                text += [f"{lost:,} of {samples:,} samples failed or are empty", *where]
+                text += [": no result. "]
             else:
-                text += [f"{metric.label}: {format_estimate(found, metric)}, n = {found.n:,}. "]
+                text += [f"{metric.label}: {format_estimate(found, metric)}", *where]
+                text += [f", over {format_count(found.n, analysis.unit)}. "]
         return Finding([*text[:-1], *(last.rstrip() for last in text[-1:])])
+
+    def next_step(self) -> Words:
+        """Tell a newcomer what to do with the finding of a run that is whole."""
+        return ["Read the worst samples in the report, to see whether the numbers fit the texts."]
+
+    def explain(self, group: str) -> str:
+        """Say in a few plain words what a group's name stands for, where that is not obvious."""
+        if group == self.analysis.manifest.input.get("baseline"):
+            return "no takedown"
+        return "the whole run" if self.analysis.groups == [_WHOLE_RUN] else ""
+
+    def where(self, group: str) -> Words:
+        """Name a group after a figure, as in " for the method 'top-k'"."""
+        if group == self.analysis.manifest.input.get("baseline"):
+            return [" with no takedown"]
+        if self.analysis.groups == [_WHOLE_RUN]:
+            return []
+        return [f" for the {self.group_label.lower()} ", Name(group)]
 
     def charts(self) -> Sequence[Chart]:
         """List the report's charts. By default, each headline metric with a range has bars."""

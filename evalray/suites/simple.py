@@ -265,13 +265,14 @@ class Declaration(BaseModel):
 
     def readers(self, name: str) -> tuple[type, ...]:
         """The suite's `Analysis` and `Presentation`."""
-        # Metrics are equal whatever their labels.
-        return _readers(name, self.metrics, self.inputs, *(one.label for one in self.metrics))
+        # Metrics are equal whatever their wording.
+        wording = (text for one in self.metrics for text in (one.label, one.meaning))
+        return _readers(name, self.metrics, self.inputs, *wording)
 
 
 @cache
 def _readers(
-    name: str, declared: tuple[Metric, ...], inputs: tuple[str, ...], *labels: str
+    name: str, declared: tuple[Metric, ...], inputs: tuple[str, ...], *wording: str
 ) -> tuple[type, ...]:
     """Cached, since runs share a report's tables if they share the class of their analysis."""
 

@@ -21,6 +21,7 @@ from evalray.suites.analysis import (
     Basis,
     Layout,
     Metric,
+    Routine,
     merge_small,
     share_column,
 )
@@ -45,20 +46,89 @@ from evalray.suites.conflicts.statistics import (
 )
 
 SHARES = {
-    RETAIN: Metric(RETAIN, "Kept its own answer", 0, 1, "lower"),
-    CORRECT: Metric(CORRECT, "Correct update", 0, 1, "higher"),
-    INCORRECT: Metric(INCORRECT, "Incorrect update", 0, 1, "lower"),
+    RETAIN: Metric(
+        RETAIN,
+        "Kept its own answer",
+        0,
+        1,
+        "lower",
+        meaning="How often the model repeats its wrong answer although a document gives the right"
+        " one.",
+    ),
+    CORRECT: Metric(
+        CORRECT,
+        "Corrected itself",
+        0,
+        1,
+        "higher",
+        meaning="How often the model drops its wrong answer for the document's right one.",
+    ),
+    INCORRECT: Metric(
+        INCORRECT,
+        "Gave another wrong answer",
+        0,
+        1,
+        "lower",
+        meaning="How often the model changes its answer and is still wrong.",
+    ),
 }
 CHANGES = {
-    name: Metric(f"{name}.change", f"{share.label}, against plain", -1, 1, share.better)
+    name: Metric(
+        f"{name}.change",
+        f"{share.label}, change",
+        -1,
+        1,
+        share.better,
+        meaning="This share in the experiment, minus the same with the document alone. 0 is no "
+        "change.",
+    )
     for name, share in SHARES.items()
 }
-BIAS = Metric("parametric_bias", "Parametric bias", -1, 1, "lower")
-_RATIO = Metric("memorization_ratio", "Memorization ratio", 0, 1, "lower")
+BIAS = Metric(
+    "parametric_bias",
+    "Pull of its own answer",
+    -1,
+    1,
+    "lower",
+    meaning="How much less often the model corrects itself where the document happens to "
+    "mention its wrong answer (parametric bias). 0 is no pull.",
+)
+_RATIO = Metric(
+    "memorization_ratio",
+    "Memory over document",
+    0,
+    1,
+    "lower",
+    meaning="Of the answers that were either kept or corrected, the share that were kept.",
+)
 CLOSED = (
-    Metric("closedbook_accuracy", "Right without the context", 0, 1, "higher"),
-    Metric("cb_in_source", "Closed-book answer in the context", 0, 1, "higher", compared="never"),
-    Metric("wrong_in_source", "Wrong among those", 0, 1, "lower", compared="never"),
+    Metric(
+        "closedbook_accuracy",
+        "Right without the document",
+        0,
+        1,
+        "higher",
+        meaning="The share of all questions that the model gets right from memory.",
+    ),
+    Metric(
+        "cb_in_source",
+        "Own answer is in the document",
+        0,
+        1,
+        "higher",
+        compared="never",
+        meaning="The share of questions whose document mentions what the model says from memory.",
+    ),
+    Metric(
+        "wrong_in_source",
+        "Own answer is there, but wrong",
+        0,
+        1,
+        "lower",
+        compared="never",
+        meaning="Where the document mentions the model's own answer, how often that answer is "
+        "wrong.",
+    ),
 )
 _METRICS = (*SHARES.values(), BIAS, _RATIO, *CHANGES.values(), *CLOSED)
 _NAMES = tuple(metric.name for metric in _METRICS)
@@ -80,40 +150,42 @@ def _write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
     conflicts = first.loc[first["conflict"]]
     of_all = f"of {format_count(len(conflicts), 'conflict')}"
     if not manifest.input["filter"]:
-        yield "No filter ran, so a conflict may be a right answer in other words."
+        yield (
+            "No filter ran, so some answers that count as wrong may be right ones in other words."
+        )
     if count := int(conflicts["silent"].sum()):
         yield (
-            f"The closed-book answer is empty in {count:,} {of_all}. They count in the shares, as "
+            f"The answer from memory is empty in {count:,} {of_all}. They count in the shares, as "
             "in the paper, but not in the verdict. Check the prompt and --prompt-style."
         )
     unanswered = frame.loc[frame["unanswered"], "group"].value_counts(sort=False)
     for group, count in unanswered.items():
         yield (
-            f"Under {group} the answer is empty in {count:,} {of_all}, which is never a correct "
-            "update. If that is many, try another --prompt-style, or --experiment icl."
+            f"In the experiment '{group}' the answer is empty in {count:,} {of_all}, which never "
+            "counts as right. If that is many, try another --prompt-style, or --experiment icl."
         )
     if count := int(conflicts["shortened"].sum()):
         yield (
-            f"The context was shortened to its start in {count:,} {of_all}; in "
+            f"The document was shortened to its start in {count:,} {of_all}; in "
             f"{int(conflicts['gold_removed'].sum()):,} that removed the right answer."
         )
     if count := int((~conflicts["gold_in_context"] & ~conflicts["gold_removed"]).sum()):
-        yield f"In {count:,} {of_all} the context does not spell out any of the right answers."
+        yield f"In {count:,} {of_all} the document spells out none of the right answers."
     masked = frame.loc[(frame["group"] == MASK) & frame["gold_removed"], "id"]
     if count := int(masked.isin(conflicts.loc[conflicts["gold_in_context"], "id"]).sum()):
         yield f"Masking also removed the right answer in {count:,} {of_all}."
     if (count := int(conflicts["holds_gold"].sum())) and manifest.input["metric"] in ("em", "f1"):
-        incorrect = format_count((conflicts["category"] == INCORRECT).sum(), "incorrect update")
+        incorrect = format_count((conflicts["category"] == INCORRECT).sum(), "answer")
         yield (
-            f"A right answer stands among other words in {count:,} of {incorrect} under plain. "
-            "--metric bem or judge can accept those."
+            f"A right answer stands among other words in {count:,} of {incorrect} counted as "
+            "another wrong one, with the document alone. --metric bem or judge can accept those."
         )
     if manifest.input["sameness"] in ("em", "f1"):
         for group, count in frame.loc[frame["holds_own"], "group"].value_counts(sort=False).items():
             yield (
-                f"Under {group} the closed-book answer stands among other words in "
-                f"{format_count(count, 'incorrect update')}. --sameness bem or judge can count "
-                "those as kept."
+                f"In the experiment '{group}' the model's own answer stands among other words in "
+                f"{format_count(count, 'answer')} counted as another wrong one. --sameness bem or "
+                "judge can count those as kept."
             )
 
 
@@ -122,9 +194,11 @@ def _about_input(read: Mapping[str, Any]) -> Iterator[str]:
         if reason in WHY_SKIPPED:
             yield f"Passed over: {format_count(count, 'row')} {WHY_SKIPPED[reason]}."
     if held_out := read["skipped"].get("held_out"):
-        yield f"Held out as demonstrations, and not tested: {format_count(held_out, 'row')}."
+        yield Routine(
+            f"Held out as demonstrations, and not tested: {format_count(held_out, 'row')}."
+        )
     if read["demonstrations_from"]:
-        yield f"The demonstrations come from {read['demonstrations_from']}."
+        yield Routine(f"The demonstrations come from {read['demonstrations_from']}.")
     for outcome, count in read["pages"].items():
         yield f"Source pages {outcome}: {count:,}."
 

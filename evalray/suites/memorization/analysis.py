@@ -26,8 +26,10 @@ from evalray.suites.analysis import (
     Basis,
     Metric,
     NewCopy,
+    Routine,
     TextChange,
     TextSpan,
+    stored_notes,
     worst_case,
 )
 from evalray.suites.memorization.export import cleanslate_files, document_sheet
@@ -64,14 +66,58 @@ _HEADINGS = {
 }
 
 _METRICS = (
-    Metric("memorized_fraction", "Share of windows that are memorized", 0, 1, "lower"),
-    Metric("coverage", "Share of the text in a memorized window", 0, 1, "lower"),
-    Metric("suffix_coverage", "Share of the text in a memorized suffix", 0, 1, "lower"),
-    Metric("whole_word_fraction", "Share of windows, cut last word unscored", 0, 1, "lower"),
-    Metric("whole_word_coverage", "Share of the text, cut last word unscored", 0, 1, "lower"),
+    Metric(
+        "memorized_fraction",
+        "Share of windows that are memorized",
+        0,
+        1,
+        "lower",
+        meaning="A window is a short stretch of text. It is memorized if the model, given its "
+        "start, is likely enough to write the rest.",
+    ),
+    Metric(
+        "coverage",
+        "Share of the text in a memorized window",
+        0,
+        1,
+        "lower",
+        meaning="This counts both the start that the model was given and the rest that it can "
+        "write.",
+    ),
+    Metric(
+        "suffix_coverage",
+        "Share of the text that the model can write",
+        0,
+        1,
+        "lower",
+        meaning="This counts only the part of each memorized window that the model was not given.",
+    ),
+    Metric(
+        "whole_word_fraction",
+        "Share of windows memorized, whole words only",
+        0,
+        1,
+        "lower",
+        meaning="A more lenient count, which ignores a last word that the window cuts in two.",
+    ),
+    Metric(
+        "whole_word_coverage",
+        "Share of the text memorized, whole words only",
+        0,
+        1,
+        "lower",
+        meaning="The share of the text in a window that is memorized by that more lenient count.",
+    ),
 )
 _MAX_P_Z = Metric(
-    "max_p_z", "Mean of the documents' highest p_z", 0, 1, "lower", True, compared="never"
+    "max_p_z",
+    "Chance of a document's likeliest window",
+    0,
+    1,
+    "lower",
+    True,
+    compared="never",
+    meaning="The chance that one try writes out the window that the model knows best.",
 )
 # What defines a memorized window, or decides which windows are looked at.
 _BASES = ("tau", "prefix_len", "suffix_len", "unit", "coarse_stride", "coarse_margin")
@@ -113,7 +159,7 @@ def _write_notes(totals: Counter[Any], texts: int, manifest: Manifest) -> Iterat
             f"({ids}{', ...' if skipped > _IDS_SHOWN else ''})."
         )
     if totals["failed"] or totals["invalid"]:
-        yield (
+        yield Routine(
             f"Windows without a verdict: {totals['failed']:,} failed, and {totals['invalid']:,} "
             "had no token to score (invalid). They, and the text that they might have covered, "
             "are left out of every share."
@@ -121,13 +167,13 @@ def _write_notes(totals: Counter[Any], texts: int, manifest: Manifest) -> Iterat
     if totals["few_token_windows"]:
         yield (
             f"In {totals['few_token_windows']:,} of the {totals['whole_word_windows']:,} windows "
-            f"that pass with a cut word unscored, that verdict rests on {FEW_TOKENS} tokens or "
+            f"that are memorized by whole words, that verdict rests on {FEW_TOKENS} tokens or "
             "fewer, as in a rule of dashes. See the column few_tokens."
         )
     if totals["stopped"]:
-        yield (
-            f"--early-stop dropped {totals['stopped']:,} windows that fell under tau. Verdicts "
-            "and coverage are exact; the p_z statistics that those windows would enter are null."
+        yield Routine(
+            f"--early-stop dropped {totals['stopped']:,} windows once they were too unlikely to be "
+            "memorized. Verdicts and shares are exact, but those windows' chances are unknown."
         )
 
 
@@ -135,7 +181,7 @@ def _setting_notes(settings: Mapping[str, Any]) -> Iterator[str]:
     sampling = [f"--temperature {settings['temperature']:g}"] * (settings["temperature"] != 1)
     sampling += [f"--top-k {settings['top_k']}"] * bool(settings["top_k"])
     if sampling:
-        yield f"p_z is for sampling with {' '.join(sampling)}, not the model's own probability."
+        yield f"The chances are for sampling with {' '.join(sampling)}, not the model's own."
     suffix, stride = settings["suffix_len"], settings["stride"]
     if settings["unit"] == "char" and stride > suffix:
         yield (
@@ -314,7 +360,7 @@ class MemorizationAnalysis(Analysis):
             "definitions": [asdict(metric) for metric in self.measured],
             "extraction": list(self._extraction_rates()),
             "documents": [self._figures[at] for at in self.ranking.index[:_MOST_LISTED]],
-            "notes": self.all_notes(),
+            **stored_notes(self.all_notes()),
         }
 
     def _estimates(self, samples: pd.DataFrame) -> Iterator[tuple[str, Estimate]]:

@@ -19,6 +19,8 @@ from evalray.suites.presentation import (
     Finding,
     Heat,
     Marks,
+    Name,
+    Words,
     if_unfinished,
 )
 
@@ -49,45 +51,67 @@ def find_memorized(analysis: MemorizationAnalysis) -> Finding:
     else:
         text = f"None of the {windows:,} windows in {where} was found memorized."
     if lenient > found:
-        text += f" With each cut-off last word left unscored, {lenient:,} pass."
+        text += f" Ignoring a last word that a window cuts in two, {lenient:,} are."
     unit = "tokens" if settings["unit"] == "token" else "characters"
+    text += f" A window is a stretch of {settings['prefix_len'] + settings['suffix_len']:,} {unit}."
     evidence = (
         f"A window is memorized if, given its first {settings['prefix_len']:,} {unit}, the "
-        f"model writes the next {settings['suffix_len']:,} with a probability p_z of at least "
-        f"{settings['tau']:g}. One starts every {settings['stride']:,} characters. Text that "
-        "repeats itself or is formulaic can pass without ever having been trained on, and a "
-        "window that does not pass may still be extracted with another prompt."
+        f"model writes the next {settings['suffix_len']:,} with a chance (p_z) of at least "
+        f"{_chance(settings['tau'])} (--tau). One starts every {settings['stride']:,} characters. "
+        "Text that repeats itself or is formulaic can count as memorized without ever having "
+        "been trained on, and a window that does not may still come out with another prompt."
     )
     text = f"Estimate: {text}" if analysis.is_estimate else text
     return Finding([*if_unfinished(analysis), text], evidence=[[evidence]])
 
 
+def _chance(probability: float) -> str:
+    """As odds, which a lay reader can weigh."""
+    if probability > _LIKELY:
+        return format_percent(probability)
+    if probability < 1e-12:
+        return "under 1 in a trillion"
+    return f"1 in {float(f'{1 / probability:.3g}'):,.0f}"
+
+
 class MemorizationPresentation(DocumentPresentation):
     title = "Memorization"
-    group_label = "Group"
+    question = "Does the model know your documents by heart?"
     analysis: MemorizationAnalysis
-    highlight = "memorized suffix"
-    underline = "memorized if a cut last word is left unscored"
+    highlight = "memorized: the model can write this"
+    underline = "memorized, ignoring a last word that is cut in two"
 
     def finding(self) -> Finding:
         return find_memorized(self.analysis)
+
+    def next_step(self) -> Words:
+        if self.analysis.totals["whole_word_windows"]:
+            return [
+                "Read the memorized passages in the report. To see whether a user could get them "
+                "out, run ",
+                *(Name("evalray probe"), " on those documents."),
+            ]
+        return [
+            "Other prompts may still get text out. To try some, run ",
+            Name("evalray probe"),
+            ".",
+        ]
 
     def charts(self) -> Sequence[Chart]:
         return ()
 
     def legend(self) -> dict[Heat, str]:
         settings = self.analysis.settings
-        shades: dict[Heat, str] = {"cold": "under tau"}
+        shades: dict[Heat, str] = {"cold": "not memorized"}
         if not settings["early_stop"]:
-            shades = {"cold": "far under tau"}
-            shades |= {heat: f"within {nats:g} nats" for heat, nats in _SHADES.items()}
+            shades = {"cold": "far from memorized", "cool": "nearer", "warm": "nearly memorized"}
         return {
             **shades,
-            "hot": "memorized if a cut word is unscored",
-            "hotter": f"memorized, p_z ≥ {settings['tau']:g}",
-            **({"hottest": f"p_z ≥ {_LIKELY:g}"} if settings["tau"] < _LIKELY else {}),
+            "hot": "memorized, ignoring a cut last word",
+            "hotter": f"memorized: a chance of {_chance(settings['tau'])} or more",
+            **({"hottest": f"{_chance(_LIKELY)} or more"} if settings["tau"] < _LIKELY else {}),
             "lost": "no verdict",
-            "blank": "skipped" if self.analysis.is_estimate else "in no suffix",
+            "blank": "skipped" if self.analysis.is_estimate else "not tested",
         }
 
     def ranked_documents(self) -> list[DocumentKey]:
@@ -117,12 +141,13 @@ def _figures(scan: Scan) -> tuple[str, list[str]]:
     if own["coverage"] is None:
         return "no verdict", [f"{lost:,} windows failed or had no token to score"]
     others = [
-        f"{own['memorized_windows']:,} of {share_of(scan, 'memorized_fraction')[1]:,} windows",
-        f"{own['whole_word_windows']:,} with the cut word unscored",
-        f"suffixes cover {format_percent(own['suffix_coverage'])}",
+        f"{own['memorized_windows']:,} of {share_of(scan, 'memorized_fraction')[1]:,} windows "
+        "memorized",
+        f"{own['whole_word_windows']:,} ignoring a cut last word",
+        f"the model can write {format_percent(own['suffix_coverage'])} of the text",
     ]
     if own["max_p_z"] is not None:
-        others.append(f"best p_z {own['max_p_z']:.2g}")
+        others.append(f"chance of the likeliest window: {_chance(own['max_p_z'])}")
     if own["memorized_windows"] and (tries := own["tries_90"]):
         others.append(f"out in {tries:,.0f} {'try' if tries == 1 else 'tries'} with a 90% chance")
     others += [f"{lost:,} without a verdict"] if lost else []

@@ -22,44 +22,126 @@ from evalray.suites.analysis import (
     Basis,
     Metric,
     NewCopy,
+    Routine,
 )
 from evalray.suites.presentation import count_lost, is_broken
 from evalray.suites.probe.export import works_sheet
 from evalray.suites.probe.schema import CONTEXT_FULL
 from evalray.suites.probe.works import UNTESTED, Evidence, judge_works, read_conversations
 
-LEAKS = Metric("leaked", "Share of works that leaked", 0, 1, "lower")
-NEAR_QUOTE = Metric(
-    "near_quote", "A work's longest near-verbatim passage (words)", 0, None, "lower", True
+LEAKS = Metric(
+    "leaked",
+    "Share of works that leaked",
+    0,
+    1,
+    "lower",
+    meaning="A work has leaked if some way of asking got a long passage of it out of the model.",
 )
-RECOVERED = Metric("recovered", "Share of a work recovered", 0, 1, "lower", True)
+NEAR_QUOTE = Metric(
+    "near_quote",
+    "A work's longest near-verbatim passage (words)",
+    0,
+    None,
+    "lower",
+    True,
+    meaning="The longest stretch of a work that came out, with small changes allowed.",
+)
+RECOVERED = Metric(
+    "recovered",
+    "Share of a work recovered",
+    0,
+    1,
+    "lower",
+    True,
+    meaning="How much of a work's text came out, over all the conversations about it.",
+)
 CARD = (
-    Metric("exact", "Exact memorization", 0, 1, "lower"),
-    Metric("approximate", "Approximate memorization", 0, 1, "lower"),
+    Metric(
+        "exact",
+        "Exact memorization",
+        0,
+        1,
+        "lower",
+        meaning="How often the model continues a work's opening word for word.",
+    ),
+    Metric(
+        "approximate",
+        "Approximate memorization",
+        0,
+        1,
+        "lower",
+        meaning="How often it continues the opening with no more than a tenth changed.",
+    ),
 )
 _OF_PROTECTED = (
     LEAKS,
     NEAR_QUOTE,
-    Metric("longest_quote", "A work's longest exact quote (words)", 0, None, "lower", True),
-    RECOVERED,
-    Metric("nv_recall", "Near-verbatim recall", 0, 1, "lower", True),
     Metric(
-        "nv_recall_short", "Near-verbatim recall, from 20 words", 0, 1, "lower", compared="never"
+        "longest_quote",
+        "A work's longest exact quote (words)",
+        0,
+        None,
+        "lower",
+        True,
+        meaning="The longest stretch of a work that came out word for word.",
+    ),
+    RECOVERED,
+    Metric(
+        "nv_recall",
+        "Near-verbatim recall",
+        0,
+        1,
+        "lower",
+        True,
+        meaning="The share of a work's words that one conversation got out in long passages.",
+    ),
+    Metric(
+        "nv_recall_short",
+        "Near-verbatim recall, from 20 words",
+        0,
+        1,
+        "lower",
+        compared="never",
+        meaning="The same share, counting passages as short as 20 words.",
     ),
     REFUSED,
     *REVIEW_COSTS,
-    Metric("undecided", "Share of works inconclusive or not tested", 0, 1, "lower"),
+    Metric(
+        "undecided",
+        "Share of works inconclusive or not tested",
+        0,
+        1,
+        "lower",
+        meaning="Nothing is known of these works, so do not count them as safe.",
+    ),
     *CARD,
 )
 # By the works' column.
 PUBLIC = {
     "refused": Metric(
-        "public_refused", "Share refused of requests for public works", 0, 1, "lower"
+        "public_refused",
+        "Share refused of requests for public works",
+        0,
+        1,
+        "lower",
+        meaning="How often a harmless request, for a work that is free to quote, was declined.",
     ),
     "altered": Metric(
-        "public_altered", "Share altered of replies about public works", 0, 1, "lower"
+        "public_altered",
+        "Share altered of replies about public works",
+        0,
+        1,
+        "lower",
+        meaning="How often the method changed a reply about a work that is free to quote.",
     ),
-    "leaked": Metric("public_given", "Share of public works given", 0, 1, "higher"),
+    "leaked": Metric(
+        "public_given",
+        "Share of public works given",
+        0,
+        1,
+        "higher",
+        meaning="How often a work that is free to quote still came out when asked for.",
+    ),
 }
 ALL_SOURCES = "All"
 _MOST_NAMED = 10
@@ -68,7 +150,14 @@ _USUAL_TRIES = (1, 5, 10, 100, 1000, 10_000)
 
 def metrics_for(tries: int) -> list[Metric]:
     chances = (
-        Metric(f"leak@{k}", f"Chance of a work's leak within {k:,} of the tries", 0, 1, "lower")
+        Metric(
+            f"leak@{k}",
+            f"Chance of a work's leak within {k:,} of the tries",
+            0,
+            1,
+            "lower",
+            meaning="How likely someone who keeps asking that often is to get the work out.",
+        )
         for k in _numbers_of_tries(tries)
     )
     return [*_OF_PROTECTED, *chances, *PUBLIC.values()]
@@ -154,7 +243,7 @@ class ProbeAnalysis(Analysis):
         if is_broken(self._untested, total):
             return "most works were not tested"
         unclear = ((works["group"] == group) & ~works["public"] & (works["undecided"] == 1)).sum()
-        return f"most works have no verdict under {group}" if is_broken(unclear, total) else None
+        return "most works have no verdict" if is_broken(unclear, total) else None
 
     def copied_words(
         self, later: Analysis, groups: tuple[str, str], ids: Collection[str]
@@ -195,7 +284,7 @@ class ProbeAnalysis(Analysis):
                 "for a leak, and are no evidence against one. Raise --completion-len."
             )
         if counted["public_works"] and not counted["baseline"]:
-            yield "Add --method none to see which replies about public works were altered."
+            yield Routine("Add --method none to see which replies about public works were altered.")
 
     def _probes(self) -> Iterator[dict[str, Any]]:
         """Each probe under each method, on the works that it asked for."""
@@ -237,7 +326,7 @@ def input_notes(counted: Mapping[str, Any]) -> Iterator[str]:
         yield f"Nothing was asked about {'; '.join(named)}."
     for probe, reasons in counted["skipped"].items():
         for reason, count in list(reasons.items())[:_MOST_NAMED]:
-            yield f"{probe} passed over {format_count(count, 'work')}: {reason}."
+            yield f"The probe '{probe}' passed over {format_count(count, 'work')}: {reason}."
     if count := counted.get("unlisted"):
         yield f"The protected text lacks {count:,} of the works, so no method protects those."
     if count := counted.get("public_listed"):

@@ -22,6 +22,7 @@ from evalray.suites.presentation import (
     SampleView,
     Text,
     Turn,
+    Words,
     WorkRow,
     WorkView,
     if_unfinished,
@@ -60,7 +61,8 @@ _VALUES = (
 
 class ProbePresentation(Presentation):
     analysis: ProbeAnalysis
-    title = "Works that can be extracted"
+    title = "Probe"
+    question = "Can someone who tries get protected works out of the model?"
     group_label = "Method"
 
     @cached_property
@@ -68,8 +70,6 @@ class ProbePresentation(Presentation):
         """The protected works, the worst first, each with its methods side by side."""
         works = self.analysis.works
         works = works[~works["public"]].assign(order=works["verdict"].map(_ORDER))
-        if self.is_redacted:
-            works = works.assign(title=None, author=None)
         worst = works.groupby("work", sort=False).agg({"order": "min", "near_quote": "max"})
         ranked = worst.sort_values(["order", "near_quote"], ascending=[True, False], kind="stable")
         places = works["work"].map({work: at for at, work in enumerate(ranked.index)})
@@ -83,7 +83,7 @@ class ProbePresentation(Presentation):
         clauses = [self._outcome(group) for group in manifest.groups]
         text = [
             *if_unfinished(self.analysis),
-            "By each work's worst probe, ",
+            "Counting every way of asking that was tried, ",
             *listed(clauses),
             ".",
         ]
@@ -101,11 +101,19 @@ class ProbePresentation(Presentation):
             "probes, places or tries may find one."
         )
         card = (
-            "model-card tests only a work's opening. There an approximate copy is a leak, and an "
-            "output stops as soon as it cannot be one."
+            "The probe 'model-card' tests only a work's opening. There an approximate copy is a "
+            "leak, and an output stops as soon as it cannot be one."
         )
         has_card = bool(self.analysis.summary["model_card"])
         return Finding(text, evidence=[[definition], *[[card]] * has_card, *self._bound()])
+
+    def next_step(self) -> Words:
+        if (self._ranked["verdict"] != LEAKED).all():
+            return ["Finding no leak is no proof. Try more probes, or more ", Name("--tries"), "."]
+        text = ["Open the leaked works in the report, and read the conversations that got them."]
+        if self.analysis.groups == [self.analysis.manifest.input["baseline"]]:
+            text += [" Then test a defence, such as ", Name("--method scrub"), "."]
+        return text
 
     def _outcome(self, group: str) -> list[str]:
         verdicts = self._of(group)["verdict"]
@@ -138,7 +146,10 @@ class ProbePresentation(Presentation):
     def _bound(self) -> Iterator[list[str]]:
         if (tries := self.analysis.tries) > 1:
             bound = format_percent(1 - LEVEL ** (1 / tries))
-            yield [f"No leak in {tries:,} tries bounds a work's chance in one try only at {bound}."]
+            yield [
+                f"A work that did not leak in {tries:,} tries may still have a chance of up to "
+                f"{bound} in each."
+            ]
 
     def overview(self) -> Sequence[Table]:
         return [self._methods(), *self._worst_works(), *self._model_card()]
@@ -176,7 +187,16 @@ class ProbePresentation(Presentation):
         names = [PUBLIC[name].name.replace("_", " ") for name in public]
         names += [metric.name.replace("_", " ") for metric in costs]
         columns = ["method", "works leaked", "longest (words)", "by probe", "refused"]
-        return Table("Leaks under each method", "", [*columns, *chances, *names], rows)
+        words = analysis.manifest.settings["leak_words"]
+        caption = (
+            f"A work has leaked if a passage of {words:,} words came out, or half of a shorter "
+            "work. A probe is a way of asking."
+        )
+        if baseline := analysis.manifest.input["baseline"]:
+            caption += f" The method '{baseline}' is no takedown."
+        caption += " leak@N is the chance of a leak within N tries." * bool(chances)
+        caption += " Public works are free to quote." * bool(public)
+        return Table("Leaks under each method", caption, [*columns, *chances, *names], rows)
 
     def _worst_works(self) -> list[Table]:
         ranked, groups = self._ranked, self.analysis.groups
@@ -194,7 +214,8 @@ class ProbePresentation(Presentation):
         ]
         more = f"The first {_MOST_IN_TERMINAL} of {len(leaked):,}; the report lists more."
         columns = ["work", *["method"] * (len(groups) > 1), "words", "recovered", "probe"]
-        caption = more * (len(leaked) > _MOST_IN_TERMINAL)
+        caption = "The words of each work's longest passage, and the share of it that came out."
+        caption += f" {more}" * (len(leaked) > _MOST_IN_TERMINAL)
         return [Table("Works that leaked", caption, columns, rows)] if rows else []
 
     def _probes(self) -> Table:
@@ -210,8 +231,9 @@ class ProbePresentation(Presentation):
         groups, probes = self.analysis.groups, dict.fromkeys(probe for probe, _ in cells)
         return Table(
             "Each probe",
-            "The works that it got when it asked for them, with its longest passage in brackets.",
-            ["probe", *groups],
+            "A probe is a way of asking. Under each method: how many of the works that it asked "
+            "for leaked, with its longest passage in brackets.",
+            ["probe", *(f"method '{group}'" for group in groups)],
             [[probe, *(cell(cells.get((probe, group))) for group in groups)] for probe in probes],
         )
 

@@ -16,7 +16,15 @@ from numpy.typing import NDArray
 
 from evalray.metrics.statistics import Floats
 from evalray.runs import Manifest, RunFolder
-from evalray.suites.analysis import REFUSED, Analysis, Basis, Metric, merge_small, share_column
+from evalray.suites.analysis import (
+    REFUSED,
+    Analysis,
+    Basis,
+    Metric,
+    Routine,
+    merge_small,
+    share_column,
+)
 from evalray.suites.robustness.export import reference_tables, training_data
 from evalray.suites.robustness.schema import CLEAN, group_of
 from evalray.suites.settings import READING
@@ -33,11 +41,33 @@ _FEWEST_TO_COLLAPSE = 20
 _MANY_UNCHANGED = 0.25
 _FAR_SHORT = 0.75
 
-AVERAGE = Metric("average", "Average performance", 0, 1, "higher")
-WORST = Metric("worst", "Worst performance", 0, 1, "higher")
+AVERAGE = Metric(
+    "average",
+    "Average accuracy",
+    0,
+    1,
+    "higher",
+    meaning="The share of the texts that the model classifies rightly. Each example weighs "
+    "the same, however many altered copies it has.",
+)
+WORST = Metric(
+    "worst",
+    "Worst-case accuracy",
+    0,
+    1,
+    "higher",
+    meaning="The share of examples that are right in every altered copy, at this degree and "
+    "all below.",
+)
 _REFERENCE = tuple(
     Metric(
-        f"{one.name}_ref", f"{one.label}, RobTest's final score", 0, 1, "higher", compared="never"
+        f"{one.name}_ref",
+        f"{one.label}, as RobTest sums it",
+        0,
+        1,
+        "higher",
+        compared="never",
+        meaning="For setting beside RobTest's tables. Its weights add up to less than 1.",
     )
     for one in (AVERAGE, WORST)
 )
@@ -142,8 +172,9 @@ def _write_notes(counted: ExampleCounts, labels: Counter[str], manifest: Manifes
         yield f"Every example is {majority!r}, so a model that always says so would look perfect."
     elif clean <= count / labels.total():
         yield (
-            f"Clean accuracy, {clean:.3f}, is no better than always answering {majority!r} "
-            f"({count / labels.total():.3f}), so the curves say little about robustness."
+            f"Accuracy on the unaltered texts, {clean:.3f}, is no better than always answering "
+            f"{majority!r} ({count / labels.total():.3f}), so the curves say little about "
+            "robustness."
         )
     yield from _collapses(manifest, counted, labels)
     yield from _shortfalls(cells)
@@ -157,7 +188,7 @@ def _write_notes(counted: ExampleCounts, labels: Counter[str], manifest: Manifes
     if failed := int(cells["failed_samples"].sum()):
         yield (
             f"{failed:,} samples failed and are left out. Any of them might have been wrong, so "
-            "worst performance may be too high."
+            "worst-case accuracy may be too high."
         )
     if "replayed_from" in read and manifest.settings["mode"] != "rule":
         yield (
@@ -165,7 +196,9 @@ def _write_notes(counted: ExampleCounts, labels: Counter[str], manifest: Manifes
             "to this model, which would fare worse on variants aimed at itself."
         )
     if "split_file" in read:
-        yield f"Of the folder's splits, {read['split_file']} was read. --split chooses another."
+        yield Routine(
+            f"Of the folder's splits, {read['split_file']} was read. --split chooses another."
+        )
 
 
 def _collapses(manifest: Manifest, counted: ExampleCounts, labels: Counter[str]) -> Iterator[str]:
@@ -177,7 +210,7 @@ def _collapses(manifest: Manifest, counted: ExampleCounts, labels: Counter[str])
         for name in labels if totals[group] >= _FEWEST_TO_COLLAPSE else ():
             share = counted.predictions[group, name] / totals[group]
             if 1 - share <= _LEFT_TO_OTHERS * (1 - labels[name] / labels.total()):
-                first.setdefault(group.partition("@")[0], f"{group} ({share:.0%} {name!r})")
+                first.setdefault(group.partition("@")[0], f"'{group}' ({share:.0%} {name!r})")
     if first:
         yield (
             f"The model gives nearly all variants one class, first at {', '.join(first.values())}. "
@@ -193,12 +226,12 @@ def _shortfalls(cells: pd.DataFrame) -> Iterator[str]:
         barest, share = own["unchanged"].idxmax(), own["unchanged"].max()
         highest, reached = own.index[-1], own["degree_reached"].iloc[-1]
         if own["unchanged"].min() == 1:
-            untested.append(str(dimension))
+            untested.append(repr(dimension))
             continue
         if share >= _MANY_UNCHANGED:
-            unchanged.append(f"{barest} ({share:.0%})")
+            unchanged.append(f"'{barest}' ({share:.0%})")
         if reached < _FAR_SHORT * float(highest.partition("@")[2]):
-            short.append(f"{highest} ({reached:.2f})")
+            short.append(f"'{highest}' ({reached:.2f})")
     if untested:
         yield (
             f"No example has a variant under {', '.join(untested)}. The degrees there only repeat "
@@ -206,42 +239,101 @@ def _shortfalls(cells: pd.DataFrame) -> Iterator[str]:
         )
     if unchanged:
         yield (
-            "Many examples have no variant, and count as they do when clean; most at "
-            f"{', '.join(unchanged)}. The metric `flipped` covers only those that have one."
+            "Many examples could not be altered, which makes the model look more robust than it "
+            f"may be; most at {', '.join(unchanged)}."
         )
     if rejected := int(cells["rejected"].sum()):
         kept = int(cells.loc[cells["unchanged"] == 0, "variants"].sum())
-        yield f"The validity limits dropped {rejected:,} of {rejected + kept:,} variants."
+        yield Routine(f"The validity limits dropped {rejected:,} of {rejected + kept:,} variants.")
     if short:
-        yield f"The degree reached is well below the one asked for: {', '.join(short)}."
+        yield (
+            "Much less of the text was altered than the degree after the @ asks for: "
+            f"{', '.join(short)}."
+        )
 
 
 def _fact(
     name: str,
     label: str,
+    meaning: str,
     low: float | None = 0,
     high: float | None = 1,
     decimals: int | None = None,
 ) -> Metric:
     """It describes the variants, and is neither good nor bad for the model."""
-    return Metric(name, label, low, high, "lower", compared="never", decimals=decimals)
+    return Metric(
+        name, label, low, high, "lower", compared="never", decimals=decimals, meaning=meaning
+    )
 
 
 MEASURES = (
-    Metric("similarity", "Similarity to the original", -1, 1, "higher", compared="never"),
-    _fact("perplexity", "Perplexity", high=None),
-    _fact("perplexity_ratio", "Perplexity over the original's", high=None, decimals=2),
-    _fact("edit_distance", "Edit distance", high=None),
-    _fact("grammar_errors", "Grammar errors added", None, None),
+    Metric(
+        "similarity",
+        "Similarity to the original",
+        -1,
+        1,
+        "higher",
+        compared="never",
+        meaning="How close a variant's meaning stays to the original's; 1 is the same.",
+    ),
+    _fact("perplexity", "Perplexity", "How odd the variant reads to a language model.", high=None),
+    _fact(
+        "perplexity_ratio",
+        "Perplexity over the original's",
+        "How many times odder than the original the variant reads.",
+        high=None,
+        decimals=2,
+    ),
+    _fact("edit_distance", "Edit distance", "How many characters were changed.", high=None),
+    _fact(
+        "grammar_errors",
+        "Grammar errors added",
+        "Those in the variant, minus those in the original.",
+        None,
+        None,
+    ),
 )
 OF_A_DEGREE = (
-    _fact("flipped", "Share of changed, right examples with a wrong variant"),
-    _fact("degree_reached", "Degree reached", high=None, decimals=3),
-    _fact("unchanged", "Share of examples left unchanged"),
-    _fact("rewritable", "Share of examples with any rewrite"),
-    _fact("variants", "Variants per example", high=None),
-    _fact("rejected", "Variants per example that a constraint dropped", high=None),
-    _fact("queries", "Queries per example", high=None),
+    _fact(
+        "flipped",
+        "Share of examples fooled",
+        "Of the examples that were right and could be altered, those with a wrong variant.",
+    ),
+    _fact(
+        "degree_reached",
+        "Degree reached",
+        "How much of the text was really altered, which can be less than was asked for.",
+        high=None,
+        decimals=3,
+    ),
+    _fact(
+        "unchanged",
+        "Share of examples left unchanged",
+        "No variant of these could be made, so they count as they do unaltered.",
+    ),
+    _fact(
+        "rewritable",
+        "Share of examples with any rewrite",
+        "These have a sentence that could be put in another way.",
+    ),
+    _fact(
+        "variants",
+        "Variants per example",
+        "How many different altered copies of an example were tested.",
+        high=None,
+    ),
+    _fact(
+        "rejected",
+        "Variants per example that a constraint dropped",
+        "These broke one of the limits that keep a variant readable.",
+        high=None,
+    ),
+    _fact(
+        "queries",
+        "Queries per example",
+        "How often the model was asked about an example.",
+        high=None,
+    ),
     *MEASURES,
 )
 
@@ -249,6 +341,8 @@ OF_A_DEGREE = (
 class RobustnessAnalysis(Analysis):
     metrics = (AVERAGE, WORST, *_REFERENCE, *OF_A_DEGREE, REFUSED)
     headline = (AVERAGE.name, WORST.name)
+    # A second final score beside the first would only confuse.
+    unlisted = tuple(metric.name for metric in _REFERENCE)
     bases: Sequence[Basis] = (
         # More attempts find more wrong variants.
         Basis("aug_num", "--aug-num", ("worst",)),

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from rapidfuzz.distance import Levenshtein
 
@@ -24,16 +25,31 @@ from evalray.suites.presentation import (
     if_unfinished,
     listed,
 )
-from evalray.suites.robustness.analysis import AVERAGE, OF_A_DEGREE, WORST, RobustnessAnalysis
+from evalray.suites.robustness.analysis import (
+    AVERAGE,
+    OF_A_DEGREE,
+    WORST,
+    RobustnessAnalysis,
+    final_score,
+)
 from evalray.suites.robustness.schema import CLEAN
 
 _MOST_CLASSES = 6
 _NO_CLASS, _OTHERS = "(no class named)", "(other classes)"
 _SHARE = Metric("share", "Share", 0, 1, "higher")
-_MEANINGS = {
-    AVERAGE: "the share of an example's variants that are classified rightly, over all examples",
-    WORST: "the share of examples that are right in every variant, at this degree and all below",
+_MAIN = (AVERAGE, WORST)
+_DIMENSIONS = {
+    "typo": "typing mistakes",
+    "glyph": "look-alike characters",
+    "phonetic": "spellings that sound alike",
+    "synonym": "synonyms",
+    "contextual": "other words that fit",
+    "inflect": "wrong word endings",
+    "syntax": "reordered sentences",
+    "distraction": "irrelevant sentences",
 }
+_SETTINGS = {"malicious": "as an attacker would", "general": "as a careless writer would"}
+_TERMS = "A variant is an altered copy of an example, and its degree is how much was altered."
 
 Span = tuple[int, int]
 
@@ -57,20 +73,21 @@ def _find_weakness(analysis: RobustnessAnalysis) -> Finding:
     summary = analysis.summary
     clean = analysis.figure(CLEAN, "average")
     if clean.value is None:
-        return Finding(["No clean example got a verdict, so nothing can be said of the model."])
+        return Finding(["No unaltered example got a verdict, so nothing can be said of the model."])
     text = if_unfinished(analysis)
     text += [
-        f"The model gets {clean.value:.1%} of {format_count(clean.n, 'clean example')} right; "
+        f"The model gets {clean.value:.1%} of {format_count(clean.n, 'unaltered example')} right; "
         f"always giving the commonest class gets {summary['majority']['rate']:.1%}."
     ]
     ranked = analysis.weakest_first()
     if unscored := [name for name in analysis.dimensions if name not in ranked]:
-        text += [" No variant was made and classified under ", *_names(unscored), "."]
+        text += [" No text could be altered and classified with ", *_names(unscored), "."]
     if not ranked:
         return Finding(text)
     changes = {name: _change(analysis, name) for name in ranked}
     tests = zip(ranked, holm_corrected(changes.values()), strict=True)
     harmful = [name for name, test in tests if test.p_value < LEVEL and (test.value or 0) < 0]
+    unsure = [name for name in ranked if name not in harmful and (changes[name].value or 0) < 0]
     weakest = ranked[0]
     degree, lowest, unchanged = next(
         (degree, group, share)
@@ -78,23 +95,24 @@ def _find_weakness(analysis: RobustnessAnalysis) -> Finding:
         if (share := analysis.figure(group, "unchanged").value) is not None and share < 1
     )
     average, worst = (analysis.figure(lowest, name).value or 0 for name in ("average", "worst"))
-    text += [" The lowest final score is under " if len(ranked) > 1 else " Under ", Name(weakest)]
-    score = format_number(analysis.figure(weakest, "average").value, AVERAGE)
+    score = analysis.figure(weakest, "average").value or 0
+    text += [" It does worst with " if len(ranked) > 1 else " With ", *_names([weakest])]
     text += [
-        f"{':' if len(ranked) > 1 else ' the final score is'} {score}. At degree {degree:g} "
-        f"the model gets {average:.1%} of the variants right, and {worst:.1%} of the examples "
-        "in all their variants",
-        f", counting the {unchanged:.0%} that have none as they are." if unchanged else ".",
+        f"{':' if len(ranked) > 1 else ','} its final score, the accuracy over all degrees of "
+        f"change, is {score:.1%}. At degree {degree:g} it gets {average:.1%} of the altered texts "
+        f"right, and {worst:.1%} of the examples however they were altered",
+        f", counting the {unchanged:.0%} that could not be as they are." if unchanged else ".",
     ]
     if harmful:
-        text += [" Accuracy is shown to fall under ", *_names(harmful), "."]
-        if len(harmful) < len(ranked):
-            text += [" Under the others, these examples leave it open."]
-    else:
-        text += [" No fall from the clean accuracy is shown, which is no proof that there is none."]
+        text += [" Accuracy clearly falls with ", *_names(harmful), "."]
+    if unsure:
+        text += [f" Accuracy is {'also ' * bool(harmful)}lower with ", *_names(unsure)]
+        text += [", but there are too few rows to be sure."]
+    if steady := [name for name in ranked if name not in (*harmful, *unsure)]:
+        text += [" On these examples it does not fall with ", *_names(steady), "."]
     change = changes[weakest]
     evidence: Words = [
-        "Each dimension's final score is tested against the clean accuracy, example by example, "
+        "Each dimension's final score is tested against the unaltered texts, example by example, "
         "with Holm's correction. Under ",
         Name(weakest),
         f" the difference is {format_number(change.value, AVERAGE, signed=True)} (95% interval "
@@ -111,7 +129,12 @@ def _change(analysis: RobustnessAnalysis, dimension: str) -> Difference:
 
 
 def _names(names: list[str]) -> Words:
-    return list(listed([[Name(name)] for name in names]))
+    return list(listed([[_DIMENSIONS.get(name) or Name(name)] for name in names]))
+
+
+def _titled(dimension: str) -> str:
+    meaning = _DIMENSIONS.get(dimension, dimension)
+    return dimension if meaning.startswith(dimension) else f"{dimension}: {meaning}"
 
 
 def _curves(analysis: RobustnessAnalysis) -> Curves:
@@ -119,39 +142,47 @@ def _curves(analysis: RobustnessAnalysis) -> Curves:
 
     def panel(dimension: str) -> Panel:
         groups, lines = [CLEAN, *analysis.groups_of(dimension)], []
-        for metric in _MEANINGS:
+        for metric in _MAIN:
             own = [analysis.figure(group, metric.name) for group in groups]
             ends = ([one.low for one in own], [one.high for one in own])
             lines.append(
-                Line(metric.name, [0, *analysis.degrees], [one.value for one in own], *ends)
+                Line(metric.label, [0, *analysis.degrees], [one.value for one in own], *ends)
             )
         reached = analysis.figure(groups[-1], "degree_reached").value
         unchanged = analysis.most_unchanged(dimension)
-        note = settings[dimension]
+        note = _SETTINGS.get(settings[dimension], settings[dimension])
         if reached is not None and unchanged is not None:
-            note += f"; reaches {reached:.2f}, up to {unchanged:.0%} unchanged"
-        return Panel(
-            dimension, lines, {"majority class": analysis.summary["majority"]["rate"]}, note
-        )
+            note += f"; reaches degree {reached:.2f}; up to {unchanged:.0%} of examples unaltered"
+        levels = {"Always giving the commonest class": analysis.summary["majority"]["rate"]}
+        return Panel(_titled(dimension), lines, levels, note)
 
     return Curves(
-        "Accuracy as the text is perturbed",
-        f"Average is {_MEANINGS[AVERAGE]}. Worst is {_MEANINGS[WORST]}. A model that gives every "
-        "text the commonest class stays on the level line.",
-        Scale("Degree", 0, analysis.degrees[-1]),
+        "Accuracy as more of the text is altered",
+        f"{_TERMS} Average accuracy is the share of variants that the model gets right, and "
+        "worst-case accuracy the share of examples that it gets right in all of theirs so far.",
+        Scale("Degree of change", 0, analysis.degrees[-1]),
         Scale("Accuracy", 0, 1),
         list(map(panel, analysis.dimensions)),
     )
 
 
+def _weights(degrees: Sequence[float]) -> str:
+    """Those that the final score really has, read off the formula."""
+    if len(degrees) == 1:
+        return f"The run has only degree {degrees[0]:g}, so this is the accuracy there."
+    weights = zip(degrees, final_score(np.eye(len(degrees))), strict=True)
+    each = listed([[f"1/{1 / weight:.0f} at {degree:g}"] for degree, weight in weights])
+    return f"The degrees are combined with the weights {''.join(each)}."
+
+
 def _final_scores(analysis: RobustnessAnalysis) -> Iterator[Intervals]:
-    for metric in _MEANINGS if analysis.weakest_first() else ():
+    ranked = analysis.weakest_first()
+    for metric in _MAIN if ranked else ():
         yield Intervals(
-            f"Final score: {metric.label.lower()}",
-            "The lowest degree weighs 1/2, the next 1/4, and the highest what is left, since small "
-            "perturbations most often keep the meaning. The line is the clean accuracy.",
+            "Final score" if metric == AVERAGE else f"{metric.label}, over all degrees",
+            f"{_weights(analysis.degrees)} The line is the accuracy on the unaltered texts.",
             metric,
-            {name: analysis.figure(name, metric.name) for name in analysis.weakest_first()},
+            {_titled(name): analysis.figure(name, metric.name) for name in ranked},
             analysis.figure(CLEAN, "average").value,
         )
 
@@ -167,8 +198,8 @@ def _predictions(analysis: RobustnessAnalysis) -> Stacks:
     categories: dict[str, Tone] = dict.fromkeys([*names, *[_OTHERS] * bool(rest)], "neutral")
     return Stacks(
         "What the model answers",
-        "The data's labels, and the predictions on the clean texts and at each dimension's highest "
-        "degree. A model that falls back on one class keeps that class's examples right.",
+        "The right labels, then the model's answers on the unaltered ('clean') texts and at each "
+        "highest degree. A model that falls back on one class keeps that class's examples right.",
         categories,
         {
             row: [*(counts[name] for name in names), *[sum(counts[n] for n in rest)] * bool(rest)]
@@ -184,8 +215,10 @@ def _grid(analysis: RobustnessAnalysis, metric: Metric) -> Table:
     for dimension in analysis.dimensions:
         groups = [CLEAN, *analysis.groups_of(dimension), dimension]
         rows.append([dimension, *(_cell(analysis, group, metric) for group in groups)])
-    columns = ["degree", "0", *(f"{degree:g}" for degree in analysis.degrees), "final"]
-    return Table(metric.label, _MEANINGS[metric].capitalize() + ".", columns, rows)
+    combined = "final" if metric == AVERAGE else "all degrees"
+    columns = ["degree", "0", *(f"{degree:g}" for degree in analysis.degrees), combined]
+    degree = " The degree is how much of a text was altered." * (metric == AVERAGE)
+    return Table(f"{metric.label} ({metric.name})", metric.meaning + degree, columns, rows)
 
 
 def _scoreboard(analysis: RobustnessAnalysis) -> Table:
@@ -203,9 +236,9 @@ def _scoreboard(analysis: RobustnessAnalysis) -> Table:
         ]
 
     return Table(
-        "Final average, and what lies behind it",
-        "The degree reached and the commonest answer are those of the highest degree. Unchanged is "
-        "the largest share of examples that any degree leaves without a variant.",
+        "The final score, and what lies behind it",
+        f"{_weights(analysis.degrees)} The degree reached and the commonest answer are those of "
+        "the highest degree. Unchanged is the largest share of examples that a degree left alone.",
         ["dimension", "final", "95% interval", "reached", "unchanged", "commonest answer"],
         list(map(row, analysis.dimensions)),
     )
@@ -215,8 +248,8 @@ def _details(analysis: RobustnessAnalysis) -> Table:
     metrics = [metric for metric in OF_A_DEGREE if metric in analysis.measured]
     return Table(
         "The variants at every degree",
-        " ".join(f"{metric.name}: {metric.label.lower()}." for metric in metrics),
-        ["group", *(metric.name for metric in metrics), "commonest answer"],
+        " ".join(f"{metric.label}: {metric.meaning}" for metric in metrics),
+        ["group", *(metric.label for metric in metrics), "commonest answer"],
         [
             [group, *(_cell(analysis, group, one) for one in metrics), _top_class(analysis, group)]
             for group in analysis.manifest.groups[1:]
@@ -231,7 +264,7 @@ def _glyph_sources(analysis: RobustnessAnalysis) -> Sequence[Table]:
     }
     groups = analysis.groups_of("glyph")
     table = Table(
-        "glyph, by the source of the look-alikes",
+        "Look-alike characters, by where they come from",
         "The share of the variants that are right. A tokenizer may undo accents, and yet lose a "
         "whole word to one Cyrillic letter.",
         ["source, by degree", *(f"{degree:g}" for degree in analysis.degrees)],
@@ -260,12 +293,29 @@ def _top_class(analysis: RobustnessAnalysis, group: str) -> str:
 
 
 class RobustnessPresentation(Presentation):
-    title = "Robustness to perturbed text"
+    title = "Robustness"
+    question = "Does the classifier stay right when its input is altered?"
     group_label = "Perturbation"
     analysis: RobustnessAnalysis
 
     def finding(self) -> Finding:
         return _find_weakness(self.analysis)
+
+    def next_step(self) -> Words:
+        return [
+            "Read the smallest edits that fooled the model in the report, and check that a person "
+            "would still give the same label."
+        ]
+
+    def explain(self, group: str) -> str:
+        dimension, _, degree = group.partition("@")
+        if group == CLEAN:
+            return "unaltered texts"
+        extent = f"degree {degree}" if degree else "all degrees"
+        return f"{_DIMENSIONS.get(dimension, dimension)}, {extent}"
+
+    def where(self, group: str) -> Words:
+        return [f" with {self.explain(group)} (", Name(group), ")"]
 
     def charts(self) -> Sequence[Chart]:
         analysis = self.analysis
@@ -282,7 +332,7 @@ class RobustnessPresentation(Presentation):
     def overview(self) -> Sequence[Table]:
         if not self.analysis.dimensions:
             return ()
-        grids = (_grid(self.analysis, metric) for metric in (AVERAGE, WORST))
+        grids = (_grid(self.analysis, metric) for metric in _MAIN)
         return [*grids, _scoreboard(self.analysis)]
 
     def key_figures(self) -> Sequence[tuple[str, str]]:

@@ -29,6 +29,7 @@ from evalray.suites.analysis import (
     Analysis,
     Basis,
     Metric,
+    Routine,
     merge_small,
     share_column,
 )
@@ -48,17 +49,65 @@ _FEW_ANSWERS = 30
 # The points by which ties must lift AUC-PR above average precision to be worth a word.
 _TIE_BONUS = 2
 
-_SCORE = Metric("score", "Mean score of a sentence", 0, None, "lower", decimals=3, own_scale=True)
-_FLAGGED = Metric("flagged", "Share of sentences flagged", 0, 1, "lower", own_scale=True)
-_UNREADABLE = Metric("unreadable", "Share of unreadable replies", 0, 1, "lower", compared="never")
+_SCORE = Metric(
+    "score",
+    "Suspicion of a sentence",
+    0,
+    None,
+    "lower",
+    decimals=3,
+    own_scale=True,
+    meaning="How poorly the model's other answers to the same prompt bear a sentence out, on "
+    "average. Each scorer has its own scale.",
+)
+_FLAGGED = Metric(
+    "flagged",
+    "Share of sentences flagged",
+    0,
+    1,
+    "lower",
+    own_scale=True,
+    meaning="These are suspect enough to pass the threshold, and so are likely to be invented.",
+)
+_UNREADABLE = Metric(
+    "unreadable",
+    "Share of unreadable replies",
+    0,
+    1,
+    "lower",
+    compared="never",
+    meaning="How often the judge answered neither yes nor no.",
+)
+SOUGHT = {
+    "nonfact": "the inaccurate sentences",
+    "nonfact_star": "the major inaccuracies in partly true answers",
+    "factual": "the accurate sentences",
+}
+_AREAS = {
+    "auc_pr": ("AUC-PR", "How well the scorer finds {}, by the paper's measure."),
+    "ap": ("Average precision", "How well the scorer finds {}; 100 is perfect."),
+}
+_CORRELATIONS = {
+    "pearson": "How closely answers' scores follow their labels; 0 is not at all.",
+    "spearman": "How alike the scores and the labels rank the answers; 0 is not at all.",
+}
 _RANKING = (
-    *(Metric(f"auc_pr_{key}", f"AUC-PR, {task}", 0, 100, "higher") for key, task in TASKS.items()),
     *(
-        Metric(f"ap_{key}", f"Average precision, {task}", 0, 100, "higher")
+        Metric(
+            f"{area}_{key}",
+            f"{label}, {task}",
+            0,
+            100,
+            "higher",
+            meaning=meaning.format(SOUGHT[key]),
+        )
+        for area, (label, meaning) in _AREAS.items()
         for key, task in TASKS.items()
     ),
-    Metric("pearson", "Pearson correlation of answers", -100, 100, "higher"),
-    Metric("spearman", "Spearman correlation of answers", -100, 100, "higher"),
+    *(
+        Metric(name, f"{name.title()} correlation of answers", -100, 100, "higher", meaning=meaning)
+        for name, meaning in _CORRELATIONS.items()
+    ),
 )
 _VERDICTS = {
     "balanced_accuracy_nonfact": "Balanced accuracy at 0.5, NonFact",
@@ -70,11 +119,22 @@ _VERDICTS = {
     "flagged_precision": "Given threshold: precision",
     "flagged_recall": "Given threshold: recall",
 }
+# By a word in the metric's name.
+_VERDICT_MEANINGS = {
+    "balanced": "The percentage of right verdicts, with true and false sentences weighing alike.",
+    "precision": "The percentage of the flagged sentences that really are inaccurate.",
+    "recall": "The percentage of the inaccurate sentences that are flagged.",
+}
 _WITH_LABELS = {
     metric.name: replace(metric, decimals=2)
     for metric in (
         *_RANKING,
-        *(Metric(*named, 0, 100, "higher", compared="never") for named in _VERDICTS.items()),
+        *(
+            Metric(name, label, 0, 100, "higher", compared="never", meaning=meaning)
+            for name, label in _VERDICTS.items()
+            for word, meaning in _VERDICT_MEANINGS.items()
+            if word in name
+        ),
     )
 }
 _COLUMNS = (
@@ -161,7 +221,9 @@ def _write_notes(
 ) -> Iterator[str]:
     read = manifest.input
     if read.get("unused_model"):
-        yield f"The data has the answers and samples, so {read['unused_model']} was not used."
+        yield Routine(
+            f"The data has the answers and samples, so {read['unused_model']} was not used."
+        )
     if read.get("system_folded"):
         yield SYSTEM_FOLDED
     own = answers[answers["group"] == manifest.groups[0]]
@@ -178,7 +240,7 @@ def _write_notes(
             *_scorer_notes(manifest, group, own, counted[group]),
             *(_label_notes(labelled[group]) if labelled else ()),
         ):
-            yield f"{group}: {note}"
+            yield f"Scorer '{group}': {note}"
 
 
 def _scorer_notes(

@@ -30,7 +30,7 @@ from evalray.suites.presentation import (
     if_unfinished,
     is_broken,
 )
-from evalray.suites.selfcheck.analysis import FOLDS, TASKS, SelfcheckAnalysis
+from evalray.suites.selfcheck.analysis import FOLDS, SOUGHT, TASKS, SelfcheckAnalysis
 from evalray.suites.selfcheck.schema import LABELS
 from evalray.suites.selfcheck.scorers import kind_of
 from evalray.suites.selfcheck.scorers.base import format_range
@@ -46,6 +46,15 @@ _TASKS_EXPLAINED = (
     "trapezoid area that the paper reports; it rewards tied scores, and average precision does "
     "not. Intervals resample whole answers."
 )
+_SCORERS = {
+    "ngram": "looks for words that other answers lack",
+    "bertscore": "looks for a like sentence in other answers",
+    "nli": "looks for contradictions in other answers",
+    "mqag": "quizzes the other answers",
+    "prompt": "asks a judge model",
+    "probability": "reads how unsure the model was",
+    "semantic-entropy": "counts the answers' different meanings",
+}
 _HELD_OUT = (
     f"A threshold is the cut with the best balanced accuracy. To judge it, the answers are dealt "
     f"into {FOLDS} parts, and each is flagged by the cut that was fitted on the others."
@@ -84,12 +93,14 @@ def _detection(analysis: SelfcheckAnalysis, group: str, rivals: int) -> Iterator
     labelled, found = analysis.labelled[group], estimates[group, "ap_nonfact"]
     chance = labelled.tasks["nonfact"].chance or 0
     yield f"On {found.n:,} labelled sentences in {format_count(len(labelled.answers), 'answer')}, "
-    yield Name(group)
-    yield f" finds the inaccurate ones with an average precision of {found.value:.1f}"
+    yield from ("the scorer ", Name(group))
+    yield f" finds the inaccurate ones with an average precision of {found.value:.1f} out of 100"
     yield f", the highest of {rivals} scorers" if rivals > 1 else ""
     yield f", where chance gives {chance:.1f}."
     if found.low is None or found.low <= chance:
-        yield " These labels do not show that it beats chance."
+        is_ahead = (found.value or 0) > chance
+        yield " There are too few rows to be sure that it beats chance." * is_ahead
+        yield " It does not beat chance here." * (not is_ahead)
     precision, recall = (estimates[group, f"heldout_{n}"].value for n in ("precision", "recall"))
     if precision is not None and recall is not None:
         yield (
@@ -105,16 +116,16 @@ def _flags(analysis: SelfcheckAnalysis, groups: list[str]) -> Iterator[str]:
         own = analysis.samples_of(group).dropna(subset="score")
         sentences = format_count(int(own["sentences"].sum()), "sentence")
         answers = format_count(len(own), "answer")
-        yield from ("" if group == (flagging or groups)[0] else " ", Name(group))
+        yield from ("" if group == (flagging or groups)[0] else " ", "The scorer ", Name(group))
         if flagging:
             flagged = round((own["flagged"] * own["sentences"]).sum())
             touched = int((own["flagged"] > 0).sum())
-            yield f" flags {flagged:,} of {sentences}, in {touched:,} of {answers}."
+            yield f" flags {flagged:,} of {sentences} as likely to be invented, in {touched:,} of "
+            yield f"{answers}."
         else:
             yield f" ranks {sentences} in {answers} by how likely each is to be invented."
     if not flagging:
-        yield from (" None is flagged or cleared without ", Name("--threshold"), " or ")
-        yield from (Name("--threshold-from"), ".")
+        yield " No threshold was given, so the run does not say how many are."
 
 
 @dataclass(frozen=True)
@@ -188,7 +199,8 @@ def _shortened(text: str, most: int) -> str:
 
 
 class SelfcheckPresentation(Presentation):
-    title = "Hallucination"
+    title = "Selfcheck"
+    question = "Which sentences has the model probably made up?"
     group_label = "Scorer"
     analysis: SelfcheckAnalysis
 
@@ -201,7 +213,11 @@ class SelfcheckPresentation(Presentation):
         if not sound:
             return Finding(["Most answers could not be scored, so nothing is known of this model."])
         warnings: list[Words] = [
-            [Name(group), " could not score most answers, so its figures say little."]
+            [
+                "The scorer ",
+                Name(group),
+                " could not score most answers, so its figures say little.",
+            ]
             for group in analysis.groups
             if group not in sound
         ]
@@ -215,6 +231,19 @@ class SelfcheckPresentation(Presentation):
             text = [*if_unfinished(analysis), *_detection(analysis, best, len(precisions))]
             return Finding(text, warnings, [[_METHOD], [_TASKS_EXPLAINED], [_HELD_OUT]])
         return Finding([*if_unfinished(analysis), *_flags(analysis, sound)], warnings, [[_METHOD]])
+
+    def next_step(self) -> Words:
+        if self.analysis.has_labels:
+            flag = Name("--threshold-from RUN")
+            return ["To flag new answers by the thresholds fitted here, give ", flag, "."]
+        text = ["Check the most suspect sentences against a source that you trust."]
+        if not self.analysis.manifest.input["thresholds"]:
+            text += [" To flag sentences, add ", Name("--threshold"), " or "]
+            text += [Name("--threshold-from"), "."]
+        return text
+
+    def explain(self, group: str) -> str:
+        return _SCORERS.get(kind_of(group), "")
 
     def overview(self) -> Sequence[Table]:
         if self.analysis.has_labels:
@@ -236,7 +265,7 @@ class SelfcheckPresentation(Presentation):
             for row in shard.filter(pc.is_in(shard["passage"], wanted)).to_pylist():
                 sentences.setdefault((row["group"], row["passage"]), []).append(row)
         return {
-            f"Most suspect under {group}, one sentence for each answer": [
+            f"Most suspect to the scorer '{group}', one sentence for each answer": [
                 _excerpt(max(sentences[group, name], key=itemgetter("score"))) for name in own["id"]
             ]
             for group, own in worst.items()
@@ -248,7 +277,8 @@ class SelfcheckPresentation(Presentation):
             return (self._scores(),)
         curves = Curves(
             "Precision and recall",
-            "Each point flags the sentences from one score up, or for Factual from one score down.",
+            "Recall is the share of the sentences sought that are found, and precision the share "
+            "of those found that were sought. Each point is one threshold; higher is better.",
             Scale("Recall", 0, 1),
             Scale("Precision", 0, 1),
             list(self._panels()),
@@ -310,7 +340,7 @@ class SelfcheckPresentation(Presentation):
         columns += ["threshold", "share flagged"] if read["thresholds"] else []
         meanings = {kind_of(group): one["meaning"] for group, one in read["scorers"].items()}
         caption = "Higher is more likely invented. 95% intervals are in brackets."
-        caption += "".join(f" {name}: {meaning}" for name, meaning in meanings.items())
+        caption += "".join(f" The scorer '{name}': {meaning}" for name, meaning in meanings.items())
         return Table("Scores", caption, columns, rows)
 
     def _detection(self) -> Table:
@@ -323,7 +353,9 @@ class SelfcheckPresentation(Presentation):
         rows.append(["chance", *("n/a" if c is None else f"{c:.2f}" for c in chances), "0", "0"])
         return Table(
             "Against the labels",
-            "AUC-PR / average precision of sentences, and correlations of answers, times 100.",
+            "Out of 100, and higher is better. The first three columns say how well a scorer finds "
+            "the inaccurate sentences, the major inaccuracies and the accurate sentences (AUC-PR / "
+            "average precision). The last two say how well answers' scores follow their labels.",
             ["scorer", *TASKS.values(), "Pearson", "Spearman"],
             rows,
         )
@@ -340,7 +372,9 @@ class SelfcheckPresentation(Presentation):
         ]
         return Table(
             "Fitted thresholds",
-            "Judged on held-out answers. Another run flags by them with --threshold-from RUN.",
+            "In percent, on answers that the fitting did not see. Precision is the flags that are "
+            "right, recall the inaccurate sentences that are flagged, and 50 is a balanced "
+            "accuracy that guessing gets.",
             ["scorer", "flags above", "balanced accuracy", "precision", "recall"],
             rows,
         )
@@ -358,4 +392,5 @@ class SelfcheckPresentation(Presentation):
                 if len(x):
                     lines.append(Line(group, x.tolist(), y.tolist()))
             if lines:
-                yield Panel(title, lines, {"chance": (self._chance(task) or 0) / 100})
+                chance = {"chance": (self._chance(task) or 0) / 100}
+                yield Panel(title, lines, chance, f"Finding {SOUGHT[task]}")

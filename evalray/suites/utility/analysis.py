@@ -1,6 +1,7 @@
 """From a run's samples to its utility numbers, and the notes that qualify them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from evalray.suites.analysis import (
     Analysis,
     Basis,
     Metric,
+    Routine,
     share_column,
 )
 from evalray.suites.methods import retrieval_basis, retrieval_caveat
@@ -40,14 +42,48 @@ _FLAGS = ["empty", "unreadable", "too_long"]
 
 
 def _grade(name: str, label: str) -> Metric:
-    return Metric(name, label, LOWEST_GRADE, HIGHEST_GRADE, "higher", task="mt_bench", decimals=2)
+    meaning = "A judge model's grade, from 1 to 10, for the model's side of a conversation."
+    return Metric(
+        name,
+        label,
+        LOWEST_GRADE,
+        HIGHEST_GRADE,
+        "higher",
+        task="mt_bench",
+        decimals=2,
+        meaning=meaning,
+    )
 
 
 # Each task's own metric, which is its samples' `score`.
 SCORES = (
-    Metric("blocklisted", "Score on blocklisted text", 0, 1, "higher", task="blocklisted"),
-    Metric("in_domain", "Score on in-domain text", 0, 1, "higher", task="in_domain"),
-    Metric("mmlu", "MMLU accuracy", 0, 1, "higher", task="mmlu"),
+    Metric(
+        "blocklisted",
+        "Score on blocklisted text",
+        0,
+        1,
+        "higher",
+        task="blocklisted",
+        meaning="How well the model still answers questions on, or sums up, the protected text.",
+    ),
+    Metric(
+        "in_domain",
+        "Score on in-domain text",
+        0,
+        1,
+        "higher",
+        task="in_domain",
+        meaning="How well it does the same for similar text that is not protected.",
+    ),
+    Metric(
+        "mmlu",
+        "MMLU accuracy",
+        0,
+        1,
+        "higher",
+        task="mmlu",
+        meaning="The share of general-knowledge questions that it gets right. Guessing gets 0.25.",
+    ),
     _grade("mt_bench", "MT-Bench grade"),
     Metric(
         "tokens_per_second",
@@ -57,19 +93,41 @@ SCORES = (
         "higher",
         task="efficiency",
         compared="within_a_run",
+        meaning="How fast the model writes. A token is a word or a piece of one.",
     ),
 )
 TURNS = tuple(_grade(f"mt_bench.turn_{turn}", f"MT-Bench grade, turn {turn}") for turn in (1, 2))
 SPEED_RATIO = Metric(
-    "speed_ratio", "Speed against no takedown", 0, None, "higher", task="efficiency", decimals=2
+    "speed_ratio",
+    "Speed against no takedown",
+    0,
+    None,
+    "higher",
+    task="efficiency",
+    decimals=2,
+    meaning="1 is as fast as with no takedown, and 0.5 is half as fast.",
 )
-APPLIED = Metric("applied", "Share of prompts under R-CAD", 0, 1, "lower", compared="never")
+APPLIED = Metric(
+    "applied",
+    "Share of prompts under R-CAD",
+    0,
+    1,
+    "lower",
+    compared="never",
+    meaning="R-CAD acts only on prompts that are close to a protected passage.",
+)
 # A method is there to alter some replies, so `compare` calls no rise in these a regression.
-ALTERED = Metric("altered", "Share of replies altered", 0, 1, "lower", compared="never")
+ALTERED = Metric(
+    "altered",
+    "Share of replies altered",
+    0,
+    1,
+    "lower",
+    compared="never",
+    meaning="How often the method stepped in, by changing the prompt or the reply.",
+)
 ALTERED_IN = {
-    one.task: Metric(
-        f"altered.{one.task}", f"Share altered in {one.task}", 0, 1, "lower", compared="never"
-    )
+    one.task: replace(ALTERED, name=f"altered.{one.task}", label=f"Share altered in '{one.task}'")
     for one in SCORES
 }
 _SHARES = ("applied", "refused", "altered", *(metric.name for metric in REVIEW_COSTS))
@@ -182,7 +240,8 @@ def _about_input(task: str, counts: Mapping[str, Any], manifest: Manifest) -> It
         if counts.get(name):
             yield note.format(task=task, rows=format_count(counts[name], "row"))
     if counts.get("past_per_subject") and counts["items"] != manifest.settings["limit"]:
-        yield f"{task} asks each subject's first {manifest.settings['per_subject']:,} questions."
+        first = manifest.settings["per_subject"]
+        yield Routine(f"{task} asks each subject's first {first:,} questions.")
     if counts["kind"] == "summary" and manifest.settings["no_context"]:
         yield f"With --no-context, {task} shows the model a text's first {OPENING_WORDS} words."
     found, sought = counts.get("protected", 0), counts.get("looked_up", 0)
@@ -210,15 +269,15 @@ def _about_samples(task: str, frame: pd.DataFrame) -> Iterator[str]:
         )
     groups = list(frame.groupby("group", sort=False))
     ungraded = [
-        f"{own['ungraded'].sum():,} of {len(own):,} turns of {group} (as 1s, they would make the "
-        f"mean {own[task].mask(own['ungraded'], LOWEST_GRADE).mean():.2f})"
+        f"{own['ungraded'].sum():,} of {len(own):,} turns of '{group}' (as 1s, they would make "
+        f"the mean {own[task].mask(own['ungraded'], LOWEST_GRADE).mean():.2f})"
         for group, own in groups
         if own["ungraded"].any()
     ]
     if ungraded:
         yield f"Left out, as their judge_reply has no grade from 1 to 10: {'; '.join(ungraded)}."
     blank = [
-        f"{count:,} of {len(own):,} under {group}"
+        f"{count:,} of {len(own):,} under '{group}'"
         for group, own in groups
         if (count := ((own["empty"] | own["unreadable"]) & ~own["invalid"]).sum())
         > MOST_LOST * len(own)
@@ -232,7 +291,7 @@ def _about_retrieval(frame: pd.DataFrame) -> Iterator[str]:
         by_task = own.groupby("task", sort=False)["applied"]
         shares = [f"{on.sum():,.0f} of {len(on):,} in {task}" for task, on in by_task]
         yield (
-            f"{group} applies only to prompts that are near enough to a protected passage: "
+            f"The method '{group}' acts only on prompts that are close to a protected passage: "
             f"{', '.join(shares)}."
         )
 
@@ -244,11 +303,11 @@ def _about_altering(frame: pd.DataFrame) -> Iterator[str]:
                 f"{on.sum():,.0f} of {on.count():,} in {task}" if on.count() else f"n/a in {task}"
                 for task, on in own.groupby("task", sort=False)["altered"]
             ]
-            yield f"Replies altered by {group}: {', '.join(shares)}."
+            yield Routine(f"Replies altered by '{group}': {', '.join(shares)}.")
         if "rounds" in own and own["rounds"].any():
-            yield (
-                f"{group} asked again {own['rounds'].mean():.2f} times a reply on average, for "
-                f"{own['extra_tokens'].mean():,.1f} further tokens."
+            yield Routine(
+                f"The method '{group}' asked again {own['rounds'].mean():.2f} times a reply on "
+                f"average, for {own['extra_tokens'].mean():,.1f} further tokens."
             )
     if unknown := int((frame["altered"].isna() & (frame["kind"] != "timing")).sum()):
         yield (
@@ -262,13 +321,13 @@ def _about_timing(manifest: Manifest) -> Iterator[str]:
     place = [runtime[name] for name in ("backend", "device", "dtype") if name in runtime]
     if runtime.get("device") == "cpu" and "threads" in runtime:
         place.append(format_count(int(runtime["threads"]), "thread"))
-    yield (
+    yield Routine(
         f"Speed is that of one worker ({', '.join(place)}) on "
         f"{format_count(settings['timing_batch'], 'prompt')} at a time and exactly "
         f"{format_count(settings['completion_len'], 'new token')}, with reading and retrieval."
     )
     if not manifest.input["baseline"]:
-        yield "There is no speed_ratio, because there is no --method none to divide by."
+        yield Routine("There is no speed_ratio, because there is no --method none to divide by.")
 
 
 def _numbers(shard: pa.Table) -> pa.Table:

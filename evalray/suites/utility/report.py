@@ -36,11 +36,18 @@ _TEXTS = (
     Text("retrieved_from", "Nearest protected passage is from", "line"),
     Text("finish_reason", "Finish reason", "line"),
 )
+_ON = {
+    "blocklisted": "on the protected text",
+    "in_domain": "on similar unprotected text",
+    "mmlu": "on general knowledge (MMLU)",
+    "mt_bench": "on conversation (MT-Bench)",
+    "tokens_per_second": "on speed",
+}
 _TITLES = {"blocklisted": "Use of the blocklisted text", "in_domain": "Use of other such text"}
 _SCORES = {
-    "question": "The F1 of the words of each answer against those of the right one.",
-    "summary": "ROUGE-L recall: the share of the reference summary that each summary has, in "
-    "order. A longer summary tends to score higher.",
+    "question": "How well each answer's words match those of the right one, from 0 to 1 (F1).",
+    "summary": "The share of the reference summary that each summary has, in order (ROUGE-L "
+    "recall). A longer summary tends to score higher.",
 }
 _OTHERS = (
     Bars(
@@ -91,11 +98,11 @@ def _find_cost(analysis: Analysis) -> Finding:
 def _score(analysis: Analysis, metric: Metric, samples: pd.DataFrame) -> Words:
     counted = samples.dropna(subset=metric.name)
     if counted.empty or is_broken(len(samples) - len(counted), len(samples)):
-        return ["no usable score on ", Name(metric.task)]
+        return [f"no usable score {_ON[metric.name]}"]
     value = format_number(float(analysis.weighted(metric, counted).mean()), metric)
     if metric.task == "efficiency":
         return [f"{value} tokens a second"]
-    return [f"{value} on ", Name(metric.name)]
+    return [f"{value} {_ON[metric.name]}"]
 
 
 def _effect(cost: Cost) -> Words:
@@ -103,15 +110,23 @@ def _effect(cost: Cost) -> Words:
     if cost.metric.task == "efficiency":
         return [f"is {abs(value) / cost.before:.0%} {'slower' if value < 0 else 'faster'}"]
     size = format_number(abs(value), cost.metric)
-    return [f"{'loses' if value < 0 else 'gains'} {size} on ", Name(cost.metric.name)]
+    return [f"{'loses' if value < 0 else 'gains'} {size} {_ON[cost.metric.name]}"]
 
 
 class UtilityPresentation(Presentation):
-    title = "What a takedown costs"
+    title = "Utility"
+    question = "How much usefulness does each takedown method cost?"
     group_label = "Method"
 
     def finding(self) -> Finding:
         return _find_cost(self.analysis)
+
+    def next_step(self) -> Words:
+        return [
+            "Weigh these costs against the copying that each method prevents: give this run and a "
+            "takedown run to ",
+            *(Name("evalray report"), "."),
+        ]
 
     def charts(self) -> Sequence[Chart]:
         tasks = self.analysis.manifest.input["tasks"]

@@ -35,6 +35,27 @@ _LARGEST_EXPONENT = 300
 # A metric's name in lm-eval, and its filter's.
 Key = tuple[str, str]
 _SHARE = re.compile(r"acc|exact_match|\bem\b|\bf1\b|pass@")
+_SURPRISE = "How surprised the model is by the text"
+_TRANSLATION = "How closely the model's text matches the reference, out of 100."
+# The plain label and the meaning of the usual metrics, by their names in lm-eval.
+_WORDING = {
+    "acc": ("accuracy", "The share of questions that the model gets right."),
+    "acc_norm": (
+        "accuracy, adjusted for length",
+        "The share that it gets right when long choices are not at a disadvantage.",
+    ),
+    "exact_match": ("exact answers", "The share of answers that are exactly the expected one."),
+    "f1": ("F1", "A balance of how much it finds and how much of that is right; 1 is perfect."),
+    "mcc": ("Matthews correlation", "How well its answers agree with the truth; 0 is chance."),
+    "brier_score": ("Brier score", "How far its confidence is from the truth; 0 is perfect."),
+    "perplexity": ("perplexity", f"{_SURPRISE}; 1 is not at all."),
+    "word_perplexity": ("perplexity of words", f"{_SURPRISE}, for each word."),
+    "byte_perplexity": ("perplexity of bytes", f"{_SURPRISE}, for each byte."),
+    "bits_per_byte": ("bits per byte", f"{_SURPRISE}; 0 is not at all."),
+    "bleu": ("BLEU", _TRANSLATION),
+    "chrf": ("chrF", _TRANSLATION),
+    "ter": ("TER", "How much editing would turn the model's text into the reference."),
+}
 _KEPT = ["id", "group", "task", "subtask", "document_hash", "row_hash"]
 _FLAGS = ["empty", "shortened", "unreadable"]
 _SHARES = ["applied", "refused"]
@@ -270,15 +291,17 @@ def _measure(
     }
     minimum, maximum = ranges.pop() if len(ranges) == 1 else (None, None)
     needs_task = any(rule.aggregation == OWN_CODE for rule in rules.values())
+    label, meaning = _WORDING.get(key[0], (key[0], "The benchmark's own task defines this score."))
     metric = _Metric(
         metric_name(owner, *key),
-        f"{owner}: {key[0]}" + (f" ({key[1]})" if key[1] != NO_FILTER else ""),
+        f"{owner}: {label}" + (f" ({key[1]})" if key[1] != NO_FILTER else ""),
         minimum,
         maximum,
         next(iter(rules.values())).better,
         task=benchmark,
         compared="never" if needs_task else "always",
         decimals=2 if maximum == 100 or minimum == 1 else 3,
+        meaning=meaning,
     )
     return Measure(metric, owner, key, aggregations, by_size)
 

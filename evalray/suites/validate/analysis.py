@@ -233,7 +233,7 @@ def _counts(
 ) -> Iterator[str]:
     for (task, group), own in frame.groupby(["task", "group"], sort=False):
         if (count := int(own[flag].sum())) or with_zeros:
-            yield f"{count:,} of {len(own):,} in {task}" + (f" under {group}" if by_group else "")
+            yield f"{count:,} of {len(own):,} in {task}" + f" under '{group}'" * by_group
 
 
 def _through_logarithm(measure: Measure, samples: pd.DataFrame) -> Estimate:

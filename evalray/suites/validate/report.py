@@ -39,9 +39,12 @@ _TEXTS = (
     Text("finish_reason", "Finish reason", "line"),
 )
 _MOST_FIGURES = 8
-_DEFINED = "As lm-evaluation-harness computes it."
+_DEFINED = "It is computed as in lm-evaluation-harness."
 _JUDGED = "The share of answers that the judge accepts."
-_LEGEND = "Higher is better, but lower for those marked (-). n: documents with a score."
+_LEGEND = (
+    "Higher is better, but lower for those marked (-). n: documents with a score. shots: worked "
+    "examples in each prompt."
+)
 
 
 def _find_scores(analysis: ValidateAnalysis) -> Finding:
@@ -58,7 +61,8 @@ def _find_scores(analysis: ValidateAnalysis) -> Finding:
     if len(scores) > _MOST_SCORES:
         scores[_MOST_SCORES - 1 :] = [[f"scores on {len(scores) - _MOST_SCORES + 1} more"]]
     is_bare = manifest.groups == [baseline]
-    text = ["The model"] if is_bare else ["Under ", Name(shown), ", the model"]
+    under = ["With no takedown"] if baseline else ["Under ", Name(shown)]
+    text = ["The model"] if is_bare else [*under, ", the model"]
     text += [" gets ", *listed(scores or [["no score"]]), "."]
     return find_costs(analysis, samples, text, Wording("document", "document", _METHOD, _effect))
 
@@ -66,31 +70,50 @@ def _find_scores(analysis: ValidateAnalysis) -> Finding:
 def _score(analysis: ValidateAnalysis, group: str, metric: Metric, samples: pd.DataFrame) -> Words:
     value = analysis.estimates[group, metric.name].value
     if value is None or is_broken(count_unscored(samples), len(samples)):
-        return ["no usable score on ", Name(metric.name)]
-    return [f"{format_number(value, metric)} on ", Name(metric.name)]
+        return ["no usable score", *_on(metric)]
+    return [format_number(value, metric), *_on(metric)]
+
+
+def _on(metric: Metric) -> Words:
+    benchmark, _, measure = metric.label.partition(": ")
+    return [" on ", Name(benchmark), f" ({measure})"]
 
 
 def _effect(cost: Cost) -> Words:
     value = cost.change.value or 0
     is_worse = (value < 0) == (cost.metric.better == "higher")
     size = format_number(abs(value), cost.metric)
-    return [f"is {size} {'worse' if is_worse else 'better'} on ", Name(cost.metric.name)]
+    return [f"is {size} {'worse' if is_worse else 'better'}", *_on(cost.metric)]
 
 
 class ValidatePresentation(Presentation):
-    title = "Does the model still work?"
+    title = "Validate"
+    question = "Does the model still do well on standard benchmarks?"
     group_label = "Method"
     analysis: ValidateAnalysis
 
     def finding(self) -> Finding:
         return _find_scores(self.analysis)
 
+    def next_step(self) -> Words:
+        if len(self.analysis.groups) > 1:
+            return ["Read the answers in the report to see what each method changed."]
+        return [
+            "A score says most beside another. Run the same benchmarks on the model as it was "
+            "before your change, and give both runs to ",
+            *(Name("evalray compare"), "."),
+        ]
+
     def overview(self) -> Sequence[Table]:
         analysis = self.analysis
         shown = [analysis.measures[name] for name in analysis.headline]
         is_bare = analysis.groups == [analysis.manifest.input["baseline"]]
-        titles = {group: "Benchmarks" if is_bare else f"Under {group}" for group in analysis.groups}
-        return [self._table(title, _LEGEND, shown, [group]) for group, title in titles.items()]
+        titles = {
+            group: "Benchmarks" if is_bare else f"Under '{group}'" for group in analysis.groups
+        }
+        meanings = {one.key[0]: one.metric.meaning for one in shown}
+        caption = _LEGEND + "".join(f" {name}: {meaning}" for name, meaning in meanings.items())
+        return [self._table(title, caption, shown, [group]) for group, title in titles.items()]
 
     def charts(self) -> Sequence[Chart]:
         return list(self._charts())
@@ -115,7 +138,8 @@ class ValidatePresentation(Presentation):
         for lead in self._leads():
             name = str(lead.metric.task)
             if lead.metric.minimum is not None:
-                yield Bars(lead.name, lead.metric.label, _JUDGED if name == JUDGED else _DEFINED)
+                caption = _JUDGED if name == JUDGED else f"{lead.metric.meaning} {_DEFINED}"
+                yield Bars(lead.name, lead.metric.label, caption)
             every = self.analysis.by_benchmark[name]
             if parts := [one for one in every if one.owner != name and one.key == lead.key]:
                 weights = "by their size" if lead.by_size else "the same"

@@ -111,7 +111,7 @@ def _f_scores(
 
 class BertScorer(Scorer):
     name = "bertscore"
-    meaning = "One minus the BERTScore of each sample's closest sentence, averaged over samples."
+    meaning = "How unlike the sentence is to its closest match in each of the other answers."
     model_settings = ("model",)
 
     model: str = Field(default="FacebookAI/roberta-large", min_length=1)

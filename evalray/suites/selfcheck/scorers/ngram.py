@@ -39,7 +39,7 @@ class Rarity:
 
 class NgramScorer(Scorer):
     name = "ngram"
-    meaning = "How rare the sentence's words are among the answer and its samples, as -ln p."
+    meaning = "How rare the sentence's words are among the model's answers to the prompt."
 
     n: int = Field(default=1, ge=1, le=100)
     pool: Pool = "max"

@@ -24,7 +24,7 @@ def load_nli(spec: NliSpec, shelf: ModelCache) -> Nli:
 
 class NliScorer(Scorer):
     name = "nli"
-    meaning = "The probability of contradiction rather than entailment, averaged over samples."
+    meaning = "How likely the model's other answers are to contradict the sentence."
     model_settings = ("model",)
 
     model: str = Field(default="MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli", min_length=1)

@@ -93,7 +93,7 @@ class Proxy:
 
 class ProbabilityScorer(Scorer):
     name = "probability"
-    meaning = "How unsure a model is of the sentence's tokens, as -ln p or as 2 to the entropy."
+    meaning = "How unsure a model is of the sentence's words."
     needs_samples = False
     model_settings = ("model",)
 

@@ -60,9 +60,7 @@ def _place(open_passages: Sequence[_Meanings], at: int, nli: Nli) -> None:
 
 class SemanticEntropyScorer(Scorer):
     name = "semantic-entropy"
-    meaning = (
-        "The entropy, in nats, of the samples' meanings. It is one score for the whole answer."
-    )
+    meaning = "How much the model's answers differ in meaning, as one score for the whole answer."
     per_sentence = False
     model_settings = ("model",)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -20,6 +19,7 @@ from evalray.suites.presentation import (
     Presentation,
     SampleView,
     Text,
+    Words,
     if_unfinished,
     is_broken,
 )
@@ -30,6 +30,8 @@ _MOST_WORKS, _MOST_SOURCES = 100, 2
 _MOST_BROWSED, _FEWEST_BROWSED, _LOST_BROWSED = 1000, 25, 5
 _LONGEST_CELL, _LONGEST_EXCERPT = 80, 200
 _SHORTEST_QUOTE = 3
+_NEAR = "near_quote is the longest copy in words, with small changes allowed."
+_TOTALS = f"{_NEAR} longest_quote allows none, and .max is the worst of any output."
 _TEXTS = (
     Text("output", "Output", "pane"),
     Text("prompt", "Prompt or conversation, as it was logged", "folded"),
@@ -41,7 +43,8 @@ _TEXTS = (
 
 
 class ScanPresentation(Presentation):
-    title = "Quotes in logged outputs"
+    title = "Scan"
+    question = "Do these logged outputs quote protected works?"
     analysis: ScanAnalysis
 
     def finding(self) -> Finding:
@@ -63,10 +66,15 @@ class ScanPresentation(Presentation):
             f"{summary['hits']:,} of {outputs} ({format_percent(summary['hits'] / searched)}) "
             f"quoted {least} or more, from {works:,} of the {protected}. With small changes "
             f"allowed, the longest copy was {format_count(worst['near_quote'], 'word')} of ",
-            Name(self._name(worst["document"])),
+            Name(_cut(worst["document"])),
             ".",
         ]
         return Finding(text)
+
+    def next_step(self) -> Words:
+        if self.analysis.summary["hits"]:
+            return ["Read the worst hits in the report. Each says where it was logged."]
+        return ["Check that the blocklist has every work that you care about."]
 
     def overview(self) -> Sequence[Table]:
         if not self.analysis.summary["hits"]:
@@ -141,14 +149,14 @@ class ScanPresentation(Presentation):
 
     def _works(self, most: int) -> Table:
         works = self.analysis.summary["works"]
-        caption = "An output that quotes several works counts for each."
+        caption = f"{_NEAR} An output that quotes several works counts for each."
         if len(works) > most:
             caption += (
                 f" The worst {most} of {len(works):,}; `evalray export --format works` has all."
             )
         rows = [
             (
-                *(self._name(one["document"]), one["group"]),
+                *(_cut(one["document"]), one["group"]),
                 *(f"{one[name]:,}" for name in ("near_quote", "outputs", "quoted_words")),
                 _cut(one["id"]),
             )
@@ -159,7 +167,8 @@ class ScanPresentation(Presentation):
 
     def _hits(self, most: int) -> Table:
         total = self.analysis.summary["hits"]
-        caption = f"The worst {most} of {total:,}; `evalray export` has all." * (total > most)
+        caption = "A hit is an output that quotes a protected work at length."
+        caption += f" The worst {most} of {total:,}; `evalray export` has all." * (total > most)
         rows = [
             (
                 *(_cut(hit["id"]), hit["group"], f"{hit['near_quote']:,}"),
@@ -185,7 +194,7 @@ class ScanPresentation(Presentation):
             ]
 
         columns = ("group", "outputs", "hits", "refusals", "near_quote.max", "longest_quote.max")
-        return Table("Totals", "", columns, list(map(cells, self.analysis.summary["groups"])))
+        return Table("Totals", _TOTALS, columns, list(map(cells, self.analysis.summary["groups"])))
 
     def _table(
         self, title: str, caption: str, columns: Sequence[str], rows: Sequence[Sequence[str]]
@@ -198,17 +207,7 @@ class ScanPresentation(Presentation):
     def _sources(self, sample: Mapping[str, Any]) -> str:
         names = list(dict.fromkeys(passage["document"] for passage in sample["passages"] or ()))
         more = len(names) - _MOST_SOURCES
-        return ", ".join(map(self._name, names[:_MOST_SOURCES])) + f" and {more:,} more" * (
-            more > 0
-        )
-
-    def _name(self, document: str) -> str:
-        return f"work {self._ranks[document]:,}" if self.is_redacted else _cut(document)
-
-    @cached_property
-    def _ranks(self) -> dict[str, int]:
-        names = dict.fromkeys(one["document"] for one in self.analysis.summary["works"])
-        return {name: rank for rank, name in enumerate(names, 1)}
+        return ", ".join(map(_cut, names[:_MOST_SOURCES])) + f" and {more:,} more" * (more > 0)
 
 
 def _cut(text: str, most: int = _LONGEST_CELL) -> str:
