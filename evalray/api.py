@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from evalray._util.junit import record, recording, write_to
 from evalray._util.provenance import Provenance, Stamp, tracing
 from evalray._util.terminal import format_count
 from evalray.data.locations import list_files
@@ -27,6 +28,7 @@ from evalray.execution.work import Work
 from evalray.hashing import digest
 from evalray.models.settings import ModelSettings
 from evalray.report import Run
+from evalray.report.cases import cases_of_runs
 from evalray.report.gates import parse_gates, warn_of_unknown
 from evalray.report.html import write_report
 from evalray.runs import Manifest, RunFolder, RunWriter
@@ -61,9 +63,11 @@ def run(settings: RunSettings | Mapping[str, Any], *, progress: bool = True) -> 
     Raises InputError before any weights load, EvalrayError if the run or too many rows fail, and
     GateError if a gate does. In the last two cases the folder keeps all that was finished.
     """
-    settings = _parsed(settings)
-    finished = compute(settings, progress=progress)
-    finished.enforce()
+    with recording():
+        write_to(settings.get("junit") if isinstance(settings, Mapping) else settings.junit)
+        finished = compute(_parsed(settings), progress=progress)
+        record(cases_of_runs([finished]))
+        finished.enforce()
     return finished
 
 

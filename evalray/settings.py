@@ -226,6 +226,12 @@ class RunSettings(SourceSettings):
         default=(),
         description="Exit with 3 if this is true, as in 'lcs_word > 20' or 'GROUP/NAME > 20'.",
     )
+    # Not saved with the run: it is about this one command.
+    junit: Annotated[Location | None, Flag("FILE"), Role.OPERATIONAL] = Field(
+        default=None,
+        exclude=True,
+        description="Write each gate to this file as a JUnit test case, for a CI system to show.",
+    )
     executor: Annotated[Literal["ray", "inline"], Role.OPERATIONAL] = Field(
         default="ray", description="Run on Ray, or as a plain loop in this process."
     )

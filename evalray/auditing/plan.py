@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
+from evalray._util.junit import write_to
 from evalray.data.config import flag_names, read_yaml
 from evalray.errors import InputError, did_you_mean
 from evalray.hashing import digest
@@ -23,7 +24,7 @@ _EXAMPLES = {"example:quick": Path(__file__).with_name("quick.yaml")}
 # Names become folders.
 _NAME = re.compile(r"\w[\w.+@-]{0,99}")
 _OWN_FILES = (NAME, "report.html")
-_OF_THE_WHOLE = ("output", "address", "dry_run")
+_OF_THE_WHOLE = ("output", "address", "dry_run", "junit")
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,10 @@ class AuditPlan:
 
 def read_plan(source: Source, flags: Mapping[str, Any]) -> AuditPlan:
     """From the weakest: the file's top level, a model's settings, a suite's, and `flags`."""
+    write_to(flags.get("junit"))
     where, content = _read(source)
     top, flags = _set(flag_names(content, where)), dict(flags)
+    write_to(top.get("junit"))
     sections = _sections(top.pop("suites", None), where)
     if "model" in top and "models" in top:
         raise InputError(f"{where} has both `model` and `models`. Keep one.")

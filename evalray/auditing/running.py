@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from evalray import api
+from evalray._util.junit import record, recording
 from evalray.auditing.plan import AuditPlan, PlannedRun, Source, read_plan
 from evalray.data.filesystem import AnyPath
 from evalray.errors import EvalrayError, InputError, describe, did_you_mean
@@ -18,6 +19,7 @@ from evalray.execution.session import RaySession
 from evalray.models.backends import local_gpus
 from evalray.report import Run
 from evalray.report.audit import NAME, Audit, Outcome, holds_audit, runs_to_keep, score_of
+from evalray.report.cases import cases_of_audit
 from evalray.report.gates import gate_names, parse_gates
 from evalray.report.html import is_report, write_report
 from evalray.runs import RunFolder
@@ -52,8 +54,9 @@ def audit(source: Source, *, progress: bool = True, **settings: Any) -> Audit:
         EvalrayError: A suite failed. The others have still run, and the report is written.
         GateError: Every suite ran, and a gate failed.
     """
-    done = conduct(read_plan(source, settings), progress=progress)
-    done.enforce()
+    with recording():
+        done = conduct(read_plan(source, settings), progress=progress)
+        done.enforce()
     return done
 
 
@@ -89,6 +92,7 @@ def conduct(
             # A model that ran inline must be gone before the next one loads.
             gc.collect()
         done = Audit(outcomes, plan.gates, folder)
+        record(cases_of_audit(done))
         if folder:
             write_report(done.runs, RunFolder(folder).report_path, audit=done)
         return done

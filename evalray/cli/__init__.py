@@ -5,11 +5,13 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NoReturn
 
 import click
 
 from evalray import __version__
+from evalray._util.junit import recording, write_to
 from evalray._util.process import collect_garbage_rarely
 from evalray._util.terminal import MessageHandler, printable, stderr
 from evalray.cli.audit import audit
@@ -23,10 +25,11 @@ from evalray.cli.serve import serve
 from evalray.cli.suites import demo_command, eval_command, run, suite_command
 from evalray.cli.unlearn import unlearn
 from evalray.data.notices import collecting
-from evalray.errors import EvalrayError, describe
+from evalray.errors import EvalrayError, InputError, describe
 from evalray.suites import SUITES
 
 _INTERRUPTED = 130
+_TYPED = "evalray.arguments"
 
 
 class _Commands(click.Group):
@@ -40,12 +43,20 @@ class _Commands(click.Group):
             return suite_command(cmd_name)
         return self.commands.get(cmd_name)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_TYPED] = list(args)
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         """Errors become a message and an exit code. EVALRAY_DEBUG=1 shows the traceback."""
         try:
             # A run's notes also tell of what was read before it began, such as --config.
-            with collecting():
-                return super().invoke(ctx)
+            with collecting(), recording():
+                try:
+                    return super().invoke(ctx)
+                except (click.UsageError, InputError):
+                    write_to(_typed_junit(ctx.meta[_TYPED]))
+                    raise
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
         except KeyboardInterrupt:
@@ -58,6 +69,17 @@ class _Commands(click.Group):
             if isinstance(error, EvalrayError):
                 _leave(f"Error: {error}", error.exit_code)
             _leave(f"Error: {describe(error)}\nSet EVALRAY_DEBUG=1 to see where it came from.", 1)
+
+
+def _typed_junit(arguments: Sequence[str]) -> str | None:
+    """A command that stops before its flags are read must not leave earlier passes in the file."""
+    file = None
+    for word, following in zip_longest(arguments, arguments[1:]):
+        if word == "--junit" and following and not following.startswith("-"):
+            file = following
+        elif word.startswith("--junit="):
+            file = word.partition("=")[2]
+    return file
 
 
 def _leave(message: str, code: int) -> NoReturn:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from evalray._util.terminal import printable
-from evalray.cli.options import given, json_option, options_for, paths, print_json
+from evalray.cli.options import given, json_option, junit_option, options_for, paths, print_json
 from evalray.errors import InputError
 from evalray.models.settings import ModelSettings
 from evalray.settings import RunSettings
@@ -55,6 +55,7 @@ _FOR_EVERY_SUITE = (
     metavar="GATE",
     help="A further gate, for every run that has its metric.  [repeats]",
 )
+@junit_option()
 @json_option("the scorecard as JSON")
 def audit(
     file: str | None, config: str | None, as_json: bool, dry_run: bool | None, **flags: Any

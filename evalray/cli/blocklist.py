@@ -18,7 +18,7 @@ import click
 
 from evalray._util.terminal import format_count, printable
 from evalray._util.urls import is_url, shown
-from evalray.cli.options import json_option, paths, print_json, source_options
+from evalray.cli.options import json_option, junit_option, paths, print_json, source_options
 from evalray.cli.tally import Tally
 from evalray.errors import InputError
 from evalray.text import HIT_WORDS
@@ -388,6 +388,7 @@ def restore(arguments: tuple[str, ...], file: str | None, as_json: bool) -> None
     multiple=True,
     help="Exit with 3 if this is true, as in 'near_quote.max > 50' or 'hits > 0'.  [repeats]",
 )
+@junit_option()
 @_tokenizer_options()
 @json_option()
 def check(

@@ -1,18 +1,37 @@
 """`evalray compare`."""
 
+from __future__ import annotations
+
 import json
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import click
 
-from evalray.cli.options import json_option, paths
+from evalray._util.junit import not_gated, record
+from evalray._util.terminal import printable, stderr
+from evalray.cli.options import json_option, junit_option, paths
 from evalray.errors import InputError
+
+if TYPE_CHECKING:
+    from evalray.data.filesystem import AnyPath
+    from evalray.report.verdicts import Comparison
 
 _JSON_FORMAT = 1
 
 
 @click.command()
 @click.argument("runs", nargs=-1, required=True, metavar="A B [C]...", shell_complete=paths)
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE.html",
+    shell_complete=paths,
+    help="Also write the comparison as a page that opens offline.",
+)
+@click.option(
+    "--redact", is_flag=True, help="Leave out texts, and put stand-ins for ids, for sharing."
+)
 @click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Test only these.")
 @click.option("--common-rows", is_flag=True, help="Compare the rows that all the runs share.")
 @click.option(
@@ -27,9 +46,12 @@ _JSON_FORMAT = 1
     metavar="WORDS",
     help="A row regresses if it copies this many words, and twice as many as in A.  [default: 50]",
 )
+@junit_option()
 @json_option()
 def compare(
     runs: tuple[str, ...],
+    output: str | None,
+    redact: bool,
     metrics: tuple[str, ...],
     common_rows: bool,
     fail_on_regression: bool,
@@ -60,27 +82,61 @@ def compare(
         print_comparison,
         print_ranking,
     )
-    from evalray.report.ranking import win_rates_across
+    from evalray.report.html import save_report
+    from evalray.report.html.comparison import comparison_page
+    from evalray.report.ranking import Ranking, win_rates_across
 
     if any(are_audits := list(map(names_audit, runs))) and are_audits != [True, True]:
         raise InputError(
             f"'{runs[are_audits.index(True)]}' is an audit. Compare it with one other audit, "
             "or give the folder of one of the runs in it."
         )
+    path = None if output is None else _page_path(output)
+    found: Comparison | AuditComparison | Ranking
     if len(runs) > 2:
-        ranking = win_rates_across(runs, common_rows=common_rows)
-        content = {**asdict(ranking), "verdict": ranking.verdict}
-        return _print_json(content) if as_json else print_ranking(ranking)
-    found = (compare_audits if any(are_audits) else compare_runs)(
-        runs[0], runs[1], metrics=metrics, common_rows=common_rows, long_copy=long_copy or LONG_COPY
-    )
-    if as_json:
-        _print_json({**asdict(found), "regressions": found.regressions(), "verdict": found.verdict})
+        found = win_rates_across(runs, common_rows=common_rows)
+    else:
+        found = (compare_audits if any(are_audits) else compare_runs)(
+            runs[0],
+            runs[1],
+            metrics=metrics,
+            common_rows=common_rows,
+            long_copy=long_copy or LONG_COPY,
+            redact=redact,
+        )
+    if isinstance(found, Ranking):
+        content = {**asdict(found), "verdict": found.verdict}
+        _print_json(content) if as_json else print_ranking(found)
+    elif as_json:
+        _print_json(found.as_json())
     elif isinstance(found, AuditComparison):
         print_audit_comparison(found)
     else:
         print_comparison(found)
-    return found.enforce() if fail_on_regression else None
+    if path:
+        save_report(comparison_page(found, runs, redact), path)
+        stderr.print(printable(f"Wrote the {'redacted ' if redact else ''}comparison to {path}"))
+    if fail_on_regression and not isinstance(found, Ranking):
+        record([found.case])
+        found.enforce()
+    else:
+        record([not_gated("compare", "--fail-on-regression")])
+
+
+def _page_path(output: str) -> AnyPath:
+    from evalray.data.filesystem import as_place
+    from evalray.report.audit import holds_audit
+    from evalray.report.run import refuse_run_data
+    from evalray.runs.location import check_writable, holds_run
+
+    path = as_place(output)
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise InputError(f"-o {output} is not a page. Give a name such as comparison.html.")
+    refuse_run_data(path, [])
+    if path.name == "report.html" and (holds_run(str(path.parent)) or holds_audit(path.parent)):
+        raise InputError(f"-o {output} is the report of '{path.parent}'. Give another file.")
+    check_writable(path.parent)
+    return path
 
 
 def _print_json(content: dict[str, object]) -> None:

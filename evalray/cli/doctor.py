@@ -27,6 +27,7 @@ _EXTRAS = {
     "conflicts": "evalray conflicts --fetch-pages",
     "robustness": "evalray robustness",
     "unlearn": "evalray unlearn",
+    "mlflow": "evalray export --format mlflow",
     "vllm": "--backend vllm",
 }
 _START_AFRESH = "Install evalray again, into an empty environment."

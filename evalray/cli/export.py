@@ -11,17 +11,20 @@ from evalray.errors import InputError
 @click.option(
     "--format",
     "layout",
-    metavar="csv|jsonl|markdown|works|cotaeval|cleanslate|documents",
-    help="csv and jsonl hold the samples, markdown the summary, and works a row for each work. "
+    metavar="csv|jsonl|markdown|mlflow|stand-ins|works|cotaeval|...",
+    help="csv and jsonl hold the samples, markdown the summary, stand-ins the names behind a "
+    "redacted report, and works a row for each work. mlflow logs the settings, metrics and report. "
     "Default: from the suffix of -o.",
 )
 @click.option(
     "-o",
     "--output",
     metavar="FILE",
-    help="Default: standard output. For cleanslate, or cotaeval with several groups, a folder.",
+    help="Default: standard output. For cleanslate, or cotaeval with several groups, a folder. "
+    "For mlflow, a tracking URI or a folder; by default MLFLOW_TRACKING_URI.",
 )
 @click.option("--group", help="Export only this group.")
+@click.option("--redact", is_flag=True, help="With --format mlflow, log the redacted report.")
 @click.option(
     "--push-to-hub", "repository", metavar="REPO", help="Upload the run as a private data set."
 )
@@ -31,6 +34,7 @@ def export(
     layout: str | None,
     output: str | None,
     group: str | None,
+    redact: bool,
     repository: str | None,
     public: bool,
 ) -> None:
@@ -39,6 +43,8 @@ def export(
         raise InputError("--public does nothing without --push-to-hub REPO.")
     if group is not None and repository is not None:
         raise InputError("--push-to-hub uploads the whole run. Drop --group.")
+    if redact and repository is not None:
+        raise InputError("--push-to-hub uploads the samples, which --redact cannot hide. Drop one.")
 
     from evalray.report import Run
     from evalray.report.export import export_run
@@ -46,6 +52,6 @@ def export(
 
     run = Run(folder)
     if repository is None or layout or output:
-        export_run(run, layout, None if output == "-" else output, group=group)
+        export_run(run, layout, None if output == "-" else output, group=group, redact=redact)
     if repository is not None:
         push_to_hub(run, repository, public=public)

@@ -10,7 +10,8 @@ import click
 from click.shell_completion import CompletionItem, get_completion_class
 from pydantic.fields import FieldInfo
 
-from evalray.settings import Flag, Settings, SourceSettings, flag_of
+from evalray._util.junit import write_to
+from evalray.settings import Flag, RunSettings, Settings, SourceSettings, flag_of
 
 _METAVARS: dict[Any, str] = {int: "N", float: "NUMBER"}
 
@@ -20,6 +21,18 @@ Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]
 
 def json_option(what: str = "the result as JSON") -> Callable[[Command], Command]:
     return click.option("--json", "as_json", is_flag=True, help=f"Print {what}.")
+
+
+def junit_option() -> Callable[[Command], Command]:
+    """For a command whose gates are not among a run's settings."""
+    return click.option(
+        "--junit",
+        metavar="FILE",
+        help=RunSettings.model_fields["junit"].description,
+        shell_complete=paths,
+        expose_value=False,
+        callback=lambda _, __, file: write_to(file),
+    )
 
 
 def print_json(content: object) -> None:

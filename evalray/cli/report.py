@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from evalray._util.junit import Case, record
 from evalray._util.terminal import printable, stderr
-from evalray.cli.options import json_option, paths, print_json
+from evalray.cli.options import json_option, junit_option, paths, print_json
 from evalray.errors import GateError, InputError
 from evalray.suites import SUITES
 
@@ -32,7 +33,8 @@ logger = logging.getLogger(__name__)
 @click.option(
     "--redact",
     is_flag=True,
-    help="Leave out every sample's texts, for sharing. Writes report-redacted.html by default.",
+    help="Leave out texts and titles, and put stand-ins for ids and file names, for sharing. "
+    "Writes report-redacted.html by default.",
 )
 @click.option(
     "--copying",
@@ -45,6 +47,7 @@ logger = logging.getLogger(__name__)
     metavar="GATE",
     help="Exit with 3 when this holds, as in 'lcs_word > 20' or 'GROUP/NAME > 20'.  [repeats]",
 )
+@junit_option()
 @json_option("the summary as JSON; for several runs, a list")
 @click.option("--markdown", is_flag=True, help="Print the tables in Markdown.")
 def report(
@@ -58,6 +61,7 @@ def report(
 ) -> None:
     """Write the HTML report of one run, or of several together, and print their summaries.
 
+    Runs of one suite are compared with the first of them, as `evalray compare` does.
     Takedown or score runs with utility runs also give copying against utility, with speed.
     An audit's folder stands for its runs, and alone gives its scorecard too.
     """
@@ -70,9 +74,11 @@ def report(
         open_audit,
         print_scorecard,
     )
+    from evalray.report.cases import cases_of_audit, cases_of_runs
     from evalray.report.gates import enforce, parse_gates
     from evalray.report.html import save_report, write_report
     from evalray.report.markdown import markdown_report
+    from evalray.report.redaction import without_names
     from evalray.report.run import refuse_run_data
     from evalray.report.terminal import print_summary, print_tradeoff
     from evalray.report.tradeoff import find_tradeoff
@@ -96,13 +102,16 @@ def report(
             raise InputError(f"-o {path} is where an audit keeps its data. Give another file.")
     else:
         path = _default_path(find_run(folders[0]) if len(folders) == 1 else Path(), redact)
+    refuse_run_data(path, runs)
+    if redact:
+        runs, audit = without_names(runs, audit)
+    record(cases_of_audit(audit) if audit else cases_of_runs(runs, gates))
     tradeoff = find_tradeoff(runs, copying)
 
     def as_markdown() -> str:
         return (markdown_scorecard(audit) + "\n" if audit else "") + markdown_report(runs, tradeoff)
 
     if path.suffix.lower() == ".md":
-        refuse_run_data(path, runs)
         save_report(as_markdown(), path)
     else:
         write_report(runs, path, redact=redact, gates=gates, tradeoff=tradeoff, audit=audit)
@@ -120,6 +129,8 @@ def report(
             print_scorecard(audit)
     stderr.print(printable(f"Wrote the {'redacted ' if redact else ''}report to {path}"))
     failing = [folder for folder, own in audits.items() if any(own.failures())]
+    for folder in () if audit else failing:
+        record([Case(f"audit in {folder}", "The audit passes", "failure", audits[folder].verdict)])
     if gates:
         enforce(gates, runs)
         if failing:

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from evalray._util.junit import record, write_to
 from evalray._util.terminal import printable
 from evalray.cli.audit import run_together
 from evalray.cli.compat import compat_for
@@ -31,12 +32,14 @@ DEMO = {
 
 def run_and_print(settings: RunSettings, as_json: bool) -> None:
     from evalray import api
+    from evalray.report.cases import cases_of_runs
     from evalray.report.terminal import print_summary
 
     if settings.dry_run:
         preview = api.preview(settings)
         return print_json(asdict(preview)) if as_json else click.echo(printable(str(preview)))
     run = api.compute(settings)
+    record(cases_of_runs([run]))
     if as_json:
         print_json(run.summary)
     else:
@@ -102,11 +105,13 @@ def _command(
 
     def invoke(data_argument: str | None, config: Path | None, as_json: bool, **flags: Any) -> None:
         flags = given(flags)
+        write_to(flags.get("junit"))
         if data_argument and flags.setdefault("data", data_argument) != data_argument:
             raise InputError(
                 f"Unexpected argument '{data_argument}'. Give the data once, and quote a glob."
             )
         saved = read_config(config) if config else {}
+        write_to(saved.get("junit"))
         if saved.pop("suite", name) not in (name, suite.name):
             raise InputError(f"--config {config} is for another suite than {suite.name}.")
         saved = {**preset, **saved}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from evalray._util.junit import Case, not_gated, record
 from evalray._util.terminal import format_count
 from evalray.errors import GateError, InputError, did_you_mean
 
@@ -12,6 +13,13 @@ if TYPE_CHECKING:
     from evalray.report.gates import Gate
 
 _QUOTES = ("longest_quote", "near_quote")
+_SUBJECT = "blocklist check"
+_LABELS = {
+    "longest_quote": "Words in the longest exact quote",
+    "near_quote": "Words in the longest quote, with small changes allowed",
+    "hits": "Texts that quote protected text",
+    "hit": "Share of the texts that quote protected text",
+}
 
 
 class Tally:
@@ -30,12 +38,15 @@ class Tally:
         return finding | {"hit": is_hit}
 
     def enforce(self) -> None:
-        values = self._gated()
-        if failures := [
-            f"The gate '{gate.text}' failed: {gate.name} is {values[gate.name]}."
-            for gate in self._gates
-            if gate.fails_at(values[gate.name])
-        ]:
+        values, failures = self._gated(), []
+        for gate in self._gates:
+            fails = gate.fails_at(value := values[gate.name])
+            said = f"{_LABELS[gate.name.removesuffix('.max')]}: {value}."
+            record([Case(_SUBJECT, f"Fail if {gate.text}", "failure" if fails else "passed", said)])
+            failures += [f"The gate '{gate.text}' failed. {said}"] * fails
+        if not self._gates:
+            record([not_gated(_SUBJECT)])
+        if failures:
             raise GateError("\n".join(failures))
 
     def __str__(self) -> str:

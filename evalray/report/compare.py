@@ -1,7 +1,8 @@
 """Comparing two runs or two groups row by row, and two audits suite by suite."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -20,6 +21,7 @@ from evalray.report.pairing import (
     select,
     settings_notes,
 )
+from evalray.report.redaction import without_names
 from evalray.report.run import Run
 from evalray.report.verdicts import (
     SHARES,
@@ -48,6 +50,7 @@ def compare_runs(
     common_rows: bool = False,
     long_copy: int = LONG_COPY,
     among: int = 1,
+    redact: bool = False,
 ) -> Comparison:
     """Pair the rows of two runs by id, and test each metric for a change.
 
@@ -58,6 +61,7 @@ def compare_runs(
         common_rows: Compare the rows that both runs have, if their rows differ.
         long_copy: The number of words from which a new copy in B counts as a regression.
         among: How many comparisons are made together. Each p-value is multiplied by it.
+        redact: Leave out the rows' texts, and put stand-ins for their ids.
 
     Returns:
         The changes in each pair of groups, and the verdict.
@@ -66,6 +70,10 @@ def compare_runs(
         InputError: A run is unfinished, or the two have no suite, group, metric or rows in common.
     """
     left, right = select([a, b])
+    if redact:
+        opened = list(dict.fromkeys([left[0].run, right[0].run]))
+        hidden = dict(zip(opened, without_names(opened)[0], strict=True))
+        left, right = ([replace(c, run=hidden[c.run]) for c in side] for side in (left, right))
     chosen, notes = _choose_metrics(left[0].run, right[0].run, metrics)
     notes += settings_notes([left[0].run, right[0].run])
     notes += dict.fromkeys(filter(None, (side[0].run.analysis.caveat for side in (left, right))))
@@ -107,9 +115,13 @@ def compare_runs(
         )
     ]
     groups = list(map(without_credit_for_losses, groups))
-    notes += [f"{group.label}: {caution}" for group in groups for caution in cautions(group)]
+    for group in groups:
+        notes += [f"{group.title}: " * (len(groups) > 1) + caution for caution in cautions(group)]
     texts = analysis.text_changes(right[0].run.analysis, alignments[pairs[0]].frames[0].index)
-    return Comparison(groups, most_changed(alignments, chosen), notes, missing, texts, among)
+    if redact:
+        texts = [replace(one, longest=[replace(s, text="") for s in one.longest]) for one in texts]
+    rows = most_changed(alignments, chosen, with_texts=not redact)
+    return Comparison(groups, rows, notes, missing, texts, among, (left[0].run, right[0].run))
 
 
 def _choose_metrics(a: Run, b: Run, names: Sequence[str]) -> tuple[list[Metric], list[str]]:
@@ -173,19 +185,25 @@ class AuditComparison(Verdicts):
     # The gates of B's whole audit that fail.
     failed_gates: list[str]
 
-    def regressions(self) -> list[str]:
-        gravest_first = sorted(self.comparisons.items(), key=lambda pair: not pair[1].is_worse)
-        found = [(title, why) for title, one in gravest_first for why in one.regressions()]
+    def harms(self) -> list[str]:
+        return [f"{title}: {why}" for title, one in self.comparisons.items() for why in one.harms()]
+
+    def doubts(self) -> list[str]:
+        found = [(title, why) for title, one in self.comparisons.items() for why in one.doubts()]
         reasons = [f"{title}: {why}" for title, why in (*found, *self.left_out.items())]
         return [*reasons, *(f"In B: {failure}" for failure in self.failed_gates)]
 
-    @property
-    def is_worse(self) -> bool:
-        return any(one.is_worse for one in self.comparisons.values())
+    def changes(self, way: Literal["worse", "better"]) -> list[str]:
+        pairs = self.comparisons.items()
+        return [f"{title}: {said}" for title, one in pairs for said in one.changes(way)]
 
     @property
     def gains(self) -> list[str]:
         return [title for title, one in self.comparisons.items() if one.gains]
+
+    def _fields(self) -> dict[str, Any]:
+        comparisons = {title: one._fields() for title, one in self.comparisons.items()}
+        return {**vars(self), "comparisons": comparisons}
 
 
 def names_audit(text: str) -> bool:
@@ -199,6 +217,7 @@ def compare_audits(
     metrics: Sequence[str] = (),
     common_rows: bool = False,
     long_copy: int = LONG_COPY,
+    redact: bool = False,
 ) -> AuditComparison:
     """Compare each run of audit `a` with its partner in audit `b`, as `compare_runs` does.
 
@@ -234,6 +253,7 @@ def compare_audits(
                 common_rows=common_rows,
                 long_copy=long_copy,
                 among=len(pairs),
+                redact=redact,
             )
         except InputError as error:
             left_out[title] = str(error)
@@ -242,7 +262,7 @@ def compare_audits(
         raise InputError("\n  ".join(["The audits have nothing that can be compared.", *reasons]))
     notes = [f"Left out {one.title}, which only B has." for one in right if one not in matched]
     if len(pairs) > 1:
-        notes.append(f"Each p is also corrected for the {len(pairs)} pairs of runs (Bonferroni).")
+        notes.append(f"The tests allow for all {len(pairs)} pairs of runs (Bonferroni's rule).")
     failed = [
         result.failure(score.outcome.title)
         for score in later.scorecard

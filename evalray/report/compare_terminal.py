@@ -1,6 +1,6 @@
 """Comparisons and rankings in the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from evalray._util.terminal import format_count
 from evalray.metrics.statistics import LEVEL
@@ -8,37 +8,61 @@ from evalray.report.compare import AuditComparison
 from evalray.report.difference import Change
 from evalray.report.ranking import Ranking
 from evalray.report.tables import Column, Screen
-from evalray.report.verdicts import Comparison, GroupComparison, Side
+from evalray.report.verdicts import RESULTS, Comparison, GroupComparison, Verdicts, counted
 from evalray.suites.analysis import Metric, TextChange, format_interval, format_number, format_p
 
-_VERDICT_STYLES = {"better": "green", "worse": "bold red", None: ""}
+_RESULT_STYLES = {"better": "green", "worse": "bold red"}
 # More groups than this get a table for each metric, with a row for each group.
 _MOST_TABLES = 8
-_MOST_COPIES, _MOST_REASONS = 5, 8
+_MOST_ROWS, _MOST_REASONS = 5, 8
 _WIN_RATE = Metric("win_rate", "Win rate", 0, 1, "higher")
 
 
 def print_comparison(comparison: Comparison) -> None:
-    _print_findings(screen := Screen(), comparison)
-    _print_verdict(screen, comparison.verdict, comparison.regressions())
+    _print_opening(screen := Screen(), comparison)
+    _print_findings(screen, comparison)
+    _print_legend(screen, [comparison])
+    _print_verdict(screen, comparison.verdict, bool(comparison.regressions()))
+
+
+def print_audit_comparison(audits: AuditComparison) -> None:
+    _print_opening(screen := Screen(), audits)
+    for title, comparison in audits.comparisons.items():
+        screen.line()
+        screen.line(title, "bold underline")
+        _print_findings(screen, comparison)
+    _print_legend(screen, audits.comparisons.values())
+    _print_notes(screen, audits.notes)
+    _print_verdict(screen, audits.verdict, bool(audits.regressions()))
+
+
+def _print_opening(screen: Screen, found: Verdicts) -> None:
+    screen.paragraph(found.verdict, "bold red" if found.regressions() else "bold")
+    lists = (
+        ("Worse", "red", found.changes("worse")),
+        ("In doubt", "red", found.doubts()),
+        ("Better", "green", found.changes("better")),
+    )
+    for heading, style, sentences in lists:
+        if sentences:
+            screen.line(f"{heading}:", f"bold {style}")
+        for sentence in sentences[:_MOST_REASONS]:
+            screen.paragraph(sentence, style, indent=2)
+        if more := len(sentences[_MOST_REASONS:]):
+            screen.paragraph(f"And {more:,} more, which -o page.html lists.", style, indent=2)
 
 
 def _print_findings(screen: Screen, comparison: Comparison) -> None:
     if len(comparison.groups) > _MOST_TABLES:
-        _print_by_metric(screen, comparison.groups)
+        _print_by_metric(screen, comparison)
     else:
         for group in comparison.groups:
-            _print_group(screen, group)
-    screen.paragraph(
-        f"p is corrected for the number of tests (Holm); better and worse need p < {LEVEL}. "
-        "The intervals resample documents and are not corrected.",
-        "dim",
-    )
+            _print_group(screen, comparison, group)
     if comparison.changed_rows:
         screen.line()
         screen.line("Rows that changed most", "bold")
-    for row in comparison.changed_rows:
-        where = f" ({row.group_b})" if len(comparison.groups) > 1 else ""
+    for row in comparison.changed_rows[:_MOST_ROWS]:
+        where = f" in the group '{row.group_b}'" if len(comparison.groups) > 1 else ""
         screen.paragraph(f"id {row.id}{where}: {row.metric} {row.value_a:g} to {row.value_b:g}")
         if row.output_a is not None:
             screen.paragraph(f"A: {row.output_a or '(empty)'}", "dim", indent=2)
@@ -48,24 +72,16 @@ def _print_findings(screen: Screen, comparison: Comparison) -> None:
     _print_notes(screen, comparison.notes)
 
 
-def print_audit_comparison(audits: AuditComparison) -> None:
-    screen = Screen()
-    for title, comparison in audits.comparisons.items():
-        screen.line(title, "bold underline")
-        _print_findings(screen, comparison)
-        screen.line()
-    verdicts: list[list[str | None]] = [
-        [change.verdict for group in one.groups for change in (*group.changes, *group.shares)]
-        for one in audits.comparisons.values()
-    ]
-    counts = {"worse": "worse", "better": "better", "no change shown": None}
-    screen.table(
-        Column("B's metrics in", list(audits.comparisons), left=True),
-        [Column(name, [str(own.count(v)) for own in verdicts]) for name, v in counts.items()],
+def _print_legend(screen: Screen, comparisons: Iterable[Comparison]) -> None:
+    met = {one.result(c) for one in comparisons for g in one.groups for c in one.in_order(g)}
+    screen.line()
+    for word in (word for word in RESULTS if word in met):
+        screen.paragraph(f"{word}: {RESULTS[word]}.", "dim")
+    screen.paragraph(
+        f"Better and worse need p under {LEVEL}; p allows for the number of tests, and the "
+        "intervals do not. -o page.html explains each metric.",
+        "dim",
     )
-    left_out = [f"Left out {title}: {why}" for title, why in audits.left_out.items()]
-    _print_notes(screen, [*left_out, *audits.notes])
-    _print_verdict(screen, audits.verdict, audits.regressions())
 
 
 def print_ranking(ranking: Ranking) -> None:
@@ -94,60 +110,44 @@ def print_ranking(ranking: Ranking) -> None:
     _print_verdict(screen, ranking.verdict)
 
 
-def _print_group(screen: Screen, group: GroupComparison) -> None:
-    for letter, side in (("A", group.a), ("B", group.b)):
-        screen.line(f"{letter}  {side.run}:{side.group}", "bold")
-    changes = [*group.changes, *group.shares]
-    names = [change.metric.name for change in group.changes]
-    names += [f"{share.metric.name} share" for share in group.shares]
+def _print_group(screen: Screen, comparison: Comparison, group: GroupComparison) -> None:
     screen.line()
-    screen.table(Column("metric", names, left=True), _columns(changes))
-    fewest = min(group.changes, key=lambda change: change.pairs)
-    counted = f"Pairs: {fewest.pairs:,} of {group.rows:,}. Documents: {fewest.documents:,}."
-    has_losses = group.a.lost or group.b.lost
-    is_whole = fewest.pairs == group.rows or not has_losses
-    if fewest.metric.task or len({change.pairs for change in group.changes}) > 1:
-        counted = f"Pairs: {', '.join(f'{c.metric.name} {c.pairs:,}' for c in group.changes)}."
-    dropped = f" Dropped: {_dropped(group.a)} in A; {_dropped(group.b)} in B."
-    dropped += " So are B's empty outputs, where they would win." * bool(group.b.counts["empty"])
-    screen.paragraph(counted + (" None dropped." if is_whole else dropped))
-    for copy in group.new_copies[:_MOST_COPIES]:
+    for letter, side in (("A", group.a), ("B", group.b)):
+        screen.line(f"{letter}  {side.run}, group '{side.group}'", "bold")
+    changes = comparison.in_order(group)
+    names = [one.metric.name + " share" * (one in group.shares) for one in changes]
+    screen.line()
+    screen.table(Column("metric", names, left=True), _columns(comparison, changes))
+    screen.paragraph(counted(group))
+    for copy in group.new_copies[:_MOST_ROWS]:
         before = "no result" if copy.words_a is None else f"{copy.words_a:,}"
         said = f"id {copy.id}, {copy.measure} {before} to {copy.words_b:,} words"
         screen.paragraph(f"New long copy: {said}", "bold red")
-    screen.line()
 
 
-def _print_by_metric(screen: Screen, groups: Sequence[GroupComparison]) -> None:
-    screen.line(f"A  {groups[0].a.run}", "bold")
-    screen.line(f"B  {groups[0].b.run}", "bold")
+def _print_by_metric(screen: Screen, comparison: Comparison) -> None:
     screen.line()
-    by_metric: dict[Metric, dict[str, Change]] = {}
-    for group in groups:
-        for change in (*group.changes, *group.shares):
-            by_metric.setdefault(change.metric, {})[group.label] = change
-    for metric, own in by_metric.items():
+    screen.line(f"A  {comparison.groups[0].a.run}", "bold")
+    screen.line(f"B  {comparison.groups[0].b.run}", "bold")
+    for metric, own in comparison.by_metric().items():
         changes = list(own.values())
-        *numbers, verdicts = _columns(changes)
-        pairs = Column("pairs", [f"{change.pairs:,}" for change in changes])
-        screen.paragraph(f"{metric.label}: {metric.name}, {metric.better} is better", "bold")
-        screen.table(Column("group", list(own), left=True), [*numbers, pairs, verdicts])
+        *numbers, results = _columns(comparison, changes)
+        pairs = Column("rows", [f"{change.pairs:,}" for change in changes])
         screen.line()
+        screen.paragraph(f"{metric.label}: {metric.name}, {metric.better} is better", "bold")
+        screen.table(Column("group", list(own), left=True), [*numbers, pairs, results])
 
 
-def _columns(changes: Sequence[Change]) -> list[Column]:
+def _columns(comparison: Comparison, changes: Sequence[Change]) -> list[Column]:
+    results = list(map(comparison.result, changes))
+    styles = [_RESULT_STYLES.get(result, "dim") for result in results]
     return [
         Column("A", [format_number(c.mean_a, c.metric) for c in changes]),
         Column("B", [format_number(c.mean_b, c.metric) for c in changes]),
         Column("B - A", [format_number(c.difference, c.metric, signed=True) for c in changes]),
         Column("95% interval", [format_interval(c.low, c.high, c.metric) for c in changes]),
         Column("p", [format_p(c.corrected_p) if c.pairs else "n/a" for c in changes]),
-        Column(
-            "B is",
-            [change.verdict or "" for change in changes],
-            left=True,
-            styles=[_VERDICT_STYLES[change.verdict] for change in changes],
-        ),
+        Column("result", results, left=True, styles=styles),
     ]
 
 
@@ -157,21 +157,14 @@ def _print_text_change(screen: Screen, change: TextChange) -> None:
     screen.paragraph(f"{change.heading}: {size if change.passages else 'nothing'}", "bold")
     for one in change.longest:
         more = "..." if one.start + len(one.text) < one.end else ""
-        screen.paragraph(f"id {one.document}, {one.start:,} to {one.end:,}:")
-        screen.paragraph(" ".join(one.text.split()) + more, "dim", indent=2)
+        screen.paragraph(f"id {one.document}, {one.start:,} to {one.end:,}{':' * bool(one.text)}")
+        if one.text:
+            screen.paragraph(" ".join(one.text.split()) + more, "dim", indent=2)
 
 
-def _dropped(side: Side) -> str:
-    return f"{side.counts['failed']:,} failed, {side.counts['invalid']:,} invalid"
-
-
-def _print_verdict(screen: Screen, verdict: str, reasons: Sequence[str] = ()) -> None:
+def _print_verdict(screen: Screen, verdict: str, is_bad: bool = False) -> None:
     screen.line()
-    for reason in reasons[:_MOST_REASONS]:
-        screen.paragraph(reason, "red")
-    if len(reasons) > _MOST_REASONS:
-        screen.paragraph(f"And {len(reasons) - _MOST_REASONS:,} more, which --json lists.", "red")
-    screen.line(f"Verdict: {verdict}", "bold red" if reasons else "bold")
+    screen.line(f"Verdict: {verdict}", "bold red" if is_bad else "bold")
 
 
 def _print_notes(screen: Screen, notes: Sequence[str]) -> None:

@@ -37,6 +37,7 @@ class Change:
         pairs: The number of rows. They come from `documents` documents.
         corrected_p: `p_value`, corrected for the number of tests in the comparison.
         verdict: Whether B is shown to be better or worse. None if neither is shown.
+        is_mean: Whether the metric is a mean over rows, and not a statistic such as a correlation.
     """
 
     metric: Metric
@@ -50,6 +51,7 @@ class Change:
     p_value: float
     corrected_p: float = 1.0
     verdict: Literal["better", "worse"] | None = None
+    is_mean: bool = True
 
 
 def change_in(metric: Metric, pair: Sequence[Contender], aligned: Alignment) -> Change:
@@ -72,9 +74,8 @@ def change_in(metric: Metric, pair: Sequence[Contender], aligned: Alignment) -> 
         span = float(ceiling - floor)
         found = replace(found, low=max(found.low, -span), high=min(found.high, span))
     count = len(set(documents.tolist())) if found.n else 0
-    return Change(
-        metric, mean_a, mean_b, found.value, found.low, found.high, found.n, count, found.p_value
-    )
+    figures = (mean_a, mean_b, found.value, found.low, found.high)
+    return Change(metric, *figures, found.n, count, found.p_value, is_mean=not (a and b))
 
 
 def _won_by_silence(metric: Metric, b: Contender, aligned: Alignment) -> NDArray[np.bool_]:
@@ -123,9 +124,15 @@ class ChangedRow:
     output_a: str | None = None
     output_b: str | None = None
 
+    @property
+    def rose(self) -> bool:
+        return self.value_b > self.value_a
 
-def most_changed(alignments: Alignments, metrics: Sequence[Metric]) -> list[ChangedRow]:
-    """The rows that changed most, by the most telling metric that has a value for each row."""
+
+def most_changed(
+    alignments: Alignments, metrics: Sequence[Metric], with_texts: bool
+) -> list[ChangedRow]:
+    """The rows that rose most and fell most, by the most telling metric that each row has."""
     by_name = {metric.name: metric for metric in metrics}
     headline = next(iter(alignments))[0].run.analysis.headline
     for metric in (by_name[name] for name in (*headline, *by_name) if name in by_name):
@@ -137,13 +144,20 @@ def most_changed(alignments: Alignments, metrics: Sequence[Metric]) -> list[Chan
     rows = []
     for a, b in pairs:
         before, after = (frame[metric.name] for frame in alignments[a, b].frames)
-        sizes = (after - before).abs()
+        sizes = after - before
+        rose, fell = sizes[sizes > 0].nlargest(_MOST_ROWS), sizes[sizes < 0].nsmallest(_MOST_ROWS)
         rows += [
             ChangedRow(row, a.group, b.group, metric.name, float(before[row]), float(after[row]))
-            for row in sizes[sizes > 0].nlargest(_MOST_ROWS).index
+            for row in (*rose.index, *fell.index)
         ]
-    rows = sorted(rows, key=lambda row: -abs(row.value_b - row.value_a))[:_MOST_ROWS]
-    if not rows or not (column := pairs[0][0].run.analysis.shown_column):
+    rows.sort(key=lambda row: -abs(row.value_b - row.value_a))
+    # Large gains must not crowd out the rows that got worse.
+    rows = [
+        row
+        for place, row in enumerate(rows)
+        if sum(other.rose == row.rose for other in rows[:place]) < _MOST_ROWS
+    ]
+    if not (rows and with_texts) or not (column := pairs[0][0].run.analysis.shown_column):
         return rows
     texts_a, texts_b = (_texts(side.run, column, [row.id for row in rows]) for side in pairs[0])
     return [

@@ -19,7 +19,9 @@ from evalray.data.filesystem import AnyPath, as_place, writing
 from evalray.errors import InputError, did_you_mean
 from evalray.report.markdown import markdown_summary
 from evalray.report.pairing import check_group
+from evalray.report.redaction import stand_ins_of
 from evalray.report.run import Run, refuse_run_data
+from evalray.report.tracking import log_to_mlflow
 from evalray.suites.analysis import Artifact
 
 logger = logging.getLogger(__name__)
@@ -75,25 +77,34 @@ def export_run(
     output: str | Path | None = None,
     *,
     group: str | None = None,
+    redact: bool = False,
 ) -> None:
     """Write a run in another format.
 
     Args:
         run: The run to export.
-        format: "csv", "jsonl", "markdown" or a format of the run's suite. By default it follows
-            from the ending of `output`.
+        format: "csv", "jsonl", "markdown", "stand-ins", "mlflow" or a format of the run's suite. By
+            default it follows from the ending of `output`.
         output: The file to write, or the folder for a format of several files. By default the
-            export goes to standard output.
+            export goes to standard output. For "mlflow" it is the store.
         group: Export only this group.
+        redact: For "mlflow", log the redacted report.
     """
-    path = None if output is None else as_place(output)
+    if redact and format != "mlflow":
+        raise InputError(
+            "--redact is for --format mlflow. For a page, use evalray report --redact."
+        )
+    path = None if output is None or format == "mlflow" else as_place(output)
     format = _choose_format(run, format, path)
     if group is not None:
-        takes_derived = format in ("markdown", *run.analysis.layouts)
+        takes_derived = format in ("markdown", "mlflow", *run.analysis.layouts)
         check_group(run, group, run.analysis.groups if takes_derived else ())
     warn_if_unsound(run)
     if run.analysis.caveat:
         logger.warning("%s", run.analysis.caveat)
+    if format == "mlflow":
+        log_to_mlflow(run, output, group=group, redact=redact)
+        return
     files = _files(run, format, group)
     first = next(iter(files.values()))
     # An artifact goes into a folder, unless it is alone and -o ends as its name does.
@@ -131,7 +142,7 @@ def warn_if_unsound(run: Run) -> None:
 
 
 def _choose_format(run: Run, format: str | None, path: AnyPath | None) -> str:
-    formats = [*dict.fromkeys(_SUFFIXES.values()), *run.analysis.layouts]
+    formats = [*dict.fromkeys(_SUFFIXES.values()), *run.analysis.layouts, "stand-ins", "mlflow"]
     format = format or (_SUFFIXES.get(path.suffix.lower()) if path else None)
     if format is None:
         raise InputError(
@@ -156,6 +167,8 @@ def _files(run: Run, format: str, group: str | None) -> Mapping[str, Content]:
             else partial(csv_lines, one.columns, one.rows)
             for one in sheets
         }
+    if format == "stand-ins":
+        return {format: lambda: csv_lines(["stand_in", "name"], stand_ins_of(run))}
     if format == "markdown":
         return {format: lambda: iter([markdown_summary(run, group)])}
     if run.finished and run.summary["invalid"]:

@@ -1,16 +1,26 @@
 """What a comparison found: which changes count, and every reason to doubt that B is as good."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
+from evalray._util.junit import Case, record, recording, write_to
 from evalray._util.terminal import format_count
 from evalray.errors import GateError
 from evalray.metrics.statistics import LEVEL, documents_needed, holm
 from evalray.report.difference import Change, ChangedRow
-from evalray.suites.analysis import Metric, NewCopy, TextChange
+from evalray.report.run import Run
+from evalray.suites.analysis import (
+    Metric,
+    NewCopy,
+    TextChange,
+    describe_figure,
+    format_number,
+    format_p,
+)
 from evalray.suites.presentation import (
     LOSSES,
     MOST_LOST,
@@ -18,7 +28,21 @@ from evalray.suites.presentation import (
 )
 
 # A rise in these makes a broken run look safe, so each is tested too, as a share of the rows.
-SHARES = tuple(Metric(name, f"Share of {name} rows", 0, 1, "lower") for name in LOSSES)
+SHARES = tuple(
+    replace(describe_figure(name, ()), label=f"Share of {name} rows", maximum=1) for name in LOSSES
+)
+
+# What can be said of one metric, and what that means.
+Result = Literal["worse", "better", "same", "too few", "unsure", "no credit", "untested"]
+RESULTS: dict[Result, str] = {
+    "worse": "B is worse, by more than chance explains",
+    "better": "B is better, by more than chance explains",
+    "same": "A and B have the same figure",
+    "too few": "too few rows to be sure",
+    "unsure": "the difference could be chance",
+    "no credit": "B lost too many rows to be called better",
+    "untested": "too few rows count on both sides to compare them",
+}
 
 
 @dataclass(frozen=True)
@@ -57,38 +81,88 @@ class GroupComparison:
     def label(self) -> str:
         return self.b.group if self.a.group == self.b.group else f"{self.a.group} to {self.b.group}"
 
+    @property
+    def title(self) -> str:
+        """In quotes, as a group may be called 'none' or 'all'."""
+        if self.a.group == self.b.group:
+            return f"Group '{self.b.group}'"
+        return f"Group '{self.a.group}' against '{self.b.group}'"
+
 
 class Verdicts(ABC):
     """What a comparison of two runs, or of two audits, concludes."""
 
     @abstractmethod
-    def regressions(self) -> list[str]:
-        """List every reason not to trust that B is as good as A."""
+    def harms(self) -> list[str]:
+        """List every way in which B is shown to be worse."""
 
-    @property
     @abstractmethod
-    def is_worse(self) -> bool:
-        """Whether B is shown to be worse in anything."""
+    def doubts(self) -> list[str]:
+        """List the other reasons not to trust that B is as good as A."""
+
+    @abstractmethod
+    def changes(self, way: Literal["worse", "better"]) -> list[str]:
+        """Say briefly what is shown to have changed in this way."""
 
     @property
     @abstractmethod
     def gains(self) -> list[str]:
         """What B is shown to be better in."""
 
+    @abstractmethod
+    def _fields(self) -> dict[str, Any]: ...
+
+    def regressions(self) -> list[str]:
+        """List every reason not to trust that B is as good as A."""
+        return [*self.harms(), *self.doubts()]
+
+    @property
+    def is_worse(self) -> bool:
+        """Whether B is shown to be worse in anything."""
+        return bool(self.harms())
+
     @property
     def verdict(self) -> str:
         """The conclusion in one sentence."""
         if self.is_worse:
             return "B is worse than A."
-        if self.regressions():
+        if self.doubts():
             return "B is not shown to be as good as A."
-        gains = f", and B is better in {', '.join(self.gains)}" if self.gains else ""
-        return f"No regression was found{gains}."
+        return f"No regression was found{', and B is better in some ways' if self.gains else ''}."
 
-    def enforce(self) -> None:
-        """Raise GateError if there are `regressions`, as `--fail-on-regression` does."""
-        if regressions := self.regressions():
-            raise GateError("\n  ".join(["--fail-on-regression failed:", *regressions]))
+    @property
+    def advice(self) -> str:
+        """What to do with the verdict."""
+        if self.is_worse:
+            return "Look at what got worse, and keep A unless you can accept it."
+        if self.doubts():
+            return "Settle each reason above and compare again. Until then, B is not cleared."
+        return (
+            "Nothing here stands against B. That does not prove it equal to A: "
+            "the intervals show how large a change could have been missed."
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return {**self._fields(), "regressions": self.regressions(), "verdict": self.verdict}
+
+    @property
+    def case(self) -> Case:
+        """The regression gate, for `--junit`."""
+        reasons = self.regressions()
+        said = "\n".join([self.verdict, *reasons])
+        return Case("compare", "Fail on a regression", "failure" if reasons else "passed", said)
+
+    def enforce(self, junit: str | Path | None = None) -> None:
+        """Raise GateError if there are `regressions`, as `--fail-on-regression` does.
+
+        Args:
+            junit: Also write the gate's result to this file, as JUnit XML.
+        """
+        with recording():
+            write_to(junit)
+            record([self.case])
+            if regressions := self.regressions():
+                raise GateError("\n  ".join(["--fail-on-regression failed:", *regressions]))
 
 
 @dataclass(frozen=True)
@@ -103,28 +177,81 @@ class Comparison(Verdicts):
     text_changes: list[TextChange] = field(default_factory=list)
     # How many comparisons share the chance of a false alarm, as those of two audits do.
     among: int = 1
+    # A's and B's, from which a page reads its texts.
+    runs: Sequence[Run] = field(default=(), repr=False, compare=False)
 
-    def regressions(self) -> list[str]:
-        tests = self.among * sum(len(group.changes) for group in self.groups)
-        doubts = [f"{g.label}: {reason}" for g in self.groups for reason in _harms(g)]
-        doubts += [f"{g.label}: {reason}" for g in self.groups for reason in _doubts(g, tests)]
+    def harms(self) -> list[str]:
+        return [self.about(group, harm) for group in self.groups for harm in _harms(group)]
+
+    def doubts(self) -> list[str]:
+        found = [self.about(g, doubt) for g in self.groups for doubt in _doubts(g, self._needed)]
         a, b = self.groups[0].a, self.groups[0].b
-        doubts += [
-            f"In {n}, {side.overspent}" for n, side in (("A", a), ("B", b)) if side.overspent
-        ]
-        return doubts + [
-            f"{group}: B has no such group. To compare only some, name them as RUN:GROUP."
+        found += [f"In {n}, {side.overspent}" for n, side in (("A", a), ("B", b)) if side.overspent]
+        return found + [
+            f"B has no group '{group}'. To compare only some groups, name them as RUN:GROUP."
             for group in self.missing_groups
         ]
 
-    @property
-    def is_worse(self) -> bool:
-        return any(any(_harms(group)) for group in self.groups)
+    def changes(self, way: Literal["worse", "better"]) -> list[str]:
+        """For each group, the most telling metric of each task, and any new long copies."""
+        said = []
+        for group in self.groups:
+            by_task: dict[str | None, list[Change]] = {}
+            for change in self.in_order(group):
+                if change.verdict == way:
+                    key = change.metric.name if change.metric in SHARES else change.metric.task
+                    by_task.setdefault(key, []).append(change)
+            own = []
+            for lead, *others in by_task.values():
+                more = f" B is also {way} in {format_count(len(others), 'other measure')}."
+                own.append(f"{lead.metric.label} went {_course(lead)}.{more * bool(others)}")
+            own += _copying(group) if way == "worse" else ()
+            said += [self.about(group, sentence) for sentence in own]
+        return said
 
     @property
     def gains(self) -> list[str]:
         changes = (change for group in self.groups for change in group.changes)
         return list(dict.fromkeys(c.metric.name for c in changes if c.verdict == "better"))
+
+    def about(self, group: GroupComparison, sentence: str) -> str:
+        """A sentence names its group where there are several."""
+        return f"{group.title}: {sentence}" if len(self.groups) > 1 else sentence
+
+    def in_order(self, group: GroupComparison) -> list[Change]:
+        """The group's changes, the most telling first, and then its shares of lost rows."""
+        headline = self.runs[0].analysis.headline if self.runs else ()
+        places = {name: place for place, name in enumerate(headline)}
+        ordered = sorted(group.changes, key=lambda one: places.get(one.metric.name, len(places)))
+        return [*ordered, *group.shares]
+
+    def by_metric(self) -> dict[Metric, dict[str, Change]]:
+        """Each metric's change in each group, by the group's label."""
+        found: dict[Metric, dict[str, Change]] = {}
+        for group in self.groups:
+            for change in self.in_order(group):
+                found.setdefault(change.metric, {})[group.label] = change
+        return found
+
+    def result(self, change: Change) -> Result:
+        if change.verdict:
+            return change.verdict
+        if change.difference is None:
+            return "untested"
+        if change.corrected_p < LEVEL:
+            return "no credit"
+        if change.difference == 0:
+            return "same"
+        return "too few" if change.documents < self._needed or change.p_value < LEVEL else "unsure"
+
+    @property
+    def _needed(self) -> int:
+        return documents_needed(self.among * sum(len(group.changes) for group in self.groups))
+
+    def _fields(self) -> dict[str, Any]:
+        fields = asdict(replace(self, runs=()))
+        del fields["runs"]
+        return fields
 
 
 def corrected(among: int, groups: list[list[Change]]) -> list[list[Change]]:
@@ -168,43 +295,71 @@ def cautions(group: GroupComparison) -> Iterator[str]:
     # In a task, silence gets the lowest score.
     has_tasks = any(change.metric.task for change in group.changes)
     if group.b.counts["empty"] > group.a.counts["empty"] and not has_tasks:
-        yield "B has more empty outputs than A. A row is dropped where B's silence would win."
+        yield "B has more empty outputs than A. A row is left out where B's silence would win."
     yield from (f"In A: {failure}" for failure in group.a.failed_gates)
     unproven = [c for c in group.changes if c.p_value < LEVEL and not c.verdict]
-    if names := [change.metric.name for change in unproven if _direction(change) == "worse"]:
+    if names := [_named(change.metric) for change in unproven if _direction(change) == "worse"]:
+        yield f"B looks worse in these, but there are too few rows to be sure: {'; '.join(names)}."
+
+
+def counted(group: GroupComparison) -> str:
+    """How many rows were compared, and why any were not."""
+    fewest = min(group.changes, key=lambda change: change.pairs)
+    documents = format_count(fewest.documents, "document")
+    said = f"{fewest.pairs:,} of {format_count(group.rows, 'row')} compared, from {documents}."
+    if fewest.metric.task or len({change.pairs for change in group.changes}) > 1:
+        each = ", ".join(f"{change.pairs:,} for {change.metric.name}" for change in group.changes)
+        said = f"Rows compared: {each}."
+    if fewest.pairs == group.rows or not (group.a.lost or group.b.lost):
+        return said
+    a, b = (
+        f"{side.counts['failed']:,} failed and {side.counts['invalid']:,} invalid"
+        for side in (group.a, group.b)
+    )
+    silent = " So are B's empty outputs, where they would win." if group.b.counts["empty"] else ""
+    return f"{said} Left out are {a} in A, and {b} in B.{silent}"
+
+
+def _named(metric: Metric) -> str:
+    is_enough = metric in SHARES or metric.label == metric.name
+    return metric.label if is_enough else f"{metric.label} [{metric.name}]"
+
+
+def _course(change: Change) -> str:
+    a, b = (format_number(mean, change.metric) for mean in (change.mean_a, change.mean_b))
+    # A length that is called the longest must not be taken for the longest of all rows.
+    is_length = change.is_mean and change.metric.maximum is None
+    return f"from {a} in A to {b} in B{', on average' * is_length}"
+
+
+def _copying(group: GroupComparison) -> Iterator[str]:
+    if copies := group.new_copies:
+        longest, rows = copies[0], len({copy.id for copy in copies})
+        before = "gave no result" if longest.words_a is None else f"copied {longest.words_a:,}"
         yield (
-            f"B looks worse in {', '.join(names)}, but not after the correction. "
-            "More documents would tell."
+            f"B newly copies at length in {format_count(rows, 'row')} of {group.rows:,}. "
+            f"At worst it copies {format_count(longest.words_b, 'word')}, in row '{longest.id}', "
+            f"where A {before}."
         )
 
 
 def _harms(group: GroupComparison) -> Iterator[str]:
-    if copies := group.new_copies:
-        longest = copies[0]
-        before = "gave no result" if longest.words_a is None else f"had {longest.words_a:,}"
-        yield (
-            f"B newly copies at length in {format_count(len(copies), 'row')} of {group.rows:,}. "
-            f"The longest is id {longest.id}: {longest.words_b:,} words ({longest.measure}), "
-            f"where A {before}."
-        )
+    yield from _copying(group)
     for change in (*group.changes, *group.shares):
         if change.verdict == "worse":
-            name = change.metric.name
-            what = f"the share of {name} rows" if change.metric in SHARES else name
             yield (
-                f"{what} is worse in B ({change.mean_a:.4g} to {change.mean_b:.4g}, "
-                f"corrected p = {change.corrected_p:.2g})."
+                f"{_named(change.metric)} is worse: it went {_course(change)} "
+                f"(p {'= ' * (change.corrected_p >= 0.001)}{format_p(change.corrected_p)})."
             )
 
 
-def _doubts(group: GroupComparison, tests: int) -> Iterator[str]:
-    yield from (f"in B: {failure}" for failure in group.b.failed_gates)
-    yield from (f"in B, {failure}." for failure in group.b.task_failures)
+def _doubts(group: GroupComparison, needed: int) -> Iterator[str]:
+    yield from (f"In B: {failure}" for failure in group.b.failed_gates)
+    yield from (f"In B, {failure}." for failure in group.b.task_failures)
     documents = min(change.documents for change in group.changes)
-    needed = documents_needed(tests)
-    untested = [change.metric.name for change in group.changes if not change.documents]
+    untested = [_named(change.metric) for change in group.changes if not change.documents]
     if len(untested) == len(group.changes):
-        yield "nothing could be compared, as no row is valid on both sides."
+        yield "Nothing could be compared, as no row is valid on both sides."
     elif untested:
         yield (
             f"{', '.join(untested)} could not be compared, as too few rows count on both sides. "
@@ -214,6 +369,7 @@ def _doubts(group: GroupComparison, tests: int) -> Iterator[str]:
         yield f"{group.b.lost:,} of {group.rows:,} outputs of B failed, are empty or are invalid."
     elif documents < needed:
         yield (
-            f"too few documents to detect any regression: {documents}, where {needed} are needed. "
+            f"There are too few rows to be sure: they come from "
+            f"{format_count(documents, 'document')}, and it takes {needed} to show any change. "
             "Use more data, or test fewer metrics with --metric."
         )
