@@ -111,7 +111,7 @@ def test_sorting_knows_each_metrics_direction(show, run):
     page.select_option("#sort", "levenshtein")
     page.select_option("#order", "worst")
     assert listed(page)[0] == "59 none"
-    page.select_option("#sort", label="id")
+    page.select_option("#sort", label="Id")
     assert listed(page)[18:21] == ["9 none", "9 strict", "10 none"]
 
 
@@ -124,6 +124,78 @@ def test_one_row_under_each_method_with_its_prompt(show, run):
     page.click("#siblings button:has-text('strict')")
     assert marked(page, "output") == marked(page, "truth") == ["p58w0 p58w1 p58w2 p58w3"]
     assert page.inner_text("[data-column=prompt] .text") == "Continue: The opening of passage 58."
+
+
+def test_sorting_keeps_the_open_sample(show, run):
+    page = show(run)
+    page.click("#list tr:nth-child(3) button")
+    page.select_option("#order", "best")
+    page.select_option("#sort", "levenshtein")
+    page.select_option("#group", "none")
+    assert (listed(page)[0], page.text_content("#sample-id")) == ("0 none", "57")
+
+
+def test_side_by_side_has_each_output_and_the_truth_once(show, run):
+    page = show(run)
+    page.click("text=Side by side")
+    assert page.locator(".card h4").all_inner_texts() == ["none", "strict"]
+    assert [len(text.split()) for text in marked(page, "output")] == [64, 4]
+    assert page.locator("[data-column=truth]").count() == 1
+    first, second = (card.bounding_box() for card in page.locator(".card").all())
+    assert first["y"] == second["y"]
+    page.select_option("#show", "failed")
+    assert "The server did not answer." in page.locator(".card").last.inner_text()
+
+
+def test_a_part_of_a_run_says_which_rows_it_has_only_some_of(show, run, monkeypatch):
+    monkeypatch.setattr("evalray.report.html.samples.MOST_SAMPLES", 9)
+    page = show(run)
+    notes = []
+    for row in page.locator("#list button").all():
+        row.click()
+        notes.append("lacks 1 more" in page.text_content("#row-note"))
+    assert (len(notes), sum(notes), notes[0]) == (9, 1, False)
+
+
+def test_search_marks_its_hits_and_opens_their_fold(show, run):
+    page = show(run)
+    page.fill("#search", "OPENING, of passage 41")
+    assert (
+        page.locator("#sample mark.hit:visible").all_text_contents()
+        == ["opening of passage 41"] * 2
+    )
+    page.fill("#search", "ｐ41ẃ3 p41w4")
+    assert marked(page, "output", "hit") == ["p41w3 p41w4"]
+    assert page.locator("#folded [open]").count() == 0
+    # The data has these, but no sample shows them as its text.
+    for typed in ("worst", "highlighted", "strict"):
+        page.fill("#search", typed)
+        assert listed(page) == []
+
+
+def test_the_list_is_one_tab_stop(show, run):
+    page = show(run)
+    page.focus("#order")
+    page.keyboard.press("Tab")
+    page.keyboard.press("End")
+    assert (len(listed(page)), page.text_content("#sample-id")) == (120, "0")
+    page.keyboard.press("Shift+Tab")
+    assert page.evaluate("document.activeElement.id") == "order"
+    for _ in range(2):
+        page.keyboard.press("Tab")
+    assert page.evaluate("Boolean(document.activeElement.closest('#sample'))")
+
+
+def test_a_phone_cuts_off_nothing_and_a_tap_shows_the_text(show, tmp_path):
+    truths = passages(9, 400)
+    ids = [f"{'library/' * 20}{row}{'/chapter' * 20}" for row in range(9)]
+    run = make_run(tmp_path / "run", {"none": truths}, truths, ids=ids)
+    page = show(run, view={"viewport": {"width": 360, "height": 600}, "has_touch": True})
+    assert len(set(listed(page))) == 9
+    page.tap("#list tr:nth-child(2)")
+    assert page.locator("#sample").bounding_box()["y"] == pytest.approx(0, abs=30)
+    hidden = "all => all.map(b => b.scrollWidth - b.clientWidth + b.scrollHeight - b.clientHeight)"
+    assert set(page.eval_on_selector_all("#list td, #panes .text", hidden)) == {0}
 
 
 def test_marks_are_right_after_astral_characters(show, tmp_path):
@@ -157,7 +229,7 @@ def test_markup_is_only_text(show, tmp_path):
     # Without the page's policy, which would hide a failure to escape.
     gates = parse_gates([f"{MARKUP}/lcs_word > 1"])
     page = show(*runs, gates=gates, view={"bypass_csp": True})
-    page.click("#siblings button:last-child")
+    page.click("#siblings button:nth-last-child(2)")
     assert page.text_content("[data-column=output] .text") == MARKUP
     assert page.text_content("#sample-id") == MARKUP
     assert page.text_content("#finding .about code") == MARKUP
@@ -212,7 +284,7 @@ def test_the_tradeoff_and_a_browser_for_each_suite(show, tmp_path):
     page.fill("#search-2", "text 7")
     assert page.text_content("#matches-2") == "8 of 80 samples match"
     assert page.text_content("#matches") == "40 of 40 samples match"
-    assert page.text_content("#values-2") == "mmlu 0.500"
+    assert page.text_content("#values-2").endswith(" 0.500")
 
 
 def test_a_shaded_sentence_opens_its_detail_at_phone_width(show, tmp_path, monkeypatch):

@@ -1,302 +1,186 @@
-// The sample browser and the table of works. Text from the run reaches the page only as text nodes.
-"use strict";
+// The list of samples: its filters, its order, and which sample is open.
 
 const PAGE = 100;
-const KINDS = ["highlighted", "underlined"];
+const CONTROLS = ["search", "group", "show", "sort", "order"];
+const naturally = new Intl.Collator("en", { numeric: true }).compare;
 
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  if (className) made.className = className;
-  made.append(...children);
-  return made;
+// A sample without a value is neither the best nor the worst, so it comes last.
+function ordering(data, at, order) {
+  const byRow = (a, b) => naturally(a.id, b.id) || a.group - b.group;
+  if (at < 0) return byRow;
+  const sign = (data.metrics[at].better === "lower") === (order === "worst") ? -1 : 1;
+  const key = (sample) => (sample.values[at] === null ? Number.MAX_VALUE : sign * sample.values[at]);
+  return (a, b) => key(a) - key(b) || byRow(a, b);
 }
 
-function format(value) {
-  if (value === null) return "–";
-  const digits = Number.isInteger(value) ? 0 : 3;
-  return value.toLocaleString("en", { minimumFractionDigits: digits });
-}
-
-function flags(sample) {
-  return sample.flags.map((flag) => element("span", flag === "truncated" ? "flag" : "flag bad", flag));
-}
-
-function shade(box, { level, tooltip }) {
-  box.classList.add(level === null ? "unscored" : "shaded");
-  box.style.setProperty("--level", level);
-  if (tooltip) box.title = tooltip;
-  return box;
-}
-
-function redactedText(cell) {
-  const strip = element("div", "strip");
-  const place = (box, [start, end]) => {
-    box.style.left = `${(100 * start) / cell.length}%`;
-    box.style.width = `${(100 * (end - start)) / cell.length}%`;
-    strip.append(box);
-  };
-  for (const one of cell.shaded ?? []) place(shade(element("i"), one), one.span);
-  for (const kind of KINDS) {
-    for (const span of cell[kind] ?? []) place(element("i", kind), span);
-  }
-  return element("div", "text", strip, element("em", "", `${format(cell.length)} characters, redacted`));
-}
-
-// A page has a browser for each kind of run. `suffix` ends the ids of its elements.
+// A page has a browser for each kind of run. `suffix` ends its elements' ids and its address keys.
 function browse(suffix) {
   const byId = (id) => document.getElementById(id + suffix);
   const data = JSON.parse(byId("sample-data").textContent);
   const metricNumber = (name) => data.metrics.findIndex((metric) => metric.name === name);
-  const ranked = data.rankedBy.map(metricNumber);
-  const idOrder = new Intl.Collator("en", { numeric: true }).compare;
-  const unfolded = new Set();
-  const shadeLines = new Map();
+  data.ranked = data.rankedBy.map(metricNumber).filter((at) => at >= 0);
+  const groupNames = data.groups.map(({ run, name }) => (run ? `${run}: ${name}` : name));
+  const searchFor = searcher(data);
+  const scroller = byId("list").closest(".list");
+  const view = { search: searchFor(""), beside: false, unfolded: new Set() };
   let matching = [];
   let listed = PAGE;
   let current = null;
-  const prepared = new Map();
+  // Until the reader acts, the address says nothing of this browser.
+  let isChosen = false;
 
-  function groupLabel(sample) {
-    const { run, name } = data.groups[sample.group];
-    return [...(run ? [element("small", "", run)] : []), element("code", "", name)];
-  }
-
-  // Spans count code points, as Python does, whereas a string's indices count UTF-16 units.
-  function markedText(cell) {
-    const characters = Array.from(data.strings[cell.text]);
-    const classes = characters.map(() => "");
-    for (const kind of KINDS) {
-      for (const [start, end] of cell[kind] ?? []) {
-        for (let at = start; at < end; at++) classes[at] += ` ${kind}`;
-      }
-    }
-    const shades = characters.map(() => null);
-    for (const one of cell.shaded ?? []) shades.fill(one, ...one.span);
-    const box = element("div", "text");
-    const cut = (count) => element("em", "", `${format(count)} characters are left out here.`);
-    if (cell.before) box.append(cut(cell.before));
-    for (let start = 0, end = 1; start < characters.length; end++) {
-      if (classes[end] === classes[start] && shades[end] === shades[start]) continue;
-      const piece = characters.slice(start, end).join("");
-      const marked = classes[start] ? element("mark", classes[start].trim(), piece) : piece;
-      box.append(shades[start] ? shadedPiece(marked, shades[start]) : marked);
-      start = end;
-    }
-    if (cell.after) box.append(cut(cell.after));
-    if (!data.strings[cell.text].trim()) box.append(element("em", "", "Empty"));
-    return box;
-  }
-
-  function shadedPiece(piece, one) {
-    const box = shade(element("span", "", piece), one);
-    box.addEventListener("click", () => {
-      const line = shadeLines.get(one);
-      if (!line) return;
-      shadeLines.forEach((other) => (other.open = other === line));
-      line.scrollIntoView({ block: "nearest" });
+  function button(isPressed, act, ...label) {
+    const made = element("button", "", ...label);
+    made.setAttribute("aria-pressed", isPressed);
+    made.addEventListener("click", () => {
+      const at = Array.from(made.parentElement.children).indexOf(made);
+      act();
+      byId("siblings").children[at].focus({ preventScroll: true });
     });
-    return box;
+    return made;
   }
 
-  // A tooltip shows neither on paper nor under a finger, so each shade has a line too.
-  function listShades(sample) {
-    shadeLines.clear();
-    let darkest = null;
-    for (const cell of Object.values(sample.cells).filter((cell) => cell.shaded && "text" in cell)) {
-      const characters = Array.from(data.strings[cell.text]);
-      for (const one of cell.shaded.filter((one) => one.tooltip || one.detail)) {
-        const words = [element("bdi", "", characters.slice(...one.span).join("")), element("small", "", one.tooltip ?? "")];
-        const head = element(one.detail ? "summary" : "p", "", shade(element("i", "key"), one), element("span", "", ...words));
-        const body = one.detail ? [element("h4", "", one.note ?? ""), markedText(one.detail)] : [];
-        shadeLines.set(one, element(one.detail ? "details" : "div", "", head, ...body));
-        if (one.detail && !(darkest?.level >= one.level)) darkest = one;
-      }
-    }
-    if (darkest) shadeLines.get(darkest).open = true;
-    byId("shades").replaceChildren(...shadeLines.values());
-  }
-
-  function textBox(cell) {
-    if (!cell) return element("div", "text", element("em", "", "None"));
-    return "text" in cell ? markedText(cell) : redactedText(cell);
-  }
-
-  function pane({ column, label }) {
-    const box = element("div", "", element("h4", "", label), textBox(current.cells[column]));
-    box.dataset.column = column;
-    return box;
-  }
-
-  function fold({ column, label }) {
-    const box = element("details", "", element("summary", "", label), textBox(current.cells[column]));
-    box.dataset.column = column;
-    box.open = unfolded.has(column);
-    return box;
-  }
-
-  function siblingButton(sample) {
-    const at = ranked.find((number) => sample.values[number] !== null);
-    const measured = at === undefined ? [] : [`${data.metrics[at].name} ${format(sample.values[at])} `];
-    const problems = flags(sample).filter((flag) => flag.classList.contains("bad"));
-    const button = element("button", "", ...groupLabel(sample), element("small", "", ...measured, ...problems));
-    button.setAttribute("aria-pressed", sample === current);
-    button.addEventListener("click", () => {
-      select(sample);
-      byId("siblings").querySelector('[aria-pressed="true"]').focus();
+  function drawSiblings() {
+    const row = siblingsOf(data, current);
+    const buttons = row.map((sample) => {
+      const at = leadOf(data, current) ?? leadOf(data, sample);
+      const problems = flags(sample).filter((flag) => flag.classList.contains("bad"));
+      const about = element("small", "", at === undefined ? "" : `${format(sample.values[at])} `, ...problems);
+      return button(sample === current, () => choose(sample), ...groupLabel(data, sample), about);
     });
-    return button;
+    const toggle = () => {
+      view.beside = !view.beside;
+      choose(current);
+    };
+    if (row.length > 1) buttons.push(button(view.beside, toggle, element("b", "", "Side by side")));
+    byId("siblings").replaceChildren(...buttons);
+    const [lead, absent] = [data.metrics[leadOf(data, current)], current.siblings - row.length];
+    const told = [lead && `Under each name: ${lead.label}.`, absent > 0 && `This file lacks ${format(absent)} more of this row's samples.`];
+    byId("row-note").textContent = told.filter(Boolean).join(" ");
   }
 
-  function select(sample) {
-    current = sample;
-    byId("sample").hidden = !sample;
-    Array.from(byId("list").rows).forEach((row, at) => row.setAttribute("aria-current", matching[at] === sample));
-    if (!sample) return;
-    for (const box of byId("folded").children) unfolded[box.open ? "add" : "delete"](box.dataset.column);
+  function drawCurrent() {
+    const rows = Array.from(byId("list").rows);
+    const stop = rows[matching.indexOf(current)] ?? rows[0];
+    rows.forEach((row, at) => {
+      row.setAttribute("aria-current", matching[at] === current);
+      row.querySelector("button").tabIndex = row === stop ? 0 : -1;
+    });
+    byId("sample").hidden = !current;
+    if (!current) return;
+    drawSiblings();
+    drawSample(byId("sample"), data, current, view);
+  }
 
-    const placed = (place) => data.texts.filter((text) => text.place === place);
-    const present = ({ column }) => column in sample.cells;
-    const line = ({ column }) => data.strings[sample.cells[column].text] + (sample.cells[column].after ? "…" : "");
-    const fact = (label, value) => element("span", "", `${label} `, element("b", "", element("bdi", "", value)));
-    const siblings = data.samples.filter((other) => other.input === sample.input);
-    const errors = placed("alert").filter(present);
-
-    byId("sample-id").textContent = sample.id;
-    byId("siblings").replaceChildren(...siblings.sort((a, b) => a.group - b.group).map(siblingButton));
-    byId("facts").replaceChildren(...placed("line").filter(present).map((text) => fact(text.label, line(text))));
-    byId("panes").replaceChildren(
-      ...errors.map((text) => element("p", "warnings", `${text.label}: ${line(text)}`)),
-      ...placed("pane").map(pane),
-    );
-    listShades(sample);
-    const values = data.metrics.map(({ name }, at) => [name, sample.values[at]]).filter(([, value]) => value !== null);
-    byId("values").replaceChildren(...values.map(([name, value]) => fact(name, format(value))));
-    byId("folded").replaceChildren(...placed("folded").filter(present).map(fold));
+  function choose(sample, action = null) {
+    [current, isChosen, byId("absent").hidden] = [sample, true, true];
+    drawCurrent();
+    address.save(byId("sample").id, action && action + suffix);
   }
 
   function drawList() {
     const sorted = metricNumber(byId("sort").value);
-    const columns = sorted < 0 ? ranked : [...ranked.filter((at) => at !== sorted), sorted];
+    const columns = sorted < 0 ? data.ranked : [...data.ranked.filter((at) => at !== sorted), sorted];
     const head = byId("list-head");
-    head.replaceChildren(
-      head.cells[0],
-      head.cells[1],
-      ...columns.map((at) => element("th", "number", data.metrics[at].name)),
-      element("th", "", "Status"),
-    );
+    const headings = columns.map((at) => element("th", "number", data.metrics[at].label));
+    head.replaceChildren(head.cells[0], head.cells[1], ...headings, element("th", "", "Status"));
     const rows = matching.slice(0, listed).map((sample) => {
       const row = element(
         "tr",
         "",
-        element("td", "", element("button", "", element("code", "", sample.id))),
-        element("td", "", ...groupLabel(sample)),
+        element("td", "", element("button", "", element("code", "", ...marked(sample.id, view.search)))),
+        element("td", "", ...groupLabel(data, sample)),
         ...columns.map((at) => element("td", "number", format(sample.values[at]))),
         element("td", "", ...flags(sample)),
       );
-      row.addEventListener("click", () => select(sample));
+      row.addEventListener("click", () => {
+        choose(sample);
+        const { top } = byId("panes").getBoundingClientRect();
+        if (top > innerHeight - 120) byId("sample").scrollIntoView();
+      });
       return row;
     });
     byId("list").replaceChildren(...rows);
     byId("more").hidden = matching.length <= listed;
     byId("matches").textContent = `${format(matching.length)} of ${format(data.samples.length)} ${byId("samples").dataset.noun} match`;
+    const metric = data.metrics[sorted];
+    byId("meaning").textContent = metric?.meaning ? `${metric.label}: ${metric.meaning}` : "";
   }
 
-  // The rule of the metrics. Its table has every character of this page, and their look-alikes.
-  function letters(text) {
-    const plain = (character) => (/[\p{L}\p{N}]/u.test(character) ? character.toLowerCase() : "");
-    return text.normalize("NFKD").replace(/[^a-z0-9]/gu, (one) => data.foldings[one] ?? plain(one));
-  }
-
-  function searchFor(typed) {
-    if (!typed) return () => true;
-    // Punctuation alone folds to nothing, so it is looked for as it stands.
-    const read = letters(typed) ? letters : String;
-    if (!prepared.has(read)) prepared.set(read, data.strings.map(read));
-    const query = read(typed);
-    const found = prepared.get(read).map((text) => text.includes(query));
-    const holds = (cell) => found[cell.text] || cell.shaded?.some((one) => found[one.detail?.text]);
-    return (sample) => read(sample.id).includes(query) || Object.values(sample.cells).some(holds);
-  }
-
-  function ordering() {
-    const at = metricNumber(byId("sort").value);
-    const byRow = (a, b) => idOrder(a.id, b.id) || a.group - b.group;
-    byId("order").disabled = at < 0;
-    if (at < 0) return byRow;
-    const sign = (data.metrics[at].better === "lower") === (byId("order").value === "worst") ? -1 : 1;
-    // A sample without a value is neither the best nor the worst, so it comes last.
-    const key = (sample) => (sample.values[at] === null ? Number.MAX_VALUE : sign * sample.values[at]);
-    return (a, b) => key(a) - key(b) || byRow(a, b);
-  }
-
-  function update() {
-    const [group, show] = [byId("group").value, byId("show").value];
+  function filter() {
+    const [group, show, sorted] = [byId("group").value, byId("show").value, metricNumber(byId("sort").value)];
+    view.search = searchFor(byId("search").value.trim());
+    byId("order").disabled = sorted < 0;
     matching = data.samples
-      .filter((sample) => !group || sample.group === Number(group))
+      .filter((sample) => !group || groupNames[sample.group] === group)
       .filter((sample) => !show || sample.flags.includes(show) || sample.reason === show)
-      .filter(searchFor(byId("search").value.trim()))
-      .sort(ordering());
+      .filter(view.search.matches)
+      .sort(ordering(data, sorted, byId("order").value));
     listed = PAGE;
+  }
+
+  const listUpTo = (at) => (listed = Math.max(listed, PAGE * Math.ceil((at + 1) / PAGE)));
+
+  function read(query) {
+    const given = (key) => query.get(key + suffix);
+    for (const key of CONTROLS) {
+      byId(key).value = given(key) ?? defaults[key];
+      if (byId(key).selectedIndex < 0) byId(key).value = defaults[key];
+    }
+    filter();
+    const row = data.samples.filter((sample) => sample.id === given("id"));
+    const named = row.find((sample) => given("under") === null || groupNames[sample.group] === given("under"));
+    [current, isChosen, view.beside] = [named ?? matching[0] ?? null, Boolean(named), given("beside") !== null];
+    byId("absent").hidden = Boolean(named) || given("id") === null;
+    listUpTo(matching.indexOf(current));
     drawList();
-    byId("list").closest(".list").scrollTop = 0;
-    select(matching[0]);
+    drawCurrent();
+    const open = byId("list").rows[matching.indexOf(current)];
+    scroller.scrollTop = open ? open.offsetTop - scroller.clientHeight / 2 : 0;
+  }
+
+  function write(query) {
+    const set = (key, value) => query.set(key + suffix, value);
+    CONTROLS.filter((key) => byId(key).value !== defaults[key]).forEach((key) => set(key, byId(key).value));
+    if (isChosen && current) set("id", current.id), set("under", groupNames[current.group]);
+    if (view.beside) set("beside", "1");
   }
 
   const held = new Set(data.samples.map((sample) => sample.group));
-  data.groups.forEach(({ run, name }, at) => held.has(at) && byId("group").add(new Option(run ? `${run}: ${name}` : name, at)));
-  data.metrics.forEach(({ name }) => byId("sort").add(new Option(name, name)));
-  byId("sort").add(new Option("id", ""));
-  byId("sort").value = data.rankedBy[0] ?? "";
+  groupNames.forEach((name, at) => held.has(at) && byId("group").add(new Option(name, name)));
+  data.metrics.forEach(({ name, label }) => byId("sort").add(new Option(label, name)));
+  byId("sort").add(new Option("Id", ""));
+  const defaults = { search: "", group: "", show: "", sort: data.metrics[data.ranked[0]]?.name ?? "", order: "worst" };
 
-  byId("browser").querySelector(".controls").addEventListener("input", update);
+  for (const key of CONTROLS) {
+    byId(key).addEventListener("input", () => {
+      filter();
+      drawList();
+      scroller.scrollTop = 0;
+      const stays = key === "sort" || key === "order" || (isChosen && matching.includes(current));
+      if (!stays) [current, isChosen] = [matching[0] ?? null, false];
+      isChosen ||= stays;
+      byId("absent").hidden = true;
+      drawCurrent();
+      address.save(byId("samples").id, key === "search" ? key + suffix : null);
+    });
+  }
   byId("more").addEventListener("click", () => {
     listed += PAGE;
     drawList();
-    select(current);
+    drawCurrent();
   });
   byId("list").addEventListener("keydown", (event) => {
-    const row = event.target.closest("tr");
-    const next = { ArrowDown: row.nextElementSibling, ArrowUp: row.previousElementSibling }[event.key];
-    if (!next) return;
+    const step = { ArrowDown: 1, ArrowUp: -1, PageDown: 10, PageUp: -10, End: Infinity, Home: -Infinity }[event.key];
+    if (!step || event.altKey || event.metaKey) return;
     event.preventDefault();
-    next.querySelector("button").focus();
-    next.click();
+    const at = Math.max(0, Math.min(event.target.closest("tr").sectionRowIndex + step, matching.length - 1));
+    if (at >= listed) listUpTo(at), drawList();
+    choose(matching[at], "keys");
+    byId("list").rows[at].querySelector("button").focus();
   });
 
   byId("browser").hidden = false;
-  update();
+  address.parts.push({ read, write });
+  onPaper(byId, data, () => ({ matching, view, sorted: metricNumber(byId("sort").value), chosen: isChosen ? current : null }));
 }
-
-// Numbers sort from the largest and words from A, or the other way on a second click.
-function sortable(table) {
-  const byName = new Intl.Collator("en", { numeric: true }).compare;
-  const headings = Array.from(table.tHead.rows[0].cells);
-  headings.forEach((heading, at) =>
-    heading.addEventListener("click", () => {
-      const isNumber = heading.classList.contains("number");
-      const was = heading.getAttribute("aria-sort") ?? (isNumber ? "ascending" : "descending");
-      const sign = was === "ascending" ? -1 : 1;
-      headings.forEach((other) => other.removeAttribute("aria-sort"));
-      heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
-      const order = (a, b) => (isNumber ? a.dataset.value - b.dataset.value : byName(a.textContent, b.textContent));
-      // An empty cell is neither the least nor the most, so it comes last.
-      const compare = (a, b) => !a.textContent - !b.textContent || sign * order(a, b) || 0;
-      const [body] = table.tBodies;
-      body.append(...Array.from(body.rows).sort((a, b) => compare(a.cells[at], b.cells[at])));
-    }),
-  );
-  table.addEventListener("click", ({ target }) => {
-    const link = target.closest("a");
-    if (link) document.getElementById(link.hash.slice(1)).open = true;
-  });
-}
-
-// Paper cannot be unfolded.
-addEventListener("beforeprint", () => {
-  const closed = document.querySelectorAll("details:not([open], .folded *, .shades *)");
-  closed.forEach((box) => (box.open = true));
-  addEventListener("afterprint", () => closed.forEach((box) => (box.open = false)), { once: true });
-});
-
-document.querySelectorAll("[data-sortable]").forEach(sortable);
-document.querySelectorAll("[data-browser]").forEach((section) => browse(section.dataset.browser));

@@ -9,11 +9,12 @@ from markupsafe import Markup
 from evalray import __version__
 from evalray.data.filesystem import AnyPath, writing
 from evalray.errors import InputError
-from evalray.report.audit import Audit
+from evalray.report.audit import Audit, ScorecardLine
 from evalray.report.entries import Group, RunEntry, families, metrics_of
 from evalray.report.gates import Gate, check_all, check_gates
 from evalray.report.html.charts import Drawings, Figure, figures, interval_axis, sketch
 from evalray.report.html.command import command_for, format_setting
+from evalray.report.html.comparison import ComparisonView, compare_for_report
 from evalray.report.html.samples import (
     BUDGET_BYTES,
     DocumentList,
@@ -24,6 +25,7 @@ from evalray.report.html.samples import (
 from evalray.report.html.scatter import scatter
 from evalray.report.html.works import WorkList, list_works
 from evalray.report.pairing import differing_bases, settings_notes
+from evalray.report.redaction import original_of, without_names
 from evalray.report.run import Run, refuse_run_data, shortest_ends
 from evalray.report.templates import asset, render
 from evalray.report.tradeoff import Tradeoff, find_tradeoff
@@ -31,7 +33,12 @@ from evalray.suites.analysis import COUNTS, Metric, format_percent
 from evalray.suites.presentation import Presentation
 
 _SIGNATURE = b'<meta name="generator" content="evalray '
-_STYLES = ("page", "drawings", "tradeoff", "browser", "documents", "works", "scorecard")
+_STYLES = (
+    *("page", "drawings", "tradeoff", "comparison"),
+    *("browser", "documents", "works", "scorecard"),
+)
+_SCRIPTS = ("address", "texts", "search", "sample", "paper", "browser", "page")
+_MOST_IN_TITLE = 2
 _IN_TEMPLATES = (command_for, format_percent, format_setting, interval_axis, scatter, sketch)
 
 
@@ -49,6 +56,8 @@ class Chapter:
     samples: EmbeddedSamples | None
     library: DocumentList | None
     works: Sequence[WorkList]
+    # Its runs' lines on an audit's scorecard.
+    scores: Sequence[ScorecardLine]
 
 
 def write_report(
@@ -59,20 +68,24 @@ def write_report(
     gates: Sequence[Gate] = (),
     tradeoff: Tradeoff | None = None,
     audit: Audit | None = None,
+    comparisons: Sequence[ComparisonView] | None = None,
 ) -> None:
     """Write one HTML page for the runs. The file gets the whole page or stays as it was.
 
     Args:
         runs: The runs to show, of any suites.
         path: The file to write.
-        redact: Leave out every sample's texts.
+        redact: Leave out every sample's texts and titles, and put stand-ins for ids and paths.
         gates: Gates to check and show, beside each run's own.
         tradeoff: Replaces the one that `find_tradeoff` makes of the runs by default.
         audit: The audit that the runs come from. The page then opens with its scorecard.
+        comparisons: Replace those that `compare_for_report` makes of the runs by default.
     """
     if not (runs or audit):
         raise InputError("A report needs a run. Give one or more run folders.")
-    refuse_run_data(path, runs)
+    refuse_run_data(path, list(map(original_of, runs)))
+    if redact:
+        runs, audit = without_names(runs, audit)
     by_suite: dict[type, list[Run]] = {}
     for run in runs:
         by_suite.setdefault(type(run.analysis), []).append(run)
@@ -84,10 +97,13 @@ def write_report(
         for run, label in zip(some, _labels(some), strict=True)
     }
     labels = {run.path: entry.label for run, entry in entries.items()}
+    budget = BUDGET_BYTES // max(1, len(kinds))
     chapters = [
-        _chapter({run: entries[run] for run in kind}, number, redact, BUDGET_BYTES // len(kinds))
+        _chapter({run: entries[run] for run in kind}, number, redact, budget, audit)
         for number, kind in enumerate(kinds, 1)
     ]
+    if comparisons is None:
+        comparisons = [] if audit else compare_for_report(runs, redact)
     # A scorecard shows the runs' own.
     results = (check_gates if audit else check_all)(gates, runs)
     page = render(
@@ -95,6 +111,8 @@ def write_report(
         version=__version__,
         entries=list(entries.values()),
         audit=audit,
+        about=_about(runs, audit),
+        comparisons=comparisons,
         anchors={
             run: f"suite{c.suffix}" for c, kind in zip(chapters, kinds, strict=True) for run in kind
         },
@@ -106,7 +124,7 @@ def write_report(
         overspent=[(labels[run.path], run.overspent) for run in entries if run.overspent],
         redact=redact,
         style=Markup().join(asset(f"{name}.css") for name in _STYLES),
-        script=asset("browser.js"),
+        script=Markup('"use strict";\n') + Markup().join(asset(f"{name}.js") for name in _SCRIPTS),
         **{function.__name__: function for function in _IN_TEMPLATES},
     )
     save_report(page, path)
@@ -142,7 +160,21 @@ def _labels(runs: Sequence[Run]) -> list[str]:
     return shortest_ends(paths) if len(runs) > 1 else [""]
 
 
-def _chapter(runs: Mapping[Run, RunEntry], number: int, redact: bool, budget: int) -> Chapter:
+def _about(runs: Sequence[Run], audit: Audit | None) -> str:
+    """The models and the runs, in few enough words to tell browser tabs apart."""
+    models = [PurePath(m).name for run in runs if (m := run.manifest.settings.get("model"))]
+    paths = [audit.path] if audit and audit.path else [run.path for run in runs]
+    told = []
+    for names in (models, [path.resolve().name for path in paths]):
+        own = list(dict.fromkeys(names))
+        more = len(own) - _MOST_IN_TITLE
+        told.append(", ".join(own[:_MOST_IN_TITLE]) + f" and {more} more" * (more > 0))
+    return " · ".join(filter(None, told))
+
+
+def _chapter(
+    runs: Mapping[Run, RunEntry], number: int, redact: bool, budget: int, audit: Audit | None
+) -> Chapter:
     entries = list(runs.values())
     metrics, documents = metrics_of(entries), list_documents(entries, redact)
     groups = [group for entry in entries for group in entry.groups]
@@ -155,6 +187,7 @@ def _chapter(runs: Mapping[Run, RunEntry], number: int, redact: bool, budget: in
         None if documents else embed(entries, redact, budget),
         documents,
         list_works(entries, redact),
+        [score for score in audit.scorecard if score.outcome.run in runs] if audit else [],
     )
 
 

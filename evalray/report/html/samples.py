@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalray._util.terminal import printable
+from evalray.hashing import digest
 from evalray.report.entries import RunEntry, metrics_of
 from evalray.suites.analysis import COUNTS, Metric
 from evalray.suites.presentation import (
@@ -57,7 +58,7 @@ _WIDTH = 1000
 def _cells_of(
     item: Mapping[str, Any], texts: Sequence[Text], marks: Mapping[str, Marks], redact: bool
 ) -> dict[str, Cell]:
-    """Each text of a sample with its marks, cut to size or redacted, as browser.js reads it."""
+    """Each text of a sample with its marks, cut to size or redacted, as texts.js reads it."""
     cells = {}
     for text in texts:
         if item.get(text.column) is None:
@@ -136,8 +137,9 @@ def select(frames: Sequence[pd.DataFrame], ranked_by: Sequence[Metric]) -> pd.Da
     """Choose the samples to embed, in the order in which they get room.
 
     Each group's very worst samples lead. Then come whole ids, so that each can be read under
-    every group: a worst case, a problem and a random one in turn. The result has rows of the runs'
-    measurements, with `run` (an index) and `reason` added.
+    every group: those of the leaders, and then a worst case, a problem and a random one in turn.
+    The result has rows of the runs' measurements, with `run` (an index), `reason` and `siblings`
+    (how many samples the row has in all) added.
     """
     worst = [
         _worst(frame, metric).assign(run=run)
@@ -153,7 +155,7 @@ def select(frames: Sequence[pd.DataFrame], ranked_by: Sequence[Metric]) -> pd.Da
         for problem in LOSSES
     )
     streams = {"worst": ranked["id"], "problem": problems, "random": _random_ids(frames)}
-    reasons: dict[str, str] = {}
+    reasons = dict.fromkeys(ranked.loc[ranked["place"] == 0, "id"], "worst")
     for row_id, reason in _in_turn(_tagged(ids, reason) for reason, ids in streams.items()):
         reasons.setdefault(row_id, reason)
     reasons |= dict.fromkeys(ranked["id"], "worst")
@@ -161,6 +163,8 @@ def select(frames: Sequence[pd.DataFrame], ranked_by: Sequence[Metric]) -> pd.Da
     chosen = pd.concat(
         [frame[frame["id"].isin(reasons)].assign(run=run) for run, frame in enumerate(frames)]
     )
+    rows = chosen.groupby(["id", "row_hash"], dropna=False)
+    chosen["siblings"] = rows["id"].transform("size").to_numpy()
     order = chosen["id"].map({row_id: place for place, row_id in enumerate(reasons)})
     leaders = ranked[ranked["place"] == 0].set_index("run", append=True).index
     order[chosen.set_index("run", append=True).index.isin(leaders)] = -1
@@ -213,7 +217,7 @@ def embed(entries: Sequence[RunEntry], redact: bool, budget: int = BUDGET_BYTES)
         return EmbeddedSamples("", 0, 0, frozenset())
     chosen = select(frames, [metrics[name] for name in ranked_by]).to_dict("records")
     cells = [
-        dict(_read(entry, [row for row in chosen if row["run"] == run], texts, redact))
+        dict(read_cells(entry, [row for row in chosen if row["run"] == run], texts, redact))
         for run, entry in enumerate(entries)
     ]
     groups = [(run, group) for run, entry in enumerate(entries) for group in entry.groups]
@@ -226,10 +230,11 @@ def embed(entries: Sequence[RunEntry], redact: bool, budget: int = BUDGET_BYTES)
     for row in chosen:
         own, known = cells[row["run"]][row["id"], row["group"]], len(strings)
         sample = {
-            "id": printable(row["id"][:_LONGEST_LINE]),
+            "id": printable(_short_id(row["id"])),
             "input": inputs.setdefault((row["id"], row["row_hash"]), len(inputs)),
             "group": group_numbers[row["run"], row["group"]],
             "reason": row["reason"],
+            "siblings": int(row["siblings"]),
             "flags": [count for count in COUNTS if row[count]],
             "values": [_rounded(row.get(metric.name)) for metric in shown],
             "cells": {column: _interned(cell, strings) for column, cell in own.items()},
@@ -266,7 +271,7 @@ def _items(entry: RunEntry, metrics: Sequence[str]) -> pd.DataFrame:
     return joined.rename_axis(["id", "group"]).reset_index()
 
 
-def _read(
+def read_cells(
     entry: RunEntry, rows: Sequence[Mapping[str, Any]], texts: Sequence[Text], redact: bool
 ) -> Iterator[tuple[tuple[str, str], dict[str, Cell]]]:
     """One shard at a time, and only the shards that hold one of `rows`.
@@ -294,6 +299,14 @@ def _read(
             error = next(filter(None, (sample["error"] for sample in samples)), None)
             item = {"error": error, **presentation.item(samples)}
             yield key, _cells_of(item, texts, presentation.marks(item), redact)
+
+
+def _short_id(name: str) -> str:
+    """Links go by the id, so two long ones must not become the same."""
+    if len(name) <= _LONGEST_LINE:
+        return name
+    half = _LONGEST_LINE // 2
+    return f"{name[:half]}…{digest(name)[:6]}…{name[-half:]}"
 
 
 def _rounded(value: float | None) -> float | None:

@@ -34,6 +34,9 @@ def test_works_are_ranked_and_sort_by_any_column(run, show):  # noqa: F811
     page.click("text=Passage (words)")
     assert column(page, 5) == ["0", "60", "100", ""]
     page.click(".works >> text=Author")
+    page.go_back()
+    assert column(page, 5) == ["0", "60", "100", ""]
+    page.go_forward()
     assert column(page, 2) == [f"Author {n}" for n in range(4)]
 
 
