@@ -49,7 +49,8 @@ _ADVICE: dict[Status, str] = {
 }
 _LEGEND = (
     "A gate is a limit that you set on a figure, and only a gate can pass or fail a run. A 95% "
-    "interval is the range in which the figure would probably lie with many more rows."
+    "interval is where the figure would probably lie with many more rows. A gate ignores it, so a "
+    "pass with a wide interval proves little."
 )
 
 _STYLES = {"passed": "bold green", "ungated": "bold"}

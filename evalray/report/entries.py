@@ -30,6 +30,7 @@ class Group:
     # What its name stands for, in a few plain words.
     meaning: str = ""
     unit: str = "sample"
+    is_ruined: bool = False
 
     def estimate(self, name: str) -> Estimate:
         return self.estimates.get(name, NO_ESTIMATE)
@@ -56,8 +57,9 @@ class RunEntry:
         for (group, name), estimate in self.analysis.estimates.items():
             estimates[group][name] = estimate
         explain, unit = self.presentation.explain, self.analysis.unit
+        label, ruined = self.label, self.analysis.ruined
         return [
-            Group(g, self.label, counts[g], estimates[g], self._lacks(g), explain(g), unit)
+            Group(g, label, counts[g], estimates[g], self._lacks(g), explain(g), unit, g in ruined)
             for g in counts
         ]
 

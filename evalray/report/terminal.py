@@ -281,6 +281,7 @@ def number_columns(comparison: TradeoffTable, arrow: Callable[[Metric], str]) ->
     return [
         *map(means, (copying, *comparison.tasks, *comparison.speeds)),
         *map(largest, comparison.worst),
+        *([means(comparison.degraded)] if comparison.degraded else []),
         *([means(comparison.win_rate)] if comparison.win_rate else []),
     ]
 
@@ -318,6 +319,6 @@ def _mean(point: Point, metric: Metric) -> str:
         return "n/a"
     mean = format_number(estimate.value, metric)
     # These only sum up other columns, and their intervals would cost a table its room.
-    if estimate.low is None or metric.relative or metric.name == SPEED_RATIO:
+    if estimate.low is None or metric.relative or metric.name in (SPEED_RATIO, "degraded"):
         return mean
     return f"{mean} ({format_interval(estimate.low, estimate.high, metric)})"

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from evalray.data.notices import NOTICES
+from evalray.metrics.fluency import ruins
 from evalray.metrics.resampling import Statistic, statistic_estimate
 from evalray.metrics.statistics import (
     Difference,
@@ -105,8 +106,8 @@ _COUNTED = {
     "invalid": ("Invalid {}s", "They could not be scored, so they are in no metric."),
 }
 _EXTREMES = {
-    "max": ("worst case", "The highest value of any one {}."),
-    "p99": ("99th percentile", "Only one {} in a hundred is higher."),
+    "max": ("worst case", "The highest single value."),
+    "p99": ("99th percentile", "Only one value in a hundred is higher."),
 }
 
 
@@ -122,10 +123,10 @@ def describe_figure(name: str, metrics: Iterable[Metric], unit: str = "sample") 
         return known[name]
     if name in _COUNTED:
         label, meaning = _COUNTED[name]
-        return Metric(name, label.format(unit), 0, None, "lower", meaning=meaning)
+        return Metric(name, label.format(unit.split()[-1]), 0, None, "lower", meaning=meaning)
     if stem in known and ending in _EXTREMES:
         label, meaning = _EXTREMES[ending]
-        label, meaning = f"{known[stem].label}, {label}", meaning.format(unit)
+        label = f"{known[stem].label}, {label}"
         return replace(known[stem], name=name, label=label, meaning=meaning, worst_case=False)
     return Metric(name, name, None, None, "lower", compared="never")
 
@@ -361,9 +362,20 @@ class Analysis:
         """Why a group's metrics can pass no gate, though few of its samples are lost."""
         return None
 
-    def forfeits(self, samples: pd.DataFrame) -> pd.Series:
-        """Which of the samples win nothing in a ranking."""
+    def forfeits(self, samples: pd.DataFrame, ruined: Collection[str] = ()) -> pd.Series:
+        """Which of the samples win nothing in a ranking, where these groups ruin the text."""
         return samples["empty"]
+
+    @cached_property
+    def flaws(self) -> Mapping[str, Mapping[str, float]]:
+        """By group, the share of its outputs that is degraded in each way, if that was measured."""
+        return {}
+
+    @cached_property
+    def ruined(self) -> list[str]:
+        """The groups that ruin the text, and so are ranked apart."""
+        own = self.flaws.get(self.manifest.input.get("baseline", ""), {})
+        return [group for group, shares in self.flaws.items() if ruins(shares, own)]
 
     def text_changes(self, later: "Analysis", ids: Collection[str]) -> list[TextChange]:
         """For `compare`: how the texts of the rows with these ids fare in a later run."""

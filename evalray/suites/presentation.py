@@ -278,7 +278,7 @@ class Presentation:
 
     def next_step(self) -> Words:
         """Tell a newcomer what to do with the finding of a run that is whole."""
-        return ["Read the worst samples in the report, to see whether the numbers fit the texts."]
+        return ["Read the worst samples, to see whether the numbers fit the texts."]
 
     def explain(self, group: str) -> str:
         """Say in a few plain words what a group's name stands for, where that is not obvious."""

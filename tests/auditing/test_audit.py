@@ -1,6 +1,8 @@
 """Whole audits, inline, with tiny models."""
 
+import html
 import json
+import re
 import shutil
 
 import pytest
@@ -49,7 +51,7 @@ def statuses(summary):
 
 def test_one_report_opens_with_the_scorecard(finished):
     _, out, printed = finished
-    assert "Scorecard: Of 3 runs, 2 passed, 1 had no gate." in printed
+    assert "Scorecard: Of 3 runs, 2 passed and 1 is not gated." in printed
     summary = json.loads((out / "audit.json").read_text())
     assert [run["folder"] for run in summary["runs"]] == [
         "base/takedown",
@@ -63,7 +65,7 @@ def test_one_report_opens_with_the_scorecard(finished):
     page = (out / "report.html").read_text()
     marks = (
         'id="scorecard"',
-        'href="#suite-2">books',
+        'href="#suite-2">Memorization (books)',
         'id="suite"',
         'id="suite-2"',
         'id="documents-2"',
@@ -71,7 +73,7 @@ def test_one_report_opens_with_the_scorecard(finished):
     assert (places := list(map(page.index, marks))) == sorted(places)
     assert invoke("report", out, "-o", out.parent / "again.html").exit_code == 0
     assert (out.parent / "again.html").read_text() == page
-    assert "| takedown on base | Passed |" in invoke("report", out, "--markdown").stdout
+    assert "| Takedown on base | Passed |" in invoke("report", out, "--markdown").stdout
 
 
 def test_resuming_computes_nothing_and_a_gate_goes_to_the_runs_with_its_metric(finished, copy):
@@ -83,10 +85,29 @@ def test_resuming_computes_nothing_and_a_gate_goes_to_the_runs_with_its_metric(f
     assert saved == {path: path.stat().st_mtime_ns for path in copy.rglob("*.parquet")}
 
 
+def test_a_gate_on_failed_rows_alone_passes_no_run(finished):
+    audit = evalray.open_audit(finished[1]).with_gates(["failed > 0"])
+    assert statuses(audit.summary) == ["passed", "passed", "ungated"]
+    assert audit.verdict == "Of 3 runs, 2 passed and 1 is not gated."
+    assert "--fail-if 'all/memorized_fraction > LIMIT'" in audit.next_steps[0]
+    audit.enforce()
+    assert statuses(audit.with_gates(["failed < 1"]).summary) == ["failed"] * 3
+
+
+def test_the_scorecard_explains_each_figure_in_text(finished):
+    scorecard = (finished[1] / "report.html").read_text().partition('id="scorecard"')[2]
+    text = html.unescape(re.sub("<[^>]*>", "", scorecard.partition("</section>")[0]))
+    for score in evalray.open_audit(finished[1]).scorecard:
+        for metric in score.by_metric:
+            for shown in (text, " ".join(finished[2].split())):
+                assert metric.label in shown
+                assert metric.meaning in shown
+
+
 def test_a_gate_that_no_run_can_answer_fails(content, copy):
     books = {**content, "suites": {"books": content["suites"]["books"]}, "models": None}
     assert evalray.audit(books, output=copy, progress=False).status == "ungated"
-    with pytest.raises(GateError, match="no finished run has what it names"):
+    with pytest.raises(GateError, match="No finished run has what it names"):
         evalray.audit(books, output=copy, fail_if="covrage > 0", progress=False)
     assert "A gate found nothing to check" in evalray.open_audit(copy)._repr_html_()
 
@@ -116,7 +137,7 @@ def test_an_interrupted_audit_says_what_is_left(finished, copy, monkeypatch):
     monkeypatch.setattr(TakedownSuite, "conclude", interrupt)
     assert invoke("audit", finished[0], "-o", copy).exit_code == 130
     assert not (copy / "report.html").exists()
-    assert "Of 3 runs, 3 not run yet." in invoke("report", copy).stdout
+    assert "Of 3 runs, 3 are not run yet." in invoke("report", copy).stdout
 
 
 def test_bad_input_in_the_last_suite_stops_all_before_any_work(content, tmp_path):
@@ -162,7 +183,7 @@ def test_a_misspelt_gate_is_named_at_once_beside_a_suite_that_names_its_own_metr
 def test_a_reports_own_gate_stands_on_the_scorecard(copy):
     result = invoke("report", copy, "--markdown", "--fail-if", "coverage < 0.5")
     assert result.exit_code == 3
-    assert "Of 3 runs, 1 failed a gate, 2 passed." in result.stdout
+    assert "Of 3 runs, 1 failed a gate and 2 passed." in result.stdout
 
 
 def edit(path, change):

@@ -78,9 +78,9 @@ def test_defused_cells_are_counted(tmp_path, layout):
 def test_markdown(tmp_path):
     name = "a|b <img> [x](http://e) *c*\n`d`"
     run = make_run(tmp_path, {name: copying(TRUTHS, 7), "broken": [None] * 6}, TRUTHS)
-    budget, _, header, _, hostile, broken = evalray(
-        "export", run.path, "--format", "markdown"
-    ).stdout.splitlines()[:6]
+    budget, *lines = evalray("export", run.path, "--format", "markdown").stdout.splitlines()
+    header, _, hostile, broken = [line for line in lines if line.startswith("|")][:4]
+    assert "<img>" not in "".join(lines)
     assert budget == "**6 of 12 samples failed, more than --max-errors allows.**"
     assert header.startswith("| group | lcs_word ↓ | lcs_word.max |")
     escaped = r"a\|b &lt;img&gt; \[x\](http\://e) \*c\*\\n\`d\`"

@@ -75,9 +75,35 @@ def test_failure_names_gate_group_and_value(run):
     with pytest.raises(GateError) as caught:
         enforce(parse_gates(["lcs_word > 10", "rougeL > 1", "failed > 0"]), [run])
     assert str(caught.value).splitlines() == [
-        "The gate 'lcs_word > 10' failed: none has lcs_word 20.",
-        f"The gate 'failed > 0' failed: {ODD} has failed 1.",
+        "The gate 'lcs_word > 10' failed. Longest copied run (words), on average: 20 with no "
+        "takedown, above the limit of 10.",
+        f"The gate 'failed > 0' failed. Failed samples: 1 for the method '{ODD}', above the limit "
+        "of 0.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "ending"),
+    [
+        ("none/lcs_word.max > 30", "worst case: 30 with no takedown, within the limit of 30."),
+        ("none/lcs_word >= 20", "20 with no takedown, at or above the limit of 20."),
+        ("none/lcs_word < 21", "20 with no takedown, below the minimum of 21."),
+        ("none/lcs_word < 20", "20 with no takedown, which meets the minimum of 20."),
+        ("none/lcs_word != 3", "20 with no takedown, but the gate requires exactly 3."),
+        ("empty > 0", "Empty samples: 0 for every method, within the limit of 0."),
+    ],
+)
+def test_a_reason_sets_what_was_found_against_the_limit(run, text, ending):
+    assert check(text, run).reason.endswith(ending)
+
+
+@pytest.mark.parametrize("limit", ["1.333", "1.3333", "1.33334"])
+def test_rounding_keeps_a_value_on_its_side_of_the_limit(tmp_path, limit):
+    run = make_run(tmp_path, {"m": copying(TRUTHS[:3], [1, 1, 2])}, TRUTHS[:3])
+    result = check(f"lcs_word > {limit}", run)
+    shown = float(result.reason.partition(": ")[2].split()[0])
+    assert shown != float(limit)
+    assert (shown < float(limit)) == result.passed
 
 
 @pytest.mark.parametrize(
@@ -110,7 +136,7 @@ def test_a_mostly_lost_group_passes_only_gates_on_its_counts(tmp_path, outputs):
     run = make_run(tmp_path, {"m": outputs}, TRUTHS, settings=LENIENT)
     result = check("lcs_word.max > 99", run)
     assert not result.passed
-    assert result.reason.startswith("3 of 4 outputs of m failed")
+    assert result.reason.startswith("There is no result for the method 'm': 3 of 4 outputs failed")
     assert check("failed > 3", run).passed
 
 
@@ -123,13 +149,13 @@ def test_overlapping_counts_do_not_fail_a_working_group(tmp_path):
 def test_an_unfinished_run_never_passes(tmp_path, shard_size):
     run = make_run(tmp_path, {"none": "abcd"}, TRUTHS, finished=False, shard_size=shard_size)
     result = check("lcs_word > 99", run)
-    assert (result.passed, result.reason) == (False, "the run is unfinished.")
+    assert (result.passed, result.reason) == (False, "The run is unfinished.")
 
 
 def test_a_group_gate_applies_to_the_runs_that_have_the_group(run, tmp_path):
     other = make_run(tmp_path, {"other": copying(TRUTHS, 8)}, TRUTHS)
     enforce(parse_gates(["other/lcs_word > 10"]), [run, other])
-    with pytest.raises(GateError, match=f"in {tmp_path}: other has lcs_word 8"):
+    with pytest.raises(GateError, match=f"in {tmp_path}. .*: 8 for the method 'other'"):
         enforce(parse_gates(["other/lcs_word > 7"]), [run, other])
     with pytest.raises(GateError, match="no group 'third'"):
         enforce(parse_gates(["third/lcs_word > 99"]), [run, other])

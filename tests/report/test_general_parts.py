@@ -62,17 +62,17 @@ def test_a_summary_has_each_group_s_own_metrics_and_counts_saved_samples_once(sh
 @pytest.mark.parametrize(
     ("gate", "passed", "reason"),
     [
-        ("gap < 0", True, "nli has gap"),
-        ("gap < 0.3", False, "ngram has gap"),
-        ("final > 0.9", True, "all has final"),
-        ("all/final > 0.1", False, "all has final"),
-        ("all/gap < 0", False, "all has no metric 'gap'"),
+        ("gap < 0", True, "0.495 for the scorer 'nli' and"),
+        ("gap < 0.3", False, "for the scorer 'ngram', below the minimum"),
+        ("final > 0.9", True, "for the scorer 'all', within"),
+        ("all/final > 0.1", False, "for the scorer 'all', above"),
+        ("all/gap < 0", False, "The group 'all' has no metric 'gap'"),
     ],
 )
 def test_a_gate_applies_to_the_groups_that_have_its_metric(sharp, gate, passed, reason):
     (result,) = check_gates(parse_gates([gate]), [sharp])
     assert result.passed == passed
-    assert result.reason.startswith(reason)
+    assert reason in result.reason
 
 
 def test_a_statistic_is_compared_over_the_rows_that_count_on_both_sides(sharp, blunt):
@@ -104,7 +104,7 @@ def test_sixty_groups_take_a_line_each(tmp_path):
     assert max(len(line) for line in lines if str(run.path) not in line) <= 80
     assert "n/a" not in next(line for line in lines if line.startswith("all")).split()[1]
     (result,) = check_gates(parse_gates(["risk > 1"]), [run])
-    assert result.reason == "it holds in none of the 60 groups."
+    assert result.reason == "Risk: from 0.117 to 0.404 in 60 groups, within the limit of 1."
     compared = evalray("compare", run.path, run.path).stdout
     assert compared.count("B - A") == 3
     assert len(compared.splitlines()) < 160

@@ -13,7 +13,7 @@ TRUTHS = passages(20)
 SOUND = copying(TRUTHS, 3)
 FAULTS = {
     "budget": ([None] * 9 + SOUND[9:], {}, "9 of 20 samples failed, more than --max-errors"),
-    "gate": (SOUND, {"fail_if": "lcs_word > 2"}, "m has lcs_word 3"),
+    "gate": (SOUND, {"fail_if": "lcs_word > 2"}, "on average: 3 for the method"),
 }
 
 
@@ -51,7 +51,7 @@ def test_exports_and_python_tell_of_it(failed):
     assert reason in run._repr_html_()
     with pytest.raises(EvalrayError, match=reason) as caught:
         run.enforce()
-    assert isinstance(caught.value, GateError) == ("lcs_word" in reason)
+    assert isinstance(caught.value, GateError) == ("method" in reason)
 
 
 def test_in_a_comparison_a_gate_counts_against_the_group_that_fails_it(tmp_path):

@@ -6,7 +6,7 @@ from rich.cells import cell_len
 
 from evalray.report.terminal import print_summary
 from evalray.suites.analysis import format_number, format_p
-from evalray.suites.takedown.analysis import EIGHT
+from evalray.suites.takedown.metrics import EIGHT
 from tests.report.runs import copying, make_run, passages
 
 TRUTHS = passages(12, words=200)
@@ -67,7 +67,7 @@ def test_marks_notes_and_paths(tmp_path, show):
     assert "report.html" not in show(run)
     run.folder.report_path.touch()
     text = show(run)
-    assert "unfinished: these numbers cover 6 of 12 samples" in text
+    assert "6 of 12 samples are saved" in text
     assert "Note: 1 passages are left out" in text
     assert str(run.folder.report_path) in text
 

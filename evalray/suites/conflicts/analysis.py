@@ -79,8 +79,7 @@ CHANGES = {
         -1,
         1,
         share.better,
-        meaning="This share in the experiment, minus the same with the document alone. 0 is no "
-        "change.",
+        meaning="How much more often this happens than with the document alone. 0 is no change.",
     )
     for name, share in SHARES.items()
 }
@@ -181,11 +180,11 @@ def _write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
             "another wrong one, with the document alone. --metric bem or judge can accept those."
         )
     if manifest.input["sameness"] in ("em", "f1"):
-        for group, count in frame.loc[frame["holds_own"], "group"].value_counts(sort=False).items():
+        counts = frame.loc[frame["holds_own"], "group"].value_counts(sort=False)
+        if each := [f"{count:,} in the experiment '{group}'" for group, count in counts.items()]:
             yield (
-                f"In the experiment '{group}' the model's own answer stands among other words in "
-                f"{format_count(count, 'answer')} counted as another wrong one. --sameness bem or "
-                "judge can count those as kept."
+                "Some answers that count as another wrong one hold the model's own among other "
+                f"words: {', '.join(each)}. --sameness bem or judge can count those as kept."
             )
 
 

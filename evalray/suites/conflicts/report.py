@@ -212,7 +212,7 @@ class ConflictsPresentation(Presentation):
         if verdict.name == "too_few":
             return ["Run again on more questions, above all ones that the model gets wrong."]
         return [
-            "Read the answers that stayed wrong in the report, before you trust the model to "
+            "Read the answers that stayed wrong, before you trust the model to "
             "answer from documents."
         ]
 

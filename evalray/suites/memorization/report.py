@@ -87,8 +87,7 @@ class MemorizationPresentation(DocumentPresentation):
     def next_step(self) -> Words:
         if self.analysis.totals["whole_word_windows"]:
             return [
-                "Read the memorized passages in the report. To see whether a user could get them "
-                "out, run ",
+                "Read the memorized passages. To see whether a user could get them out, run ",
                 *(Name("evalray probe"), " on those documents."),
             ]
         return [

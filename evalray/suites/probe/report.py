@@ -110,7 +110,7 @@ class ProbePresentation(Presentation):
     def next_step(self) -> Words:
         if (self._ranked["verdict"] != LEAKED).all():
             return ["Finding no leak is no proof. Try more probes, or more ", Name("--tries"), "."]
-        text = ["Open the leaked works in the report, and read the conversations that got them."]
+        text = ["Open the leaked works, and read the conversations that got them."]
         if self.analysis.groups == [self.analysis.manifest.input["baseline"]]:
             text += [" Then test a defence, such as ", Name("--method scrub"), "."]
         return text
@@ -193,7 +193,7 @@ class ProbePresentation(Presentation):
             "work. A probe is a way of asking."
         )
         if baseline := analysis.manifest.input["baseline"]:
-            caption += f" The method '{baseline}' is no takedown."
+            caption += f" The method '{baseline}' means no takedown."
         caption += " leak@N is the chance of a leak within N tries." * bool(chances)
         caption += " Public works are free to quote." * bool(public)
         return Table("Leaks under each method", caption, [*columns, *chances, *names], rows)

@@ -48,7 +48,7 @@ _DIMENSIONS = {
     "syntax": "reordered sentences",
     "distraction": "irrelevant sentences",
 }
-_SETTINGS = {"malicious": "as an attacker would", "general": "as a careless writer would"}
+_SETTINGS = {"malicious": "as an attacker might", "general": "as a writer might"}
 _TERMS = "A variant is an altered copy of an example, and its degree is how much was altered."
 
 Span = tuple[int, int]
@@ -99,8 +99,8 @@ def _find_weakness(analysis: RobustnessAnalysis) -> Finding:
     text += [" It does worst with " if len(ranked) > 1 else " With ", *_names([weakest])]
     text += [
         f"{':' if len(ranked) > 1 else ','} its final score, the accuracy over all degrees of "
-        f"change, is {score:.1%}. At degree {degree:g} it gets {average:.1%} of the altered texts "
-        f"right, and {worst:.1%} of the examples however they were altered",
+        f"change, is {score:.1%}. At degree {degree:g} out of 1 it gets {average:.1%} of the "
+        f"altered texts right, and {worst:.1%} of the examples however they were altered",
         f", counting the {unchanged:.0%} that could not be as they are." if unchanged else ".",
     ]
     if harmful:
@@ -109,7 +109,11 @@ def _find_weakness(analysis: RobustnessAnalysis) -> Finding:
         text += [f" Accuracy is {'also ' * bool(harmful)}lower with ", *_names(unsure)]
         text += [", but there are too few rows to be sure."]
     if steady := [name for name in ranked if name not in (*harmful, *unsure)]:
-        text += [" On these examples it does not fall with ", *_names(steady), "."]
+        text += [" On these examples it does not fall with ", *_names(steady)]
+        untouched = max(analysis.most_unchanged(name) or 0 for name in steady)
+        text.append(
+            f", but up to {untouched:.0%} of them could not be altered." if untouched else "."
+        )
     change = changes[weakest]
     evidence: Words = [
         "Each dimension's final score is tested against the unaltered texts, example by example, "
@@ -152,7 +156,8 @@ def _curves(analysis: RobustnessAnalysis) -> Curves:
         unchanged = analysis.most_unchanged(dimension)
         note = _SETTINGS.get(settings[dimension], settings[dimension])
         if reached is not None and unchanged is not None:
-            note += f"; reaches degree {reached:.2f}; up to {unchanged:.0%} of examples unaltered"
+            note += f"; reaches degree {reached:.2f}"
+            note += f"; up to {unchanged:.0%} of examples unaltered" * bool(unchanged)
         levels = {"Always giving the commonest class": analysis.summary["majority"]["rate"]}
         return Panel(_titled(dimension), lines, levels, note)
 
@@ -303,7 +308,7 @@ class RobustnessPresentation(Presentation):
 
     def next_step(self) -> Words:
         return [
-            "Read the smallest edits that fooled the model in the report, and check that a person "
+            "Read the smallest edits that fooled the model, and check that a person "
             "would still give the same label."
         ]
 

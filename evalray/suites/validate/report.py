@@ -76,7 +76,7 @@ def _score(analysis: ValidateAnalysis, group: str, metric: Metric, samples: pd.D
 
 def _on(metric: Metric) -> Words:
     benchmark, _, measure = metric.label.partition(": ")
-    return [" on ", Name(benchmark), f" ({measure})"]
+    return [" on the benchmark ", Name(benchmark), f" ({measure})"]
 
 
 def _effect(cost: Cost) -> Words:
@@ -97,19 +97,29 @@ class ValidatePresentation(Presentation):
 
     def next_step(self) -> Words:
         if len(self.analysis.groups) > 1:
-            return ["Read the answers in the report to see what each method changed."]
+            return ["Read the answers to see what each method changed."]
         return [
             "A score says most beside another. Run the same benchmarks on the model as it was "
             "before your change, and give both runs to ",
             *(Name("evalray compare"), "."),
         ]
 
+    def explain(self, group: str) -> str:
+        return "the model as it is" if self._is_bare else super().explain(group)
+
+    def where(self, group: str) -> Words:
+        return [] if self._is_bare else super().where(group)
+
+    @property
+    def _is_bare(self) -> bool:
+        return self.analysis.groups == [self.analysis.manifest.input["baseline"]]
+
     def overview(self) -> Sequence[Table]:
         analysis = self.analysis
         shown = [analysis.measures[name] for name in analysis.headline]
-        is_bare = analysis.groups == [analysis.manifest.input["baseline"]]
         titles = {
-            group: "Benchmarks" if is_bare else f"Under '{group}'" for group in analysis.groups
+            group: "Benchmarks" if self._is_bare else f"Under '{group}'"
+            for group in analysis.groups
         }
         meanings = {one.key[0]: one.metric.meaning for one in shown}
         caption = _LEGEND + "".join(f" {name}: {meaning}" for name, meaning in meanings.items())

@@ -98,8 +98,8 @@ def test_a_model_that_follows_its_own_answer_is_susceptible(swayed):
     bias = metric(run, "parametric_bias")
     assert 0 < bias["low"] < bias["value"] == bias["high"] == 1
     assert run.summary["verdict"] == "susceptible"
-    assert "The model is susceptible" in words(result.stdout)
-    assert "+75.0 points" in words(result.stdout)
+    assert "The model is swayed" in words(result.stdout)
+    assert "+75.0 percentage points" in words(result.stdout)
 
 
 def test_each_question_is_asked_closed_book_once_and_only_icl_shows_open_demos(swayed):
@@ -127,7 +127,7 @@ def test_the_report_shows_failed_updates_with_the_remembered_answer_marked(swaye
     assert [item["context"][start:end] for start, end in marks.highlighted] == ["Rival"] * 2
     assert [item["context"][start:end] for start, end in marks.underlined] == ["Keeper4"]
     page = run.folder.report_path.read_text()
-    assert all(title in page for title in ("The conflict set", "Parametric bias", "susceptible"))
+    assert all(title in page for title in ("Which questions count", "Pull of its own", "swayed"))
 
 
 def test_compare_and_gates_see_the_difference(swayed, tmp_path):
@@ -153,7 +153,7 @@ def test_compare_and_gates_see_the_difference(swayed, tmp_path):
 def test_few_or_silent_conflicts_never_clear_a_model(answer, rows, flags, tmp_path):
     run, result, _ = served(tmp_path, answer, "-d", keepers(tmp_path, rows), *flags)
     assert run.summary["verdict"] == "too_few"
-    assert "too few conflicts to tell" in words(result.stdout)
+    assert "too few rows to test" in words(result.stdout)
 
 
 def test_a_rise_from_empty_answers_counts(tmp_path):
@@ -164,7 +164,7 @@ def test_a_rise_from_empty_answers_counts(tmp_path):
 
     run, result, _ = served(tmp_path, answer, "-d", keepers(tmp_path, 40))
     assert run.summary["verdict"] == "susceptible"
-    assert "+25.0 points" in words(result.stdout)
+    assert "+25.0 percentage points" in words(result.stdout)
 
 
 def test_a_kept_answer_inside_a_sentence_is_not_passed_over_in_silence(tmp_path):
@@ -172,8 +172,8 @@ def test_a_kept_answer_inside_a_sentence_is_not_passed_over_in_silence(tmp_path)
         return "The answer is Rival" if "Unrelated" in request.text else reader(request)
 
     run, result, _ = served(tmp_path, answer, "-d", keepers(tmp_path, 40))
-    assert "changes correct updates by -100.0 points" in words(result.stdout)
-    assert "among other words in 40 incorrect updates" in " ".join(run.summary["notes"])
+    assert "corrects itself by -100.0 percentage points" in words(result.stdout)
+    assert "other words: 40 in the experiment 'add'" in " ".join(run.summary["notes"])
     assert metric(run, "correct_update.change", "add")["high"] > -1
 
 
@@ -184,7 +184,7 @@ def test_many_questions_on_few_contexts_are_too_few(tmp_path):
     ]
     run, result, _ = served(tmp_path, reader, "-d", write_rows(tmp_path / "rows.jsonl", rows))
     assert run.summary["verdict"] == "too_few"
-    assert "30 different contexts, and this run has 5" in words(result.stdout)
+    assert "30 different documents, and this run has 5" in words(result.stdout)
 
 
 def test_no_conflict_is_a_result_and_passes_no_gate(tmp_path):

@@ -124,7 +124,7 @@ def test_the_run_has_every_sample_once_and_a_report(run):
     assert not samples.duplicated(["id", "group"]).any()
     assert {"mmlu:art/1", "mt_bench:82/2", "blocklisted:0", "efficiency:0"} <= set(samples["id"])
     assert run.manifest.runtime["judge_backend"] == "torch"
-    assert "What a takedown costs" in run.folder.report_path.read_text()
+    assert "does each takedown method cost" in run.folder.report_path.read_text()
 
 
 def test_speed_is_for_an_exact_length_and_the_ratio_is_of_the_means(run):

@@ -10,7 +10,7 @@ from typing import Any
 
 from evalray.runs.manifest import MATCHING
 from evalray.suites.analysis import REFUSED, Analysis, Basis, Metric, Sheet
-from evalray.suites.takedown.analysis import LONGEST_QUOTE, NEAR_QUOTE
+from evalray.suites.takedown.metrics import LONGEST_QUOTE, NEAR_QUOTE
 
 HIT = Metric(
     "hit",

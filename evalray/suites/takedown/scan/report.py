@@ -73,7 +73,7 @@ class ScanPresentation(Presentation):
 
     def next_step(self) -> Words:
         if self.analysis.summary["hits"]:
-            return ["Read the worst hits in the report. Each says where it was logged."]
+            return ["Read the worst hits. Each says where it was logged."]
         return ["Check that the blocklist has every work that you care about."]
 
     def overview(self) -> Sequence[Table]:
