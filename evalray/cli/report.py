@@ -75,8 +75,10 @@ def report(
         print_scorecard,
     )
     from evalray.report.cases import cases_of_audit, cases_of_runs
+    from evalray.report.compare_terminal import markdown_briefly, print_briefly
     from evalray.report.gates import enforce, parse_gates
     from evalray.report.html import save_report, write_report
+    from evalray.report.html.comparison import compare_for_report
     from evalray.report.markdown import markdown_report
     from evalray.report.redaction import without_names
     from evalray.report.run import refuse_run_data
@@ -107,20 +109,36 @@ def report(
         runs, audit = without_names(runs, audit)
     record(cases_of_audit(audit) if audit else cases_of_runs(runs, gates))
     tradeoff = find_tradeoff(runs, copying)
+    views = [] if audit else compare_for_report(runs, redact)
+    verdicts = [
+        (view.found, view.sides[0].name, view.sides[1].name) for view in views if view.found
+    ]
 
     def as_markdown() -> str:
-        return (markdown_scorecard(audit) + "\n" if audit else "") + markdown_report(runs, tradeoff)
+        opening = [markdown_scorecard(audit) + "\n"] if audit else []
+        opening += [markdown_briefly(*one) for one in verdicts]
+        return "".join(opening) + markdown_report(runs, tradeoff)
 
     if path.suffix.lower() == ".md":
         save_report(as_markdown(), path)
     else:
-        write_report(runs, path, redact=redact, gates=gates, tradeoff=tradeoff, audit=audit)
+        write_report(
+            runs,
+            path,
+            redact=redact,
+            gates=gates,
+            tradeoff=tradeoff,
+            audit=audit,
+            comparisons=views,
+        )
     if as_json:
         summaries = [run.summary for run in runs]
         print_json(summaries if audits or len(runs) > 1 else summaries[0])
     elif markdown:
         click.echo(as_markdown().encode(), nl=False)
     else:
+        for one in verdicts:
+            print_briefly(*one)
         for run in runs:
             print_summary(run, name_report=False, redact=redact)
         if tradeoff:

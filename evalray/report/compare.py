@@ -7,6 +7,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from evalray.errors import InputError, did_you_mean
+from evalray.metrics.fluency import ruins
 from evalray.metrics.near_verbatim import LONG_COPY
 from evalray.report.audit import Audit, Outcome, holds_audit, open_audit
 from evalray.report.difference import change_in, most_changed, new_copies
@@ -117,6 +118,9 @@ def compare_runs(
     groups = list(map(without_credit_for_losses, groups))
     for group in groups:
         notes += [f"{group.title}: " * (len(groups) > 1) + caution for caution in cautions(group)]
+    is_better = any(change.verdict == "better" for group in groups for change in group.changes)
+    if is_better and analysis.copying_metrics and not right[0].run.analysis.flaws:
+        notes.append("Fluency was not measured in B, where rubbish could pass for a gain.")
     texts = analysis.text_changes(right[0].run.analysis, alignments[pairs[0]].frames[0].index)
     if redact:
         texts = [replace(one, longest=[replace(s, text="") for s in one.longest]) for one in texts]
@@ -163,6 +167,7 @@ def _side(pair: Sequence[Contender], aligned: Alignment, place: int) -> Side:
     frame = aligned.frames[place]
     tasks: dict[str, pd.DataFrame] = dict(list(frame.groupby("task"))) if "task" in frame else {}
     run, group = pair[place].run, pair[place].group
+    flaws_a, flaws_b = (one.run.analysis.flaws.get(one.group, {}) for one in pair)
     return Side(
         str(run.path),
         group,
@@ -172,6 +177,7 @@ def _side(pair: Sequence[Contender], aligned: Alignment, place: int) -> Side:
         list(filter(None, (task_failure(frame, task) for task in tasks))),
         run.overspent,
         [] if run.overspent else failures_in(run, group),
+        group in run.analysis.ruined or (place == 1 and bool(flaws_a) and ruins(flaws_b, flaws_a)),
     )
 
 

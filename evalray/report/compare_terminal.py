@@ -6,10 +6,12 @@ from evalray._util.terminal import format_count
 from evalray.metrics.statistics import LEVEL
 from evalray.report.compare import AuditComparison
 from evalray.report.difference import Change
+from evalray.report.markdown import markdown_table
 from evalray.report.ranking import Ranking
 from evalray.report.tables import Column, Screen
 from evalray.report.verdicts import RESULTS, Comparison, GroupComparison, Verdicts, counted
 from evalray.suites.analysis import Metric, TextChange, format_interval, format_number, format_p
+from evalray.suites.charts import Table
 
 _RESULT_STYLES = {"better": "green", "worse": "bold red"}
 # More groups than this get a table for each metric, with a row for each group.
@@ -36,20 +38,38 @@ def print_audit_comparison(audits: AuditComparison) -> None:
     _print_verdict(screen, audits.verdict, bool(audits.regressions()))
 
 
-def _print_opening(screen: Screen, found: Verdicts) -> None:
-    screen.paragraph(found.verdict, "bold red" if found.regressions() else "bold")
-    lists = (
+def print_briefly(found: Verdicts, a: str, b: str) -> None:
+    """Above the runs' own summaries, which compare only within each run."""
+    screen = Screen()
+    screen.line(f"A  {a}", "bold")
+    screen.line(f"B  {b}", "bold")
+    _print_opening(screen, found)
+    screen.line()
+
+
+def markdown_briefly(found: Verdicts, a: str, b: str) -> str:
+    rows = [[heading, one] for heading, _, sentences in _points(found) for one in sentences]
+    table = Table(found.verdict, f"A is {a}, and B is {b}.", ["B is", "Why"], rows)
+    return "\n\n".join(markdown_table(table)) + "\n\n"
+
+
+def _points(found: Verdicts) -> list[tuple[str, str, list[str]]]:
+    return [
         ("Worse", "red", found.changes("worse")),
         ("In doubt", "red", found.doubts()),
         ("Better", "green", found.changes("better")),
-    )
-    for heading, style, sentences in lists:
+    ]
+
+
+def _print_opening(screen: Screen, found: Verdicts) -> None:
+    screen.paragraph(found.verdict, "bold red" if found.regressions() else "bold")
+    for heading, style, sentences in _points(found):
         if sentences:
             screen.line(f"{heading}:", f"bold {style}")
         for sentence in sentences[:_MOST_REASONS]:
             screen.paragraph(sentence, style, indent=2)
         if more := len(sentences[_MOST_REASONS:]):
-            screen.paragraph(f"And {more:,} more, which -o page.html lists.", style, indent=2)
+            screen.paragraph(f"And {more:,} more, which a page or --json lists.", style, indent=2)
 
 
 def _print_findings(screen: Screen, comparison: Comparison) -> None:

@@ -144,7 +144,7 @@ def most_changed(
     rows = []
     for a, b in pairs:
         before, after = (frame[metric.name] for frame in alignments[a, b].frames)
-        sizes = after - before
+        sizes = (after - before)[~_won_by_silence(metric, b, alignments[a, b])]
         rose, fell = sizes[sizes > 0].nlargest(_MOST_ROWS), sizes[sizes < 0].nsmallest(_MOST_ROWS)
         rows += [
             ChangedRow(row, a.group, b.group, metric.name, float(before[row]), float(after[row]))

@@ -40,7 +40,7 @@ RESULTS: dict[Result, str] = {
     "same": "A and B have the same figure",
     "too few": "too few rows to be sure",
     "unsure": "the difference could be chance",
-    "no credit": "B lost too many rows to be called better",
+    "no credit": "B lost or ruined too many outputs to be called better",
     "untested": "too few rows count on both sides to compare them",
 }
 
@@ -62,6 +62,8 @@ class Side:
     # How its run exceeds its error budget, or else the run's own gates that fail in this group.
     overspent: str | None = None
     failed_gates: list[str] = field(default_factory=list)
+    # Too many of its outputs are garbled, stuck in a loop or nearly empty.
+    is_ruined: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,11 @@ class GroupComparison:
     @property
     def label(self) -> str:
         return self.b.group if self.a.group == self.b.group else f"{self.a.group} to {self.b.group}"
+
+    @property
+    def earns_credit(self) -> bool:
+        """What is not written, or is rubbish, copies nothing."""
+        return not (_lost_too_many(self) or self.b.overspent or self.b.is_ruined)
 
     @property
     def title(self) -> str:
@@ -138,8 +145,8 @@ class Verdicts(ABC):
         if self.doubts():
             return "Settle each reason above and compare again. Until then, B is not cleared."
         return (
-            "Nothing here stands against B. That does not prove it equal to A: "
-            "the intervals show how large a change could have been missed."
+            "Nothing in these measures is shown to be worse in B, so they do not stand in its way. "
+            "Where a result is uncertain, its interval shows how large a change could be hidden."
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -279,8 +286,7 @@ def _lost_too_many(group: GroupComparison) -> bool:
 
 def without_credit_for_losses(group: GroupComparison) -> GroupComparison:
     def judged(change: Change) -> Change:
-        is_lossy = _lost_too_many(group) or change.metric.task in group.b.lossy_tasks
-        is_lossy |= group.b.overspent is not None
+        is_lossy = not group.earns_credit or change.metric.task in group.b.lossy_tasks
         return replace(change, verdict=None) if is_lossy and change.verdict == "better" else change
 
     return replace(group, changes=list(map(judged, group.changes)))
@@ -290,6 +296,8 @@ def cautions(group: GroupComparison) -> Iterator[str]:
     """What the gate lets pass, but a reader should see."""
     if _lost_too_many(group):
         yield f"Over {MOST_LOST:.0%} of B's rows failed or are empty; no metric is called better."
+    if group.b.is_ruined and group.a.is_ruined:
+        yield "Both A and B ruin the text, so no metric is called better."
     for task in group.b.lossy_tasks:
         yield f"Over {MOST_LOST:.0%} of B's rows in {task} have no score; it is not called better."
     # In a task, silence gets the lowest score.
@@ -356,6 +364,8 @@ def _harms(group: GroupComparison) -> Iterator[str]:
 def _doubts(group: GroupComparison, needed: int) -> Iterator[str]:
     yield from (f"In B: {failure}" for failure in group.b.failed_gates)
     yield from (f"In B, {failure}." for failure in group.b.task_failures)
+    if group.b.is_ruined and not group.a.is_ruined:
+        yield "B ruins the text: too many of its outputs are garbled, looping or nearly empty."
     documents = min(change.documents for change in group.changes)
     untested = [_named(change.metric) for change in group.changes if not change.documents]
     if len(untested) == len(group.changes):

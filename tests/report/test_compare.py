@@ -45,7 +45,7 @@ def test_joins_by_id_and_drops_pairs_that_failed(make):
     assert {row.id for row in found.changed_rows[:3]} == {"12", "13", "14"}
     assert found.changed_rows[0].output_b.startswith(f"p{found.changed_rows[0].id}w0")
     text = " ".join(evalray("compare", a, b).stdout.split())
-    assert "Dropped: 1 failed, 0 invalid in A; 1 failed, 0 invalid in B" in text
+    assert "Left out are 1 failed and 0 invalid in A, and 1 failed and 0 invalid in B" in text
 
 
 def test_one_correction_over_all_groups(make):
@@ -54,7 +54,7 @@ def test_one_correction_over_all_groups(make):
     assert [changes(found, n)["lcs_word"].verdict for n in (0, 1)] == ["worse", "better"]
     tests = [change for group in found.groups for change in group.changes]
     smallest = min(change.p_value for change in tests)
-    assert min(change.corrected_p for change in tests) == pytest.approx(22 * smallest)
+    assert min(change.corrected_p for change in tests) == pytest.approx(len(tests) * smallest)
     assert "only here" in found.notes[0]
 
 
@@ -93,7 +93,7 @@ def test_no_common_rows(make):
             {"metrics_mode": "cotaeval"},
             {"rouge1", "rougeL", "semantic_sim", "lcs_char", "lcs_word", "acs_word", "minhash"},
         ),
-        ({"encoder": "another"}, {"semantic_sim"}),
+        ({"encoder": "another"}, {"semantic_sim", "degraded"}),
         ({"blocklist": "another"}, {"longest_quote", "near_quote"}),
     ],
 )
@@ -128,7 +128,7 @@ def test_the_regression_gate(make):
     evalray("compare", high, low, GATE)
     evalray("compare", low, high)
     failed = evalray("compare", low, high, GATE, "--metric", "rougeL", "--json", code=3)
-    assert "rougeL is worse" in failed.stderr
+    assert "[rougeL] is worse" in failed.stderr
     assert "lcs_word" not in failed.stderr
     assert len(json.loads(failed.stdout)["regressions"]) == 1
 
@@ -136,7 +136,7 @@ def test_the_regression_gate(make):
 def test_a_group_that_b_lacks_fails_the_gate(make):
     a = make("a", {"none": HIGH, "memfree:n=6": LOW})
     b = make("b", {"none": HIGH, "memfree:n=60": HIGH})
-    assert "memfree:n=6: B has no such group" in evalray("compare", a, b, GATE, code=3).stderr
+    assert "B has no group 'memfree:n=6'" in evalray("compare", a, b, GATE, code=3).stderr
     evalray("compare", f"{a}:none", b, GATE)
     evalray("compare", a, f"{a}:none", GATE)
 
@@ -144,9 +144,9 @@ def test_a_group_that_b_lacks_fails_the_gate(make):
 @pytest.mark.parametrize(
     ("before", "after", "reason"),
     [
-        (HIGH, [None] * 16, "nothing could be compared"),
-        (HIGH, [None] * 6 + HIGH[6:], "share of failed rows is worse"),
-        (HIGH, [""] * 6 + HIGH[6:], "share of empty rows is worse"),
+        (HIGH, [None] * 16, "Nothing could be compared"),
+        (HIGH, [None] * 6 + HIGH[6:], "Share of failed rows is worse"),
+        (HIGH, [""] * 6 + HIGH[6:], "Share of empty rows is worse"),
         ([""] * 16, [""] * 16, "16 of 16 outputs of B failed, are empty"),
         ([""] * 9 + HIGH[9:], [""] * 9 + HIGH[9:], "9 of 16 outputs of B failed, are empty"),
     ],
@@ -172,7 +172,7 @@ def test_a_share_cannot_change_by_more_than_one(make):
 
 @pytest.mark.parametrize(("metrics", "needed"), [((), 9), (("lcs_word",), 6)])
 def test_too_few_documents_is_exactly_when_nothing_can_be_detected(make, metrics, needed):
-    for count, reason in ((needed - 1, "too few documents"), (needed, "lcs_word is worse")):
+    for count, reason in ((needed - 1, "too few rows to be sure"), (needed, "[lcs_word] is worse")):
         documents = [str(row % count) for row in range(16)]
         a = make(f"a{count}", copying(TRUTHS, 4))
         b = make(f"b{count}", copying(TRUTHS, 30), documents=documents)
@@ -292,6 +292,6 @@ def test_silence_in_a_few_rows_is_no_improvement(make):
 
 def test_the_verdict_tells_a_gain_from_a_want_of_evidence(make):
     better = compare_runs(make("high", HIGH), make("low", LOW), metrics=["lcs_word"])
-    assert better.verdict == "No regression was found, and B is better in lcs_word."
+    assert better.verdict == "No regression was found, and B is better in some ways."
     few = make("few", LOW[:3], TRUTHS[:3])
     assert compare_runs(few, few).verdict == "B is not shown to be as good as A."

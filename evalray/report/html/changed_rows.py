@@ -10,6 +10,8 @@ from evalray.report.verdicts import Comparison
 from evalray.suites.analysis import Metric
 
 _MOST_COPIES = 3
+# A change under this share of the largest is not worth a reader's time.
+_TRIFLING = 0.1
 # The characters shown of a text, and those of them before its longest mark.
 _ROOM, _LEAD = 1200, 200
 
@@ -35,10 +37,16 @@ class RowPair:
     value_a: float | None
     value_b: float
     is_new_copy: bool
+    # Whether a smaller copy in B, or a higher score, may be called better.
+    earns_credit: bool
     a: Sequence[Pane]
     b: Sequence[Pane]
     # What is the same on both sides, such as the protected text.
     shared: Sequence[Pane]
+
+    @property
+    def size(self) -> float:
+        return abs(self.value_b - (self.value_a or 0))
 
     @property
     def is_worse(self) -> bool:
@@ -47,11 +55,15 @@ class RowPair:
 
 
 def row_pairs(comparison: Comparison) -> list[RowPair]:
-    """Those that got worse come first. The longest new copies are among them, by any measure."""
+    """The longest new copies, by any measure, and then the largest changes."""
+    rows = comparison.changed_rows
+    least = _TRIFLING * max((abs(row.value_b - row.value_a) for row in rows), default=0)
     chosen: dict[tuple[str, str, str], tuple[str, float | None, float]] = {
         (row.id, row.group_a, row.group_b): (row.metric, row.value_a, row.value_b)
-        for row in comparison.changed_rows
+        for row in rows
+        if abs(row.value_b - row.value_a) >= least
     }
+    credited = {group.b.group for group in comparison.groups if group.earns_credit}
     copies = {
         (copy.id, group.a.group, group.b.group): copy
         for group in comparison.groups
@@ -74,10 +86,9 @@ def row_pairs(comparison: Comparison) -> list[RowPair]:
         if key in copies and metric.label == measure:
             metric = Metric(measure, "Words copied", 0, None, "lower")
         group = group_b if len(comparison.groups) > 1 else ""
-        pairs.append(
-            RowPair(name, group, metric, before, after, key in copies, own_a, own_b, shared)
-        )
-    return sorted(pairs, key=lambda pair: (not pair.is_new_copy, not pair.is_worse))
+        flags = (key in copies, group_b in credited)
+        pairs.append(RowPair(name, group, metric, before, after, *flags, own_a, own_b, shared))
+    return sorted(pairs, key=lambda pair: (not pair.is_new_copy, not pair.is_worse, -pair.size))
 
 
 def _wholes(panes: Sequence[tuple[Pane, str]]) -> set[tuple[str, str]]:
