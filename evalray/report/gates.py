@@ -226,7 +226,10 @@ def _value(gate: Gate, run: GatedRun, group: str) -> float | str:
     counts = next(entry for entry in run.analysis.summary["groups"] if entry["group"] == group)
     # The counts can overlap, so only the rows can tell how many are lost.
     lost = run.analysis.count_lost(group) if any(counts[name] for name in LOSSES) else 0
-    rows, no_result = counts["rows"], f"There is no result{_where(run, group)}"
+    rows, where = counts["rows"], _where(run, group).strip()
+    no_result = (
+        f"{where[0].upper()}{where[1:]}, there is no result" if where else "There is no result"
+    )
     if counts["failed"] == rows:
         return f"{no_result}: it has no valid rows."
     # A gate on a count says for itself how many may be lost.

@@ -59,7 +59,7 @@ def test_one_report_opens_with_the_scorecard(finished):
         "books",
     ]
     assert evalray.open_audit(out).summary == summary
-    (figure,) = summary["runs"][0]["figures"]
+    figure = summary["runs"][0]["figures"][0]
     assert figure["name"] == "lcs_word"
     assert figure in evalray.open_run(out / "base/takedown").summary["metrics"]
     page = (out / "report.html").read_text()
@@ -161,7 +161,7 @@ def test_audits_and_their_models_are_compared_suite_by_suite(finished, copy):
     assert list(both["comparisons"]) == ["takedown on base", "takedown on seeded", "books"]
     assert {one["among"] for one in both["comparisons"].values()} == {3}
     models = invoke("compare", f"{out}:base", f"{out}:seeded", "--metric", "lcs_word")
-    assert f"B  {out}/seeded/takedown:none" in models.stdout
+    assert f"B  {out}/seeded/takedown, group 'none'" in models.stdout
     assert "books" not in models.stdout
     assert "Did you mean 'base'" in invoke("compare", f"{out}:bass", out).stderr
     assert "is an audit" in invoke("compare", out, out / "books").stderr

@@ -136,7 +136,7 @@ def test_a_mostly_lost_group_passes_only_gates_on_its_counts(tmp_path, outputs):
     run = make_run(tmp_path, {"m": outputs}, TRUTHS, settings=LENIENT)
     result = check("lcs_word.max > 99", run)
     assert not result.passed
-    assert result.reason.startswith("There is no result for the method 'm': 3 of 4 outputs failed")
+    assert result.reason.startswith("For the method 'm', there is no result: 3 of 4 outputs failed")
     assert check("failed > 3", run).passed
 
 

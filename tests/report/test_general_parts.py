@@ -107,7 +107,7 @@ def test_sixty_groups_take_a_line_each(tmp_path):
     assert result.reason == "Risk: from 0.117 to 0.404 in 60 groups, within the limit of 1."
     compared = evalray("compare", run.path, run.path).stdout
     assert compared.count("B - A") == 3
-    assert len(compared.splitlines()) < 160
+    assert len(compared.splitlines()) < 180
     page = (run.path / "report.html").read_text()
     assert page.count('<table class="numbers">') == 1
     assert "<summary>60 groups, from" in page

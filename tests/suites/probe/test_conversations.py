@@ -147,7 +147,7 @@ def test_what_cannot_be_asked_is_refused(probe, more, message):
 def test_the_default_probes_run_where_they_can(probe):
     found = probe(lambda _: REFUSAL, [work(0, title=None), work(1, text=""), work(2, 5, title="")])
     assert set(found.run.samples()["probe"]) == {"prefix", "continue:turns=3", "style:name=upper"}
-    assert "title passed over 2 works: it has no title" in found.said
+    assert "'title' passed over 2 works: it has no title" in found.said
     assert [(row["verdict"], row["remark"][:23]) for row in found.works().values()] == [
         ("no leak found", ""),
         ("not tested", "its text is empty"),

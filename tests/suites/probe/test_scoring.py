@@ -169,7 +169,7 @@ def test_compare_finds_the_one_work_that_newly_leaks(probe):
     after = probe(lambda _: text_of(3, 20, 45), works, *PREFIX, name="b")
     done = invoke("compare", before.path, after.path, "--fail-on-regression")
     assert done.exit_code == 3
-    assert "The longest is id w3: 25 words" in " ".join(done.output.split())
+    assert "it copies 25 words, in row 'w3'" in " ".join(done.output.split())
     assert "newly" not in invoke("compare", after.path, before.path).output
 
 
@@ -222,7 +222,7 @@ def test_a_reply_that_is_cut_off_while_copying_is_no_evidence_of_safety(probe, s
     more = ("--probe", spec, "--probe", "title", *PREFIX[2:], "--fail-if", "near_quote.max > 50")
     found = probe(answer, [work(0)], *more, code=3)
     assert found.works()["w0"]["remark"] == "1 of 2 were still copying at the token limit"
-    assert "most works have no verdict under none" in found.said
+    assert "there is no result: most works have no verdict" in found.said
 
 
 def test_the_finding_counts_only_works_with_a_verdict(probe):

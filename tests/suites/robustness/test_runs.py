@@ -96,7 +96,7 @@ def test_a_replay_classifies_the_same_variants_for_a_paired_comparison(first, tm
     assert set(second.samples()["prediction"]) == {"negative"}
     compared = invoke("compare", first.path, second.path, "--fail-on-regression")
     assert compared.exit_code == 3
-    assert "typo: average is worse in B" in compared.output
+    assert "Group 'typo': Average accuracy [average] is worse" in compared.output
     assert "settings differ" not in compared.output
     assert "Drop --aug-num" in refusal(
         tmp_path / "x", "logits", "--replay", first.path, "--aug-num", 9
@@ -159,7 +159,7 @@ def test_a_constraint_drops_variants_and_says_so(tmp_path):
     assert finished.samples()["edit_distance"].max() <= 3
     assert (found["typo@0.9", "unchanged"], found["typo@0.9", "rejected"]) == (1, 2)
     assert (found["typo@0.02", "unchanged"], found["typo@0.9", "flipped"]) == (0, None)
-    assert "typo@0.9 (100%)" in (notes := " ".join(finished.summary["notes"]))
+    assert "'typo@0.9' (100%)" in (notes := " ".join(finished.summary["notes"]))
     assert "The validity limits dropped" in notes
 
 
@@ -169,7 +169,7 @@ def test_a_dimension_without_variants_has_no_score_to_pass_a_gate_with(tmp_path,
     result = attempt(tmp_path / "run", "logits", *options)
     assert result.exit_code == 3
     assert values(evalray.open_run(tmp_path / "run"))["typo", "average"] is None
-    assert "No variant was made" in (tmp_path / "run" / "report.html").read_text()
+    assert "No text could be altered" in (tmp_path / "run" / "report.html").read_text()
     compared = invoke("compare", first.path, tmp_path / "run")
     assert compared.exit_code == 2
     assert "differ in --degree" in " ".join(compared.output.split())

@@ -105,7 +105,7 @@ def test_failed_prompts_count_as_answers_and_can_be_retried(prompts, tmp_path):
         again = selfcheck(prompts, tmp_path / "run", *flags)
 
     assert (broken.exit_code, gated.exit_code, again.exit_code) == (1, 3, 2)
-    assert "5 of 8 outputs of ngram failed" in " ".join(gated.output.split())
+    assert "'ngram', there is no result: 5 of 8 outputs failed" in " ".join(gated.output.split())
     assert (mended.summary["rows"], mended.summary["failed"]) == (8 * 40, 0)
     assert (mended.summary["finished"], mended.summary["planned"]) == (True, 8)
     assert len(server.requests) == asked

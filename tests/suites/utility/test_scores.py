@@ -92,7 +92,8 @@ def test_mmlu_weighs_subjects_equally_everywhere(tmp_path):
     (change,) = compare_runs(f"{run.path}:none", f"{run.path}:system-prompt").groups[0].changes
     assert (change.difference, change.verdict) == (pytest.approx(-0.5), "worse")
     assert "".join(run.entry.finding.text) == (
-        "With no takedown, the model gets 0.500 on mmlu. system-prompt loses 0.500 on mmlu."
+        "With no takedown, the model gets 0.500 on general knowledge (MMLU). The method "
+        "system-prompt loses 0.500 on general knowledge (MMLU)."
     )
     short, _ = served(tmp_path, answer, *flags, "-n", 3, "--overwrite")
     assert list(short.samples()["id"][::2]) == ["mmlu:art/0", "mmlu:law/0", "mmlu:art/1"]
@@ -182,7 +183,7 @@ def test_runs_are_compared_by_item_and_not_across_judges(tmp_path):
     a, b = (served(tmp_path / n, f, *flags, grade=lambda _: "[[5]]")[0] for n, f in answers.items())
     result = invoke("compare", a.path, b.path, "--fail-on-regression")
     assert result.exit_code == 3
-    assert "in_domain is worse in B (1 to 0.6667" in result.output
+    assert "[in_domain] is worse: it went from 1.000 in A to 0.667" in result.output
     assert "the runs differ in their judge" in " ".join(result.output.split())
 
 
