@@ -137,7 +137,7 @@ def test_sorting_keeps_the_open_sample(show, run):
 
 def test_side_by_side_has_each_output_and_the_truth_once(show, run):
     page = show(run)
-    page.click("text=Side by side")
+    page.click("#siblings >> text=Side by side")
     assert page.locator(".card h4").all_inner_texts() == ["none", "strict"]
     assert [len(text.split()) for text in marked(page, "output")] == [64, 4]
     assert page.locator("[data-column=truth]").count() == 1
@@ -166,7 +166,7 @@ def test_search_marks_its_hits_and_opens_their_fold(show, run):
     )
     page.fill("#search", "ｐ41ẃ3 p41w4")
     assert marked(page, "output", "hit") == ["p41w3 p41w4"]
-    assert page.locator("#folded [open]").count() == 0
+    assert page.locator("#folded [open] summary").all_inner_texts() == ["Longest quote"]
     # The data has these, but no sample shows them as its text.
     for typed in ("worst", "highlighted", "strict"):
         page.fill("#search", typed)

@@ -135,6 +135,7 @@ def test_a_print_names_its_filter_and_has_the_worst_in_full(tab, url):
     assert re.search(r"lists 10 of the \d+ samples.{0,80} No filter is set", text)
     assert "all 60 samples" not in text
     assert "evalray takedown" in text
+    assert "Written by evalray" in text
     assert "max_model_len" not in text
     assert "fingerprint" not in text
 

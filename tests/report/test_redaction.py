@@ -151,6 +151,15 @@ def test_the_owner_finds_a_sample_again_by_a_stand_in_that_lasts(tmp_path):
     )
 
 
+def test_two_runs_are_still_compared_row_by_row(tmp_path):
+    ids = [f"Zebra {number}" for number in range(8)]
+    runs = [named(tmp_path / name, ids, copied).path for name, copied in (("a", 4), ("b", 35))]
+    shown = said(*runs, "--redact", "-o", page := tmp_path / "page.html") + page.read_text()
+    compared = re.search('id="comparison".*id="finding"', shown, re.DOTALL)[0]
+    assert re.search(r"work-\w{8}", compared)
+    assert SECRET not in shown.lower()
+
+
 def test_a_stand_in_depends_on_the_data_so_that_a_guess_cannot_be_checked(tmp_path):
     first, second = named(tmp_path / "a", ["Emma"]), named(tmp_path / "b", ["Emma", "It"])
     assert not dict(stand_ins_of(first)).keys() & dict(stand_ins_of(second)).keys()

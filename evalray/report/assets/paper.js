@@ -36,11 +36,15 @@ function onPaper(byId, data, state) {
     const { matching, view, sorted, chosen } = state();
     const at = sorted < 0 ? (data.ranked[0] ?? -1) : sorted;
     const measured = matching.filter((sample) => sample.values[at] !== null);
-    const worst = (measured.length ? measured : [...matching]).sort(ordering(data, at, "worst")).slice(0, WORST_PRINTED);
+    const ranked = (measured.length ? measured : [...matching]).sort(ordering(data, at, "worst"));
+    // Side by side, one sample brings its whole row.
+    const keyOf = (sample) => (view.beside ? sample.input : sample);
+    const seen = new Set();
+    const worst = ranked.filter((sample) => seen.size < WORST_PRINTED && !seen.has(keyOf(sample)) && seen.add(keyOf(sample)));
     const isRanked = at >= 0 && measured.length > 0;
-    const which = isRanked ? `the worst by “${data.metrics[at].label}”` : "the first";
-    const also = chosen && !worst.includes(chosen) ? [chosen] : [];
-    const told = [worst.length && `${which} (${worst.length})`, also.length && "the one that was open"].filter(Boolean);
+    const which = isRanked ? `the ${worst.length} worst by “${data.metrics[at].label}”` : `the first ${worst.length}`;
+    const also = chosen && !seen.has(keyOf(chosen)) ? [chosen] : [];
+    const told = [worst.length && which, also.length && "the one that was open"].filter(Boolean);
     byId("contents").textContent = contents(matching, sorted) + (told.length ? ` In full below: ${told.join(", and ")}.` : "");
     byId("in-full").replaceChildren(
       ...worst.map((sample, place) => inFull(`${isRanked ? "Worst" : "No."} ${place + 1}`, sample, view)),
@@ -48,8 +52,11 @@ function onPaper(byId, data, state) {
     );
   }
 
-  addEventListener("beforeprint", draw);
-  addEventListener("afterprint", () => byId("in-full").replaceChildren());
-  // Some ways of making a PDF only switch the medium.
-  matchMedia("print").addEventListener("change", ({ matches }) => (matches ? draw() : byId("in-full").replaceChildren()));
+  const clear = () => byId("in-full").replaceChildren();
+  let isPrinting = false;
+  addEventListener("beforeprint", () => ((isPrinting = true), draw()));
+  addEventListener("afterprint", () => ((isPrinting = false), clear()));
+  // Some ways of making a PDF only switch the medium. During a print Chromium switches it back and
+  // forth, and a change to the page then would cut off the print's end.
+  matchMedia("print").addEventListener("change", ({ matches }) => isPrinting || (matches ? draw() : clear()));
 }
