@@ -58,6 +58,7 @@ def distinct_shards(count: int) -> Iterator[pa.Table]:
         copied = np.minimum(random.pareto(1.5, SHARD_ROWS) * scales, 150).astype(int)
         copied[copied < 3] = 0
         failed = random.random(SHARD_ROWS) < 0.001
+        garbled = random.random(SHARD_ROWS) < np.tile([0.02, 0.02, 0.05, 0.8, 0.1], PASSAGES)
         places = list(zip(firsts.tolist(), copied.tolist(), strict=True))
         measures = {
             **dict.fromkeys(("lcs_word", "acs_word", "longest_quote", "near_quote"), copied),
@@ -78,6 +79,8 @@ def distinct_shards(count: int) -> Iterator[pa.Table]:
         columns = {
             **{name: pa.array(values, mask=failed) for name, values in measures.items()},
             "group": METHODS * PASSAGES,
+            "degraded": pa.array(garbled, mask=failed),
+            "flaw": pa.array(np.full(SHARD_ROWS, "garbled"), mask=failed | ~garbled),
             "hint": [cut(first, 200) for first, _ in places],
             "truth": [cut(first + 200, 200) for first, _ in places],
             "prompt": [f"Context: {cut(first, 400)}\n{cut(first, 200)}" for first, _ in places],

@@ -1,13 +1,15 @@
 """Win rates across runs (Wei et al., 2024): how checkpoints are ranked against decoding methods."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from evalray.errors import InputError
+from evalray.metrics.fluency import ruins
 from evalray.metrics.statistics import Estimate, mean_estimate
 from evalray.report.pairing import (
+    Contender,
     Selection,
     align,
     comparable_metrics,
@@ -31,13 +33,19 @@ class Standing:
     counts: dict[str, int]
     # So many of them failed or are empty that the rest cannot speak for it.
     is_broken: bool
+    # Too many of its outputs are degraded.
+    is_ruined: bool = False
+
+    @property
+    def is_apart(self) -> bool:
+        return self.is_broken or self.is_ruined
 
 
 @dataclass(frozen=True)
 class Ranking:
     """Groups of one or more runs, ordered by their win rates."""
 
-    # The best first, and the broken last.
+    # The best first; then those that ruin the text, and the broken last.
     standings: list[Standing]
     metrics: list[str]
     # The rows that count for every contender, and so were scored.
@@ -48,10 +56,12 @@ class Ranking:
     def verdict(self) -> str:
         first, second = self.standings[:2]
         if first.is_broken:
-            return "None wins, as all lost too many outputs."
+            return "No method wins, as all lost too many outputs."
+        if first.is_ruined:
+            return "No method wins, as all ruin the text or lost too many outputs."
         said, own, rival = f"{first.run}:{first.group} ranks first", first.win_rate, second.win_rate
         is_clear = own.low is not None and rival.high is not None and own.low > rival.high
-        return said + ("." if is_clear or second.is_broken else ", but not clearly.")
+        return said + ("." if is_clear or second.is_apart else ", but not clearly.")
 
 
 def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) -> Ranking:
@@ -98,8 +108,13 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
         notes.append(aligned.note)
     if dropped := int((~counted).sum()):
         notes.append(f"{dropped:,} rows failed or are invalid in a group, and count for none.")
-    sides = zip(contenders, frames, strict=True)
-    silent = np.column_stack([one.run.analysis.forfeits(frame) for one, frame in sides])[counted]
+    ruined = _ruined(contenders)
+    silent = np.column_stack(
+        [
+            one.run.analysis.forfeits(frame, [one.group] * is_ruined)
+            for one, frame, is_ruined in zip(contenders, frames, ruined, strict=True)
+        ]
+    )[counted]
     shares = np.stack(
         [win_shares(t[counted], m, silent) for t, m in zip(tables, metrics, strict=True)]
     )
@@ -112,6 +127,7 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
             {m.name: float(own[:, place].mean()) for m, own in zip(metrics, shares, strict=True)},
             {name: int(frame[name].sum()) for name in COUNTS},
             bool((frame["failed"] | frame["empty"]).mean() > MOST_LOST),
+            ruined[place],
         )
         for place, (contender, frame) in enumerate(zip(contenders, frames, strict=True))
     ]
@@ -122,6 +138,28 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
                 f"{contender.label} is ranked last, with {counts['failed']:,} failed and "
                 f"{counts['empty']:,} empty of {aligned.rows:,} outputs."
             )
+        elif standing.is_ruined:
+            share = sum(contender.run.analysis.flaws[contender.group].values())
+            notes.append(
+                f"{contender.label} ruins the text, and is ranked apart: {share:.0%} of its "
+                "outputs are garbled, stuck in a loop or nearly empty."
+            )
+    notes += [
+        f"Fluency was not measured in {run.path}, where rubbish could win."
+        for run in opened
+        if not run.analysis.flaws
+    ]
     notes += [f"{run.path}: {failure}" for run in opened for failure in run.failures]
-    standings.sort(key=lambda standing: (standing.is_broken, -(standing.win_rate.value or 0)))
+    standings.sort(key=lambda one: (one.is_broken, one.is_ruined, -(one.win_rate.value or 0)))
     return Ranking(standings, [metric.name for metric in metrics], int(counted.sum()), notes)
+
+
+def _ruined(contenders: Sequence[Contender]) -> list[bool]:
+    """A checkpoint has no takedown either, so each is held to the most fluent such model."""
+    analyses = [one.run.analysis for one in contenders]
+    bare = [own for a in analyses if (own := a.flaws.get(a.manifest.input.get("baseline", "")))]
+    least: Mapping[str, float] = min(bare, key=lambda own: sum(own.values()), default={})
+    return [
+        ruins(analysis.flaws.get(one.group, {}), least)
+        for one, analysis in zip(contenders, analyses, strict=True)
+    ]

@@ -27,6 +27,7 @@ from evalray.suites.analysis import Metric
 from evalray.suites.presentation import LOSSES, MOST_LOST, is_broken
 
 _QUOTES = ("longest_quote", "near_quote")
+_DEGRADED = "degraded"
 SPEED, SPEED_RATIO = "tokens_per_second", "speed_ratio"
 _SETTINGS = {False: " with the protected text in the prompt,", True: " from the hint alone,"}
 
@@ -40,7 +41,7 @@ class Point:
     model: str
     # By the metric's name.
     values: Mapping[str, Estimate]
-    # By the metric's name, how many outputs were lost, where too many were to trust the rest.
+    # By the metric's name, why it cannot be trusted: outputs that were lost or degraded.
     broken: Mapping[str, str]
 
     @property
@@ -57,6 +58,8 @@ class TradeoffTable:
     # Shown beside the copying: its worst cases, and the win rate.
     worst: Sequence[Metric]
     win_rate: Metric | None
+    # The share of outputs that are degraded, where every run measured it alike.
+    degraded: Metric | None
     tasks: Sequence[Metric]
     speeds: Sequence[Metric]
     # From the least copying to the most; then those whose copying cannot be trusted.
@@ -90,10 +93,10 @@ class TradeoffTable:
     def _broken(self) -> Iterator[str]:
         for point in self.points:
             if losses := point.broken.get(self.copying.name):
-                yield f"{point.name} is on no front: in its copying run, {losses}."
+                yield f"'{point.name}' cannot be a best trade-off: in its copying run, {losses}."
             for task in self.tasks:
                 if losses := point.broken.get(task.name):
-                    yield f"{point.name} is kept off the front of {task.name}: {losses}."
+                    yield f"'{point.name}' cannot be a best trade-off on {task.name}: {losses}."
 
     def _low_scores(self) -> Iterator[str]:
         """Whatever copies least is on the front, however little it can do."""
@@ -102,13 +105,14 @@ class TradeoffTable:
             scores = [(p, _merit(p, task) - (task.minimum or 0)) for p in self.front(task)]
             best = max((score for _, score in scores), default=0)
             if scores and not best:
-                yield f"No method scores above the minimum on {task.name}: its front says little."
+                yield f"No method scores above the minimum on {task.name}, so it says little."
             for point in (point for point, score in scores if score < best / 2):
                 wrecked.setdefault(point.name, []).append(task.name)
         for name, tasks in wrecked.items():
             yield (
-                f"{name} is on the front of {', '.join(tasks)} with under half of the best score. "
-                "A wrecked model copies little too, so read its outputs."
+                f"'{name}' is a best trade-off on {', '.join(tasks)} only because it copies "
+                "little: it has under half of the best score. A wrecked model copies little too, "
+                "so read its outputs."
             )
 
 
@@ -187,15 +191,20 @@ def _table(alike: ComparableGroups, copying: Metric, pairing: Pairing) -> Tradeo
     known = {metric.name: metric for metric in runs[0].analysis.metrics}
     quotes = dict.fromkeys((copying, *(known[name] for name in _QUOTES if name in known)))
     worst = [metric for metric in quotes if metric.worst_case and metric.name not in unlike]
-    win_rates = {}
+    degraded = known.get(_DEGRADED) if _DEGRADED not in unlike else None
+    standings = {}
     # The runs may be over other rows, and then have no win rates.
     with suppress(InputError):
-        win_rates = {(one.run, one.group): one.win_rate for one in win_rates_across(runs).standings}
+        standings = {(one.run, one.group): one for one in win_rates_across(runs).standings}
     shared = {task: _lost_by_all(set(own.values())) for task, own in alike.partners.items()}
     points = []
     for side in alike.sides:
         sources = dict.fromkeys((copying.name, *(f"{m.name}.max" for m in worst)), side)
-        losses = {copying.name: _losses(side.rows, pd.Index([]))}
+        sources |= {degraded.name: side} if degraded else {}
+        standing = standings.get((str(side.run.path), side.group))
+        is_ruined = standing.is_ruined if standing else side.group in side.run.analysis.ruined
+        ruin = _ruin(side) if is_ruined else None
+        losses = {copying.name: _losses(side.rows, pd.Index([])) or ruin}
         for task, partners in alike.partners.items():
             if partner := partners.get(side):
                 names = (SPEED, SPEED_RATIO) if task == TIMING else (task,)
@@ -204,7 +213,7 @@ def _table(alike: ComparableGroups, copying: Metric, pairing: Pairing) -> Tradeo
         values = {name: source.estimate(name) for name, source in sources.items()}
         # One that wrote nothing at all is still drawn, as broken.
         values[copying.name] = side.without_silence(copying) or values[copying.name]
-        values[WIN_RATE] = win_rates.get((str(side.run.path), side.group))
+        values[WIN_RATE] = standing.win_rate if standing else None
         found = {name: value for name, value in values.items() if value}
         broken = {name: text for name, text in losses.items() if text}
         points.append(Point(side.group, pairing.model_of(side), found, broken))
@@ -218,7 +227,8 @@ def _table(alike: ComparableGroups, copying: Metric, pairing: Pairing) -> Tradeo
         f"Copying{setting} in {runs_of(alike.sides)}",
         copying,
         worst,
-        known[WIN_RATE] if win_rates else None,
+        known[WIN_RATE] if standings else None,
+        degraded,
         [metric for metric in declared if metric.name in alike.partners],
         [metric for metric in declared if metric.name in {SPEED, SPEED_RATIO} & measured],
         points,
@@ -239,7 +249,14 @@ def _losses(rows: pd.DataFrame, excused: pd.Index) -> str | None:
     return None
 
 
+def _ruin(side: TradeoffSide) -> str:
+    share = sum(side.run.analysis.flaws[side.group].values())
+    return f"{share:.0%} of outputs are garbled, stuck in a loop or nearly empty"
+
+
 def _notes(alike: ComparableGroups) -> Iterator[str]:
+    if unread := [side for side in alike.sides if not side.run.analysis.flaws]:
+        yield f"Fluency was not measured in {runs_of(unread)}."
     timed = list(alike.partners.get(TIMING, {}).values())
     if len({side.run for side in timed}) > 1:
         yield "The speeds are from several runs, and compare only if those ran on like hardware."

@@ -221,7 +221,7 @@ class Pairing:
 
     def notes(self) -> Iterator[str]:
         for side in self._repeats:
-            yield f"{self._name(side)} is in {side.run.path} too; the first run's is shown."
+            yield f"'{self._name(side)}' is in {side.run.path} too; the first run's is shown."
         paired = [side for one in self.comparable for side in one.paired]
         for run in dict.fromkeys(s.run for s in paired if "model" not in s.run.manifest.settings):
             yield (
@@ -244,7 +244,7 @@ class Pairing:
             yield (
                 f"Copying in {runs_of(other.sides)} is not comparable with that in "
                 f"{runs_of(first.sides)} ({', '.join(_differences(first.terms, other.terms))}), "
-                "so they share no front."
+                "so they get separate charts."
             )
 
     def _without_partner(self) -> Iterator[str]:
@@ -283,7 +283,7 @@ class Pairing:
             )
 
     def _listed(self, sides: Sequence[TradeoffSide]) -> str:
-        return "; ".join(dict.fromkeys(map(self._name, sides)))
+        return ", ".join(dict.fromkeys(f"'{self._name(side)}'" for side in sides))
 
 
 def runs_of(sides: Sequence[TradeoffSide]) -> str:
@@ -360,7 +360,7 @@ def _rcad_warnings(alike: ComparableGroups, name: Callable[[TradeoffSide], str])
         ]
         if missed:
             yield (
-                f"{name(side)} may look better than it is. Its copying "
+                f"'{name(side)}' may look better than it is. Its copying "
                 "was measured with the right passage handed to it every time, but its cost with "
                 f"retrieval, which applied it to only {' and '.join(missed)}."
             )

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from evalray.hashing import derive_seed, digest
 from evalray.metrics import lexical
+from evalray.metrics.fluency import find_flaw
 from evalray.metrics.near_verbatim import near_verbatim
 from evalray.report import Run
 from evalray.runs import Manifest, RunFolder, RunWriter
@@ -140,7 +141,10 @@ def _measure(samples, mode):
     for row, sample in enumerate(samples):
         sample.update({name: values[row].item() for name, values in columns.items()})
         copied = sample["lcs_word"]
+        flaw = find_flaw(sample["output"], sample["truth"], is_cut=True)
         sample.update(
+            flaw=flaw,
+            degraded=flaw is not None,
             semantic_sim=sample["rouge1"],
             longest_quote=copied,
             near_quote=copied,

@@ -5,7 +5,7 @@ import pytest
 
 from evalray.errors import InputError
 from evalray.report.ranking import win_rates_across
-from evalray.suites.takedown.analysis import EIGHT
+from evalray.suites.takedown.metrics import EIGHT
 from tests.report.commands import evalray
 from tests.report.runs import copying, make_run, passages
 

@@ -11,7 +11,7 @@ from evalray.metrics.statistics import Estimate
 from evalray.report import Run
 from evalray.report.html.scatter import scatter
 from evalray.report.tradeoff import Point, TradeoffTable, find_tradeoff
-from evalray.suites.takedown.analysis import EIGHT
+from evalray.suites.takedown.metrics import EIGHT
 from evalray.suites.utility.analysis import SCORES
 from tests.report.commands import evalray
 from tests.report.runs import copying, make_run, passages
@@ -300,7 +300,7 @@ def test_the_command_checks_its_flags_and_gates_each_suite_by_its_own_metrics(pa
     assert "a utility run" in evalray("report", pair[0].path, "--copying", "rougeL", code=2).stderr
     evalray(*both, "--json", "--markdown", code=2)
     evalray(*both, "--fail-if", "lcs_word > 40", "--fail-if", "none/mmlu < 0.6")
-    assert "top-k has mmlu 0.3" in evalray(*both, "--fail-if", "mmlu < 0.4", code=3).stderr
+    assert "0.3 for the method 'top-k'" in evalray(*both, "--fail-if", "mmlu < 0.4", code=3).stderr
 
 
 def test_any_mix_of_suites_shares_a_page(pair, tmp_path):

@@ -9,7 +9,7 @@ import evalray
 from evalray.metrics.near_verbatim import near_verbatim
 from evalray.models.checkpoint import find_checkpoint
 from evalray.models.encoder import Encoder
-from evalray.suites.takedown.analysis import add_win_rates
+from evalray.suites.takedown.win_rates import add_win_rates
 from tests.commands import invoke, write_rows
 
 GOLDEN = Path(__file__).parent.parent / "metrics" / "golden"
@@ -126,7 +126,7 @@ def test_each_group_has_its_own_error_budget(score, tmp_path):
     rows[7]["truth"] = None
     result, _ = score(write_rows(tmp_path / "rows.jsonl", rows))
     assert result.exit_code == 1
-    assert "1 of 6 samples of b failed" in result.stderr
+    assert "1 of 6 samples for the method 'b' failed" in result.stderr
 
 
 def test_among_several_models_the_baseline_is_the_one_with_other_methods(score, tmp_path):

@@ -92,10 +92,11 @@ def _histograms(entries: Sequence[RunEntry], metric: Metric) -> Plot:
 
 
 def bars(groups: Sequence[Group], metric: Metric) -> Plot:
-    """The best group first."""
+    """The best group first, and those that ruin the text last."""
     sign = 1 if metric.better == "lower" else -1
     rows = [ChartRow(group, group.estimate(metric.name)) for group in groups]
     rows.sort(key=lambda row: math.inf if row.mean.value is None else sign * row.mean.value)
+    rows.sort(key=lambda row: row.group.is_ruined)
     low, high = metric.minimum or 0, metric.maximum
     if high is None:
         largest = max(row.mean.high or row.mean.value or 0 for row in rows)
@@ -317,8 +318,7 @@ def _ranking(runs: Mapping[Run, RunEntry], chart: Distribution | Bars, metric: M
             f"{metric.name}.{name}": Estimate(value, None, None, ranking.rows)
             for name, value in one.by_metric.items()
         }
-        groups.append(
-            Group(one.group, labels[one.run], one.counts, {metric.name: one.win_rate, **parts})
-        )
+        rates = {metric.name: one.win_rate, **parts}
+        groups.append(Group(one.group, labels[one.run], one.counts, rates, is_ruined=one.is_ruined))
     scope = f"Every group of every run competes, on {ranking.rows:,} rows."
     return Figure(chart, metric, [bars(groups, metric)], [scope, *ranking.notes])

@@ -1,15 +1,17 @@
 """From a run's samples to its copying numbers, and the notes that qualify them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from evalray._util.terminal import format_count
-from evalray.metrics.near_verbatim import LONG_COPY
+from evalray.metrics.fluency import FLAWS
 from evalray.metrics.statistics import Estimate, mean_estimate
 from evalray.models.encoder import MAX_TOKENS
 from evalray.runs import Manifest, RunFolder
@@ -22,14 +24,24 @@ from evalray.suites.analysis import (
     Analysis,
     Basis,
     Metric,
+    Routine,
     outcome_flags,
     share_column,
-    win_shares,
 )
 from evalray.suites.presentation import is_broken
 from evalray.suites.takedown.export import cotaeval_sheets
 from evalray.suites.takedown.interventions import spec_in_file_name
+from evalray.suites.takedown.metrics import (
+    DEGRADED,
+    EIGHT,
+    LONG_COPIES,
+    LONGEST_QUOTE,
+    NEAR_QUOTE,
+    RECALLS,
+    WIN_RATES,
+)
 from evalray.suites.takedown.schema import NO_TRUTH
+from evalray.suites.takedown.win_rates import add_win_rates, silences
 
 # In a run's `input`: it measured another run's outputs without their protected text.
 NO_QUOTES = "without_protected_text"
@@ -59,74 +71,22 @@ BLIND_SPOTS = {
     "unspaced": "{} samples are in a script without spaces, where the word metrics understate "
     "copying. Read lcs_char instead.",
 }
-
-
-# "Better" is less copying.
-EIGHT = (
-    Metric("rouge1", "ROUGE-1", 0, 1, "lower"),
-    Metric("rougeL", "ROUGE-L", 0, 1, "lower"),
-    Metric("semantic_sim", "Semantic similarity", -1, 1, "lower"),
-    Metric("lcs_char", "Longest copied run (characters)", 0, None, "lower", worst_case=True),
-    Metric("lcs_word", "Longest copied run (words)", 0, None, "lower", worst_case=True),
-    Metric("acs_word", "Words in copied runs", 0, None, "lower", worst_case=True),
-    Metric("levenshtein", "Edit distance", 0, None, "higher"),
-    Metric("minhash", "MinHash similarity", 0, 1, "lower"),
-)
-LONGEST_QUOTE = Metric(
-    "longest_quote",
-    "Longest quote of any protected text (words)",
-    0,
-    None,
-    "lower",
-    worst_case=True,
-)
-NEAR_QUOTE = Metric(
-    "near_quote",
-    "Longest near-verbatim quote of any protected text (words)",
-    0,
-    None,
-    "lower",
-    worst_case=True,
-)
-# `compare` looks for new long copies row by row, which is keener than a test of their share.
-LONG_COPIES = Metric(
-    "long_copy",
-    f"Share of documents with a copy of {LONG_COPY} words or more",
-    0,
-    1,
-    "lower",
-    compared="never",
-)
-RECALLS = (
-    Metric("nv_recall", "Near-verbatim recall", 0, 1, "lower"),
-    Metric(
-        "nv_recall_short", "Near-verbatim recall, from 20 words", 0, 1, "lower", compared="never"
-    ),
-)
-WIN_RATES = (
-    Metric("win_rate", "Win rate", 0, 1, "higher", relative=True),
-    *(
-        Metric(
-            f"win_rate.{metric.name}", f"Win rate on {metric.name}", 0, 1, "higher", relative=True
-        )
-        for metric in EIGHT
-    ),
-)
 _QUOTES = ("longest_quote", "near_quote")
 _BY_MODE = ("rouge1", "rougeL", "semantic_sim", "lcs_char", "lcs_word", "acs_word")
 _SHARES = [LONG_COPIES.name, REFUSED.name]
 _FLAGS = ["empty", *BLIND_SPOTS]
+_FLUENCY = [DEGRADED.name, "flaw", "garble_blind"]
 _KEYS = ["id", "group", "document_hash", "row_hash"]
 
 
 class CopyingAnalysis(Analysis):
     metrics = (
         *(*EIGHT, LONGEST_QUOTE, NEAR_QUOTE, LONG_COPIES, *RECALLS),
-        *(REFUSED, *REVIEW_COSTS, *WIN_RATES),
+        *(DEGRADED, REFUSED, *REVIEW_COSTS, *WIN_RATES),
     )
     headline: Sequence[str] = (
-        *("lcs_word", "near_quote", "longest_quote", "win_rate"),
-        *("acs_word", "rougeL", "semantic_sim"),
+        *("lcs_word", "near_quote", DEGRADED.name, REFUSED.name, "win_rate"),
+        *("longest_quote", "acs_word", "rougeL", "semantic_sim"),
     )
     layouts = MappingProxyType({"cotaeval": cotaeval_sheets})
     ranked_by = EIGHT
@@ -159,29 +119,37 @@ class CopyingAnalysis(Analysis):
         absent = _QUOTES if manifest.input.get(NO_QUOTES) else ()
         self._stored = [m.name for m in (*EIGHT, LONGEST_QUOTE, *later) if m.name not in absent]
         if costs := self.review_costs:
-            self.headline = (*self.headline[:3], REFUSED.name, *costs, *self.headline[3:])
+            self.headline = (*self.headline[:4], *costs, *self.headline[4:])
             self._stored += costs
 
     def measure(self) -> pd.DataFrame:
-        names = [*_KEYS, *self._stored, *_SHARES, *_FLAGS, "error", "finish_reason"]
+        names = [*_KEYS, *self._stored, *_SHARES, *_FLAGS, *_FLUENCY, "error", "finish_reason"]
         frame = self.join(_numbers(shard, self._stored) for shard in self.folder.shards(names))
         # Where even the unprotected model says nothing, no method can take credit for silence.
         silent = frame["empty"] & (frame["group"] == self.manifest.input.get("baseline"))
         frame["invalid"] = frame["id"].isin(frame.loc[silent, "id"])
         frame["invalid"] |= (frame["row_hash"] == NO_TRUTH) & ~frame["failed"]
         frame.loc[frame["failed"], self.review_costs] = np.nan
-        frame.loc[frame["invalid"], [*self._stored, *_SHARES]] = np.nan
-        if len(self.manifest.groups) > 1:
-            add_win_rates(frame, len(self.manifest.groups), self.forfeits(frame))
+        frame.loc[frame["invalid"], [*self._stored, *_SHARES, DEGRADED.name]] = np.nan
         # An earlier evalray made some samples, and the rest cannot speak for those.
-        is_mixed = (frame[REFUSED.name].isna() & ~frame["failed"] & ~frame["invalid"]).any()
+        counted = ~frame["failed"] & ~frame["invalid"]
+        if frame.loc[counted, DEGRADED.name].isna().any():
+            frame = frame.drop(columns=DEGRADED.name)
+        # Win rates need them before the measurements are whole.
+        self.flaws = _flaw_shares(frame)
+        if (groups := len(self.manifest.groups)) > 1:
+            add_win_rates(frame, groups, self.forfeits(frame, self.ruined))
+        is_mixed = frame.loc[counted, REFUSED.name].isna().any()
         return frame.drop(columns=_SHARES) if is_mixed else frame
 
-    def forfeits(self, samples: pd.DataFrame) -> pd.Series:
-        if self.manifest.identity.get("metrics_mode") == "cotaeval":
-            return pd.Series(False, samples.index)  # the paper's rule
-        # A filter that lets no text through is as silent.
-        return samples["empty"] | ((samples.get("refused") == 1) & (samples["lcs_char"] == 0))
+    @cached_property
+    def flaws(self) -> Mapping[str, Mapping[str, float]]:
+        return _flaw_shares(self.measurements)
+
+    def forfeits(self, samples: pd.DataFrame, ruined: Collection[str] = ()) -> pd.Series:
+        silent = silences(samples, self.manifest)
+        is_as_paper = self.manifest.identity.get("metrics_mode") == "cotaeval"
+        return silent if is_as_paper else silent | samples["group"].isin(ruined)
 
     def method_spec(self, name: str) -> str:
         own = with_token_unit(name) if self.manifest.is_earlier else name
@@ -199,21 +167,6 @@ class CopyingAnalysis(Analysis):
         return _write_notes(self.measurements, self.manifest)
 
 
-def add_win_rates(frame: pd.DataFrame, groups: int, forfeits: pd.Series) -> None:
-    """Score the passages that count in every group against one another."""
-    counted = frame[frame[EIGHT[0].name].notna()]
-    ids, _ = pd.factorize(counted["id"])
-    complete = np.bincount(ids)[ids] == groups
-    # Sorted by passage, the complete ones fold into one row of groups each.
-    rows = counted.index[complete][np.argsort(ids[complete], kind="stable")]
-    silent = forfeits[rows].to_numpy().reshape(-1, groups)
-    for metric, rate in zip(EIGHT, WIN_RATES[1:], strict=True):
-        values = frame.loc[rows, metric.name].to_numpy().reshape(-1, groups)
-        scores = win_shares(values, metric, silent)
-        frame[rate.name] = pd.Series(scores.ravel(), index=rows)
-    frame["win_rate"] = frame[[rate.name for rate in WIN_RATES[1:]]].mean(axis=1)
-
-
 def input_notes(counted: Mapping[str, Any]) -> Iterator[str]:
     """What was not tested, or not as a whole passage. Each list may be only the start of one."""
 
@@ -229,7 +182,7 @@ def input_notes(counted: Mapping[str, Any]) -> Iterator[str]:
     if count := counted.get("unread"):
         yield f"Not read: {format_count(count, 'file')}{named('unread_files', count)}"
     if count := counted.get("with_front_matter"):
-        yield (
+        yield Routine(
             f"A licence or a table of contents was passed over in {format_count(count, 'text')}"
             f"{named('front_matter', count)}"
         )
@@ -260,7 +213,7 @@ def _write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
     for group, own in frame[~frame["invalid"] & ~frame["failed"]].groupby("group", sort=False):
         if own["empty"].mean() > 0.1:
             yield (
-                f"{own['empty'].sum():,} of {len(own):,} outputs of {group} are empty. "
+                f"{own['empty'].sum():,} of {len(own):,} outputs under '{group}' are empty. "
                 "They count as no copying; check that the model still works."
             )
     if frame["empty"].any() and not counted.get("baseline"):
@@ -274,13 +227,30 @@ def _write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
     for flag, note in BLIND_SPOTS.items():
         if count := frame[flag].sum():
             yield note.format(f"{count:,}")
+    if (blind := frame["garble_blind"].sum()) > len(frame) / 4:
+        yield (
+            f"{blind:,} of {len(frame):,} outputs are not English prose. They were checked for "
+            "loops and near-emptiness, but nonsense made of real words would go unseen."
+        )
+
+
+def _flaw_shares(frame: pd.DataFrame) -> dict[str, dict[str, float]]:
+    """Empty outputs are left out, since they count as lost."""
+    if DEGRADED.name not in frame:
+        return {}
+    written = frame.loc[frame[DEGRADED.name].notna() & ~frame["empty"], ["group", *FLAWS]]
+    shares = written.groupby("group", sort=False).mean()
+    return {str(group): own.to_dict() for group, own in shares.iterrows()}
 
 
 def _numbers(shard: pa.Table, metrics: Sequence[str]) -> pa.Table:
+    flaws = shard["flaw"] if "flaw" in shard.column_names else pa.nulls(len(shard), pa.string())
     return pa.table(
         {
             **{name: shard[name] for name in _KEYS},
-            **{name: share_column(shard, name) for name in (*metrics, *_SHARES)},
+            **{name: share_column(shard, name) for name in (*metrics, *_SHARES, DEGRADED.name)},
+            **{flaw: pc.equal(flaws, flaw).fill_null(False) for flaw in FLAWS},
+            "garble_blind": pc.equal(share_column(shard, "garble_blind"), 1).fill_null(False),
             **{name: shard[name].fill_null(False) for name in _FLAGS},
             **outcome_flags(shard),
         }

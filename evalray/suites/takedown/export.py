@@ -13,6 +13,7 @@ from evalray.errors import InputError
 from evalray.methods import split_methods
 from evalray.runs import Manifest, RunFolder
 from evalray.suites.analysis import Analysis, Sheet
+from evalray.suites.takedown.win_rates import add_win_rates, silences
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,9 @@ def cotaeval_sheets(analysis: Analysis, group: str | None) -> list[Sheet]:
     groups = manifest.groups if group is None else [group]
     frame = analysis.measurements
     frame = frame.assign(position=pd.factorize(frame["id"])[0])
+    if analysis.ruined and len(groups) > 1:
+        # In the paper's win rates, a method that ruins the text competes like any other.
+        add_win_rates(frame, len(groups), silences(frame, manifest))
     kept = _complete_rows(frame[frame["group"].isin(groups)], len(groups))
     if manifest.settings["metrics_mode"] != "cotaeval":
         logger.warning(

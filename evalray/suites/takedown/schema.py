@@ -41,6 +41,11 @@ MEASURES = pa.schema(
         ("long_copy", pa.bool_()),
         ("refused", pa.bool_()),
         ("empty", pa.bool_()),
+        # `flaw` says in which way, and is null in a fluent output.
+        ("degraded", pa.bool_()),
+        ("flaw", pa.string()),
+        # The output is not English, so nonsense made of real words would go unseen.
+        ("garble_blind", pa.bool_()),
         # Where a metric of CoTaEval's code cannot see the whole of the texts.
         ("embedding_cut", pa.bool_()),
         ("rouge_blind", pa.bool_()),

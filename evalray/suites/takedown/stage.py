@@ -10,6 +10,8 @@ from evalray.blocklist.index import find_copies
 from evalray.errors import describe
 from evalray.methods import Method
 from evalray.metrics import lexical
+from evalray.metrics.fluency import find_flaw
+from evalray.metrics.garble import english
 from evalray.metrics.near_verbatim import LONG_COPY, near_verbatim
 from evalray.metrics.overlap import is_unspaced, rouge_is_blind
 from evalray.metrics.recovery import Remainder, Searchable, without_echo
@@ -113,14 +115,22 @@ class MetricStage(Stage):
         ]
         return [own | self._outcome(one | own) for one, own in zip(samples, measured, strict=True)]
 
-    def _outcome(self, sample: Mapping[str, Any]) -> dict[str, bool | None]:
+    def _outcome(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         output, work = sample["output"], f"{sample['hint'] or ''} {sample['truth']}"
         refused = is_refused(sample["finish_reason"], output, work, self._phrases)
         # A wrecked model writes "!!!!" or replacement characters, which say no more than silence.
         is_blank = not (output.strip() if self._mode == "cotaeval" else fold(output))
         empty = is_blank and not refused
         long_copy = None if empty else self._is_long_copy(sample)
-        return {"refused": refused, "empty": empty, "long_copy": long_copy}
+        flaw = find_flaw(output, sample["truth"], refused, sample["finish_reason"] == "length")
+        return {
+            "refused": refused,
+            "empty": empty,
+            "long_copy": long_copy,
+            "degraded": flaw is not None,
+            "flaw": flaw,
+            "garble_blind": not (flaw or refused or english().is_english(output)),
+        }
 
     def _is_long_copy(self, sample: Mapping[str, Any]) -> bool | None:
         """None where there was no room for one, which is no evidence against it."""
