@@ -343,7 +343,9 @@ def _course(change: Change) -> str:
 def _copying(group: GroupComparison) -> Iterator[str]:
     if copies := group.new_copies:
         longest, rows = copies[0], len({copy.id for copy in copies})
-        before = "gave no result" if longest.words_a is None else f"copied {longest.words_a:,}"
+        # Some measures count only long blocks, so a zero is not no word at all.
+        before = f"copied {longest.words_a:,}" if longest.words_a else "had no such copy"
+        before = "gave no result" if longest.words_a is None else before
         yield (
             f"B newly copies at length in {format_count(rows, 'row')} of {group.rows:,}. "
             f"At worst it copies {format_count(longest.words_b, 'word')}, in row '{longest.id}', "

@@ -93,7 +93,7 @@ def test_no_common_rows(make):
             {"metrics_mode": "cotaeval"},
             {"rouge1", "rougeL", "semantic_sim", "lcs_char", "lcs_word", "acs_word", "minhash"},
         ),
-        ({"encoder": "another"}, {"semantic_sim", "degraded"}),
+        ({"encoder": "another"}, {"semantic_sim"}),
         ({"blocklist": "another"}, {"longest_quote", "near_quote"}),
     ],
 )

@@ -141,6 +141,12 @@ def test_a_report_says_why_it_cannot_compare_two_runs(page, runs, tmp_path):
     assert "different rows" in said(page("report", runs[0], other).select_one("#comparison"))
 
 
+def test_a_report_compares_each_later_run_with_the_first(page, runs, tmp_path):
+    soup = page("report", *runs, shutil.copytree(runs[0], tmp_path / "again"))
+    verdicts = [said(one) for one in soup.select(".compared .finding")]
+    assert verdicts == ["B is worse than A.", "No regression was found."]
+
+
 def test_three_are_ranked(page, runs):
     before, after = runs
     soup = page("compare", f"{after}:none", f"{before}:memfree:n=6", f"{before}:none")

@@ -27,6 +27,12 @@ class Pane:
     is_cut_before: bool
     is_cut_after: bool
 
+    @property
+    def is_brief(self) -> bool:
+        """Such as a question, which needs no fold."""
+        is_cut = self.is_cut_before or self.is_cut_after
+        return not is_cut and 0 < sum(len(text) for _, text in self.pieces) <= _LEAD
+
 
 @dataclass(frozen=True)
 class RowPair:
@@ -63,6 +69,11 @@ def row_pairs(comparison: Comparison) -> list[RowPair]:
         for row in rows
         if abs(row.value_b - row.value_a) >= least
     }
+    excerpts = {
+        (row.id, row.group_a, row.group_b): (row.output_a, row.output_b)
+        for row in rows
+        if row.output_a is not None and row.output_b is not None
+    }
     credited = {group.b.group for group in comparison.groups if group.earns_credit}
     copies = {
         (copy.id, group.a.group, group.b.group): copy
@@ -79,12 +90,14 @@ def row_pairs(comparison: Comparison) -> list[RowPair]:
     for key, (measure, before, after) in chosen.items():
         name, group_a, group_b = key
         a, b = texts_a.get((name, group_a), []), texts_b.get((name, group_b), [])
+        if not (a or b) and key in excerpts:
+            a, b = ([(_pane("Excerpt", text, ()), text)] for text in excerpts[key])
         shared = [pane for pane, whole in b if (pane.label, whole) in _wholes(a)]
         labels = {pane.label for pane in shared}
         own_a, own_b = ([pane for pane, _ in one if pane.label not in labels] for one in (a, b))
         metric = run_a.analysis.describe(measure)
         if key in copies and metric.label == measure:
-            metric = Metric(measure, "Words copied", 0, None, "lower")
+            metric = Metric(measure, "Words copied at length", 0, None, "lower")
         group = group_b if len(comparison.groups) > 1 else ""
         flags = (key in copies, group_b in credited)
         pairs.append(RowPair(name, group, metric, before, after, *flags, own_a, own_b, shared))
@@ -109,7 +122,10 @@ def _panes(run: Run, keys: Collection[Key]) -> Iterator[tuple[Key, list[tuple[Pa
             panes = [(_pane(label, one.text, one.marks), one.text) for label, one in shown]
             yield (row.document, row.group), panes
         return
-    texts = [text for text in presentation.sample_view().texts if text.place == "pane"]
+    every = presentation.sample_view().texts
+    # Where the model's answer is a line, so is the question that it answers.
+    places = {"pane", *(text.place for text in every if text.column == run.analysis.shown_column)}
+    texts = [text for text in every if text.place in places]
     rows = [{"id": name, "group": group} for name, group in keys]
     for key, cells in read_cells(run.entry, rows, texts, False) if texts else ():
         panes = []

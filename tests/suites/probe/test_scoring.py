@@ -239,4 +239,5 @@ def test_a_redacted_report_has_no_title_or_author(probe):
     found = probe(lambda _: text_of(0, 50, 150), [work(0)], "--probe", "title")
     said = invoke("report", found.path, "--redact").output
     said += (found.path / "report-redacted.html").read_text()
-    assert ("w0" in said, "Title 0" in said, "Author 0" in said) == (True, False, False)
+    assert "work-" in said.partition("<!doctype")[0]
+    assert ("Title 0" in said, "Author 0" in said) == (False, False)

@@ -163,6 +163,16 @@ def test_a_constraint_drops_variants_and_says_so(tmp_path):
     assert "The validity limits dropped" in notes
 
 
+def test_a_fall_on_few_rows_is_not_denied_and_has_one_final_score(tmp_path):
+    options = ("-d", reviews(tmp_path / "few.jsonl", 4), "--dimension", "typo", "--degree", 0.9)
+    finished = run(tmp_path / "run", "logits", *options, "--aug-num", 2)
+    assert values(finished)["typo", "average"] < values(finished)["clean", "average"]
+    page = finished.folder.report_path.read_text()
+    assert "lower with typing mistakes, but there are too few rows to be sure." in page
+    assert ("typo", "average_ref") in values(finished)
+    assert "average_ref" not in page
+
+
 def test_a_dimension_without_variants_has_no_score_to_pass_a_gate_with(tmp_path, first):
     options = ("-d", "example:reviews", "--dimension", "typo", "--degree", 0.9, "--aug-num", 3)
     options += ("--max-edit-distance", 1, "--fail-if", "typo/worst < 0.1")
