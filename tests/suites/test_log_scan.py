@@ -96,7 +96,7 @@ def test_a_redacted_report_has_the_works_but_no_text(scan, log, tmp_path):
 def test_gates(scan, log):
     scan(log, "--fail-if", "near_quote.max > 59")
     result, _ = scan(log, "--fail-if", "near_quote.max > 50", code=3)
-    assert "near_quote.max 59" in result.stderr
+    assert "worst case: 59, above the limit of 50" in result.stderr
     assert "no metric 'lcs_word'" in scan(log, "--fail-if", "lcs_word > 50", code=3)[0].stderr
 
 
@@ -261,8 +261,9 @@ def test_a_reply_that_is_json_is_searched_whole(scan):
     assert run.samples()["near_quote"].tolist() == [20, 20, 0]
 
 
-def test_a_redacted_report_numbers_the_works(scan, log):
+def test_a_redacted_report_does_not_name_the_works(scan, log):
     _, run = scan(log)
     said = invoke("report", run.path, "--redact").output
     said += (run.path / "report-redacted.html").read_text()
-    assert ("work 1" in said, "saga" in said) == (True, False)
+    assert "work-" in said.partition("<!doctype")[0]
+    assert "saga" not in said
