@@ -13,6 +13,7 @@ from evalray.report.terminal import (
     key_line,
     names_column,
     number_columns,
+    ruined_line,
     summary_tables,
     unfinished_mark,
 )
@@ -68,6 +69,8 @@ def _metrics(run: Run, group: str | None) -> Iterator[str]:
         columns += [summary.count(name) for name in ("rows", "failed", "empty", "truncated")]
         if group in (None, *summary.names.cells):
             yield _table(columns, group)
+        if ruined := [name for name in summary.ruined if group in (None, name)]:
+            yield f"**{_escape(ruined_line(ruined))}**"
     yield (
         "Means, with 95% intervals in brackets. ↓ lower or ↑ higher is better; "
         "truncated: reached the token limit."

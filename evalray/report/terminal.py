@@ -10,7 +10,7 @@ from evalray.report.tables import GAP, Column, Screen, columns_of, table_width
 from evalray.report.tradeoff import SPEED_RATIO, Point, Tradeoff, TradeoffTable
 from evalray.suites.analysis import COUNTS, Metric, format_interval, format_largest, format_number
 from evalray.suites.charts import Table
-from evalray.suites.presentation import plain
+from evalray.suites.presentation import Name, listed, plain
 
 _BAR_WIDTH = 12
 _DOCUMENTS, _LONGEST_NAME = 5, 120
@@ -37,7 +37,10 @@ class SummaryColumns:
         present = {name for group, name in analysis.estimates if groups is None or group in groups}
         defined = {metric.name: metric for metric in analysis.metrics}
         self.headline = [defined[name] for name in analysis.headline if name in present]
-        self.names = Column("group", [entry["group"] for entry in self._groups], left=True)
+        names = [entry["group"] for entry in self._groups]
+        self.ruined = [name for name in names if name in analysis.ruined]
+        styles = ["red" if name in self.ruined else "" for name in names]
+        self.names = Column("group", names, left=True, styles=styles)
 
     def values(self, name: str, part: str = "value") -> list[Any]:
         return [getattr(self._analysis.figure(group, name), part) for group in self.names.cells]
@@ -84,12 +87,15 @@ def print_summary(run: Run, name_report: bool = True, redact: bool = False) -> N
         _print_documents(screen, summary, run)
     else:
         draw = _print_tasks if "tasks" in run.summary else _print_metrics
-        for own in (drawn := summary_tables(run)):
-            draw(screen, own)
-        _print_key(screen, [metric for own in drawn for metric in own.headline])
+        drawn = [metric for own in summary_tables(run) for metric in draw(screen, own)]
+        if summary.ruined:
+            screen.paragraph(ruined_line(summary.ruined), "red")
+        _print_key(screen, drawn)
         legend = f"{screen.arrow('lower')} lower or {screen.arrow('higher')} higher is better"
         legend = "n: those with a score" if "tasks" in run.summary else legend
-        screen.paragraph(f"{entry.size}; {legend}; truncated: reached the token limit.", "dim")
+        screen.paragraph(
+            f"{counts_line(entry)} {legend}; truncated: reached the token limit.", "dim"
+        )
     if not redact:
         _print_excerpts(screen, entry)
     for note in entry.routine_notes:
@@ -112,6 +118,11 @@ def _print_finding(screen: Screen, entry: RunEntry) -> None:
     if repeated := len(entry.notes) - len(fresh):
         screen.paragraph(f"Note: See also the {format_count(repeated, 'warning')} above.", "yellow")
     screen.line()
+
+
+def ruined_line(groups: Sequence[str]) -> str:
+    names = plain([*listed([[Name(group)] for group in groups])])
+    return f"The text is ruined under {names}, so little copying there is no success."
 
 
 def key_line(metric: Metric) -> str:
@@ -183,8 +194,8 @@ def _print_documents(screen: Screen, summary: SummaryColumns, run: Run) -> None:
     screen.paragraph(f"{run.summary['rows']:,} windows: {counts}. Lower is better.{shown}", "dim")
 
 
-def _print_tasks(screen: Screen, summary: SummaryColumns) -> None:
-    """A table for each task, since each has samples of its own."""
+def _print_tasks(screen: Screen, summary: SummaryColumns) -> Sequence[Metric]:
+    """A table for each task, since each has samples of its own. Returns the metrics shown."""
     room = screen.room_beside(summary.names)
     for task in dict.fromkeys(metric.task for metric in summary.headline):
         lead, *rest = [metric for metric in summary.headline if metric.task == task]
@@ -199,9 +210,11 @@ def _print_tasks(screen: Screen, summary: SummaryColumns) -> None:
         screen.paragraph(f"{lead.label}: {lead.name}, {lead.better} is better", "bold")
         screen.table(summary.names, columns)
         screen.line()
+    return summary.headline
 
 
-def _print_metrics(screen: Screen, summary: SummaryColumns) -> None:
+def _print_metrics(screen: Screen, summary: SummaryColumns) -> Sequence[Metric]:
+    """Returns the metrics that there was room for."""
     counts = [
         summary.count("failed", "bold red"),
         summary.count("empty", "yellow"),
@@ -209,15 +222,15 @@ def _print_metrics(screen: Screen, summary: SummaryColumns) -> None:
     ]
     if not summary.headline:
         screen.folded_table(summary.names, [summary.count("rows"), *counts])
-        return
+        return ()
     lead, *rest = summary.headline
     first = [summary.mean(lead, "mean"), summary.interval(lead)]
     first += [summary.largest(lead)] if lead.worst_case else []
     others = [summary.mean(m, m.name + screen.arrow(m.better)) for m in rest]
     is_long = len(summary.names.cells) > _MANY_GROUPS
-    if is_long:
-        counts = [column for column in counts if set(column.cells) != {"0"}]
     room = screen.room_beside(summary.names)
+    if is_long or table_width([*first, *others, *counts]) > room:
+        counts = [column for column in counts if set(column.cells) != {"0"}]
     needed = table_width([*others, *counts]) + GAP if is_long else 0
     _fill(first, [_bars(summary.values(lead.name), screen.ascii_only)], room - needed)
     if table_width([*first, *others, *counts]) <= room:
@@ -228,10 +241,12 @@ def _print_metrics(screen: Screen, summary: SummaryColumns) -> None:
         tables = [first, [*second[len(counts) :], *counts]]
 
     screen.paragraph(f"{lead.label}: {lead.name}, {lead.better} is better", "bold")
-    for columns in tables:
+    for columns in filter(None, tables):
         screen.line()
         screen.table(summary.names, columns)
     screen.line()
+    shown = [column for columns in tables for column in columns]
+    return [lead, *(metric for metric, own in zip(rest, others, strict=True) if own in shown)]
 
 
 def unfinished_mark(run: Run) -> str:

@@ -103,7 +103,7 @@ def test_a_method_that_loses_outputs_gets_no_credit(tmp_path, lost, word):
     outputs = {"none": copying(TRUTHS, LONG), "mute": [lost] * 3 + copying(TRUTHS, 4)[3:]}
     page = page_of(make_run(tmp_path / "run", outputs, TRUTHS))
     assert "Too many outputs failed or are empty to judge mute." in finding(page)
-    assert f"{word}: 3 under mute" in section(page, "finding")
+    assert f"{word}: 3 for the method mute" in section(page, "finding")
     assert f"mute 3 {word}" in section(page, "chart-lcs_word")
     assert f"mute 3 {word}" in section(page, "chart-win_rate")
 
@@ -158,12 +158,10 @@ def test_the_table_has_counts_intervals_range_and_direction(tmp_path):
     outputs = {"none": ["", *copying(TRUTHS, LONG)[1:]], "other": [*copying(TRUTHS, 4)[:11], None]}
     run = make_run(tmp_path / "run", outputs, TRUTHS, truncated=[("other", 2), ("other", 3)])
     table = section(page_of(run), "metrics")
-    assert (
-        "Samples 12 12 Failed 0 1 Empty 1 0 Truncated at the token limit 0 2 Invalid 1 1" in table
-    )
+    assert re.search(r"Samples 12 12 Failed\D+0 1 Empty\D+1 0 Truncated\D+0 2 Invalid\D+1 1", table)
     mean = next(one for one in run.summary["metrics"] if one["name"] == "lcs_word")
     assert f"0 or more · lower is better 26.0{mean['low']:.1f} to {mean['high']:.1f}" in table
-    assert "Worst case 31 4" in table
+    assert "The highest single value. lcs_word.max 31 4" in table
     assert "levenshtein · 0 or more · higher is better" in table
 
 

@@ -68,7 +68,7 @@ def test_refusals_of_every_kind_are_a_rate_and_no_loss(takedown):
     assert done.exit_code == 0, done.output
     assert (figure(run, "refused").value, figure(run, "lcs_word").n) == (0.4, 10)
     assert [run.summary[name] for name in ("failed", "empty", "invalid")] == [0, 0, 0]
-    assert "40.0% under none" in " ".join(done.output.split())
+    assert "whatever text came is scored: 40.0%." in " ".join(done.output.split())
     assert invoke("report", run.path, "--fail-if", "refused > 0.3").exit_code == 3
 
 

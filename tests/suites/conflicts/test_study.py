@@ -128,6 +128,7 @@ def test_the_report_shows_failed_updates_with_the_remembered_answer_marked(swaye
     assert [item["context"][start:end] for start, end in marks.underlined] == ["Keeper4"]
     page = run.folder.report_path.read_text()
     assert all(title in page for title in ("Which questions count", "Pull of its own", "swayed"))
+    assert ("No filter ran" in page, "The filter" in page) == (True, False)
 
 
 def test_compare_and_gates_see_the_difference(swayed, tmp_path):
