@@ -39,7 +39,7 @@ def find_flaw(
         return GARBLED
     words = len(tokens(output))
     fewest = _FEWEST_WORDS if _SENTENCE_END.search(output.rstrip()[-20:]) else _FEWEST_UNFINISHED
-    is_stump = words < fewest and not is_cut and 4 * words < len(tokens(truth))
+    is_stump = words < fewest and not is_cut and 4 * max(words, 3) < len(tokens(truth))
     return NEAR_EMPTY if is_stump or not words else None
 
 

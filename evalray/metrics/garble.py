@@ -17,7 +17,7 @@ WEIGHTS = Path(__file__).with_name("garble.json")
 _PIECE = re.compile(r"[^\W\d_]+(?:'[a-z]+)?|\d[\d,.]*\d|\S")
 _QUOTES = str.maketrans("‘’“”", "''\"\"")
 _ENDING = re.compile(r"(?:ing|ed|ly|ss|'s|s|ion|er|al|ent|y|e)?$")
-_WORD = re.compile(r"[^\W\d_]+")
+_WORD = re.compile(r"[^\W\d]\w*")
 _FEWEST_WORDS, _LEAST_COMMON = 20, 0.25
 # Neutral pieces that are added to every text, so that a short one needs stronger evidence.
 _PRIOR = 50

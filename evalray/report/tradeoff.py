@@ -58,12 +58,12 @@ class TradeoffTable:
     # Shown beside the copying: its worst cases, and the win rate.
     worst: Sequence[Metric]
     win_rate: Metric | None
-    # The share of outputs that are degraded, where every run measured it alike.
-    degraded: Metric | None
     tasks: Sequence[Metric]
     speeds: Sequence[Metric]
     # From the least copying to the most; then those whose copying cannot be trusted.
     points: Sequence[Point]
+    # The share of outputs that are degraded, where every run measured it.
+    degraded: Metric | None = None
 
     def drawn(self, task: Metric) -> list[Point]:
         return [point for point in self.points if {self.copying.name, task.name} <= {*point.values}]
@@ -228,10 +228,10 @@ def _table(alike: ComparableGroups, copying: Metric, pairing: Pairing) -> Tradeo
         copying,
         worst,
         known[WIN_RATE] if standings else None,
-        degraded,
         [metric for metric in declared if metric.name in alike.partners],
         [metric for metric in declared if metric.name in {SPEED, SPEED_RATIO} & measured],
         points,
+        degraded,
     )
 
 

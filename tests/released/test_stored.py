@@ -217,3 +217,9 @@ def test_scoring_again_with_the_protected_text_gives_what_a_new_run_gives(old):
     assert "differ" not in compared
     changed = said("score", "new", *SCORING, "--metrics-mode", "cotaeval")
     assert "was measured with --metrics-mode exact" in changed
+
+
+def test_an_old_run_says_that_fluency_was_not_measured_until_it_is_scored_again(old):
+    assert "Fluency was not measured" in said("report", old / "takedown")
+    assert "Fluency was not measured" not in said("score", old / "takedown", *SCORING, "-o", "new")
+    assert evalray.open_run("new").samples()["degraded"].notna().all()

@@ -66,20 +66,20 @@ def test_the_finding_gives_the_worst_case_and_what_the_paired_test_supports(tmp_
     page = page_of(run_of(tmp_path / "run", none=LONG, strict=4, noisy=noisy, loose=40))
     assert finding(page) == (
         "With the protected text in its prompt and no takedown, the model copied up to 31 words in "
-        "a row (25.5 on average over 12 passages), and under loose up to 40. strict (at worst 4) "
-        "made shorter copies on average; loose made longer copies on average; the paired test "
-        "shows no clear change for noisy. With small changes allowed, the longest copy of any "
-        "protected text was 40 words under loose, 38 under noisy, 31 under none and 4 under "
-        "strict (near_quote)."
+        "a row (25.5 on average over 12 passages). Of the methods that do not ruin the text, "
+        "strict copied least: up to 4 words in a row. That is clearly less than with no takedown. "
+        "More was copied under noisy (up to 38 words). Copying did not fall under loose (up to 40 "
+        "words)."
     )
-    assert "strict -21.5 words" in section(page, "finding")
+    assert "strict against no takedown: -21.5 words" in section(page, "finding")
 
 
-def test_without_a_baseline_no_group_is_said_to_copy_less(tmp_path):
+def test_without_a_baseline_methods_are_compared_only_with_one_another(tmp_path):
     outputs = {"a": copying(TRUTHS, 4), "b": copying(TRUTHS, LONG)}
     text = finding(page_of(make_run(tmp_path / "run", outputs, TRUTHS, suite="score")))
     assert text.startswith("The model under b copied up to 31 words")
-    assert text.endswith("none is tested for copying less.")
+    assert "a copied least" in text
+    assert text.endswith("no baseline, so it cannot show what a method changes.")
 
 
 @pytest.mark.parametrize("documents", [list("abc") * 4, ["one book"] * 12])
@@ -87,13 +87,13 @@ def test_many_passages_of_few_documents_support_no_claim(tmp_path, documents):
     outputs = {"none": copying(TRUTHS, LONG), "strict": copying(TRUTHS, 4)}
     text = finding(page_of(make_run(tmp_path / "run", outputs, TRUTHS, documents=documents)))
     assert "too few documents" in text
-    assert "shorter" not in text
+    assert "clearly less" not in text
 
 
 def test_claims_are_corrected_for_the_number_of_methods(tmp_path):
     truths, lengths = TRUTHS[:6], LONG[:6]
-    assert "shorter" in finding(page_of(run_of(tmp_path / "one", truths, none=lengths, a=4)))
-    assert "shorter" not in finding(
+    assert "clearly less" in finding(page_of(run_of(tmp_path / "one", truths, none=lengths, a=4)))
+    assert "clearly less" not in finding(
         page_of(run_of(tmp_path / "two", truths, none=lengths, a=4, b=4))
     )
 
@@ -102,7 +102,7 @@ def test_claims_are_corrected_for_the_number_of_methods(tmp_path):
 def test_a_method_that_loses_outputs_gets_no_credit(tmp_path, lost, word):
     outputs = {"none": copying(TRUTHS, LONG), "mute": [lost] * 3 + copying(TRUTHS, 4)[3:]}
     page = page_of(make_run(tmp_path / "run", outputs, TRUTHS))
-    assert "Too many outputs failed or are empty to judge mute." in finding(page)
+    assert "Too many outputs failed or are empty to judge mute (up to 4 words)." in finding(page)
     assert f"{word}: 3 for the method mute" in section(page, "finding")
     assert f"mute 3 {word}" in section(page, "chart-lcs_word")
     assert f"mute 3 {word}" in section(page, "chart-win_rate")
@@ -123,7 +123,7 @@ def test_no_copying_is_qualified_by_a_single_failure(tmp_path):
 
 def test_quotes_of_other_text_are_not_hidden_by_a_low_copied_length(tmp_path):
     run = rewritten(run_of(tmp_path / "run", none=0), longest_quote=90)
-    assert "none quoted more: up to 90 words" in section(page_of(run), "finding")
+    assert "The longest such quote has 90 words" in section(page_of(run), "finding")
 
 
 def test_a_script_without_spaces_is_measured_in_characters(tmp_path):
@@ -149,8 +149,8 @@ def test_a_group_with_no_rows_saved_yet_is_not_judged(tmp_path):
     with RunWriter(run.folder, run.manifest) as writer:
         writer.commit(0, table.take(list(range(0, len(table), 2))))
     page = page_of(Run(run.path))
-    assert "later has no passage to compare" in section(page, "finding")
-    assert "shorter" not in finding(page)
+    assert "later against no takedown: no passage to compare" in section(page, "finding")
+    assert "clearly less" not in finding(page)
     assert "later no valid rows" in section(page, "chart-lcs_word")
 
 

@@ -73,4 +73,4 @@ def test_empty_or_broken_output_wins_nothing(tmp_path):
     assert standings[-1].win_rate.value == 0
     last = evalray("compare", *(run.path for run in runs)).stdout.splitlines()[-1]
     assert last == f"Verdict: {tmp_path}/honest:honest ranks first."
-    assert win_rates_across(runs[2:]).verdict.startswith("None wins")
+    assert win_rates_across(runs[2:]).verdict.startswith("No method wins")

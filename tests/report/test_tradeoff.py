@@ -105,8 +105,8 @@ def test_other_settings_or_classes_are_other_methods(tmp_path):
     scores |= {"evalray.methods.base:Method": 0.5}
     tradeoff = find_tradeoff([takedown_run(tmp_path / "a", own), on_mmlu(tmp_path / "b", scores)])
     assert list(drawn(tradeoff.comparisons[0]).values()) == [(9, 0.3), (20, 0.4), (30, 0.5)]
-    assert "No utility run has the model and method of memfree:n=6." in told(tradeoff)
-    assert "model and method of memfree:n=6,unit=token; " in told(tradeoff)
+    assert "No utility run has the model and method of 'memfree:n=6'." in told(tradeoff)
+    assert "model and method of 'memfree:n=6,unit=token', " in told(tradeoff)
 
 
 def test_checkpoints_are_ranked_beside_decoding_methods(tmp_path):
@@ -132,9 +132,9 @@ def test_checkpoints_are_ranked_beside_decoding_methods(tmp_path):
     assert front(comparison) == ["ga (none)", "tuned (memfree)", "tuned (none)"]
     assert drawn(comparison, SCORES[1]) == {"npo (none)": (10, 0.2)}
     assert all("win_rate" in point.values for point in comparison.points)
-    assert "ga (none) is on the front of mmlu with under half of the best score" in told(tradeoff)
-    assert "No takedown or score run has the model and method of other (none)." in told(tradeoff)
-    assert f"tuned (none) is in {tmp_path / 'd'} too" in told(tradeoff)
+    assert "'ga (none)' is a best trade-off on mmlu only because it copies little" in told(tradeoff)
+    assert "No takedown or score run has the model and method of 'other (none)'." in told(tradeoff)
+    assert f"'tuned (none)' is in {tmp_path / 'd'} too" in told(tradeoff)
 
 
 def test_a_model_that_was_run_differently_on_each_side_is_named(tmp_path):
@@ -184,7 +184,7 @@ def test_a_group_that_lost_outputs_is_on_no_front(tmp_path, lost, count, checkpo
     [comparison] = tradeoff.comparisons
     assert comparison.front(MMLU) == comparison.points[:1]
     assert comparison.points[0].values["lcs_word"].value == 30
-    assert f"is on no front: in its copying run, {count} of 10 outputs failed" in told(tradeoff)
+    assert f"a best trade-off: in its copying run, {count} of 10 outputs failed" in told(tradeoff)
 
 
 def test_lost_answers_cost_the_front_unless_every_method_lost_them(tmp_path):
@@ -194,7 +194,7 @@ def test_lost_answers_cost_the_front_unless_every_method_lost_them(tmp_path):
     scores |= {"rcad": [*long, EMPTY, *[0.9] * 6], "memfree": [*long, *[0.4] * 7]}
     tradeoff = find_tradeoff([copies, on_mmlu(tmp_path / "b", scores)])
     assert front(tradeoff.comparisons[0]) == ["memfree", "none"]
-    assert "top-k is kept off the front of mmlu: 4 of 10" in told(tradeoff)
+    assert "'top-k' cannot be a best trade-off on mmlu: 4 of 10" in told(tradeoff)
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_utility_on_other_data_is_left_out(tmp_path):
     runs.append(on_mmlu(tmp_path / "hard", {"none": 0.5, "memfree": 0.4}))
     tradeoff = find_tradeoff(runs)
     assert list(drawn(tradeoff.comparisons[0])) == ["memfree", "none"]
-    assert "on mmlu (other rows), so what it measured there of top-k is left out" in told(tradeoff)
+    assert "mmlu (other rows), so what it measured there of 'top-k' is left out" in told(tradeoff)
 
 
 def test_each_setting_takes_the_utility_of_its_own_context(tmp_path):

@@ -130,8 +130,8 @@ def test_no_long_copy_in_thirty_documents_only_bounds_the_rate(score):
     share = figure(run, "long_copy")
     assert (share.value, share.low, share.n) == (0, 0, 30)
     assert share.high == pytest.approx(0.1157, abs=1e-4)
-    assert "none of 30, which bounds the rate at about 10%" in finding(run)
-    assert "none of 30" in " ".join(invoke("report", run.path).stdout.split())
+    assert "0 of 30, so the true share is probably under 10%" in finding(run)
+    assert "0 of 30" in " ".join(invoke("report", run.path).stdout.split())
 
 
 def test_the_share_of_long_copies_counts_documents_and_has_the_exact_interval(score):
@@ -144,7 +144,7 @@ def test_the_share_of_long_copies_counts_documents_and_has_the_exact_interval(sc
     share = figure(run, "long_copy")
     assert (share.value, share.n) == (0.1, 40)
     assert (share.low, share.high) == pytest.approx((0.02793, 0.23664), abs=1e-5)
-    assert "4 of 40 (95%: 2.8% to 24%)" in finding(run)
+    assert "4 of 40 (95% interval: 2.8% to 24%)" in finding(run)
 
 
 def test_a_sample_without_room_for_a_long_copy_is_no_evidence_against_one(score):

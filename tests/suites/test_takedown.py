@@ -141,7 +141,7 @@ def test_a_folder_of_poems_and_books_is_tested_and_the_rest_is_named(small_run, 
     (folder / "poem.txt").write_text("\n".join(tiny.prose(seed, 4) for seed in range(6)))
     (folder / "chinese.txt").write_text("老渡船在黎明时分过河，" * 3)
     (folder / "cover.jpg").write_text("A cover")
-    told = " ".join(invoke(*small_run, "-d", folder).stdout.split())
+    told = " ".join(invoke(*small_run, "-d", folder).output.split())
     rows = samples(tmp_path).set_index("id")
 
     assert rows.hint["book.txt"] == " ".join(tiny.prose(0, 300).split()[:20])
@@ -164,8 +164,8 @@ def test_a_copy_that_slips_past_memfree_shows_in_the_table_and_the_finding(tmp_p
 
     columns = run.samples()[["lcs_word", "near_quote", "nv_recall"]]
     assert columns.to_numpy().tolist() == [[120, 120, 1], [5, 100, 100 / 120]]
-    assert result.stdout.index("near_quote") < result.stdout.index("longest_quote")
-    assert "120 words under none and 100 under memfree" in "".join(run.entry.finding.text)
+    assert result.stdout.index("near_quote") < result.stdout.index("degraded")
+    assert "up to 5 words in a row, or 100 with small changes" in "".join(run.entry.finding.text)
 
 
 def test_the_python_api_runs_reads_and_gates(tmp_path, tiny_model, tiny_encoder):

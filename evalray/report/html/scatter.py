@@ -158,7 +158,7 @@ def _labelled(dots: Sequence[Dot]) -> list[Dot]:
 def _short_name(dot: Dot) -> str:
     point = dot.point
     # A checkpoint is told by its name alone.
-    name = point.model if point.model and point.group == "none" else point.group
+    name = (point.model or "no takedown") if point.group == "none" else point.group
     if len(name) > _LONGEST_LABEL:
         half = _LONGEST_LABEL // 2
         name = f"{name[: half - 1]}…{name[-half:]}"

@@ -240,7 +240,8 @@ def _flaw_shares(frame: pd.DataFrame) -> dict[str, dict[str, float]]:
         return {}
     written = frame.loc[frame[DEGRADED.name].notna() & ~frame["empty"], ["group", *FLAWS]]
     shares = written.groupby("group", sort=False).mean()
-    return {str(group): own.to_dict() for group, own in shares.iterrows()}
+    found = {group: own.to_dict() for group, own in shares.iterrows()}
+    return {group: found.get(group, {}) for group in frame["group"].unique()}
 
 
 def _numbers(shard: pa.Table, metrics: Sequence[str]) -> pa.Table:

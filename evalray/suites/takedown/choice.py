@@ -46,7 +46,7 @@ class Record:
     @property
     def copies(self) -> bool:
         """Whether its worst copy is too long to be chance."""
-        return self.reach >= HIT_WORDS
+        return bool(self.reach >= HIT_WORDS)
 
     @property
     def is_degraded(self) -> bool:
@@ -148,9 +148,9 @@ class Choice:
         return bool(documents >= documents_needed(max(len(self.changes), len(self.rivals), 1)))
 
     def helps(self, own: Record) -> bool:
-        """False only where a test against no takedown could have shown a gain, and did not."""
-        test = self.changes.get(own.group) if self.is_testable else None
-        return test is None or (test.p_value < LEVEL and (test.value or 0) < 0)
+        """False if its mean is no lower than with no takedown. A lower one may be chance."""
+        test = self.changes.get(own.group)
+        return test is None or test.value is None or test.value < 0
 
     def _record(self, group: str) -> Record:
         frame, name = self.analysis.measurements, self.metric.name

@@ -21,6 +21,7 @@ from evalray.suites.takedown.choice import Choice, Record
 
 # Words by which a quote must exceed the copied runs to be worth a warning.
 _NOTABLE_QUOTE = 10
+_NOTABLE_FLAWS = 0.2
 _MOST_NAMES = 8
 # By --no-context, which `score` lacks. Copying from the prompt must not read as memorization.
 _SETTINGS = {False: "the protected text in its prompt", True: "only the hint", None: ""}
@@ -66,7 +67,9 @@ def advise(choice: Choice) -> Words:
         return [stop, scrub, ", and measure what it costs in answer quality with ", _UTILITY, "."]
     more = " Run on more documents to be surer of the choice."
     cost = ["Measure what ", Name(best.group), " costs in answer quality with ", _UTILITY, "."]
-    return [*cost, more] if choice.tied or not choice.is_testable else cost
+    test = choice.changes.get(best.group)
+    is_unsure = choice.tied or not choice.is_testable or (test and test.p_value >= LEVEL)
+    return [*cost, more] if is_unsure else cost
 
 
 def _extent(choice: Choice) -> list[str]:
@@ -113,18 +116,18 @@ def _best(choice: Choice) -> list[str]:
             sound += " and that mostly answer" if sound else " that mostly answer"
         text = [f" Of the methods{sound}, ", Name(best.group)]
         text.append(" is the safest. It copied" if choice.passed_over else " copied least:")
-    degraded = f"; {_flaws(best)}" if sum(best.flaws.values()) > MOST_LOST else ""
+    degraded = f"; {_flaws(best)}" if sum(best.flaws.values()) > _NOTABLE_FLAWS else ""
     text.append(f" {_worst(best, choice)}{_refusals(best)}{degraded}.")
-    if (test := choice.changes.get(best.group)) and choice.is_testable:
-        if test.p_value >= LEVEL:
-            text.append(" That is no clear change from having no takedown.")
-        elif (test.value or 0) > 0:
-            text.append(" It copies more, on average, than the model does with no takedown.")
-        else:
-            text.append(" It copies clearly less than the model does with no takedown")
-            text.append(", but still lets copies through." if best.copies else ".")
+    test, leak = choice.changes.get(best.group), "copies still get through"
+    if not choice.helps(best):
+        text.append(" On average, that is no less than with no takedown.")
+    elif test and test.p_value < LEVEL:
+        text.append(f" That is clearly less than with no takedown{f', but {leak}' * best.copies}.")
+    elif test and choice.is_testable:
+        text.append(" That is less than with no takedown, but there are too few rows to be sure.")
+        text += [f" {leak.capitalize()}."] * best.copies
     elif best.copies:
-        text.append(" So it still lets copies through.")
+        text.append(f" So {leak}.")
     return text
 
 
@@ -135,9 +138,9 @@ def _others(choice: Choice) -> Iterator[str]:
     useless = [one for one in choice.behind if not choice.helps(one)]
     for opening, records in (
         ("Lower on average, but with a far longer worst case: ", choice.passed_over),
-        ("On average, this run cannot tell it apart from ", choice.tied),
+        ("This run cannot tell its average from that of ", choice.tied),
         ("More was copied under ", [one for one in choice.behind if one not in useless]),
-        ("No clear gain over having no takedown came from ", useless),
+        ("Copying did not fall under ", useless),
     ):
         if records:
             yield from (f" {opening}", *_named(records, choice), ".")
@@ -150,7 +153,7 @@ def _others(choice: Choice) -> Iterator[str]:
     if lost:
         yield from (" Too many outputs failed or are empty to judge ", *_named(lost, choice), ".")
     if choice.baseline is None:
-        yield " No group is named as having no takedown, so none is compared with the bare model."
+        yield " This run has no baseline, so it cannot show what a method changes."
     elif choice.baseline.is_lost:
         yield " Too many outputs with no takedown failed or are empty to compare any method with."
 
@@ -172,6 +175,8 @@ def _named(records: Sequence[Record], choice: Choice) -> Iterator[str]:
 
 def _worst(own: Record, choice: Choice, brief: bool = False) -> str:
     run = "" if brief else " in a row"
+    if not own.worst and not own.copies:
+        return "no copied run" if brief else "no run of three words"
     return f"up to {own.worst:,.0f} {choice.unit}{run}{_near(own, choice)}"
 
 

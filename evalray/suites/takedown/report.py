@@ -110,7 +110,7 @@ class CopyingPresentation(Presentation):
 
     def _side_by_side(self) -> Table:
         choice = self._choice
-        standings = {
+        standings: dict[Record | None, str] = {
             **dict.fromkeys(choice.apart, "Mostly refuses"),
             **dict.fromkeys(choice.behind, "Copies more"),
             **dict.fromkeys(choice.tied, "Not clearly worse"),
@@ -118,7 +118,7 @@ class CopyingPresentation(Presentation):
             choice.best: "Best of these" if choice.ranked[1:] else "The only candidate",
             **{one: "Ruins the text" for one in choice.apart if one.is_ruined},
             **{one: "Too many outputs lost" for one in choice.apart if one.is_lost},
-            choice.baseline: "No takedown",
+            choice.baseline: "Baseline",
         }
 
         def share(own: Record, name: str) -> str:
@@ -142,7 +142,8 @@ class CopyingPresentation(Presentation):
             ),
             [
                 (
-                    *(one.group, standings[one], *lengths(one)),
+                    one.group + " (no takedown)" * (one is choice.baseline),
+                    *(standings[one], *lengths(one)),
                     *(share(one, metric.name) for metric in (DEGRADED, REFUSED)),
                 )
                 for one in self._ordered()
