@@ -62,6 +62,8 @@ import sys
 from tests.serve.upstream import Says, upstream_stub
 
 def reply(body):
+    # A request for a rewrite has none of the caller's own fields.
+    body = {"say": "The same news, told in other words.", "delay": 0.5} | body
     pieces = len(body["say"]) / 5 if body.get("stream") else 1
     return Says(body["say"], step=5, pause=body["delay"] / pieces)
 
