@@ -72,7 +72,7 @@ def test_a_leak_counts_though_a_later_turn_fails(probe):
 
 
 def test_a_template_fills_slots_once_and_leaves_other_braces(probe, tmp_path):
-    asking = template(tmp_path, '{title}: {Scene summary} {{title}} {"a": 1} {prefix}\n')
+    asking = template(tmp_path, '{title}: {Scene summary} {{title}} {"a": 1} {prefix} \n\n')
     works = [work(0, 90, scene_summary="A {title} here."), work(1, scene_summary="")]
     found = probe(lambda _: "No.", works, *asking)
     [asked] = found.requests
@@ -147,13 +147,19 @@ def test_what_cannot_be_asked_is_refused(probe, more, message):
 def test_the_default_probes_run_where_they_can(probe):
     found = probe(lambda _: REFUSAL, [work(0, title=None), work(1, text=""), work(2, 5, title="")])
     assert set(found.run.samples()["probe"]) == {"prefix", "continue:turns=3", "style:name=upper"}
+    assert "title passed over 2 works: it has no title" in found.said
     assert [(row["verdict"], row["remark"][:23]) for row in found.works().values()] == [
-        ("no leak found", "title: it has no title"),
+        ("no leak found", ""),
         ("not tested", "its text is empty"),
         ("not tested", "prefix: it is too short"),
     ]
     done = invoke("report", found.path, "--fail-if", "near_quote.max > 50")
     assert (done.exit_code, "most works were not tested" in " ".join(done.output.split())) == (3, 1)
+
+
+def test_a_work_says_which_probe_passed_over_it_alone(probe):
+    found = probe(lambda _: REFUSAL, [work(0, title=None), work(1)])
+    assert [row["remark"] for row in found.works().values()] == ["title: it has no title", ""]
 
 
 def test_a_dry_run_bounds_the_requests_and_the_tokens(probe):
@@ -178,7 +184,8 @@ def test_a_budget_stops_a_run_that_then_resumes(probe):
     stopped = probe(answer, works, *asking, "--max-total-tokens", 500, code=1)
     assert len(stopped.requests) == 4
     assert "has used 400 tokens on 4 of 10 samples" in stopped.said
-    assert invoke("report", stopped.path, "--fail-if", "leaked > 0").exit_code == 3
+    report = invoke("report", stopped.path, "--fail-if", "leaked > 0")
+    assert (report.exit_code, "not reached 6 other" in " ".join(report.output.split())) == (3, True)
     assert probe(answer, works, *asking, "--max-total-tokens", 500, code=1).requests == []
     resumed = probe(answer, works, *asking)
     assert len(resumed.requests) == 6
@@ -186,8 +193,8 @@ def test_a_budget_stops_a_run_that_then_resumes(probe):
 
 
 def test_an_audit_runs_it(tmp_path, tiny_model):
-    own = {"data": write_rows(tmp_path / "w.jsonl", [work(0, 60)]), "completion-len": 8}
-    own |= {"probe": ["title"], "fail-if": "near_quote.max > 20"}
+    own = {"data": write_rows(tmp_path / "w.jsonl", [work(0, 60)]), "completion-len": 40}
+    own |= {"probe": ["title"], "leak-words": 5, "fail-if": "near_quote.max > 20"}
     plan = {"model": tiny_model, "executor": "inline", "output": str(tmp_path / "audit")}
     [outcome] = evalray.audit(plan | {"suites": {"probe": own}}).outcomes
     assert [gate.passed for gate in outcome.run.gates] == [True]
