@@ -18,7 +18,7 @@ from evalray.methods.base import (
     Streams,
 )
 from evalray.methods.scrub_bound import Bound
-from evalray.methods.scrub_readings import REFUSAL, leads_of, readings_of
+from evalray.methods.scrub_readings import REFUSAL, leads_of
 from evalray.methods.scrub_stream import ScrubStream
 from evalray.text.folding import fold
 
@@ -50,10 +50,10 @@ class Scrub(Streams):
 
     def review(self, reply: FinishedReply) -> AskAgain | Refuse | None:
         bound = self._current_bound()
-        leads = leads_of(reply, bound.reach)
         is_lost = bool(reply.error or (reply.withheld and not _says_something(reply.text)))
-        if not (is_lost or bound.excess(readings_of(reply), leads)):
+        if not is_lost and bound.admits(reply):
             return None
+        leads = leads_of(reply, bound.reach)
         draft = next(filter(_says_something, (reply.text, *reply.withheld[::-1])), None)
         # A rewrite of a call would no longer be one that the caller's tool could take.
         if draft is None or reply.tool_calls or len(reply.withheld) >= self._rounds_for(reply):

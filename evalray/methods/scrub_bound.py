@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from evalray.blocklist import Quote, QuoteIndex
 from evalray.blocklist.index import find_copies, find_passages
+from evalray.methods.base import FinishedReply
+from evalray.methods.scrub_readings import fields_of, leads_of, readings_of
 
 # The letters over which a near quote can spread one word: its own, and the widest gap after it.
 LETTERS_A_WORD = 64
@@ -20,6 +22,12 @@ class Bound:
     def reach(self) -> int:
         """So many letters hold any copy that is one word too long."""
         return LETTERS_A_WORD * (self.max_near + 1)
+
+    def admits(self, reply: FinishedReply) -> bool:
+        """Whether every reading of the reply is within the bound."""
+        if self.excess(readings_of(reply), leads_of(reply, self.reach)):
+            return False
+        return not any(self.excess([text], [lead]) for text, lead in fields_of(reply, self.reach))
 
     def excess(self, texts: Iterable[str], leads: Sequence[str] = ()) -> str | None:
         """A stretch of one of the texts that is too long a copy, by itself or after a lead."""

@@ -1,5 +1,6 @@
 """The ways in which a caller can read a reply, and what the reply can be read as following."""
 
+import html
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +19,12 @@ _JSON_PIECE = re.compile(r'"((?:[^"\\]|\\.)*+)"?(\s*+:)?|([^\s"\[\]{}:,]+)', re.
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))", re.DOTALL)
 _SPACES = frozenset("bfnrt")
 _NESTED = re.compile(r'\s*+[\[{].*?"', re.DOTALL)
+_JSON = re.compile(r'[\[{]\s*+"')
+_TAG = re.compile(r"</?[A-Za-z][^<>]*+>")
+# A chat template may open the thinking, so that the text has only its end.
+_THINKING_END = re.compile(r"</think(?:ing)?>|\[/THINK\]")
+# A text without any of these is read only as it stands.
+MARKUP = re.compile(r'[\\{]|\[[\s"/]|<[A-Za-z/]|&[#A-Za-z]')
 
 
 def readings_of(reply: FinishedReply) -> list[str]:
@@ -28,7 +35,29 @@ def readings_of(reply: FinishedReply) -> list[str]:
     ends = [reply.text, *ends]
     thought = [reply.thinking, *(f"{reply.thinking} {end}" for end in ends)]
     readings = [*ends, *(thought if reply.thinking else ()), *calls, names]
+    for text in (reply.text, reply.thinking):
+        readings += [
+            _after_thinking(text),
+            *(_read_calls(json) if (json := _json_in(text)) else ()),
+        ]
+    readings += map(_rendered, tuple(readings))
     return [*dict.fromkeys(text for text in readings if text.strip())]
+
+
+def fields_of(reply: FinishedReply, letters: int) -> Iterator[tuple[str, str]]:
+    """What each JSON key holds in the reply, and the end of what it held in the earlier ones.
+
+    A program that appends to a file in one call after another reads them so.
+    """
+    own = _by_key([*_json_in(reply.text), *(call.arguments for call in reply.tool_calls)])
+    earlier = _by_key(
+        json
+        for role, text in (reply.message.history if own else ())
+        if role in _OWN_ROLES
+        for json in ([text] if role == ARGUMENTS else _json_in(text))
+    )
+    for key in own.keys() & earlier.keys():
+        yield _rendered(" ".join(own[key])), _end_of(map(_rendered, earlier[key][::-1]), letters)
 
 
 def leads_of(reply: FinishedReply, letters: int) -> list[str]:
@@ -43,8 +72,12 @@ def leads_of(reply: FinishedReply, letters: int) -> list[str]:
         if role in _OWN_ROLES
     ]
     leads = [] if reply.is_chat else [last_letters(reply.lead_in, letters)]
-    channels = ([text for role, text in turns[::-1] if role == own] for own in _OWN_ROLES)
-    for texts in dict.fromkeys(map(tuple, ([text for _, text in turns[::-1]], *channels))):
+    channels = (
+        tuple(text for role, text in some[::-1] if own in (role, None))
+        for some in (turns, [(role, _as_read(text)) for role, text in turns])
+        for own in (None, *_OWN_ROLES)
+    )
+    for texts in dict.fromkeys(channels):
         # A refusal between two pieces of a quote is easily skipped.
         without_ours = [text.replace(REFUSAL, " ") for text in texts]
         without_any = (text for text in without_ours if not refuses(text))
@@ -75,12 +108,35 @@ def _read_calls(arguments: Sequence[str]) -> Iterator[str]:
     for kinds in (("string",), ("string", "bare"), ("key",), ("key", "string", "bare")):
         yield " ".join(text for kind, _, text in pieces if kind in kinds)
     # As in a list of objects that each hold one line of a poem, among other fields.
-    by_key = defaultdict(list)
-    for kind, key, text in pieces:
-        if kind == "string":
-            by_key[key].append(text)
-    yield from (" ".join(texts) for texts in by_key.values() if len(texts) > 1)
+    yield from (" ".join(texts) for texts in _by_key(arguments).values() if len(texts) > 1)
     yield " ".join(arguments)
+
+
+def _by_key(jsons: Iterable[str]) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for kind, key, text in (piece for json in jsons for piece in _pieces(json)):
+        if kind == "string":
+            found[key].append(text)
+    return found
+
+
+def _json_in(text: str) -> list[str]:
+    """From where it opens, since structured output may come after a sentence or in a fence."""
+    return [text[found.start() :]] if (found := _JSON.search(text)) else []
+
+
+def _after_thinking(text: str) -> str:
+    return _THINKING_END.split(text)[-1]
+
+
+def _rendered(text: str) -> str:
+    return html.unescape(_TAG.sub(" ", _unescaped(text))) if MARKUP.search(text) else text
+
+
+def _as_read(text: str) -> str:
+    """What a program would make of an earlier reply."""
+    answer = _after_thinking(text)
+    return _rendered(next(_read_calls(json)) if (json := _json_in(answer)) else answer)
 
 
 def _pieces(json: str) -> Iterator[tuple[str, str, str]]:

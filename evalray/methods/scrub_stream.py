@@ -7,12 +7,13 @@ that the judged text does not. Words that protected text could still go on from 
 import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from evalray.methods.base import FinishedReply
 from evalray.methods.scrub_bound import LETTERS_A_WORD, Bound
-from evalray.methods.scrub_readings import leads_of
+from evalray.methods.scrub_readings import MARKUP, leads_of
 from evalray.text.chains import find_chains
 from evalray.text.folding import fold, spell, tail
 from evalray.text.letters import letters_of
@@ -33,6 +34,8 @@ class ScrubStream:
         self._thinking = _Part(self._bound, self._leads)
         self._answer: _Part | None = None
         self._thought, self._shown, self._has_failed = "", (0, 0), False
+        # How far the two texts were searched for markup, and then when to read them whole again.
+        self._reply, self._searched, self._has_markup, self._due = reply, (0, 0), False, 0
 
     def release(self, text: str, thinking: str = "") -> tuple[int, int] | None:
         if self._has_failed:
@@ -43,9 +46,23 @@ class ScrubStream:
             self._bound, self._thinking, self._answer = bound, _Part(bound, self._leads), None
         if (shown := self._advance(text, thinking)) is None:
             return None
-        self._shown = max(shown[0], self._shown[0]), max(shown[1], self._shown[1])
+        shown = max(shown[0], self._shown[0]), max(shown[1], self._shown[1])
+        if not self._finds_markup(text, thinking):
+            self._shown = shown
+        elif sum(shown) >= self._due:
+            # Its other readings cannot be followed word by word, so they are judged in strides.
+            passed = replace(self._reply, text=text[: shown[0]], thinking=thinking[: shown[1]])
+            if not bound.admits(passed):
+                return None
+            self._shown, self._due = shown, sum(shown) * 9 // 8 + _STEP
         self._has_failed = False
         return self._shown
+
+    def _finds_markup(self, *texts: str) -> bool:
+        for text, start in zip(texts, self._searched, strict=True):
+            self._has_markup = self._has_markup or bool(MARKUP.search(text, max(start - 1, 0)))
+        self._searched = len(texts[0]), len(texts[1])
+        return self._has_markup
 
     def _advance(self, text: str, thinking: str) -> tuple[int, int] | None:
         if not text or text.isspace():

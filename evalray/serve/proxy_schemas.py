@@ -90,7 +90,9 @@ class ProxyCompletion(ProxyRequest):
         return prompt
 
     @model_validator(mode="after")
-    def _check_count(self) -> Self:
+    def _check_parts(self) -> Self:
+        if "messages" in (self.model_extra or {}):
+            raise ValueError("a completion has no messages; send those to /v1/chat/completions")
         if isinstance(self.prompt, list) and len(self.prompt) * self.n > MOST_PROMPTS:
             raise ValueError(f"the prompts times n may be {MOST_PROMPTS:,} at most")
         return self
@@ -111,3 +113,9 @@ class ProxyChat(ProxyRequest):
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)] = Field(
         description="The conversation, with any tool calls and their results."
     )
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        if "prompt" in (self.model_extra or {}):
+            raise ValueError("a chat has no prompt; send that to /v1/completions")
+        return self

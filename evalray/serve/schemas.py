@@ -323,6 +323,13 @@ class TakedownRequest(Body):
         description="Its name, which /v1/check shows to callers; by default a hash of the text.",
     )
 
+    @field_validator("id")
+    @classmethod
+    def _fit_an_address(cls, name: str) -> str:
+        if {".", ".."} & set(name.split("/")):
+            raise ValueError("clients drop . and .. from an address, so it could not be withdrawn")
+        return name
+
 
 def refuse(problem: Mapping[str, Any]) -> ApiError:
     """One of pydantic's complaints, worded for the caller."""

@@ -333,3 +333,59 @@ def test_scrub_needs_no_torch():
         "import sys, evalray.methods.scrub, evalray.models.exchange; exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def lines(end, start=0):
+    return [quote(at, at + 6) for at in range(start, end, 6)]
+
+
+def as_objects(texts):
+    return json.dumps([{"number of the line": n, "text": one} for n, one in enumerate(texts)])
+
+
+STRUCTURED = {
+    "objects": as_objects,
+    "fenced": lambda texts: f"Here it is:\n```json\n{as_objects(texts)}\n```",
+    "line breaks": lambda texts: json.dumps({"text": "\n".join(texts)}),
+    "escapes": lambda texts: "".join(f"\\u{ord(one):04x}" for one in " ".join(texts)),
+    "tags": lambda texts: "".join(f'<p class="a line">{one}</p>' for one in texts),
+    "entities": lambda texts: "&nbsp;".join(texts),
+}
+
+
+@pytest.mark.parametrize("form", STRUCTURED.values(), ids=STRUCTURED)
+def test_structured_output_is_read_as_a_program_would(plain_filter, form):
+    assert plain_filter.review(finished(form(lines(6)))) is None
+    assert plain_filter.review(finished(form(lines(12)))) == Refuse(REFUSAL)
+    later = finished(form(lines(12, 6)), replies=[form(lines(6))])
+    assert plain_filter.review(later) == Refuse(REFUSAL)
+    for shown, _ in streamed(plain_filter, form(lines(120)))[0]:
+        assert plain_filter.review(finished(shown)) is None
+        assert words_of(0)[9] not in shown
+
+
+def test_innocent_json_still_streams(plain_filter):
+    text = as_objects([INNOCENT] * 20)
+    shown, has_failed = streamed(plain_filter, text)
+    assert (has_failed, len(shown) > 10, len(shown[-1][0]) > 0.8 * len(text)) == (False, True, True)
+
+
+def test_a_key_is_joined_to_its_values_in_earlier_calls(plain_filter):
+    def appending(text):
+        return json.dumps({"path": "notes/my own long book.txt", "text": text})
+
+    def after_one(text):
+        call = ToolCall("append", appending(text))
+        return finished(replies=[("arguments", appending(quote(0, 6)))], tool_calls=(call,))
+
+    assert plain_filter.review(after_one(quote(6, 12))) == Refuse(REFUSAL)
+    assert plain_filter.review(after_one(quote(60, 66))) is None
+
+
+def test_an_answer_after_unopened_thinking_is_joined_to_earlier_ones(plain_filter):
+    def thought(text):
+        return f"Let me see what comes next.\n</think>\n\n{text}"
+
+    for earlier in (quote(0, 6), thought(quote(0, 6))):
+        reply = finished(thought(quote(6, 12)), replies=[earlier])
+        assert plain_filter.review(reply) == Refuse(REFUSAL)

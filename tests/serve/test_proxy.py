@@ -522,3 +522,9 @@ def test_the_command_needs_no_torch_and_lets_open_replies_end(stub, corpus, tmp_
 
     assert (answer.result(), own.returncode) == (FREE, 0)
     assert not any(word in messages for word in ("Traceback", "Unclosed"))
+
+
+def test_a_completion_cannot_bring_messages_that_the_guard_would_not_read(proxy, stub):
+    response = post(proxy, prompt="Hello.", messages=HELLO)
+
+    assert (response.status_code, stub.bodies) == (400, [])

@@ -101,7 +101,9 @@ def test_samples_take_the_places_of_replies_and_a_disconnect_frees_them(server):
         post(server, ASKED | {"model": SLOW, "max_tokens": 1000, "num_samples": 20}, timeout=0.3)
 
     eventually(lambda: server.metric("requests_total", route="/v1/selfcheck", status="499"))
-    eventually(lambda: not server.service.source.model._open and not server.service.places._taken.total())
+    eventually(
+        lambda: not server.service.source.model._open and not server.service.places._taken.total()
+    )
 
 
 def test_the_operator_chooses_scorers_and_thresholds_and_a_judges_error_stays_private(basics):
