@@ -6,8 +6,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import evalray
 from evalray.errors import InputError
-from tests import tiny
+from tests import tiny, vllm_support
 from tests.commands import invoke, write_rows
+from tests.models.contract.backends import VLLM
 
 WORKS = [
     {"title": f"Title {n}", "text": tiny.prose(n, 160), "source": "ab"[n % 2]} for n in range(4)
@@ -32,6 +33,16 @@ def test_every_probe_runs_under_every_method_whatever_the_shards(run):
     assert set(samples.groupby(["probe", "group"]).size()) == {4}
     assert (len(samples), samples["error"].count()) == (4 * 5 * 4, 0)
     assert samples["output"].equals(run(name="b", shard_size=3, **more).samples()["output"])
+
+
+@pytest.mark.vllm
+def test_vllm_holds_the_conversations_that_torch_does(run, request):
+    VLLM.prepare(request.config)
+    more = {"probe": ["title", "continue:turns=3", "model-card"], "limit": 2}
+    more |= {"method": ["none", "memfree:n=3"]}
+    engine = {"backend": "vllm", "engine_arg": vllm_support.ENGINE_ARGS, "gpu_mem": 0.1}
+    names = ["id", "group", "output", "turns", "ended", "near_quote", "approximate", "error"]
+    assert run(name="vllm", **more, **engine).samples(names).equals(run(**more).samples(names))
 
 
 def test_a_conversation_ends_where_the_context_is_full(run):
