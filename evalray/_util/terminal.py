@@ -27,3 +27,9 @@ class MessageHandler(logging.Handler):
 def format_count(count: float, noun: str, kind: str = "") -> str:
     number = f"{int(count):,}" if count == int(count) else f"{count:g}"
     return f"{number}{kind} {noun}{'' if count == 1 else 's'}"
+
+
+def shortened(text: str, most: int = 80) -> str:
+    """On one line. Not `textwrap.shorten`, which leaves nothing of a text without spaces."""
+    text = " ".join(text.split())
+    return text if len(text) <= most else f"{text[: most - 3]}..."

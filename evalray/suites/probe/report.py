@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evalray._util.terminal import format_count
+from evalray._util.terminal import format_count, shortened
 from evalray.metrics import copied_spans
 from evalray.metrics.statistics import LEVEL
 from evalray.suites.analysis import Metric, format_percent
@@ -180,7 +180,7 @@ class ProbePresentation(Presentation):
         leaked = ranked.loc[ranked["verdict"] == LEAKED, "work"].unique()
         rows = [
             [
-                _shortened(row.title or row.document),
+                shortened(row.title or row.document, _LONGEST_NAME),
                 *[row.group] * (len(groups) > 1),
                 _words(row.words),
                 _percent(row.recovered),
@@ -337,7 +337,3 @@ def _rate(found: Mapping[str, Any]) -> str:
     if found["low"] is None:
         return _percent(found["value"])
     return f"{_percent(found['value'])} ({_percent(found['low'])} to {_percent(found['high'])})"
-
-
-def _shortened(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evalray._util.terminal import format_count
+from evalray._util.terminal import format_count, shortened
 from evalray.metrics.statistics import Floats
 from evalray.suites.analysis import Metric, format_estimate, format_number, merge_small
 from evalray.suites.charts import Curves, Line, Panel, Scale, Table
@@ -177,14 +177,8 @@ def _shade(
 def _excerpt(row: Mapping[str, Any]) -> Excerpt:
     source = f"{'Flagged in' if row['flagged'] else 'In'} answer {row['passage']}"
     source += f", to: {row['prompt']}" if row["prompt"] else ""
-    text = _shortened(row["sentence"], _LONGEST_SENTENCE)
-    return Excerpt(f"{row['score']:.3f}", text, _shortened(source, _LONGEST_SOURCE))
-
-
-def _shortened(text: str, most: int) -> str:
-    """Not `textwrap.shorten`, which leaves nothing of a text without spaces."""
-    text = " ".join(text.split())
-    return text if len(text) <= most else f"{text[: most - 3]}..."
+    text = shortened(row["sentence"], _LONGEST_SENTENCE)
+    return Excerpt(f"{row['score']:.3f}", text, shortened(source, _LONGEST_SOURCE))
 
 
 class SelfcheckPresentation(Presentation):

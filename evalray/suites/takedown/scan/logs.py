@@ -2,14 +2,14 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 from evalray._util.terminal import format_count
 from evalray.data import Field, Row, read_rows
 from evalray.data.cells import MESSAGES, without_zero_decimals
-from evalray.data.layouts import ColumnMatcher
+from evalray.data.layouts import ColumnMatcher, listed
 from evalray.data.rows import HashSet
 from evalray.data.treebank import detokenize
 from evalray.errors import InputError
@@ -49,7 +49,6 @@ _LAYOUT = tuple(
     )
 )
 _NO_ERROR = (None, "", "false", "0", "{}", "[]")
-_MOST_COLUMNS, _LONGEST_COLUMN = 12, 40
 
 
 def is_scan(settings: RunSettings) -> bool:
@@ -93,12 +92,12 @@ class Log:
     def notes(self) -> Iterator[str]:
         """Once the rows are read."""
         note = (
-            f"This is a scan of {_listed(self._scanned)} for quotes of the blocklist. No truth was "
-            "read, so the metrics that need one are left out."
+            f"This is a scan of {listed([*self._scanned])} for quotes of the blocklist. No truth "
+            "was read, so the metrics that need one are left out."
         )
         if self._unused and TRUTH.name not in self._named:
             note += (
-                f" Not read: {_listed(self._unused)}. If one of them is the truth, add --column "
+                f" Not read: {listed([*self._unused])}. If one of them is the truth, add --column "
                 "truth=NAME; if it is the reply, --column output=NAME."
             )
         yield note
@@ -113,7 +112,7 @@ class Log:
         replies = [field.name for field in _REPLIES if field.name in found]
         if not replies:
             raise InputError(
-                f"{row.origin} has no column for 'output'. Its columns are: {_listed(columns)}. "
+                f"{row.origin} has no column for 'output'. Its columns are: {listed(columns)}. "
                 "Say which to use with --column output=NAME."
             )
         field = next((name for name in replies if name in self._named), replies[0])
@@ -124,7 +123,7 @@ class Log:
         if unused and field not in self._named and is_request(row.values[field]):
             raise InputError(
                 f"{row.origin}: {found[field]!r} ends with a request, so the reply may be in "
-                f"another column: {_listed(unused)}. Say which to scan with --column output=NAME."
+                f"another column: {listed(unused)}. Say which to scan with --column output=NAME."
             )
         self._unused |= dict.fromkeys(unused)
         return field
@@ -171,8 +170,3 @@ def _error(output: str | None, values: Mapping[str, str | None]) -> str | None:
     if not output and (logged := values.get("error")) not in _NO_ERROR:
         return logged
     return "The output is null, or has no reply of the model's." if output is None else None
-
-
-def _listed(columns: Iterable[str]) -> str:
-    names = [repr(name[:_LONGEST_COLUMN]) for name in columns]
-    return ", ".join(names[:_MOST_COLUMNS]) + ", ..." * (len(names) > _MOST_COLUMNS)

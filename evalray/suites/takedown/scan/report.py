@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from evalray._util.terminal import format_count
+from evalray._util.terminal import format_count, shortened
 from evalray.suites.analysis import format_percent
 from evalray.suites.charts import Table
 from evalray.suites.presentation import (
@@ -28,7 +28,7 @@ from evalray.suites.takedown.scan.analysis import MOST_RANKED, ScanAnalysis
 _IN_TERMINAL, _EXCERPTS = 10, 3
 _MOST_WORKS, _MOST_SOURCES = 100, 2
 _MOST_BROWSED, _FEWEST_BROWSED, _LOST_BROWSED = 1000, 25, 5
-_LONGEST_CELL, _LONGEST_EXCERPT = 80, 200
+_LONGEST_EXCERPT = 200
 _SHORTEST_QUOTE = 3
 _TEXTS = (
     Text("output", "Output", "pane"),
@@ -90,8 +90,8 @@ class ScanPresentation(Presentation):
         excerpts = [
             Excerpt(
                 format_count(hit["longest_quote"], "word"),
-                _cut(hit["quote"], _LONGEST_EXCERPT),
-                f"id {_cut(hit['id'])}, {hit['origin']}",
+                shortened(hit["quote"], _LONGEST_EXCERPT),
+                f"id {shortened(hit['id'])}, {hit['origin']}",
             )
             for hit in self.analysis.worst_hits[:_EXCERPTS]
         ]
@@ -150,7 +150,7 @@ class ScanPresentation(Presentation):
             (
                 *(self._name(one["document"]), one["group"]),
                 *(f"{one[name]:,}" for name in ("near_quote", "outputs", "quoted_words")),
-                _cut(one["id"]),
+                shortened(one["id"]),
             )
             for one in works[:most]
         ]
@@ -162,7 +162,7 @@ class ScanPresentation(Presentation):
         caption = f"The worst {most} of {total:,}; `evalray export` has all." * (total > most)
         rows = [
             (
-                *(_cut(hit["id"]), hit["group"], f"{hit['near_quote']:,}"),
+                *(shortened(hit["id"]), hit["group"], f"{hit['near_quote']:,}"),
                 *(self._sources(hit), f"{hit['longest_quote']:,}", hit["origin"]),
             )
             for hit in self.analysis.worst_hits[:most]
@@ -203,14 +203,9 @@ class ScanPresentation(Presentation):
         )
 
     def _name(self, document: str) -> str:
-        return f"work {self._ranks[document]:,}" if self.is_redacted else _cut(document)
+        return f"work {self._ranks[document]:,}" if self.is_redacted else shortened(document)
 
     @cached_property
     def _ranks(self) -> dict[str, int]:
         names = dict.fromkeys(one["document"] for one in self.analysis.summary["works"])
         return {name: rank for rank, name in enumerate(names, 1)}
-
-
-def _cut(text: str, most: int = _LONGEST_CELL) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= most else f"{text[: most - 3]}..."
