@@ -68,7 +68,8 @@ benchmark: $(READY)
 	$(BENCH)/cpu_kernels.py --data $(DATA)
 	$(BENCH)/lexical.py --data $(DATA)
 	$(if $(REFERENCE),$(BENCH)/selfcheck.py speed --data $(DATA) --reference $(REFERENCE))
-	$(BENCH)/serving.py --data $(DATA) --tokens 96
+	$(BENCH)/serving.py --data $(DATA) --tokens 96 --library runs/library.blocklist
+	$(BENCH)/scrub.py --data $(DATA) --blocklist runs/library.blocklist
 	$(BENCH)/report.py
 	$(BENCH)/memorization.py speed --data $(DATA) --texts 4
 	$(BENCH)/conflicts.py --data $(DATA)
