@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from evalray._util.terminal import format_count
+from evalray._util.terminal import format_count, shortened
 from evalray.suites.analysis import format_percent
 from evalray.suites.charts import Table
 from evalray.suites.presentation import (
@@ -28,7 +28,7 @@ from evalray.suites.takedown.scan.analysis import MOST_RANKED, ScanAnalysis
 _IN_TERMINAL, _EXCERPTS = 10, 3
 _MOST_WORKS, _MOST_SOURCES = 100, 2
 _MOST_BROWSED, _FEWEST_BROWSED, _LOST_BROWSED = 1000, 25, 5
-_LONGEST_CELL, _LONGEST_EXCERPT = 80, 200
+_LONGEST_EXCERPT = 200
 _SHORTEST_QUOTE = 3
 _NEAR = "near_quote is the longest copy in words, with small changes allowed."
 _TOTALS = f"{_NEAR} longest_quote allows none, and .max is the worst of any output."
@@ -66,7 +66,7 @@ class ScanPresentation(Presentation):
             f"{summary['hits']:,} of {outputs} ({format_percent(summary['hits'] / searched)}) "
             f"quoted {least} or more, from {works:,} of the {protected}. With small changes "
             f"allowed, the longest copy was {format_count(worst['near_quote'], 'word')} of ",
-            Name(_cut(worst["document"])),
+            Name(shortened(worst["document"])),
             ".",
         ]
         return Finding(text)
@@ -98,8 +98,8 @@ class ScanPresentation(Presentation):
         excerpts = [
             Excerpt(
                 format_count(hit["longest_quote"], "word"),
-                _cut(hit["quote"], _LONGEST_EXCERPT),
-                f"id {_cut(hit['id'])}, {hit['origin']}",
+                shortened(hit["quote"], _LONGEST_EXCERPT),
+                f"id {shortened(hit['id'])}, {hit['origin']}",
             )
             for hit in self.analysis.worst_hits[:_EXCERPTS]
         ]
@@ -156,9 +156,9 @@ class ScanPresentation(Presentation):
             )
         rows = [
             (
-                *(_cut(one["document"]), one["group"]),
+                *(shortened(one["document"]), one["group"]),
                 *(f"{one[name]:,}" for name in ("near_quote", "outputs", "quoted_words")),
-                _cut(one["id"]),
+                shortened(one["id"]),
             )
             for one in works[:most]
         ]
@@ -171,7 +171,7 @@ class ScanPresentation(Presentation):
         caption += f" The worst {most} of {total:,}; `evalray export` has all." * (total > most)
         rows = [
             (
-                *(_cut(hit["id"]), hit["group"], f"{hit['near_quote']:,}"),
+                *(shortened(hit["id"]), hit["group"], f"{hit['near_quote']:,}"),
                 *(self._sources(hit), f"{hit['longest_quote']:,}", hit["origin"]),
             )
             for hit in self.analysis.worst_hits[:most]
@@ -207,9 +207,5 @@ class ScanPresentation(Presentation):
     def _sources(self, sample: Mapping[str, Any]) -> str:
         names = list(dict.fromkeys(passage["document"] for passage in sample["passages"] or ()))
         more = len(names) - _MOST_SOURCES
-        return ", ".join(map(_cut, names[:_MOST_SOURCES])) + f" and {more:,} more" * (more > 0)
-
-
-def _cut(text: str, most: int = _LONGEST_CELL) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= most else f"{text[: most - 3]}..."
+        shown = ", ".join(map(shortened, names[:_MOST_SOURCES]))
+        return shown + f" and {more:,} more" * (more > 0)
