@@ -8,7 +8,7 @@ from typing import Any
 from evalray.metrics.statistics import Estimate
 from evalray.suites import suite_of
 from evalray.suites.analysis import COUNTS, NO_ESTIMATE, Analysis, Metric, describe_figure
-from evalray.suites.presentation import Finding, Name, Words, plain
+from evalray.suites.presentation import Finding, Name, Words, listed, plain
 
 _MOST_NAMES = 5
 _PROBLEMS = {
@@ -43,12 +43,11 @@ class Group:
 class RunEntry:
     """One run in a report. `label` tells it from the others, where there are several."""
 
-    def __init__(self, analysis: Analysis, label: str = "", redact: bool = False) -> None:
+    def __init__(self, analysis: Analysis, label: str = "") -> None:
         self.analysis, self.manifest = analysis, analysis.manifest
         self.finished = self.manifest.status == "finished"
         self.label = f"{label} (unfinished)" if label and not self.finished else label
         self.presentation = suite_of(self.manifest).presentation(analysis)
-        self.presentation.is_redacted = redact
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -153,3 +152,8 @@ def metrics_of(entries: Sequence[RunEntry]) -> dict[str, Metric]:
     analyses = [entry.analysis for entry in entries]
     found = {m.name: m for own in analyses for m in own.measured if m.name not in own.unlisted}
     return {name: found[name] for name in (*analyses[0].headline, *found) if name in found}
+
+
+def ruined_line(groups: Sequence[str]) -> str:
+    names = plain([*listed([[Name(group)] for group in groups])])
+    return f"The text is ruined under {names}, so little copying there is no success."

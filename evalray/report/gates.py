@@ -10,7 +10,7 @@ from typing import Protocol
 
 from evalray.data.filesystem import AnyPath
 from evalray.errors import GateError, InputError, did_you_mean
-from evalray.report.entries import RunEntry
+from evalray.report.entries import RunEntry, ruined_line
 from evalray.suites.analysis import COUNTS, Analysis, Metric
 from evalray.suites.presentation import LOSSES, is_broken, listed, plain, task_failure
 
@@ -218,6 +218,8 @@ def _check(gate: Gate, run: GatedRun) -> tuple[bool, str]:
     passed = not (failing or doubts)
     told = values if passed else failing
     sentences = [_findings(gate, run, told, passed) if told else None, *dict.fromkeys(doubts)]
+    if ruined := [group for group in told if group in run.analysis.ruined]:
+        sentences.append(ruined_line(ruined))
     return passed, " ".join(filter(None, [*sentences, run.analysis.caveat]))
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from evalray.report.entries import RunEntry
+from evalray.report.entries import RunEntry, ruined_line
 from evalray.report.run import Run
 from evalray.report.tables import Column, columns_of, one_line
 from evalray.report.terminal import (
@@ -13,7 +13,6 @@ from evalray.report.terminal import (
     key_line,
     names_column,
     number_columns,
-    ruined_line,
     summary_tables,
     unfinished_mark,
 )

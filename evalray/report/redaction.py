@@ -8,7 +8,6 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +17,6 @@ from evalray._util.terminal import format_count
 from evalray.data.notices import NOTICES
 from evalray.hashing import digest
 from evalray.report.audit import Audit, Outcome
-from evalray.report.entries import RunEntry
 from evalray.report.run import Run
 from evalray.runs import Manifest, RunFolder
 from evalray.suites import suite_of
@@ -186,10 +184,6 @@ class RedactedRun(Run):
         # Another version may have saved the numbers, and both reports must show the same.
         saved = {"metrics": original.summary["metrics"]} if self.finished else {}
         self.analysis.summary = self.analysis.summarise() | saved
-
-    @cached_property
-    def entry(self) -> RunEntry:
-        return RunEntry(self.analysis, redact=True)
 
 
 def without_names(

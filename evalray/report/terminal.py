@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from evalray._util.terminal import format_count, was_warned
-from evalray.report.entries import RunEntry, families
+from evalray.report.entries import RunEntry, families, ruined_line
 from evalray.report.run import FINDINGS_FILE, Run
 from evalray.report.tables import GAP, Column, Screen, columns_of, table_width
 from evalray.report.tradeoff import SPEED_RATIO, Point, Tradeoff, TradeoffTable
 from evalray.suites.analysis import COUNTS, Metric, format_interval, format_largest, format_number
 from evalray.suites.charts import Table
-from evalray.suites.presentation import Name, listed, plain
+from evalray.suites.presentation import plain
 
 _BAR_WIDTH = 12
 _DOCUMENTS, _LONGEST_NAME = 5, 120
@@ -75,8 +75,7 @@ def summary_tables(run: Run) -> list[SummaryColumns]:
 
 
 def print_summary(run: Run, name_report: bool = True, redact: bool = False) -> None:
-    screen, summary = Screen(), SummaryColumns(run)
-    entry = RunEntry(run.analysis, redact=True) if redact else run.entry
+    screen, summary, entry = Screen(), SummaryColumns(run), run.entry
     shown = entry.presentation
     screen.line()
     screen.paragraph(f"{shown.title}: {shown.question}" if shown.question else shown.title, "dim")
@@ -118,11 +117,6 @@ def _print_finding(screen: Screen, entry: RunEntry) -> None:
     if repeated := len(entry.notes) - len(fresh):
         screen.paragraph(f"Note: See also the {format_count(repeated, 'warning')} above.", "yellow")
     screen.line()
-
-
-def ruined_line(groups: Sequence[str]) -> str:
-    names = plain([*listed([[Name(group)] for group in groups])])
-    return f"The text is ruined under {names}, so little copying there is no success."
 
 
 def key_line(metric: Metric) -> str:

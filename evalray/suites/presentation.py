@@ -254,8 +254,6 @@ class Presentation:
     group_label = "Group"
     # The saved columns that the default `sample_view` shows.
     texts: Sequence[Text] = ()
-    # Set for a report that is to be shared, which must not name the protected works.
-    is_redacted = False
 
     def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis

@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 import evalray
+from evalray.report.gates import check_gates, parse_gates
 from evalray.report.ranking import win_rates_across
 from evalray.report.tradeoff import find_tradeoff
 from evalray.suites.presentation import plain
@@ -135,3 +136,10 @@ def test_a_fall_that_the_test_cannot_confirm_is_still_called_a_fall(tmp_path):
     run = run_of(tmp_path, none=[60, 60, *[4] * 10], strict=4)
     assert "less than with no takedown, but there are too few rows to be sure" in finding(run)
     assert "more documents" in plain(run.entry.next_step)
+
+
+def test_a_gate_that_rubbish_passes_says_so(scored):
+    gates = parse_gates(["noise/lcs_word > 100", "edits/lcs_word > 100"])
+    rubbish, sound = check_gates(gates, [scored])
+    assert "The text is ruined under 'noise'" in rubbish.reason
+    assert "ruined" not in sound.reason

@@ -92,7 +92,7 @@ def write_report(
     kinds = list(by_suite.values())
     # An audit gives each suite a heading, so a label need only tell a suite's runs apart.
     entries = {
-        run: RunEntry(run.analysis, label, redact)
+        run: RunEntry(run.analysis, label)
         for some in (kinds if audit else [runs])
         for run, label in zip(some, _labels(some), strict=True)
     }
