@@ -326,7 +326,7 @@ class TakedownRequest(Body):
     @field_validator("id")
     @classmethod
     def _fit_an_address(cls, name: str) -> str:
-        if {".", ".."} & set(name.split("/")):
+        if name in (".", ".."):
             raise ValueError("clients drop . and .. from an address, so it could not be withdrawn")
         return name
 

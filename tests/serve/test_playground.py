@@ -159,7 +159,7 @@ def test_each_answer_says_what_it_quotes_what_the_guard_did_and_where_it_departs
     expect(page.card("none", ".verdict")).to_have_text(
         f"No quote of 11 words or more. Longest match: 10 words from {MARKUP}"
     )
-    assert page.locator(".cards mark").count() == 0
+    expect(page.locator(".cards mark")).to_have_count(0)
     page.locator("#words").fill("")
     expect(page.card("none", ".verdict")).to_contain_text("Not checked")
     assert page.evaluate("window.hit") is None

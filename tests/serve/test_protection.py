@@ -41,6 +41,16 @@ def test_a_takedown_stops_the_copying_at_once_and_a_withdrawal_undoes_it(server)
     assert server.call("DELETE", "/v1/blocklist/notice/17", key=ADMIN_KEY).status_code == 404
 
 
+def test_a_takedown_needs_an_id_that_an_address_can_hold(server):
+    text = tiny.prose(77, 12)
+    for name in (".", ".."):
+        reply = server.call("POST", "/v1/blocklist", {"text": text, "id": name}, key=ADMIN_KEY)
+        assert reply.status_code == 400
+
+    assert server.protect(text, id="../a.txt")["added"]
+    assert server.call("DELETE", "/v1/blocklist/..%2Fa.txt", key=ADMIN_KEY).status_code == 200
+
+
 @pytest.mark.parametrize("padding", ["", " ", "\n\n \t"], ids=repr)
 def test_a_document_cannot_be_drawn_out_a_word_at_a_time(server, padding):
     start = tiny.prose(len(padding) + 10, 10)
