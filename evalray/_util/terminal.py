@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 
 from rich.console import Console
 
@@ -27,6 +28,10 @@ class MessageHandler(logging.Handler):
 def format_count(count: float, noun: str, kind: str = "") -> str:
     number = f"{int(count):,}" if count == int(count) else f"{count:g}"
     return f"{number}{kind} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(names: Sequence[object], most: int) -> str:
+    return ", ".join(map(str, names[:most])) + ", ..." * (len(names) > most)
 
 
 def shortened(text: str, most: int = 80) -> str:

@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypeVar
 
 from evalray._util.files import cached
 from evalray._util.provenance import changed_meanwhile
-from evalray._util.terminal import format_count
+from evalray._util.terminal import first_few, format_count
 from evalray._util.urls import shown
 from evalray.blocklist.allowed import AllowedText
 from evalray.blocklist.building import Blocklist, build_blocklist
@@ -254,10 +254,10 @@ class AllowingText:
     def _warn_of_covered(self) -> None:
         segments = [one for index in self._protected.quote_indexes() for one in index.segments]
         if names := self._allowed.newly_covered(segments):
-            listed = ", ".join(repr(name[:80]) for name in names[:_NAMES_SHOWN])
+            listed = first_few([repr(name[:80]) for name in names], _NAMES_SHOWN)
             self._warn(
                 f"--allow holds the whole of {format_count(len(names), 'protected document')} "
-                f"({listed}{', ...' * (len(names) > _NAMES_SHOWN)}), which no method will block. "
+                f"({listed}), which no method will block. "
                 "If that is not meant, take the text out of --allow."
             )
 

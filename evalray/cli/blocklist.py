@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from evalray._util.terminal import format_count, printable
+from evalray._util.terminal import first_few, format_count, printable
 from evalray._util.urls import is_url, shown
 from evalray.cli.options import json_option, paths, print_json, source_options
 from evalray.cli.tally import Tally
@@ -342,8 +342,7 @@ def remove(
     if as_json:
         print_json({"removed": len(removed), "names": removed})
     else:
-        listed = ", ".join(removed[:20]) + ", ..." * (len(removed) > 20)
-        _say(f"Removed {format_count(len(removed), 'document')}: {listed}")
+        _say(f"Removed {format_count(len(removed), 'document')}: {first_few(removed, 20)}")
 
 
 @click.command()

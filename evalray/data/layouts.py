@@ -7,6 +7,7 @@ from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
 
+from evalray._util.terminal import first_few
 from evalray.errors import InputError, did_you_mean
 
 
@@ -270,5 +271,4 @@ def _describe(layouts: Sequence[Layout]) -> str:
 def listed(columns: Sequence[str]) -> str:
     """Short and escaped, since a file without a header offers its first article as a name."""
     shown = [repr(name if len(name) <= 60 else name[:57] + "...") for name in columns]
-    more = ", ..." if len(shown) > _COLUMNS_SHOWN else ""
-    return ", ".join(shown[:_COLUMNS_SHOWN]) + more or "none"
+    return first_few(shown, _COLUMNS_SHOWN) or "none"

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 from urllib.parse import unquote
 
-from evalray._util.terminal import format_count
+from evalray._util.terminal import first_few, format_count
 from evalray.data.filesystem import WILDCARD, S3Path, StoreError, is_s3, open_store
 from evalray.data.notices import warn
 from evalray.data.source import Source
@@ -299,9 +299,8 @@ def _select(
 
 def tell_unread(files: list[DataFile], why: str) -> None:
     if files:
-        names = ", ".join(repr(file.name) for file in files[:_MOST_NAMED])
-        more = ", ..." * (len(files) > _MOST_NAMED)
-        warn(f"Not read: {format_count(len(files), 'file')} {why}: {names}{more}.")
+        names = first_few([repr(file.name) for file in files], _MOST_NAMED)
+        warn(f"Not read: {format_count(len(files), 'file')} {why}: {names}.")
 
 
 def _without_runs(shown: str, files: list[DataFile]) -> list[DataFile]:

@@ -10,7 +10,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Any, BinaryIO
 
-from evalray._util.terminal import format_count
+from evalray._util.terminal import first_few, format_count
 from evalray.data import source
 from evalray.data.notices import warn
 from evalray.data.unpacking import size_of
@@ -77,8 +77,7 @@ def pdf_text(stream: BinaryIO, name: str) -> Iterator[str]:
 
 
 def _listed(pages: Sequence[int]) -> str:
-    named = ", ".join(map(str, pages[:_MOST_NAMED])) + ", ..." * (len(pages) > _MOST_NAMED)
-    return f"{format_count(len(pages), 'page')}: {named}"
+    return f"{format_count(len(pages), 'page')}: {first_few(pages, _MOST_NAMED)}"
 
 
 def _read_pages(stream: BinaryIO, name: str) -> tuple[list[_Page], list[int]]:

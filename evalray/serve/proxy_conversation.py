@@ -25,7 +25,7 @@ class Conversation:
         # The upstream may be asked to continue a reply, which then counts as an earlier one.
         self._is_open = not self._turns or self._turns[-1].get("role") == "assistant"
         parts = [part for turn in self._turns for part in _parts_of(turn)]
-        self._seen = [part for part in parts if part[0] not in (THINKING, ARGUMENTS)]
+        self._seen = _one_a_turn(parts)
         *history, (_, last) = [*parts, *[("user", "")] * self._is_open]
         system = "\n\n".join(text_of(turn.get("content")) for turn in self._system)
         self.message = Message(last, system or None, tuple(history))
@@ -38,7 +38,7 @@ class Conversation:
         unused: dict[tuple[str, str], deque[Turn]] = defaultdict(deque)
         for seen, turn in zip(self._seen, self._turns, strict=True):
             unused[seen].append(turn)
-        wanted = [part for part in message.history if part[0] not in (THINKING, ARGUMENTS)]
+        wanted = _one_a_turn(message.history)
         wanted += [("user", message.user)] * bool(message.user or not self._is_open)
         turns = self._system_for(message.system)
         for at, (role, text) in enumerate(wanted):
@@ -82,6 +82,10 @@ def _parts_of(turn: Turn) -> Iterator[tuple[str, str]]:
                 yield ARGUMENTS, text_of(arguments)
             case {"function": {"arguments": arguments}}:
                 yield ARGUMENTS, json.dumps(arguments)
+
+
+def _one_a_turn(parts: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [part for part in parts if part[0] not in (THINKING, ARGUMENTS)]
 
 
 def _with_text(turn: Turn, text: str) -> Turn:
