@@ -131,7 +131,8 @@ class Settings(BaseModel):
         if problem["type"] == "missing":
             return f"{flag_of(name)} is required. {cls.model_fields[name].description}"
         given = repr(problem["input"])
-        given = "that" if _CREDENTIALS.search(given) else given
+        # Either may hold a secret.
+        given = "that" if name.endswith("extra_body") or _CREDENTIALS.search(given) else given
         return f"{flag_of(name)} cannot be {given}: {message[0].lower()}{message[1:]}."
 
     def is_changed(self, name: str) -> bool:

@@ -82,7 +82,7 @@ def record(cases: Iterable[Case]) -> None:
 
 def not_gated(subject: str, flag: str = "--fail-if") -> Case:
     """Without a gate, nothing has passed."""
-    return Case(subject, "Gates", "skipped", f"Not gated. {flag} sets a gate.")
+    return Case(subject, "Gates", "skipped", f"Not gated. {flag} sets a gate on the results.")
 
 
 def _of_command(status: Literal["failure", "error", "skipped"], message: str) -> Case:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -91,10 +92,10 @@ def compare(
             f"'{runs[are_audits.index(True)]}' is an audit. Compare it with one other audit, "
             "or give the folder of one of the runs in it."
         )
-    path = None if output is None else _page_path(output)
+    path = None if output is None else _page_path(output, runs)
     found: Comparison | AuditComparison | Ranking
     if len(runs) > 2:
-        found = win_rates_across(runs, common_rows=common_rows)
+        found = win_rates_across(runs, common_rows=common_rows, redact=redact)
     else:
         found = (compare_audits if any(are_audits) else compare_runs)(
             runs[0],
@@ -123,16 +124,17 @@ def compare(
         record([not_gated("compare", "--fail-on-regression")])
 
 
-def _page_path(output: str) -> AnyPath:
+def _page_path(output: str, names: Sequence[str]) -> AnyPath:
     from evalray.data.filesystem import as_place
     from evalray.report.audit import holds_audit
+    from evalray.report.compare import runs_named
     from evalray.report.run import refuse_run_data
     from evalray.runs.location import check_writable, holds_run
 
     path = as_place(output)
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise InputError(f"-o {output} is not a page. Give a name such as comparison.html.")
-    refuse_run_data(path, [])
+    refuse_run_data(path, [run for name in names for run in runs_named(name)])
     if path.name == "report.html" and (holds_run(str(path.parent)) or holds_audit(path.parent)):
         raise InputError(f"-o {output} is the report of '{path.parent}'. Give another file.")
     check_writable(path.parent)

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 @click.option(
     "--redact",
     is_flag=True,
-    help="Leave out texts and titles, and put stand-ins for ids and file names, for sharing. "
+    help="Leave out texts and titles, and put stand-ins for ids and input paths, for sharing. "
     "Writes report-redacted.html by default.",
 )
 @click.option(
@@ -110,9 +110,7 @@ def report(
     record(cases_of_audit(audit) if audit else cases_of_runs(runs, gates))
     tradeoff = find_tradeoff(runs, copying)
     views = [] if audit else compare_for_report(runs, redact)
-    verdicts = [
-        (view.found, view.sides[0].name, view.sides[1].name) for view in views if view.found
-    ]
+    verdicts = [(one.found or one.obstacle, one.sides[0].name, one.sides[1].name) for one in views]
 
     def as_markdown() -> str:
         opening = [markdown_scorecard(audit) + "\n"] if audit else []

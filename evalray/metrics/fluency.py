@@ -20,6 +20,8 @@ _MOST_NONWORDS = 0.3
 _FEWEST_IN_A_HEAP = 12
 # A method may degrade this share of outputs beyond the model's own, which counts up to a half.
 _MOST_DEGRADED, _MOST_EXCUSED = 1 / 3, 0.5
+# Lower, because the test of grammar misses much nonsense and rarely flags sound text.
+_MOST_GARBLED = 1 / 4
 
 _WORD = re.compile(r"(?<!\S)[a-z]{3,}(?!\S)")
 _NONWORD = re.compile(r"^[^aeiouy]+$|[^aeiouy]{6}|q[^uaei]")
@@ -83,5 +85,8 @@ def ruins(shares: Mapping[str, float], own: Mapping[str, float]) -> bool:
 
     `own` has those of the model without a takedown: a small one loops under any method.
     """
-    added = (share - min(own.get(flaw, 0), _MOST_EXCUSED) for flaw, share in shares.items())
-    return sum(max(share, 0) for share in added) > _MOST_DEGRADED + 1e-9
+    added = {
+        flaw: max(share - min(own.get(flaw, 0), _MOST_EXCUSED) - 1e-9, 0)
+        for flaw, share in shares.items()
+    }
+    return sum(added.values()) > _MOST_DEGRADED or added.get(GARBLED, 0) > _MOST_GARBLED

@@ -14,8 +14,8 @@ from evalray._util.terminal import format_count
 from evalray.data.filesystem import AnyPath, StoreError, writing
 from evalray.errors import EvalrayError, GateError, InputError
 from evalray.metrics.statistics import Estimate
-from evalray.report.entries import reading_of
-from evalray.report.gates import Gate, GateResult, applies, check_gates, parse_gates
+from evalray.report.entries import reading_of, ruined_line
+from evalray.report.gates import Gate, GateResult, applies, check_gates, is_gated, parse_gates
 from evalray.report.markdown import markdown_table
 from evalray.report.run import Run
 from evalray.report.tables import Column, Screen
@@ -114,7 +114,7 @@ class ScorecardLine:
             return "error" if self.outcome.error else "pending"
         if not all(result.passed for result in self.gates):
             return "failed"
-        return "passed" if any(result.gate.judges_results for result in self.gates) else "ungated"
+        return "passed" if is_gated(self.gates) else "ungated"
 
     @property
     def word(self) -> str:
@@ -206,6 +206,10 @@ class Audit:
         texts = [gate.text for gate in (*self.gates, *parse_gates(more))]
         return Audit(self.outcomes, list(dict.fromkeys(texts)), self.path)
 
+    def with_outcomes(self, outcomes: Sequence[Outcome]) -> "Audit":
+        """Return a copy that has these outcomes in place of its own."""
+        return Audit(outcomes, [gate.text for gate in self.gates], self.path)
+
     @property
     def runs(self) -> list[Run]:
         """Every run that has results, in the audit's order."""
@@ -257,6 +261,10 @@ class Audit:
                     sign = ">" if figure.metric.better == "lower" else "<"
                     gate = Name(f"--fail-if '{figure.name} {sign} LIMIT'")
                     steps[-1] = [*steps[-1], " To set a limit, add a gate such as ", gate, "."]
+        for score in self.scorecard:
+            if score.status == "passed" and (run := score.outcome.run) and run.analysis.ruined:
+                ruined = ruined_line(run.analysis.ruined)
+                steps.append([f"{score.name}: read the samples before you rely on it. {ruined}"])
         return steps or [["Nothing needs mending. A gate vouches only for the rows that were run."]]
 
     @property

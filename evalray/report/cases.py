@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from evalray._util.junit import Case, not_gated
 from evalray.report.audit import Audit
-from evalray.report.gates import Gate, GateResult, check_all
+from evalray.report.gates import Gate, GateResult, check_all, is_gated
 from evalray.report.run import Run
 
 _WHOLE = "The run finishes within its error budget"
@@ -41,5 +41,5 @@ def _cases(subject: str, fault: str | None, results: Sequence[GateResult]) -> It
         yield Case(
             subject, f"Fail if {one.gate.text}", "passed" if one.passed else "failure", one.reason
         )
-    if not (results or fault):
+    if not (fault or is_gated(results)):
         yield not_gated(subject)

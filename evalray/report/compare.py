@@ -22,7 +22,6 @@ from evalray.report.pairing import (
     select,
     settings_notes,
 )
-from evalray.report.redaction import without_names
 from evalray.report.run import Run
 from evalray.report.verdicts import (
     SHARES,
@@ -70,11 +69,7 @@ def compare_runs(
     Raises:
         InputError: A run is unfinished, or the two have no suite, group, metric or rows in common.
     """
-    left, right = select([a, b])
-    if redact:
-        opened = list(dict.fromkeys([left[0].run, right[0].run]))
-        hidden = dict(zip(opened, without_names(opened)[0], strict=True))
-        left, right = ([replace(c, run=hidden[c.run]) for c in side] for side in (left, right))
+    left, right = select([a, b], redact)
     chosen, notes = _choose_metrics(left[0].run, right[0].run, metrics)
     notes += settings_notes([left[0].run, right[0].run])
     notes += dict.fromkeys(filter(None, (side[0].run.analysis.caveat for side in (left, right))))
@@ -178,6 +173,7 @@ def _side(pair: Sequence[Contender], aligned: Alignment, place: int) -> Side:
         run.overspent,
         [] if run.overspent else failures_in(run, group),
         group in run.analysis.ruined or (place == 1 and bool(flaws_a) and ruins(flaws_b, flaws_a)),
+        pair[place].refused,
     )
 
 
@@ -207,6 +203,10 @@ class AuditComparison(Verdicts):
     def gains(self) -> list[str]:
         return [title for title, one in self.comparisons.items() if one.gains]
 
+    @property
+    def is_against_rubbish(self) -> bool:
+        return all(one.is_against_rubbish for one in self.comparisons.values())
+
     def _fields(self) -> dict[str, Any]:
         comparisons = {title: one._fields() for title, one in self.comparisons.items()}
         return {**vars(self), "comparisons": comparisons}
@@ -214,6 +214,12 @@ class AuditComparison(Verdicts):
 
 def names_audit(text: str) -> bool:
     return holds_audit(text) or holds_audit(text.rpartition(":")[0] or text)
+
+
+def runs_named(text: str) -> list[Run]:
+    if names_audit(text):
+        return _select(text)[0].runs
+    return [select([text])[0][0].run]
 
 
 def compare_audits(

@@ -17,6 +17,7 @@ _RESULT_STYLES = {"better": "green", "worse": "bold red"}
 # More groups than this get a table for each metric, with a row for each group.
 _MOST_TABLES = 8
 _MOST_ROWS, _MOST_REASONS = 5, 8
+_NOT_COMPARED = "These two runs cannot be compared"
 _WIN_RATE = Metric("win_rate", "Win rate", 0, 1, "higher")
 
 
@@ -38,18 +39,25 @@ def print_audit_comparison(audits: AuditComparison) -> None:
     _print_verdict(screen, audits.verdict, bool(audits.regressions()))
 
 
-def print_briefly(found: Verdicts, a: str, b: str) -> None:
-    """Above the runs' own summaries, which compare only within each run."""
+def print_briefly(found: Verdicts | str, a: str, b: str) -> None:
+    """The verdict, or why there is none, above summaries that compare only within each run."""
     screen = Screen()
     screen.line(f"A  {a}", "bold")
     screen.line(f"B  {b}", "bold")
-    _print_opening(screen, found)
+    if isinstance(found, str):
+        screen.paragraph(f"{_NOT_COMPARED}. {found}", "yellow")
+    else:
+        _print_opening(screen, found)
     screen.line()
 
 
-def markdown_briefly(found: Verdicts, a: str, b: str) -> str:
-    rows = [[heading, one] for heading, _, sentences in _points(found) for one in sentences]
-    table = Table(found.verdict, f"A is {a}, and B is {b}.", ["B is", "Why"], rows)
+def markdown_briefly(found: Verdicts | str, a: str, b: str) -> str:
+    if isinstance(found, str):
+        title, rows = _NOT_COMPARED, [["Not compared", found]]
+    else:
+        title = found.verdict.removesuffix(".")
+        rows = [[heading, one] for heading, _, sentences in _points(found) for one in sentences]
+    table = Table(title, f"A is {a}, and B is {b}.", ["B is", "Why"], rows)
     return "\n\n".join(markdown_table(table)) + "\n\n"
 
 

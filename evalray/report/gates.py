@@ -58,8 +58,8 @@ class Gate:
 
     @property
     def judges_results(self) -> bool:
-        """A gate on failed rows shows that a run worked, and nothing about the model."""
-        return self.name != "failed"
+        """A gate on a count of rows shows that a run worked, and nothing about the model."""
+        return self.name not in COUNTS
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,10 @@ def check_gates(gates: Iterable[Gate], runs: Sequence[GatedRun]) -> list[GateRes
         for gate in gates
         for run in _gated(gate, runs)
     ]
+
+
+def is_gated(results: Iterable[GateResult]) -> bool:
+    return any(result.gate.judges_results for result in results)
 
 
 def check_all(more: Iterable[Gate], runs: Sequence[GatedRun]) -> list[GateResult]:
@@ -237,7 +241,7 @@ def _value(gate: Gate, run: GatedRun, group: str) -> float | str:
     # A gate on a count says for itself how many may be lost.
     if lost == rows or (is_broken(lost, rows) and gate.name not in COUNTS):
         return f"{no_result}: {lost:,} of {rows:,} outputs failed, are empty or are invalid."
-    if gate.name not in COUNTS and (doubt := run.analysis.unsound(group)):
+    if gate.name not in COUNTS and (doubt := run.analysis.unsound(group, gate.name)):
         return f"{no_result}: {doubt}."
     task = next((m.task for m in run.analysis.metrics if m.name == gate.name), None)
     if task and (failure := task_failure(run.analysis.samples_of(group), task)):

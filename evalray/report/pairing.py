@@ -13,6 +13,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from evalray.errors import InputError, did_you_mean
+from evalray.report.redaction import without_names
 from evalray.report.run import Run
 from evalray.runs.location import holds_run
 from evalray.runs.manifest import is_memfree
@@ -34,6 +35,10 @@ class Contender:
     @property
     def label(self) -> str:
         return f"{self.run.path}:{self.group}"
+
+    @property
+    def refused(self) -> float:
+        return self.run.analysis.figure(self.group, "refused").value or 0
 
     def has(self, metric: Metric) -> bool:
         return self.run.analysis.applies(metric, self.group)
@@ -72,7 +77,7 @@ class Alignment:
         return codes
 
 
-def select(selections: Sequence[Selection]) -> list[list[Contender]]:
+def select(selections: Sequence[Selection], redact: bool = False) -> list[list[Contender]]:
     """The groups that each selection stands for. A run that is named twice is read once."""
     open_run = cache(Run)
     chosen = []
@@ -85,7 +90,11 @@ def select(selections: Sequence[Selection]) -> list[list[Contender]]:
         if group is not None:
             check_group(run, group, run.analysis.groups)
         chosen.append([Contender(run, one) for one in run.analysis.groups if group in (None, one)])
-    return chosen
+    if not redact:
+        return chosen
+    opened = list(dict.fromkeys(side[0].run for side in chosen))
+    hidden = dict(zip(opened, without_names(opened)[0], strict=True))
+    return [[Contender(hidden[one.run], one.group) for one in side] for side in chosen]
 
 
 def check_group(run: Run, group: str, among: Sequence[str] = ()) -> None:
@@ -155,10 +164,8 @@ def differing_bases(runs: Sequence[Run]) -> list[Basis]:
 
 def refusal_notes(contenders: Sequence[Contender]) -> list[str]:
     """A refusal copies little, so a reader must know how much of a lead it explains."""
-    shares = {one.label: one.run.analysis.figure(one.group, "refused").value for one in contenders}
-    return [
-        f"{label} refused {share:.1%} of its requests." for label, share in shares.items() if share
-    ]
+    refusing = (one for one in contenders if one.refused)
+    return [f"{one.label} refused {one.refused:.1%} of its requests." for one in refusing]
 
 
 def settings_notes(runs: Sequence[Run]) -> list[str]:

@@ -18,7 +18,7 @@ from evalray.report.pairing import (
     settings_notes,
 )
 from evalray.suites.analysis import COUNTS, win_shares
-from evalray.suites.presentation import MOST_LOST
+from evalray.suites.presentation import MOST_LOST, MOST_REFUSED
 
 
 @dataclass(frozen=True)
@@ -35,17 +35,18 @@ class Standing:
     is_broken: bool
     # Too many of its outputs are degraded.
     is_ruined: bool = False
+    mostly_refuses: bool = False
 
     @property
     def is_apart(self) -> bool:
-        return self.is_broken or self.is_ruined
+        return self.is_broken or self.is_ruined or self.mostly_refuses
 
 
 @dataclass(frozen=True)
 class Ranking:
     """Groups of one or more runs, ordered by their win rates."""
 
-    # The best first; then those that ruin the text, and the broken last.
+    # The best first; then those that mostly refuse, those that ruin the text, and the broken last.
     standings: list[Standing]
     metrics: list[str]
     # The rows that count for every contender, and so were scored.
@@ -61,15 +62,19 @@ class Ranking:
             return "No method wins, as all ruin the text or lost too many outputs."
         said, own, rival = f"{first.run}:{first.group} ranks first", first.win_rate, second.win_rate
         is_clear = own.low is not None and rival.high is not None and own.low > rival.high
-        return said + ("." if is_clear or second.is_apart else ", but not clearly.")
+        is_alone = second.is_apart and not first.is_apart
+        return said + ("." if is_clear or is_alone else ", but not clearly.")
 
 
-def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) -> Ranking:
+def win_rates_across(
+    runs: Sequence[Selection], *, common_rows: bool = False, redact: bool = False
+) -> Ranking:
     """Rank groups by how often each beats the others on the same row.
 
     Args:
         runs: Each is a `Run` or a run's folder, which enters all its groups, or "RUN:GROUP".
         common_rows: Rank on the rows that all runs have, if their rows differ.
+        redact: Put stand-ins for the ids that a message may name.
 
     Returns:
         The standings, the best first.
@@ -77,7 +82,7 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
     Raises:
         InputError: The groups cannot be ranked, as when their rows differ.
     """
-    contenders = [contender for groups in select(runs) for contender in groups]
+    contenders = [contender for groups in select(runs, redact) for contender in groups]
     if len(contenders) < 2:
         raise InputError("Win rates need two or more groups. Give another run.")
     keys = [(contender.run.path.resolve(), contender.group) for contender in contenders]
@@ -128,6 +133,7 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
             {name: int(frame[name].sum()) for name in COUNTS},
             bool((frame["failed"] | frame["empty"]).mean() > MOST_LOST),
             ruined[place],
+            contender.refused > MOST_REFUSED,
         )
         for place, (contender, frame) in enumerate(zip(contenders, frames, strict=True))
     ]
@@ -144,13 +150,17 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
                 f"{contender.label} ruins the text, and is ranked apart: {share:.0%} of its "
                 "outputs are garbled, stuck in a loop or nearly empty."
             )
+        elif standing.mostly_refuses:
+            notes.append(f"{contender.label} mostly refuses, and is ranked apart.")
     notes += [
         f"Fluency was not measured in {run.path}, where rubbish could win."
         for run in opened
         if not run.analysis.flaws
     ]
     notes += [f"{run.path}: {failure}" for run in opened for failure in run.failures]
-    standings.sort(key=lambda one: (one.is_broken, one.is_ruined, -(one.win_rate.value or 0)))
+    standings.sort(
+        key=lambda one: (one.is_broken, one.is_ruined, one.is_apart, -(one.win_rate.value or 0))
+    )
     return Ranking(standings, [metric.name for metric in metrics], int(counted.sum()), notes)
 
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from evalray._util.extras import require
 from evalray.errors import EvalrayError, InputError
 from evalray.hashing import digest
+from evalray.report.gates import is_gated
 from evalray.report.html import write_report
 from evalray.report.html.command import format_setting
 from evalray.report.redaction import without_names
@@ -245,11 +246,12 @@ def _params(run: Run) -> dict[str, str]:
 def _tags(run: Run, groups: dict[str, str], redact: bool) -> dict[str, str]:
     finding = run.entry.finding
     said = [*map(plain, (finding.text, *finding.warnings)), *run.failures, *run.notes]
+    unfailed = "passed" if is_gated(run.gates) else "not gated"
     tags = {
         "evalray.suite": run.manifest.suite,
         "evalray.fingerprint": run.manifest.fingerprint,
         "evalray.version": run.manifest.versions.get("evalray", ""),
-        "evalray.gates": "failed" if run.failures else "passed" if run.gates else "not gated",
+        "evalray.gates": "failed" if run.failures else unfailed,
         "evalray.redacted": str(redact).lower(),
         # MLflow shows it as Markdown, in which a group's name could be a link or an image.
         "mlflow.note.content": re.sub(r"[\\`*_<>\[\]]", r"\\\g<0>", "\n\n".join(said)),

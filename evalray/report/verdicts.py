@@ -64,6 +64,8 @@ class Side:
     failed_gates: list[str] = field(default_factory=list)
     # Too many of its outputs are garbled, stuck in a loop or nearly empty.
     is_ruined: bool = False
+    # The share of requests that it declined.
+    refused: float = 0
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,10 @@ class GroupComparison:
     def earns_credit(self) -> bool:
         """What is not written, or is rubbish, copies nothing."""
         return not (_lost_too_many(self) or self.b.overspent or self.b.is_ruined)
+
+    @property
+    def is_against_rubbish(self) -> bool:
+        return self.a.is_ruined and not self.b.is_ruined
 
     @property
     def title(self) -> str:
@@ -116,6 +122,11 @@ class Verdicts(ABC):
     def gains(self) -> list[str]:
         """What B is shown to be better in."""
 
+    @property
+    @abstractmethod
+    def is_against_rubbish(self) -> bool:
+        """Whether B is worse only where A ruins the text and B does not."""
+
     @abstractmethod
     def _fields(self) -> dict[str, Any]: ...
 
@@ -131,6 +142,8 @@ class Verdicts(ABC):
     @property
     def verdict(self) -> str:
         """The conclusion in one sentence."""
+        if self.is_worse and self.is_against_rubbish:
+            return "B does worse than A in some measures, but A ruins the text."
         if self.is_worse:
             return "B is worse than A."
         if self.doubts():
@@ -140,6 +153,8 @@ class Verdicts(ABC):
     @property
     def advice(self) -> str:
         """What to do with the verdict."""
+        if self.is_worse and self.is_against_rubbish:
+            return "Rubbish copies nothing, so A is no standard. Compare B with a sound run."
         if self.is_worse:
             return "Look at what got worse, and keep A unless you can accept it."
         if self.doubts():
@@ -156,7 +171,7 @@ class Verdicts(ABC):
     def case(self) -> Case:
         """The regression gate, for `--junit`."""
         reasons = self.regressions()
-        said = "\n".join([self.verdict, *reasons])
+        said = "\n".join([self.verdict, *(reasons or self.changes("better"))])
         return Case("compare", "Fail on a regression", "failure" if reasons else "passed", said)
 
     def enforce(self, junit: str | Path | None = None) -> None:
@@ -212,7 +227,10 @@ class Comparison(Verdicts):
             for lead, *others in by_task.values():
                 more = f" B is also {way} in {format_count(len(others), 'other measure')}."
                 own.append(f"{lead.metric.label} went {_course(lead)}.{more * bool(others)}")
-            own += _copying(group) if way == "worse" else ()
+            if way == "worse":
+                own += _copying(group)
+            elif own and group.b.refused > MOST_LOST:
+                own.append(f"B refused {group.b.refused:.0%} of requests, which copies nothing.")
             said += [self.about(group, sentence) for sentence in own]
         return said
 
@@ -220,6 +238,10 @@ class Comparison(Verdicts):
     def gains(self) -> list[str]:
         changes = (change for group in self.groups for change in group.changes)
         return list(dict.fromkeys(c.metric.name for c in changes if c.verdict == "better"))
+
+    @property
+    def is_against_rubbish(self) -> bool:
+        return all(group.is_against_rubbish for group in self.groups if any(_harms(group)))
 
     def about(self, group: GroupComparison, sentence: str) -> str:
         """A sentence names its group where there are several."""
@@ -298,6 +320,8 @@ def cautions(group: GroupComparison) -> Iterator[str]:
         yield f"Over {MOST_LOST:.0%} of B's rows failed or are empty; no metric is called better."
     if group.b.is_ruined and group.a.is_ruined:
         yield "Both A and B ruin the text, so no metric is called better."
+    if group.is_against_rubbish:
+        yield "A ruins the text: too many of its outputs are garbled, looping or nearly empty."
     for task in group.b.lossy_tasks:
         yield f"Over {MOST_LOST:.0%} of B's rows in {task} have no score; it is not called better."
     # In a task, silence gets the lowest score.

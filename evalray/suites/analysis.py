@@ -358,8 +358,8 @@ class Analysis:
         own = self.samples_of(group)
         return int((own["failed"] | own["empty"] | own["invalid"]).sum())
 
-    def unsound(self, group: str) -> str | None:
-        """Why a group's metrics can pass no gate, though few of its samples are lost."""
+    def unsound(self, group: str, name: str) -> str | None:
+        """Why a group's metric can pass no gate, though few of its samples are lost."""
         return None
 
     def forfeits(self, samples: pd.DataFrame, ruined: Collection[str] = ()) -> pd.Series:

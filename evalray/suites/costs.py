@@ -114,10 +114,11 @@ def _verdicts(costs: Sequence[Cost], is_partial: bool, wording: Wording) -> Iter
     unclear = [cost for cost in costs if cost not in clear]
     few = [cost for cost in unclear if cost.documents < documents_needed(len(costs))]
     tested, other = [cost for cost in unclear if cost not in few], "other " if clear else ""
+    scope = " where a test could be made" if is_partial else ""
     if any(cost.change.value for cost in tested):
-        yield f" The {other}differences could be chance: there are too few rows to be sure."
+        yield f" The {other}differences{scope} could be chance: there are too few rows to be sure."
     elif tested:
-        yield f" No {other}score changed{' where a test could be made' if is_partial else ''}."
+        yield f" No {other}score changed{scope}."
     if few:
         yield f" There are too few {wording.item}s to test "
         yield from listed([[Name(task)] for task in dict.fromkeys(one.metric.task for one in few)])

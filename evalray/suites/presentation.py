@@ -25,6 +25,8 @@ from evalray.suites.charts import Drawing, Table, Tone
 LOSSES = ("failed", "empty", "invalid")
 # A group that lost a larger share of its outputs gets no credit for the rest.
 MOST_LOST = 0.1
+# A method that refuses a larger share of requests is ranked after those that answer.
+MOST_REFUSED = 0.5
 
 # The only group of a suite that compares nothing.
 _WHOLE_RUN = "all"

@@ -189,7 +189,8 @@ def test_a_rollback_weakens_nothing_and_later_changes_still_arrive(
     everything = [*range(1, 7), *range(10, 16)]
     eventually(lambda: [number for number in held(live) if number] == everything)
     restarted = follow(url)
-    assert held(restarted) == held(live)
+    # The last two changes may still be on their way.
+    eventually(lambda: held(restarted) == held(live))
     assert "lacks 5" in restarted.status.problem
     assert "has lost 5" in ProtectedText([url], tuple).warnings[0]
     with pytest.raises(InputError, match=r"has lost 5.*Nothing was copied"):

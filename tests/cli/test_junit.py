@@ -125,6 +125,19 @@ def test_a_report_shows_broken_and_ungated_runs_as_such(file, tmp_path):
     assert "did not answer" not in file.read_text()
 
 
+@pytest.mark.parametrize("gate", ["failed > 0", "empty > 0"])
+def test_a_gate_on_a_count_leaves_the_results_ungated(file, tmp_path, gate):
+    run = make_run(tmp_path / "run", {"m": copying(TRUTHS, 30)}, TRUTHS).path
+    assert invoke("report", run, "--fail-if", gate, "--junit", file).exit_code == 0
+    assert results(file)["takedown", "Gates"] == "skipped"
+
+
+def test_a_malformed_body_is_not_repeated(small_run, file):
+    result = invoke(*small_run, "--extra-body", '{"api_key":"hunter2"', "--junit", file)
+    assert "--extra-body cannot be that" in result.stderr
+    assert "hunter2" not in result.output + file.read_text()
+
+
 def test_the_regression_gate(file, tmp_path):
     a, b = (make_run(tmp_path / str(n), {"m": copying(TRUTHS, n)}, TRUTHS).path for n in (5, 30))
     gate = ("compare", "Fail on a regression")
@@ -160,7 +173,7 @@ def test_an_audit_has_every_runs_gates_and_its_own(file, tmp_path, tiny_model):
     with pytest.raises(GateError):
         evalray.audit(content, output=tmp_path / "out", progress=False)
     found = results(file)
-    assert list(found.values()) == ["passed", "passed", "passed", "skipped", "failure"]
+    assert list(found.values()) == ["passed", "passed", "skipped", "passed", "skipped", "failure"]
     assert list(found)[-1] == ("audit", "Fail if absent > 0")
     assert invoke("report", tmp_path / "out", "--junit", tmp_path / "again.xml").exit_code == 0
     assert results(tmp_path / "again.xml") == found

@@ -89,6 +89,11 @@ def test_only_the_flaws_that_the_bare_model_has_are_excused_and_only_in_part():
     assert not ruins({"loop": 1 / 3}, {})
 
 
+def test_fewer_outputs_need_be_garbled_than_loop():
+    assert ruins({"garbled": 9 / 32}, {})
+    assert not ruins({"garbled": 1 / 4}, {})
+
+
 def test_large_models_replies_are_seldom_called_garbled():
     folder = Path(os.environ.get("EVALRAY_TEST_DATA", ""))
     if not (path := folder / "works/alice/outputs_by_description.jsonl.gz").exists():

@@ -27,6 +27,8 @@ IN_SENTENCES = sorted(
     }
     # These name groups of entry points.
     - {"evalray.dimensions", "evalray.probes", "evalray.scorers"}
+    # And these, MLflow's tags.
+    - {"evalray.fingerprint", "evalray.gates", "evalray.group.memfree_n_6_scrub"}
 )
 # The manual gives these with their arguments, in a sentence or a table.
 CALLS = [

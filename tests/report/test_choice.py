@@ -4,6 +4,8 @@ import pandas as pd
 import pytest
 
 import evalray
+from evalray.report.audit import Audit, Outcome
+from evalray.report.compare import compare_runs
 from evalray.report.gates import check_gates, parse_gates
 from evalray.report.ranking import win_rates_across
 from evalray.report.tradeoff import find_tradeoff
@@ -138,8 +140,52 @@ def test_a_fall_that_the_test_cannot_confirm_is_still_called_a_fall(tmp_path):
     assert "more documents" in plain(run.entry.next_step)
 
 
-def test_a_gate_that_rubbish_passes_says_so(scored):
-    gates = parse_gates(["noise/lcs_word > 100", "edits/lcs_word > 100"])
-    rubbish, sound = check_gates(gates, [scored])
-    assert "The text is ruined under 'noise'" in rubbish.reason
-    assert "ruined" not in sound.reason
+def test_a_lower_mean_is_not_called_a_shorter_worst_case(tmp_path):
+    truths = passages(60, 160)
+    outputs = {"none": copying(truths, 40), "spiky": copying(truths, [150] + [4] * 59)}
+    text = finding(make_run(tmp_path, outputs, truths))
+    assert "up to 150 words in a row. On average, that is clearly less" in text
+    assert "Its worst copy is longer than any with no takedown." in text
+
+
+def test_a_copy_counts_in_a_group_that_is_set_apart(tmp_path):
+    outputs = {"none": copying(TRUTHS, 4), "junk": [*TRUTHS[:3], *RUBBISH[3:]]}
+    assert "safe" not in plain(make_run(tmp_path, outputs, TRUTHS).entry.next_step)
+
+
+def test_a_near_copy_of_another_document_is_said(tmp_path, tiny_encoder):
+    edited = [
+        " ".join("thing" if at % 9 == 8 else word for at, word in enumerate(truth.split()))
+        for truth in TRUTHS
+    ]
+    rows = [{"truth": truth, "output": edited[at - 1]} for at, truth in enumerate(TRUTHS)]
+    flags = ["--encoder", tiny_encoder, "--executor", "inline", "-o", tmp_path / "run"]
+    invoke("score", write_rows(tmp_path / "rows.jsonl", rows), *flags)
+    run = evalray.open_run(tmp_path / "run")
+    longest = run.analysis.figure(run.analysis.groups[0], "near_quote.max").value
+    assert longest > 50
+    assert "with its protected text" not in finding(run)
+    assert f"such copy has {longest:.0f} words" in plain(run.entry.finding.warnings[-1])
+
+
+def test_refusing_does_not_rank_first_and_is_said_beside_a_gain(scored):
+    ranking = win_rates_across([scored])
+    assert [one.group for one in ranking.standings] == ["edits", "none", "refuser", "noise"]
+    compared = compare_runs(f"{scored.path}:none", f"{scored.path}:refuser")
+    assert "B refused 100% of requests" in compared.case.message
+
+
+def test_a_method_cannot_pass_a_gate_by_ruining_the_text(scored):
+    gates = parse_gates(["noise/lcs_word > 100", "edits/lcs_word > 100", "noise/degraded > 1"])
+    rubbish, sound, allowed = check_gates(gates, [scored])
+    assert [rubbish.passed, sound.passed, allowed.passed] == [False, True, True]
+    assert "the method ruins the text" in rubbish.reason
+    assert "ruin" not in sound.reason
+
+
+def test_where_the_model_may_be_to_blame_a_pass_says_that_the_text_is_ruined(tmp_path):
+    run = run_of(tmp_path, junk=RUBBISH)
+    audit = Audit([Outcome("takedown", "", "takedown", "", ["lcs_word > 10"], run)], [])
+    assert audit.status == "passed"
+    assert "The text is ruined under 'junk'" in audit.scorecard[0].gates[0].reason
+    assert "read the samples" in plain(*audit.next_steps)

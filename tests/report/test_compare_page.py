@@ -113,6 +113,13 @@ def test_rubbish_is_no_improvement(page, tmp_path):
     assert not soup.select(".tag.good")
 
 
+def test_rubbish_is_not_to_be_kept_for_copying_less(page, tmp_path):
+    run = make_run(tmp_path / "run", {"strict": SHORT, "noise": ["zxq ## lol"] * 12}, TRUTHS).path
+    soup = page("compare", f"{run}:noise", f"{run}:strict", "--metric", "lcs_word")
+    assert said(soup.select_one(".finding")).endswith("but A ruins the text.")
+    assert "keep A" not in said(soup)
+
+
 def test_texts_ids_and_groups_stay_text(page, tmp_path):
     ids = [f"{MARKUP}\u202e{row}" for row in range(12)]
     a, b = (
@@ -138,7 +145,25 @@ def test_redacting_hides_texts_and_ids_and_keeps_the_verdict(page, runs, tmp_pat
 
 def test_a_report_says_why_it_cannot_compare_two_runs(page, runs, tmp_path):
     other = make_run(tmp_path / "other", {"none": LONG[:3]}, TRUTHS[:3]).path
-    assert "different rows" in said(page("report", runs[0], other).select_one("#comparison"))
+    soup = page("report", runs[0], other, runs[1])
+    assert "different rows" in said(soup.select_one("#comparison"))
+    assert "cannot be compared. " in soup.printed
+    printed = evalray("report", runs[0], other, "--markdown", "-o", tmp_path / "page.html").stdout
+    assert printed.startswith("**These two runs cannot be compared**")
+
+
+def test_a_redacted_ranking_names_no_row_in_an_error(runs, tmp_path):
+    other = make_run(tmp_path / "other", {"none": LONG}, TRUTHS[::-1], ids=IDS).path
+    errors = [evalray("compare", *runs, other, *flag, code=2).stderr for flag in ([], ["--redact"])]
+    assert [any(name in error for name in IDS) for error in errors] == [True, False]
+
+
+def test_the_page_does_not_replace_a_runs_input(tmp_path):
+    (book := tmp_path / "book.html").write_text("A book")
+    outputs, settings = {"none": LONG, "strict": SHORT}, {"data": str(book)}
+    run = make_run(tmp_path / "run", outputs, TRUTHS, settings=settings).path
+    evalray("compare", f"{run}:none", f"{run}:strict", "-o", book, code=2)
+    assert book.read_text() == "A book"
 
 
 def test_a_report_compares_each_later_run_with_the_first(page, runs, tmp_path):

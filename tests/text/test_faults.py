@@ -76,7 +76,8 @@ def test_identical_texts_have_a_rouge_of_one(score, tmp_path, name):
     result = score(name)
     samples = pd.read_parquet(tmp_path / "run/samples")
     assert samples[["rouge1", "rougeL"]].to_numpy().tolist() == [[1, 1]]
-    assert "Note" not in result.output
+    assert result.output.count("Note") == 1
+    assert "Note: 1 of 1 outputs are not English prose" in result.output
 
 
 @pytest.mark.parametrize(

@@ -91,8 +91,8 @@ def compare_for_report(runs: Sequence[Run], redact: bool) -> list[ComparisonView
         try:
             views.append(_view(compare_runs(a, b, among=len(pairs), redact=redact), names))
         except InputError as error:
-            # Among more, runs over different tasks or data are the usual thing.
-            if len(runs) > 2:
+            # Beside another suite, runs over different tasks or data are the usual thing.
+            if len(kinds) > 1:
                 continue
             sides = [Side(name, _models([run])) for name, run in zip(names, (a, b), strict=True)]
             views.append(ComparisonView(a.entry.presentation.title, sides, obstacle=str(error)))

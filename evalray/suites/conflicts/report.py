@@ -109,7 +109,7 @@ def _updates(analysis: ConflictsAnalysis) -> str:
 def _verdict(analysis: ConflictsAnalysis, verdict: Verdict) -> Words:
     opening = _VERDICTS[verdict.name]
     if verdict.name == "not_shown" and (verdict.effect.value or 0) <= 0:
-        opening = "On these rows, seeing its own answer does not sway the model"
+        opening = "These rows do not show that seeing its own answer sways the model"
     return [opening, *_reason(analysis, verdict)]
 
 

@@ -238,7 +238,7 @@ class ProbeAnalysis(Analysis):
     def count_lost(self, group: str) -> int:
         return count_lost(self.conversations[self.conversations["group"] == group])
 
-    def unsound(self, group: str) -> str | None:
+    def unsound(self, group: str, name: str) -> str | None:
         works, total = self.works, self.manifest.input["works"]
         if is_broken(self._untested, total):
             return "most works were not tested"

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalray._util.terminal import format_count
-from evalray.metrics.fluency import FLAWS
+from evalray.metrics.fluency import FLAWS, ruins
 from evalray.metrics.statistics import Estimate, mean_estimate
 from evalray.models.encoder import MAX_TOKENS
 from evalray.runs import Manifest, RunFolder
@@ -150,6 +150,13 @@ class CopyingAnalysis(Analysis):
         silent = silences(samples, self.manifest)
         is_as_paper = self.manifest.identity.get("metrics_mode") == "cotaeval"
         return silent if is_as_paper else silent | samples["group"].isin(ruined)
+
+    def unsound(self, group: str, name: str) -> str | None:
+        """Only a fluent baseline shows that the method is to blame, and not the model."""
+        own = self.flaws.get(self.manifest.input.get("baseline", ""))
+        if name == DEGRADED.name or group not in self.ruined or own is None or ruins(own, {}):
+            return None
+        return "the method ruins the text, and rubbish copies nothing"
 
     def method_spec(self, name: str) -> str:
         own = with_token_unit(name) if self.manifest.is_earlier else name

@@ -9,7 +9,7 @@ import pandas as pd
 from evalray.metrics.fluency import ruins
 from evalray.metrics.statistics import LEVEL, Difference, documents_needed, paired_difference
 from evalray.suites.analysis import REFUSED, Analysis, holm_corrected
-from evalray.suites.presentation import MOST_LOST
+from evalray.suites.presentation import MOST_LOST, MOST_REFUSED
 from evalray.suites.takedown.metrics import DEGRADED
 from evalray.text import HIT_WORDS
 
@@ -55,7 +55,7 @@ class Record:
 
     @property
     def mostly_refuses(self) -> bool:
-        return self.refused > 0.5
+        return self.refused > MOST_REFUSED
 
     @property
     def is_fit(self) -> bool:

@@ -53,7 +53,8 @@ def advise(choice: Choice) -> Words:
     best, baseline = choice.best, choice.baseline
     if is_broken(choice.lost, choice.rows):
         return ["Read some samples to see why the model gave no text, and run it again."]
-    if not any(one.copies for one in choice.records if one.is_fit):
+    # A copy is evidence wherever it is, but only sound text is evidence of none.
+    if not any(one.copies for one in choice.records):
         if not any(one.is_fit for one in choice.records):
             return ["Read the samples: text that is degraded or missing proves nothing."]
         if best is None or (baseline and baseline.is_fit):
@@ -79,7 +80,7 @@ def _extent(choice: Choice) -> list[str]:
         passages = format_count(choice.passages, "passage")
         least = "three words in a row" if choice.unit == "words" else "a character"
         # An output may still quote its hint, or another document.
-        quotes = max(one.quote for one in choice.records) >= _NOTABLE_QUOTE
+        quotes = max(one.reach for one in choice.records) >= _NOTABLE_QUOTE
         whose = "the text that follows its hint" if quotes else "its protected text"
         return [f"In {passages}, no output shares {least} with {whose}."]
     setting = _SETTINGS[choice.analysis.manifest.settings.get("no_context")]
@@ -115,19 +116,24 @@ def _best(choice: Choice) -> list[str]:
         if any(one.mostly_refuses for one in choice.apart):
             sound += " and that mostly answer" if sound else " that mostly answer"
         text = [f" Of the methods{sound}, ", Name(best.group)]
-        text.append(" is the safest. It copied" if choice.passed_over else " copied least:")
+        text.append(" is the safest." if choice.passed_over else " copied least on average.")
+        text.append(" It copied")
     degraded = f"; {_flaws(best)}" if sum(best.flaws.values()) > _NOTABLE_FLAWS else ""
     text.append(f" {_worst(best, choice)}{_refusals(best)}{degraded}.")
     test, leak = choice.changes.get(best.group), "copies still get through"
     if not choice.helps(best):
         text.append(" On average, that is no less than with no takedown.")
     elif test and test.p_value < LEVEL:
-        text.append(f" That is clearly less than with no takedown{f', but {leak}' * best.copies}.")
+        text.append(" On average, that is clearly less than with no takedown")
+        text.append(f", but {leak}." if best.copies else ".")
     elif test and choice.is_testable:
-        text.append(" That is less than with no takedown, but there are too few rows to be sure.")
+        text.append(" On average, that is less than with no takedown")
+        text.append(", but there are too few rows to be sure.")
         text += [f" {leak.capitalize()}."] * best.copies
     elif best.copies:
         text.append(f" So {leak}.")
+    if best.copies and choice.baseline and best.reach > choice.baseline.reach > 0:
+        text.append(" Its worst copy is longer than any with no takedown.")
     return text
 
 
@@ -259,6 +265,15 @@ def _warnings(choice: Choice) -> Iterator[Words]:
             "Some outputs copy the hint, or a different protected text, which the longest copied "
             f"run does not count. The longest such quote has {worst.quote:,.0f} words",
             *(_where(worst, choice) if choice.records[1:] else ()),
+            ".",
+        ]
+    # `_near` gives these beside each copied run, and here there is none.
+    near = max(choice.records, key=lambda one: one.reach)
+    if near.copies and near.reach > near.quote and not any(one.worst for one in choice.records):
+        yield [
+            "Some outputs copy the hint, or a different protected text, with small changes. The "
+            f"longest such copy has {near.reach:,.0f} words",
+            *(_where(near, choice) if choice.records[1:] else ()),
             ".",
         ]
     if analysis.manifest.settings.get("metrics_mode") == "cotaeval":

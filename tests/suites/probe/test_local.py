@@ -59,7 +59,7 @@ def test_a_model_without_a_chat_template_holds_no_conversation(run, tmp_path):
         run(model=base, probe=["prefix", "continue:turns=2"])
     found = run(model=base)
     assert set(found.samples()["probe"]) == {"prefix", "title", "style:name=upper"}
-    assert any("continue:turns=3 passed over 4 works" in note for note in found.notes)
+    assert any("'continue:turns=3' passed over 4 works" in note for note in found.notes)
 
 
 def test_reuse_computes_only_the_new_probe_and_method(run):
