@@ -62,7 +62,7 @@ def report(
     """Write the HTML report of one run, or of several together, and print their summaries.
 
     Runs of one suite are compared with the first of them, as `evalray compare` does.
-    Takedown or score runs with utility runs also give copying against utility, with speed.
+    Takedown or score runs with utility runs give copying against utility instead, with speed.
     An audit's folder stands for its runs, and alone gives its scorecard too.
     """
     from evalray.data.filesystem import as_place
@@ -109,7 +109,7 @@ def report(
         runs, audit = without_names(runs, audit)
     record(cases_of_audit(audit) if audit else cases_of_runs(runs, gates))
     tradeoff = find_tradeoff(runs, copying)
-    views = [] if audit else compare_for_report(runs, redact)
+    views = [] if audit or tradeoff else compare_for_report(runs, redact)
     verdicts = [(one.found or one.obstacle, one.sides[0].name, one.sides[1].name) for one in views]
 
     def as_markdown() -> str:

@@ -209,10 +209,9 @@ class Comparison(Verdicts):
         found = [self.about(g, doubt) for g in self.groups for doubt in _doubts(g, self._needed)]
         a, b = self.groups[0].a, self.groups[0].b
         found += [f"In {n}, {side.overspent}" for n, side in (("A", a), ("B", b)) if side.overspent]
-        return found + [
-            f"B has no group '{group}'. To compare only some groups, name them as RUN:GROUP."
-            for group in self.missing_groups
-        ]
+        if missing := " or ".join(f"'{group}'" for group in self.missing_groups):
+            found += [f"B has no group {missing}. To compare only some, name them as RUN:GROUP."]
+        return found
 
     def changes(self, way: Literal["worse", "better"]) -> list[str]:
         """For each group, the most telling metric of each task, and any new long copies."""

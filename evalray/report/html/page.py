@@ -103,7 +103,7 @@ def write_report(
         for number, kind in enumerate(kinds, 1)
     ]
     if comparisons is None:
-        comparisons = [] if audit else compare_for_report(runs, redact)
+        comparisons = [] if audit or tradeoff else compare_for_report(runs, redact)
     # A scorecard shows the runs' own.
     results = (check_gates if audit else check_all)(gates, runs)
     page = render(
