@@ -102,6 +102,7 @@ def write_report(
         _chapter({run: entries[run] for run in kind}, number, redact, budget, audit)
         for number, kind in enumerate(kinds, 1)
     ]
+    tradeoff = tradeoff or find_tradeoff(runs)
     if comparisons is None:
         comparisons = [] if audit or tradeoff else compare_for_report(runs, redact)
     # A scorecard shows the runs' own.
@@ -117,7 +118,7 @@ def write_report(
             run: f"suite{c.suffix}" for c, kind in zip(chapters, kinds, strict=True) for run in kind
         },
         chapters=chapters,
-        tradeoff=tradeoff or find_tradeoff(runs),
+        tradeoff=tradeoff,
         counts=COUNTS,
         mismatches=[list(_mismatches(kind)) for kind in kinds],
         gates=[(labels[result.path], result) for result in results],

@@ -228,7 +228,9 @@ def _write_notes(frame: pd.DataFrame, manifest: Manifest) -> Iterator[str]:
     if repeats := frame.loc[frame.duplicated(["group", "row_hash"]) & ~no_truth, "id"].nunique():
         yield f"{repeats:,} passages repeat an earlier truth, and count again."
     if settings.get("context_len", 0) > settings.get("hint_words", 0):
-        yield "Hints cut from texts are shorter than --context-len; --hint-words raises that."
+        yield Routine(
+            "Hints cut from texts are shorter than --context-len; --hint-words raises that."
+        )
     if counted.get("system_folded"):
         yield SYSTEM_FOLDED
     for flag, note in BLIND_SPOTS.items():
