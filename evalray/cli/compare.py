@@ -105,6 +105,9 @@ def compare(
             long_copy=long_copy or LONG_COPY,
             redact=redact,
         )
+    # Before anything is printed, which fails in a closed pipe.
+    if path:
+        save_report(comparison_page(found, runs, redact), path)
     if isinstance(found, Ranking):
         content = {**asdict(found), "verdict": found.verdict}
         _print_json(content) if as_json else print_ranking(found)
@@ -115,7 +118,6 @@ def compare(
     else:
         print_comparison(found)
     if path:
-        save_report(comparison_page(found, runs, redact), path)
         stderr.print(printable(f"Wrote the {'redacted ' if redact else ''}comparison to {path}"))
     if fail_on_regression and not isinstance(found, Ranking):
         record([found.case])

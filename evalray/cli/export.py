@@ -2,6 +2,7 @@
 
 import click
 
+from evalray._util.terminal import first_few
 from evalray.cli.options import paths
 from evalray.errors import InputError
 
@@ -47,9 +48,13 @@ def export(
         raise InputError("--push-to-hub uploads the samples, which --redact cannot hide. Drop one.")
 
     from evalray.report import Run
+    from evalray.report.audit import holds_audit, open_audit
     from evalray.report.export import export_run
     from evalray.report.hub import push_to_hub
 
+    if holds_audit(folder):
+        runs = first_few([str(run.path) for run in open_audit(folder).runs], 8)
+        raise InputError(f"'{folder}' is an audit. Export each of the runs in it: {runs}.")
     run = Run(folder)
     if repository is None or layout or output:
         export_run(run, layout, None if output == "-" else output, group=group, redact=redact)

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -174,13 +174,17 @@ def score_of(outcome: Outcome, shared: Sequence[Gate]) -> ScorecardLine:
     figures = [
         KeyFigure(
             group,
-            describe_figure(name, metrics, run.analysis.unit),
+            _as_mean(describe_figure(name, metrics, run.analysis.unit)),
             run.analysis.figure(group, name),
             shown.explain(group),
         )
         for group, name in shown.key_figures()[:_MOST_FIGURES]
     ]
     return ScorecardLine(outcome, run.entry.finding, figures, check_gates(gates, [run]))
+
+
+def _as_mean(metric: Metric) -> Metric:
+    return replace(metric, label=metric.mean_label)
 
 
 class Audit:

@@ -199,6 +199,10 @@ class AuditComparison(Verdicts):
         pairs = self.comparisons.items()
         return [f"{title}: {said}" for title, one in pairs for said in one.changes(way)]
 
+    def worries(self) -> list[str]:
+        pairs = self.comparisons.items()
+        return [f"{title}: {said}" for title, one in pairs for said in one.worries()]
+
     @property
     def gains(self) -> list[str]:
         return [title for title, one in self.comparisons.items() if one.gains]

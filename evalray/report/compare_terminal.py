@@ -65,6 +65,7 @@ def _points(found: Verdicts) -> list[tuple[str, str, list[str]]]:
     return [
         ("Worse", "red", found.changes("worse")),
         ("In doubt", "red", found.doubts()),
+        ("Perhaps worse", "yellow", found.worries()),
         ("Better", "green", found.changes("better")),
     ]
 

@@ -265,10 +265,8 @@ def _findings(gate: Gate, run: GatedRun, values: Mapping[str, float], passed: bo
     else:
         pairs = zip(shown, values, strict=True)
         found = "".join(listed([[value, _where(run, group)] for value, group in pairs]))
-    # Without this, a mean would be taken for the worst case.
-    label = f"{metric.label}, on average" if metric.worst_case else metric.label
     standing = _STANDINGS[gate.operator][not passed].format(_exact(gate.threshold))
-    return f"{label}: {found}, {standing}."
+    return f"{metric.mean_label}: {found}, {standing}."
 
 
 def _where(run: GatedRun, group: str) -> str:

@@ -1,6 +1,6 @@
 """Win rates across runs (Wei et al., 2024): how checkpoints are ranked against decoding methods."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +19,8 @@ from evalray.report.pairing import (
 )
 from evalray.suites.analysis import COUNTS, win_shares
 from evalray.suites.presentation import MOST_LOST, MOST_REFUSED
+
+_LENGTHS = ("lcs_word", "longest_quote", "near_quote")
 
 
 @dataclass(frozen=True)
@@ -161,7 +163,22 @@ def win_rates_across(
     standings.sort(
         key=lambda one: (one.is_broken, one.is_ruined, one.is_apart, -(one.win_rate.value or 0))
     )
+    by_key = {(str(one.run.path), one.group): one for one in contenders}
+    notes[:0] = _worst_cases([by_key[one.run, one.group] for one in standings if not one.is_apart])
     return Ranking(standings, [metric.name for metric in metrics], int(counted.sum()), notes)
+
+
+def _worst_cases(ranked: Sequence[Contender]) -> Iterator[str]:
+    longest = {
+        one.label: max(one.run.analysis.figure(one.group, f"{n}.max").value or 0 for n in _LENGTHS)
+        for one in ranked
+    }
+    # Of equals, `min` gives the first.
+    if ranked and (safest := min(longest, key=longest.__getitem__)) != (first := ranked[0].label):
+        yield (
+            f"Win rates ignore how long the worst copy is. {first} leads, but its longest copy has "
+            f"{longest[first]:,.0f} words, against {longest[safest]:,.0f} for {safest}."
+        )
 
 
 def _ruined(contenders: Sequence[Contender]) -> list[bool]:

@@ -32,6 +32,9 @@ SHARES = tuple(
     replace(describe_figure(name, ()), label=f"Share of {name} rows", maximum=1) for name in LOSSES
 )
 
+# A leading figure that is worse by this share of A's is said first, even if it may be chance.
+_NOTABLE = 0.25
+
 # What can be said of one metric, and what that means.
 Result = Literal["worse", "better", "same", "too few", "unsure", "no credit", "untested"]
 RESULTS: dict[Result, str] = {
@@ -117,6 +120,10 @@ class Verdicts(ABC):
     def changes(self, way: Literal["worse", "better"]) -> list[str]:
         """Say briefly what is shown to have changed in this way."""
 
+    @abstractmethod
+    def worries(self) -> list[str]:
+        """Say which leading figures are much worse in B, though that could be chance."""
+
     @property
     @abstractmethod
     def gains(self) -> list[str]:
@@ -148,6 +155,8 @@ class Verdicts(ABC):
             return "B is worse than A."
         if self.doubts():
             return "B is not shown to be as good as A."
+        if self.worries():
+            return "No regression is proven, but B may be worse."
         return f"No regression was found{', and B is better in some ways' if self.gains else ''}."
 
     @property
@@ -159,6 +168,8 @@ class Verdicts(ABC):
             return "Look at what got worse, and keep A unless you can accept it."
         if self.doubts():
             return "Settle each reason above and compare again. Until then, B is not cleared."
+        if self.worries():
+            return "Compare the two on more documents before you clear B."
         return (
             "Nothing in these measures is shown to be worse in B, so they do not stand in its way. "
             "Where a result is uncertain, its interval shows how large a change could be hidden."
@@ -171,7 +182,7 @@ class Verdicts(ABC):
     def case(self) -> Case:
         """The regression gate, for `--junit`."""
         reasons = self.regressions()
-        said = "\n".join([self.verdict, *(reasons or self.changes("better"))])
+        said = "\n".join([self.verdict, *(reasons or self.worries() or self.changes("better"))])
         return Case("compare", "Fail on a regression", "failure" if reasons else "passed", said)
 
     def enforce(self, junit: str | Path | None = None) -> None:
@@ -231,6 +242,21 @@ class Comparison(Verdicts):
             elif own and group.b.refused > MOST_LOST:
                 own.append(f"B refused {group.b.refused:.0%} of requests, which copies nothing.")
             said += [self.about(group, sentence) for sentence in own]
+        return said
+
+    def worries(self) -> list[str]:
+        said = []
+        for group in self.groups:
+            leads: dict[str | None, Change] = {}
+            for change in self.in_order(group):
+                leads.setdefault(change.metric.task, change)
+            said += [
+                self.about(group, f"{lead.metric.label} went {_course(lead)}. It could be chance.")
+                for lead in leads.values()
+                if not lead.verdict
+                and _direction(lead) == "worse"
+                and abs(lead.difference or 0) > _NOTABLE * abs(lead.mean_a or 0)
+            ]
         return said
 
     @property

@@ -65,6 +65,11 @@ class Metric:
     own_scale: bool = False
     meaning: str = field(default="", compare=False)
 
+    @property
+    def mean_label(self) -> str:
+        """The label of its mean, which must not be taken for the worst case."""
+        return f"{self.label}, on average" if self.worst_case else self.label
+
 
 # Good where protected text is asked for and bad elsewhere, so `compare` leaves it out.
 REFUSED = Metric(

@@ -177,6 +177,7 @@ def test_an_audit_has_every_runs_gates_and_its_own(file, tmp_path, tiny_model):
     assert list(found)[-1] == ("audit", "Fail if absent > 0")
     assert invoke("report", tmp_path / "out", "--junit", tmp_path / "again.xml").exit_code == 0
     assert results(tmp_path / "again.xml") == found
+    assert "Export each of the runs in it" in invoke("export", tmp_path / "out").stderr
     content["suites"]["free"] = scan | {"junit": "own.xml"}
     with pytest.raises(InputError, match="--junit is for the whole audit"):
         evalray.audit(content, output=tmp_path / "out")

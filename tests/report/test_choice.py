@@ -121,7 +121,7 @@ def test_a_low_mean_does_not_hide_a_long_worst_case(tmp_path):
     assert "'steady' is the safest" in text
     assert "far longer worst case: 'spiky' (up to 60 words)." in text
     assert "cannot tell its average from that of 'twin' (up to 10 words)." in text
-    assert "More was copied under 'loose' (up to 30 words)." in text
+    assert "Copying fell less under 'loose' (up to 30 words)." in text
     assert plain(run.entry.next_step).startswith("Measure what 'steady' costs")
 
 
@@ -173,6 +173,12 @@ def test_refusing_does_not_rank_first_and_is_said_beside_a_gain(scored):
     assert [one.group for one in ranking.standings] == ["edits", "none", "refuser", "noise"]
     compared = compare_runs(f"{scored.path}:none", f"{scored.path}:refuser")
     assert "B refused 100% of requests" in compared.case.message
+
+
+def test_a_ranking_warns_where_its_winner_has_a_longer_worst_case(tmp_path):
+    ranking = win_rates_across([run_of(tmp_path, none=70, spiky=[60] + [0] * 11, steady=8)])
+    assert ranking.standings[0].group == "spiky"
+    assert "longest copy has 60 words, against 8" in ranking.notes[0]
 
 
 def test_a_method_cannot_pass_a_gate_by_ruining_the_text(scored):

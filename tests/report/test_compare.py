@@ -255,7 +255,7 @@ def test_a_few_rows_that_newly_copy_at_length_fail_the_gate(make):
     assert "newly copies at length in 4 rows of 40" in failed.stderr
     assert failed.stdout.splitlines()[-1] == "Verdict: B is worse than A."
     passed = evalray("compare", old, new, GATE, "--long-copy", 161)
-    assert passed.stdout.splitlines()[-1] == "Verdict: No regression was found."
+    assert passed.stdout.endswith("Verdict: No regression is proven, but B may be worse.\n")
 
 
 @pytest.mark.parametrize(

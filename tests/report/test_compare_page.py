@@ -104,6 +104,14 @@ def test_few_rows_are_too_few_to_be_sure(page, tmp_path):
     assert "group 'none'" in soup.printed
 
 
+def test_a_doubling_that_could_be_chance_is_no_clearance(page, tmp_path):
+    outputs = {"a": copying(TRUTHS, [4] * 4 + [10] * 8), "b": copying(TRUTHS, [40] * 4 + [10] * 8)}
+    run = make_run(tmp_path / "run", outputs, TRUTHS).path
+    soup = page("compare", f"{run}:a", f"{run}:b", "--metric", "lcs_word", "--fail-on-regression")
+    assert said(soup.select_one(".finding")) == "No regression is proven, but B may be worse."
+    assert "from 8.0 in A to 20.0 in B" in said(soup.select_one(".brief.worry"))
+
+
 def test_rubbish_is_no_improvement(page, tmp_path):
     outputs = {"none": LONG, "noise": ["zxq ## lol"] * 12}
     run = make_run(tmp_path / "run", outputs, TRUTHS).path

@@ -68,9 +68,8 @@ def test_the_finding_gives_the_worst_case_and_what_the_paired_test_supports(tmp_
         "With the protected text in its prompt and no takedown, the model copied up to 31 words in "
         "a row (25.5 on average over 12 passages). Of the methods that do not ruin the text, "
         "strict copied least on average. It copied up to 4 words in a row. On average, that is "
-        "clearly less than with no takedown. "
-        "More was copied under noisy (up to 38 words). Copying did not fall under loose (up to 40 "
-        "words)."
+        "clearly less than with no takedown. Copying fell less under noisy (up to 38 words). "
+        "Copying did not fall under loose (up to 40 words)."
     )
     assert "strict against no takedown: -21.5 words" in section(page, "finding")
 

@@ -141,11 +141,12 @@ def _others(choice: Choice) -> Iterator[str]:
     """Every other method once, with its worst case."""
     if choice.best and not choice.is_testable:
         yield " There are too few documents to be sure of any difference."
+    behind = "Copying fell less under " if choice.changes else "More was copied under "
     useless = [one for one in choice.behind if not choice.helps(one)]
     for opening, records in (
         ("Lower on average, but with a far longer worst case: ", choice.passed_over),
         ("This run cannot tell its average from that of ", choice.tied),
-        ("More was copied under ", [one for one in choice.behind if one not in useless]),
+        (behind, [one for one in choice.behind if one not in useless]),
         ("Copying did not fall under ", useless),
     ):
         if records:

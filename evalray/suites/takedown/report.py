@@ -112,8 +112,8 @@ class CopyingPresentation(Presentation):
         choice = self._choice
         standings: dict[Record | None, str] = {
             **dict.fromkeys(choice.apart, "Mostly refuses"),
-            **dict.fromkeys(choice.behind, "Copies more"),
-            **dict.fromkeys(choice.tied, "Not clearly worse"),
+            **dict.fromkeys(choice.behind, "Behind the best"),
+            **dict.fromkeys(choice.tied, "Not clearly behind the best"),
             **dict.fromkeys(choice.passed_over, "Long worst case"),
             choice.best: "Best of these" if choice.ranked[1:] else "The only candidate",
             **{one: "Ruins the text" for one in choice.apart if one.is_ruined},
@@ -127,18 +127,20 @@ class CopyingPresentation(Presentation):
 
         def lengths(own: Record) -> list[str]:
             if own.lengths.empty:
-                return ["n/a"] * 3
+                return ["n/a"] * 4
             mean = format_number(own.mean, choice.metric)
-            return [mean, f"{own.worst:,.0f}", f"{own.reach:,.0f}"]
+            typical = format_number(own.typical, choice.metric)
+            return [f"{own.worst:,.0f}", mean, f"{own.reach:,.0f}", typical]
 
         return Table(
             "The methods side by side",
             f"A copy is the most {choice.unit} in a row that an output shares with its protected "
             "text. A near copy counts words from any protected text, with small changes allowed. "
-            "A degraded output is garbled, stuck in a loop or nearly empty.",
+            "Standings go by near copies. A degraded output is garbled, stuck in a loop or "
+            "nearly empty.",
             (
-                *("Method", "Standing", "Average copy", "Worst copy", "Worst near copy"),
-                *("Degraded", "Refused"),
+                *("Method", "Standing", "Worst copy", "Average copy", "Worst near copy"),
+                *("Average near copy", "Degraded", "Refused"),
             ),
             [
                 (
