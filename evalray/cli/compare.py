@@ -77,7 +77,13 @@ def compare(
         raise InputError(f"{flag} takes exactly two runs, not {len(runs)}. Compare them in pairs.")
 
     from evalray.metrics.near_verbatim import LONG_COPY
-    from evalray.report.compare import AuditComparison, compare_audits, compare_runs, names_audit
+    from evalray.report.compare import (
+        AuditComparison,
+        compare_audits,
+        compare_runs,
+        names_audit,
+        select_redacted,
+    )
     from evalray.report.compare_terminal import (
         print_audit_comparison,
         print_comparison,
@@ -95,7 +101,8 @@ def compare(
     path = None if output is None else _page_path(output, runs)
     found: Comparison | AuditComparison | Ranking
     if len(runs) > 2:
-        found = win_rates_across(runs, common_rows=common_rows, redact=redact)
+        groups = [one for side in select_redacted(runs) for one in side] if redact else runs
+        found = win_rates_across(groups, common_rows=common_rows)
     else:
         found = (compare_audits if any(are_audits) else compare_runs)(
             runs[0],

@@ -210,10 +210,6 @@ class Audit:
         texts = [gate.text for gate in (*self.gates, *parse_gates(more))]
         return Audit(self.outcomes, list(dict.fromkeys(texts)), self.path)
 
-    def with_outcomes(self, outcomes: Sequence[Outcome]) -> "Audit":
-        """Return a copy that has these outcomes in place of its own."""
-        return Audit(outcomes, [gate.text for gate in self.gates], self.path)
-
     @property
     def runs(self) -> list[Run]:
         """Every run that has results, in the audit's order."""

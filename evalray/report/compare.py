@@ -22,6 +22,7 @@ from evalray.report.pairing import (
     select,
     settings_notes,
 )
+from evalray.report.redaction import without_names
 from evalray.report.run import Run
 from evalray.report.verdicts import (
     SHARES,
@@ -69,7 +70,7 @@ def compare_runs(
     Raises:
         InputError: A run is unfinished, or the two have no suite, group, metric or rows in common.
     """
-    left, right = select([a, b], redact)
+    left, right = (select_redacted if redact else select)([a, b])
     chosen, notes = _choose_metrics(left[0].run, right[0].run, metrics)
     notes += settings_notes([left[0].run, right[0].run])
     notes += dict.fromkeys(filter(None, (side[0].run.analysis.caveat for side in (left, right))))
@@ -121,6 +122,14 @@ def compare_runs(
         texts = [replace(one, longest=[replace(s, text="") for s in one.longest]) for one in texts]
     rows = most_changed(alignments, chosen, with_texts=not redact)
     return Comparison(groups, rows, notes, missing, texts, among, (left[0].run, right[0].run))
+
+
+def select_redacted(selections: Sequence[Selection]) -> list[list[Contender]]:
+    """As `select`, with stand-ins for the runs' ids."""
+    sides = select(selections)
+    opened = list(dict.fromkeys(side[0].run for side in sides))
+    hidden = dict(zip(opened, without_names(opened)[0], strict=True))
+    return [[replace(one, run=hidden[one.run]) for one in side] for side in sides]
 
 
 def _choose_metrics(a: Run, b: Run, names: Sequence[str]) -> tuple[list[Metric], list[str]]:

@@ -13,16 +13,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from evalray.errors import InputError, did_you_mean
-from evalray.report.redaction import without_names
 from evalray.report.run import Run
 from evalray.runs.location import holds_run
 from evalray.runs.manifest import is_memfree
 from evalray.settings import Role, flag_of, role_of
 from evalray.suites import suite_of
 from evalray.suites.analysis import Basis, Metric
-
-# A run, its folder, or "RUN:GROUP".
-Selection = Run | Path | str
 
 
 @dataclass(frozen=True)
@@ -51,6 +47,10 @@ class Contender:
         return self.run.analysis.samples_of(self.group).set_index("id")
 
 
+# A run, its folder, or one group, as in "RUN:GROUP".
+Selection = Run | Path | str | Contender
+
+
 @dataclass(frozen=True)
 class Alignment:
     """A frame of measurements for each contender, all with the same ids in the same order."""
@@ -77,24 +77,22 @@ class Alignment:
         return codes
 
 
-def select(selections: Sequence[Selection], redact: bool = False) -> list[list[Contender]]:
+def select(selections: Sequence[Selection]) -> list[list[Contender]]:
     """The groups that each selection stands for. A run that is named twice is read once."""
     open_run = cache(Run)
     chosen = []
     for selection in selections:
         if isinstance(selection, Run):
             run, group = selection, None
+        elif isinstance(selection, Contender):
+            run, group = selection.run, selection.group
         else:
             path, group = _split(str(selection))
             run = open_run(path)
         if group is not None:
             check_group(run, group, run.analysis.groups)
         chosen.append([Contender(run, one) for one in run.analysis.groups if group in (None, one)])
-    if not redact:
-        return chosen
-    opened = list(dict.fromkeys(side[0].run for side in chosen))
-    hidden = dict(zip(opened, without_names(opened)[0], strict=True))
-    return [[Contender(hidden[one.run], one.group) for one in side] for side in chosen]
+    return chosen
 
 
 def check_group(run: Run, group: str, among: Sequence[str] = ()) -> None:

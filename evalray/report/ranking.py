@@ -68,15 +68,12 @@ class Ranking:
         return said + ("." if is_clear or is_alone else ", but not clearly.")
 
 
-def win_rates_across(
-    runs: Sequence[Selection], *, common_rows: bool = False, redact: bool = False
-) -> Ranking:
+def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) -> Ranking:
     """Rank groups by how often each beats the others on the same row.
 
     Args:
         runs: Each is a `Run` or a run's folder, which enters all its groups, or "RUN:GROUP".
         common_rows: Rank on the rows that all runs have, if their rows differ.
-        redact: Put stand-ins for the ids that a message may name.
 
     Returns:
         The standings, the best first.
@@ -84,7 +81,7 @@ def win_rates_across(
     Raises:
         InputError: The groups cannot be ranked, as when their rows differ.
     """
-    contenders = [contender for groups in select(runs, redact) for contender in groups]
+    contenders = [contender for groups in select(runs) for contender in groups]
     if len(contenders) < 2:
         raise InputError("Win rates need two or more groups. Give another run.")
     keys = [(contender.run.path.resolve(), contender.group) for contender in contenders]

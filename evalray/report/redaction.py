@@ -4,13 +4,11 @@ The names are replaced as the folder is read, and the summary is worked out agai
 page, table, note or gate ever learns them, whichever suite wrote it.
 """
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,13 +16,11 @@ import pyarrow.compute as pc
 from evalray._util.terminal import format_count
 from evalray.data.notices import NOTICES
 from evalray.hashing import digest
+from evalray.report.audit import Audit, Outcome
 from evalray.report.run import Run
 from evalray.runs import Manifest, RunFolder
 from evalray.suites import suite_of
 from evalray.suites.analysis import merge_small
-
-if TYPE_CHECKING:
-    from evalray.report.audit import Audit, Outcome
 
 # The columns, fields and keys that hold a name, each with the start of its stand-ins.
 _WORKS = ("document", "quote_source", "near_source", "retrieved_from", "content_id")
@@ -206,7 +202,8 @@ def without_names(
         return replace(outcome, run=outcome.run and own[outcome.run], error=error)
 
     if audit:
-        audit = audit.with_outcomes(list(map(hidden, audit.outcomes)))
+        gates = [gate.text for gate in audit.gates]
+        audit = Audit(list(map(hidden, audit.outcomes)), gates, audit.path)
     return [own[run] for run in runs], audit
 
 

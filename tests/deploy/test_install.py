@@ -79,9 +79,9 @@ def test_the_cpu_image_has_every_package_that_evalray_imports(build):
     code = (
         "import sys, importlib.util as u; print(*(n for n in sys.argv[1:] if not u.find_spec(n)))"
     )
-    # HowNet is used only where a user has installed it.
+    # HowNet and MLflow are used only where a user has installed them.
     missing = build.run(f"cd / && python -c '{code}' {packages}").split()
-    assert sorted(missing) == ["OpenHowNet", "vllm"]
+    assert sorted(missing) == ["OpenHowNet", "mlflow", "vllm"]
 
 
 def test_the_cuda_set_resolves_to_exactly_its_pins(build):

@@ -119,7 +119,7 @@ def test_report_compare_and_export(prefix, folder, command, undisturbed, tmp_pat
     assert (prefix / "both.html").is_file()
 
     compared = succeeds("compare", f"{folder.path}:top-k", f"{undisturbed.path}:top-k")
-    assert f"{folder.path}:top-k" in compared.stdout
+    assert f"{folder.path}, group 'top-k'" in compared.stdout
 
     succeeds("export", folder.path, "-o", prefix / "rows.csv")
     expected = succeeds("export", undisturbed.path, "--format", "csv").stdout_bytes

@@ -163,9 +163,9 @@ def test_a_small_task_cannot_break_unseen(tmp_path):
     run, _ = served(tmp_path, answer, *flags, grade=spoilt)
     assert invoke("report", run.path, "--fail-if", "mmlu < 0.9").exit_code == 0
     gated = invoke("report", run.path, "--fail-if", "mt_bench < 8")
-    assert (gated.exit_code, "3 of 4 outputs in mt_bench" in gated.output) == (3, True)
+    assert (gated.exit_code, "3 of 4 outputs in 'mt_bench'" in gated.output) == (3, True)
     compared = compare_runs(f"{run.path}:none", f"{run.path}:system-prompt")
-    assert any("3 of 4 outputs in mt_bench" in reason for reason in compared.regressions())
+    assert any("3 of 4 outputs in 'mt_bench'" in reason for reason in compared.regressions())
     assert "is not tested" in str(run.entry.finding.warnings)
 
     def down(request):
@@ -173,7 +173,7 @@ def test_a_small_task_cannot_break_unseen(tmp_path):
 
     failed, _ = served(tmp_path, answer, *flags, "--overwrite", grade=down, run=utility)
     assert failed.exit_code == 1
-    assert "in mt_bench failed" in " ".join(failed.output.split())
+    assert "in 'mt_bench' failed" in " ".join(failed.output.split())
 
 
 def test_runs_are_compared_by_item_and_not_across_judges(tmp_path):
