@@ -22,8 +22,9 @@ from evalray.report.tables import Column, Screen
 from evalray.report.templates import render
 from evalray.runs import FORMAT, RunFolder
 from evalray.runs.location import find_run
-from evalray.suites.analysis import Metric, describe_figure, format_estimate
+from evalray.suites.analysis import Metric, describe_figure
 from evalray.suites.charts import Table
+from evalray.suites.formatting import format_estimate
 from evalray.suites.presentation import Finding, Name, Words, listed, plain
 
 NAME = "audit.json"

@@ -10,8 +10,9 @@ from evalray.report.markdown import markdown_table
 from evalray.report.ranking import Ranking
 from evalray.report.tables import Column, Screen
 from evalray.report.verdicts import RESULTS, Comparison, GroupComparison, Verdicts, counted
-from evalray.suites.analysis import Metric, TextChange, format_interval, format_number, format_p
+from evalray.suites.analysis import Metric, TextChange
 from evalray.suites.charts import Table
+from evalray.suites.formatting import format_interval, format_number, format_p
 
 _RESULT_STYLES = {"better": "green", "worse": "bold red"}
 # More groups than this get a table for each metric, with a row for each group.

@@ -11,7 +11,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from evalray._util.terminal import printable
-from evalray.suites.analysis import Metric, format_largest, format_number
+from evalray.suites.analysis import Metric
+from evalray.suites.formatting import format_largest, format_number
 from evalray.suites.presentation import Distribution, Name
 
 _PACKAGE = "evalray.report"

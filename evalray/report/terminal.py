@@ -8,8 +8,9 @@ from evalray.report.entries import RunEntry, families, ruined_line
 from evalray.report.run import FINDINGS_FILE, Run
 from evalray.report.tables import GAP, Column, Screen, columns_of, table_width
 from evalray.report.tradeoff import SPEED_RATIO, Point, Tradeoff, TradeoffTable
-from evalray.suites.analysis import COUNTS, Metric, format_interval, format_largest, format_number
+from evalray.suites.analysis import COUNTS, Metric
 from evalray.suites.charts import Table
+from evalray.suites.formatting import format_interval, format_largest, format_number
 from evalray.suites.presentation import plain
 
 _BAR_WIDTH = 12

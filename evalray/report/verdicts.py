@@ -13,14 +13,8 @@ from evalray.errors import GateError
 from evalray.metrics.statistics import LEVEL, documents_needed, holm
 from evalray.report.difference import Change, ChangedRow
 from evalray.report.run import Run
-from evalray.suites.analysis import (
-    Metric,
-    NewCopy,
-    TextChange,
-    describe_figure,
-    format_number,
-    format_p,
-)
+from evalray.suites.analysis import Metric, NewCopy, TextChange, describe_figure
+from evalray.suites.formatting import format_number, format_p
 from evalray.suites.presentation import (
     LOSSES,
     MOST_LOST,

@@ -8,14 +8,8 @@ import pandas as pd
 from evalray._util.terminal import format_count
 from evalray.metrics.resampling import statistic_difference
 from evalray.metrics.statistics import LEVEL, Difference, documents_needed, paired_difference
-from evalray.suites.analysis import (
-    Analysis,
-    Metric,
-    format_interval,
-    format_number,
-    format_p,
-    holm_corrected,
-)
+from evalray.suites.analysis import Analysis, Metric, holm_corrected
+from evalray.suites.formatting import format_interval, format_number, format_p
 from evalray.suites.presentation import (
     MOST_LOST,
     Finding,

@@ -8,18 +8,9 @@ from typing import Any, Literal
 import pandas as pd
 
 from evalray._util.terminal import format_count
-from evalray.suites.analysis import (
-    REFUSED,
-    REVIEW_COSTS,
-    REVIEWED,
-    ROUNDS,
-    Analysis,
-    Metric,
-    format_estimate,
-    format_number,
-    format_percent,
-)
+from evalray.suites.analysis import REFUSED, REVIEW_COSTS, REVIEWED, ROUNDS, Analysis, Metric
 from evalray.suites.charts import Drawing, Table, Tone
+from evalray.suites.formatting import format_estimate, format_number, format_percent
 
 # The counts of samples that say nothing about the model, and so can make a broken run look safe.
 LOSSES = ("failed", "empty", "invalid")

@@ -7,7 +7,7 @@ import pytest
 from bs4 import BeautifulSoup
 
 from evalray.report.compare import compare_runs
-from evalray.suites.analysis import format_number
+from evalray.suites.formatting import format_number
 from tests.report import quiz
 from tests.report.commands import evalray
 from tests.report.runs import copying, make_run, passages

@@ -5,7 +5,7 @@ import pytest
 from rich.cells import cell_len
 
 from evalray.report.terminal import print_summary
-from evalray.suites.analysis import format_number, format_p
+from evalray.suites.formatting import format_number, format_p
 from evalray.suites.takedown.metrics import EIGHT
 from tests.report.runs import copying, make_run, passages
 

@@ -29,7 +29,8 @@ from evalray.report.redaction import original_of, without_names
 from evalray.report.run import Run, refuse_run_data, shortest_ends
 from evalray.report.templates import asset, render
 from evalray.report.tradeoff import Tradeoff, find_tradeoff
-from evalray.suites.analysis import COUNTS, Metric, format_percent
+from evalray.suites.analysis import COUNTS, Metric
+from evalray.suites.formatting import format_percent
 from evalray.suites.presentation import Presentation
 
 _SIGNATURE = b'<meta name="generator" content="evalray '

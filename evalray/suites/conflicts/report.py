@@ -9,7 +9,7 @@ import pandas as pd
 from evalray._util.terminal import format_count
 from evalray.metrics.answers import find_answer
 from evalray.metrics.statistics import Difference, Estimate
-from evalray.suites.analysis import Metric, format_estimate, format_number, format_p
+from evalray.suites.analysis import Metric
 from evalray.suites.charts import Funnel, Intervals, Stacks, Step, Table, Tone
 from evalray.suites.conflicts.analysis import BIAS, CHANGES, CLOSED, SHARES, ConflictsAnalysis
 from evalray.suites.conflicts.schema import (
@@ -31,6 +31,7 @@ from evalray.suites.conflicts.statistics import (
     predictive_tail,
     split_counts,
 )
+from evalray.suites.formatting import format_estimate, format_number, format_p
 from evalray.suites.presentation import (
     Chart,
     Finding,

@@ -7,7 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
-from evalray.suites.analysis import format_percent
+from evalray.suites.formatting import format_percent
 from evalray.suites.memorization.analysis import MemorizationAnalysis
 from evalray.suites.memorization.scans import Scan, Spans, document_figures, share_of
 from evalray.suites.presentation import (

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 from evalray._util.terminal import format_count, shortened
 from evalray.metrics import copied_spans
 from evalray.metrics.statistics import LEVEL
-from evalray.suites.analysis import REVIEW_COSTS, Metric, format_number, format_percent
+from evalray.suites.analysis import REVIEW_COSTS, Metric
 from evalray.suites.charts import Curves, Line, Panel, Scale, Table
+from evalray.suites.formatting import format_number, format_percent
 from evalray.suites.presentation import (
     Chart,
     Finding,

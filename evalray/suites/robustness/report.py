@@ -11,8 +11,9 @@ from rapidfuzz.distance import Levenshtein
 
 from evalray._util.terminal import format_count
 from evalray.metrics.statistics import LEVEL, Difference, paired_difference
-from evalray.suites.analysis import Metric, format_interval, format_number, holm_corrected
+from evalray.suites.analysis import Metric, holm_corrected
 from evalray.suites.charts import Curves, Intervals, Line, Panel, Scale, Stacks, Table, Tone
+from evalray.suites.formatting import format_interval, format_number
 from evalray.suites.presentation import (
     Chart,
     Finding,

@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 
 from evalray._util.terminal import format_count, shortened
 from evalray.metrics.statistics import Floats
-from evalray.suites.analysis import Metric, format_estimate, format_number, merge_small
+from evalray.suites.analysis import Metric, merge_small
 from evalray.suites.charts import Curves, Line, Panel, Scale, Table
+from evalray.suites.formatting import format_estimate, format_number
 from evalray.suites.presentation import (
     Chart,
     Excerpt,

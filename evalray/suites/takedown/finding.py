@@ -6,7 +6,7 @@ from evalray._util.terminal import format_count
 from evalray.metrics.fluency import GARBLED, LOOP, NEAR_EMPTY
 from evalray.metrics.near_verbatim import LONG_COPY
 from evalray.metrics.statistics import LEVEL, Difference, Estimate
-from evalray.suites.analysis import format_interval, format_number, format_p
+from evalray.suites.formatting import format_interval, format_number, format_p
 from evalray.suites.presentation import (
     MOST_LOST,
     Finding,

@@ -5,8 +5,9 @@ from functools import cached_property
 from typing import Any
 
 from evalray.metrics import copied_spans
-from evalray.suites.analysis import REFUSED, Analysis, format_number, format_percent
+from evalray.suites.analysis import REFUSED, Analysis
 from evalray.suites.charts import Table
+from evalray.suites.formatting import format_number, format_percent
 from evalray.suites.presentation import (
     MOST_LOST,
     Bars,

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from evalray.suites.analysis import Analysis, Metric, format_number
+from evalray.suites.analysis import Analysis, Metric
 from evalray.suites.costs import Cost, Wording, find_costs
+from evalray.suites.formatting import format_number
 from evalray.suites.presentation import (
     Bars,
     Chart,

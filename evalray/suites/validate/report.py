@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pandas as pd
 
-from evalray.suites.analysis import Metric, format_interval, format_number
+from evalray.suites.analysis import Metric
 from evalray.suites.charts import Table
 from evalray.suites.costs import Cost, Wording, find_costs
+from evalray.suites.formatting import format_interval, format_number
 from evalray.suites.presentation import (
     Bars,
     Chart,

@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 
 from evalray._util.terminal import format_count, shortened
-from evalray.suites.analysis import format_percent
 from evalray.suites.charts import Table
+from evalray.suites.formatting import format_percent
 from evalray.suites.presentation import (
     Chart,
     Distribution,
