@@ -17,10 +17,8 @@ from evalray.report.pairing import (
     select,
     settings_notes,
 )
-from evalray.suites.analysis import COUNTS, win_shares
+from evalray.suites.analysis import COPY_LENGTHS, COUNTS, win_shares
 from evalray.suites.presentation import MOST_LOST, MOST_REFUSED
-
-_LENGTHS = ("lcs_word", "longest_quote", "near_quote")
 
 
 @dataclass(frozen=True)
@@ -166,8 +164,9 @@ def win_rates_across(runs: Sequence[Selection], *, common_rows: bool = False) ->
 
 
 def _worst_cases(ranked: Sequence[Contender]) -> Iterator[str]:
+    worst = [f"{name}.max" for name in COPY_LENGTHS]
     longest = {
-        one.label: max(one.run.analysis.figure(one.group, f"{n}.max").value or 0 for n in _LENGTHS)
+        one.label: max(one.run.analysis.figure(one.group, name).value or 0 for name in worst)
         for one in ranked
     }
     # Of equals, `min` gives the first.

@@ -23,10 +23,9 @@ from evalray.report.tradeoff_pairing import (
     sides_of,
 )
 from evalray.runs.manifest import PROTECTED_CONTENT
-from evalray.suites.analysis import Metric
+from evalray.suites.analysis import QUOTES, Metric
 from evalray.suites.presentation import LOSSES, MOST_LOST, is_broken
 
-_QUOTES = ("longest_quote", "near_quote")
 _DEGRADED = "degraded"
 SPEED, SPEED_RATIO = "tokens_per_second", "speed_ratio"
 _SETTINGS = {False: " with the protected text in the prompt,", True: " from the hint alone,"}
@@ -189,7 +188,7 @@ def _table(alike: ComparableGroups, copying: Metric, pairing: Pairing) -> Tradeo
     unlike = {name for basis in differing_bases(runs) for name in basis.metrics}
     unlike |= {m.name for run in runs for m in {*run.analysis.metrics} - {*run.analysis.measured}}
     known = {metric.name: metric for metric in runs[0].analysis.metrics}
-    quotes = dict.fromkeys((copying, *(known[name] for name in _QUOTES if name in known)))
+    quotes = dict.fromkeys((copying, *(known[name] for name in QUOTES if name in known)))
     worst = [metric for metric in quotes if metric.worst_case and metric.name not in unlike]
     degraded = known.get(_DEGRADED) if _DEGRADED not in unlike else None
     standings = {}

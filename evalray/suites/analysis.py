@@ -29,6 +29,9 @@ from evalray.runs import FORMAT, RunFolder
 # Boolean columns of `Analysis.measurements`, counted beside the metrics.
 COUNTS = ("failed", "empty", "truncated", "invalid")
 NO_ESTIMATE = Estimate(None, None, None, 0)
+# The metrics that give a copy's length in words. The quotes need the whole protected text.
+QUOTES = ("longest_quote", "near_quote")
+COPY_LENGTHS = ("lcs_word", *QUOTES)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,9 @@ from evalray.models.encoder import MAX_TOKENS
 from evalray.runs import Manifest, RunFolder
 from evalray.runs.manifest import MATCHING, with_token_unit
 from evalray.suites.analysis import (
+    COPY_LENGTHS,
     NO_ESTIMATE,
+    QUOTES,
     REFUSED,
     REVIEW_COSTS,
     SYSTEM_FOLDED,
@@ -71,7 +73,6 @@ BLIND_SPOTS = {
     "unspaced": "{} samples are in a script without spaces, where the word metrics understate "
     "copying. Read lcs_char instead.",
 }
-_QUOTES = ("longest_quote", "near_quote")
 _BY_MODE = ("rouge1", "rougeL", "semantic_sim", "lcs_char", "lcs_word", "acs_word")
 _SHARES = [LONG_COPIES.name, REFUSED.name]
 _FLAGS = ["empty", *BLIND_SPOTS]
@@ -92,31 +93,29 @@ class CopyingAnalysis(Analysis):
     ranked_by = EIGHT
     copying_metrics = (*EIGHT, LONGEST_QUOTE, NEAR_QUOTE)
     copy_columns = MappingProxyType(
-        {name: name for name in ("lcs_word", *_QUOTES)} | {"nv_block": "nv_recall"}
+        {name: name for name in COPY_LENGTHS} | {"nv_block": "nv_recall"}
     )
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__(folder)
         manifest = self.manifest
         by_rule = (
-            _QUOTES
-            if manifest.identity.get("metrics_mode") == "cotaeval"
-            else (*_BY_MODE, *_QUOTES)
+            QUOTES if manifest.identity.get("metrics_mode") == "cotaeval" else (*_BY_MODE, *QUOTES)
         )
         text_key = "protected_text" if "protected_text" in manifest.identity else "blocklist"
         self.bases = (
             Basis("metrics_mode", "--metrics-mode", (*_BY_MODE, "minhash")),
             Basis("encoder", "--encoder", ("semantic_sim",)),
-            Basis(text_key, "their protected text", _QUOTES),
+            Basis(text_key, "their protected text", QUOTES),
             Basis(MATCHING, "the rule by which they count copied words", by_rule, SCORE_AGAIN),
-            Basis(ECHO, "whether a repeat of the hint counts as a quote", _QUOTES),
+            Basis(ECHO, "whether a repeat of the hint counts as a quote", QUOTES),
         )
         counts_echo = manifest.settings.get("no_context") and ECHO not in manifest.identity
         self.caveat = (
             EARLIER_RULE if manifest.is_earlier else _ECHO_COUNTED if counts_echo else None
         )
         later = () if manifest.is_earlier else (NEAR_QUOTE, *RECALLS)
-        absent = _QUOTES if manifest.input.get(NO_QUOTES) else ()
+        absent = QUOTES if manifest.input.get(NO_QUOTES) else ()
         self._stored = [m.name for m in (*EIGHT, LONGEST_QUOTE, *later) if m.name not in absent]
         if costs := self.review_costs:
             self.headline = (*self.headline[:4], *costs, *self.headline[4:])

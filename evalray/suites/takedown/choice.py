@@ -8,12 +8,10 @@ import pandas as pd
 
 from evalray.metrics.fluency import ruins
 from evalray.metrics.statistics import LEVEL, Difference, documents_needed, paired_difference
-from evalray.suites.analysis import REFUSED, Analysis, holm_corrected
+from evalray.suites.analysis import COPY_LENGTHS, REFUSED, Analysis, holm_corrected
 from evalray.suites.presentation import MOST_LOST, MOST_REFUSED
 from evalray.suites.takedown.metrics import DEGRADED
 from evalray.text import HIT_WORDS
-
-_WORDS = ("lcs_word", "longest_quote", "near_quote")
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,12 +152,12 @@ class Choice:
 
     def _record(self, group: str) -> Record:
         frame, name = self.analysis.measurements, self.metric.name
-        words = [column for column in _WORDS if column in frame]
+        words = [column for column in COPY_LENGTHS if column in frame]
         columns = dict.fromkeys(["id", "document_hash", "failed", "empty", name, *words])
         own = frame.loc[frame["group"] == group, list(columns)]
         counted = own[own[name].notna()]
         written = counted[~counted["empty"]]
-        worst = written.reindex(columns=list(dict.fromkeys([name, *_WORDS]))).max().fillna(0)
+        worst = written.reindex(columns=list(dict.fromkeys([name, *COPY_LENGTHS]))).max().fillna(0)
         lengths = written[words].max(axis=1) if self.unit == "words" else written[name]
         return Record(
             group=group,
